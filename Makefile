@@ -1,0 +1,28 @@
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: serve test test-gpu lint
+
+serve: $(INSTALLED)
+	$(BIN)/snug serve $(MODEL) $(ARGS)
+
+# Triton's interpreter cannot share a process with its compiler.
+test: $(INSTALLED)
+	TRITON_INTERPRET=1 $(BIN)/pytest -m interpreter
+	$(BIN)/pytest -m "not interpreter and not gpu"
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@

@@ -1,0 +1,3 @@
+from snugllm.cli.app import main
+
+main()

@@ -1,0 +1,84 @@
+"""Finding a model's files: in a folder, or on the Hugging Face Hub."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from snugllm.checkpoint.config import Config
+from snugllm.spec.errors import BadInputError, SnugError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class ModelSource(ABC):
+    def __init__(self, name: str, location: str) -> None:
+        self.name = name  # as the user gave it
+        self.location = location  # as transformers takes it
+
+    @abstractmethod
+    def file(self, name: str) -> Path | None:
+        """One of the model's files on this machine's disk, or None if the model has no such file."""
+
+    def config(self, overrides: Mapping[str, Any] | None) -> Config:
+        if (path := self.file("config.json")) is None:
+            raise BadInputError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
+        origin = self.name if Path(self.location).is_file() else f"{self.name.rstrip('/')}/config.json"
+        return Config.read(path, origin).overridden(overrides or {})
+
+    def generation_config(self) -> Config:
+        path, origin = self.file("generation_config.json"), f"{self.name.rstrip('/')}/generation_config.json"
+        return Config.read(path, origin) if path else Config({}, origin)
+
+
+class LocalSource(ModelSource):
+    """A folder, or a bare config under any file name."""
+
+    def file(self, name: str) -> Path | None:
+        path = Path(self.location)
+        if path.is_file():
+            return path if name == "config.json" else None
+        return path / name if (path / name).is_file() else None
+
+
+class HubSource(ModelSource):
+    def file(self, name: str) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.location, name))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise BadInputError(
+                f"{self.name} is gated. Accept its terms on the Hugging Face Hub, then run `hf auth login`."
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise BadInputError(
+                f"{self.name} is neither a folder nor a model on the Hugging Face Hub. "
+                "Check the spelling, or run `hf auth login` if the model is private."
+            ) from error
+        except Exception as error:  # The network and the disk fail in the types of several libraries.
+            if isinstance(error, errors.LocalEntryNotFoundError) and self._is_cached():
+                return None
+            raise SnugError(
+                f"Cannot fetch {name} of {self.name} from the Hugging Face Hub: {error}\n"
+                "Check the name, the connection and the free disk space, or name a folder that holds the model."
+            ) from error
+
+    def _is_cached(self) -> bool:
+        """Offline, the cache is all there is: a model that is in it lacks the files that are not."""
+        return isinstance(huggingface_hub.try_to_load_from_cache(self.location, "config.json"), str)
+
+
+def find_model(name: str) -> ModelSource:
+    path = Path(name).expanduser()
+    if name and path.exists():
+        return LocalSource(name, str(path))
+    if _HUB_ID.fullmatch(name):
+        return HubSource(name, name)
+    raise BadInputError(
+        f"There is no folder {name!r}. Name a model's folder, or a Hugging Face id like owner/model."
+    )

@@ -1,0 +1,26 @@
+"""Progress and notices for people. They go to standard error, so that output can be piped."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+_stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def notice(message: str) -> None:
+    _stderr.print(message, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    notice(f"Warning: {message}")
+
+
+@contextmanager
+def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances the bar."""
+    columns = (description, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=_stderr, redirect_stdout=False, disable=total == 0) as progress:
+        task = progress.add_task(description, total=total)
+        yield lambda amount: progress.advance(task, amount)

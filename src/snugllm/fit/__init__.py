@@ -1,0 +1,5 @@
+"""What a Triton launch needs on a given GPU, present or not. The only user of Triton's private API."""
+
+from snugllm.fit.compiler import TRITON_VERSION, Footprint, measure
+
+__all__ = ["TRITON_VERSION", "Footprint", "measure"]

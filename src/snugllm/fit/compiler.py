@@ -1,0 +1,73 @@
+"""Compiles a launch for a GPU's architecture, with no GPU or driver.
+
+Formulas for shared memory are wrong in both directions, so the figure comes from the compiler. It depends on
+what Triton knows of the arguments (alignment, integers equal to 1), so they go through Triton's own binder.
+The binary lands in Triton's cache under the key that the real launch will look up.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from snugllm.spec.machine import Gpu
+
+TRITON_VERSION: str = triton.__version__
+
+_MAX_THREADS = 1024
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class Footprint:
+    shared_memory: int
+    refusal: str | None  # why the GPU cannot run the launch
+
+    @property
+    def fits(self) -> bool:
+        return self.refusal is None
+
+
+def measure(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu) -> Footprint:
+    """What `kernel[grid](*args, **kwargs)` would need on `gpu`. Tensors may be on the meta device."""
+    target = _target(gpu.arch)
+    source, options = _specialise(kernel, args, kwargs, target)
+    try:
+        metadata = triton.compile(source, target=target, options=vars(options)).metadata
+    except (triton.TritonError, RuntimeError) as error:
+        reason = str(error).strip().rpartition("\n")[2]
+        return Footprint(0, f"does not compile for {gpu.arch}: {reason}")
+    needs = (
+        (metadata.shared, gpu.shared_memory, "bytes of shared memory"),
+        (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
+        (metadata.num_warps * target.warp_size, _MAX_THREADS, "threads"),
+    )
+    excesses = (
+        f"needs {need:,} {unit}, and the limit is {most:,}" for need, most, unit in needs if need > most
+    )
+    return Footprint(metadata.shared, next(excesses, None))
+
+
+def _target(arch: str) -> GPUTarget:
+    if arch.startswith("sm_"):
+        return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+def _specialise(
+    kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget
+) -> tuple[ASTSource, Any]:
+    """The steps that `JITFunction.run` takes before it compiles."""
+    backend = make_backend(target)
+    keywords = {**kwargs, "debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
+    for option in ("instrumentation_mode", "fpsan_homomorphic_casts"):  # each in some versions of Triton
+        if hasattr(knobs.compilation, option):
+            keywords[option] = getattr(knobs.compilation, option)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, signature, constants, attributes = kernel._pack_args(backend, keywords, *bind(*args, **keywords))
+    return ASTSource(kernel, signature, constants, attributes), options

@@ -1,0 +1,1 @@
+"""One file an operation: its Triton source, tile candidates and torch reference."""

@@ -1,0 +1,53 @@
+"""The gated SiLU between a dense MLP's two products."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.launch import Launch, Launcher
+from snugllm.kernels.operation import Operation
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    """In float32."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate).mul_(up)
+
+
+@dataclass
+class GatedSilu(Operation[Tensor]):
+    gate_up: Tensor  # [tokens, 2 * width]
+
+    def output(self) -> Tensor:
+        return self.gate_up.new_empty(len(self.gate_up), self.gate_up.shape[1] // 2)
+
+    def reference(self, out: Tensor) -> None:
+        out.copy_(gated_silu(self.gate_up))
+
+    def reference_scratch(self) -> int:
+        return 6 * self.gate_up.numel()
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, width = out.shape
+        launcher(
+            Launch(
+                _gated_silu,
+                grid=lambda tile: (tokens, triton.cdiv(width, tile["BLOCK"])),
+                args=(out, self.gate_up),
+                constants={"WIDTH": width},
+                tiles=[{"BLOCK": 1024, "num_warps": 4}],
+            )
+        )
+
+
+@triton.jit
+def _gated_silu(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)

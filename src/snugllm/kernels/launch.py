@@ -1,0 +1,92 @@
+"""A Triton launch that still lacks its tile.
+
+A kernel's model sizes are constants, its varying integers are not specialised, and its tensors are aligned.
+So a launch's key decides its binary, and a model has few keys.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+
+from snugllm.spec.plan import Tile
+
+SIZE_CLASSES = (4, 64, 512)
+"""Tiles may differ between steps of up to this many tokens, and larger ones."""
+
+_LARGE_STEP = 4096
+
+
+def size_class(tokens: int) -> int:
+    """The token count that a step's tiles are chosen for."""
+    return next((bound for bound in SIZE_CLASSES if tokens <= bound), _LARGE_STEP)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any  # a triton.jit function
+    grid: Callable[[Tile], tuple[int, ...]]
+    args: Sequence[Any]
+    constants: Mapping[str, Any]
+    tiles: Iterable[Tile]  # best first; only the planner reads them
+    size_class: int | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__).removeprefix("_")
+
+    @property
+    def size_label(self) -> str:
+        if self.size_class is None:
+            return "any"
+        return f"<= {self.size_class}" if self.size_class in SIZE_CLASSES else f"> {SIZE_CLASSES[-1]}"
+
+    @property
+    def key(self) -> str:
+        dtypes = tuple(arg.dtype for arg in self.args if isinstance(arg, torch.Tensor))
+        return _key(self.name, self.size_label, tuple(self.constants.items()), dtypes)
+
+    def start(self, tile: Tile) -> Any:
+        """Run the kernel, and return the binary that ran."""
+        return self.kernel[self.grid(tile)](*self.args, **self.constants, **tile)
+
+
+@cache
+def _key(
+    name: str, size: str, constants: tuple[tuple[str, Any], ...], dtypes: tuple[torch.dtype, ...]
+) -> str:
+    types = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return f"{name}[{size}]({', '.join([*types, *(f'{key}={value}' for key, value in constants)])})"
+
+
+class Launcher(Protocol):
+    @property
+    def multiprocessors(self) -> int: ...
+
+    def __call__(self, launch: Launch, /) -> None: ...
+
+
+def shrinking(best: Tile, *blocks: str) -> Iterator[Tile]:
+    """`best`, then ever smaller tiles, down to blocks of 16 and no pipelining.
+
+    Stages go first, since a third buys less than a wide block does. Then the largest of `blocks` is halved.
+    """
+    tile = dict(best)
+    while True:
+        yield dict(tile)
+        largest = max(blocks, key=tile.__getitem__)
+        if tile["num_stages"] > 2:
+            tile["num_stages"] -= 1
+        elif tile[largest] > 16:
+            tile[largest] //= 2
+        elif tile["num_stages"] > 1:
+            tile["num_stages"] = 1
+        else:
+            return
+
+
+def power_of_two(size: int, least: int = 1, most: int = 2**30) -> int:
+    """The block that covers `size`, within bounds."""
+    return max(least, min(most, 1 << (size - 1).bit_length()))

@@ -1,0 +1,74 @@
+"""Residual add with RMSNorm."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.operation import Operation
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """In float32, over the last dimension."""
+    x = x.float()
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).mul_(weight)
+
+
+@dataclass
+class AddRmsNorm(Operation[Tensor]):
+    """`residual += scale * x` in place. The result is the normalised residual."""
+
+    x: Tensor  # [tokens, width]
+    residual: Tensor
+    weight: Tensor  # [width]
+    eps: float
+    scale: float = 1.0
+
+    def output(self) -> Tensor:
+        return torch.empty_like(self.x)
+
+    def reference(self, out: Tensor) -> None:
+        self.residual.copy_(self.residual.float().add(self.x, alpha=self.scale))
+        out.copy_(rms_norm(self.residual, self.weight, self.eps))
+
+    def reference_scratch(self) -> int:
+        return 4 * 4 * self.x.numel()
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, width = self.x.shape
+        block = power_of_two(width)
+        launcher(
+            Launch(
+                _add_rms_norm,
+                grid=lambda _: (tokens,),
+                args=(out, self.x, self.residual, self.weight, float(self.eps), float(self.scale)),
+                constants={"WIDTH": width},
+                tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 256, most=16)}],
+            )
+        )
+
+
+@triton.jit
+def _add_rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    scale: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    row = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    total = tl.load(residual + row, inside, 0.0).to(tl.float32)
+    total += scale * tl.load(x + row, inside, 0.0).to(tl.float32)
+    stored = total.to(residual.dtype.element_ty)
+    tl.store(residual + row, stored, inside)
+    total = stored.to(tl.float32)
+    tl.store(out + row, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)

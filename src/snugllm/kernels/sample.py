@@ -1,0 +1,100 @@
+"""Drawing one token from each row of logits, in torch on every device, with no word to the host."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugllm.kernels.operation import Operation, torch_backend
+
+_ROWS = 64  # at once, which bounds the scratch
+_BYTES_PER_LOGIT = 56  # at the peak, inside the sort
+_WEIGHT_UNIT = 2**40  # Weights are integers so that their running sums are exact, in any order.
+
+
+class SampleSettings(NamedTuple):
+    """Each is [rows, 1] float32."""
+
+    temperature: Tensor
+    top_k: Tensor  # 0 keeps all
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    uniform: Tensor  # the row's random number, in [0, 1)
+
+
+class SampleWork(NamedTuple):
+    """The stages that some row needs. A stage changes nothing in the rows that do not need it."""
+
+    penalise: bool = True
+    draw: bool = True
+    truncate: bool = True
+
+
+@dataclass
+class Sample(Operation[Tensor]):
+    """Penalties, temperature, top-k, top-p and min-p, in that order. Tokens that tie at a cut are all kept."""
+
+    logits: Tensor  # [rows, vocab] float32
+    settings: SampleSettings
+    work: SampleWork
+    slots: Tensor  # [rows] into `seen`
+    seen: Tensor  # [slots, vocab] int32: twice a token's count in the answer, plus 1 if the prompt has it
+
+    backends = (torch_backend(covers=lambda *_: True),)
+
+    def output(self) -> Tensor:
+        return self.logits.new_empty(len(self.logits), dtype=torch.int64)
+
+    def reference(self, out: Tensor) -> None:
+        if not any(self.work):
+            torch.argmax(self.logits, dim=-1, out=out)
+            return
+        for start in range(0, len(out), _ROWS):
+            rows = slice(start, start + _ROWS)
+            settings = SampleSettings(*(setting[rows] for setting in self.settings))
+            logits = self.logits[rows]
+            if self.work.penalise:
+                logits = _penalise(logits, self.seen[self.slots[rows]], settings)
+            out[rows] = _draw(logits, settings, self.work.truncate) if self.work.draw else logits.argmax(-1)
+        if self.work.penalise:
+            self.seen[self.slots, out] += 2
+
+    def reference_scratch(self) -> int:
+        return _BYTES_PER_LOGIT * self.logits[:_ROWS].numel() + 64 * len(self.logits)
+
+
+def _penalise(logits: Tensor, seen: Tensor, settings: SampleSettings) -> Tensor:
+    repetition = torch.where(seen > 0, settings.repetition_penalty, 1.0)
+    logits = torch.where(logits > 0, logits / repetition, logits * repetition)
+    counts = seen >> 1
+    return logits - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
+
+
+def _draw(logits: Tensor, settings: SampleSettings, truncate: bool) -> Tensor:
+    peak, likeliest = logits.max(-1, keepdim=True)
+    greedy = settings.temperature == 0
+    # Probabilities relative to the likeliest token's.
+    odds = (logits - peak).div_(torch.where(greedy, 1.0, settings.temperature)).exp_().nan_to_num_(0.0)
+    least = torch.maximum(settings.min_p, _cut(odds, settings)) if truncate else settings.min_p
+    running = _running_weights(odds.masked_fill_(odds < least, 0))
+    target = (running[:, -1:] * settings.uniform.double()).long()
+    drawn = torch.searchsorted(running, target, right=True)
+    # Logits that overflowed leave no weight at all, and the draw would fall past the vocabulary.
+    return torch.where(greedy | (drawn == logits.shape[1]), likeliest, drawn).squeeze(1)
+
+
+def _cut(odds: Tensor, settings: SampleSettings) -> Tensor:
+    """The least odds that survive top-k, and then top-p among those."""
+    ranked = odds.sort(descending=True).values
+    kept = torch.where(settings.top_k > 0, settings.top_k, odds.shape[1]).long()
+    running = _running_weights(ranked.masked_fill_(ranked < ranked.gather(1, kept - 1), 0))
+    target = (running[:, -1:] * settings.top_p.double()).long().minimum(running[:, -1:])
+    return ranked.gather(1, torch.searchsorted(running, target))
+
+
+def _running_weights(odds: Tensor) -> Tensor:
+    return (odds * _WEIGHT_UNIT).long().cumsum_(-1)

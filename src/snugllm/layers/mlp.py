@@ -1,0 +1,36 @@
+"""The feed-forward half of a layer: dense, or a mixture of experts."""
+
+import torch
+from torch import Tensor
+
+from snugllm.experts.resident import ResidentExperts
+from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.linear import Linear
+from snugllm.kernels.operation import Run
+from snugllm.kernels.route import Route
+from snugllm.layers.linear import Projection
+from snugllm.memory.weights import Weights
+from snugllm.spec.model import MlpSpec, MoeSpec
+
+
+class Mlp:
+    def __init__(self, weights: Weights, name: str, spec: MlpSpec, hidden: int) -> None:
+        inputs = {f"{name}.gate_proj": spec.width, f"{name}.up_proj": spec.width}
+        self.gate_up = Projection(weights, inputs, hidden, bias=spec.bias)
+        self.down = Projection(weights, {f"{name}.down_proj": hidden}, spec.width, bias=spec.bias)
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        return self.down(run, run(GatedSilu(self.gate_up(run, x))))
+
+
+class Moe:
+    def __init__(self, weights: Weights, layer: str, spec: MoeSpec, hidden: int) -> None:
+        self.spec = spec
+        names = [f"{layer}.{name}" for name in spec.names.router]
+        self.router = weights.plain(names, (spec.experts, hidden), "router")
+        self.experts = ResidentExperts(weights, layer, spec, hidden)
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        # Logits rounded to 16 bits would often tie, and a tie picks the wrong expert half of the time.
+        logits = run(Linear(x, self.router, into=x.new_empty(len(x), self.spec.experts, dtype=torch.float32)))
+        return self.experts(run, x, run(Route(logits, self.spec.top_k, self.spec.renormalise)))

@@ -1,0 +1,185 @@
+"""The Python API: an engine in this process."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import torch
+
+from snugllm.runtime.engine import Counters, Engine
+from snugllm.spec.errors import BadInputError, EngineDeadError
+from snugllm.spec.messages import Abort, FinishReason
+from snugllm.spec.options import Options
+from snugllm.spec.sampling import SamplingParams
+from snugllm.startup import Startup
+from snugllm.text.frontend import Frontend, Message, Prompt
+from snugllm.text.generation import Generation
+
+PromptInput: TypeAlias = str | Mapping[str, Any]
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+
+ParamsInput: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    text: str
+    token_ids: list[int]  # with the token that stopped it
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+
+
+class LLM:
+    """Plans and loads `model`, a Hugging Face id or a folder. `options` are the fields of `Options`."""
+
+    _engine: Engine | None = None
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        parsed = Options.parse(**options)
+        startup = Startup(model, parsed)
+        startup.check()
+        self.plan = plan = startup.plan
+        self._frontend = Frontend(startup.source, parsed, plan.limits.max_model_len, plan.model.vocab_size)
+        self._lock = threading.Lock()
+        self._open: dict[int, Generation] = {}
+        # A dropped stream may be collected in the middle of a step, so the next step aborts its request.
+        self._abandoned: list[int] = []
+        self._engine = startup.load()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise EngineDeadError("This LLM has been closed.")
+        return self._engine
+
+    @property
+    def counters(self) -> Counters:
+        return replace(self.engine.scheduler.counters)
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: ParamsInput = None
+    ) -> list[RequestOutput]:
+        """One result a prompt, in order. `sampling_params` serves all of them, or is a list of one each."""
+        inputs = [
+            _unwrap(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)
+        ]
+        if sampling_params is None or isinstance(sampling_params, SamplingParams):
+            sampling_params = [sampling_params or SamplingParams()] * len(inputs)
+        if len(sampling_params) != len(inputs):
+            raise BadInputError(f"There are {len(inputs)} prompts and {len(sampling_params)} SamplingParams.")
+        generations = list(map(self._frontend.start, inputs, sampling_params))
+        for _ in self._drive(generations):
+            pass
+        return list(map(_result, inputs, generations))
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: ParamsInput = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them."""
+        conversations: Sequence[Any] = (
+            messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        )
+        prompts = [self.chat_prompt(conversation, chat_template_kwargs) for conversation in conversations]
+        return self.generate(prompts, sampling_params)
+
+    def chat_prompt(
+        self, messages: Sequence[Message], chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> PromptInput:
+        """A conversation as a prompt for `generate` or `stream`."""
+        return {"prompt_token_ids": self._frontend.encode_chat(messages, chat_template_kwargs)}
+
+    def stream(self, prompt: PromptInput, sampling_params: SamplingParams | None = None) -> Iterator[str]:
+        """The answer's text as it comes. Dropping the iterator ends the request."""
+        generation = self._frontend.start(_unwrap(prompt), sampling_params or SamplingParams())
+        shown = 0
+        for _ in self._drive([generation]):
+            if fresh := generation.text[shown:]:
+                shown += len(fresh)
+                yield fresh
+
+    def close(self) -> None:
+        """Free the model's memory."""
+        if self._engine is None:
+            return
+        self._engine = None
+        if self.plan.gpu:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
+
+    def _drive(self, generations: Sequence[Generation]) -> Iterator[None]:
+        """Step the engine until these are done. Requests of other threads and streams share the steps."""
+        unfinished = list(generations)
+        try:
+            with self._lock:
+                for generation in generations:
+                    self._open[generation.job.request_id] = generation
+                    self.engine.submit(generation.job)
+            while unfinished:
+                with self._lock:
+                    if unfinished[-1].finish_reason is None:
+                        self._step(unfinished[-1])
+                while unfinished and unfinished[-1].finish_reason:
+                    unfinished.pop()
+                yield
+        finally:
+            self._abandoned.extend(generation.job.request_id for generation in unfinished)
+
+    def _step(self, awaited: Generation) -> None:
+        if awaited.job.request_id not in self._open:
+            raise EngineDeadError("This request was lost when another call was interrupted.")
+        try:
+            while self._abandoned:
+                self._end(self._abandoned.pop())
+            for update in self.engine.step():
+                generation = self._open[update.request_id]
+                generation.advance(update)
+                if generation.finish_reason:
+                    self._end(update.request_id)
+        except BaseException:  # Ctrl-C in a notebook can land anywhere in a step.
+            self._open.clear()
+            self.engine.reset()
+            raise
+
+    def _end(self, request_id: int) -> None:
+        self._open.pop(request_id, None)
+        self.engine.submit(Abort(request_id))
+
+
+def _unwrap(prompt: PromptInput) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, Mapping):
+        for key in ("prompt_token_ids", "prompt"):
+            if (value := prompt.get(key)) is not None:
+                return value if isinstance(value, str) else list(value)
+    raise BadInputError(f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}.')
+
+
+def _result(prompt: Prompt, generation: Generation) -> RequestOutput:
+    output = CompletionOutput(generation.text, generation.token_ids, generation.finish_reason)
+    text = prompt if isinstance(prompt, str) else None
+    return RequestOutput(text, generation.job.prompt, [output], generation.cached_tokens)

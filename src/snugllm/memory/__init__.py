@@ -1,0 +1,1 @@
+"""Tensors that last as long as the model: where they come from, and what fills them."""

@@ -1,0 +1,24 @@
+"""One short file a family, which reads its config into a `ModelSpec`, and the decoder that they share."""
+
+from snugllm.checkpoint.config import Config
+from snugllm.models import granite_moe, llama, qwen3, qwen3_moe
+from snugllm.spec.errors import BadInputError
+from snugllm.spec.model import ModelSpec
+
+FAMILIES = {
+    "granitemoe": granite_moe.read,
+    "llama": llama.read,
+    "qwen3": qwen3.read,
+    "qwen3_moe": qwen3_moe.read,
+}
+
+
+def read_model(config: Config) -> ModelSpec:
+    family = config.get("model_type", str)
+    if family not in FAMILIES:
+        architectures = "".join(f" ({name})" for name in config.get("architectures", list[str], []))
+        raise BadInputError(
+            f"Snug does not support the architecture {family}{architectures} of {config.origin}. "
+            f"Use a model of one of these families: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[family](config)

@@ -1,0 +1,1 @@
+"""Trace the program, choose backends and tiles, and add up memory, before any weight is read."""

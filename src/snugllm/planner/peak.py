@@ -1,0 +1,47 @@
+"""Following the memory that torch's allocator would hand out."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from snugllm.spec.sizes import round_up
+
+_ALLOCATOR_UNIT = 512
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that tensors made inside the `with` block hold at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._held = 0
+
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for identity, storage in _storages(result).items():
+            if identity not in given:  # so it is no view
+                size = round_up(storage.nbytes(), _ALLOCATOR_UNIT)
+                self._add(size)
+                weakref.finalize(storage, self._add, -size)
+        return result
+
+    def _add(self, size: int) -> None:
+        self._held += size
+        self.peak = max(self.peak, self._held)
+
+
+def _storages(tree: Any) -> dict[int, Any]:
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return {id(storage): storage for storage in storages}

@@ -1,0 +1,94 @@
+"""Running the real program on meta tensors, to learn its operations, launches and allocations."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from snugllm.kernels.launch import Launch
+from snugllm.kernels.operation import Operation, Out
+from snugllm.kernels.sample import SampleWork
+from snugllm.memory.arena import Arena
+from snugllm.planner.peak import PeakMemory
+from snugllm.planner.shapes import covering_shapes
+from snugllm.program.program import Program
+from snugllm.spec.errors import DoesNotFitError
+from snugllm.spec.machine import Gpu
+from snugllm.spec.model import ModelSpec
+from snugllm.spec.plan import Limits
+from snugllm.spec.step import StepShape
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Footprints:
+    """Sizes in bytes, but for `largest_tensor`."""
+
+    lasting: Mapping[str, int]  # by ledger line
+    step_peak: int
+    decode_peak: int  # of the forward pass that the largest graph holds
+    largest_tensor: int  # elements of the largest that a checkpoint may hold
+
+
+class Tracer:
+    """A `Run` that gives each case its fastest backend, and computes nothing."""
+
+    def __init__(self, gpu: Gpu | None, *, keep_launches: bool) -> None:
+        self.backends: dict[str, str] = {}
+        self.launcher = _LaunchRecorder(gpu.multiprocessors if gpu else 0, keep_launches)
+        self._gpu = gpu
+
+    def __call__(self, operation: Operation[Out]) -> Out:
+        backend = next(
+            (backend for backend in operation.backends if backend.covers(operation, self._gpu)), None
+        )
+        if backend is None:
+            raise DoesNotFitError(f"No backend covers {operation.case} on this machine.")
+        chosen = self.backends.setdefault(operation.case, backend.name)
+        assert chosen == backend.name, f"{operation.case} leaves out something that backends depend on"
+        out = operation.output()
+        if backend.scratch:
+            torch.empty(backend.scratch(operation), dtype=torch.uint8, device=_META)
+        else:
+            backend.run(operation, out, self.launcher)
+        return out
+
+
+class _LaunchRecorder:
+    def __init__(self, multiprocessors: int, keep: bool) -> None:
+        self.multiprocessors = multiprocessors
+        self.launches: dict[str, Launch] = {}
+        self._keep = keep  # A launch holds its tensors, which would count towards a peak.
+
+    def __call__(self, launch: Launch) -> None:
+        if self._keep:
+            self.launches.setdefault(launch.key, launch)
+
+
+def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None) -> Footprints:
+    """Allocations do not depend on tiles, so this compiles nothing."""
+    arena = Arena(_META)
+    program = Program(model, limits, arena)
+    tracer = Tracer(gpu, keep_launches=False)
+    decodes = StepShape(limits.max_num_seqs, 0, limits.max_num_seqs)
+    with PeakMemory() as decode:
+        program.forward(tracer, decodes)
+    with PeakMemory() as step:
+        program.forward(tracer, covering_shapes(limits)[-1])
+        program.sample(tracer, limits.max_num_seqs, SampleWork())
+    largest = max(math.prod(layout[0].shape) for p in program.weights.parameters for layout in p.layouts)
+    return Footprints(dict(arena.taken), max(step.peak, decode.peak), decode.peak, largest)
+
+
+def trace_launches(
+    model: ModelSpec, limits: Limits, gpu: Gpu | None, budget: Mapping[str, int]
+) -> tuple[dict[str, str], dict[str, Launch]]:
+    """Each case's backend and each distinct launch, with tensors laid out just as the runtime's will be."""
+    program = Program(model, limits, Arena(_META, budget))
+    tracer = Tracer(gpu, keep_launches=True)
+    for shape in covering_shapes(limits):
+        program.forward(tracer, shape)
+        program.sample(tracer, shape.spans, SampleWork())
+    return tracer.backends, tracer.launcher.launches

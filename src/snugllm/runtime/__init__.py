@@ -1,0 +1,1 @@
+"""Carries out a plan: loads weights, captures graphs and runs steps."""

@@ -1,0 +1,47 @@
+"""Running each operation on the backend, and each launch with the tile, that the plan names."""
+
+from typing import Any
+
+from snugllm.kernels.launch import Launch
+from snugllm.kernels.operation import Operation, Out
+from snugllm.spec.errors import OffPlanError
+from snugllm.spec.plan import Plan
+
+
+class PlannedLauncher:
+    def __init__(self, plan: Plan) -> None:
+        self.multiprocessors = plan.gpu.multiprocessors if plan.gpu else 0
+        self.binaries: dict[str, Any] = {}  # by launch key
+        self._planned = plan.launches
+
+    def __call__(self, launch: Launch) -> None:
+        key = launch.key
+        if (planned := self._planned.get(key)) is None:
+            raise OffPlanError(f"The launch {key} was not planned")
+        binary = launch.start(planned.tile)
+        if binary is not self.binaries.setdefault(key, binary):
+            raise OffPlanError(f"The launch {key} was compiled a second time")
+
+    def require_all_loaded(self) -> None:
+        """After warm-up, every planned launch has run, and took the shared memory that the planner saw."""
+        for key, planned in self._planned.items():
+            if key not in self.binaries:
+                raise OffPlanError(f"Warm-up did not reach the launch {key}")
+            if (shared := self.binaries[key].metadata.shared) != planned.shared_memory:
+                raise OffPlanError(
+                    f"{key} takes {shared} bytes of shared memory, not {planned.shared_memory}"
+                )
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan) -> None:
+        self.launcher = PlannedLauncher(plan)
+        self._backends = plan.backends
+
+    def __call__(self, operation: Operation[Out]) -> Out:
+        for backend in operation.backends:
+            if backend.name == self._backends.get(operation.case):
+                out = operation.output()
+                backend.run(operation, out, self.launcher)
+                return out
+        raise OffPlanError(f"The operation {operation.case} was not planned")

@@ -1,0 +1,94 @@
+"""The runner on a GPU: everything is loaded, captured and reserved before the first request."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from snugllm.console import progress_bar, warn
+from snugllm.kernels.sample import SampleWork
+from snugllm.program.program import Program
+from snugllm.runtime.runner import Runner
+from snugllm.spec.plan import Plan
+from snugllm.spec.sizes import format_size
+from snugllm.spec.step import Step, StepShape
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs cannot be captured on the default stream, and cuBLAS keeps a workspace for each one it meets."""
+    return torch.cuda.Stream(device)
+
+
+class GpuRunner(Runner):
+    def __init__(self, program: Program, plan: Plan) -> None:
+        super().__init__(program, plan)
+        self.replays = 0
+        self._sizes = plan.graph_sizes
+        self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
+        self._stream = _stream(program.logits.device)
+        torch.cuda.synchronize()  # The weights came on another stream.
+        torch.cuda.empty_cache()
+        total = len(plan.shapes) + len(plan.graph_sizes)
+        with torch.cuda.stream(self._stream), progress_bar("Warming up", total) as advance:
+            for shape in plan.shapes:
+                self._rehearse(shape)
+                advance(1)
+            self.dispatcher.launcher.require_all_loaded()
+            pool = torch.cuda.graph_pool_handle()
+            for size in reversed(plan.graph_sizes):  # The smaller ones reuse the memory of the largest.
+                self._capture(StepShape(size, 0, size), pool)
+                advance(1)
+            self._reserve_workspace(plan)
+        torch.cuda.synchronize()
+
+    def launch(self, step: Step) -> Callable[[], list[int]]:
+        with torch.cuda.stream(self._stream):
+            return super().launch(step)
+
+    def _padded(self, shape: StepShape) -> StepShape:
+        if shape.prefills:
+            return shape
+        size = self._sizes[bisect_left(self._sizes, shape.decodes)]
+        return StepShape(size, 0, size)
+
+    def _forward(self, shape: StepShape) -> None:
+        if shape.prefills:
+            super()._forward(shape)
+        else:
+            self._graphs[shape].replay()
+            self.replays += 1
+
+    def _rehearse(self, shape: StepShape) -> None:
+        """Run a step that is all padding."""
+        self._upload([], shape)
+        super()._forward(shape)
+        for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False)):
+            self.program.sample(self.dispatcher, shape.spans, work)
+
+    def _capture(self, shape: StepShape, pool: torch.cuda._POOL_HANDLE) -> None:
+        self._rehearse(shape)  # cuBLAS may load a kernel for this size, which a capture does not allow.
+        graph = self._graphs[shape] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            super()._forward(shape)
+        graph.replay()  # The first replay uploads the graph.
+
+    def _reserve_workspace(self, plan: Plan) -> None:
+        """Leave one free block in torch's cache. Steps split it, it joins up again, and nobody else can take it."""
+        items = plan.device.items
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        size = items["workspace"] + items["fragmentation_allowance"] // 2
+        torch.empty(size, dtype=torch.uint8, device=self._stream.device)
+
+
+def check_allowances(plan: Plan, free_before: int) -> None:
+    """Other programs count against free memory too, so an excess is no proof of a fault."""
+    taken = free_before - torch.cuda.mem_get_info()[0]
+    if taken > plan.device.total:
+        warn(
+            f"Free GPU memory fell by {format_size(taken)} during start-up, and the plan came to "
+            f"{format_size(plan.device.total)}. Unless another program took the difference, an allowance is too "
+            "small for this driver: lower --gpu-memory-utilization."
+        )

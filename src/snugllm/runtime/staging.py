@@ -1,0 +1,82 @@
+"""Writing a step into the host's copy of the program's inputs."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugllm.kernels.sample import SampleWork
+from snugllm.program.inputs import Inputs, inputs_length
+from snugllm.spec.plan import Limits
+from snugllm.spec.step import PAGE_SIZE, PENDING, History, Span, StepShape
+
+
+class Staging:
+    def __init__(self, limits: Limits, *, pinned: bool) -> None:
+        self._tensor = torch.zeros(inputs_length(limits), dtype=torch.int32, pin_memory=pinned)
+        self._inputs = Inputs.over(self._tensor.numpy(), limits)
+
+    def write(self, spans: Sequence[Span], shape: StepShape) -> Tensor:
+        """The part of the buffer to copy. What `shape` has beyond the spans is padding, which writes no cache."""
+        inputs = self._inputs
+        counts = np.array([len(span.tokens) for span in spans], dtype=np.int64)
+        starts = np.array([span.start for span in spans], dtype=np.int64)
+        query_starts = np.cumsum([0, *counts])
+        page_starts = np.cumsum([0, *(len(span.pages) for span in spans)])
+        pages = np.fromiter(chain.from_iterable(span.pages for span in spans), np.int32, page_starts[-1])
+
+        span_of = np.repeat(np.arange(len(spans)), counts)  # by token
+        positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1])[span_of]
+        locations = pages[page_starts[span_of] + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        tokens = [~span.slot if token == PENDING else token for span in spans for token in span.tokens]
+
+        _fill(inputs.tokens[: shape.tokens], tokens, 0)
+        _fill(inputs.positions[: shape.tokens], positions, 0)
+        _fill(inputs.locations[: shape.tokens], locations, -1)
+        _fill(inputs.query_starts[: shape.spans + 1], query_starts, query_starts[-1])
+        _fill(inputs.page_starts[: shape.spans + 1], page_starts, page_starts[-1])
+        _fill(inputs.lengths[: shape.spans], starts + counts, 0)
+        _fill(inputs.last_tokens[: shape.spans], query_starts[1:] - 1, 0)
+        _fill(inputs.slots[: shape.spans], [span.slot for span in spans], 0)
+        settings = [setting for span in spans for setting in _settings(span)]
+        inputs.settings.view(np.float32)[: len(settings)] = settings
+        inputs.pages[: len(pages)] = pages
+        return self._tensor[: len(inputs.buffer) - len(inputs.pages) + len(pages)]
+
+
+def _fill(target: np.ndarray, values: np.ndarray | Sequence[int], padding: int) -> None:
+    target[: len(values)] = values
+    target[len(values) :] = padding
+
+
+def _settings(span: Span) -> tuple[float, ...]:
+    """In the order of SampleSettings."""
+    s = span.sampling
+    penalties = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+    return (s.temperature, s.top_k, s.top_p, s.min_p, *penalties, _uniform(s.seed, span.end))
+
+
+def _uniform(seed: int, position: int) -> float:
+    """A draw that depends on nothing else, so batching, chunking and preemption cannot change it."""
+    digest = hashlib.blake2b(b"%d %d" % (seed, position), digest_size=3).digest()
+    return int.from_bytes(digest) / 2**24
+
+
+def sample_work(spans: Sequence[Span]) -> SampleWork:
+    wanted = [span.sampling for span in spans if span.samples]
+    drawn = [sampling for sampling in wanted if sampling.temperature > 0]
+    return SampleWork(
+        penalise=any(sampling.penalised for sampling in wanted),
+        draw=bool(drawn),
+        truncate=any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in drawn),
+    )
+
+
+def seen_row(history: History, vocab_size: int) -> Tensor:
+    """A row of `Sample.seen`."""
+    row = 2 * np.bincount(np.array(history.output, dtype=np.int64), minlength=vocab_size).astype(np.int32)
+    row[history.prompt] |= 1
+    return torch.from_numpy(row)

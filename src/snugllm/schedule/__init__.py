@@ -1,0 +1,1 @@
+"""Requests, KV pages, the prefix cache and the scheduler. No torch."""

@@ -1,0 +1,79 @@
+"""One request's progress through the scheduler."""
+
+from snugllm.schedule.pages import page_digest
+from snugllm.spec.messages import FinishReason, Job
+from snugllm.spec.step import PAGE_SIZE, PENDING, History, Span
+
+
+class Request:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.tokens = list(job.prompt)  # all that the host has seen
+        self.pending = 0  # tokens that steps in flight will add
+        self.steps_in_flight = 0
+        self.cached_tokens: int | None = None  # prefix-cache hits at the first admission
+        self.ended = False
+        self._digests: list[bytes] = []
+
+        # These start again with each admission.
+        self.slot = 0
+        self.pages: list[int] = []
+        self.scheduled = 0  # positions that are in the cache, or will be after the steps in flight
+        self.published = 0  # leading pages that the prefix cache has been offered
+        self._history_sent = False
+
+    def admit(self, slot: int, pages: list[int], cached_pages: int) -> None:
+        self.slot = slot
+        self.pages = pages
+        self.scheduled = cached_pages * PAGE_SIZE
+        self.published = cached_pages
+        self._history_sent = False
+        if self.cached_tokens is None:
+            self.cached_tokens = self.scheduled
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def has_all_tokens(self) -> bool:
+        return self.length - len(self.job.prompt) >= self.job.max_tokens
+
+    def digest(self, page: int) -> bytes:
+        while (done := len(self._digests)) <= page:
+            tokens = self.tokens[done * PAGE_SIZE : (done + 1) * PAGE_SIZE]
+            self._digests.append(page_digest(self._digests[-1] if done else b"", tokens))
+        return self._digests[page]
+
+    def next_span(self, budget: int) -> Span:
+        """Put up to `budget` more tokens in flight."""
+        start, end = self.scheduled, min(self.length, self.scheduled + budget)
+        samples = end == self.length
+        span = Span(
+            request_id=self.job.request_id,
+            slot=self.slot,
+            start=start,
+            tokens=[PENDING] if self.pending else self.tokens[start:end],
+            pages=self.pages[: (end - 1) // PAGE_SIZE + 1],
+            sampling=self.job.sampling,
+            samples=samples,
+            history=self._history() if samples else None,
+        )
+        self.scheduled = end
+        self.pending += samples
+        self.steps_in_flight += 1
+        return span
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        self.pending -= 1
+        if token in self.job.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) - len(self.job.prompt) == self.job.max_tokens else None
+
+    def _history(self) -> History | None:
+        """The device is told once an admission, and keeps count from then on."""
+        if self._history_sent or not self.job.sampling.penalised:
+            return None
+        self._history_sent = True
+        return History(self.job.prompt, self.tokens[len(self.job.prompt) :])

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP server. Its process never touches the GPU."""

@@ -1,0 +1,42 @@
+"""Errors that a user can act on. Each message gives the cause, the numbers and the fix."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class SnugError(Exception):
+    """A failure whose message is all that the user needs."""
+
+    exit_status = 1
+
+
+class BadInputError(SnugError, ValueError):
+    """A model, option or request that Snug cannot accept."""
+
+    exit_status = 2
+
+
+class DoesNotFitError(SnugError):
+    """The model, with these options, is too large for the machine."""
+
+
+class EngineDeadError(SnugError):
+    """The engine has stopped and takes no more requests."""
+
+
+class OffPlanError(SnugError):
+    """The runtime was asked for a launch or an allocation that the plan lacks."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what}. This is a bug in Snug; please report it with the output of `snug plan`.")
+
+
+@contextmanager
+def as_bad_input(what: str, *caught: type[Exception]) -> Iterator[None]:
+    """Report a library's exception as `what`, followed by the library's reason."""
+    try:
+        yield
+    except SnugError:
+        raise
+    except caught as error:
+        raise BadInputError(f"{what}: {error}") from error

@@ -1,0 +1,111 @@
+"""The planner's decisions, which the runtime obeys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from snugllm.spec.errors import DoesNotFitError
+from snugllm.spec.machine import Gpu
+from snugllm.spec.model import ModelSpec
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE, StepShape
+
+Tile: TypeAlias = Mapping[str, int]
+"""A Triton launch's block sizes, `num_warps` and `num_stages`."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The bounds that the scheduler keeps, and that every buffer is sized for."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int
+
+    @property
+    def pages(self) -> int:
+        return ceil_div(self.kv_cache_tokens, PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Everything that Snug will hold in one memory, in bytes."""
+
+    capacity: int
+    items: Mapping[str, int]
+
+    @property
+    def total(self) -> int:
+        return sum(self.items.values())
+
+    @property
+    def spare(self) -> int:
+        return self.capacity - self.total
+
+
+@dataclass(frozen=True)
+class PlannedLaunch:
+    """A Triton launch, with the tile that the compiler showed to fit."""
+
+    kernel: str
+    size_class: str
+    tile: Tile
+    shared_memory: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    model: ModelSpec
+    gpu: Gpu | None
+    limits: Limits
+    device: Ledger  # the GPU's memory, or RAM when the model runs on the CPU
+    host: Ledger
+    triton_version: str
+    shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
+    graph_sizes: tuple[int, ...] = ()  # decode batches are padded up to one of these
+    backends: Mapping[str, str] = field(default_factory=dict)  # by operation
+    launches: Mapping[str, PlannedLaunch] = field(default_factory=dict)  # by `Launch.key`
+    kernels_checked: bool = False
+    problems: tuple[Problem, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def fits(self) -> bool:
+        return not self.problems
+
+    def require_fit(self) -> None:
+        if self.problems:
+            reasons = "".join(f"\n  {problem.message}\n  {problem.fix}" for problem in self.problems)
+            raise DoesNotFitError(f"{self.name} does not fit this machine.{reasons}")
+
+    def to_json(self) -> dict[str, Any]:
+        """What `snug plan --json` prints."""
+        triton_launches = [{"backend": "triton", **vars(launch)} for launch in self.launches.values()]
+        library_calls = [
+            {"kernel": operation, "backend": backend, "shared_memory": None}
+            for operation, backend in self.backends.items()
+            if backend != "triton"
+        ]
+        return {
+            "model": self.name,
+            "fits": self.fits,
+            "servable": True,
+            "triton_version": self.triton_version,
+            "problems": [vars(problem) for problem in self.problems],
+            "warnings": list(self.warnings),
+            "gpu": vars(self.gpu) if self.gpu else None,
+            "dtype": self.model.dtype,
+            **vars(self.limits),
+            "graph_sizes": list(self.graph_sizes),
+            "kernels_checked": self.kernels_checked,
+            "launches": triton_launches + library_calls,
+            "memory": {"device": vars(self.device), "host": vars(self.host)},
+        }

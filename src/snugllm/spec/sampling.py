@@ -1,0 +1,77 @@
+"""How tokens are drawn, and when to stop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from msgspec import Struct
+
+from snugllm.spec.errors import BadInputError
+
+# name: (kind, least, most). The bounds keep every product finite in float32.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (Real, 0, 1000),
+    "top_k": (Integral, -1, 2**63),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.001, 1000),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "max_tokens": (Integral, 1, 2**63),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """A request's settings. One left as None comes from `generation_config.json`, or has no effect."""
+
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 or -1 keeps every token
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # on tokens of the prompt and the answer
+    presence_penalty: float | None = None  # on tokens of the answer
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None  # None goes on until a stop, or the end of the context
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        for name, (kind, least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, kind):
+                noun = "a whole number" if kind is Integral else "a number"
+                raise BadInputError(f"{name} must be {noun}, not {value!r}.")
+            if not least <= getattr(self, name) <= most:
+                raise BadInputError(f"{name} must be between {least:g} and {most:g}, not {value}.")
+        if not all(isinstance(text, str) and text for text in self.stop_strings):
+            raise BadInputError(f"stop must hold strings that are not empty, not {self.stop!r}.")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        if not self.stop:
+            return ()
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+
+class Sampling(Struct, frozen=True):
+    """What the sampler needs, with every default filled in. As it stands, it is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+
+    @property
+    def penalised(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0

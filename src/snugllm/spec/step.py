@@ -1,0 +1,62 @@
+"""What the scheduler asks of the device: a list of token spans under one token budget."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from snugllm.spec.sampling import Sampling
+
+PAGE_SIZE = 16
+"""Tokens in one page of the KV cache."""
+
+PENDING = -1
+"""Stands for the token last sampled in a span's slot, which the host has not seen yet."""
+
+
+class History(Struct, frozen=True):
+    """A request's tokens so far, from which the device starts counting for penalties."""
+
+    prompt: Sequence[int]
+    output: Sequence[int]
+
+
+class Span(Struct, frozen=True):
+    """Consecutive tokens of one request. The device samples a token to follow them."""
+
+    request_id: int
+    slot: int  # the request's row in the sampler's state
+    start: int  # position of the first token; all before it are in the cache
+    tokens: Sequence[int]
+    pages: Sequence[int]  # the request's pages in order, up to the span's end
+    sampling: Sampling
+    samples: bool  # False inside a prompt, where the sampled token is thrown away
+    history: History | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class StepShape(NamedTuple):
+    """All that launches and allocations may depend on."""
+
+    decodes: int  # spans of one token
+    prefills: int  # longer spans
+    tokens: int
+
+    @property
+    def spans(self) -> int:
+        return self.decodes + self.prefills
+
+
+class Step(Struct, frozen=True):
+    """A step needs nothing from earlier ones but the cache, pending tokens and penalty counts."""
+
+    spans: Sequence[Span]  # those of one token come first
+
+    @property
+    def shape(self) -> StepShape:
+        lengths = [len(span.tokens) for span in self.spans]
+        decodes = lengths.count(1)
+        return StepShape(decodes, len(lengths) - decodes, sum(lengths))

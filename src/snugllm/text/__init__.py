@@ -1,0 +1,1 @@
+"""Text to tokens and back: chat templates, detokenising and stop strings."""
