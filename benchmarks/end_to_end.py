@@ -1,0 +1,150 @@
+"""Decode rate and time to first token of Snug and transformers, on the Qwen3-30B-A3B shape in bf16.
+
+    python benchmarks/end_to_end.py
+
+It needs a GPU with 80 GB and no network: weights are random. docs/performance.md has the method.
+"""
+
+import argparse
+import gc
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+import transformers
+import triton
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+from snugllm import LLM, SamplingParams
+
+Generate = Callable[[list[list[int]], int], object]  # prompts, and new tokens for each
+Figures = dict[str, float]
+
+PROMPT, NEW, LONG_PROMPT, LARGE_BATCH = 128, 128, 4096, 64
+SINGLE, BATCHED, FIRST = "batch 1, tok/s", f"batch {LARGE_BATCH}, tok/s", "first token, ms"
+VOCAB = 151936
+
+
+def qwen3_30b(layers: int) -> Qwen3MoeConfig:
+    return Qwen3MoeConfig(
+        vocab_size=VOCAB,
+        hidden_size=2048,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        max_position_embeddings=40960,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        dtype="bfloat16",
+    )
+
+
+def seconds(generate: Generate, batch: int, length: int, new_tokens: int, repeats: int) -> float:
+    """The median over fresh prompts, so that no prefix cache helps."""
+    times = []
+    for _ in range(repeats):
+        prompts = [random.choices(range(VOCAB), k=length) for _ in range(batch)]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        generate(prompts, new_tokens)
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def decode_rate(generate: Generate, batch: int, repeats: int) -> float:
+    seconds(generate, batch, PROMPT, 4, repeats=1)
+    whole, prefill = (seconds(generate, batch, PROMPT, new, repeats) for new in (NEW + 1, 1))
+    return batch * NEW / (whole - prefill)
+
+
+def measure(generate: Generate, repeats: int) -> Figures:
+    seconds(generate, 1, LONG_PROMPT, 1, repeats=1)
+    return {
+        SINGLE: decode_rate(generate, 1, repeats),
+        BATCHED: decode_rate(generate, LARGE_BATCH, repeats),
+        FIRST: 1000 * seconds(generate, 1, LONG_PROMPT, 1, repeats),
+    }
+
+
+def run_snug(config: Qwen3MoeConfig, repeats: int, shared_memory: int | None) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        start = time.perf_counter()
+        llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, shared_memory=shared_memory)
+        print(f"Snug was ready in {time.perf_counter() - start:.1f} s, with {llm.plan.limits}")
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> object:
+        params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+        return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+
+    compiled: list[object] = []
+    with llm, triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = lambda **event: compiled.append(event["src"])
+        figures = measure(generate, repeats)
+    print(f"Kernels compiled or loaded after ready: {len(compiled)}")
+    return figures
+
+
+@torch.no_grad()
+def run_transformers(config: Qwen3MoeConfig, repeats: int) -> dict[str, Figures]:
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for name, parameter in model.named_parameters():  # as --load-format dummy makes them
+        if "norm" in name:
+            parameter.fill_(1)
+        else:
+            small = "lm_head" in name or name.endswith("mlp.gate.weight")
+            parameter.normal_(0, 4 if "embed" in name else 0.02 if small else 0.01)
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> object:
+        tokens = torch.tensor(prompts, device="cuda")
+        return model.generate(tokens, do_sample=False, max_new_tokens=new_tokens, pad_token_id=VOCAB - 1)
+
+    model.set_experts_implementation("grouped_mm")
+    figures = {"transformers, grouped_mm": measure(generate, repeats)}
+    # It copies an expert's weights for every token, so only a single short prompt fits.
+    model.set_experts_implementation("batched_mm")
+    return figures | {"transformers, batched_mm": {SINGLE: decode_rate(generate, 1, repeats)}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--shared-memory", type=int, help="also run Snug with its tiles capped to this many bytes"
+    )
+    parser.add_argument("--no-peer", action="store_true", help="leave out transformers")
+    args = parser.parse_args()
+    random.seed(0)
+    config = qwen3_30b(args.layers)
+    versions = (f"{module.__name__} {module.__version__}" for module in (torch, triton, transformers))
+    print(torch.cuda.get_device_name(), *versions, sep=", ")
+
+    rows = {"Snug": run_snug(config, args.repeats, None)}
+    if args.shared_memory:
+        rows[f"Snug, {args.shared_memory} bytes"] = run_snug(config, args.repeats, args.shared_memory)
+    gc.collect()
+    peers = {} if args.no_peer else run_transformers(config, args.repeats)
+
+    columns = (SINGLE, BATCHED, FIRST)
+    print(f"{'':28}", *(f"{column:>17}" for column in columns))
+    for name, figures in (rows | peers).items():
+        print(f"{name:28}", *(f"{figures[column]:17.1f}" for column in columns if column in figures))
+    if peers:
+        best = max(figures[SINGLE] for figures in peers.values())
+        print(
+            f"At batch 1, Snug decodes {rows['Snug'][SINGLE] / best:.1f} times as fast as transformers' best."
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+from tests.support.checkpoints import SMALL, save_random
+from tests.support.gpus import RTX_4090
+
+
+def pytest_collection_modifyitems(items):
+    interpreting = os.environ.get("TRITON_INTERPRET") == "1"
+    for item in items:
+        if bool(item.get_closest_marker("interpreter")) != interpreting:
+            item.add_marker(
+                pytest.mark.skip(reason="TRITON_INTERPRET=1 is for tests marked interpreter alone")
+            )
+        elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=[None, RTX_4090.shared_memory], ids=["uncapped", "capped"])
+def shared_memory(request):
+    """GPU tests run with the card's own limit, and again with an RTX 4090's."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def small_moe(tmp_path_factory):
+    """The folder of a small Qwen3-MoE without a tokeniser. Tests that change it take a copy."""
+    return save_random(SMALL["qwen3_moe"], tmp_path_factory.mktemp("small_moe"))

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from snugllm import LLM
+from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
+from tests.support.parity import assert_matches, exercise
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", SMALL)
+def test_family_matches_transformers(tmp_path, family, dtype):
+    folder = save_random(SMALL[family], tmp_path, dtype=torch.bfloat16)
+    options = {"max_num_batched_tokens": 24, "kv_cache_tokens": 1024, "max_model_len": 256}
+    with LLM(folder, device="cpu", dtype=dtype, skip_tokenizer_init=True, **options) as llm:
+        assert_matches(folder, dtype, *exercise(llm, [1, 2, 17, 75], new_tokens=20))
+
+
+@pytest.fixture(scope="module", params=REAL_WIDTH)
+def real_width(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return save_random(REAL_WIDTH[request.param], folder, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_family_matches_transformers_at_real_width(real_width, shared_memory):
+    options = {"max_num_batched_tokens": 640, "max_num_seqs": 8, "kv_cache_tokens": 8192}
+    with LLM(real_width, skip_tokenizer_init=True, shared_memory=shared_memory, **options) as llm:
+        # The long prompt takes three chunks. Seven requests, and later five, replay graphs with padding.
+        run = exercise(llm, [1, 2, 17, 33, 130, 300, 1500], new_tokens=24)
+        assert llm.engine.runner.replays >= 48
+        binaries = llm.engine.runner.dispatcher.launcher.binaries.values()
+        assert max(binary.metadata.shared for binary in binaries) <= (
+            shared_memory or llm.plan.gpu.shared_memory
+        )
+    assert_matches(real_width, "bfloat16", *run, device="cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", SMALL)
+def test_family_matches_transformers_in_float32_on_gpu(tmp_path, family, shared_memory):
+    folder = save_random(SMALL[family], tmp_path)
+    options = {"max_num_batched_tokens": 24, "max_num_seqs": 6, "kv_cache_tokens": 1024}
+    with LLM(folder, skip_tokenizer_init=True, shared_memory=shared_memory, **options) as llm:
+        assert_matches(folder, "float32", *exercise(llm, [1, 2, 5, 17, 75], new_tokens=20))

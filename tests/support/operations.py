@@ -1,0 +1,146 @@
+"""Operations on random inputs of awkward shapes, and a check of their Triton path against their reference."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.decode_attention import DecodeAttention
+from snugllm.kernels.moe import FusedExperts
+from snugllm.kernels.norm import AddRmsNorm
+from snugllm.kernels.paged_attention import PageTable
+from snugllm.kernels.prefill_attention import PrefillAttention
+from snugllm.kernels.rope import RopeAndCache
+from snugllm.kernels.route import Route, Routing
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE
+from tests.support.parity import relative_error
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def norm(dtype, tokens, width):
+    x, residual, weight = (torch.randn(s, dtype=dtype) for s in ((tokens, width), (tokens, width), width))
+    return AddRmsNorm(x, residual, weight, eps=0.1, scale=0.22)
+
+
+def activation(dtype, tokens, width):
+    return GatedSilu(torch.randn(tokens, 2 * width, dtype=dtype))
+
+
+def rope(dtype, heads, kv_heads, head_dim, qk_norm):
+    return RopeAndCache(
+        qkv=torch.randn(4, heads + 2 * kv_heads, head_dim, dtype=dtype),
+        cache=torch.randn(3, 2, PAGE_SIZE, kv_heads, head_dim, dtype=dtype),
+        rotations=torch.randn(50, head_dim),
+        positions=ints([0, 49, 7, 3]),
+        locations=ints([47, 0, -1, 17]),
+        norm_weights=torch.randn(2, head_dim, dtype=dtype) if qk_norm else None,
+        eps=0.1,
+    )
+
+
+def attention(dtype, heads, kv_heads, head_dim, spans, first=0):
+    """`spans` holds (cached, new) tokens. Pages are shuffled, and all that is not in a span is NaN."""
+    lengths = [cached + new for cached, new in spans]
+    page_counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
+    pages = torch.randperm(sum(page_counts) + 2, dtype=torch.int32)
+    cache = torch.full((len(pages), 2, PAGE_SIZE, kv_heads, head_dim), torch.nan, dtype=dtype)
+    for length, own in zip(lengths, pages[:-2].split(page_counts), strict=True):
+        position = torch.arange(length)
+        entries = torch.randn(length, 2, kv_heads, head_dim, dtype=dtype)
+        cache[own[position // PAGE_SIZE], :, position % PAGE_SIZE] = entries
+    counts = [max(new, 1) for _, new in spans]  # Padding, which is (0, 0), has a query and no keys.
+    starts = (ints([0, *values]).cumsum(0).int() for values in (counts, page_counts))
+    table = PageTable(next(starts), ints(lengths), next(starts), pages, max(lengths))
+    queries = torch.randn(sum(counts), heads, head_dim, dtype=dtype)
+    kind = DecodeAttention if max(counts) == 1 else PrefillAttention
+    return kind(
+        queries, cache, table, range(first, len(spans)), 2 * head_dim**-0.5, torch.randn_like(queries)
+    )
+
+
+def route(dtype, tokens, experts, top_k, renormalise):
+    return Route(3 * torch.randn(tokens, experts), top_k, renormalise)
+
+
+def experts(dtype, tokens, count, top_k, hidden, width, slots=None):
+    """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
+    slots = count if slots is None else slots
+    weights, chosen = (torch.rand(tokens, count) + torch.linspace(1, 0, count)).topk(top_k)
+    slot_of = torch.randperm(count, dtype=torch.int32)
+    return FusedExperts(
+        torch.randn(tokens, hidden, dtype=dtype),
+        Routing(chosen.int(), weights),
+        slot_of.masked_fill(slot_of >= slots, -1),
+        gate_up=torch.randn(slots, 2 * width, hidden, dtype=dtype) * hidden**-0.5,
+        down=torch.randn(slots, hidden, width, dtype=dtype) * width**-0.5,
+    )
+
+
+DECODES = [(0, 1), (15, 1), (16, 1), (0, 0), (333, 1)]
+PREFILLS = [(20, 1), (0, 1), (0, 2), (0, 37), (150, 3), (77, 70)]
+
+CASES = {
+    "norm-odd": partial(norm, tokens=3, width=577),
+    "norm-one": partial(norm, tokens=1, width=2048),
+    "activation": partial(activation, tokens=3, width=1031),
+    "rope-9x3": partial(rope, heads=9, kv_heads=3, head_dim=64, qk_norm=False),
+    "rope-5x1-norm": partial(rope, heads=5, kv_heads=1, head_dim=22, qk_norm=True),
+    "decode-12x4": partial(attention, heads=12, kv_heads=4, head_dim=64, spans=DECODES),
+    "decode-3x3": partial(attention, heads=3, kv_heads=3, head_dim=10, spans=DECODES),
+    "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(700, 1)]),
+    "prefill-6x2": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=PREFILLS, first=2),
+    "prefill-71x1": partial(attention, heads=71, kv_heads=1, head_dim=16, spans=[(70, 3)]),
+    "prefill-long": partial(attention, heads=1, kv_heads=1, head_dim=128, spans=[(0, 9), (140, 520)]),
+    "route-128": partial(route, tokens=5, experts=128, top_k=8, renormalise=True),
+    "route-7": partial(route, tokens=5, experts=7, top_k=3, renormalise=False),
+    "route-all": partial(route, tokens=2, experts=3, top_k=3, renormalise=False),
+    "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=64),
+    "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21),
+    "experts-some-local": partial(experts, tokens=70, count=6, top_k=2, hidden=48, width=40, slots=3),
+    "experts-none-local": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, slots=0),
+    "experts-many-tokens": partial(experts, tokens=520, count=3, top_k=1, hidden=24, width=20),
+}
+
+
+@dataclass
+class TestLauncher:
+    __test__ = False
+
+    choose: callable  # a launch's tile
+    multiprocessors: int = 8
+
+    def __call__(self, launch):
+        launch.start(self.choose(launch))
+
+
+def assert_agrees(operation, launcher, dtype):
+    """Compares results, and every input too, since some operations write to theirs."""
+    twin = copy.deepcopy(operation)
+    actual, expected = operation.output(), twin.output()
+    if actual is not getattr(operation, "into", None):
+        for tensor in tree_leaves(actual):
+            tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+    operation.triton(actual, launcher)
+    twin.reference(expected)
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        _assert_close(ours, theirs, dtype)
+    for ours, theirs in zip(tree_leaves(vars(operation)), tree_leaves(vars(twin)), strict=True):
+        if isinstance(ours, torch.Tensor):
+            _assert_close(ours.nan_to_num(), theirs.nan_to_num(), dtype)
+
+
+def _assert_close(ours, theirs, dtype):
+    if torch.equal(ours, theirs):
+        return
+    assert ours.is_floating_point()
+    assert relative_error(ours, theirs) < TOLERANCE[dtype]
+    assert (ours - theirs).abs().max() < 4 * TOLERANCE[dtype] * theirs.abs().max()
