@@ -119,9 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--shared-memory", type=int, help="also run Snug with its tiles capped to this many bytes"
-    )
+    parser.add_argument("--shared-memory", type=int, help="also run Snug with its tiles capped to this many bytes")
     parser.add_argument("--no-peer", action="store_true", help="leave out transformers")
     args = parser.parse_args()
     random.seed(0)
@@ -141,9 +139,7 @@ def main() -> None:
         print(f"{name:28}", *(f"{figures[column]:17.1f}" for column in columns if column in figures))
     if peers:
         best = max(figures[SINGLE] for figures in peers.values())
-        print(
-            f"At batch 1, Snug decodes {rows['Snug'][SINGLE] / best:.1f} times as fast as transformers' best."
-        )
+        print(f"At batch 1, Snug decodes {rows['Snug'][SINGLE] / best:.1f} times as fast as transformers' best.")
 
 
 if __name__ == "__main__":

@@ -11,9 +11,7 @@ def pytest_collection_modifyitems(items):
     interpreting = os.environ.get("TRITON_INTERPRET") == "1"
     for item in items:
         if bool(item.get_closest_marker("interpreter")) != interpreting:
-            item.add_marker(
-                pytest.mark.skip(reason="TRITON_INTERPRET=1 is for tests marked interpreter alone")
-            )
+            item.add_marker(pytest.mark.skip(reason="TRITON_INTERPRET=1 is for tests marked interpreter alone"))
         elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

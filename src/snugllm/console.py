@@ -1,5 +1,7 @@
 """Progress and notices for people. They go to standard error, so that output can be piped."""
 
+import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +17,17 @@ def notice(message: str) -> None:
 
 def warn(message: str) -> None:
     notice(f"Warning: {message}")
+
+
+def traceback_if_asked() -> None:
+    """Print the exception that is being handled."""
+    if os.environ.get("SNUG_TRACEBACK") == "1":
+        traceback.print_exc()
+
+
+def restore_cursor() -> None:
+    """A progress bar hides the cursor, and a process that is killed cannot show it again."""
+    _stderr.show_cursor()
 
 
 @contextmanager

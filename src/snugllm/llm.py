@@ -66,13 +66,15 @@ class LLM:
     def counters(self) -> Counters:
         return replace(self.engine.scheduler.counters)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._frontend.tokenizer is not None and self._frontend.tokenizer.has_chat_template
+
     def generate(
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: ParamsInput = None
     ) -> list[RequestOutput]:
         """One result a prompt, in order. `sampling_params` serves all of them, or is a list of one each."""
-        inputs = [
-            _unwrap(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)
-        ]
+        inputs = [_unwrap(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)]
         if sampling_params is None or isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params or SamplingParams()] * len(inputs)
         if len(sampling_params) != len(inputs):
@@ -90,9 +92,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them."""
-        conversations: Sequence[Any] = (
-            messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        )
+        conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         prompts = [self.chat_prompt(conversation, chat_template_kwargs) for conversation in conversations]
         return self.generate(prompts, sampling_params)
 

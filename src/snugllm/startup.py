@@ -50,9 +50,7 @@ class Startup:
         if self._options.load_format == "dummy":
             return None
         stored = list_tensors(self.source)
-        parameters = Program(
-            self.plan.model, self.plan.limits, Arena(torch.device("meta"))
-        ).weights.parameters
+        parameters = Program(self.plan.model, self.plan.limits, Arena(torch.device("meta"))).weights.parameters
         used = match(parameters, stored)
         known = {layout[0].name for parameter in parameters for layout in parameter.layouts}
         if unused := [name for name in stored if name not in used and name not in known]:

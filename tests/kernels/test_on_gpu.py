@@ -15,12 +15,8 @@ pytestmark = pytest.mark.gpu
 
 REAL_SIZE = {
     "decode-32k": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(32767, 1)]),
-    "decode-300-spans": partial(
-        attention, heads=32, kv_heads=4, head_dim=128, spans=[(i, 1) for i in range(300)]
-    ),
-    "prefill-2k-on-3k": partial(
-        attention, heads=32, kv_heads=4, head_dim=128, spans=[(3001, 2000), (2212, 2)]
-    ),
+    "decode-300-spans": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(i, 1) for i in range(300)]),
+    "prefill-2k-on-3k": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(3001, 2000), (2212, 2)]),
     "prefill-256-wide": partial(attention, heads=8, kv_heads=4, head_dim=256, spans=[(100, 600)]),
     **{
         f"experts-{tokens}": partial(experts, tokens=tokens, count=128, top_k=8, hidden=2048, width=768)

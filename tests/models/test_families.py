@@ -29,9 +29,7 @@ def test_family_matches_transformers_at_real_width(real_width, shared_memory):
         run = exercise(llm, [1, 2, 17, 33, 130, 300, 1500], new_tokens=24)
         assert llm.engine.runner.replays >= 48
         binaries = llm.engine.runner.dispatcher.launcher.binaries.values()
-        assert max(binary.metadata.shared for binary in binaries) <= (
-            shared_memory or llm.plan.gpu.shared_memory
-        )
+        assert max(binary.metadata.shared for binary in binaries) <= (shared_memory or llm.plan.gpu.shared_memory)
     assert_matches(real_width, "bfloat16", *run, device="cuda")
 
 

@@ -28,9 +28,7 @@ def compiles(monkeypatch):
 @pytest.fixture
 def dummy(tmp_path):
     REAL_WIDTH["qwen3_moe"].save_pretrained(tmp_path)
-    return lambda **options: LLM(
-        tmp_path, load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16", **options
-    )
+    return lambda **options: LLM(tmp_path, load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16", **options)
 
 
 def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, shared_memory, compiles):
@@ -67,17 +65,13 @@ def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, shared_mem
 
 def test_runtime_runs_the_binaries_that_the_planner_built(dummy, compiles, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
-    with dummy(
-        kv_cache_tokens=256, max_num_batched_tokens=4, hf_overrides={"moe_intermediate_size": 64}
-    ) as llm:
+    with dummy(kv_cache_tokens=256, max_num_batched_tokens=4, hf_overrides={"moe_intermediate_size": 64}) as llm:
         assert len(compiles["built"]) == len(llm.plan.launches)
 
 
 def test_steps_never_wait_for_the_gpu(dummy):
     with dummy(kv_cache_tokens=4096) as llm:
-        torch.cuda.set_sync_debug_mode(
-            "error"
-        )  # Waiting on an event, as the engine does a step late, is allowed.
+        torch.cuda.set_sync_debug_mode("error")  # Waiting on an event, as the engine does a step late, is allowed.
         try:
             assert len(generate(llm, random_prompts([3, 200], 1000), HEAVY)[0]) == 12
         finally:

@@ -1,5 +1,8 @@
 """Random checkpoints that transformers makes and saves."""
 
+import json
+from pathlib import Path
+
 import torch
 from transformers import AutoModelForCausalLM, GraniteMoeConfig, LlamaConfig, Qwen3Config, Qwen3MoeConfig
 
@@ -25,9 +28,7 @@ def _shape(vocab, hidden, heads, kv_heads, width, layers):
 
 # No size is a power of two, and each option of each family is on in one of these or in REAL_WIDTH.
 SMALL = {
-    "llama": LlamaConfig(
-        **_shape(211, 60, 6, 2, 77, 2), attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2
-    ),
+    "llama": LlamaConfig(**_shape(211, 60, 6, 2, 77, 2), attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2),
     "qwen3": Qwen3Config(**_shape(211, 50, 5, 1, 77, 2), head_dim=24, tie_word_embeddings=True),
     "qwen3_moe": Qwen3MoeConfig(
         **_shape(211, 50, 3, 3, 77, 4),
@@ -93,3 +94,9 @@ def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_opt
 
 def spec_of(config, **overrides):
     return read_model(Config(config.to_dict() | {"dtype": "bfloat16"} | overrides, "the test's config"))
+
+
+def greedy_cases(model):
+    """Greedy answers of transformers in float32, with the gap between the top two logits at each token."""
+    name = {SMOLLM2: "smollm2", GRANITE: "granite"}[model]
+    return json.loads((Path(__file__).parents[1] / "data" / f"greedy-{name}.json").read_text(encoding="utf-8"))

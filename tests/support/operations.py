@@ -62,9 +62,7 @@ def attention(dtype, heads, kv_heads, head_dim, spans, first=0):
     table = PageTable(next(starts), ints(lengths), next(starts), pages, max(lengths))
     queries = torch.randn(sum(counts), heads, head_dim, dtype=dtype)
     kind = DecodeAttention if max(counts) == 1 else PrefillAttention
-    return kind(
-        queries, cache, table, range(first, len(spans)), 2 * head_dim**-0.5, torch.randn_like(queries)
-    )
+    return kind(queries, cache, table, range(first, len(spans)), 2 * head_dim**-0.5, torch.randn_like(queries))
 
 
 def route(dtype, tokens, experts, top_k, renormalise):

@@ -56,9 +56,7 @@ def exercise(llm, lengths, new_tokens):
 
 @torch.no_grad()
 def reference_logits(folder, dtype, prompts, answers, device="cpu"):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(
-        device
-    )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
     rows = []
     for prompt, answer in zip(prompts, answers, strict=True):
         tokens = torch.tensor([prompt + answer[:-1]], device=device)
@@ -77,8 +75,6 @@ def assert_matches(folder, dtype, prompts, answers, logits, device="cpu"):
         assert max(map(relative_error, logits, exact)) < 1e-4
     else:
         ours = relative_error(logits, exact)
-        theirs = relative_error(
-            reference_logits(folder, getattr(torch, dtype), prompts, answers, device), exact
-        )
+        theirs = relative_error(reference_logits(folder, getattr(torch, dtype), prompts, answers, device), exact)
         print(f"{dtype} error: Snug {ours:.4f}, transformers {theirs:.4f}")
         assert ours <= 2 * theirs

@@ -39,9 +39,7 @@ class Config:
 
     def spelling(self, *names: str) -> str:
         """Which of a field's names this config uses. An override wins."""
-        return next(
-            (name for name, value in self._fields.items() if name in names and value is not None), names[0]
-        )
+        return next((name for name, value in self._fields.items() if name in names and value is not None), names[0])
 
     def section(self, name: str) -> "Config":
         return Config(self.get(name, dict[str, Any], {}), self.origin)
@@ -66,9 +64,7 @@ class Config:
 
     def token_ids(self, name: str) -> list[int]:
         """A field that holds one id, several or none."""
-        return (
-            [self._fields[name]] if isinstance(self._fields.get(name), int) else self.get(name, list[int], [])
-        )
+        return [self._fields[name]] if isinstance(self._fields.get(name), int) else self.get(name, list[int], [])
 
     def only(self, *names: str) -> dict[str, Any]:
         return {name: self._fields[name] for name in names if self._fields.get(name) is not None}

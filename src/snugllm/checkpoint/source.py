@@ -79,6 +79,4 @@ def find_model(name: str) -> ModelSource:
         return LocalSource(name, str(path))
     if _HUB_ID.fullmatch(name):
         return HubSource(name, name)
-    raise BadInputError(
-        f"There is no folder {name!r}. Name a model's folder, or a Hugging Face id like owner/model."
-    )
+    raise BadInputError(f"There is no folder {name!r}. Name a model's folder, or a Hugging Face id like owner/model.")

@@ -47,9 +47,7 @@ def measure(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any],
         (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
         (metadata.num_warps * target.warp_size, _MAX_THREADS, "threads"),
     )
-    excesses = (
-        f"needs {need:,} {unit}, and the limit is {most:,}" for need, most, unit in needs if need > most
-    )
+    excesses = (f"needs {need:,} {unit}, and the limit is {most:,}" for need, most, unit in needs if need > most)
     return Footprint(metadata.shared, next(excesses, None))
 
 

@@ -139,8 +139,6 @@ def _merge_splits(
 
     log_mass = tl.load(log_masses + row, used, -1e30)
     share = tl.exp2(log_mass - tl.max(log_mass))
-    partial = tl.load(
-        partials + row[:, None] * HEAD_DIM + dim[None, :], used[:, None] & (dim < HEAD_DIM), 0.0
-    )
+    partial = tl.load(partials + row[:, None] * HEAD_DIM + dim[None, :], used[:, None] & (dim < HEAD_DIM), 0.0)
     merged = tl.sum(partial * share[:, None], axis=0) / tl.sum(share)
     tl.store(out + (span * HEADS + head) * HEAD_DIM + dim, merged, dim < HEAD_DIM)

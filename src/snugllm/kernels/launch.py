@@ -54,9 +54,7 @@ class Launch:
 
 
 @cache
-def _key(
-    name: str, size: str, constants: tuple[tuple[str, Any], ...], dtypes: tuple[torch.dtype, ...]
-) -> str:
+def _key(name: str, size: str, constants: tuple[tuple[str, Any], ...], dtypes: tuple[torch.dtype, ...]) -> str:
     types = (str(dtype).removeprefix("torch.") for dtype in dtypes)
     return f"{name}[{size}]({', '.join([*types, *(f'{key}={value}' for key, value in constants)])})"
 

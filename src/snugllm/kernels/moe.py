@@ -193,11 +193,7 @@ def _expert_product(
     if slot >= SLOTS:
         return
     end = tl.load(bounds + slot + 1)
-    row = (
-        tl.load(bounds + slot)
-        + (block - tl.sum(tl.where(passed, blocks, 0))) * BLOCK_M
-        + tl.arange(0, BLOCK_M)
-    )
+    row = tl.load(bounds + slot) + (block - tl.sum(tl.where(passed, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
 
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     real_row = tl.minimum(row, end - 1)

@@ -71,9 +71,7 @@ class PagedAttention(Operation[Tensor]):
         gathered = 3 * length * kv_heads * head_dim
         masks = 2 * length * (queries + 1)
         per_thread = queries * (512 + head_dim + 2) + 512  # one block of scores and its running sums
-        return 4 * (
-            gathered + masks + 3 * queries * self.queries[0].numel() + torch.get_num_threads() * per_thread
-        )
+        return 4 * (gathered + masks + 3 * queries * self.queries[0].numel() + torch.get_num_threads() * per_thread)
 
     @property
     def constants(self) -> dict[str, int]:

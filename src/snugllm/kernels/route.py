@@ -45,9 +45,7 @@ class Route(Operation[Routing]):
                 grid=lambda _: (tokens,),
                 args=(*out, self.logits),
                 constants={"EXPERTS": experts, "TOP_K": self.top_k, "RENORMALISE": self.renormalise},
-                tiles=[
-                    {"BLOCK": power_of_two(experts), "BLOCK_TOP": power_of_two(self.top_k), "num_warps": 1}
-                ],
+                tiles=[{"BLOCK": power_of_two(experts), "BLOCK_TOP": power_of_two(self.top_k), "num_warps": 1}],
             )
         )
 

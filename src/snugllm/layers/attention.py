@@ -40,9 +40,7 @@ class Attention:
         run, shape = batch.run, batch.shape
         qkv = self.qkv(run, x).view(shape.tokens, -1, self.spec.head_dim)
         queries = run(
-            RopeAndCache(
-                qkv, self.cache, self.rotations, batch.positions, batch.locations, self.norms, self.eps
-            )
+            RopeAndCache(qkv, self.cache, self.rotations, batch.positions, batch.locations, self.norms, self.eps)
         )
         attended = torch.empty_like(queries)
         decodes, prefills = range(shape.decodes), range(shape.decodes, shape.spans)

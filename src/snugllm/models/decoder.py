@@ -41,9 +41,7 @@ class Decoder:
         table, tied = (model.vocab_size, model.hidden_size), model.tied_embeddings
         rotations = rotation_table(weights.arena, model, limits.max_model_len)
         self.embedding = weights.plain([_EMBEDDING, _HEAD] if tied else [_EMBEDDING], table, "embedding")
-        self.layers = [
-            DecoderLayer(weights, model, i, rotations, limits.pages) for i in range(len(model.layers))
-        ]
+        self.layers = [DecoderLayer(weights, model, i, rotations, limits.pages) for i in range(len(model.layers))]
         self.norm = AddNorm(weights, "model.norm", model, model.residual_scale)
         self.head = self.embedding if tied else weights.plain([_HEAD], table, "head")
         self.logit_scale = model.logit_scale

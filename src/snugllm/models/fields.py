@@ -34,9 +34,7 @@ def read_moe(config: Config, width_field: str, names: MoeNames, *, renormalise: 
     return MoeSpec(experts, top_k, config.count(width_field), renormalise, names)
 
 
-def read_decoder(
-    config: Config, attention: AttentionSpec, mlp: Callable[[int], MlpSpec | MoeSpec]
-) -> ModelSpec:
+def read_decoder(config: Config, attention: AttentionSpec, mlp: Callable[[int], MlpSpec | MoeSpec]) -> ModelSpec:
     """`mlp` gives the feed-forward block of the layer with that index."""
     if quantisation := config.get("quantization_config", dict[str, Any], {}):
         raise config.unsupported(f"{quantisation.get('quant_method', 'such')} quantisation")

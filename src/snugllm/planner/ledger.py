@@ -33,18 +33,14 @@ def add_up(model: ModelSpec, limits: Limits, machine: Machine, options: Options)
     }
     # The loader holds one tensor as it is stored. On its way to a GPU, it is converted on the host.
     converted = machine.gpu and model.dtype != model.stored_dtype
-    loading = traced.largest_tensor * (
-        ITEM_SIZE[model.stored_dtype] + (ITEM_SIZE[model.dtype] if converted else 0)
-    )
+    loading = traced.largest_tensor * (ITEM_SIZE[model.stored_dtype] + (ITEM_SIZE[model.dtype] if converted else 0))
     host = {
         "loading": 0 if options.load_format == "dummy" else loading,
         "staging": 2 * 4 * inputs_length(limits),  # Pinned memory is rounded up to a power of two.
         "process_allowance": _PROCESS,
     }
     if machine.gpu is None:
-        return Ledgers(
-            Ledger(machine.host_memory, device | host), Ledger(machine.host_memory, {"experts": 0})
-        )
+        return Ledgers(Ledger(machine.host_memory, device | host), Ledger(machine.host_memory, {"experts": 0}))
     device |= {"graphs": 2 * traced.decode_peak + _GRAPH_SEGMENTS, "driver_allowance": _DRIVER}
     capacity = min(int(machine.gpu.memory * options.gpu_memory_utilization), machine.gpu.free_memory)
     return Ledgers(Ledger(capacity, device), Ledger(machine.host_memory, {"experts": 0, **host}))

@@ -17,7 +17,7 @@ class PeakMemory(TorchDispatchMode):
     """The most bytes that tensors made inside the `with` block hold at once."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak = 0
         self._held = 0
 

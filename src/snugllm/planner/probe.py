@@ -23,9 +23,7 @@ def probe(options: Options) -> Machine:
     """The machine, under the caps in `options`."""
     host_memory = min([psutil.virtual_memory().available, *container_headroom(Path("/sys/fs/cgroup"))])
     if options.device == "cuda" and not torch.cuda.is_available():
-        raise BadInputError(
-            "--device cuda was given, and PyTorch finds no GPU. Check the driver, or use --device cpu."
-        )
+        raise BadInputError("--device cuda was given, and PyTorch finds no GPU. Check the driver, or use --device cpu.")
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     for name in ("gpu_memory", "shared_memory"):
         if not on_gpu and getattr(options, name):

@@ -41,9 +41,7 @@ class Tracer:
         self._gpu = gpu
 
     def __call__(self, operation: Operation[Out]) -> Out:
-        backend = next(
-            (backend for backend in operation.backends if backend.covers(operation, self._gpu)), None
-        )
+        backend = next((backend for backend in operation.backends if backend.covers(operation, self._gpu)), None)
         if backend is None:
             raise DoesNotFitError(f"No backend covers {operation.case} on this machine.")
         chosen = self.backends.setdefault(operation.case, backend.name)

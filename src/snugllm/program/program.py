@@ -22,9 +22,7 @@ class Program:
     def __init__(self, model: ModelSpec, limits: Limits, arena: Arena) -> None:
         self.weights = Weights(arena, model.dtype, model.weight_format)
         self.decoder = Decoder(self.weights, model, limits)
-        self.inputs = inputs = Inputs.over(
-            arena.take("tables", (inputs_length(limits),), torch.int32), limits
-        )
+        self.inputs = inputs = Inputs.over(arena.take("tables", (inputs_length(limits),), torch.int32), limits)
         by_slot = (limits.max_num_seqs, model.vocab_size)
         self.logits = arena.take("logits", by_slot, torch.float32).zero_()
         self.seen = arena.take("penalties", by_slot, torch.int32).zero_()
@@ -49,8 +47,6 @@ class Program:
         width = len(SampleSettings._fields)
         settings = self.inputs.settings[: spans * width].view(torch.float32).view(spans, width)
         slots = self.inputs.slots[:spans]
-        tokens = run(
-            Sample(self.logits[:spans], SampleSettings(*settings.split(1, dim=1)), work, slots, self.seen)
-        )
+        tokens = run(Sample(self.logits[:spans], SampleSettings(*settings.split(1, dim=1)), work, slots, self.seen))
         self._last_sampled[slots] = tokens.int()
         return tokens

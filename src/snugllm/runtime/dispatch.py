@@ -28,9 +28,7 @@ class PlannedLauncher:
             if key not in self.binaries:
                 raise OffPlanError(f"Warm-up did not reach the launch {key}")
             if (shared := self.binaries[key].metadata.shared) != planned.shared_memory:
-                raise OffPlanError(
-                    f"{key} takes {shared} bytes of shared memory, not {planned.shared_memory}"
-                )
+                raise OffPlanError(f"{key} takes {shared} bytes of shared memory, not {planned.shared_memory}")
 
 
 class Dispatcher:

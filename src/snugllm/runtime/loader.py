@@ -26,9 +26,7 @@ _DUMMY_DEVIATIONS: dict[Role, float] = {
 }
 
 
-def match(
-    parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]
-) -> dict[str, tuple[Tensor, Source]]:
+def match(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> dict[str, tuple[Tensor, Source]]:
     """Where each of the checkpoint's tensors goes. This reads no weights, and refuses what would not load."""
     destinations = {}
     for parameter in parameters:
@@ -42,9 +40,7 @@ def match(
 def _check(source: Source, tensor: StoredTensor | None) -> None:
     advice = "Check that config.json, and any --hf-overrides, belong to these weights."
     if tensor is None:
-        raise BadInputError(
-            f"The model needs the tensor {source.name}, and the checkpoint lacks it. {advice}"
-        )
+        raise BadInputError(f"The model needs the tensor {source.name}, and the checkpoint lacks it. {advice}")
     if tensor.dtype not in _FLOATS:
         raise BadInputError(
             f"The tensor {source.name} in {tensor.shard} is {tensor.dtype}, and Snug reads only "
@@ -63,9 +59,7 @@ def load(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) ->
     by_shard: dict[Path, list[str]] = defaultdict(list)
     for name in filter(destinations.__contains__, stored):
         by_shard[stored[name].shard].append(name)
-    with progress_bar(
-        "Loading weights", sum(parameter.tensor.numel() for parameter in parameters)
-    ) as advance:
+    with progress_bar("Loading weights", sum(parameter.tensor.numel() for parameter in parameters)) as advance:
         for shard, names in by_shard.items():
             # A mapped file would count against the process as a second copy.
             with (

@@ -32,12 +32,10 @@ class Runner:
         self._upload(list(step.spans), shape)
         for span in step.spans:
             if span.history:
-                program.seen[span.slot].copy_(
-                    seen_row(span.history, program.seen.shape[1]), non_blocking=True
-                )
+                program.seen[span.slot].copy_(seen_row(span.history, program.seen.shape[1]), non_blocking=True)
         self._forward(shape)
         tokens = program.sample(self.dispatcher, len(step.spans), sample_work(step.spans))
-        result = next(self._results)[: len(tokens)].copy_(tokens, non_blocking=True)
+        result: torch.Tensor = next(self._results)[: len(tokens)].copy_(tokens, non_blocking=True)
         done = self._event()
         done.record()
 

@@ -40,3 +40,10 @@ def as_bad_input(what: str, *caught: type[Exception]) -> Iterator[None]:
         raise
     except caught as error:
         raise BadInputError(f"{what}: {error}") from error
+
+
+def describe(error: Exception) -> str:
+    """One message for any failure, since users never get a traceback unasked."""
+    if isinstance(error, SnugError):
+        return str(error)
+    return f"Snug failed unexpectedly with {type(error).__name__}: {error}\nSet SNUG_TRACEBACK=1 to see where."

@@ -6,9 +6,15 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
+from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
 
 FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+class Start(Struct, frozen=True, tag=True):
+    model: str
+    options: Options
 
 
 class Job(Struct, frozen=True, tag=True):
@@ -51,10 +57,10 @@ class Ready(Struct, frozen=True, tag=True):
 
 class Failed(Struct, frozen=True, tag=True):
     message: str
-    exit_status: int
+    bad_input: bool
 
 
-ToEngine: TypeAlias = Job | Abort
+ToEngine: TypeAlias = Start | Job | Abort
 FromEngine: TypeAlias = Planned | Ready | Updates | Failed
 
 FRAME_HEADER = struct.Struct("<I")

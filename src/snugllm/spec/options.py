@@ -11,10 +11,11 @@ from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import parse_size
 
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
-_SIZES = ("gpu_memory", "host_memory", "shared_memory")
+SIZES = ("gpu_memory", "host_memory", "shared_memory")
 
 
-def _option(default: Any, description: str) -> Any:
+def option(default: Any, description: str) -> Any:
+    """A dataclass field that is also a flag."""
     return field(default=default, metadata={"help": description})
 
 
@@ -26,29 +27,27 @@ def flag(name: str) -> str:
 class Options:
     """An option left as None is chosen so that the model fits. One that is given is obeyed or refused."""
 
-    device: Literal["auto", "cpu", "cuda"] = _option(
-        "auto", "Where to run; auto takes a GPU if there is one."
-    )
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to run; auto takes a GPU if there is one.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "Type of the weights and activations; auto takes the checkpoint's."
     )
-    max_model_len: int | None = _option(None, "Longest request in tokens, prompt and answer together.")
-    max_num_seqs: int | None = _option(None, "Requests that run at once.")
-    max_num_batched_tokens: int | None = _option(None, "Tokens in one step; longer prompts go in chunks.")
-    kv_cache_tokens: int | None = _option(None, "Size of the KV pool that all requests share.")
-    gpu_memory_utilization: float = _option(0.95, "Share of the GPU's memory that Snug may use.")
-    gpu_memory: int | None = _option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")
-    host_memory: int | None = _option(None, "Plan as if only this much RAM were free.")
-    shared_memory: int | None = _option(None, "Use only tiles within this many bytes of shared memory.")
-    load_format: Literal["auto", "dummy"] = _option("auto", "dummy makes random weights from the config.")
-    hf_overrides: dict[str, Any] | None = _option(None, "JSON object whose fields replace config.json's.")
-    skip_tokenizer_init: bool = _option(False, "Load no tokeniser: prompts and answers are token ids.")
-    chat_template: str | None = _option(None, "A Jinja chat template, or a file that holds one.")
-    trust_remote_code: bool = _option(False, "Let the tokeniser run code that came with the model.")
-    served_model_name: str | None = _option(None, "The model's name in the API; MODEL by default.")
+    max_model_len: int | None = option(None, "Longest request in tokens, prompt and answer together.")
+    max_num_seqs: int | None = option(None, "Requests that run at once.")
+    max_num_batched_tokens: int | None = option(None, "Tokens in one step; longer prompts go in chunks.")
+    kv_cache_tokens: int | None = option(None, "Size of the KV pool that all requests share.")
+    gpu_memory_utilization: float = option(0.95, "Share of the GPU's memory that Snug may use.")
+    gpu_memory: int | None = option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")
+    host_memory: int | None = option(None, "Plan as if only this much RAM were free.")
+    shared_memory: int | None = option(None, "Use only tiles within this many bytes of shared memory.")
+    load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
+    hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
+    skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    trust_remote_code: bool = option(False, "Let the tokeniser run code that came with the model.")
+    served_model_name: str | None = option(None, "The model's name in the API; MODEL by default.")
 
     def __post_init__(self) -> None:
-        for name in _COUNTS + _SIZES:
+        for name in _COUNTS + SIZES:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise BadInputError(f"{flag(name)} must be at least 1, not {value}.")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -59,7 +58,7 @@ class Options:
     @classmethod
     def parse(cls, **given: Any) -> "Options":
         """Check options as people give them: sizes may have units, and overrides may be JSON text."""
-        known = {option.name: option.type for option in fields(cls)}
+        known = {each.name: each.type for each in fields(cls)}
         values = {}
         for name, value in given.items():
             if name not in known:
@@ -72,7 +71,7 @@ class Options:
 
 
 def _read(name: str, value: Any) -> Any:
-    if name in _SIZES:
+    if name in SIZES:
         return parse_size(value)
     if name == "hf_overrides" and isinstance(value, str):
         return json.loads(value)

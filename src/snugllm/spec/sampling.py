@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from msgspec import Struct
 
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.options import option
 
 # name: (kind, least, most). The bounds keep every product finite in float32.
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -26,18 +27,18 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 class SamplingParams:
     """A request's settings. One left as None comes from `generation_config.json`, or has no effect."""
 
-    temperature: float | None = None  # 0 is greedy
-    top_k: int | None = None  # 0 or -1 keeps every token
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None  # on tokens of the prompt and the answer
-    presence_penalty: float | None = None  # on tokens of the answer
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    max_tokens: int | None = None  # None goes on until a stop, or the end of the context
-    stop: str | Sequence[str] | None = None
+    temperature: float | None = option(None, "0 is greedy.")
+    top_k: int | None = option(None, "Draw from this many of the likeliest tokens; 0 or -1 keeps all.")
+    top_p: float | None = option(None, "Draw from the likeliest tokens that hold this share of the probability.")
+    min_p: float | None = option(None, "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float | None = option(None, "Above 1, discourages tokens of the prompt and the answer.")
+    presence_penalty: float | None = option(None, "Taken off the logit of each token that the answer has.")
+    frequency_penalty: float | None = option(None, "Taken off a logit for each time the answer has the token.")
+    seed: int | None = option(None, "Makes the draws repeatable.")
+    max_tokens: int | None = option(None, "Longest answer; by default it may fill the context.")
+    stop: str | Sequence[str] | None = option(None, "Text that ends the answer, and is not part of it.")
     stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
+    ignore_eos: bool = option(False, "Go on past the end-of-sequence token.")
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:

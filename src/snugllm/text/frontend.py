@@ -27,34 +27,26 @@ class Frontend:
         self.max_model_len = max_model_len
         self._vocab_size = vocab_size
         self._ids = itertools.count()
-        self._tokenizer = None if options.skip_tokenizer_init else Tokenizer(source.location, options)
+        self.tokenizer = None if options.skip_tokenizer_init else Tokenizer(source.location, options)
 
         generation = source.generation_config()
         defaults = generation.only(*_MODEL_DEFAULTS)
         if not generation.get("do_sample", bool, True):
             defaults["temperature"] = 0
         try:
-            self._defaults = SamplingParams(
-                **defaults, max_tokens=generation.get("max_new_tokens", int, 0) or None
-            )
+            self._defaults = SamplingParams(**defaults, max_tokens=generation.get("max_new_tokens", int, 0) or None)
         except BadInputError as error:
             raise BadInputError(f"In {generation.origin}, {error}") from error
         self._eos = {
             *generation.token_ids("eos_token_id"),
             *source.config(options.hf_overrides).token_ids("eos_token_id"),
         }
-        if self._tokenizer and self._tokenizer.eos_token_id is not None:
-            self._eos.add(self._tokenizer.eos_token_id)
+        if self.tokenizer and self.tokenizer.eos_token_id is not None:
+            self._eos.add(self.tokenizer.eos_token_id)
 
-    def encode_chat(
-        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        if not messages or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
-            raise BadInputError(
-                "messages must be a list of at least one message, each with a role and content."
-            )
+    def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
+        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise BadInputError("messages must be a list of at least one message, each with a role and content.")
         plain = [{**message, "content": _text_of(message.get("content"))} for message in messages]
         return self._require_tokenizer("Chat").encode_chat(plain, variables or {})
 
@@ -71,9 +63,7 @@ class Frontend:
                 f"The prompt has {len(prompt)} tokens, and this model's maximum context length is "
                 f"{self.max_model_len} tokens with the answer. Shorten it, or raise --max-model-len."
             )
-        params = replace(
-            self._defaults, **{name: value for name, value in vars(params).items() if value is not None}
-        )
+        params = replace(self._defaults, **{name: value for name, value in vars(params).items() if value is not None})
         stop_token_ids = self._checked(params.stop_token_ids or (), "stop_token_ids")
         job = Job(
             request_id=next(self._ids),
@@ -82,7 +72,7 @@ class Frontend:
             sampling=self._sampling(params),
             stop_token_ids=frozenset(stop_token_ids).union(() if params.ignore_eos else self._eos),
         )
-        return Generation(job, params, self._tokenizer)
+        return Generation(job, params, self.tokenizer)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         temperature = 1.0 if params.temperature is None else float(params.temperature)
@@ -102,16 +92,14 @@ class Frontend:
         checked = []
         for token in tokens:
             if not isinstance(token, int | Integral) or not 0 <= int(token) < self._vocab_size:
-                raise BadInputError(
-                    f"{what} holds {token!r}, and token ids run from 0 to {self._vocab_size - 1}."
-                )
+                raise BadInputError(f"{what} holds {token!r}, and token ids run from 0 to {self._vocab_size - 1}.")
             checked.append(int(token))
         return checked
 
     def _require_tokenizer(self, what: str) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise BadInputError(f"{what} needs the tokeniser, which --skip-tokenizer-init turned off.")
-        return self._tokenizer
+        return self.tokenizer
 
 
 def _text_of(content: Any) -> str:
@@ -122,7 +110,5 @@ def _text_of(content: Any) -> str:
         raise BadInputError("A message's content must be a string or a list of parts.")
     for part in content:
         if part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise BadInputError(
-                f"Snug reads only content parts that hold text, and not this {part.get('type')!r}."
-            )
+            raise BadInputError(f"Snug reads only content parts that hold text, and not this {part.get('type')!r}.")
     return "\n".join(part["text"] for part in content)

@@ -17,9 +17,7 @@ class Generation:
         self.cached_tokens = 0
         self._pieces: list[str] = []
         self._stops = StopFilter(params.stop_strings)
-        decode = (
-            partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens) if tokenizer else None
-        )
+        decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens) if tokenizer else None
         self._detokenizer = Detokenizer(decode, job.prompt) if decode else None
 
     @property

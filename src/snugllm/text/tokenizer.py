@@ -15,9 +15,7 @@ class Tokenizer:
         self._template = _read_template(options.chat_template) if options.chat_template else None
         advice = "Add its files, or use --skip-tokenizer-init and send token ids."
         try:
-            self._backend: Any = AutoTokenizer.from_pretrained(
-                location, trust_remote_code=options.trust_remote_code
-            )
+            self._backend: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=options.trust_remote_code)
         except Exception as error:  # transformers has no one type for this
             if "trust_remote_code" in str(error):
                 advice = "If you trust the code that came with the model, pass --trust-remote-code."
@@ -27,6 +25,7 @@ class Tokenizer:
         if not self.decode(self.encode("a 1"), skip_special_tokens=True).strip():
             raise BadInputError(f"{location} has no tokeniser. {advice}")
         self.eos_token_id: int | None = self._backend.eos_token_id
+        self.has_chat_template = bool(self._template or self._backend.chat_template)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         with as_bad_input("The prompt is not valid Unicode", UnicodeEncodeError):
@@ -41,10 +40,8 @@ class Tokenizer:
         return text
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        if not (self._template or self._backend.chat_template):
-            raise BadInputError(
-                "This model has no chat template. Give one with --chat-template, or send a prompt."
-            )
+        if not self.has_chat_template:
+            raise BadInputError("This model has no chat template. Give one with --chat-template, or send a prompt.")
         # A template is a program, and may raise anything on messages that it did not expect.
         with as_bad_input("The chat template refused the messages", Exception):
             text = self._backend.apply_chat_template(

@@ -1,0 +1,98 @@
+"""The commands. Each imports what it needs when it runs, so that `snug --help` never waits for torch."""
+
+import json
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from snugllm import __version__
+from snugllm.cli.flags import with_flags
+from snugllm.console import notice, traceback_if_asked
+from snugllm.spec.errors import SnugError, describe
+from snugllm.spec.options import Options
+from snugllm.spec.sampling import SamplingParams
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder.", show_default=False)]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"snug {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def snug(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serve mixture-of-experts models on the hardware at hand. If the plan says it fits, it runs."""
+
+
+@app.command()
+@with_flags
+def plan(
+    model: Model,
+    options: Options,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say whether and how a model fits this machine, from its config alone."""
+    from snugllm.cli.report import report
+    from snugllm.startup import Startup
+
+    made = Startup(model, options).plan
+    print(json.dumps(made.to_json(), indent=2) if as_json else report(made))
+    raise typer.Exit(0 if made.fits else 1)
+
+
+@app.command()
+@with_flags
+def serve(
+    model: Model,
+    options: Options,
+    host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")] = 8000,
+) -> None:
+    """Plan, load and serve a model through OpenAI's API."""
+    from snugllm.server.serve import serve
+
+    serve(model, options, host, port)
+
+
+@app.command()
+@with_flags
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="A message to answer.", show_default=False)],
+    options: Options,
+    params: SamplingParams,
+    system: System = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")] = False,
+) -> None:
+    """Write one answer to standard output."""
+    from snugllm.cli.talk import answer_once
+
+    answer_once(model, options, params, prompt, system, raw=raw)
+
+
+@app.command()
+@with_flags
+def chat(model: Model, options: Options, params: SamplingParams, system: System = None) -> None:
+    """Hold a conversation in the terminal."""
+    from snugllm.cli.talk import converse
+
+    converse(model, options, params, system)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="snug")
+    except Exception as error:
+        traceback_if_asked()
+        notice(describe(error))
+        sys.exit(error.exit_status if isinstance(error, SnugError) else 1)

@@ -1,0 +1,96 @@
+"""The sampler against transformers' logits processors."""
+
+import pytest
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from snugllm.kernels.sample import Sample, SampleSettings, SampleWork
+from snugllm.runtime.staging import seen_row
+from snugllm.spec.step import History
+
+VOCAB, DRAWS = 50, 4000
+NEUTRAL = dict(zip(SampleSettings._fields, (1, 0, 1, 0, 1, 0, 0, 0.5), strict=True))
+PROMPT, OUTPUT = [1, 2, 3, 3, 9], [3, 4, 4, 4, 7]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def draw(request):
+    def draw(logits, rows=1, **given):
+        values = [torch.as_tensor(value).float().expand(rows)[:, None] for value in (NEUTRAL | given).values()]
+        seen = seen_row(History(PROMPT, OUTPUT), len(logits)).repeat(rows, 1)
+        inputs = (logits.repeat(rows, 1), torch.arange(rows, dtype=torch.int32), seen)
+        logits, slots, seen = (tensor.to(request.param) for tensor in inputs)
+        settings = SampleSettings(*(value.to(request.param) for value in values))
+        operation = Sample(logits, settings, SampleWork(), slots, seen)
+        tokens = operation.output()
+        operation.reference(tokens)
+        return tokens.cpu()
+
+    return draw
+
+
+def assert_drawn_from(expected_logits, draw, logits, **settings):
+    """Evenly spaced random numbers give each token its probability's share of the draws, within one."""
+    tokens = draw(logits, DRAWS, uniform=(torch.arange(DRAWS) + 0.5) / DRAWS, **settings)
+    counts, probabilities = torch.bincount(tokens, minlength=VOCAB), expected_logits.softmax(-1)
+    assert (counts - DRAWS * probabilities).abs().max() <= 1.01
+    assert not counts[probabilities == 0].any()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"top_p": 0.0},
+        {"min_p": 0.2},
+        {"repetition_penalty": 1.8},
+        {"repetition_penalty": 1.3, "temperature": 1.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05},
+    ],
+    ids=str,
+)
+def test_distribution_is_that_of_transformers(draw, settings):
+    torch.manual_seed(0)
+    logits = 1.5 * torch.randn(VOCAB)
+    stages = {
+        "repetition_penalty": RepetitionPenaltyLogitsProcessor,
+        "temperature": TemperatureLogitsWarper,
+        "top_k": TopKLogitsWarper,
+        "top_p": TopPLogitsWarper,
+        "min_p": MinPLogitsWarper,
+    }
+    expected = logits[None].clone()
+    for name, value in settings.items():
+        expected = stages[name](value)(torch.tensor([PROMPT + OUTPUT]), expected)
+    assert_drawn_from(expected[0], draw, logits, **settings)
+
+
+def test_presence_and_frequency_count_the_answer_only(draw):
+    expected = torch.zeros(VOCAB)
+    expected[[3, 4, 7]] = torch.tensor([-0.75, -1.25, -0.75])
+    assert_drawn_from(expected, draw, torch.zeros(VOCAB), presence_penalty=0.5, frequency_penalty=0.25)
+
+
+def test_greedy_rows_stay_greedy_beside_drawn_ones(draw):
+    logits = torch.arange(VOCAB) / 100
+    assert draw(logits, 2, temperature=[0, 1], uniform=0).tolist() == [VOCAB - 1, 0]
+
+
+@pytest.mark.parametrize("uniform", [0, 1 - 2**-24])
+def test_extreme_random_numbers_never_draw_a_dropped_token(draw, uniform):
+    logits = torch.zeros(VOCAB)
+    logits[20:22] = 1
+    assert draw(logits, top_k=2, uniform=uniform).item() == (21 if uniform else 20)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_overflowed_logits_still_give_a_token(draw, poison):
+    assert 0 <= draw(torch.full((VOCAB,), poison), top_p=0.5).item() < VOCAB

@@ -1,0 +1,199 @@
+"""The scheduler against a pretend device, whose tokens depend on everything that it reads from the pages."""
+
+import random
+from collections import defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snugllm.schedule.scheduler import Scheduler
+from snugllm.spec.messages import Job
+from snugllm.spec.plan import Limits
+from snugllm.spec.sampling import Sampling
+from snugllm.spec.step import PAGE_SIZE, PENDING
+
+VOCAB = 40
+
+
+def state_after(tokens, state=0):
+    for token in tokens:
+        state = hash((state, token))
+    return state
+
+
+def answer_alone(job):
+    answer = []
+    while len(answer) < job.max_tokens and not (answer and answer[-1] in job.stop_token_ids):
+        answer.append(state_after(job.prompt + answer) % VOCAB)
+    return answer
+
+
+class Device:
+    def __init__(self):
+        self.cache = {}  # (page, offset): token
+        self.last_sampled = {}
+        self.counted = {}  # slot: the request whose penalties it counts
+
+    def run(self, step):
+        for span in step.spans:  # As in a layer, all writes come before any read.
+            for position, token in enumerate(span.tokens, span.start):
+                self.cache[_place(span, position)] = self.last_sampled[span.slot] if token == PENDING else token
+        sampled = []
+        for span in step.spans:
+            if span.history:
+                assert len(span.history.prompt) + len(span.history.output) == span.end
+                self.counted[span.slot] = span.request_id
+            if span.samples and span.sampling.penalised:
+                assert self.counted[span.slot] == span.request_id
+            sampled.append(state_after(self.cache[_place(span, i)] for i in range(span.end)) % VOCAB)
+            self.last_sampled[span.slot] = sampled[-1]
+        return sampled
+
+
+def _place(span, position):
+    return span.pages[position // PAGE_SIZE], position % PAGE_SIZE
+
+
+class Simulation:
+    """Drives the scheduler as the engine does, one step ahead, and checks every step."""
+
+    def __init__(self, limits):
+        self.limits, self.scheduler, self.device = limits, Scheduler(limits), Device()
+        self.in_flight = None
+        self.answers, self.finished = defaultdict(list), {}
+
+    def tick(self):
+        previous, step = self.in_flight, self.scheduler.schedule()
+        assert step or previous or self.scheduler.idle, "stuck"
+        if step:
+            self._check(step, previous[0].spans if previous else [])
+        self.in_flight = step and (step, self.device.run(step))
+        for update in self.scheduler.complete(*previous) if previous else []:
+            assert update.request_id not in self.finished
+            self.answers[update.request_id].append(update.token)
+            if update.finish_reason:
+                self.finished[update.request_id] = update.finish_reason
+
+    def run(self, *jobs):
+        for job in jobs:
+            self.scheduler.add(job)
+        for _ in range(100_000):
+            if self.scheduler.idle:
+                assert self.scheduler.pool.available == self.limits.pages, "a page leaked"
+                return
+            self.tick()
+        raise AssertionError("a request never ended")
+
+    def _check(self, step, earlier):
+        assert step.shape.tokens <= self.limits.max_num_batched_tokens
+        assert all(len(span.tokens) == 1 for span in step.spans[: step.shape.decodes])
+        assert len({span.slot for span in step.spans}) == len(step.spans)
+        writer, slot_holder = {}, {}
+        for span in (*earlier, *step.spans):
+            assert 0 <= span.slot < self.limits.max_num_seqs
+            assert slot_holder.setdefault(span.slot, span.request_id) == span.request_id
+            assert span.start < span.end <= self.limits.max_model_len
+            for page in _written(span):
+                assert writer.setdefault(page, span.request_id) == span.request_id, "a page has two writers"
+        for span in step.spans:
+            for other in earlier:
+                assert other.request_id == span.request_id or not set(_written(span)) & set(other.pages)
+
+
+def _written(span):
+    return span.pages[span.start // PAGE_SIZE :]
+
+
+def random_job(rng, request_id, context, earlier):
+    length = rng.randint(1, context - 1)
+    shared = rng.choice(earlier) if earlier and rng.random() < 0.6 else None
+    prefix = (shared.prompt + answer_alone(shared))[: rng.randint(0, length)] if shared else []
+    prompt = prefix + [rng.randrange(VOCAB) for _ in range(length - len(prefix))]
+    sampling = Sampling(presence_penalty=rng.choice([0.0, 1.0]))
+    stops = frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 2])))
+    return Job(request_id, prompt, rng.randint(1, context - length), sampling, stops)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    seed=st.integers(0, 2**32),
+    pages=st.integers(1, 14),
+    seqs=st.integers(1, 8),
+    spare_budget=st.integers(0, 60),
+    arrival_rate=st.floats(0.05, 1),
+    abort_rate=st.sampled_from([0, 0.02, 0.3]),
+)
+def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rate):
+    rng = random.Random(seed)
+    context = rng.randint(2, min(pages * PAGE_SIZE, 90))
+    simulation = Simulation(Limits(context, seqs, seqs + spare_budget, pages * PAGE_SIZE))
+    jobs = []
+    while len(jobs) < 20:
+        if rng.random() < arrival_rate:
+            jobs.append(random_job(rng, len(jobs), context, jobs))
+            simulation.scheduler.add(jobs[-1])
+        if jobs and rng.random() < abort_rate:
+            victim = rng.choice(jobs).request_id
+            simulation.scheduler.abort(victim)
+            simulation.finished.setdefault(victim, "abort")
+        simulation.tick()
+    simulation.run()
+
+    for job in jobs:
+        answer, expected = simulation.answers[job.request_id], answer_alone(job)
+        if simulation.finished[job.request_id] == "abort":
+            assert answer == expected[: len(answer)]
+        else:
+            assert answer == expected
+            assert simulation.finished[job.request_id] == ("stop" if answer[-1] in job.stop_token_ids else "length")
+
+
+def test_the_youngest_is_preempted_and_resumes():
+    simulation = Simulation(Limits(64, 4, 64, 64))
+    jobs = [Job(i, [i] * 20, 40) for i in range(2)]
+    simulation.run(*jobs)
+    assert simulation.scheduler.counters.preemptions == 1
+    assert list(simulation.finished) == [0, 1]
+    assert [simulation.answers[i] for i in range(2)] == list(map(answer_alone, jobs))
+
+
+def test_an_abort_frees_the_slot_and_pages_within_a_step():
+    simulation = Simulation(Limits(64, 1, 64, 64))
+    simulation.scheduler.add(Job(0, [1] * 40, 20))
+    for _ in range(3):
+        simulation.tick()
+    simulation.scheduler.abort(0)
+    assert simulation.scheduler.pool.available == 1  # The step in flight is still writing.
+    simulation.tick()
+    assert simulation.scheduler.pool.available == 4
+    assert simulation.scheduler.idle
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    simulation = Simulation(Limits(64, 1, 64, 6 * PAGE_SIZE))
+    ids = iter(range(99))
+
+    def hits(token, length=33):
+        before = simulation.scheduler.counters.cached_tokens
+        simulation.run(Job(next(ids), [token] * length, 1))
+        return simulation.scheduler.counters.cached_tokens - before
+
+    assert [hits(1), hits(2), hits(1)] == [0, 0, 32]
+    assert hits(3) == 0  # It takes the two free pages, and the last page of prompt 2.
+    assert [hits(1), hits(2)] == [32, 16]
+
+
+def test_prompts_that_arrive_together_share_their_prefix():
+    simulation = Simulation(Limits(64, 4, 256, 256))
+    simulation.run(*(Job(i, [7] * 32 + [i], 3) for i in range(4)))
+    assert simulation.scheduler.counters.cached_tokens == 3 * 32
+    assert simulation.scheduler.counters.steps == 3
+
+
+def test_decodes_go_on_while_a_long_prompt_is_chunked():
+    simulation = Simulation(Limits(256, 2, 9, 512))
+    simulation.scheduler.add(Job(0, [1], 50))
+    simulation.scheduler.add(Job(1, [2] * 200, 1))
+    for _ in range(10):
+        simulation.tick()
+        assert simulation.in_flight[0].shape == (1, 1, 9)

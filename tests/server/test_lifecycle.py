@@ -1,0 +1,89 @@
+"""Clients that leave, an engine that dies, and a server that is told to stop."""
+
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from snugllm.server.engine_process import EngineProcess
+from snugllm.server.routes import Routes
+from tests.support.server import serving
+
+# One request can fill the pool, and would then keep the one slot for far longer than a client waits.
+FLAGS = (
+    *("--skip-tokenizer-init", "--served-model-name", "m", "--max-num-seqs", "1", "--max-model-len", "200000"),
+    *("--kv-cache-tokens", "200000", "--hf-overrides", '{"max_position_embeddings": 200000}'),
+)
+ENDLESS = {"model": "m", "prompt": [1, 2, 3], "max_tokens": 199000}
+SHORT = ENDLESS | {"max_tokens": 5}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def server(request, small_moe):
+    with serving(small_moe, *FLAGS, "--device", request.param) as running:
+        yield running
+
+
+def engine_of(server):
+    (engine,) = psutil.Process(server.process.pid).children()
+    return engine
+
+
+def test_a_client_that_leaves_frees_its_slot_in_any_state(server):
+    def give_up(**fields):
+        with pytest.raises(httpx.ReadTimeout):
+            httpx.post(f"{server.url}/v1/completions", json=ENDLESS | fields, timeout=0.5)
+
+    with server.client.completions.create(**ENDLESS, stream=True) as decoding:
+        next(decoding)
+        give_up()  # queued
+        give_up(stream=True)  # queued
+    give_up()  # decoding, not streamed
+    give_up(prompt=[1] * 190000, max_tokens=9000)  # in its prompt
+    assert len(server.client.completions.create(**SHORT).choices[0].token_ids) == 5
+
+    engine = engine_of(server)
+    server.process.send_signal(signal.SIGTERM)
+    assert server.process.wait(60) == 0
+    assert not engine.is_running()
+    assert server.process.stderr.read() == ""
+
+
+def test_when_the_engine_dies_requests_fail_and_the_server_exits(server):
+    with ThreadPoolExecutor(1) as pool:
+        stream = server.client.completions.create(**ENDLESS, stream=True)
+        next(stream)
+        queued = pool.submit(server.client.completions.create, **ENDLESS)
+        for _ in range(200):
+            next(stream)
+        engine_of(server).kill()
+        with pytest.raises(openai.APIError, match="killed"):
+            list(stream)
+        assert isinstance(queued.exception(), openai.APIError)
+    assert server.process.wait(60) == 1
+    log = server.process.stderr.read()
+    assert "killed" in log
+    assert "Traceback" not in log
+
+
+def test_health_fails_once_the_engine_has():
+    async def health():
+        engine = EngineProcess(None, None, None)
+        engine.fail("It died.")
+        app = Routes(engine, SimpleNamespace(max_model_len=1), "m").app()
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return await client.get("http://localhost/health")
+
+    reply = asyncio.run(health())
+    assert (reply.status_code, reply.json()["error"]["message"]) == (503, "It died.")
+
+
+def test_the_engine_does_not_outlive_a_killed_server(small_moe):
+    with serving(small_moe, *FLAGS, "--device", "cpu") as server:
+        server.process.kill()
+        assert server.process.stderr.read() == ""  # The engine shares this pipe, so its end is the engine's.
