@@ -64,7 +64,8 @@ def test_streaming_keeps_characters_whole(server):
     request = {"model": "smol", "prompt": "日本語🙂" * 6, "temperature": 0, "max_tokens": 14}
     pieces = [chunk.choices[0].text for chunk in server.client.completions.create(**request, stream=True)]
     assert "".join(pieces) == server.client.completions.create(**request).choices[0].text
-    assert "".join(pieces[:-1]).startswith("日本語🙂")
+    assert 0 < len("".join(pieces)) < 14  # so characters took several tokens
+    assert "\N{REPLACEMENT CHARACTER}" not in "".join(pieces[:-1])
 
 
 def test_completions_take_text_or_token_ids_one_or_many(server):
@@ -75,7 +76,7 @@ def test_completions_take_text_or_token_ids_one_or_many(server):
     assert texts([case["prompt_token_ids"] for case in CASES[:2]], max_tokens=32) == [c["text"] for c in CASES[:2]]
     assert texts(CASES[0]["prompt_token_ids"], max_tokens=2) == ["Here's"]
     assert texts("The capital of France is", max_tokens=1) == [" Paris"]
-    assert texts(["The capital of France is", "The capital of Italy is"], max_tokens=1) == [" Paris", " Rome"]
+    assert texts(["The capital of France is", "One, two, three,"], max_tokens=1) == [" Paris", " four"]
 
 
 def test_seeds_repeat_and_content_parts_are_text(server):

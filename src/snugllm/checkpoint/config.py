@@ -20,9 +20,10 @@ _LARGEST_COUNT = 2**24
 class Config:
     """A field that is null counts as missing, and one with no default is required."""
 
-    def __init__(self, fields: Mapping[str, Any], origin: str) -> None:
+    def __init__(self, fields: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None) -> None:
         self.origin = origin
-        self._fields = fields
+        self._overrides = overrides or {}
+        self._fields = {**fields, **self._overrides}
 
     @classmethod
     def read(cls, path: Path, origin: str, *, largest: int = _LARGEST_FILE) -> "Config":
@@ -35,11 +36,12 @@ class Config:
         return cls(fields, origin)
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Config":
-        return Config({**overrides, **self._fields, **overrides}, self.origin)
+        return Config(self._fields, self.origin, overrides)
 
     def spelling(self, *names: str) -> str:
-        """Which of a field's names this config uses. An override wins."""
-        return next((name for name, value in self._fields.items() if name in names and value is not None), names[0])
+        """Which of a field's names this config uses: an overridden one, or else the first that it has."""
+        present = [name for name in names if self._fields.get(name) is not None]
+        return max(present, key=self._overrides.__contains__, default=names[0])
 
     def section(self, name: str) -> "Config":
         return Config(self.get(name, dict[str, Any], {}), self.origin)

@@ -72,4 +72,6 @@ def _read_rope_theta(config: Config) -> float:
             raise config.unsupported(f"{kind} rotary scaling")
         if rope.positive("partial_rotary_factor", 1.0) != 1:
             raise config.unsupported("partial rotary embeddings")
-    return config.section("rope_parameters").positive("rope_theta", config.positive("rope_theta", 10000.0))
+    theta = config.positive("rope_theta", 10000.0)
+    nested = config.spelling("rope_parameters", "rope_theta") == "rope_parameters"
+    return config.section("rope_parameters").positive("rope_theta", theta) if nested else theta
