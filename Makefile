@@ -3,7 +3,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve test test-gpu lint
+.PHONY: serve test test-gpu test-matrix lint
 
 serve: $(INSTALLED)
 	$(BIN)/snug serve $(MODEL) $(ARGS)
@@ -11,10 +11,13 @@ serve: $(INSTALLED)
 # Triton's interpreter cannot share a process with its compiler.
 test: $(INSTALLED)
 	TRITON_INTERPRET=1 $(BIN)/pytest -m interpreter
-	$(BIN)/pytest -m "not interpreter and not gpu"
+	$(BIN)/pytest -m "not interpreter and not gpu and not matrix"
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-matrix: $(INSTALLED)
+	$(BIN)/pytest tests/planner/test_architectures.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,12 +1,13 @@
 """The steps from a model's name to a running engine, ordered so that mistakes show before anything slow."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 
-from snugllm.checkpoint.shards import StoredTensor, list_tensors
-from snugllm.checkpoint.source import LocalSource, find_model
+from snugllm.checkpoint.shards import StoredTensor, list_tensors, tensor_names
+from snugllm.checkpoint.source import LocalSource, ModelSource, find_model
 from snugllm.console import warn
 from snugllm.memory.arena import Arena
 from snugllm.models import read_model
@@ -14,18 +15,26 @@ from snugllm.planner.planner import make_plan
 from snugllm.planner.probe import probe
 from snugllm.program.program import Program
 from snugllm.runtime.engine import Engine
-from snugllm.runtime.loader import match
+from snugllm.runtime.matching import leftovers, match
 from snugllm.spec.errors import SnugError
+from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 
 
+def describe_model(source: ModelSource, options: Options) -> ModelSpec:
+    """From the config and, if that speaks of quantisation, the names of the checkpoint's tensors."""
+    model = read_model(source.config(options.hf_overrides))
+    if model.quantisation.schemes and options.load_format != "dummy" and (names := tensor_names(source)):
+        return replace(model, quantisation=replace(model.quantisation, tensors=frozenset(map(model.own_name, names))))
+    return model
+
+
 class Startup:
-    """Making one plans the model, from its config alone. Then `check`, and then `load`."""
+    """Making one plans the model, and reads no weights. Then `check`, and then `load`."""
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self.source = find_model(os.fspath(model))
-        spec = read_model(self.source.config(options.hf_overrides))
-        self.plan = make_plan(self.source.name, spec, probe(options), options)
+        self.plan = make_plan(self.source.name, describe_model(self.source, options), probe(options), options)
         self._options = options
 
     def check(self) -> None:
@@ -49,10 +58,10 @@ class Startup:
     def _stored(self) -> dict[str, StoredTensor] | None:
         if self._options.load_format == "dummy":
             return None
-        stored = list_tensors(self.source)
-        parameters = Program(self.plan.model, self.plan.limits, Arena(torch.device("meta"))).weights.parameters
-        used = match(parameters, stored)
-        known = {layout[0].name for parameter in parameters for layout in parameter.layouts}
-        if unused := [name for name in stored if name not in used and name not in known]:
+        model = self.plan.model
+        stored = {model.own_name(name): tensor for name, tensor in list_tensors(self.source).items()}
+        parameters = Program(model, self.plan.limits, Arena(torch.device("meta"))).weights.parameters
+        match(parameters, stored)
+        if unused := leftovers(model, parameters, stored):
             warn(f"The model has no use for {len(unused)} of the checkpoint's tensors, such as {unused[0]}.")
         return stored

@@ -1,30 +1,102 @@
 """Kernels in Triton's interpreter, whose bfloat16 arithmetic is wrong: float16 stands in for it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
 
+from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
 from snugllm.kernels.route import Route
-from tests.support.operations import CASES, TestLauncher, assert_agrees
+from snugllm.spec.model import RouterSpec
+from tests.support.gpus import A100, H100, MI300X
+from tests.support.latent import latent_error
+from tests.support.operations import CASES, FP8_ACTIVATIONS, TOLERANCE, TestLauncher, assert_agrees
 
 pytestmark = pytest.mark.interpreter
 
-BEST = TestLauncher(lambda launch: next(iter(launch.tiles)))
-SMALLEST = TestLauncher(lambda launch: list(launch.tiles)[-1])
+
+def best(gpu=H100):
+    return TestLauncher(lambda launch: next(iter(launch.tiles)), replace(gpu, multiprocessors=8))
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    ("dtype", "launcher"), [(torch.float16, BEST), (torch.float32, SMALLEST)], ids=["best", "smallest"]
-)
-def test_kernel_agrees_with_its_reference(case, dtype, launcher):
+def smallest():
+    return TestLauncher(lambda launch: list(launch.tiles)[-1], replace(A100, multiprocessors=8))
+
+
+both_ways = pytest.mark.parametrize(("dtype", "launcher"), [(torch.float16, best), (torch.float32, smallest)])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
-    assert_agrees(CASES[case](dtype), launcher, dtype)
+
+
+@pytest.fixture(autouse=True)
+def fp8_rounds_as_hardware_does(monkeypatch):
+    """The interpreter loses the carry when it rounds a mantissa up."""
+    convert, types = interpreter._convert_float, {"fp8e4nv": FP8, "fp8e4b8": torch.float8_e4m3fnuz}
+
+    def corrected(data, source, target, rounding):
+        if source.name == "fp32" and target.name in types:
+            return torch.from_numpy(data.copy()).to(types[target.name]).view(torch.uint8).numpy()
+        return convert(data, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", corrected)
+
+
+@both_ways
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_agrees_with_its_reference(case, dtype, launcher):
+    assert_agrees(CASES[case](dtype), launcher(), dtype)
+
+
+@pytest.mark.parametrize("case", ["linear-fp8-block", "experts-fp8-channel", "decode-fp8"])
+@pytest.mark.parametrize("gpu", [A100, MI300X], ids=lambda gpu: gpu.arch)
+def test_fp8_where_the_gpu_has_none_or_another(case, gpu):
+    launcher = best(gpu)
+    assert_agrees(CASES[case](torch.float16), launcher, torch.float16)
+    assert launcher.quantised_activations == (gpu is MI300X and case != "decode-fp8")
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("heads", "spans", "options"),
+    [
+        (1, [(0, 1), (300, 1), (33, 3)], {}),
+        (35, [(70, 1)], {"cache_dtype": FP8}),
+        (2, [(5, 1), (0, 17), (100, 20), (10, 140)], {"chunk_pages": 3}),
+        (1, [(20, 2), (290, 33)], {"chunk_pages": 16, "cache_dtype": FP8, "kind": "fp8-small-block"}),
+    ],
+    ids=["absorbed", "many-heads", "chunks", "fp8"],
+)
+def test_latent_attention_agrees_with_its_definition(dtype, launcher, heads, spans, options):
+    launcher = launcher()
+    error = latent_error(launcher.run, dtype, heads, (40, 10, 6, 18), spans, **options)
+    assert error < (FP8_ACTIVATIONS if launcher.quantised_activations else TOLERANCE[dtype])
+
+
+@triton.jit
+def _convert(narrowed, widened, floats, BLOCK: tl.constexpr):
+    index = tl.arange(0, BLOCK)
+    stored = narrow(tl.load(floats + index), tl.uint8)
+    tl.store(narrowed + index, stored)
+    tl.store(widened + index, widen(stored, tl.float32))
+
+
+def test_fp8_in_software_is_torchs_for_every_float16():
+    floats = torch.arange(2**16).to(torch.int16).view(torch.float16).float().nan_to_num()
+    narrowed, widened = torch.empty(2**16, dtype=torch.uint8), torch.empty(2**16)
+    _convert[(1,)](narrowed, widened, floats, 2**16)
+    assert torch.equal(narrowed, saturated(floats, FP8).view(torch.uint8))
+    assert torch.equal(widened, saturated(floats, FP8).float())
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_routing_stays_in_range_when_activations_overflow(poison):
-    operation = Route(torch.full((1, 7), poison), top_k=3, renormalise=True)
-    routing = operation.output()
-    operation.triton(routing, BEST)
-    assert routing.experts.tolist() == [[0, 1, 2]]
+@pytest.mark.parametrize("settings", [{}, {"sigmoid": True, "groups": 3, "top_groups": 2}], ids=["softmax", "groups"])
+def test_routing_stays_in_range_when_activations_overflow(poison, settings):
+    operation = Route(torch.full((1, 6), poison), RouterSpec(3, True, **settings))
+    assert best().run(operation).experts.tolist() == [[0, 1, 2]]

@@ -1,14 +1,28 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.linear import CUBLAS, Linear
+from snugllm.kernels.matrix import Matrix
 from snugllm.planner.probe import probe
 from snugllm.planner.tiles import choose_tile
 from snugllm.spec.options import Options
 from snugllm.spec.step import PAGE_SIZE
-from tests.support.operations import CASES, TestLauncher, assert_agrees, attention, experts, ints, rope
+from tests.support.latent import DEEPSEEK, ints, latent_error
+from tests.support.operations import (
+    CASES,
+    FP8_ACTIVATIONS,
+    TestLauncher,
+    assert_agrees,
+    attention,
+    experts,
+    latent_rope,
+    linear,
+    rope,
+)
 from tests.support.parity import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +36,20 @@ REAL_SIZE = {
         f"experts-{tokens}": partial(experts, tokens=tokens, count=128, top_k=8, hidden=2048, width=768)
         for tokens in (1, 64, 300, 4000)
     },
+    "decode-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(9000, 1)], cache_dtype=FP8),
+    "prefill-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(900, 600)], cache_dtype=FP8),
+    **{  # The width is 21.5 tiles of 64.
+        f"experts-{kind}-{tokens}": partial(
+            experts, tokens=tokens, count=48, top_k=6, hidden=2048, width=1376, kind=kind
+        )
+        for kind in ("fp8-block", "fp8-channel", "int4", "int4-zeros")
+        for tokens in (1, 16, 300, 1100)
+    },
+    **{
+        f"linear-{kind}-{tokens}": partial(linear, tokens=tokens, rows=576, columns=7168, kind=kind)
+        for kind in ("fp8-block", "fp8-channel", "int4", "int4-zeros")
+        for tokens in (1, 50, 1100)
+    },
 }
 
 
@@ -30,7 +58,7 @@ def launcher(shared_memory):
     gpu = probe(Options(shared_memory=shared_memory)).gpu
     torch.manual_seed(0)
     with torch.device("cuda"):
-        yield TestLauncher(lambda launch: choose_tile(launch, gpu).tile, gpu.multiprocessors)
+        yield TestLauncher(lambda launch: choose_tile(launch, gpu).tile, gpu)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -42,6 +70,46 @@ def test_kernel_agrees_with_its_reference(launcher, case, dtype):
 @pytest.mark.parametrize("case", REAL_SIZE)
 def test_kernel_agrees_at_real_size(launcher, case):
     assert_agrees(REAL_SIZE[case](torch.bfloat16), launcher, torch.bfloat16)
+
+
+@pytest.mark.parametrize("case", [case for case in REAL_SIZE if "fp8" in case])
+def test_fp8_as_ampere_decodes_it(launcher, case):
+    launcher.gpu = replace(launcher.gpu, arch="sm_80")  # Tiles are still fitted to the real card.
+    assert_agrees(REAL_SIZE[case](torch.bfloat16), launcher, torch.bfloat16)
+    assert not launcher.quantised_activations
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, FP8], ids=str)
+@pytest.mark.parametrize("heads", [1, 6, 8, 12, 20, 32, 128])
+def test_latent_attention_agrees_with_its_definition(launcher, heads, cache_dtype):
+    spans = [(2212, 1), (0, 1), (30000 // heads, 1), (2212, 5), (0, 300), (2212, 700)]
+    error = latent_error(launcher.run, torch.bfloat16, heads, DEEPSEEK, spans, cache_dtype=cache_dtype, chunk_pages=64)
+    assert error < 1e-2
+
+
+@pytest.mark.parametrize("kind", ["plain", "fp8-block", "int4"])
+def test_latent_attention_with_wide_heads_and_many_short_spans(launcher, kind):
+    spans = [(i, 16) for i in range(20)] + [(500, 200)]
+    error = latent_error(launcher.run, torch.bfloat16, 20, (512, 192, 64, 256), spans, kind=kind, chunk_pages=16)
+    assert error < (FP8_ACTIVATIONS if launcher.quantised_activations else 1e-2)
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, FP8], ids=str)
+def test_latent_cache_offsets_pass_32_bits(launcher, cache_dtype):
+    skipped = 2**31 // (PAGE_SIZE * 576) + 1
+    spans = [(2212, 1), (100, 30)]
+    assert (
+        latent_error(launcher.run, torch.bfloat16, 12, DEEPSEEK, spans, cache_dtype=cache_dtype, skipped=skipped) < 1e-2
+    )
+
+    write = latent_rope(torch.bfloat16, 12, 512, 128, 64, interleaved=True, cache_dtype=cache_dtype)
+    write.locations = ints([0, 1, 2, 3])
+    launcher.run(write)
+    far = replace(
+        write, cache=write.cache.new_empty(skipped + 1, PAGE_SIZE, 576), locations=write.locations + skipped * PAGE_SIZE
+    )
+    launcher.run(far)
+    assert torch.equal(far.cache[skipped, :4].float(), write.cache[0, :4].float())
 
 
 def test_cache_offsets_pass_32_bits(launcher):
@@ -71,5 +139,5 @@ def test_cache_offsets_pass_32_bits(launcher):
 def test_product_into_float32_is_not_rounded():
     x, weight = (torch.randn(rows, 2048, dtype=torch.bfloat16, device="cuda") for rows in (3, 128))
     out = torch.empty(3, 128, device="cuda")
-    CUBLAS.run(Linear(x, weight, into=out), out, None)
+    CUBLAS.run(Linear(x, Matrix.plain(weight), into=out), out, None)
     assert relative_error(out, x.double() @ weight.double().T) < 1e-5

@@ -6,13 +6,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from snugllm.kernels.linear import Linear
+from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.sample import Sample, SampleSettings, SampleWork
-from tests.support.operations import activation, attention, experts, norm, rope, route
-
-
-def linear(dtype, tokens):
-    return Linear(torch.randn(tokens, 512, dtype=dtype), torch.randn(5000, 512, dtype=dtype))
+from tests.support.latent import DEEPSEEK, latent_error
+from tests.support.operations import activation, attention, experts, latent_rope, linear, norm, rope, route
 
 
 def sample(dtype, rows):
@@ -29,19 +26,38 @@ CASES = {
     "prefill": partial(attention, heads=16, kv_heads=2, head_dim=64, spans=[(2000, 600)]),
     "route": partial(route, tokens=64, experts=32, top_k=8, renormalise=True),
     "experts": partial(experts, tokens=256, count=2, top_k=2, hidden=1024, width=768),
-    "linear-1": partial(linear, tokens=1),
-    "linear-300": partial(linear, tokens=300),
+    "latent-rope": partial(latent_rope, heads=16, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
+    "route-groups": partial(
+        route, tokens=64, experts=32, top_k=2, renormalise=True, sigmoid=True, groups=16, top_groups=8
+    ),
+    "experts-int4": partial(experts, tokens=2, count=2, top_k=2, hidden=1024, width=768, kind="int4"),
+    **{
+        f"linear-{kind}-{tokens}": partial(linear, tokens=tokens, rows=5000, columns=520, kind=kind)
+        for kind in ("plain", "fp8-block", "int4-zeros")
+        for tokens in (1, 300)
+    },
     "sample": partial(sample, rows=100),
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("case", CASES)
-def test_reference_stays_within_its_declared_scratch(case, dtype):
-    operation = CASES[case](dtype)
+def run_within_scratch(operation):
     out = operation.output()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         operation.reference(out)
     events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
-    assert 0 < held.max() <= operation.reference_scratch()
+    assert 0 < held.max() <= operation.reference_scratch(), operation.case
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_reference_stays_within_its_declared_scratch(case, dtype):
+    run_within_scratch(CASES[case](dtype))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)], ids=str)
+@pytest.mark.parametrize("kind", ["plain", "int4"])
+def test_latent_references_do_too_and_agree_with_the_definition(dtype, tolerance, kind):
+    spans = [(900, 1), (40, 3), (0, 17), (700, 150)]
+    assert latent_error(run_within_scratch, dtype, 12, DEEPSEEK, spans, kind=kind, chunk_pages=10) < tolerance

@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 import torch
 
@@ -16,9 +18,9 @@ def test_family_matches_transformers(tmp_path, family, dtype):
 
 
 @pytest.fixture(scope="module", params=REAL_WIDTH)
-def real_width(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    return save_random(REAL_WIDTH[request.param], folder, device="cuda", dtype=torch.bfloat16)
+def real_width(request):
+    with tempfile.TemporaryDirectory() as folder:  # Together, they would fill a disk.
+        yield save_random(REAL_WIDTH[request.param], folder, device="cuda", dtype=torch.bfloat16)
 
 
 @pytest.mark.gpu

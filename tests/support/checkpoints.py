@@ -4,7 +4,19 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GraniteMoeConfig, LlamaConfig, Qwen3Config, Qwen3MoeConfig
+from transformers import (
+    AutoModelForCausalLM,
+    DeepseekV2Config,
+    DeepseekV3Config,
+    Glm4MoeConfig,
+    Glm4MoeLiteConfig,
+    GraniteMoeConfig,
+    LlamaConfig,
+    MixtralConfig,
+    Qwen2Config,
+    Qwen3Config,
+    Qwen3MoeConfig,
+)
 
 from snugllm.checkpoint.config import Config
 from snugllm.models import read_model
@@ -13,7 +25,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def _shape(vocab, hidden, heads, kv_heads, width, layers):
+def _shape(vocab, hidden, heads, kv_heads, width, layers, **rope):
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -22,13 +34,29 @@ def _shape(vocab, hidden, heads, kv_heads, width, layers):
         "intermediate_size": width,
         "num_hidden_layers": layers,
         "max_position_embeddings": 4096,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0} | rope,
     }
+
+
+def _latent(query_rank, rank, nope, rope, value):
+    names = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    return dict(zip(names, (query_rank, rank, nope, rope, value), strict=True))
+
+
+def _experts(count, top_k, width, groups=1, top_groups=1):
+    names = ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size", "n_group", "topk_group")
+    return dict(zip(names, (count, top_k, width, groups, top_groups), strict=True))
+
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}
+_LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 # No size is a power of two, and each option of each family is on in one of these or in REAL_WIDTH.
 SMALL = {
-    "llama": LlamaConfig(**_shape(211, 60, 6, 2, 77, 2), attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2),
+    "llama": LlamaConfig(
+        **_shape(211, 60, 6, 2, 77, 2, **_LLAMA3), attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2
+    ),
     "qwen3": Qwen3Config(**_shape(211, 50, 5, 1, 77, 2), head_dim=24, tie_word_embeddings=True),
     "qwen3_moe": Qwen3MoeConfig(
         **_shape(211, 50, 3, 3, 77, 4),
@@ -50,9 +78,45 @@ SMALL = {
         logits_scaling=2.0,
         tie_word_embeddings=True,
     ),
+    "qwen2": Qwen2Config(**_shape(211, 60, 3, 1, 77, 2, **_YARN)),
+    "mixtral": MixtralConfig(**_shape(211, 60, 6, 2, 21, 2), num_local_experts=5, head_dim=14),
+    "glm4_moe": Glm4MoeConfig(
+        **_shape(211, 50, 6, 2, 77, 3, partial_rotary_factor=0.5),
+        **_experts(7, 3, 21),
+        head_dim=20,
+        attention_bias=True,
+        use_qk_norm=True,
+        routed_scaling_factor=2.5,
+    ),
+    "glm4_moe_lite": Glm4MoeLiteConfig(
+        **_shape(211, 50, 5, 5, 77, 3),
+        **_latent(22, 26, 14, 6, 18),
+        **_experts(7, 2, 21),
+        mlp_layer_types=["sparse", "dense", "sparse"],
+        rope_interleave=False,
+        norm_topk_prob=False,
+        rms_norm_eps=1e-2,
+    ),
+    "deepseek_v2": DeepseekV2Config(
+        **_shape(211, 60, 3, 3, 77, 2, **_YARN, mscale=0.707, mscale_all_dim=0.707, beta_fast=1.0),
+        **_latent(None, 26, 14, 12, 10),
+        **_experts(15, 4, 21, groups=5, top_groups=2),
+        topk_method="group_limited_greedy",
+        routed_scaling_factor=3.0,
+        first_k_dense_replace=1,
+        mlp_bias=True,
+    ),
+    "deepseek_v3": DeepseekV3Config(
+        **_shape(211, 50, 6, 6, 77, 3, **_YARN, mscale=1.3, mscale_all_dim=0.9, truncate=False),
+        **_latent(22, 26, 14, 12, 10),
+        **_experts(15, 4, 21, groups=3, top_groups=2),
+        first_k_dense_replace=1,
+        attention_bias=True,
+    ),
 }
 
-# Two layers of SmolLM2-135M, Qwen3-4B, Qwen3-30B-A3B and granite-3.1-1b-a400m.
+# Two layers of SmolLM2-135M, Qwen3-4B, Qwen3-30B-A3B, granite-3.1-1b-a400m, Qwen2.5-7B, Mixtral-8x7B, GLM-4.7,
+# GLM-4.7-Flash, DeepSeek-V2-Lite and DeepSeek-V3. The last six have a small vocabulary, and the widest few experts.
 REAL_WIDTH = {
     "llama": LlamaConfig(**_shape(49152, 576, 9, 3, 1536, 2), tie_word_embeddings=True),
     "qwen3": Qwen3Config(**_shape(151936, 2560, 32, 8, 9728, 2), head_dim=128, tie_word_embeddings=True),
@@ -74,6 +138,28 @@ REAL_WIDTH = {
         logits_scaling=6.0,
         tie_word_embeddings=True,
     ),
+    "qwen2": Qwen2Config(**_shape(5000, 3584, 28, 4, 18944, 2)),
+    "mixtral": MixtralConfig(**_shape(5000, 4096, 32, 8, 14336, 2), num_local_experts=4),
+    "glm4_moe": Glm4MoeConfig(
+        **_shape(5000, 5120, 96, 8, 12288, 2, partial_rotary_factor=0.5),
+        **_experts(20, 8, 1536),
+        head_dim=128,
+        attention_bias=True,
+        use_qk_norm=True,
+        routed_scaling_factor=2.5,
+    ),
+    "glm4_moe_lite": Glm4MoeLiteConfig(**_shape(5000, 2048, 20, 20, 10240, 2)),
+    "deepseek_v2": DeepseekV2Config(
+        **_shape(5000, 2048, 16, 16, 10944, 2, **_YARN, mscale=0.707, mscale_all_dim=0.707),
+        **_latent(None, 512, 128, 64, 128),
+        **_experts(64, 6, 1408),
+        first_k_dense_replace=1,
+    ),
+    "deepseek_v3": DeepseekV3Config(
+        **_shape(5000, 7168, 128, 128, 18432, 2, **_YARN, mscale=1.0, mscale_all_dim=1.0),
+        **_experts(24, 8, 2048, groups=8, top_groups=4),
+        first_k_dense_replace=1,
+    ),
 }
 
 
@@ -83,9 +169,9 @@ def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_opt
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict().items():
         if parameter.dim() == 1:
-            parameter.normal_(1 if "norm" in name else 0, 0.3)
+            parameter.normal_(1 if "norm" in name else 0, 0.1 if "correction" in name else 0.3)
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5)
     model.save_pretrained(folder, **save_options)

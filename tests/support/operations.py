@@ -9,37 +9,42 @@ from torch.utils._pytree import tree_leaves
 
 from snugllm.kernels.activation import GatedSilu
 from snugllm.kernels.decode_attention import DecodeAttention
+from snugllm.kernels.fp8 import FP8
+from snugllm.kernels.head_product import HeadProduct
+from snugllm.kernels.latent_rope import LatentRopeAndCache
+from snugllm.kernels.linear import CUBLAS, Linear
 from snugllm.kernels.moe import FusedExperts
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.paged_attention import PageTable
 from snugllm.kernels.prefill_attention import PrefillAttention
 from snugllm.kernels.rope import RopeAndCache
 from snugllm.kernels.route import Route, Routing
+from snugllm.spec.machine import Gpu
+from snugllm.spec.model import RouterSpec
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
+from tests.support.latent import ints
+from tests.support.matrices import KINDS, matrix
 from tests.support.parity import relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+FP8_ACTIVATIONS = 6e-2
 
 
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def norm(dtype, tokens, width):
+def norm(dtype, tokens, width, alone=False):
     x, residual, weight = (torch.randn(s, dtype=dtype) for s in ((tokens, width), (tokens, width), width))
-    return AddRmsNorm(x, residual, weight, eps=0.1, scale=0.22)
+    return AddRmsNorm(x, None if alone else residual, weight, eps=0.1, scale=0.22)
 
 
 def activation(dtype, tokens, width):
     return GatedSilu(torch.randn(tokens, 2 * width, dtype=dtype))
 
 
-def rope(dtype, heads, kv_heads, head_dim, qk_norm):
+def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=None):
     return RopeAndCache(
         qkv=torch.randn(4, heads + 2 * kv_heads, head_dim, dtype=dtype),
-        cache=torch.randn(3, 2, PAGE_SIZE, kv_heads, head_dim, dtype=dtype),
-        rotations=torch.randn(50, head_dim),
+        cache=torch.randn(3, 2, PAGE_SIZE, kv_heads, head_dim).to(cache_dtype or dtype),
+        rotations=torch.randn(50, turned or head_dim),
         positions=ints([0, 49, 7, 3]),
         locations=ints([47, 0, -1, 17]),
         norm_weights=torch.randn(2, head_dim, dtype=dtype) if qk_norm else None,
@@ -47,7 +52,31 @@ def rope(dtype, heads, kv_heads, head_dim, qk_norm):
     )
 
 
-def attention(dtype, heads, kv_heads, head_dim, spans, first=0):
+def latent_rope(dtype, heads, rank, nope, turned, interleaved, cache_dtype=None):
+    return LatentRopeAndCache(
+        queries=torch.randn(4, heads, nope + turned, dtype=dtype),
+        entries=torch.randn(4, rank + turned, dtype=dtype),
+        cache=torch.randn(3, PAGE_SIZE, rank + turned).to(cache_dtype or dtype),
+        rotations=torch.randn(50, turned),
+        positions=ints([0, 49, 7, 3]),
+        locations=ints([47, 0, -1, 17]),
+        norm_weight=torch.randn(rank, dtype=dtype),
+        eps=0.1,
+        interleaved=interleaved,
+    )
+
+
+def linear(dtype, tokens, rows, columns, kind, bias=True):
+    weights = matrix(kind, dtype, rows, columns)
+    return Linear(torch.randn(tokens, columns, dtype=dtype), weights, torch.randn(rows, dtype=dtype) if bias else None)
+
+
+def head_product(dtype, tokens, kind, absorb, heads=2, run=70, rows=range(30, 70), rank=150):
+    x = torch.randn(tokens, heads, len(rows) + 6 if absorb else rank, dtype=dtype)
+    return HeadProduct(x, matrix(kind, dtype, heads * run, rank), rows, absorb)
+
+
+def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None):
     """`spans` holds (cached, new) tokens. Pages are shuffled, and all that is not in a span is NaN."""
     lengths = [cached + new for cached, new in spans]
     page_counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
@@ -62,14 +91,16 @@ def attention(dtype, heads, kv_heads, head_dim, spans, first=0):
     table = PageTable(next(starts), ints(lengths), next(starts), pages, max(lengths))
     queries = torch.randn(sum(counts), heads, head_dim, dtype=dtype)
     kind = DecodeAttention if max(counts) == 1 else PrefillAttention
+    cache = cache.to(cache_dtype or dtype)
     return kind(queries, cache, table, range(first, len(spans)), 2 * head_dim**-0.5, torch.randn_like(queries))
 
 
-def route(dtype, tokens, experts, top_k, renormalise):
-    return Route(3 * torch.randn(tokens, experts), top_k, renormalise)
+def route(dtype, tokens, experts, **settings):
+    spec = RouterSpec(**settings)
+    return Route(3 * torch.randn(tokens, experts), spec, torch.randn(experts) - 1 if spec.sigmoid else None)
 
 
-def experts(dtype, tokens, count, top_k, hidden, width, slots=None):
+def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False):
     """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
     slots = count if slots is None else slots
     weights, chosen = (torch.rand(tokens, count) + torch.linspace(1, 0, count)).topk(top_k)
@@ -78,20 +109,31 @@ def experts(dtype, tokens, count, top_k, hidden, width, slots=None):
         torch.randn(tokens, hidden, dtype=dtype),
         Routing(chosen.int(), weights),
         slot_of.masked_fill(slot_of >= slots, -1),
-        gate_up=torch.randn(slots, 2 * width, hidden, dtype=dtype) * hidden**-0.5,
-        down=torch.randn(slots, hidden, width, dtype=dtype) * width**-0.5,
+        gate_up=matrix(kind, dtype, 2 * width, hidden, stack=(slots,)),
+        down=matrix(kind, dtype, hidden, width, stack=(slots,)),
+        shared=torch.randn(tokens, hidden, dtype=dtype) if shared else None,
     )
 
 
 DECODES = [(0, 1), (15, 1), (16, 1), (0, 0), (333, 1)]
 PREFILLS = [(20, 1), (0, 1), (0, 2), (0, 37), (150, 3), (77, 70)]
 
+QUANTISED = [kind for kind in KINDS if kind != "plain"]
+
 CASES = {
+    "norm-alone": partial(norm, tokens=3, width=77, alone=True),
     "norm-odd": partial(norm, tokens=3, width=577),
     "norm-one": partial(norm, tokens=1, width=2048),
     "activation": partial(activation, tokens=3, width=1031),
     "rope-9x3": partial(rope, heads=9, kv_heads=3, head_dim=64, qk_norm=False),
     "rope-5x1-norm": partial(rope, heads=5, kv_heads=1, head_dim=22, qk_norm=True),
+    "rope-partial": partial(rope, heads=6, kv_heads=2, head_dim=22, qk_norm=True, turned=10),
+    "rope-fp8": partial(rope, heads=2, kv_heads=1, head_dim=128, qk_norm=False, turned=64, cache_dtype=FP8),
+    "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
+    "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
+    "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
+    "decode-fp8": partial(attention, heads=4, kv_heads=2, head_dim=24, spans=DECODES, cache_dtype=FP8),
+    "prefill-fp8": partial(attention, heads=2, kv_heads=1, head_dim=64, spans=PREFILLS, first=2, cache_dtype=FP8),
     "decode-12x4": partial(attention, heads=12, kv_heads=4, head_dim=64, spans=DECODES),
     "decode-3x3": partial(attention, heads=3, kv_heads=3, head_dim=10, spans=DECODES),
     "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(700, 1)]),
@@ -101,11 +143,28 @@ CASES = {
     "route-128": partial(route, tokens=5, experts=128, top_k=8, renormalise=True),
     "route-7": partial(route, tokens=5, experts=7, top_k=3, renormalise=False),
     "route-all": partial(route, tokens=2, experts=3, top_k=3, renormalise=False),
+    "route-sigmoid": partial(route, tokens=5, experts=160, top_k=8, renormalise=True, sigmoid=True, scale=2.5),
+    "route-groups": partial(
+        route, tokens=9, experts=30, top_k=4, renormalise=True, sigmoid=True, groups=6, top_groups=2
+    ),
+    "route-softmax-groups": partial(route, tokens=9, experts=15, top_k=5, renormalise=False, groups=5, top_groups=2),
     "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=64),
-    "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21),
+    "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21, shared=True),
     "experts-some-local": partial(experts, tokens=70, count=6, top_k=2, hidden=48, width=40, slots=3),
     "experts-none-local": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, slots=0),
+    "experts-only-shared": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, slots=0, shared=True),
     "experts-many-tokens": partial(experts, tokens=520, count=3, top_k=1, hidden=24, width=20),
+    **{f"linear-{kind}": partial(linear, tokens=3, rows=139, columns=291, kind=kind) for kind in QUANTISED},
+    "linear-fp8-many-tokens": partial(linear, tokens=150, rows=33, columns=40, kind="fp8-small-block", bias=False),
+    **{
+        f"experts-{kind}": partial(experts, tokens=5, count=3, top_k=2, hidden=150, width=136, kind=kind)
+        for kind in QUANTISED
+    },
+    **{
+        f"{'absorb' if absorb else 'expand'}-{kind}": partial(head_product, tokens=19, kind=kind, absorb=absorb)
+        for kind in ("plain", "fp8-block", "int4", "int4-zeros")
+        for absorb in (True, False)
+    },
 }
 
 
@@ -114,10 +173,18 @@ class TestLauncher:
     __test__ = False
 
     choose: callable  # a launch's tile
-    multiprocessors: int = 8
+    gpu: Gpu
+    quantised_activations: bool = False
 
     def __call__(self, launch):
+        self.quantised_activations |= launch.name == "quantise_rows"
         launch.start(self.choose(launch))
+
+    def run(self, operation):
+        out = operation.output()
+        library = out.is_cuda if isinstance(operation, Linear) and CUBLAS.covers(operation, self.gpu) else False
+        operation.cublas(out) if library else operation.triton(out, self)
+        return out
 
 
 def assert_agrees(operation, launcher, dtype):
@@ -129,16 +196,17 @@ def assert_agrees(operation, launcher, dtype):
             tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
     operation.triton(actual, launcher)
     twin.reference(expected)
+    tolerance = FP8_ACTIVATIONS if launcher.quantised_activations else TOLERANCE[dtype]
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        _assert_close(ours, theirs, dtype)
+        _assert_close(ours, theirs, tolerance)
     for ours, theirs in zip(tree_leaves(vars(operation)), tree_leaves(vars(twin)), strict=True):
         if isinstance(ours, torch.Tensor):
-            _assert_close(ours.nan_to_num(), theirs.nan_to_num(), dtype)
+            _assert_close(ours.float().nan_to_num(), theirs.float().nan_to_num(), TOLERANCE[dtype])
 
 
-def _assert_close(ours, theirs, dtype):
+def _assert_close(ours, theirs, tolerance):
     if torch.equal(ours, theirs):
         return
     assert ours.is_floating_point()
-    assert relative_error(ours, theirs) < TOLERANCE[dtype]
-    assert (ours - theirs).abs().max() < 4 * TOLERANCE[dtype] * theirs.abs().max()
+    assert relative_error(ours, theirs) < tolerance
+    assert (ours - theirs).abs().max() < 4 * tolerance * theirs.abs().max()

@@ -22,7 +22,7 @@ class Config:
 
     def __init__(self, fields: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None) -> None:
         self.origin = origin
-        self._overrides = overrides or {}
+        self._original, self._overrides = fields, overrides or {}
         self._fields = {**fields, **self._overrides}
 
     @classmethod
@@ -45,6 +45,15 @@ class Config:
 
     def section(self, name: str) -> "Config":
         return Config(self.get(name, dict[str, Any], {}), self.origin)
+
+    def inner(self, name: str) -> "Config":
+        """A model inside a larger one. It inherits the outer fields, and overrides of either reach it."""
+        own = self._original.get(name)
+        if not isinstance(own, dict):
+            raise self.error(f"the field {name} is missing")
+        stated = {field: value for field, value in own.items() if value is not None}
+        nested = self.get(name, dict[str, Any]) if name in self._overrides else {}
+        return Config({**self._original, **stated}, self.origin, {**self._overrides, **nested})
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         if (value := self._fields.get(name)) is not None:

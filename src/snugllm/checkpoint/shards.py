@@ -1,12 +1,14 @@
 """What a checkpoint's safetensors files hold, from their headers alone."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from snugllm.checkpoint.config import Config
-from snugllm.checkpoint.source import ModelSource
+from snugllm.checkpoint.source import HubSource, ModelSource
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sizes import MIB
 
@@ -18,22 +20,55 @@ class StoredTensor:
     shard: Path
     dtype: str  # safetensors' name for it, as in BF16
     shape: tuple[int, ...]
+    offset: int  # in the shard, in bytes
+    size: int
+
+    def entries(self) -> list["StoredTensor"]:
+        """Along the first dimension. safetensors' own slices read the whole tensor."""
+        count, size = self.shape[0], self.size // self.shape[0]
+        return [replace(self, shape=self.shape[1:], offset=self.offset + i * size, size=size) for i in range(count)]
+
+    def read_into(self, buffer: memoryview) -> None:
+        with self.shard.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(buffer) != self.size:
+                raise OSError("it has been cut short since it was checked")
 
 
 def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
     """This downloads the shards of a model on the Hub."""
+    return {name: tensor for shard in _shards(source) for name, tensor in _read_header(shard).items()}
+
+
+def tensor_names(source: ModelSource) -> Collection[str] | None:
+    """The names alone, with no download of weights. None if the model has no weights, or they are out of reach."""
+    if isinstance(source, HubSource) and not source.has_cached(_SINGLE):
+        return _read_index(index) if (index := source.file(_INDEX)) else source.remote_tensor_names(_SINGLE)
+    if single := source.file(_SINGLE):
+        return _read_header(single)
+    return _read_index(index) if (index := source.file(_INDEX)) else None
+
+
+def _read_header(shard: Path) -> dict[str, StoredTensor]:
+    try:
+        # safetensors checks the header against the file, and keeps the offsets to itself.
+        with safe_open(shard, "numpy", backend="pread"), shard.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data = file.tell()
+    except (SafetensorError, OSError) as error:
+        raise BadInputError(
+            f"The shard {shard} is truncated or damaged ({error}). Download or copy it again."
+        ) from error
+    header.pop("__metadata__", None)
     tensors = {}
-    for shard in _shards(source):
-        try:
-            with safe_open(shard, "numpy", backend="pread") as file:
-                for name in file.offset_keys():
-                    header = file.get_slice(name)
-                    tensors[name] = StoredTensor(shard, header.get_dtype(), tuple(header.get_shape()))
-        except (SafetensorError, OSError) as error:
-            raise BadInputError(
-                f"The shard {shard} is truncated or damaged ({error}). Download or copy it again."
-            ) from error
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors[name] = StoredTensor(shard, entry["dtype"], tuple(entry["shape"]), data + start, end - start)
     return tensors
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    return Config.read(index, str(index), largest=256 * MIB).get("weight_map", dict[str, str])
 
 
 def _shards(source: ModelSource) -> list[Path]:
@@ -41,12 +76,12 @@ def _shards(source: ModelSource) -> list[Path]:
     if single := source.file(_SINGLE):
         return [single]
     if (index := source.file(_INDEX)) is None:
+        source.refuse_gguf()
         raise BadInputError(
             f"{source.name} has no {_SINGLE} and no {_INDEX}. Snug reads only safetensors: download or "
             "convert the weights, or use --load-format dummy for random ones."
         )
-    weight_map = Config.read(index, str(index), largest=256 * MIB).get("weight_map", dict[str, str])
-    shards = {name: source.file(name) for name in sorted(set(weight_map.values()))}
+    shards = {name: source.file(name) for name in sorted(set(_read_index(index).values()))}
     if missing := [name for name, path in shards.items() if path is None]:
         raise BadInputError(
             f"{source.name} is missing {len(missing)} of the {len(shards)} shards that its index lists, "

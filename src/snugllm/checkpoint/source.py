@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,15 @@ class ModelSource(ABC):
     def file(self, name: str) -> Path | None:
         """One of the model's files on this machine's disk, or None if the model has no such file."""
 
+    def refuse_gguf(self) -> None:
+        """For a model that lacks the usual files."""
+        folder = Path(self.location)
+        if any(folder.glob("*.gguf")) if folder.is_dir() else "gguf" in self.name.lower():
+            raise BadInputError(f"{self.name} is GGUF, which Snug does not support. Use a checkpoint in safetensors.")
+
     def config(self, overrides: Mapping[str, Any] | None) -> Config:
-        if (path := self.file("config.json")) is None:
+        if (path := self.file("config.json")) is None or path.suffix == ".gguf":
+            self.refuse_gguf()
             raise BadInputError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
         origin = self.name if Path(self.location).is_file() else f"{self.name.rstrip('/')}/config.json"
         return Config.read(path, origin).overridden(overrides or {})
@@ -61,16 +68,23 @@ class HubSource(ModelSource):
                 "Check the spelling, or run `hf auth login` if the model is private."
             ) from error
         except Exception as error:  # The network and the disk fail in the types of several libraries.
-            if isinstance(error, errors.LocalEntryNotFoundError) and self._is_cached():
+            # Offline, the cache is all there is: a model that is in it lacks the files that are not.
+            if isinstance(error, errors.LocalEntryNotFoundError) and self.has_cached("config.json"):
                 return None
             raise SnugError(
                 f"Cannot fetch {name} of {self.name} from the Hugging Face Hub: {error}\n"
                 "Check the name, the connection and the free disk space, or name a folder that holds the model."
             ) from error
 
-    def _is_cached(self) -> bool:
-        """Offline, the cache is all there is: a model that is in it lacks the files that are not."""
-        return isinstance(huggingface_hub.try_to_load_from_cache(self.location, "config.json"), str)
+    def has_cached(self, name: str) -> bool:
+        return isinstance(huggingface_hub.try_to_load_from_cache(self.location, name), str)
+
+    def remote_tensor_names(self, name: str) -> Collection[str] | None:
+        """From the header of a safetensors file, which is all that this fetches."""
+        try:
+            return huggingface_hub.parse_safetensors_file_metadata(self.location, name).tensors
+        except Exception:  # Whatever stopped this will stop the download too, which reports it.
+            return None
 
 
 def find_model(name: str) -> ModelSource:

@@ -4,6 +4,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
+from snugllm.spec.formats import PLAIN
 from snugllm.spec.plan import Ledger, Plan
 from snugllm.spec.sizes import format_size
 
@@ -28,6 +29,10 @@ def report(plan: Plan) -> str:
 def _verdict(plan: Plan) -> Iterator[str]:
     yield f"{plan.name} {'fits' if plan.fits else 'does not fit'} this machine."
     yield f"  {f'{plan.gpu.name} ({plan.gpu.arch})' if plan.gpu else 'CPU'}, {plan.model.dtype}"
+    if quantised := [name for name in plan.weight_formats if name != PLAIN.name]:
+        yield f"  Weights in {' and '.join(quantised)}"
+    if plan.model.cache_dtype != plan.model.dtype:
+        yield "  KV cache in fp8"
     for problem in plan.problems:
         for text in (problem.message, problem.fix):
             yield textwrap.fill(text, _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
 
-import torch
-
+from snugllm.spec.machine import Gpu
 from snugllm.spec.plan import Tile
 
 SIZE_CLASSES = (4, 64, 512)
@@ -45,7 +44,7 @@ class Launch:
 
     @property
     def key(self) -> str:
-        dtypes = tuple(arg.dtype for arg in self.args if isinstance(arg, torch.Tensor))
+        dtypes = tuple(getattr(arg, "dtype", None) for arg in self.args if not isinstance(arg, int | float))
         return _key(self.name, self.size_label, tuple(self.constants.items()), dtypes)
 
     def start(self, tile: Tile) -> Any:
@@ -54,31 +53,30 @@ class Launch:
 
 
 @cache
-def _key(name: str, size: str, constants: tuple[tuple[str, Any], ...], dtypes: tuple[torch.dtype, ...]) -> str:
+def _key(name: str, size: str, constants: tuple[tuple[str, Any], ...], dtypes: tuple[Any, ...]) -> str:
     types = (str(dtype).removeprefix("torch.") for dtype in dtypes)
     return f"{name}[{size}]({', '.join([*types, *(f'{key}={value}' for key, value in constants)])})"
 
 
 class Launcher(Protocol):
     @property
-    def multiprocessors(self) -> int: ...
+    def gpu(self) -> Gpu: ...
 
     def __call__(self, launch: Launch, /) -> None: ...
 
 
-def shrinking(best: Tile, *blocks: str) -> Iterator[Tile]:
-    """`best`, then ever smaller tiles, down to blocks of 16 and no pipelining.
+def shrinking(best: Tile, **least: int) -> Iterator[Tile]:
+    """`best`, then ever smaller tiles, down to the `least` of each block and no pipelining.
 
-    Stages go first, since a third buys less than a wide block does. Then the largest of `blocks` is halved.
+    Stages go first, since a third buys less than a wide block does. Then the largest block is halved.
     """
     tile = dict(best)
     while True:
         yield dict(tile)
-        largest = max(blocks, key=tile.__getitem__)
         if tile["num_stages"] > 2:
             tile["num_stages"] -= 1
-        elif tile[largest] > 16:
-            tile[largest] //= 2
+        elif blocks := [block for block in least if tile[block] > least[block]]:
+            tile[max(blocks, key=tile.__getitem__)] //= 2
         elif tile["num_stages"] > 1:
             tile["num_stages"] = 1
         else:

@@ -1,40 +1,22 @@
-"""A dense product with an unquantised matrix: cuBLAS on the GPU."""
+"""A dense product. On a GPU, cuBLAS takes plain matrices and Triton quantised ones."""
 
 from dataclasses import dataclass
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.operation import TORCH_ON_CPU, Backend, Operation
+from snugllm.kernels.launch import Launch, Launcher, size_class
+from snugllm.kernels.matrix import Matrix
+from snugllm.kernels.operation import TORCH_ON_CPU, TRITON, Backend, Operation
+from snugllm.kernels.product import Operands, multiply, product, product_scratch
 
-_FEW_TOKENS = 4
-_WIDENED_ELEMENTS = 2**20
-
-
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in float32.
-
-    Most CPUs multiply 16-bit floats slowly, so the matrix is widened a block at a time. With few tokens
-    the time goes to reading the matrix, and widening would only add to it.
-    """
-    if weight.dtype == torch.float32 or len(x) <= _FEW_TOKENS:
-        return (x.to(weight.dtype) @ weight.T).float()
-    x = x.float()
-    out = x.new_empty(len(x), len(weight))
-    rows = max(1, _WIDENED_ELEMENTS // weight.shape[1])
-    for block, columns in zip(weight.split(rows), out.split(rows, dim=1), strict=True):
-        torch.mm(x, block.float().T, out=columns)
-    return out
-
-
-def product_scratch(tokens: int, rows: int, columns: int) -> int:
-    """What `product` holds at once, its result included."""
-    return 4 * (tokens * (columns + 2 * rows) + max(_WIDENED_ELEMENTS, columns))
-
+_BAND = tl.constexpr(8)
 
 CUBLAS = Backend(
     "cublas",
-    covers=lambda _, gpu: gpu is not None,
+    covers=lambda op, gpu: gpu is not None and op.matrix.layout.kind == "plain",
     run=lambda op, out, _: op.cublas(out),
     scratch=lambda _: 0,  # Its one workspace lasts as long as the process, and is an allowance in the ledger.
 )
@@ -43,26 +25,77 @@ CUBLAS = Backend(
 @dataclass
 class Linear(Operation[Tensor]):
     x: Tensor  # [tokens, columns]
-    weight: Tensor  # [rows, columns]
+    matrix: Matrix
     bias: Tensor | None = None
     into: Tensor | None = None  # [tokens, rows]; without a bias it may be float32, and is then not rounded
 
-    backends = (CUBLAS, TORCH_ON_CPU)
+    backends = (CUBLAS, TRITON, TORCH_ON_CPU)
+
+    @property
+    def case(self) -> str:
+        return f"Linear, {self.matrix.layout.kind}"
 
     def output(self) -> Tensor:
-        return self.x.new_empty(len(self.x), len(self.weight)) if self.into is None else self.into
+        return self.x.new_empty(len(self.x), self.matrix.layout.rows) if self.into is None else self.into
 
     def reference(self, out: Tensor) -> None:
-        result = product(self.x, self.weight)
+        result = product(self.x, self.matrix)
         out.copy_(result if self.bias is None else result.add_(self.bias))
 
     def reference_scratch(self) -> int:
-        return product_scratch(len(self.x), *self.weight.shape)
+        return product_scratch(len(self.x), self.matrix)
 
     def cublas(self, out: Tensor) -> None:
+        weight = self.matrix.values
         if self.bias is not None:
-            torch.addmm(self.bias, self.x, self.weight.T, out=out)
+            torch.addmm(self.bias, self.x, weight.T, out=out)
         elif out.dtype == self.x.dtype:
-            torch.mm(self.x, self.weight.T, out=out)
+            torch.mm(self.x, weight.T, out=out)
         else:
-            torch.mm(self.x, self.weight.T, out_dtype=out.dtype, out=out)
+            torch.mm(self.x, weight.T, out_dtype=out.dtype, out=out)
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, layout = len(self.x), self.matrix.layout
+        operands = Operands.prepare(self.x, self.matrix, launcher)
+        spread = layout.rows >= 128 * launcher.gpu.multiprocessors
+        launcher(
+            Launch(
+                _dense_product,
+                grid=lambda tile: (triton.cdiv(tokens, tile["BLOCK_M"]) * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
+                args=(out, *operands, self.bias, tokens),
+                constants={"LAYOUT": layout},
+                tiles=operands.tiles(layout, size_class(tokens), spread=spread),
+                size_class=size_class(tokens),
+            )
+        )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _dense_product(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    tokens: int,
+    LAYOUT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Programs go down a band of token blocks before they go across, so that neighbours share both inputs."""
+    N: tl.constexpr = LAYOUT.rows
+    band, place = tl.program_id(0) // (_BAND * tl.cdiv(N, BLOCK_N)), tl.program_id(0) % (_BAND * tl.cdiv(N, BLOCK_N))
+    height = tl.minimum(_BAND, tl.cdiv(tokens, BLOCK_M) - band * _BAND)
+    token = (band * _BAND + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
+
+    # Ragged rows and columns read the last real one, which spares the loop its masks.
+    row = column if N % BLOCK_N == 0 else tl.minimum(column, N - 1)
+    total = multiply(x, x_scales, tl.minimum(token, tokens - 1), values, scales, zeros, row, LAYOUT, BLOCK_K)
+    if bias is not None:
+        total += tl.load(bias + row).to(tl.float32)[None, :]
+    target = out + token.to(tl.int64)[:, None] * N + column[None, :]
+    tl.store(target, total, (token < tokens)[:, None] & (column < N)[None, :])

@@ -4,7 +4,6 @@ A *pair* is one token's use of one expert. Pairs are grouped by the slot that ho
 products as one ragged batch, and are summed back by token.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.activation import gated_silu
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking, size_class
-from snugllm.kernels.linear import product, product_scratch
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
+from snugllm.kernels.matrix import Matrix, entry_of
 from snugllm.kernels.operation import Operation
+from snugllm.kernels.product import Operands, multiply, product, product_scratch
 from snugllm.kernels.route import Routing
 from snugllm.spec.plan import Tile
 
@@ -27,8 +27,9 @@ class FusedExperts(Operation[Tensor]):
     x: Tensor  # [tokens, hidden]
     routing: Routing
     slot_of: Tensor  # [experts] int32; -1 for an expert that is elsewhere
-    gate_up: Tensor  # [slots, 2 * width, hidden]
-    down: Tensor  # [slots, hidden, width]
+    gate_up: Matrix  # a stack of [2 * width, hidden], by slot
+    down: Matrix  # and of [hidden, width]
+    shared: Tensor | None = None  # [tokens, hidden], added to the sum
 
     def output(self) -> Tensor:
         return torch.empty_like(self.x)
@@ -41,17 +42,18 @@ class FusedExperts(Operation[Tensor]):
             hidden = gated_silu(product(self.x[tokens], self.gate_up[slot]))
             result = product(hidden, self.down[slot]).mul_(self.routing.weights[tokens, ranks, None])
             total.index_add_(0, tokens, result)
-        out.copy_(total)
+        out.copy_(total if self.shared is None else total.add_(self.shared))
 
     def reference_scratch(self) -> int:
-        tokens, (_, hidden, width) = len(self.x), self.down.shape
+        (tokens, hidden), width = self.x.shape, self.down.layout.columns
         held = 4 * tokens * (3 * hidden + width) + 64 * self.routing.experts.numel()
-        return held + max(product_scratch(tokens, 2 * width, hidden), product_scratch(tokens, hidden, width))
+        return held + max(product_scratch(tokens, self.gate_up), product_scratch(tokens, self.down))
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (tokens, top_k), (slots, hidden, width) = self.routing.experts.shape, self.down.shape
+        (tokens, top_k), slots = self.routing.experts.shape, len(self.down.values)
+        hidden, width = self.down.layout.rows, self.down.layout.columns
         if slots == 0:
-            out.zero_()
+            out.zero_() if self.shared is None else out.copy_(self.shared)
             return
         order = self.slot_of.new_empty(tokens * top_k)  # pairs, by slot
         bounds = self.slot_of.new_empty(slots + 1)  # where each slot's pairs start in `order`
@@ -67,66 +69,46 @@ class FusedExperts(Operation[Tensor]):
         )
         activations = out.new_empty(tokens * top_k, width)  # by slot
         results = out.new_empty(tokens * top_k, hidden)  # by token
-        launcher(self._product(activations, self.x, self.gate_up, order, bounds, gated=True))
-        launcher(self._product(results, activations, self.down, order, bounds, gated=False))
+        self._product(activations, self.x, self.gate_up, (order, bounds), launcher)
+        self._product(results, activations, self.down, (order, bounds), launcher)
         launcher(
             Launch(
                 _sum_pairs,
                 grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
-                args=(out, results, *self.routing, self.slot_of),
+                args=(out, results, *self.routing, self.slot_of, self.shared),
                 constants={"HIDDEN": hidden, "TOP_K": top_k},
                 tiles=[{"BLOCK": 512, "num_warps": 2}],
             )
         )
 
     def _product(
-        self, out: Tensor, x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, *, gated: bool
-    ) -> Launch:
-        (tokens, top_k), (pairs, columns), slots = self.routing.experts.shape, out.shape, len(weights)
+        self, out: Tensor, x: Tensor, matrix: Matrix, grouping: tuple[Tensor, Tensor], launcher: Launcher
+    ) -> None:
+        (tokens, top_k), slots, layout = self.routing.experts.shape, len(matrix.values), matrix.layout
+        operands = Operands.prepare(x, matrix, launcher)
+        pairs_per_expert = size_class(tokens) * top_k / len(self.slot_of)
 
         def grid(tile: Tile) -> tuple[int]:
             # Each slot in use may end in one partial block.
-            blocks = min(pairs, pairs // tile["BLOCK_M"] + slots)
-            return (blocks * triton.cdiv(columns, tile["BLOCK_N"]),)
+            blocks = min(len(out), len(out) // tile["BLOCK_M"] + slots)
+            return (blocks * triton.cdiv(layout.rows, tile["BLOCK_N"]),)
 
-        return Launch(
-            _expert_product,
-            grid,
-            args=(out, x, weights, order, bounds),
-            constants={
-                "N": columns,
-                "K": x.shape[1],
-                "TOP_K": top_k,
-                "GATED": gated,
-                "SLOTS": slots,
-                "BLOCK_SLOTS": power_of_two(slots),
-            },
-            tiles=_product_tiles(size_class(tokens) * top_k / len(self.slot_of), gated, out.itemsize),
-            size_class=size_class(tokens),
+        launcher(
+            Launch(
+                _expert_product,
+                grid,
+                args=(out, *operands, *grouping),
+                constants={
+                    "LAYOUT": layout,
+                    "TOP_K": top_k,
+                    "GATED": matrix is self.gate_up,
+                    "SLOTS": slots,
+                    "BLOCK_SLOTS": power_of_two(slots),
+                },
+                tiles=operands.tiles(layout, pairs_per_expert, spread=size_class(tokens) > 4),
+                size_class=size_class(tokens),
+            )
         )
-
-
-def _product_tiles(pairs_per_expert: float, gated: bool, item_size: int) -> Iterator[Tile]:
-    """Few pairs are bound by reading weights, and need many small programs. Many are bound by arithmetic."""
-    if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill
-        m, n, k, warps, stages = 16, 64, 32, 4, 2
-    elif pairs_per_expert <= 1:
-        m, n, k, warps, stages = 16, 64, 128, 4, 4
-    elif pairs_per_expert <= 8:
-        m, n, k, warps, stages = 16, 128, 128, 4, 3
-    elif pairs_per_expert <= 64:
-        m, n, k, warps, stages = 64, 128, 64, 4, 3
-    else:
-        m, n, k, warps, stages = 128, 256, 64, 8, 4
-    # A gated program takes its columns twice: from the gate and from the up projection.
-    best = {
-        "BLOCK_M": m,
-        "BLOCK_N": n // 2 if gated else n,
-        "BLOCK_K": k,
-        "num_warps": warps,
-        "num_stages": stages,
-    }
-    return shrinking(best, "BLOCK_N", "BLOCK_K", "BLOCK_M")
 
 
 @triton.jit
@@ -164,11 +146,13 @@ def _group_pairs(
 def _expert_product(
     out: tl.tensor,
     x: tl.tensor,
-    weights: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -179,11 +163,13 @@ def _expert_product(
 ) -> None:
     """A program takes a block of one slot's pairs, and a block of output columns.
 
-    GATED is the first product: it gathers tokens, applies the activation and writes by slot. The second
-    reads by slot and scatters to pairs.
+    GATED is the first product: it gathers tokens, applies the activation and writes by slot. Half of its tile is
+    from the gate and half from the up projection. The second reads by slot and scatters to pairs.
     """
-    block = tl.program_id(0) // tl.cdiv(N, BLOCK_N)
-    column = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+    N: tl.constexpr = LAYOUT.rows // 2 if GATED else LAYOUT.rows
+    COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    block = tl.program_id(0) // tl.cdiv(N, COLUMNS)
+    first_column = tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS
 
     slots = tl.arange(0, BLOCK_SLOTS)
     starts = tl.load(bounds + slots, slots < SLOTS, 0)
@@ -198,21 +184,21 @@ def _expert_product(
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     real_row = tl.minimum(row, end - 1)
     pair = tl.load(order + real_row)
-    depth = tl.arange(0, BLOCK_K)
-    inputs = x + (pair // TOP_K if GATED else real_row).to(tl.int64)[:, None] * K + depth[None, :]
-    matrix_row = slot.to(tl.int64) * (2 * N if GATED else N) + tl.minimum(column, N - 1)
-    matrix = weights + matrix_row[None, :] * K + depth[:, None]
-
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k in range(0, K, BLOCK_K):
-        deep = depth < (BLOCK_K if K % BLOCK_K == 0 else K - k)
-        a = tl.load(inputs + k, deep[None, :], 0.0)
-        total = tl.dot(a, tl.load(matrix + k, deep[:, None], 0.0), total, input_precision="ieee")
-        if GATED:
-            up = tl.dot(a, tl.load(matrix + N * K + k, deep[:, None], 0.0), up, input_precision="ieee")
+    matrix_row = first_column + tl.arange(0, BLOCK_N) % COLUMNS
+    if N % COLUMNS != 0:
+        matrix_row = tl.minimum(matrix_row, N - 1)
+    matrix_row += tl.arange(0, BLOCK_N) // COLUMNS * N
+    values += slot.to(tl.int64) * (LAYOUT.rows * LAYOUT.pitch)
+    if scales is not None:
+        scales = entry_of(scales, slot, LAYOUT)
+    if zeros is not None:
+        zeros = entry_of(zeros, slot, LAYOUT)
+    token = pair // TOP_K if GATED else real_row
+    total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K)
     if GATED:
-        total = total * tl.sigmoid(total) * up
+        gate, up = total.reshape(BLOCK_M, 2, COLUMNS).permute(0, 2, 1).split()
+        total = gate * tl.sigmoid(gate) * up
+    column = first_column + tl.arange(0, COLUMNS)
     target = out + (row if GATED else pair).to(tl.int64)[:, None] * N + column[None, :]
     tl.store(target, total, (row < end)[:, None] & (column < N)[None, :])
 
@@ -224,6 +210,7 @@ def _sum_pairs(
     experts: tl.tensor,
     weights: tl.tensor,
     slot_of: tl.tensor,
+    shared: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -236,4 +223,6 @@ def _sum_pairs(
         computed = tl.load(slot_of + tl.load(experts + pair)) >= 0
         result = tl.load(results + pair * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
         total += tl.where(computed, tl.load(weights + pair) * result, 0.0)
+    if shared is not None:
+        total += tl.load(shared + token * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

@@ -19,10 +19,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @dataclass
 class AddRmsNorm(Operation[Tensor]):
-    """`residual += scale * x` in place. The result is the normalised residual."""
+    """`residual += scale * x` in place. The result is the normalised residual, or without one `x`."""
 
     x: Tensor  # [tokens, width]
-    residual: Tensor
+    residual: Tensor | None
     weight: Tensor  # [width]
     eps: float
     scale: float = 1.0
@@ -31,8 +31,9 @@ class AddRmsNorm(Operation[Tensor]):
         return torch.empty_like(self.x)
 
     def reference(self, out: Tensor) -> None:
-        self.residual.copy_(self.residual.float().add(self.x, alpha=self.scale))
-        out.copy_(rms_norm(self.residual, self.weight, self.eps))
+        if self.residual is not None:
+            self.residual.copy_(self.residual.float().add(self.x, alpha=self.scale))
+        out.copy_(rms_norm(self.x if self.residual is None else self.residual, self.weight, self.eps))
 
     def reference_scratch(self) -> int:
         return 4 * 4 * self.x.numel()
@@ -66,9 +67,9 @@ def _add_rms_norm(
     inside = columns < WIDTH
     row = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
-    total = tl.load(residual + row, inside, 0.0).to(tl.float32)
-    total += scale * tl.load(x + row, inside, 0.0).to(tl.float32)
-    stored = total.to(residual.dtype.element_ty)
-    tl.store(residual + row, stored, inside)
-    total = stored.to(tl.float32)
+    total = tl.load(x + row, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        stored = (tl.load(residual + row, inside, 0.0).to(tl.float32) + scale * total).to(residual.dtype.element_ty)
+        tl.store(residual + row, stored, inside)
+        total = stored.to(tl.float32)
     tl.store(out + row, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)

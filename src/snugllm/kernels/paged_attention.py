@@ -1,6 +1,5 @@
 """What decode and prefill attention share: their arguments, their definition and their inner loop."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.fp8 import widen
 from snugllm.kernels.launch import power_of_two
 from snugllm.kernels.operation import Operation
+from snugllm.kernels.softmax import fold
 
 _REFERENCE_QUERIES = 256
 
@@ -84,11 +85,6 @@ class PagedAttention(Operation[Tensor]):
             "BLOCK_DIM": power_of_two(head_dim, least=16),
         }
 
-    @property
-    def scale_log2(self) -> float:
-        """The kernels exponentiate in base 2, which is one instruction."""
-        return self.scale * math.log2(math.e)
-
 
 @triton.jit
 def attend_keys(
@@ -109,11 +105,7 @@ def attend_keys(
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold one KV head's keys from `start` to `end` into an online softmax.
-
-    For each query row, `peak` is the largest score so far, `mass` the sum of exp2(score - peak), and `total`
-    the values summed with those weights. Without MASKED, the range is whole blocks that every row sees.
-    """
+    """Fold one KV head's keys from `start` to `end`. Without MASKED, they are whole blocks that every row sees."""
     TOKEN_STRIDE: tl.constexpr = KV_HEADS * HEAD_DIM
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     for first in range(start, end, BLOCK_KEYS):
@@ -122,16 +114,11 @@ def attend_keys(
         source = tl.minimum(position, end - 1) if MASKED else position
         page = tl.load(pages + source // PAGE_SIZE).to(tl.int64)
         entry = head_cache + ((page * 2 * PAGE_SIZE + source % PAGE_SIZE) * TOKEN_STRIDE)[:, None] + dim
-        keys = tl.load(entry, dim < HEAD_DIM, 0.0)
-        values = tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, dim < HEAD_DIM, 0.0)
+        keys = widen(tl.load(entry, dim < HEAD_DIM, 0.0), queries.dtype)
+        values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, dim < HEAD_DIM, 0.0), queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale_log2
         if MASKED:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, axis=1)
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        total, mass, peak = fold(total, mass, peak, scores, values)
     return total, mass, peak

@@ -6,22 +6,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Launch, Launcher, shrinking, size_class
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
+from snugllm.kernels.softmax import LOG2_E
 from snugllm.spec.plan import Tile
 
 
 class PrefillAttention(PagedAttention):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, shape, table = len(out), self.constants, self.table
-        inputs = (self.queries, self.cache, table.query_starts, table.lengths, table.page_starts, table.pages)
+        cache = readable(self.cache, launcher.gpu)
+        inputs = (self.queries, cache, table.query_starts, table.lengths, table.page_starts, table.pages)
         launcher(
             Launch(
                 _prefill_attention,
                 grid=lambda tile: (
                     (tokens * shape["GROUP"] // tile["BLOCK_ROWS"] + len(self.spans)) * shape["KV_HEADS"],
                 ),
-                args=(out, *inputs, self.spans.start, self.spans.stop, self.scale_log2),
+                args=(out, *inputs, self.spans.start, self.spans.stop, self.scale * LOG2_E),
                 constants=shape,
                 tiles=_tiles(size_class(tokens), shape["BLOCK_DIM"], out.itemsize),
                 size_class=size_class(tokens),
@@ -36,7 +39,7 @@ def _tiles(tokens: int, block_dim: int, item_size: int) -> Iterator[Tile]:
         best = {"BLOCK_ROWS": 64, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}
     else:
         best = {"BLOCK_ROWS": 128, "BLOCK_KEYS": 128, "num_warps": 8, "num_stages": 3}
-    return shrinking(best, "BLOCK_KEYS", "BLOCK_ROWS")
+    return shrinking(best, BLOCK_KEYS=16, BLOCK_ROWS=16)
 
 
 @triton.jit
@@ -45,6 +48,21 @@ def _first_block(
 ) -> tl.tensor:
     """Each span gets one spare block, so that its first follows from where its queries start."""
     return tl.load(query_starts + span) * GROUP // BLOCK_ROWS + span - first_span
+
+
+@triton.jit
+def find_rows(
+    query_starts: tl.tensor, block: int, first_span: int, end_span: int, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A block's span, the span's first token and its count of them, and the block's first row, maybe outside it."""
+    span, above = first_span, end_span
+    while above - span > 1:
+        middle = (span + above) // 2
+        reached = _first_block(query_starts, middle, first_span, GROUP, BLOCK_ROWS) <= block
+        span, above = tl.where(reached, middle, span), tl.where(reached, above, middle)
+    first_token = tl.load(query_starts + span)
+    first_row = (block - _first_block(query_starts, span, first_span, GROUP, BLOCK_ROWS)) * BLOCK_ROWS
+    return span, first_token, tl.load(query_starts + span + 1) - first_token, first_row
 
 
 @triton.jit(do_not_specialize=["first_span", "end_span"])
@@ -71,15 +89,7 @@ def _prefill_attention(
     kv_head = tl.program_id(0) % KV_HEADS
     # Late blocks have the most keys, so they start first.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
-    span, above = first_span, end_span
-    while above - span > 1:
-        middle = (span + above) // 2
-        reached = _first_block(query_starts, middle, first_span, GROUP, BLOCK_ROWS) <= block
-        span, above = tl.where(reached, middle, span), tl.where(reached, above, middle)
-
-    first_token = tl.load(query_starts + span)
-    tokens = tl.load(query_starts + span + 1) - first_token
-    first_row = (block - _first_block(query_starts, span, first_span, GROUP, BLOCK_ROWS)) * BLOCK_ROWS
+    span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, GROUP, BLOCK_ROWS)
     if (first_row < 0) | (first_row >= tokens * GROUP):
         return
 

@@ -7,9 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import Operation
+
+
+def rotated(x: Tensor, rotations: Tensor) -> Tensor:
+    """Turn the start of each head of [tokens, heads, head_dim]: a pair is half of the rotary width apart."""
+    cos, sin = rotations.unsqueeze(1).chunk(2, dim=-1)
+    low, high, rest = x.tensor_split([cos.shape[2], rotations.shape[1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 @dataclass
@@ -18,7 +26,7 @@ class RopeAndCache(Operation[Tensor]):
 
     qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
     cache: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
-    rotations: Tensor  # [max positions, head_dim] float32: cosines, then sines
+    rotations: Tensor  # [max positions, rotary width] float32: cosines, then sines
     positions: Tensor  # [tokens]
     locations: Tensor  # [tokens] page * page_size + offset, or -1 for padding
     norm_weights: Tensor | None = None  # [2, head_dim] for queries and keys
@@ -34,14 +42,12 @@ class RopeAndCache(Operation[Tensor]):
         out.copy_(self._rotate(queries, norm=0))
         real = self.locations >= 0
         page, offset = self.locations[real] // page_size, self.locations[real] % page_size
-        self.cache[page, 0, offset] = self._rotate(keys, norm=1)[real].to(self.cache.dtype)
-        self.cache[page, 1, offset] = values[real]
+        self.cache[page, 0, offset] = saturated(self._rotate(keys, norm=1)[real], self.cache.dtype)
+        self.cache[page, 1, offset] = saturated(values[real], self.cache.dtype)
 
     def _rotate(self, x: Tensor, norm: int) -> Tensor:
         x = x.float() if self.norm_weights is None else rms_norm(x, self.norm_weights[norm], self.eps)
-        cos, sin = self.rotations[self.positions].unsqueeze(1).chunk(2, dim=-1)
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        return rotated(x, self.rotations[self.positions])
 
     def reference_scratch(self) -> int:
         return 4 * 4 * self.qkv.numel()
@@ -49,7 +55,9 @@ class RopeAndCache(Operation[Tensor]):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, all_heads, head_dim = self.qkv.shape
         _, _, page_size, kv_heads, _ = self.cache.shape
-        inputs = (self.qkv, self.cache, self.rotations, self.positions, self.locations, self.norm_weights)
+        inputs = (self.qkv, as_bytes(self.cache), self.rotations, self.positions, self.locations, self.norm_weights)
+        half = self.rotations.shape[1] // 2
+        blocks = {"BLOCK_HALF": power_of_two(half), "BLOCK_REST": power_of_two(max(head_dim - 2 * half, 1))}
         launcher(
             Launch(
                 _rope_and_cache,
@@ -59,9 +67,10 @@ class RopeAndCache(Operation[Tensor]):
                     "HEADS": out.shape[1],
                     "KV_HEADS": kv_heads,
                     "HEAD_DIM": head_dim,
+                    "HALF": half,
                     "PAGE_SIZE": page_size,
                 },
-                tiles=[{"BLOCK_HEADS": 8, "BLOCK_HALF": power_of_two(head_dim // 2), "num_warps": 2}],
+                tiles=[{"BLOCK_HEADS": 8, **blocks, "num_warps": 2}],
             )
         )
 
@@ -79,42 +88,55 @@ def _rope_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
 ) -> None:
-    """A program takes some of one token's heads, be they queries, keys or values."""
-    HALF: tl.constexpr = HEAD_DIM // 2
+    """A program takes some of one token's heads, be they queries, keys or values, each in three pieces."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    dim = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
-    is_query = head < HEADS
-    is_value = head >= HEADS + KV_HEADS
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    dim, rest_dim = tl.arange(0, BLOCK_HALF)[None, :], 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
+    in_half = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
+    in_rest = (head < HEADS + 2 * KV_HEADS) & (rest_dim < HEAD_DIM)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dim
-    raw_low = tl.load(source, inside, 0.0).to(tl.float32)
-    raw_high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    low, high = raw_low, raw_high
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    low = tl.load(source + dim, in_half, 0.0).to(tl.float32)
+    high = tl.load(source + HALF + dim, in_half, 0.0).to(tl.float32)
+    rest = tl.load(source + rest_dim, in_rest, 0.0).to(tl.float32)
     if norm_weights is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1)[:, None] / HEAD_DIM + eps)
-        gain = norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM + dim
-        low *= scale * tl.load(gain, inside, 0.0).to(tl.float32)
-        high *= scale * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
+        squares = tl.sum(low * low + high * high, axis=1) + tl.sum(rest * rest, axis=1)
+        scale = tl.rsqrt(squares[:, None] / HEAD_DIM + eps)
+        gain = norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM
+        low *= tl.where(is_value, 1.0, scale * tl.load(gain + dim, in_half, 0.0).to(tl.float32))
+        high *= tl.where(is_value, 1.0, scale * tl.load(gain + HALF + dim, in_half, 0.0).to(tl.float32))
+        rest *= tl.where(is_value, 1.0, scale * tl.load(gain + rest_dim, in_rest, 0.0).to(tl.float32))
 
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * HEAD_DIM + dim
-    cos = tl.load(rotation, dim < HALF, 0.0)
-    sin = tl.load(rotation + HALF, dim < HALF, 0.0)
-    new_low = tl.where(is_value, raw_low, low * cos - high * sin)
-    new_high = tl.where(is_value, raw_high, high * cos + low * sin)
-
-    query = queries + (token * HEADS + head) * HEAD_DIM + dim
-    tl.store(query, new_low, inside & is_query)
-    tl.store(query + HALF, new_high, inside & is_query)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + dim
+    cos, sin = tl.load(rotation, dim < HALF, 0.0), tl.load(rotation + HALF, dim < HALF, 0.0)
+    low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
 
     location = tl.load(locations + token).to(tl.int64)
     row = (location // PAGE_SIZE * 2 + is_value.to(tl.int64)) * PAGE_SIZE + location % PAGE_SIZE
-    entry = cache + (row * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM + dim
-    cached = inside & (head >= HEADS) & (location >= 0)
-    tl.store(entry, new_low, cached)
-    tl.store(entry + HALF, new_high, cached)
+    entry = cache + (row * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM
+    query = queries + (token * HEADS + head) * HEAD_DIM
+    is_cached = (head >= HEADS) & (location >= 0)
+    _store_piece(query, is_query, entry, is_cached, dim, in_half, low)
+    _store_piece(query, is_query, entry, is_cached, HALF + dim, in_half, high)
+    _store_piece(query, is_query, entry, is_cached, rest_dim, in_rest, rest)
+
+
+@triton.jit
+def _store_piece(
+    query: tl.tensor,
+    is_query: tl.tensor,
+    entry: tl.tensor,
+    is_cached: tl.tensor,
+    dim: tl.tensor,
+    inside: tl.tensor,
+    piece: tl.tensor,
+) -> None:
+    tl.store(query + dim, piece, inside & is_query)
+    tl.store(entry + dim, narrow(piece, entry.dtype.element_ty), inside & is_cached)

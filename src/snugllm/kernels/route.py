@@ -10,44 +10,78 @@ from torch import Tensor
 
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
+from snugllm.spec.model import RouterSpec
+
+_NEVER = tl.constexpr(-float("inf"))
 
 
 class Routing(NamedTuple):
-    experts: Tensor  # [tokens, top_k] int32, likeliest first
+    experts: Tensor  # [tokens, top_k] int32, best first
     weights: Tensor  # [tokens, top_k] float32
 
 
 @dataclass
 class Route(Operation[Routing]):
-    """The top of a softmax."""
-
     logits: Tensor  # [tokens, experts] float32
-    top_k: int
-    renormalise: bool
+    spec: RouterSpec
+    bias: Tensor | None = None  # [experts] float32, which sways the choice and not the weights
 
     def output(self) -> Routing:
-        shape = (len(self.logits), self.top_k)
+        shape = (len(self.logits), self.spec.top_k)
         return Routing(self.logits.new_empty(shape, dtype=torch.int32), self.logits.new_empty(shape))
 
     def reference(self, out: Routing) -> None:
-        weights, experts = self.logits.softmax(-1).topk(self.top_k)
+        spec = self.spec
+        scores = self.logits.sigmoid() if spec.sigmoid else self.logits.softmax(-1)
+        merits = scores if self.bias is None else scores + self.bias
+        if spec.top_groups < spec.groups:
+            grouped = merits.unflatten(1, (spec.groups, -1))
+            group_merits = grouped.topk(2).values.sum(-1) if spec.sigmoid else grouped.amax(-1)
+            closed = torch.ones_like(group_merits, dtype=torch.bool)
+            closed.scatter_(1, group_merits.topk(spec.top_groups).indices, False)
+            merits = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+        experts = merits.topk(spec.top_k).indices
+        weights = scores.gather(1, experts)
+        if spec.renormalise:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
         out.experts.copy_(experts)
-        out.weights.copy_(weights / weights.sum(-1, keepdim=True) if self.renormalise else weights)
+        torch.mul(weights, spec.scale, out=out.weights)
 
     def reference_scratch(self) -> int:
-        return 4 * (self.logits.numel() + 5 * len(self.logits) * self.top_k)
+        return 4 * (3 * self.logits.numel() + len(self.logits) * (6 * self.spec.top_k + 8 * self.spec.groups))
 
     def triton(self, out: Routing, launcher: Launcher) -> None:
-        tokens, experts = self.logits.shape
+        (tokens, experts), spec = self.logits.shape, self.spec
+        groups = spec.groups if spec.top_groups < spec.groups else 1
+        blocks = {"BLOCK_GROUPS": groups, "BLOCK_MEMBERS": experts // groups, "BLOCK_TOP": spec.top_k}
         launcher(
             Launch(
                 _route,
                 grid=lambda _: (tokens,),
-                args=(*out, self.logits),
-                constants={"EXPERTS": experts, "TOP_K": self.top_k, "RENORMALISE": self.renormalise},
-                tiles=[{"BLOCK": power_of_two(experts), "BLOCK_TOP": power_of_two(self.top_k), "num_warps": 1}],
+                args=(*out, self.logits, self.bias, float(spec.scale)),
+                constants={
+                    "GROUPS": groups,
+                    "MEMBERS": experts // groups,
+                    "TOP_GROUPS": spec.top_groups,
+                    "TOP_K": spec.top_k,
+                    "SIGMOID": spec.sigmoid,
+                    "RENORMALISE": spec.renormalise,
+                },
+                tiles=[{name: power_of_two(size) for name, size in blocks.items()} | {"num_warps": 1}],
             )
         )
+
+
+@triton.jit
+def _open_groups(merit: tl.tensor, TOP_GROUPS: tl.constexpr, TWO_BEST: tl.constexpr) -> tl.tensor:
+    """Whether each row is among the best, going by its best member or by the sum of its best two."""
+    group, member = tl.arange(0, merit.shape[0]), tl.arange(0, merit.shape[1])[None, :]
+    total = tl.max(merit, axis=1)
+    if TWO_BEST:
+        total += tl.max(tl.where(member == tl.argmax(merit, axis=1)[:, None], _NEVER, merit), axis=1)
+    own, other = total[:, None], total[None, :]
+    beaten = (other > own) | (other == own) & (group[None, :] < group[:, None])
+    return tl.sum(beaten.to(tl.int32), axis=1) < TOP_GROUPS
 
 
 @triton.jit
@@ -55,30 +89,45 @@ def _route(
     experts: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
-    EXPERTS: tl.constexpr,
+    bias: tl.tensor,
+    scale: float,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
     RENORMALISE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr,
     BLOCK_TOP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, BLOCK)
-    logit = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0)
+    group, member = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_MEMBERS)[None, :]
+    real = (group < GROUPS) & (member < MEMBERS)
+    expert = tl.where(real, group * MEMBERS + member, GROUPS * MEMBERS)
+    logit = tl.load(logits + token * GROUPS * MEMBERS + expert, real, _NEVER)
+    if SIGMOID:
+        score = tl.sigmoid(logit)
+    else:
+        score = tl.exp(logit - tl.max(logit))
+        score /= tl.sum(score)
+    merit = score if SIGMOID else logit
+    if bias is not None:
+        merit += tl.load(bias + expert, real, 0.0)
     # NaN becomes finite, so that the choices are distinct experts whatever the input.
-    logit = tl.where(expert < EXPERTS, tl.where(logit > -1e30, logit, -1e30), -float("inf"))
+    merit = tl.where(real, tl.where(merit > -1e30, merit, -1e30), _NEVER)
+    if GROUPS > 1:
+        merit = tl.where(_open_groups(merit, TOP_GROUPS, SIGMOID)[:, None], merit, _NEVER)
 
     rank = tl.arange(0, BLOCK_TOP)
     top_experts = tl.zeros((BLOCK_TOP,), tl.int32)
-    top_logits = tl.full((BLOCK_TOP,), -float("inf"), tl.float32)
-    left = logit
+    top_scores = tl.zeros((BLOCK_TOP,), tl.float32)
     for k in tl.static_range(TOP_K):
-        best = tl.max(left)
-        chosen = tl.min(tl.where(left == best, expert, BLOCK))
+        chosen = tl.min(tl.where(merit == tl.max(merit), expert, GROUPS * MEMBERS))
         top_experts = tl.where(rank == k, chosen, top_experts)
-        top_logits = tl.where(rank == k, best, top_logits)
-        left = tl.where(expert == chosen, -float("inf"), left)
-
-    peak = tl.max(top_logits)
-    mass = tl.sum(tl.exp(top_logits - peak)) if RENORMALISE else tl.sum(tl.exp(logit - peak))
+        top_scores = tl.where(rank == k, tl.sum(tl.where(expert == chosen, score, 0.0)), top_scores)
+        merit = tl.where(expert == chosen, _NEVER, merit)
+    if RENORMALISE:
+        top_scores /= tl.sum(top_scores) + 1e-20
     tl.store(experts + token * TOP_K + rank, top_experts, rank < TOP_K)
-    tl.store(weights + token * TOP_K + rank, tl.exp(top_logits - peak) / mass, rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, top_scores * scale, rank < TOP_K)

@@ -8,33 +8,22 @@ from snugllm.kernels.prefill_attention import PrefillAttention
 from snugllm.kernels.rope import RopeAndCache
 from snugllm.layers.batch import Batch
 from snugllm.layers.linear import Projection
-from snugllm.memory.arena import torch_dtype
 from snugllm.memory.weights import Weights
 from snugllm.spec.model import AttentionSpec, ModelSpec
-from snugllm.spec.step import PAGE_SIZE
 
 
 class Attention:
     def __init__(
-        self,
-        weights: Weights,
-        name: str,
-        spec: AttentionSpec,
-        model: ModelSpec,
-        rotations: Tensor,
-        pages: int,
+        self, weights: Weights, name: str, spec: AttentionSpec, model: ModelSpec, rotations: Tensor, cache: Tensor
     ) -> None:
-        self.spec = spec
+        self.spec, self.rotations, self.cache = spec, rotations, cache
         self.eps = model.norm_eps
-        self.rotations = rotations
         width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         inputs = {f"{name}.q_proj": width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Projection(weights, inputs, model.hidden_size, bias=spec.bias)
-        self.out = Projection(weights, {f"{name}.o_proj": model.hidden_size}, width, bias=spec.bias)
+        self.qkv = Projection(weights, inputs, model.hidden_size, bias=spec.qkv_bias)
+        self.out = Projection(weights, {f"{name}.o_proj": model.hidden_size}, width, bias=spec.out_bias)
         norms = {f"{name}.q_norm.weight": spec.head_dim, f"{name}.k_norm.weight": spec.head_dim}
         self.norms = weights.joined(norms, "norm").view(2, -1) if spec.qk_norm else None
-        shape = (pages, *spec.page_shape(PAGE_SIZE))
-        self.cache = weights.arena.take("kv_cache", shape, torch_dtype(model.dtype)).zero_()
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         run, shape = batch.run, batch.shape

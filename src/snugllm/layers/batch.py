@@ -17,4 +17,7 @@ class Batch:
     shape: StepShape
     positions: Tensor  # [tokens]
     locations: Tensor  # [tokens] where each one's keys and values go in the cache
+    visible: Tensor  # [tokens] how many keys each one attends to; 0 for padding
+    first_pages: Tensor  # [tokens] where its span's pages start in the table
     table: PageTable
+    chunk_pages: int  # the most that latent attention may expand at once

@@ -1,7 +1,9 @@
 """Dense projections."""
 
 from collections.abc import Mapping
+from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from snugllm.kernels.linear import Linear
@@ -10,12 +12,16 @@ from snugllm.memory.weights import Weights
 
 
 class Projection:
-    """One product for all of a checkpoint's `modules` (name: rows) that read the same input."""
+    """One product for all of a checkpoint's `modules` (name: rows) that read the same input and share a format."""
 
-    def __init__(self, weights: Weights, modules: Mapping[str, int], columns: int, *, bias: bool) -> None:
-        self.matrix = weights.matrix(modules, columns)
-        biases = {f"{name}.bias": rows for name, rows in modules.items()}
-        self.bias = weights.joined(biases, "bias") if bias else None
+    def __init__(self, weights: Weights, modules: Mapping[str, int], columns: int, *, bias: bool = False) -> None:
+        runs = [dict(run) for _, run in groupby(modules.items(), key=lambda item: weights.format_of(item[0]))]
+        self.matrices = [weights.matrix(run, columns) for run in runs]
+        self.biases = [
+            weights.joined({f"{name}.bias": rows for name, rows in run.items()}, "bias") if bias else None
+            for run in runs
+        ]
 
     def __call__(self, run: Run, x: Tensor) -> Tensor:
-        return run(Linear(x, self.matrix.values, self.bias))
+        results = [run(Linear(x, matrix, bias)) for matrix, bias in zip(self.matrices, self.biases, strict=True)]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)

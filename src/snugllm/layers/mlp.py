@@ -27,10 +27,15 @@ class Moe:
     def __init__(self, weights: Weights, layer: str, spec: MoeSpec, hidden: int) -> None:
         self.spec = spec
         names = [f"{layer}.{name}" for name in spec.names.router]
-        self.router = weights.plain(names, (spec.experts, hidden), "router")
+        self.router = weights.scorer(names, spec.experts, hidden, "router")
+        # Its values differ by less than 16 bits can tell.
+        correction = [f"{layer}.mlp.gate.e_score_correction_bias"]
+        self.bias = weights.plain(correction, (spec.experts,), "bias", torch.float32) if spec.router.sigmoid else None
+        self.shared = Mlp(weights, f"{layer}.mlp.shared_experts", spec.shared, hidden) if spec.shared else None
         self.experts = ResidentExperts(weights, layer, spec, hidden)
 
     def __call__(self, run: Run, x: Tensor) -> Tensor:
         # Logits rounded to 16 bits would often tie, and a tie picks the wrong expert half of the time.
         logits = run(Linear(x, self.router, into=x.new_empty(len(x), self.spec.experts, dtype=torch.float32)))
-        return self.experts(run, x, run(Route(logits, self.spec.top_k, self.spec.renormalise)))
+        routing = run(Route(logits, self.spec.router, self.bias))
+        return self.experts(run, x, routing, self.shared(run, x) if self.shared else None)

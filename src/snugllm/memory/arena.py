@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from snugllm.spec.errors import OffPlanError
-from snugllm.spec.formats import DType
+from snugllm.spec.formats import CacheType
 from snugllm.spec.sizes import round_up
 
 _ALIGNMENT = 256
 
 
-def torch_dtype(name: DType) -> torch.dtype:
+def torch_dtype(name: CacheType) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

@@ -16,8 +16,8 @@ NAMES = MoeNames(
 
 def read(config: Config) -> ModelSpec:
     # Granite takes the softmax of the top logits, which equals the top of the softmax, renormalised.
-    moe = read_moe(config, "intermediate_size", NAMES, renormalise=True)
-    attention = read_attention(config, scale=config.positive("attention_multiplier", 1.0))
+    moe = replace(read_moe(config, "intermediate_size", renormalise=True), names=NAMES)
+    attention = replace(read_attention(config), scale=config.positive("attention_multiplier", 1.0))
     return replace(
         read_decoder(config, attention, lambda _: moe),
         embedding_scale=config.positive("embedding_multiplier", 1.0),

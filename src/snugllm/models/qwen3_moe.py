@@ -2,13 +2,11 @@
 
 from snugllm.checkpoint.config import Config
 from snugllm.models.fields import read_attention, read_decoder, read_moe
-from snugllm.spec.model import MlpSpec, ModelSpec, MoeNames, MoeSpec
-
-NAMES = MoeNames(router=("mlp.gate.weight",), gate_up=("mlp.experts.gate_up_proj",), down=("mlp.experts.down_proj",))
+from snugllm.spec.model import MlpSpec, ModelSpec, MoeSpec
 
 
 def read(config: Config) -> ModelSpec:
-    moe = read_moe(config, "moe_intermediate_size", NAMES, renormalise=config.get("norm_topk_prob", bool, False))
+    moe = read_moe(config, "moe_intermediate_size", renormalise=config.get("norm_topk_prob", bool, False))
     dense_layers = config.get("mlp_only_layers", list[int], [])
     sparse_step = config.count("decoder_sparse_step", 1)
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from snugllm.planner.trace import trace_memory
 from snugllm.program.inputs import inputs_length
-from snugllm.spec.formats import ITEM_SIZE
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
@@ -20,6 +19,7 @@ _PROCESS = 512 * MIB  # what Python, the tokeniser and the server take beyond wh
 class Ledgers(NamedTuple):
     device: Ledger
     host: Ledger
+    weight_formats: tuple[str, ...]
 
 
 def add_up(model: ModelSpec, limits: Limits, machine: Machine, options: Options) -> Ledgers:
@@ -31,16 +31,14 @@ def add_up(model: ModelSpec, limits: Limits, machine: Machine, options: Options)
         **traced.lasting,
         "fragmentation_allowance": _FRAGMENTATION + traced.step_peak // 4,
     }
-    # The loader holds one tensor as it is stored. On its way to a GPU, it is converted on the host.
-    converted = machine.gpu and model.dtype != model.stored_dtype
-    loading = traced.largest_tensor * (ITEM_SIZE[model.stored_dtype] + (ITEM_SIZE[model.dtype] if converted else 0))
     host = {
-        "loading": 0 if options.load_format == "dummy" else loading,
+        "loading": 0 if options.load_format == "dummy" else traced.loading,
         "staging": 2 * 4 * inputs_length(limits),  # Pinned memory is rounded up to a power of two.
         "process_allowance": _PROCESS,
     }
     if machine.gpu is None:
-        return Ledgers(Ledger(machine.host_memory, device | host), Ledger(machine.host_memory, {"experts": 0}))
-    device |= {"graphs": 2 * traced.decode_peak + _GRAPH_SEGMENTS, "driver_allowance": _DRIVER}
-    capacity = min(int(machine.gpu.memory * options.gpu_memory_utilization), machine.gpu.free_memory)
-    return Ledgers(Ledger(capacity, device), Ledger(machine.host_memory, {"experts": 0, **host}))
+        capacity, device, host = machine.host_memory, device | host, {}
+    else:
+        device |= {"graphs": 2 * traced.decode_peak + _GRAPH_SEGMENTS, "driver_allowance": _DRIVER}
+        capacity = min(int(machine.gpu.memory * options.gpu_memory_utilization), machine.gpu.free_memory)
+    return Ledgers(Ledger(capacity, device), Ledger(machine.host_memory, {"experts": 0, **host}), traced.weight_formats)

@@ -20,11 +20,11 @@ _LIMIT_OPTIONS = ("kv_cache_tokens", "max_model_len", "max_num_seqs", "max_num_b
 
 def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
     """Memory comes first, because its verdict needs no compiler."""
-    if options.dtype != "auto":
-        model = model.running_in(options.dtype)
+    dtype = model.dtype if options.dtype == "auto" else options.dtype
+    model = replace(model, dtype=dtype, cache_dtype=dtype if options.kv_cache_dtype == "auto" else "float8_e4m3fn")
     limits = choose_limits(model, machine, options)
-    device, host = add_up(model, limits, machine, options)
-    plan = Plan(name, model, machine.gpu, limits, device, host, fit.TRITON_VERSION)
+    device, host, weight_formats = add_up(model, limits, machine, options)
+    plan = Plan(name, model, machine.gpu, limits, device, host, fit.TRITON_VERSION, weight_formats)
     if problems := tuple(_shortfalls(plan, options)):
         return replace(plan, problems=problems)
 

@@ -1,6 +1,5 @@
 """Running the real program on meta tensors, to learn its operations, launches and allocations."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,25 +10,25 @@ from snugllm.kernels.operation import Operation, Out
 from snugllm.kernels.sample import SampleWork
 from snugllm.memory.arena import Arena
 from snugllm.planner.peak import PeakMemory
-from snugllm.planner.shapes import covering_shapes
+from snugllm.planner.shapes import covering_shapes, largest_shapes
 from snugllm.program.program import Program
 from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.plan import Limits
-from snugllm.spec.step import StepShape
 
 _META = torch.device("meta")
 
 
 @dataclass(frozen=True)
 class Footprints:
-    """Sizes in bytes, but for `largest_tensor`."""
+    """Sizes are in bytes."""
 
     lasting: Mapping[str, int]  # by ledger line
     step_peak: int
     decode_peak: int  # of the forward pass that the largest graph holds
-    largest_tensor: int  # elements of the largest that a checkpoint may hold
+    loading: int  # what the loader holds at once
+    weight_formats: tuple[str, ...]
 
 
 class Tracer:
@@ -37,7 +36,7 @@ class Tracer:
 
     def __init__(self, gpu: Gpu | None, *, keep_launches: bool) -> None:
         self.backends: dict[str, str] = {}
-        self.launcher = _LaunchRecorder(gpu.multiprocessors if gpu else 0, keep_launches)
+        self.launcher = _LaunchRecorder(gpu, keep_launches)
         self._gpu = gpu
 
     def __call__(self, operation: Operation[Out]) -> Out:
@@ -55,10 +54,15 @@ class Tracer:
 
 
 class _LaunchRecorder:
-    def __init__(self, multiprocessors: int, keep: bool) -> None:
-        self.multiprocessors = multiprocessors
+    def __init__(self, gpu: Gpu | None, keep: bool) -> None:
+        self._gpu = gpu
         self.launches: dict[str, Launch] = {}
         self._keep = keep  # A launch holds its tensors, which would count towards a peak.
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self._gpu, "Nothing is launched on the CPU"
+        return self._gpu
 
     def __call__(self, launch: Launch) -> None:
         if self._keep:
@@ -70,14 +74,16 @@ def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None) -> Footprint
     arena = Arena(_META)
     program = Program(model, limits, arena)
     tracer = Tracer(gpu, keep_launches=False)
-    decodes = StepShape(limits.max_num_seqs, 0, limits.max_num_seqs)
+    decodes, *others = largest_shapes(limits.max_num_batched_tokens, limits)
     with PeakMemory() as decode:
         program.forward(tracer, decodes)
     with PeakMemory() as step:
-        program.forward(tracer, covering_shapes(limits)[-1])
+        for shape in others:
+            program.forward(tracer, shape)
         program.sample(tracer, limits.max_num_seqs, SampleWork())
-    largest = max(math.prod(layout[0].shape) for p in program.weights.parameters for layout in p.layouts)
-    return Footprints(dict(arena.taken), max(step.peak, decode.peak), decode.peak, largest)
+    loading = max(parameter.scratch for parameter in program.weights.parameters)
+    formats = tuple(dict.fromkeys(each.name for each in program.weights.formats))
+    return Footprints(dict(arena.taken), max(step.peak, decode.peak), decode.peak, loading, formats)
 
 
 def trace_launches(

@@ -23,6 +23,8 @@ class Inputs(Generic[Array]):
     tokens: Array  # ~slot stands for the token last sampled in that slot
     positions: Array
     locations: Array
+    visible: Array
+    first_pages: Array
     # By span.
     query_starts: Array
     page_starts: Array
@@ -49,7 +51,7 @@ def inputs_length(limits: Limits) -> int:
 def _lengths(limits: Limits) -> dict[str, int]:
     tokens, spans = limits.max_num_batched_tokens, limits.max_num_seqs
     lengths = {
-        **dict.fromkeys(("tokens", "positions", "locations"), tokens),
+        **dict.fromkeys(("tokens", "positions", "locations", "visible", "first_pages"), tokens),
         **dict.fromkeys(("query_starts", "page_starts", "lengths", "last_tokens", "slots"), spans + 1),
         "settings": spans * len(SampleSettings._fields),
         "pages": spans * ceil_div(limits.max_model_len, PAGE_SIZE),  # A shared page is listed by each span.

@@ -20,9 +20,11 @@ class Program:
     """A step is `forward`, which a CUDA graph can hold, and then `sample`. Both read `inputs`."""
 
     def __init__(self, model: ModelSpec, limits: Limits, arena: Arena) -> None:
-        self.weights = Weights(arena, model.dtype, model.weight_format)
+        self.weights = Weights(arena, model.dtype, model.quantisation)
         self.decoder = Decoder(self.weights, model, limits)
-        self.inputs = inputs = Inputs.over(arena.take("tables", (inputs_length(limits),), torch.int32), limits)
+        buffer = arena.take("tables", (inputs_length(limits),), torch.int32).zero_()
+        self.inputs = inputs = Inputs.over(buffer, limits)
+        self._chunk_pages = limits.chunk_pages
         by_slot = (limits.max_num_seqs, model.vocab_size)
         self.logits = arena.take("logits", by_slot, torch.float32).zero_()
         self.seen = arena.take("penalties", by_slot, torch.int32).zero_()
@@ -36,8 +38,8 @@ class Program:
         inputs, used = self.inputs, slice(shape.tokens)
         tokens = inputs.tokens[used]
         tokens = torch.where(tokens < 0, self._last_sampled.index_select(0, (~tokens).clamp_(min=0)), tokens)
-        batch = Batch(run, shape, inputs.positions[used], inputs.locations[used], self._table)
-        hidden = self.decoder(batch, tokens)
+        places = (inputs.positions[used], inputs.locations[used], inputs.visible[used], inputs.first_pages[used])
+        hidden = self.decoder(Batch(run, shape, *places, self._table, self._chunk_pages), tokens)
         if shape.prefills:
             hidden = hidden.index_select(0, inputs.last_tokens[: shape.spans])
         self.decoder.logits(run, hidden, into=self.logits[: shape.spans])

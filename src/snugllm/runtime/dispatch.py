@@ -5,14 +5,20 @@ from typing import Any
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
 from snugllm.spec.errors import OffPlanError
+from snugllm.spec.machine import Gpu
 from snugllm.spec.plan import Plan
 
 
 class PlannedLauncher:
     def __init__(self, plan: Plan) -> None:
-        self.multiprocessors = plan.gpu.multiprocessors if plan.gpu else 0
+        self._gpu = plan.gpu
         self.binaries: dict[str, Any] = {}  # by launch key
         self._planned = plan.launches
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self._gpu, "Nothing is launched on the CPU"
+        return self._gpu
 
     def __call__(self, launch: Launch) -> None:
         key = launch.key

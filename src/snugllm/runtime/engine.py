@@ -9,6 +9,7 @@ from snugllm.memory.arena import Arena
 from snugllm.program.program import Program
 from snugllm.runtime.gpu_runner import GpuRunner, check_allowances
 from snugllm.runtime.loader import load, load_dummy
+from snugllm.runtime.matching import match
 from snugllm.runtime.runner import Runner
 from snugllm.schedule.scheduler import Counters, Scheduler
 from snugllm.spec.messages import Abort, Job, Update
@@ -29,7 +30,7 @@ class Engine:
         if stored is None:
             load_dummy(program.weights.parameters)
         else:
-            load(program.weights.parameters, stored)
+            load(match(program.weights.parameters, stored), plan.gpu)
         self.runner = (GpuRunner if plan.gpu else Runner)(program, plan)
         if plan.gpu:
             check_allowances(plan, free_before)

@@ -38,7 +38,7 @@ class GpuRunner(Runner):
             self.dispatcher.launcher.require_all_loaded()
             pool = torch.cuda.graph_pool_handle()
             for size in reversed(plan.graph_sizes):  # The smaller ones reuse the memory of the largest.
-                self._capture(StepShape(size, 0, size), pool)
+                self._capture(StepShape.decoding(size), pool)
                 advance(1)
             self._reserve_workspace(plan)
         torch.cuda.synchronize()
@@ -51,7 +51,7 @@ class GpuRunner(Runner):
         if shape.prefills:
             return shape
         size = self._sizes[bisect_left(self._sizes, shape.decodes)]
-        return StepShape(size, 0, size)
+        return StepShape.decoding(size)
 
     def _forward(self, shape: StepShape) -> None:
         if shape.prefills:

@@ -1,83 +1,68 @@
 """Filling a model's parameters, from a checkpoint or at random."""
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from snugllm.checkpoint.shards import StoredTensor
 from snugllm.console import progress_bar
-from snugllm.memory.weights import Parameter, Role, Source
-from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.kernels.fp8 import FP8
+from snugllm.memory.weights import Parameter, Role
+from snugllm.runtime.matching import Match
+from snugllm.spec.errors import as_bad_input
+from snugllm.spec.machine import Gpu
 
-_FLOATS = ("BF16", "F16", "F32")
-
-# Large embeddings keep tokens distinct through the layers, so that routing spreads as in a trained model.
-_DUMMY_DEVIATIONS: dict[Role, float] = {
-    "embedding": 4,
-    "head": 0.02,
-    "router": 0.02,
-    "matrix": 0.01,
-    "bias": 0.01,
+_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": FP8,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I32": torch.int32,
 }
 
-
-def match(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> dict[str, tuple[Tensor, Source]]:
-    """Where each of the checkpoint's tensors goes. This reads no weights, and refuses what would not load."""
-    destinations = {}
-    for parameter in parameters:
-        layout = max(parameter.layouts, key=lambda sources: sum(source.name in stored for source in sources))
-        for source in layout:
-            _check(source, stored.get(source.name))
-            destinations[source.name] = (parameter.tensor, source)
-    return destinations
+# Large embeddings keep tokens distinct through the layers, so that routing spreads as in a trained model.
+_DUMMY_DEVIATIONS: dict[Role, float] = {"embedding": 4, "head": 0.02, "router": 0.02, "matrix": 0.01, "bias": 0.01}
+_DUMMY_SCALES = {FP8: 0.01 / 0.6, torch.uint8: 0.01 / 4.6}  # over the deviation of the values that are drawn
 
 
-def _check(source: Source, tensor: StoredTensor | None) -> None:
-    advice = "Check that config.json, and any --hf-overrides, belong to these weights."
-    if tensor is None:
-        raise BadInputError(f"The model needs the tensor {source.name}, and the checkpoint lacks it. {advice}")
-    if tensor.dtype not in _FLOATS:
-        raise BadInputError(
-            f"The tensor {source.name} in {tensor.shard} is {tensor.dtype}, and Snug reads only "
-            f"{', '.join(_FLOATS)}. Use a checkpoint that is not quantised."
-        )
-    if tensor.shape != source.shape:
-        raise BadInputError(
-            f"The tensor {source.name} in {tensor.shard} has the shape {list(tensor.shape)}, "
-            f"and the config calls for {list(source.shape)}. {advice}"
-        )
+def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
+    """Stream the checkpoint in the order of its files, holding one tensor, or one entry of a stack, at a time."""
+    unsigned_zero = gpu is not None and gpu.fp8 == "e4m3fnuz"  # There, the byte of -0 means NaN.
+    with progress_bar("Loading weights", sum(match.stored.size for match in matches)) as advance:
+        for stored, source, tensor in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
+            pieces = zip(stored.entries(), tensor, strict=True) if source.stacked else [(stored, tensor)]
+            for piece, target in pieces:
+                values = read(piece)
+                if unsigned_zero and values.dtype == FP8:
+                    values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
+                target[source.region].copy_(source.convert(values) if source.convert else values)
+                del values
+                advance(piece.size)
 
 
-def load(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> None:
-    """Stream the checkpoint in the order of its files, holding one tensor at a time."""
-    destinations = match(parameters, stored)
-    by_shard: dict[Path, list[str]] = defaultdict(list)
-    for name in filter(destinations.__contains__, stored):
-        by_shard[stored[name].shard].append(name)
-    with progress_bar("Loading weights", sum(parameter.tensor.numel() for parameter in parameters)) as advance:
-        for shard, names in by_shard.items():
-            # A mapped file would count against the process as a second copy.
-            with (
-                as_bad_input(f"Cannot read {shard}", SafetensorError, OSError),
-                safe_open(shard, "pt", backend="pread") as file,
-            ):
-                for name in names:
-                    tensor, source = destinations[name]
-                    tensor[source.region].copy_(file.get_tensor(name))
-                    advance(math.prod(source.shape))
+def read(stored: StoredTensor) -> Tensor:
+    """A mapped file would count against the process as a second copy, so this reads into memory of its own."""
+    raw = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
+    with as_bad_input(f"Cannot read {stored.shard}", OSError):
+        stored.read_into(raw.numpy().data)
+    return raw.view(_TYPES[stored.dtype]).view(stored.shape)
 
 
 def load_dummy(parameters: Sequence[Parameter]) -> None:
     generator = torch.Generator(parameters[0].tensor.device).manual_seed(0)
-    with progress_bar("Making weights", sum(parameter.tensor.numel() for parameter in parameters)) as advance:
+    scale = 1.0
+    with progress_bar("Making weights", sum(parameter.tensor.nbytes for parameter in parameters)) as advance:
         for parameter in parameters:
-            if parameter.role == "norm":
-                parameter.tensor.fill_(1)
+            tensor = parameter.tensor
+            if tensor.dtype in _DUMMY_SCALES and parameter.role != "zero":
+                tensor.view(torch.uint8).random_(0, 256, generator=generator)
+                if tensor.dtype == FP8:  # Values stay under 2, and are neither NaN nor -0.
+                    tensor.view(torch.uint8).bitwise_and_(0xBF).bitwise_or_(1)
+                scale = _DUMMY_SCALES[tensor.dtype]
+            elif parameter.role in _DUMMY_DEVIATIONS:
+                tensor.normal_(0, _DUMMY_DEVIATIONS[parameter.role], generator=generator)
             else:
-                parameter.tensor.normal_(0, _DUMMY_DEVIATIONS[parameter.role], generator=generator)
-            advance(parameter.tensor.numel())
+                tensor.fill_({"norm": 1, "zero": 8, "scale": scale}[parameter.role])
+            advance(tensor.nbytes)

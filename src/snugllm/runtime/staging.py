@@ -36,6 +36,8 @@ class Staging:
         _fill(inputs.tokens[: shape.tokens], tokens, 0)
         _fill(inputs.positions[: shape.tokens], positions, 0)
         _fill(inputs.locations[: shape.tokens], locations, -1)
+        _fill(inputs.visible[: shape.tokens], positions + 1, 0)
+        _fill(inputs.first_pages[: shape.tokens], page_starts[span_of], 0)
         _fill(inputs.query_starts[: shape.spans + 1], query_starts, query_starts[-1])
         _fill(inputs.page_starts[: shape.spans + 1], page_starts, page_starts[-1])
         _fill(inputs.lengths[: shape.spans], starts + counts, 0)

@@ -71,7 +71,7 @@ class Scheduler:
         if not spans:
             return None
         self.counters.steps += 1
-        return Step(sorted(spans, key=lambda span: len(span.tokens) > 1))
+        return Step(sorted(spans, key=lambda span: len(span.tokens)))
 
     def complete(self, step: Step, sampled: Sequence[int]) -> list[Update]:
         """Take the tokens that the oldest step in flight sampled, one a span."""

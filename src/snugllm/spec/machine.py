@@ -1,6 +1,7 @@
 """The hardware that a plan is made for."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,15 @@ class Gpu:
     multiprocessors: int
     memory: int
     free_memory: int
+
+    @property
+    def fp8(self) -> Literal["e4m3fn", "e4m3fnuz"] | None:
+        """The 8-bit float that its matrix instructions take."""
+        if self.arch.startswith("sm_"):
+            return "e4m3fn" if int(self.arch.removeprefix("sm_")) >= 89 else None
+        if self.arch == "gfx942":
+            return "e4m3fnuz"
+        return "e4m3fn" if self.arch.startswith(("gfx95", "gfx12")) else None
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,9 @@ class Options:
 
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where to run; auto takes a GPU if there is one.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "Type of the weights and activations; auto takes the checkpoint's."
+        "auto", "Type of activations and unquantised weights; auto takes the checkpoint's."
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option("auto", "fp8 halves the KV cache; auto is --dtype.")
     max_model_len: int | None = option(None, "Longest request in tokens, prompt and answer together.")
     max_num_seqs: int | None = option(None, "Requests that run at once.")
     max_num_batched_tokens: int | None = option(None, "Tokens in one step; longer prompts go in chunks.")

@@ -27,6 +27,11 @@ class Limits:
     def pages(self) -> int:
         return ceil_div(self.kv_cache_tokens, PAGE_SIZE)
 
+    @property
+    def chunk_pages(self) -> int:
+        """Latent attention expands a step's worth of keys at a time, so a small step has a small workspace."""
+        return ceil_div(self.max_num_batched_tokens, PAGE_SIZE)
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -69,6 +74,7 @@ class Plan:
     device: Ledger  # the GPU's memory, or RAM when the model runs on the CPU
     host: Ledger
     triton_version: str
+    weight_formats: tuple[str, ...]
     shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
     graph_sizes: tuple[int, ...] = ()  # decode batches are padded up to one of these
     backends: Mapping[str, str] = field(default_factory=dict)  # by operation
@@ -103,6 +109,8 @@ class Plan:
             "warnings": list(self.warnings),
             "gpu": vars(self.gpu) if self.gpu else None,
             "dtype": self.model.dtype,
+            "kv_cache_dtype": self.model.cache_dtype,
+            "weight_formats": list(self.weight_formats),
             **vars(self.limits),
             "graph_sizes": list(self.graph_sizes),
             "kernels_checked": self.kernels_checked,

@@ -1,5 +1,6 @@
 """What the scheduler asks of the device: a list of token spans under one token budget."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from snugllm.spec.sampling import Sampling
 
 PAGE_SIZE = 16
 """Tokens in one page of the KV cache."""
+
+SHORT_SPAN = PAGE_SIZE
+"""Up to this many tokens, latent attention does not expand a span's keys. A full cache hit leaves no more."""
 
 PENDING = -1
 """Stands for the token last sampled in a span's slot, which the host has not seen yet."""
@@ -44,19 +48,32 @@ class StepShape(NamedTuple):
     decodes: int  # spans of one token
     prefills: int  # longer spans
     tokens: int
+    short_spans: int  # those of up to SHORT_SPAN tokens, decodes included
+    short_tokens: int
+    long_pages: range = range(0)  # where the other spans' pages are, in the list of all spans' pages
+
+    @classmethod
+    def decoding(cls, spans: int) -> "StepShape":
+        return cls(spans, 0, spans, spans, spans)
 
     @property
     def spans(self) -> int:
         return self.decodes + self.prefills
 
+    @property
+    def long_spans(self) -> range:
+        return range(self.short_spans, self.spans)
+
 
 class Step(Struct, frozen=True):
     """A step needs nothing from earlier ones but the cache, pending tokens and penalty counts."""
 
-    spans: Sequence[Span]  # those of one token come first
+    spans: Sequence[Span]  # shortest first
 
     @property
     def shape(self) -> StepShape:
         lengths = [len(span.tokens) for span in self.spans]
-        decodes = lengths.count(1)
-        return StepShape(decodes, len(lengths) - decodes, sum(lengths))
+        decodes, short = lengths.count(1), bisect_right(lengths, SHORT_SPAN)
+        pages = [len(span.pages) for span in self.spans]
+        long_pages = range(sum(pages[:short]), sum(pages))
+        return StepShape(decodes, len(lengths) - decodes, sum(lengths), short, sum(lengths[:short]), long_pages)

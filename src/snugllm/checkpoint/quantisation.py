@@ -1,0 +1,138 @@
+"""Reading a config's `quantization_config`. Whatever Snug cannot decode is refused by name."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from snugllm.checkpoint.config import Config
+from snugllm.spec import formats
+from snugllm.spec.errors import as_bad_input
+from snugllm.spec.formats import WHOLE, WeightFormat
+from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
+
+_NARROWEST_GROUP = 32  # the depth of one fp8 matrix instruction
+
+
+def read_quantisation(config: Config) -> Quantisation:
+    if not config.get("quantization_config", dict[str, Any], {}):
+        return Quantisation()
+    section = config.section("quantization_config")
+    method = section.get("quant_method", str, "unnamed").lower()
+    if method not in _METHODS:
+        algorithm = section.get("quant_algo", str, "")
+        raise config.unsupported(f"{method} quantisation" + (f" ({algorithm})" if algorithm else ""))
+    return _METHODS[method](section)
+
+
+def _fp8(config: Config) -> Quantisation:
+    if (code := config.get("fmt", str, "e4m3")) not in ("e4m3", "float8_e4m3fn"):
+        raise config.unsupported(f"fp8 quantisation to {code}")
+    if config.only("weight_block_size"):
+        block, suffixes = _block(config, "weight_block_size"), ("weight_scale_inv", "weight_scale")
+    else:
+        block, suffixes = (WHOLE, WHOLE), ("weight_scale", "weight_scale_inv")
+    return _everywhere(config, *(formats.fp8(block, suffix) for suffix in suffixes))
+
+
+def _awq(config: Config) -> Quantisation:
+    _require_four_bits(config, "AWQ")
+    if (version := config.get(config.spelling("version", "format"), str, "gemm").lower()) != "gemm":
+        raise config.unsupported(f"AWQ in the {version} layout")
+    if not config.get("zero_point", bool, True):
+        raise config.unsupported("AWQ without zero points")
+    return _everywhere(config, formats.awq(_group(config, config.get("group_size", int, 128))))
+
+
+def _gptq(config: Config) -> Quantisation:
+    _require_four_bits(config, "GPTQ")
+    layout = config.get(config.spelling("checkpoint_format", "format"), str, "gptq").lower()
+    if layout not in ("gptq", "gptq_v2"):
+        raise config.unsupported(f"GPTQ in the {layout} layout")
+    group = _group(config, config.get("group_size", int, 128))
+    if config.get("desc_act", bool, False) and group != WHOLE and not config.get("static_groups", bool, False):
+        raise config.unsupported("GPTQ with activation reordering (desc_act)")
+    return _everywhere(config, formats.gptq(group, zero_offset=int(layout == "gptq")))
+
+
+def _compressed_tensors(config: Config) -> Quantisation:
+    if config.get("transform_config", dict[str, Any], {}):
+        raise config.unsupported("rotated weights (transform_config)")
+    if (sparsity := config.section("sparsity_config").get("format", str, "dense")) != "dense":
+        raise config.unsupported(f"{sparsity} sparsity")
+    schemes = []
+    for name in config.get("config_groups", dict[str, Any], {}):
+        group = config.section("config_groups").section(name)
+        layout = group.get("format", str, config.get("format", str, "unnamed"))
+        targets = group.get("targets", list[str], ["Linear"])
+        pattern = EVERY_MODULE if "Linear" in targets else _modules(config, targets)
+        schemes.append(Scheme(pattern, _compressed_formats(group, layout)))
+    schemes.sort(key=lambda scheme: scheme.targets is EVERY_MODULE)  # A name outranks a class.
+    return Quantisation(tuple(schemes), _modules(config, config.get("ignore", list[str], [])))
+
+
+def _compressed_formats(group: Config, layout: str) -> tuple[WeightFormat, ...]:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    bits, number = weights.get("num_bits", int, 16), weights.get("type", str, "int")
+    strategy = weights.get("strategy", str, "group" if weights.only("group_size") else "tensor")
+    symmetric = weights.get("symmetric", bool, True)
+    if (bits, number) == (4, "float"):
+        raise group.unsupported(f"{'MXFP4' if weights.get('group_size', int, 16) == 32 else 'NVFP4'} ({layout})")
+    if weights.only("actorder").get("actorder", False) not in (False, "weight", "static"):
+        raise group.unsupported("activation reordering (actorder)")
+    activations = (inputs.get("num_bits", int, 16), inputs.get("type", str, "float"))
+    if activations not in ((16, "float"), (8, "float")):
+        raise group.unsupported(f"{activations[0]}-bit {activations[1]} activations")
+
+    if (bits, number) == (8, "float") and symmetric and layout in ("float-quantized", "naive-quantized"):
+        blocks = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE)}
+        if block := _block(weights, "block_structure") if strategy == "block" else blocks.get(strategy):
+            return (formats.fp8(block, "weight_scale"),)
+    if (bits, number, layout) == (4, "int", "pack-quantized") and strategy in ("group", "channel"):
+        size = _group(weights, weights.get("group_size", int)) if strategy == "group" else WHOLE
+        with_zeros = formats.packed_int4(size, symmetric=False)
+        return (formats.packed_int4(size, symmetric=True), with_zeros) if symmetric else (with_zeros,)
+    kind = f"{'' if symmetric else 'asymmetric '}{bits}-bit {number}"
+    raise group.unsupported(f"{kind} weights with {strategy} scales ({layout})")
+
+
+def _everywhere(config: Config, *stored_as: WeightFormat) -> Quantisation:
+    """Exceptions are any run of whole parts of a module's name, where * stands for anything."""
+    names = config.get(config.spelling("modules_to_not_convert", "ignored_layers"), list[str], [])
+    parts = "|".join(re.escape(name.strip(".")).replace(r"\*", ".*") for name in names)
+    ignored = re.compile(rf"(.*\.)?({parts})(\.|$)") if names else None
+    return Quantisation((Scheme(EVERY_MODULE, stored_as),), ignored)
+
+
+def _modules(config: Config, entries: Iterable[str]) -> re.Pattern[str]:
+    """Entries are modules' names, or regular expressions after "re:"."""
+    patterns = [entry[3:] if entry.startswith("re:") else re.escape(entry) + "$" for entry in entries]
+    with as_bad_input(f"In {config.origin}, a module's pattern is no regular expression", re.error):
+        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)")
+
+
+def _require_four_bits(config: Config, method: str) -> None:
+    if (bits := config.get("bits", int, 4)) != 4:
+        raise config.unsupported(f"{bits}-bit {method}")
+
+
+def _block(config: Config, field: str) -> tuple[int, int]:
+    rows, columns = config.get(field, tuple[int, int])
+    if rows < 1:
+        raise config.error(f"{field} must be above 0, not {rows}")
+    return rows, _group(config, columns)
+
+
+def _group(config: Config, size: int) -> int:
+    if size == -1:
+        return WHOLE
+    if size < _NARROWEST_GROUP or size.bit_count() != 1:
+        raise config.unsupported(f"scales for groups of {size} (which is no power of two from {_NARROWEST_GROUP} up)")
+    return size
+
+
+_METHODS: dict[str, Callable[[Config], Quantisation]] = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+}

@@ -1,0 +1,133 @@
+"""Latent attention on the cache as it is, for any number of heads: each latent is both a key and a value."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.fp8 import readable, widen
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking
+from snugllm.kernels.matrix import load_columns
+from snugllm.kernels.operation import Operation
+from snugllm.kernels.softmax import LOG2_E, Splits, fold, split_length
+from snugllm.spec.sizes import ceil_div
+
+_MOST_HEADS = 32  # in one program, whose running sum of latents must stay in registers
+
+
+@dataclass
+class AbsorbedAttention(Operation[Tensor]):
+    """Each token attends on its own, to the first `lengths` entries of its pages. The result is like `queries`."""
+
+    queries: Tensor  # [tokens, heads, rank]
+    rotary: Tensor  # [tokens, heads, rope]
+    cache: Tensor  # [pages, page_size, rank + rope]
+    lengths: Tensor  # [tokens] int32; 0 for padding
+    page_starts: Tensor  # [tokens] int32, into `pages`
+    pages: Tensor
+    max_length: int
+    scale: float
+
+    def output(self) -> Tensor:
+        return torch.empty_like(self.queries)
+
+    def reference(self, out: Tensor) -> None:
+        for token, (length, first) in enumerate(zip(self.lengths.tolist(), self.page_starts.tolist(), strict=True)):
+            out[token] = self._attend(token, self.pages[first : first + ceil_div(length, self.cache.shape[1])], length)
+
+    def _attend(self, token: int, pages: Tensor, length: int) -> Tensor:
+        entries = self.cache[pages].flatten(0, 1)[:length].float()
+        query = torch.cat([self.queries[token], self.rotary[token]], dim=1).float() * self.scale
+        return (query @ entries.T).softmax(-1) @ entries[:, : self.queries.shape[2]]
+
+    def reference_scratch(self) -> int:
+        (_, page_size, width), heads = self.cache.shape, self.queries.shape[1]
+        return 4 * (2 * (self.max_length + page_size) * (width + heads) + 4 * heads * width)
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        (tokens, heads, rank), rope = out.shape, self.rotary.shape[2]
+        block_heads = power_of_two(heads, least=16, most=_MOST_HEADS if out.itemsize == 2 else 16)
+        splits = Splits.of(out, triton.cdiv(heads, block_heads), launcher)
+        inputs = (self.queries, self.rotary, readable(self.cache, launcher.gpu), self.lengths, self.page_starts)
+        best = {
+            "BLOCK_HEADS": block_heads,
+            "BLOCK_KEYS": 64 if out.itemsize == 2 else 16,
+            "num_warps": 4 if block_heads == 16 else 8,
+            "num_stages": 3,
+        }
+        launcher(
+            Launch(
+                _absorbed_attention,
+                grid=lambda tile: (tokens * triton.cdiv(heads, tile["BLOCK_HEADS"]), splits.count),
+                args=(splits.partials, splits.log_masses, *inputs, self.pages, self.scale * LOG2_E),
+                constants={
+                    "HEADS": heads,
+                    "RANK": rank,
+                    "ROPE": rope,
+                    "PAGE_SIZE": self.cache.shape[1],
+                    "BLOCK_RANK": power_of_two(rank, least=16),
+                    "BLOCK_ROPE": power_of_two(rope, least=16),
+                },
+                tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
+            )
+        )
+        splits.merge(out, self.lengths, launcher)
+
+
+@triton.jit
+def _absorbed_attention(
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    queries: tl.tensor,
+    rotary: tl.tensor,
+    cache: tl.tensor,
+    lengths: tl.tensor,
+    page_starts: tl.tensor,
+    pages: tl.tensor,
+    scale_log2: float,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """A program takes one split of one token's keys, for a block of heads. Neighbours read the same keys."""
+    token = (tl.program_id(0) // tl.cdiv(HEADS, BLOCK_HEADS)).to(tl.int64)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    length = tl.load(lengths + token)
+    start = split * split_length(length, splits)
+    end = tl.minimum(start + split_length(length, splits), length)
+    if start >= end:
+        return
+
+    head = tl.program_id(0) % tl.cdiv(HEADS, BLOCK_HEADS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    own = token * HEADS + tl.minimum(head, HEADS - 1)
+    query = load_columns(queries + own * RANK, 0, RANK, BLOCK_RANK)
+    rotary_query = load_columns(rotary + own * ROPE, 0, ROPE, BLOCK_ROPE)
+    pages += tl.load(page_starts + token)
+
+    total = tl.zeros((BLOCK_HEADS, BLOCK_RANK), tl.float32)
+    mass = tl.zeros((BLOCK_HEADS,), tl.float32)
+    peak = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
+    for first in range(start, end, BLOCK_KEYS):
+        position = first + tl.arange(0, BLOCK_KEYS)
+        # Past the end, read the last key again: unwritten cache may hold NaN, which a zero weight keeps.
+        source = tl.minimum(position, end - 1)
+        page = tl.load(pages + source // PAGE_SIZE).to(tl.int64)
+        entry = cache + (page * PAGE_SIZE + source % PAGE_SIZE) * (RANK + ROPE)
+        latents = widen(load_columns(entry, 0, RANK, BLOCK_RANK), query.dtype)
+        rotary_keys = widen(load_columns(entry + RANK, 0, ROPE, BLOCK_ROPE), query.dtype)
+        scores = tl.dot(query, tl.trans(latents), input_precision="ieee")
+        scores = tl.dot(rotary_query, tl.trans(rotary_keys), scores, input_precision="ieee")
+        scores = tl.where(position[None, :] < end, scores * scale_log2, -float("inf"))
+        total, mass, peak = fold(total, mass, peak, scores, latents)
+
+    row = (token * splits + split) * HEADS + head
+    dim = tl.arange(0, BLOCK_RANK)[None, :]
+    tl.store(partials + row[:, None] * RANK + dim, total / mass[:, None], (head < HEADS)[:, None] & (dim < RANK))
+    tl.store(log_masses + row, peak + tl.log2(mass), head < HEADS)

@@ -1,0 +1,92 @@
+"""The 8-bit float e4m3, on GPUs that have it and on those that do not."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.spec.machine import Gpu
+
+FP8 = torch.float8_e4m3fn
+_LARGEST = tl.constexpr(448.0)
+
+
+def hardware_type(gpu: Gpu) -> torch.dtype | None:
+    """The type that the GPU's fp8 matrix instructions take."""
+    return {"e4m3fn": FP8, "e4m3fnuz": torch.float8_e4m3fnuz, None: None}[gpu.fp8]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """fp8 as bytes, which `widen` and `narrow` convert on any GPU."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
+
+
+def readable(tensor: Tensor, gpu: Gpu) -> Tensor:
+    """fp8 as itself where the GPU converts it. Elsewhere a kernel cannot even name the type."""
+    return tensor if gpu.fp8 == "e4m3fn" else as_bytes(tensor)
+
+
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, but a value too large for fp8 becomes its largest, and not NaN."""
+    return (x.clamp(-_LARGEST.value, _LARGEST.value) if dtype == FP8 else x).to(dtype)
+
+
+@triton.jit
+def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A byte's fields, moved to their places in a float16, give exactly 1/256 of its value."""
+    if stored.dtype == tl.uint8:
+        bits = stored.to(tl.uint16)
+        stored = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    return stored.to(dtype)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`saturated` for float32 `x`. Bytes stand for fp8."""
+    if dtype == tl.uint8:
+        size = tl.minimum(tl.abs(x), _LARGEST)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)  # ties to even, then the exponent's bias
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # At 2**14, float32 counts in steps of 2**-9.
+        x = tl.where(size < 0.015625, subnormal, normal) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
+    return x.to(dtype)
+
+
+def quantise_rows(x: Tensor, group: int, dtype: torch.dtype, launcher: Launcher) -> tuple[Tensor, Tensor]:
+    """`x` in fp8, and a float32 scale for each `group` columns of each row."""
+    rows, columns = x.shape
+    groups, block = triton.cdiv(columns, group), power_of_two(min(group, columns))
+    out, scales = torch.empty_like(x, dtype=dtype), x.new_empty(rows, groups, dtype=torch.float32)
+    tile = {"BLOCK_GROUPS": power_of_two(groups, most=max(1, 1024 // block)), "BLOCK": block}
+    launcher(
+        Launch(
+            _quantise_rows,
+            grid=lambda tile: (rows, triton.cdiv(groups, tile["BLOCK_GROUPS"])),
+            args=(out, scales, x),
+            constants={"COLUMNS": columns, "GROUPS": groups, "LARGEST": torch.finfo(dtype).max},
+            tiles=[{**tile, "num_warps": power_of_two(block // 1024, least=4, most=16)}],
+        )
+    )
+    return out, scales
+
+
+@triton.jit
+def _quantise_rows(
+    out: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LARGEST: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
+    column = group[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values = tl.load(x + row * COLUMNS + column, column < COLUMNS, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20) / LARGEST
+    scaled = tl.clamp(values / scale[:, None], -LARGEST, LARGEST)
+    tl.store(out + row * COLUMNS + column, scaled.to(out.dtype.element_ty), column < COLUMNS)
+    tl.store(scales + row * GROUPS + group, scale, group < GROUPS)

@@ -1,0 +1,123 @@
+"""`x @ matrix.T` for a matrix in any format: what dense layers and experts share."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.fp8 import hardware_type, quantise_rows
+from snugllm.kernels.launch import Launcher, power_of_two, shrinking
+from snugllm.kernels.matrix import Layout, Matrix, decode_tile, load_columns
+from snugllm.spec.plan import Tile
+
+_FEW_TOKENS = 4
+_DECODED_ELEMENTS = 2**20
+
+
+def product(x: Tensor, matrix: Matrix) -> Tensor:
+    """The definition, in float32.
+
+    Most CPUs multiply 16-bit floats slowly, so the matrix is decoded a block at a time. With few tokens the
+    time goes to reading the matrix, and widening a plain one would only add to it.
+    """
+    values, layout = matrix.values, matrix.layout
+    if layout.kind == "plain" and (values.dtype == torch.float32 or len(x) <= _FEW_TOKENS):
+        return (x.to(values.dtype) @ values.T).float()
+    x = x.float()
+    out = x.new_empty(len(x), layout.rows)
+    rows = _decoded_rows(layout)
+    for start in range(0, layout.rows, rows):
+        torch.mm(x, matrix.decoded(start, start + rows).T, out=out[:, start : start + rows])
+    return out
+
+
+def product_scratch(tokens: int, matrix: Matrix) -> int:
+    """What `product` holds at once, its result included."""
+    layout = matrix.layout
+    return 4 * tokens * (layout.columns + 2 * layout.rows) + matrix.decoding_scratch(_decoded_rows(layout))
+
+
+def _decoded_rows(layout: Layout) -> int:
+    return max(1, _DECODED_ELEMENTS // layout.columns)
+
+
+class Operands(NamedTuple):
+    """The arguments of `multiply`. Activations have scales where they go to fp8 matrix instructions."""
+
+    x: Tensor
+    x_scales: Tensor | None
+    values: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+
+    @classmethod
+    def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher) -> "Operands":
+        values, x_scales = matrix.values, None
+        if matrix.layout.kind == "fp8":
+            native = hardware_type(launcher.gpu)
+            if native and x.dtype != torch.float32:  # Who asks for float32 wants precision.
+                x, x_scales = quantise_rows(x, matrix.layout.group, native, launcher)
+            values = values.view(torch.uint8 if x_scales is None else x.dtype)
+        return cls(x, x_scales, values, matrix.scales, matrix.zeros)
+
+    def tiles(self, layout: Layout, tokens: float, *, spread: bool) -> Iterator[Tile]:
+        """For products of about `tokens` rows each. Without many of them to `spread` over the GPU, tiles narrow.
+
+        Few tokens are bound by reading weights, and need many small programs. Many are bound by arithmetic.
+        """
+        native = self.x_scales is not None
+        if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
+            m, n, k, warps, stages = 16, 64, 32, 4, 2
+        elif tokens <= 8:
+            m, n, k, warps, stages = (16, 128, 128, 4, 3) if spread else (16, 64, 128, 4, 4)
+        elif tokens <= 64:
+            m, n, k, warps, stages = 64, 128 if spread else 32, 128 if native else 64, 4, 3
+        elif layout.kind == "plain" or (native and layout.groups == 1):
+            m, n, k, warps, stages = 128, 256, 128 if native else 64, 8, 4
+        else:  # Decoding, or a second accumulator for a group's scales, takes half of the registers.
+            m, n, k, warps, stages = 128, 128, 128 if native else 64, 8, 3
+        k = min(k, power_of_two(layout.columns, least=32), layout.group if native else k)
+        best = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages}
+        return shrinking(best, BLOCK_N=32, BLOCK_K=32, BLOCK_M=16)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    token: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row: tl.tensor,
+    LAYOUT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """These rows of `x` times these rows of the matrix, in float32. All of them must exist."""
+    inputs = x + token.to(tl.int64) * LAYOUT.columns
+    total = tl.zeros((token.shape[0], row.shape[0]), tl.float32)
+    if x_scales is None:
+        for first in range(0, LAYOUT.columns, BLOCK_K):
+            a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
+            b = decode_tile(values, scales, zeros, row, first, a.dtype, LAYOUT, BLOCK_K)
+            total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+    else:
+        token_scales = x_scales + token.to(tl.int64) * LAYOUT.groups
+        row_scales = scales + row // LAYOUT.scale_rows
+        for first in range(0, LAYOUT.columns, BLOCK_K):
+            a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
+            b = tl.trans(load_columns(values + row.to(tl.int64) * LAYOUT.pitch, first, LAYOUT.pitch, BLOCK_K))
+            if LAYOUT.groups == 1:
+                total = tl.dot(a, b, total)
+            else:
+                group = first // LAYOUT.group
+                scale = tl.load(row_scales + group * LAYOUT.scale_pitch)
+                total += tl.dot(a, b) * tl.load(token_scales + group)[:, None] * scale[None, :]
+        if LAYOUT.groups == 1:
+            total *= tl.load(token_scales)[:, None] * tl.load(row_scales)[None, :]
+        if values.dtype.element_ty == tl.float8e4b8:
+            total *= 2  # Read as e4m3fnuz, a weight's byte has half of its value.
+    return total

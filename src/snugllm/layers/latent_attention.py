@@ -1,0 +1,92 @@
+"""Multi-head latent attention, whose cache holds only latents.
+
+A head's keys and values are the latents times its rows of one matrix. For few new tokens it is cheaper to apply
+that matrix to the queries and to the result (*absorbed*). For many, it is applied to the latents (*expanded*).
+"""
+
+import torch
+from torch import Tensor
+
+from snugllm.kernels.absorbed_attention import AbsorbedAttention
+from snugllm.kernels.expanded_attention import ExpandedAttention
+from snugllm.kernels.head_product import HeadProduct
+from snugllm.kernels.latent_rope import LatentRopeAndCache
+from snugllm.kernels.linear import Linear
+from snugllm.kernels.norm import AddRmsNorm
+from snugllm.kernels.operation import Run
+from snugllm.layers.batch import Batch
+from snugllm.layers.linear import Projection
+from snugllm.memory.weights import Weights
+from snugllm.spec.model import LatentSpec
+
+_LATENT_EPS = 1e-6  # The published code gives these norms its default, and not the config's.
+_ABSORBED_TOKENS = 256  # at once, which bounds their scratch
+
+
+class LowRankQueries:
+    def __init__(self, weights: Weights, name: str, hidden: int, rank: int, width: int, *, bias: bool) -> None:
+        self.down = Projection(weights, {f"{name}.q_a_proj": rank}, hidden, bias=bias)
+        self.norm = weights.plain([f"{name}.q_a_layernorm.weight"], (rank,), "norm")
+        self.up = Projection(weights, {f"{name}.q_b_proj": width}, rank)
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        return self.up(run, run(AddRmsNorm(self.down(run, x), None, self.norm, _LATENT_EPS)))
+
+
+class LatentAttention:
+    def __init__(
+        self, weights: Weights, name: str, spec: LatentSpec, hidden: int, rotations: Tensor, cache: Tensor
+    ) -> None:
+        self.spec, self.rotations, self.cache = spec, rotations, cache
+        width = spec.heads * (spec.nope_dim + spec.rope.width)
+        self.queries = (
+            LowRankQueries(weights, name, hidden, spec.query_rank, width, bias=spec.bias)
+            if spec.query_rank
+            else Projection(weights, {f"{name}.q_proj": width}, hidden)
+        )
+        self.entries = Projection(weights, {f"{name}.kv_a_proj_with_mqa": cache.shape[2]}, hidden, bias=spec.bias)
+        self.norm = weights.plain([f"{name}.kv_a_layernorm.weight"], (spec.rank,), "norm")
+        self.expansion = weights.matrix({f"{name}.kv_b_proj": spec.heads * (spec.nope_dim + spec.value_dim)}, spec.rank)
+        self.out = Projection(weights, {f"{name}.o_proj": hidden}, spec.heads * spec.value_dim, bias=spec.bias)
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        run, spec = batch.run, self.spec
+        queries = self.queries(run, x).view(len(x), spec.heads, -1)
+        places = (self.cache, self.rotations, batch.positions, batch.locations)
+        rotary = run(
+            LatentRopeAndCache(queries, self.entries(run, x), *places, self.norm, _LATENT_EPS, spec.interleaved)
+        )
+        return self.out(run, self.attend(batch, queries, rotary).flatten(1))
+
+    def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
+        """[tokens, heads, value_dim], once the step's own entries are in the cache."""
+        attended, short = queries.new_empty(*queries.shape[:2], self.spec.value_dim), batch.shape.short_tokens
+        for first in range(0, short, _ABSORBED_TOKENS):
+            self._absorbed(batch, queries, rotary, attended, slice(first, min(first + _ABSORBED_TOKENS, short)))
+        if batch.shape.long_spans:
+            self._expanded(batch, queries, rotary, attended)
+        return attended
+
+    def _absorbed(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor, tokens: slice) -> None:
+        run, spec, table = batch.run, self.spec, batch.table
+        key_rows, value_rows = range(spec.nope_dim), range(spec.nope_dim, spec.nope_dim + spec.value_dim)
+        absorbed = run(HeadProduct(queries[tokens], self.expansion, key_rows, absorb=True))
+        places = (batch.visible[tokens], batch.first_pages[tokens], table.pages, table.max_length)
+        latents = run(AbsorbedAttention(absorbed, rotary[tokens], self.cache, *places, spec.scale))
+        run(HeadProduct(latents, self.expansion, value_rows, absorb=False, into=attended[tokens]))
+
+    def _expanded(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor) -> None:
+        """The long spans' pages, cached and new alike, go in chunks of the size that the plan gave a workspace."""
+        run, spec, table, pages = batch.run, self.spec, batch.table, batch.shape.long_pages
+        partials = torch.empty_like(attended, dtype=torch.float32)
+        carried = (partials, partials.new_empty(partials.shape[:2]), attended)
+
+        def attend_to(chunk: range) -> None:
+            entries = self.cache.index_select(0, table.pages[chunk.start : chunk.stop]).flatten(0, 1)
+            latents, rotary_keys = (x.to(queries.dtype).contiguous() for x in entries.tensor_split([spec.rank], dim=1))
+            expanded = run(Linear(latents, self.expansion)).view(len(entries), spec.heads, -1)
+            places = (table, chunk.start, batch.shape.long_spans)
+            run(ExpandedAttention(queries, rotary, expanded, rotary_keys, *places, spec.scale, *carried))
+
+        for first in range(0, len(pages), batch.chunk_pages):
+            attend_to(pages[first : first + batch.chunk_pages])

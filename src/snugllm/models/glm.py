@@ -1,0 +1,18 @@
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts, after grouped-query attention or, in Flash, latent attention."""
+
+from dataclasses import replace
+
+from snugllm.checkpoint.config import Config
+from snugllm.models.deepseek import read_latent, read_sigmoid_blocks
+from snugllm.models.fields import read_attention, read_decoder
+from snugllm.spec.model import ModelSpec
+
+
+def read(config: Config) -> ModelSpec:
+    attention = read_attention(config, qk_norm=config.get("use_qk_norm", bool, False), rotary_share=0.5)
+    blocks = read_sigmoid_blocks(config, scale=1.0, dense=1)
+    return read_decoder(config, replace(attention, out_bias=False), blocks, eps=1e-5)
+
+
+def read_flash(config: Config) -> ModelSpec:
+    return read_decoder(config, read_latent(config), read_sigmoid_blocks(config, scale=1.8, dense=1), eps=1e-5)

@@ -1,0 +1,54 @@
+"""The config's rotary fields, in the spelling of transformers 4 or 5."""
+
+import math
+
+from snugllm.checkpoint.config import Config
+from snugllm.spec.model import Llama3Scaling, RopeSpec, Yarn
+
+
+def read_rope(config: Config, head_dim: int, *, theta: float = 10000.0, share: float = 1.0) -> RopeSpec:
+    """`theta` and `share`, the part of a head that turns, are the family's defaults."""
+
+    def setting(name: str, default: float) -> float:
+        outer = config.positive(name, default)
+        nested = config.spelling("rope_parameters", name) == "rope_parameters"
+        return config.section("rope_parameters").positive(name, outer) if nested else outer
+
+    width = int(head_dim * setting("partial_rotary_factor", share))
+    if width % 2 or not 0 < width <= head_dim:
+        raise config.error(f"rotary positions need an even width within a head of {head_dim}, not {width}")
+    if (theta := setting("rope_theta", theta)) <= 1:
+        raise config.error(f"rope_theta must be above 1, not {theta}")
+    return RopeSpec(width, theta, _read_scaling(config))
+
+
+def _read_scaling(config: Config) -> Yarn | Llama3Scaling | None:
+    fields = config.section(config.spelling("rope_scaling", "rope_parameters"))
+    kind = fields.get(fields.spelling("rope_type", "type"), str, "default")
+    if kind == "default":
+        return None
+    if kind not in ("yarn", "llama3"):
+        raise config.unsupported(f"{kind} rotary scaling")
+    longest = config.count("max_position_embeddings")
+    original = fields.count("original_max_position_embeddings", longest)
+    factor = fields.positive("factor", longest / original)
+    if kind == "llama3":
+        fast, slow = fields.positive("high_freq_factor", 4.0), fields.positive("low_freq_factor", 1.0)
+        if fast <= slow:
+            raise config.error(f"high_freq_factor must be above low_freq_factor, {slow}")
+        return Llama3Scaling(factor, original, fast, slow)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    rotary, everywhere = fields.get("mscale", float, 0.0), fields.get("mscale_all_dim", float, 0.0)
+    magnitude = gain(rotary) / gain(everywhere) if rotary and everywhere else gain(1)
+    return Yarn(
+        factor,
+        original,
+        fast=fields.positive("beta_fast", 32.0),
+        slow=fields.positive("beta_slow", 1.0),
+        truncate=fields.get("truncate", bool, True),
+        magnitude=fields.positive("attention_factor", magnitude),
+        score_gain=gain(everywhere) ** 2,
+    )

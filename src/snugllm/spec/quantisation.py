@@ -1,0 +1,38 @@
+"""Which of a checkpoint's matrices are quantised, and how."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from snugllm.spec.formats import PLAIN, WeightFormat
+
+EVERY_MODULE = re.compile("")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    targets: re.Pattern[str]  # matches at the start of the modules that the config gives it to
+    formats: tuple[WeightFormat, ...]  # the config's own, then others that writers store it as
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """Configs list their exceptions loosely or not at all, so a checkpoint's own tensors have the last word."""
+
+    schemes: tuple[Scheme, ...] = ()
+    ignored: re.Pattern[str] | None = None
+    tensors: frozenset[str] | None = field(default=None, repr=False)  # the checkpoint's names, if they are at hand
+
+    def format_of(self, weights: Sequence[str], *, usually_quantised: bool = True) -> WeightFormat:
+        """`weights` are the names that one matrix may have, the published one first."""
+        module = weights[0].removesuffix(".weight")
+        named = [scheme for scheme in self.schemes if scheme.targets.match(module)]
+        if self.tensors is None:
+            ignored = self.ignored is not None and self.ignored.match(module)
+            return named[0].formats[0] if named and usually_quantised and not ignored else PLAIN
+        candidates = (each for scheme in (*named, *self.schemes) for each in scheme.formats)
+        stored = [each for each in candidates if any(self._holds(each, weight) for weight in weights)]
+        return max(stored, key=lambda each: len(each.parts), default=PLAIN)
+
+    def _holds(self, weight_format: WeightFormat, weight: str) -> bool:
+        return all(part.name(weight) in (self.tensors or ()) for part in weight_format.parts)

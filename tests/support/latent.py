@@ -1,0 +1,68 @@
+"""Latent attention on random inputs, as the layer composes it, against its definition in float32."""
+
+from types import SimpleNamespace
+
+import torch
+
+from snugllm.kernels.fp8 import saturated
+from snugllm.kernels.paged_attention import PageTable
+from snugllm.layers.batch import Batch
+from snugllm.layers.latent_attention import LatentAttention
+from snugllm.spec.model import LatentSpec, RopeSpec
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE, Step
+from tests.support.matrices import matrix
+from tests.support.parity import relative_error
+
+DEEPSEEK = (512, 128, 64, 128)  # rank, and a head's nope, rope and value widths
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def latent_error(run, dtype, heads, widths, spans, *, cache_dtype=None, kind="plain", chunk_pages=512, skipped=0):
+    """The worst error of any span, of (cached, new) tokens each. All of the cache that is not in a span is NaN."""
+    rank, nope, rope, value = widths
+    layer = object.__new__(LatentAttention)
+    layer.spec = LatentSpec(heads, None, rank, nope, value, (nope + rope) ** -0.5, RopeSpec(rope, 1e4), True, False)
+    layer.expansion = matrix(kind, dtype, heads * (nope + value), rank)
+    lengths, counts = [cached + new for cached, new in spans], [new for _, new in spans]
+    page_counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
+    pages = skipped + torch.randperm(sum(page_counts), dtype=torch.int32)
+    layer.cache = torch.full((skipped + len(pages), PAGE_SIZE, rank + rope), torch.nan, dtype=cache_dtype or dtype)
+    entries = [saturated(torch.randn(length, rank + rope), layer.cache.dtype) for length in lengths]
+    for written, own in zip(entries, pages.split(page_counts), strict=True):
+        position = torch.arange(len(written))
+        layer.cache[own[position // PAGE_SIZE], position % PAGE_SIZE] = written
+
+    query_starts, page_starts = (ints([0, *values]).cumsum(0).int() for values in (counts, page_counts))
+    table = PageTable(query_starts, ints(lengths), page_starts, pages, max(lengths))
+    step = Step([SimpleNamespace(tokens=range(n), pages=range(p)) for n, p in zip(counts, page_counts, strict=True)])
+    visible = ints([cached + i + 1 for cached, new in spans for i in range(new)])
+    batch = Batch(
+        run, step.shape, None, None, visible, page_starts[:-1].repeat_interleave(ints(counts)), table, chunk_pages
+    )
+    queries, rotary = (torch.randn(sum(counts), heads, width, dtype=dtype) for width in (nope + rope, rope))
+    actual = layer.attend(batch, queries, rotary)
+
+    whole = torch.cat([queries[..., :nope], rotary], dim=-1).float()
+    expected = [
+        _definition(layer, each, written.float()) for each, written in zip(whole.split(counts), entries, strict=True)
+    ]
+    return float(torch.tensor(list(map(relative_error, actual.split(counts), expected))).max())
+
+
+def _definition(layer, queries, entries):
+    spec = layer.spec
+    expanded = (entries[:, : spec.rank] @ layer.expansion.decoded().T).unflatten(1, (spec.heads, -1))
+    shared = entries[:, None, spec.rank :].expand(-1, spec.heads, -1)
+    keys, values = torch.cat([expanded[..., : spec.nope_dim], shared], dim=-1), expanded[..., spec.nope_dim :]
+    scores = torch.einsum("thd,khd->htk", queries, keys) * spec.scale
+    seen = torch.ones(len(queries), len(keys), dtype=torch.bool).tril(len(keys) - len(queries))
+    return torch.einsum("htk,khd->thd", scores.masked_fill(~seen, -torch.inf).softmax(-1), values)
+
+
+def by_reference(operation):
+    operation.reference(out := operation.output())
+    return out
