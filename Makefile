@@ -8,16 +8,19 @@ INSTALLED := .venv/.installed
 serve: $(INSTALLED)
 	$(BIN)/snug serve $(MODEL) $(ARGS)
 
+# A process a core, with one thread each, is faster than threads that share small products.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 # Triton's interpreter cannot share a process with its compiler.
 test: $(INSTALLED)
-	TRITON_INTERPRET=1 $(BIN)/pytest -m interpreter
-	$(BIN)/pytest -m "not interpreter and not gpu and not matrix"
+	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
+	$(PYTEST) -m "not interpreter and not gpu and not matrix"
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu $(ARGS)
 
 test-matrix: $(INSTALLED)
-	$(BIN)/pytest tests/planner/test_architectures.py $(ARGS)
+	$(PYTEST) -m matrix $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

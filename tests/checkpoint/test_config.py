@@ -35,13 +35,13 @@ def test_old_spellings_and_windows_files_read_the_same(tmp_path, encoding):
 )
 def test_an_override_wins_in_either_spelling(tmp_path, fields, overrides):
     model = read(tmp_path, json.dumps(fields).encode(), overrides)
-    assert (model.layers[1].mlp.experts, model.rope_theta) == (5, 7.0)
+    assert (model.layers[1].mlp.experts, model.layers[1].attention.rope.theta) == (5, 7.0)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mamba"}, "architecture mamba.*llama, qwen3"),
+        ({"model_type": "mamba"}, "architecture mamba.*llama, mixtral"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "wide"}, "hidden_size cannot be 'wide'"),
         ({"num_attention_heads": 0}, "num_attention_heads must be between"),
@@ -51,6 +51,12 @@ def test_an_override_wins_in_either_spelling(tmp_path, fields, overrides):
         ({"quantization_config": {"quant_method": "gguf"}}, "gguf quantisation"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic rotary scaling"),
         ({"use_sliding_window": True, "sliding_window": 64}, "sliding-window"),
+        ({"partial_rotary_factor": 0.25, "rope_parameters": None}, "even width within a head of 12, not 3"),
+        ({"model_type": "mixtral", "sliding_window": 64}, "sliding-window"),
+        ({"model_type": "glm4_moe", "n_group": 2}, "7 experts do not make 2 equal groups"),
+        ({"model_type": "glm4_moe", "n_routed_experts": 6, "n_group": 3}, "fewer than num_experts_per_tok"),
+        ({"model_type": "glm4_moe", "scoring_func": "tanh"}, "tanh scores"),
+        ({"model_type": "kimi_k25"}, "text_config is missing"),
         ({"hidden_act": "gelu"}, "activation gelu"),
     ],
     ids=str,

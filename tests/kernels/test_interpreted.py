@@ -61,6 +61,7 @@ def test_fp8_where_the_gpu_has_none_or_another(case, gpu):
     assert launcher.quantised_activations == (gpu is MI300X and case != "decode-fp8")
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # of the unwritten end of a page
 @both_ways
 @pytest.mark.parametrize(
     ("heads", "spans", "options"),

@@ -2,7 +2,9 @@
 
 import importlib
 import pkgutil
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,12 +24,14 @@ from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import GIB
-from snugllm.spec.step import StepShape
+from snugllm.spec.step import PAGE_SIZE, Step, StepShape
 from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100, RTX_4090
+from tests.support.published import FORMATS
 
-WIDE = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer, so that it has every kernel
+WIDE = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 AWKWARD = spec_of(SMALL["qwen3_moe"])
+LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-block"])
 
 
 def plan(model, gpu, **options):
@@ -35,20 +39,24 @@ def plan(model, gpu, **options):
 
 
 def all_kernels():
-    """The Triton functions that can be launched: those that return nothing."""
+    """The Triton functions that no other one calls."""
     modules = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
     functions = [value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)]
-    return {each.__name__.removeprefix("_") for each in functions if each.fn.__annotations__["return"] is None}
+    calls = set(re.findall(r"(?<!def )\b(\w+)\(", "".join(each.src for each in functions)))
+    return {each.__name__.removeprefix("_") for each in functions if each.__name__ not in calls}
 
 
 @pytest.mark.parametrize("gpu", [RTX_4090, H100], ids=lambda gpu: gpu.arch)
-@pytest.mark.parametrize(("model", "dtype"), [(WIDE, "bfloat16"), (AWKWARD, "float32")], ids=["wide", "awkward"])
-def test_every_kernel_compiles_and_fits(gpu, model, dtype):
-    made = plan(model, gpu, dtype=dtype)
-    assert made.fits
-    assert made.kernels_checked
-    assert {launch.kernel for launch in made.launches.values()} == all_kernels()
-    assert max(launch.shared_memory for launch in made.launches.values()) <= gpu.shared_memory
+def test_every_kernel_compiles_and_fits(gpu):
+    plans = [
+        plan(WIDE, gpu),
+        plan(LATENT, gpu, max_num_batched_tokens=32),
+        plan(AWKWARD, gpu, dtype="float32", max_num_batched_tokens=4),
+    ]
+    assert all(made.fits and made.kernels_checked for made in plans)
+    launches = [launch for made in plans for launch in made.launches.values()]
+    assert {launch.kernel for launch in launches} == all_kernels()
+    assert max(launch.shared_memory for launch in launches) <= gpu.shared_memory
 
 
 def test_a_cap_changes_only_the_tiles_that_exceed_it():
@@ -64,23 +72,29 @@ def test_a_kernel_with_no_tile_that_fits_is_named():
     assert any("expert_product" in p.message and "limit is 512" in p.message for p in made.problems)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(data=st.data(), seqs=st.integers(1, 600), spare=st.sampled_from([0, 1, 3, 61, 500, 4000]))
-def test_any_step_is_within_the_traced_launches_and_peak(data, seqs, spare):
-    limits = Limits(4096, seqs, seqs + spare, 4096)
-    decodes = data.draw(st.integers(0, seqs))
-    most_prefills = min(seqs - decodes, (limits.max_num_batched_tokens - decodes) // 2)
-    prefills = data.draw(st.integers(0, most_prefills))
-    if prefills:
-        tokens = data.draw(st.integers(decodes + 2 * prefills, limits.max_num_batched_tokens))
-        shape = StepShape(decodes, prefills, tokens)
-    else:
-        padded = min(size for size in graph_sizes(limits) if size >= decodes)
-        shape = StepShape(padded, 0, padded)
+def any_shape(data, limits):
+    """Of a step that the scheduler could send, as the runner pads it."""
+    spans, budget = [], limits.max_num_batched_tokens
+    for most in data.draw(st.lists(st.sampled_from([1, 16, 40, budget]), min_size=1, max_size=3)):
+        tokens, cached = data.draw(st.integers(1, most)), data.draw(st.integers(0, 4096))
+        for _ in range(data.draw(st.integers(1, limits.max_num_seqs))):
+            if len(spans) < limits.max_num_seqs and (taken := min(tokens, budget, limits.max_model_len)):
+                pages = -(-min(cached + taken, limits.max_model_len) // PAGE_SIZE)
+                spans.append(SimpleNamespace(tokens=range(taken), pages=range(pages)))
+                budget -= taken
+    shape = Step(sorted(spans, key=lambda span: len(span.tokens))).shape
+    return shape if shape.prefills else StepShape.decoding(min(n for n in graph_sizes(limits) if n >= shape.decodes))
 
-    traced = trace_memory(WIDE, limits, H100)
-    _, planned = trace_launches(WIDE, limits, H100, traced.lasting)
-    program = Program(WIDE, limits, Arena(torch.device("meta"), traced.lasting))
+
+@pytest.mark.parametrize("model", [WIDE, LATENT], ids=["grouped", "latent"])
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(data=st.data(), seqs=st.integers(1, 600), spare=st.sampled_from([0, 1, 3, 61, 500, 4000]))
+def test_any_step_is_within_the_traced_launches_and_peak(model, data, seqs, spare):
+    limits = Limits(4096, seqs, seqs + spare, 4096)
+    shape = any_shape(data, limits)
+    traced = trace_memory(model, limits, H100)
+    _, planned = trace_launches(model, limits, H100, traced.lasting)
+    program = Program(model, limits, Arena(torch.device("meta"), traced.lasting))
     recorder = Tracer(H100, keep_launches=True)
     program.forward(recorder, shape)
     for key, launch in recorder.launcher.launches.items():
@@ -90,7 +104,7 @@ def test_any_step_is_within_the_traced_launches_and_peak(data, seqs, spare):
         assert integers <= set(launch.kernel.do_not_specialize)
     with PeakMemory() as memory:
         program.forward(Tracer(H100, keep_launches=False), shape)
-    assert memory.peak <= (traced.step_peak if prefills else traced.decode_peak)
+    assert memory.peak <= (traced.step_peak if shape.prefills else traced.decode_peak)
     with PeakMemory() as memory:
         program.sample(Tracer(H100, keep_launches=False), shape.spans, SampleWork())
     assert memory.peak <= traced.step_peak

@@ -33,7 +33,7 @@ def edit(small_moe, tmp_path):
     return edit
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral", "deepseek_v3"])
 @pytest.mark.parametrize("how", [{"max_shard_size": "40KB"}, {"save_original_format": False}], ids=str)
 def test_other_ways_that_transformers_saves(tmp_path, family, how):
     folder = save_random(SMALL[family], tmp_path, **how)

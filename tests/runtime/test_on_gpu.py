@@ -7,6 +7,7 @@ import triton
 from snugllm import LLM, SamplingParams
 from tests.support.checkpoints import REAL_WIDTH
 from tests.support.parity import generate, random_prompts
+from tests.support.published import FORMATS
 
 pytestmark = pytest.mark.gpu
 
@@ -26,13 +27,19 @@ def compiles(monkeypatch):
 
 
 @pytest.fixture
-def dummy(tmp_path):
-    REAL_WIDTH["qwen3_moe"].save_pretrained(tmp_path)
+def dummy(tmp_path, request):
+    REAL_WIDTH[getattr(request, "param", "qwen3_moe")].save_pretrained(tmp_path)
     return lambda **options: LLM(tmp_path, load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16", **options)
 
 
-def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, shared_memory, compiles):
-    with dummy(gpu_memory="8GiB", shared_memory=shared_memory) as llm:
+@pytest.mark.parametrize(
+    ("dummy", "weights", "cache"),
+    [("qwen3_moe", "bf16", "auto"), ("deepseek_v3", "fp8-block", "fp8")],
+    indirect=["dummy"],
+)
+def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, weights, cache, shared_memory, compiles):
+    formats = {"hf_overrides": {"quantization_config": FORMATS[weights]}, "kv_cache_dtype": cache}
+    with dummy(gpu_memory="8GiB", shared_memory=shared_memory, **formats) as llm:
         assert compiles["fetched"]
         compiles["built"].clear()
         compiles["fetched"].clear()
@@ -47,6 +54,8 @@ def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, shared_mem
             [300],
             [513],
             [1] * 70,
+            [15] * 256,
+            [17] * 256,
         ):
             answers = generate(llm, random_prompts(lengths, 1000, seed=len(lengths)), HEAVY)
             assert [len(answer) for answer in answers] == [12] * len(lengths)

@@ -196,4 +196,4 @@ def test_decodes_go_on_while_a_long_prompt_is_chunked():
     simulation.scheduler.add(Job(1, [2] * 200, 1))
     for _ in range(10):
         simulation.tick()
-        assert simulation.in_flight[0].shape == (1, 1, 9)
+        assert simulation.in_flight[0].shape[:3] == (1, 1, 9)

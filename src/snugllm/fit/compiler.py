@@ -5,6 +5,7 @@ what Triton knows of the arguments (alignment, integers equal to 1), so they go 
 The binary lands in Triton's cache under the key that the real launch will look up.
 """
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,20 @@ class Footprint:
     @property
     def fits(self) -> bool:
         return self.refusal is None
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    """One thread parses at a time: Python 3.11's `ast.parse` fails if another enters it meanwhile."""
+
+    _parsing = threading.RLock()
+
+    def hash(self) -> Any:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*args, **kwargs)
 
 
 def measure(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu) -> Footprint:
@@ -68,4 +83,4 @@ def _specialise(
             keywords[option] = getattr(knobs.compilation, option)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, signature, constants, attributes = kernel._pack_args(backend, keywords, *bind(*args, **keywords))
-    return ASTSource(kernel, signature, constants, attributes), options
+    return _Source(kernel, signature, constants, attributes), options

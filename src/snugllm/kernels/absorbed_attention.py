@@ -14,7 +14,7 @@ from snugllm.kernels.operation import Operation
 from snugllm.kernels.softmax import LOG2_E, Splits, fold, split_length
 from snugllm.spec.sizes import ceil_div
 
-_MOST_HEADS = 32  # in one program, whose running sum of latents must stay in registers
+_MOST_HEADS = 64  # in one program, whose running sum of latents must stay in registers
 
 
 @dataclass
@@ -51,12 +51,14 @@ class AbsorbedAttention(Operation[Tensor]):
         block_heads = power_of_two(heads, least=16, most=_MOST_HEADS if out.itemsize == 2 else 16)
         splits = Splits.of(out, triton.cdiv(heads, block_heads), launcher)
         inputs = (self.queries, self.rotary, readable(self.cache, launcher.gpu), self.lengths, self.page_starts)
-        best = {
-            "BLOCK_HEADS": block_heads,
-            "BLOCK_KEYS": 64 if out.itemsize == 2 else 16,
-            "num_warps": 4 if block_heads == 16 else 8,
-            "num_stages": 3,
-        }
+        if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill
+            keys, stages = 16, 2
+        elif block_heads == 16 or self.cache.itemsize == 1:  # Several programs should share a multiprocessor.
+            keys, stages = 32, 2
+        else:
+            keys, stages = 64, 3
+        warps = 8 if block_heads == 64 else 4
+        best = {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}
         launcher(
             Launch(
                 _absorbed_attention,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, size_class
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import TORCH_ON_CPU, TRITON, Backend, Operation
 from snugllm.kernels.product import Operands, multiply, product, product_scratch
@@ -57,14 +57,14 @@ class Linear(Operation[Tensor]):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, layout = len(self.x), self.matrix.layout
         operands = Operands.prepare(self.x, self.matrix, launcher)
-        spread = layout.rows >= 128 * launcher.gpu.multiprocessors
+        widest = power_of_two(layout.rows // launcher.gpu.multiprocessors + 1, least=16)
         launcher(
             Launch(
                 _dense_product,
                 grid=lambda tile: (triton.cdiv(tokens, tile["BLOCK_M"]) * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
                 args=(out, *operands, self.bias, tokens),
                 constants={"LAYOUT": layout},
-                tiles=operands.tiles(layout, size_class(tokens), spread=spread),
+                tiles=operands.tiles(layout, size_class(tokens), widest),
                 size_class=size_class(tokens),
             )
         )

@@ -114,6 +114,25 @@ def load_columns(rows: tl.tensor, first: int, WIDTH: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit
+def _levels(packed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Each byte's two nibbles, less 8, as 16-bit floats. Decoding is what bounds int4, so this converts nothing.
+
+    One multiply-add copies the byte to both halves of a register and adds an exponent to each. A mask leaves one
+    nibble in each mantissa, where it counts in ones above a power of two. Keep the constants scalar: with a
+    tensor among them, Triton sends the decoded tile through shared memory.
+    """
+    if dtype == tl.bfloat16:
+        pair = (packed.to(tl.uint32) * 0x8001 + 0x41804300) & 0x41F8430F
+        low = pair.to(tl.uint16).to(tl.bfloat16, bitcast=True) - (128.0 + 8)
+        high = (pair >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True) - (16.0 + 8)
+    else:
+        pair = (packed.to(tl.uint32) * 0x10001 + 0x54006400) & 0x54F0640F
+        low = pair.to(tl.uint16).to(tl.float16, bitcast=True) - (1024.0 + 8)
+        high = (pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True) - (64.0 + 8)
+    return tl.join(low, high)
+
+
+@triton.jit
 def decode_tile(
     values: tl.tensor,
     scales: tl.tensor,
@@ -132,16 +151,9 @@ def decode_tile(
         tile = widen(load_columns(rows, first, LAYOUT.pitch, BLOCK_K), tl.float32)
         tile = (tile * _by_column(scales, row, first, LAYOUT, BLOCK_K)).to(dtype)
     else:
-        # Set in the mantissa of a power of two, a nibble is a float with no conversion, and two share a register.
-        HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
-        POWER: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
         packed = load_columns(rows, tl.multiple_of(first // 2, BLOCK_K // 2), LAYOUT.pitch, BLOCK_K // 2)
-        pair = packed.to(tl.uint32) * 0x1001 & 0x000F000F | POWER * 0x10001
-        bits = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).reshape(row.shape[0], BLOCK_K)
-        if zeros is None:
-            zero = tl.full((1, 1), POWER + 8, tl.uint16)
-        else:
-            zero = _by_column(zeros, row, first, LAYOUT, BLOCK_K).to(tl.uint16) | POWER
-        level = bits.to(HALF, bitcast=True) - zero.to(HALF, bitcast=True)
-        tile = level.to(dtype) * _by_column(scales, row, first, LAYOUT, BLOCK_K)
+        levels = _levels(packed, dtype).reshape(row.shape[0], BLOCK_K)
+        if zeros is not None:
+            levels -= (_by_column(zeros, row, first, LAYOUT, BLOCK_K).to(tl.float32) - 8).to(levels.dtype)
+        tile = levels.to(dtype) * _by_column(scales, row, first, LAYOUT, BLOCK_K)
     return tile

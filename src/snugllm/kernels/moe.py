@@ -105,7 +105,7 @@ class FusedExperts(Operation[Tensor]):
                     "SLOTS": slots,
                     "BLOCK_SLOTS": power_of_two(slots),
                 },
-                tiles=operands.tiles(layout, pairs_per_expert, spread=size_class(tokens) > 4),
+                tiles=operands.tiles(layout, pairs_per_expert, widest=128 if size_class(tokens) > 4 else 64),
                 size_class=size_class(tokens),
             )
         )

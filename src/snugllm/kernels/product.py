@@ -13,7 +13,7 @@ from snugllm.kernels.launch import Launcher, power_of_two, shrinking
 from snugllm.kernels.matrix import Layout, Matrix, decode_tile, load_columns
 from snugllm.spec.plan import Tile
 
-_FEW_TOKENS = 4
+_FEW_TOKENS = 2
 _DECODED_ELEMENTS = 2**20
 
 
@@ -25,7 +25,8 @@ def product(x: Tensor, matrix: Matrix) -> Tensor:
     """
     values, layout = matrix.values, matrix.layout
     if layout.kind == "plain" and (values.dtype == torch.float32 or len(x) <= _FEW_TOKENS):
-        return (x.to(values.dtype) @ values.T).float()
+        x = x.to(values.dtype)
+        return ((values @ x.T).T if len(x) <= 8 else x @ values.T).float()  # whichever MKL does faster
     x = x.float()
     out = x.new_empty(len(x), layout.rows)
     rows = _decoded_rows(layout)
@@ -63,22 +64,26 @@ class Operands(NamedTuple):
             values = values.view(torch.uint8 if x_scales is None else x.dtype)
         return cls(x, x_scales, values, matrix.scales, matrix.zeros)
 
-    def tiles(self, layout: Layout, tokens: float, *, spread: bool) -> Iterator[Tile]:
-        """For products of about `tokens` rows each. Without many of them to `spread` over the GPU, tiles narrow.
+    def tiles(self, layout: Layout, tokens: float, widest: int) -> Iterator[Tile]:
+        """For about `tokens` rows of `x` a matrix, where a tile wider than `widest` would leave the GPU idle.
 
         Few tokens are bound by reading weights, and need many small programs. Many are bound by arithmetic.
         """
         native = self.x_scales is not None
         if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
             m, n, k, warps, stages = 16, 64, 32, 4, 2
+        elif tokens <= 8 and widest < 128:
+            m, n, k, warps, stages = 16, widest, 128 if layout.kind == "plain" else 256, min(4, widest // 8), 4
+        elif layout.kind == "int4" and tokens <= 32:  # A row's piece should fill a cache line.
+            m, n, k, warps, stages = (16, 128, 256, 4, 3) if layout.columns > 256 else (16, 128, 128, 2, 3)
         elif tokens <= 8:
-            m, n, k, warps, stages = (16, 128, 128, 4, 3) if spread else (16, 64, 128, 4, 4)
+            m, n, k, warps, stages = 16, 128, 128, 4, 3
         elif tokens <= 64:
-            m, n, k, warps, stages = 64, 128 if spread else 32, 128 if native else 64, 4, 3
+            m, n, k, warps, stages = 64, min(128, max(32, widest)), 128 if native else 64, 4, 3
         elif layout.kind == "plain" or (native and layout.groups == 1):
             m, n, k, warps, stages = 128, 256, 128 if native else 64, 8, 4
-        else:  # Decoding, or a second accumulator for a group's scales, takes half of the registers.
-            m, n, k, warps, stages = 128, 128, 128 if native else 64, 8, 3
+        else:  # Programs that decode, or scale each group, wait on that: two must share a multiprocessor.
+            m, n, k, warps, stages = (64, 128, 128, 4, 4) if native else (64, 256, 64, 4, 3)
         k = min(k, power_of_two(layout.columns, least=32), layout.group if native else k)
         best = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages}
         return shrinking(best, BLOCK_N=32, BLOCK_K=32, BLOCK_M=16)
@@ -107,17 +112,19 @@ def multiply(
     else:
         token_scales = x_scales + token.to(tl.int64) * LAYOUT.groups
         row_scales = scales + row // LAYOUT.scale_rows
+        token_scale, row_scale = tl.load(token_scales), tl.load(row_scales)
         for first in range(0, LAYOUT.columns, BLOCK_K):
             a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
             b = tl.trans(load_columns(values + row.to(tl.int64) * LAYOUT.pitch, first, LAYOUT.pitch, BLOCK_K))
             if LAYOUT.groups == 1:
                 total = tl.dot(a, b, total)
-            else:
-                group = first // LAYOUT.group
-                scale = tl.load(row_scales + group * LAYOUT.scale_pitch)
-                total += tl.dot(a, b) * tl.load(token_scales + group)[:, None] * scale[None, :]
+            else:  # Triton does not fetch the scales ahead, so this does.
+                group = tl.minimum((first + BLOCK_K) // LAYOUT.group, LAYOUT.groups - 1)
+                following = tl.load(token_scales + group), tl.load(row_scales + group * LAYOUT.scale_pitch)
+                total += tl.dot(a, b) * token_scale[:, None] * row_scale[None, :]
+                token_scale, row_scale = following
         if LAYOUT.groups == 1:
-            total *= tl.load(token_scales)[:, None] * tl.load(row_scales)[None, :]
+            total *= token_scale[:, None] * row_scale[None, :]
         if values.dtype.element_ty == tl.float8e4b8:
             total *= 2  # Read as e4m3fnuz, a weight's byte has half of its value.
     return total

@@ -10,12 +10,10 @@ from snugllm.spec.options import Options
 
 class Tokenizer:
     def __init__(self, location: str, options: Options) -> None:
-        from transformers import AutoTokenizer  # It takes seconds, which prompts of token ids need not wait.
-
         self._template = _read_template(options.chat_template) if options.chat_template else None
         advice = "Add its files, or use --skip-tokenizer-init and send token ids."
         try:
-            self._backend: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=options.trust_remote_code)
+            self._backend: Any = _load(location, trusted=options.trust_remote_code)
         except Exception as error:  # transformers has no one type for this
             if "trust_remote_code" in str(error):
                 advice = "If you trust the code that came with the model, pass --trust-remote-code."
@@ -52,6 +50,17 @@ class Tokenizer:
                 **variables,
             )
         return self.encode(text, add_special_tokens=False)
+
+
+def _load(location: str, *, trusted: bool) -> Any:
+    # These take seconds, which prompts of token ids need not wait.
+    from transformers import AutoTokenizer, PreTrainedConfig
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    if not get_tokenizer_config(location).get("auto_map"):
+        return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    # With the model's own config, transformers would run that config's code too, or swap in a tokeniser of its own.
+    return AutoTokenizer.from_pretrained(location, config=PreTrainedConfig(), trust_remote_code=trusted)
 
 
 def _read_template(template: str) -> str:

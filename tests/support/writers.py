@@ -1,0 +1,150 @@
+"""Quantising a checkpoint with other people's writers, and decoding it again with their readers.
+
+    python -m tests.support.writers SOURCE_FOLDER TARGET_FOLDER FORMAT...
+
+Each format gets a folder of its own in the target.
+"""
+
+import json
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+
+MATRICES = r"(_proj\w*|\.w\d|put_linear)(\.weight)?$"
+
+
+class Writer(NamedTuple):
+    config: dict
+    write: Callable  # a matrix's tensors by suffix, and what they decode to; or None for one that it cannot take
+
+
+def compressed_tensors(layout, **settings):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**settings))
+    compressor = BaseCompressor.get_value_from_registry(layout)
+
+    def write(weight):
+        rows, columns = weight.shape
+        block = settings.get("block_structure") or (1, settings.get("group_size", columns))
+        if "group_size" in settings and columns % block[1]:
+            return None
+        low, high = (sign * _block_max(sign * weight, block) for sign in (-1, 1))
+        if settings["strategy"] == "tensor":
+            low, high = low.min(), high.max()
+        scale, zero = calculate_qparams(low, high, scheme.weights)
+        stored = compressor.compress({"weight": weight, "weight_scale": scale, "weight_zero_point": zero}, scheme)
+        exact = dict(stored, weight_scale=stored["weight_scale"].float())
+        return stored, compressor.decompress(exact, scheme)["weight"][:rows, :columns]
+
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=layout, quantization_status="compressed")
+    return Writer(config.model_dump(mode="json"), write)
+
+
+def transformers_fp8(**settings):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(**settings))
+
+    def write(weight):
+        stored = Fp8Quantize(quantizer).convert({"m.weight": [weight]})
+        stored = {name.removeprefix("m."): tensor for name, tensor in stored.items()}
+        if len(stored) == 1:
+            return None
+        return stored, Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), output_dtype=torch.float32)
+
+    return Writer(quantizer.quantization_config.to_dict(), write)
+
+
+def auto_round(method, group, **config):
+    """Importing it patches transformers, so tests run this in a process of its own."""
+    from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    def write(weight):
+        rows, columns = weight.shape
+        size = columns if group == -1 else group
+        if rows % 32 or columns % 32 or columns % size:
+            return None
+        low, high = (sign * _block_max(sign * weight.float(), (1, size)) for sign in (-1, 1))
+        scales = ((high - low) / 15).to(torch.float8_e5m2).float() * 1.25  # Few bits, so that float16 decodes exactly.
+        zeros = (-low / scales).round().clamp(1, 15)
+        linear = SimpleNamespace(weight=weight.float(), bias=None, in_features=columns, out_features=rows)
+        if method == "awq":
+            layer = WQLinear_GEMM.from_linear(linear, 4, size, scales=scales.T, zeros=zeros.T, device="cpu")
+            return layer.state_dict(), dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, size).T
+        kind = qlinear_torch if config.get("checkpoint_format") == "gptq_v2" else qlinear_torch_zp
+        layer = kind.QuantLinear(4, size, columns, rows, bias=False)
+        layer.device = "cpu"
+        layer.pack(linear, scales, zeros, device="cpu")
+        return {**layer.state_dict(), "g_idx": torch.arange(columns).int() // size}, layer(torch.eye(columns)).T
+
+    return Writer({"quant_method": method, "bits": 4, "group_size": group, **config}, write)
+
+
+def _block_max(weight, block):
+    return torch.nn.functional.max_pool2d(weight[None].float(), tuple(block), ceil_mode=True)[0].to(weight.dtype)
+
+
+_fp8 = partial(compressed_tensors, "float-quantized", num_bits=8, type="float")
+_int4 = partial(compressed_tensors, "pack-quantized", num_bits=4, type="int")
+WRITERS = {
+    "fp8-block": partial(transformers_fp8, weight_block_size=(128, 128)),
+    "fp8-block-ue8m0": partial(transformers_fp8, weight_block_size=(32, 32), scale_fmt="ue8m0"),
+    "fp8-ragged-block": partial(_fp8, strategy="block", block_structure=[128, 128]),
+    "fp8-channel": partial(_fp8, strategy="channel"),
+    "fp8-tensor": partial(_fp8, strategy="tensor"),
+    "int4": partial(_int4, strategy="group", group_size=32),
+    "int4-asymmetric": partial(_int4, strategy="group", group_size=32, symmetric=False),
+    "int4-channel": partial(_int4, strategy="channel"),
+}
+PATCHING_WRITERS = {
+    "awq": partial(auto_round, "awq", 32, version="gemm", zero_point=True),
+    "gptq": partial(auto_round, "gptq", 32, desc_act=False, sym=False),
+    "gptq-v2-channel": partial(auto_round, "gptq", -1, desc_act=True, checkpoint_format="gptq_v2"),
+}
+
+
+def quantise(source, target, writer, matrices=MATRICES, *, twin=True):
+    """Writes `target`, and in its folder `decoded` a twin that holds the same numbers unquantised."""
+    stored, decoded = {}, {}
+    for shard in sorted(source.glob("*.safetensors")):
+        for name, tensor in load_file(shard).items():
+            parts, plain = (re.search(matrices, name) and _write(writer, tensor)) or ({"weight": tensor}, tensor)
+            stem = name.removesuffix("weight")
+            stored |= {name + s[6:] if s.startswith("weight") else stem + s: part for s, part in parts.items()}
+            decoded[name] = plain.float() if twin else None
+    config = json.loads((source / "config.json").read_text())
+    outputs = [(target, stored, {"quantization_config": writer.config}), (target / "decoded", decoded, {})]
+    for folder, tensors, changes in outputs[: 1 + twin]:
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return target
+
+
+def _write(writer, tensor):
+    if tensor.dim() == 2:
+        return writer.write(tensor)
+    if None in (entries := [writer.write(entry) for entry in tensor]):
+        return None
+    parts, plain = zip(*entries, strict=True)
+    return {suffix: torch.stack([each[suffix] for each in parts]) for suffix in parts[0]}, torch.stack(plain)
+
+
+if __name__ == "__main__":
+    original, parent = map(Path, sys.argv[1:3])
+    small = sum(shard.stat().st_size for shard in original.glob("*.safetensors")) < 2**28
+    for key in sys.argv[3:]:
+        quantise(original, parent / key, (WRITERS | PATCHING_WRITERS)[key](), twin=small)
