@@ -38,6 +38,20 @@ def test_an_override_wins_in_either_spelling(tmp_path, fields, overrides):
     assert (model.layers[1].mlp.experts, model.layers[1].attention.rope.theta) == (5, 7.0)
 
 
+@pytest.mark.parametrize("fields", [old_spelling(), CONFIG.to_dict()], ids=["old", "new"])
+@pytest.mark.parametrize("section", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("theta", [{}, {"rope_theta": 7.0}], ids=["kept", "changed"])
+def test_adding_yarn_lengthens_the_context_and_loses_no_theta(tmp_path, fields, section, theta):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    model = read(tmp_path, json.dumps(fields).encode(), {section: yarn | theta})
+    rope = model.layers[0].attention.rope
+    assert (rope.theta, rope.scaling.factor, model.max_positions) == (theta.get("rope_theta", 50000), 4, 16384)
+
+
+def test_mixtrals_context_ends_with_its_window():
+    assert spec_of(SMALL["mixtral"], sliding_window=64).max_positions == 64
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -52,7 +66,8 @@ def test_an_override_wins_in_either_spelling(tmp_path, fields, overrides):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic rotary scaling"),
         ({"use_sliding_window": True, "sliding_window": 64}, "sliding-window"),
         ({"partial_rotary_factor": 0.25, "rope_parameters": None}, "even width within a head of 12, not 3"),
-        ({"model_type": "mixtral", "sliding_window": 64}, "sliding-window"),
+        ({"rope_scaling": {"type": "yarn", "factor": 1e308}}, "factor must be above 0 and at most"),
+        ({"model_type": "deepseek_v3", "qk_nope_head_dim": None}, "qk_nope_head_dim is missing"),
         ({"model_type": "glm4_moe", "n_group": 2}, "7 experts do not make 2 equal groups"),
         ({"model_type": "glm4_moe", "n_routed_experts": 6, "n_group": 3}, "fewer than num_experts_per_tok"),
         ({"model_type": "glm4_moe", "scoring_func": "tanh"}, "tanh scores"),

@@ -1,10 +1,10 @@
 import pytest
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
-from snugllm import BadInputError
+from snugllm import LLM, BadInputError
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisation import read_quantisation
-from snugllm.checkpoint.shards import list_tensors, tensor_names
+from snugllm.checkpoint.shards import list_tensors
 from snugllm.checkpoint.source import find_model
 from tests.support.checkpoints import SMALL, SMOLLM2
 
@@ -58,6 +58,7 @@ def test_usual_schemes_are_read(fields, name):
         ({"quant_method": "gptq", "desc_act": True}, "activation reordering"),
         ({"quant_method": "gptq", "bits": 8}, "8-bit GPTQ"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*o_proj": {"bits": 8}}}, "bits 8 for some modules"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -71,12 +72,17 @@ def test_other_schemes_are_refused_by_name(fields, cause):
     "fields",
     [
         {"quant_method": "fp8", "modules_to_not_convert": ["mlp.gate", "model.layers.*.self_attn"]},
+        {"quant_method": "gptq", "dynamic": {"-:.*gate$": {}, "-:.*attn.*": {}}},
         preset("FP8", "float-quantized", ["model.layers.0.mlp.gate", "re:.*self_attn.*"]),
     ],
 )
 def test_without_weights_the_configs_exceptions_count(fields):
     modules = ("mlp.gate", "mlp.gate_proj", "self_attn.q_proj")
-    assert [read(fields).format_of([f"model.layers.0.{m}.weight"]).kind for m in modules] == ["plain", "fp8", "plain"]
+    assert [read(fields).format_of([f"model.layers.0.{m}.weight"]).kind == "plain" for m in modules] == [
+        True,
+        False,
+        True,
+    ]
 
 
 def test_gguf_is_refused_by_name(tmp_path):
@@ -89,10 +95,16 @@ def test_gguf_is_refused_by_name(tmp_path):
         list_tensors(find_model(str(tmp_path)))
 
 
+def test_a_scheme_in_a_file_of_its_own_is_refused_by_name(tmp_path):
+    SMALL["llama"].save_pretrained(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(BadInputError, match="ModelOpt to NVFP4"):
+        LLM(tmp_path)
+
+
 @pytest.mark.hub
-def test_names_come_from_the_hub_without_the_weights(tmp_path, monkeypatch):
+def test_a_tensor_that_a_hub_model_lacks_is_named_before_the_download(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    source = find_model(SMOLLM2)
-    source.config(None)
-    assert "model.layers.29.mlp.up_proj.weight" in tensor_names(source)
+    with pytest.raises(BadInputError, match=r"needs the tensor model\.layers\.30\."):
+        LLM(SMOLLM2, device="cpu", hf_overrides={"num_hidden_layers": 31})
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -16,6 +16,8 @@ from tests.support.checkpoints import SMALL, save_random
 from tests.support.parity import assert_matches, exercise, reference_logits, relative_error
 from tests.support.writers import MATRICES, PATCHING_WRITERS, WRITERS, quantise
 
+O_PROJ = "model.layers.1.self_attn.o_proj"
+
 # Blocks of 128 tile some matrices, straddle the joins of others, and do not fit the rest.
 SIZES = {"hidden_size": 256, "intermediate_size": 160, "moe_intermediate_size": 128, "num_hidden_layers": 2}
 LATENT = {"q_lora_rank": 128, "kv_lora_rank": 256, "qk_nope_head_dim": 20, "v_head_dim": 44, "num_key_value_heads": 4}
@@ -67,8 +69,12 @@ def test_awq_and_gptq_match_their_own_readers(originals, tmp_path):
     for name in PATCHING_WRITERS:
         assert_matches_twin(tmp_path / name)
 
+    module = "model.layers.1.self_attn.q_a_proj"
+    with pytest.raises(BadInputError, match=rf"needs the tensor {module}\.scales"):
+        load(rewrite(tmp_path / "awq", lambda tensors: tensors.pop(f"{module}.scales")))
+
     def reorder(tensors):
-        name = "model.layers.1.self_attn.q_a_proj.g_idx"
+        name = f"{module}.g_idx"
         tensors[name] = tensors[name].flip(0)
 
     with pytest.raises(BadInputError, match="activation reordering"):
@@ -107,9 +113,6 @@ def fp8(originals, tmp_path):
     return quantise(originals["grouped"], tmp_path / "fp8", WRITERS["fp8-tensor"]())
 
 
-O_PROJ = "model.layers.1.self_attn.o_proj"
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -121,8 +124,10 @@ O_PROJ = "model.layers.1.self_attn.o_proj"
         (lambda t: t.update({f"{O_PROJ}.weight_scale": torch.ones(2, 2)}), r"weight_scale .* shape \[2, 2\]"),
         (lambda t: t.update({f"{O_PROJ}.weight_global_scale": torch.ones(1)}), "weight_global_scale.* would be wrong"),
         (lambda t: t.update({"lm_head.weight_scale_inv": torch.ones(1)}), "weight_scale_inv.* would be wrong"),
+        (lambda t: t.update({"model.layers.0.mlp.act_fn.scales": torch.ones(1)}), "act_fn.scales.* would be wrong"),
+        (lambda t: t.update({f"{O_PROJ}.bias": torch.ones(256)}), "o_proj.bias.* would be wrong"),
     ],
-    ids=["no-scale", "one-expert", "shape", "second-scale", "plain-with-scale"],
+    ids=["no-scale", "one-expert", "shape", "second-scale", "plain-with-scale", "activation", "bias"],
 )
 def test_nothing_loads_with_its_scales_ignored(fp8, change, cause):
     with pytest.raises(BadInputError, match=cause):
@@ -136,6 +141,7 @@ def test_quantised_weights_without_their_config_are_refused(fp8):
 
 def test_calibrated_activation_scales_give_way_and_those_of_the_cache_are_not_ignored(fp8, capsys):
     extra = {f"{O_PROJ}.input_scale": torch.ones(1), "model.layers.0.self_attn.k_scale": torch.ones(1)}
+    extra[f"{O_PROJ}.bias"] = torch.zeros(256)
     assert_matches_twin(rewrite(fp8, lambda tensors: tensors.update(extra)))
     assert "no use" not in capsys.readouterr().err
     with pytest.raises(BadInputError, match=r"k_scale.* Leave out --kv-cache-dtype"):

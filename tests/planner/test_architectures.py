@@ -16,16 +16,16 @@ from snugllm.spec.sizes import GIB
 from tests.support.gpus import EACH_ARCHITECTURE
 from tests.support.published import FORMATS, save_config
 
-# Each architecture once, and each format.
+# For each architecture, the kernels that are most its own, or that other engines overflow on it.
 SAMPLE = {
-    "sm_80": ("GLM-4.7", "fp8-channel", "float8_e4m3fn"),
-    "sm_86": ("Kimi-K2", "awq", "float8_e4m3fn"),
-    "sm_89": ("GLM-4.7", "fp8-channel", "bfloat16"),
-    "sm_90": ("GLM-4.7", "int4", "float8_e4m3fn"),
-    "sm_100": ("Kimi-K2", "fp8-block", "bfloat16"),
-    "sm_120": ("Kimi-K2", "int4-experts", "float8_e4m3fn"),
-    "gfx942": ("Kimi-K2", "fp8-block", "float8_e4m3fn"),
-    "gfx950": ("GLM-4.7", "bf16", "bfloat16"),
+    "sm_80": ("GLM-4.7", "fp8-channel", "float8_e4m3fn", ["expert_product", "decode_attention", "rope_and_cache"]),
+    "sm_86": ("Kimi-K2", "awq", "float8_e4m3fn", ["head_product", "absorbed_attention"]),
+    "sm_89": ("GLM-4.7", "fp8-channel", "bfloat16", ["expert_product"]),
+    "sm_90": ("Kimi-K2", "int4", "bfloat16", ["dense_product"]),
+    "sm_100": ("Kimi-K2", "fp8-block", "bfloat16", ["expert_product", "expanded_attention"]),
+    "sm_120": ("Kimi-K2", "int4-experts", "float8_e4m3fn", ["expanded_attention", "absorbed_attention"]),
+    "gfx942": ("Kimi-K2", "fp8-block", "float8_e4m3fn", ["quantise_rows", "expert_product"]),
+    "gfx950": ("GLM-4.7", "fp8-channel", "float8_e4m3fn", ["quantise_rows", "decode_attention"]),
 }
 
 pytestmark = pytest.mark.parametrize("gpu", EACH_ARCHITECTURE, ids=lambda gpu: gpu.arch)
@@ -37,13 +37,13 @@ def read(folder, model, weights):
 
 def test_a_sample_of_launches_fits(tmp_path, gpu):
     """Each kernel's last launch, which is of the largest steps."""
-    model, weights, cache = SAMPLE[gpu.arch]
+    model, weights, cache, kernels = SAMPLE[gpu.arch]
     spec, limits = replace(read(tmp_path, model, weights), cache_dtype=cache), Limits(8192, 256, 8192, 8192)
     _, launches = trace_launches(spec, limits, gpu, trace_memory(spec, limits, gpu).lasting)
     last = {launch.name: launch for launch in launches.values()}
-    planned, problems = choose_tiles(last, gpu)
-    assert problems == []
-    assert ("quantise_rows" in planned) == (weights.startswith("fp8") and gpu.arch not in ("sm_80", "sm_86"))
+    planned, problems = choose_tiles({name: last[name] for name in kernels}, gpu)
+    assert (list(planned), problems) == (kernels, [])
+    assert ("quantise_rows" in last) == (weights.startswith("fp8") and gpu.arch not in ("sm_80", "sm_86"))
 
 
 @pytest.mark.matrix

@@ -1,7 +1,6 @@
 """A JSON config whose fields are checked as they are read."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ T = TypeVar("T")
 
 _LARGEST_FILE = 16 * MIB
 _LARGEST_COUNT = 2**24
+_LARGEST_NUMBER = 1e12
 
 
 class Config:
@@ -46,6 +46,10 @@ class Config:
     def section(self, name: str) -> "Config":
         return Config(self.get(name, dict[str, Any], {}), self.origin)
 
+    def by_precedence(self) -> tuple["Config", "Config"]:
+        """The overrides alone, and the file alone, for a field that an overridden section may have left out."""
+        return Config(self._overrides, self.origin), Config(self._original, self.origin)
+
     def inner(self, name: str) -> "Config":
         """A model inside a larger one. It inherits the outer fields, and overrides of either reach it."""
         own = self._original.get(name)
@@ -69,8 +73,8 @@ class Config:
         return value
 
     def positive(self, name: str, default: float) -> float:
-        if not 0 < (value := self.get(name, float, default)) < math.inf:
-            raise self.error(f"{name} must be above 0, not {value}")
+        if not 0 < (value := self.get(name, float, default)) <= _LARGEST_NUMBER:
+            raise self.error(f"{name} must be above 0 and at most {_LARGEST_NUMBER:g}, not {value}")
         return value
 
     def token_ids(self, name: str) -> list[int]:

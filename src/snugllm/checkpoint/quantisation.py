@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.source import ModelSource
 from snugllm.spec import formats
-from snugllm.spec.errors import as_bad_input
+from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.formats import WHOLE, WeightFormat
 from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
 
+_OWN_FILES = {"hf_quant_config.json": "ModelOpt", "quantize_config.json": "an early AutoGPTQ"}
 _NARROWEST_GROUP = 32  # the depth of one fp8 matrix instruction
 
 
@@ -22,6 +25,17 @@ def read_quantisation(config: Config) -> Quantisation:
         algorithm = section.get("quant_algo", str, "")
         raise config.unsupported(f"{method} quantisation" + (f" ({algorithm})" if algorithm else ""))
     return _METHODS[method](section)
+
+
+def refuse_undeclared(source: ModelSource) -> None:
+    """Some writers describe their scheme in a file of their own, and leave the config as it was."""
+    for name, writer in _OWN_FILES.items():
+        if path := source.file(name):
+            algorithm = Config.read(path, name).section("quantization").get("quant_algo", str, "")
+            raise BadInputError(
+                f"{source.name} has {name}, so it is quantised by {writer}{f' to {algorithm}' if algorithm else ''}, "
+                "which Snug does not support. Use a checkpoint whose config.json has a quantization_config."
+            )
 
 
 def _fp8(config: Config) -> Quantisation:
@@ -51,7 +65,16 @@ def _gptq(config: Config) -> Quantisation:
     group = _group(config, config.get("group_size", int, 128))
     if config.get("desc_act", bool, False) and group != WHOLE and not config.get("static_groups", bool, False):
         raise config.unsupported("GPTQ with activation reordering (desc_act)")
-    return _everywhere(config, formats.gptq(group, zero_offset=int(layout == "gptq")))
+    quantisation = _everywhere(config, formats.gptq(group, zero_offset=int(layout == "gptq")))
+    exceptions = config.get("dynamic", dict[str, dict[str, Any]], {})  # by pattern; "-:" leaves its modules out
+    for pattern, settings in exceptions.items():
+        usual = {"bits": 4, "group_size": config.get("group_size", int, 128), "desc_act": False}
+        if not pattern.startswith("-:") and (
+            odd := [name for name in usual if settings.get(name, usual[name]) != usual[name]]
+        ):
+            raise config.unsupported(f"GPTQ with {odd[0]} {settings[odd[0]]} for some modules (dynamic)")
+    left_out = [f"re:{pattern[2:]}" for pattern in exceptions if pattern.startswith("-:")]
+    return replace(quantisation, ignored=_modules(config, left_out)) if left_out else quantisation
 
 
 def _compressed_tensors(config: Config) -> Quantisation:
@@ -117,8 +140,8 @@ def _require_four_bits(config: Config, method: str) -> None:
 
 def _block(config: Config, field: str) -> tuple[int, int]:
     rows, columns = config.get(field, tuple[int, int])
-    if rows < 1:
-        raise config.error(f"{field} must be above 0, not {rows}")
+    if not 1 <= rows < WHOLE:
+        raise config.error(f"{field} cannot have {rows} rows")
     return rows, _group(config, columns)
 
 

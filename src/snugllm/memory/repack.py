@@ -1,4 +1,4 @@
-"""From a quantised checkpoint's tensors to the one layout that `Matrix` has for each kind. Nothing is rounded."""
+"""From a quantised checkpoint's tensors to the one layout that `Matrix` has for each kind."""
 
 import torch
 from torch import Tensor

@@ -14,11 +14,14 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.matrix import Layout, Matrix
 from snugllm.memory.arena import Arena, torch_dtype
 from snugllm.memory.repack import repack_scales, repack_values, repack_zeros
+from snugllm.spec.errors import BadInputError
 from snugllm.spec.formats import FLOATS, WHOLE, DType, Part, WeightFormat
 from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.sizes import ceil_div
 
 Role: TypeAlias = Literal["matrix", "scale", "zero", "bias", "norm", "embedding", "head", "router"]
+
+_MOST_ELEMENTS = 2**44
 
 
 class Source(NamedTuple):
@@ -127,6 +130,8 @@ class Weights:
         layouts: Callable[[], list[list[Source]]],
         piece: tuple[int, ...] | None = None,
     ) -> Tensor:
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise BadInputError(f"The config's sizes call for a tensor of {list(shape)}, which no model has.")
         tensor = self.arena.take("weights", shape, dtype)
         self.parameters.append(Parameter(tensor, role, layouts, math.prod(piece or shape)))
         return tensor

@@ -14,13 +14,13 @@ def read_v2(config: Config) -> ModelSpec:
     _require_routing(config, "softmax", "greedy", "group_limited_greedy")
     # transformers does not renormalise here whatever norm_topk_prob says, and no published model sets it.
     moe = read_moe(config, "moe_intermediate_size", renormalise=False)
-    router = _with_groups(config, moe, least=1) if method == "group_limited_greedy" else moe.router
+    router = _with_groups(config, moe, (1, 1), least=1) if method == "group_limited_greedy" else moe.router
     moe = replace(moe, router=replace(router, scale=config.positive("routed_scaling_factor", 1.0)))
     return read_decoder(config, read_latent(config), _blocks(config, moe, shared=2, dense=0))
 
 
 def read_v3(config: Config) -> ModelSpec:
-    return read_decoder(config, read_latent(config), read_sigmoid_blocks(config, scale=2.5, dense=3))
+    return read_decoder(config, read_latent(config), read_sigmoid_blocks(config, scale=2.5, dense=3, groups=(8, 4)))
 
 
 def read_latent(config: Config) -> LatentSpec:
@@ -40,11 +40,13 @@ def read_latent(config: Config) -> LatentSpec:
     )
 
 
-def read_sigmoid_blocks(config: Config, *, scale: float, dense: int) -> Callable[[int], MlpSpec | MoeSpec]:
-    """V3's feed-forward blocks by layer, with a family's default routing scale and count of dense layers."""
+def read_sigmoid_blocks(
+    config: Config, *, scale: float, dense: int, groups: tuple[int, int] = (1, 1)
+) -> Callable[[int], MlpSpec | MoeSpec]:
+    """V3's feed-forward blocks by layer, with a family's default routing scale, dense layers and groups."""
     _require_routing(config, "sigmoid", "noaux_tc")
     moe = read_moe(config, "moe_intermediate_size", renormalise=config.get("norm_topk_prob", bool, True))
-    router = _with_groups(config, moe, least=2)
+    router = _with_groups(config, moe, groups, least=2)
     router = replace(router, sigmoid=True, scale=config.positive("routed_scaling_factor", scale))
     return _blocks(config, replace(moe, router=router), shared=1, dense=dense)
 
@@ -55,10 +57,10 @@ def _require_routing(config: Config, scoring: str, *methods: str) -> None:
         raise config.unsupported(f"{asked[1]} routing on {asked[0]} scores in this family")
 
 
-def _with_groups(config: Config, moe: MoeSpec, *, least: int) -> RouterSpec:
+def _with_groups(config: Config, moe: MoeSpec, default: tuple[int, int], *, least: int) -> RouterSpec:
     """A group is ranked by its `least` best experts."""
-    groups = config.count("n_group", 1, most=max(1, moe.experts // least))
-    top_groups = config.count("topk_group", 1, most=groups)
+    groups = config.count("n_group", default[0], most=max(1, moe.experts // least))
+    top_groups = config.count("topk_group", min(default[1], groups), most=groups)
     if moe.experts % groups:
         raise config.error(f"{moe.experts} experts do not make {groups} equal groups")
     if moe.router.top_k > moe.experts // groups * top_groups:

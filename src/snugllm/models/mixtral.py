@@ -16,6 +16,5 @@ NAMES = MoeNames(
 def read(config: Config) -> ModelSpec:
     moe = replace(read_moe(config, "intermediate_size", renormalise=True), names=NAMES)
     model = read_decoder(config, read_attention(config, theta=1e6), lambda _: moe, eps=1e-5)
-    if config.count("sliding_window", model.max_positions) < model.max_positions:
-        raise config.unsupported("sliding-window attention")
-    return model
+    # Within its sliding window, attention is whole. Snug goes no further.
+    return replace(model, max_positions=min(model.max_positions, config.count("sliding_window", model.max_positions)))

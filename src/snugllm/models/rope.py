@@ -10,9 +10,12 @@ def read_rope(config: Config, head_dim: int, *, theta: float = 10000.0, share: f
     """`theta` and `share`, the part of a head that turns, are the family's defaults."""
 
     def setting(name: str, default: float) -> float:
-        outer = config.positive(name, default)
-        nested = config.spelling("rope_parameters", name) == "rope_parameters"
-        return config.section("rope_parameters").positive(name, outer) if nested else outer
+        places = (
+            place
+            for fields in config.by_precedence()
+            for place in (fields.section("rope_scaling"), fields.section("rope_parameters"), fields)
+        )
+        return next((place.positive(name, default) for place in places if place.only(name)), default)
 
     width = int(head_dim * setting("partial_rotary_factor", share))
     if width % 2 or not 0 < width <= head_dim:
@@ -41,7 +44,7 @@ def _read_scaling(config: Config) -> Yarn | Llama3Scaling | None:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    rotary, everywhere = fields.get("mscale", float, 0.0), fields.get("mscale_all_dim", float, 0.0)
+    rotary, everywhere = (fields.get(n, float, 0.0) and fields.positive(n, 1.0) for n in ("mscale", "mscale_all_dim"))
     magnitude = gain(rotary) / gain(everywhere) if rotary and everywhere else gain(1)
     return Yarn(
         factor,

@@ -10,7 +10,7 @@ from snugllm.planner.shapes import covering_shapes, graph_sizes
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches
 from snugllm.spec.machine import Machine
-from snugllm.spec.model import ModelSpec
+from snugllm.spec.model import LatentSpec, ModelSpec
 from snugllm.spec.options import Options, flag
 from snugllm.spec.plan import Plan, Problem
 from snugllm.spec.sizes import format_size
@@ -38,7 +38,7 @@ def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -
         launches=planned,
         kernels_checked=True,
         problems=tuple(refused),
-        warnings=tuple(_concessions(plan, options)),
+        warnings=tuple(_warnings(plan, options)),
     )
 
 
@@ -65,7 +65,9 @@ def _shortfalls(plan: Plan, options: Options) -> Iterator[Problem]:
         )
 
 
-def _concessions(plan: Plan, options: Options) -> Iterator[str]:
+def _warnings(plan: Plan, options: Options) -> Iterator[str]:
+    if plan.model.dtype == "float16" and isinstance(plan.model.layers[0].attention, LatentSpec):
+        yield "Models of DeepSeek's kind are known to overflow float16 and write nonsense. --dtype bfloat16 is safe."
     context, longest = plan.limits.max_model_len, plan.model.max_positions
     if not options.max_model_len and context < longest:
         yield (

@@ -1,7 +1,7 @@
 """Pairing a checkpoint's tensors with a model's parameters, and refusing what would not load as it was meant."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,25 +25,35 @@ class Match(NamedTuple):
     tensor: Tensor
 
 
+def require_names(parameters: Sequence[Parameter], names: Container[str]) -> list[tuple[Source, Tensor]]:
+    """The sources of the layout that the checkpoint has for each parameter."""
+    found = []
+    for parameter in parameters:
+        for source in max(parameter.layouts(), key=lambda sources: sum(source.name in names for source in sources)):
+            if source.name not in names:
+                raise BadInputError(f"The model needs the tensor {source.name}, and the checkpoint lacks it. {_ADVICE}")
+            found.append((source, parameter.tensor))
+    return found
+
+
 def match(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> list[Match]:
     """Where each of the checkpoint's tensors goes. This reads no weights."""
-    matches = []
-    for parameter in parameters:
-        layout = max(parameter.layouts(), key=lambda sources: sum(source.name in stored for source in sources))
-        matches += [Match(_checked(source, stored.get(source.name)), source, parameter.tensor) for source in layout]
-    return matches
+    return [
+        Match(_checked(source, stored[source.name]), source, to) for source, to in require_names(parameters, stored)
+    ]
 
 
 def leftovers(model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> list[str]:
     """The tensors that nothing explains. One that would change the meaning of a weight is refused."""
     known = {source.name for parameter in parameters for layout in parameter.layouts() for source in layout}
     modules = {name.rpartition(".")[0] for name in known}
+    layers = tuple(f"model.layers.{index}." for index in range(len(model.layers)))
     unexplained = []
     for name, tensor in stored.items():
         if name in known or name.startswith(model.skipped):
             continue
         module, _, suffix = name.rpartition(".")
-        if suffix.endswith("g_idx") and not _is_sorted(tensor):
+        if suffix.endswith("g_idx") and not _counts_groups(tensor):
             raise BadInputError(
                 f"The tensor {name} asks for activation reordering, which Snug does not support. "
                 "Use a checkpoint without it."
@@ -53,20 +63,18 @@ def leftovers(model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping
                 f"The checkpoint calibrates its fp8 KV cache with scales, such as {name}, and Snug's has none. "
                 "Leave out --kv-cache-dtype."
             )
-        if _REDUNDANT.search(name):
+        if _REDUNDANT.search(name) or (suffix == "bias" and not _bytes_of(tensor).any()):  # GPTQ writers add zeros.
             continue
-        if module in modules and re.search("scale|zero", suffix):
+        if (module in modules or name.startswith(layers)) and re.search("scale|zero|^bias$", suffix):
             raise BadInputError(
-                f"The checkpoint has {name}, which its quantization_config does not account for, and "
-                f"the weights would be wrong without it. {_ADVICE}"
+                f"The checkpoint has {name}, which its config does not account for, and the results would be "
+                f"wrong without it. {_ADVICE}"
             )
         unexplained.append(name)
     return unexplained
 
 
-def _checked(source: Source, tensor: StoredTensor | None) -> StoredTensor:
-    if tensor is None:
-        raise BadInputError(f"The model needs the tensor {source.name}, and the checkpoint lacks it. {_ADVICE}")
+def _checked(source: Source, tensor: StoredTensor) -> StoredTensor:
     if tensor.dtype not in source.dtypes:
         raise BadInputError(
             f"The tensor {source.name} in {tensor.shard} is {tensor.dtype}, and the config and the scales beside it "
@@ -80,6 +88,13 @@ def _checked(source: Source, tensor: StoredTensor | None) -> StoredTensor:
     return tensor
 
 
-def _is_sorted(groups: StoredTensor) -> bool:
-    indices = np.fromfile(groups.shard, np.uint8, groups.size, offset=groups.offset)
-    return groups.dtype in ("I32", "I64") and bool((np.diff(indices.view(f"i{int(groups.dtype[1:]) // 8}")) >= 0).all())
+def _counts_groups(tensor: StoredTensor) -> bool:
+    """Whether columns go to groups of one size, in order."""
+    if tensor.dtype not in ("I32", "I64"):
+        return False
+    groups = _bytes_of(tensor).view(np.int32 if tensor.dtype == "I32" else np.int64)
+    return np.array_equal(groups, np.arange(len(groups)) // max(1, int(np.sum(groups == 0))))
+
+
+def _bytes_of(tensor: StoredTensor) -> np.ndarray:
+    return np.fromfile(tensor.shard, np.uint8, tensor.size, offset=tensor.offset)

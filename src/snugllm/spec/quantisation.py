@@ -30,9 +30,10 @@ class Quantisation:
         if self.tensors is None:
             ignored = self.ignored is not None and self.ignored.match(module)
             return named[0].formats[0] if named and usually_quantised and not ignored else PLAIN
-        candidates = (each for scheme in (*named, *self.schemes) for each in scheme.formats)
-        stored = [each for each in candidates if any(self._holds(each, weight) for weight in weights)]
-        return max(stored, key=lambda each: len(each.parts), default=PLAIN)
+        # One that lacks a part is still chosen by the rest, so that the loader names the part.
+        candidates = (PLAIN, *(each for scheme in (*named, *self.schemes) for each in scheme.formats))
+        return max(candidates, key=lambda each: max(self._parts_held(each, weight) for weight in weights))
 
-    def _holds(self, weight_format: WeightFormat, weight: str) -> bool:
-        return all(part.name(weight) in (self.tensors or ()) for part in weight_format.parts)
+    def _parts_held(self, weight_format: WeightFormat, weight: str) -> int:
+        held = [part.name(weight) in (self.tensors or ()) for part in weight_format.parts]
+        return sum(held) if held[0] else 0

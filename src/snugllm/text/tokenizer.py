@@ -1,5 +1,6 @@
 """The model's tokeniser and chat template."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,9 @@ def _load(location: str, *, trusted: bool) -> Any:
     if not get_tokenizer_config(location).get("auto_map"):
         return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
     # With the model's own config, transformers would run that config's code too, or swap in a tokeniser of its own.
-    return AutoTokenizer.from_pretrained(location, config=PreTrainedConfig(), trust_remote_code=trusted)
+    tokenizer = AutoTokenizer.from_pretrained(location, config=PreTrainedConfig(), trust_remote_code=trusted)
+    logging.getLogger(type(tokenizer).__module__).setLevel(logging.ERROR)  # Kimi's warns on every call.
+    return tokenizer
 
 
 def _read_template(template: str) -> str:
