@@ -3,7 +3,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve test test-gpu test-matrix lint
+.PHONY: serve test test-gpu test-granite test-matrix lint
 
 serve: $(INSTALLED)
 	$(BIN)/snug serve $(MODEL) $(ARGS)
@@ -14,10 +14,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 # Triton's interpreter cannot share a process with its compiler.
 test: $(INSTALLED)
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
-	$(PYTEST) -m "not interpreter and not gpu and not matrix"
+	$(PYTEST) -m "not interpreter and not gpu and not matrix and not granite"
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-granite: $(INSTALLED)
+	$(PYTEST) -m granite $(ARGS)
 
 test-matrix: $(INSTALLED)
 	$(PYTEST) -m matrix $(ARGS)

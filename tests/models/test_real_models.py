@@ -6,7 +6,12 @@ from snugllm import LLM, SamplingParams
 from tests.support.checkpoints import GRANITE, SMOLLM2, greedy_cases
 from tests.support.parity import generate
 
-pytestmark = [pytest.mark.hub, pytest.mark.parametrize("model", [SMOLLM2, GRANITE], ids=["smollm2", "granite"])]
+pytestmark = pytest.mark.hub
+
+# `make test` takes granite through the paths together, and `make test-granite` through each alone.
+both = pytest.mark.parametrize(
+    "model", [SMOLLM2, pytest.param(GRANITE, marks=pytest.mark.granite)], ids=["smollm2", "granite"]
+)
 
 GREEDY = SamplingParams(temperature=0, max_tokens=32)
 NEAR_TIE = 0.25  # two steps of bfloat16 at the size of these models' top logits, 16 to 32
@@ -20,6 +25,14 @@ def load(model, dtype="float32", **options):
     return LLM(model, **{"device": "cpu", "dtype": dtype, "max_model_len": 608, "kv_cache_tokens": 2048} | options)
 
 
+def test_granite_batched_in_chunks_and_preempted_onto_its_cached_prefix():
+    prompts, expected = column(GRANITE, "prompt_token_ids")[:3], column(GRANITE, "token_ids")[:3]
+    with load(GRANITE, max_model_len=96, kv_cache_tokens=160, max_num_batched_tokens=19) as llm:
+        assert generate(llm, prompts, GREEDY) == expected
+        assert llm.counters.preemptions > 0
+
+
+@both
 def test_alone_and_then_from_the_prefix_cache(model):
     prompts, expected = column(model, "prompt_token_ids"), column(model, "token_ids")
     with load(model, max_num_seqs=1) as llm:
@@ -31,6 +44,7 @@ def test_alone_and_then_from_the_prefix_cache(model):
         assert llm.counters.cached_tokens - before == sum((len(prompt) - 1) // 16 * 16 for prompt in longer)
 
 
+@both
 def test_batched_through_the_chat_template_and_then_from_the_prefix_cache(model):
     with load(model, max_num_batched_tokens=1024) as llm:
         for _ in range(2):
@@ -42,12 +56,14 @@ def test_batched_through_the_chat_template_and_then_from_the_prefix_cache(model)
         assert all(result.num_cached_tokens >= len(result.prompt_token_ids) - 16 for result in results)
 
 
+@both
 def test_in_small_chunks(model):
     with load(model, max_num_batched_tokens=19) as llm:
         assert generate(llm, column(model, "prompt_token_ids"), GREEDY) == column(model, "token_ids")
         assert llm.counters.steps > 32 + 500 // 19
 
 
+@both
 def test_with_a_pool_so_small_that_it_preempts(model):
     # The long prompt goes first and leaves room for one short one, which is then preempted.
     prompts, expected = column(model, "prompt_token_ids")[::-1], column(model, "token_ids")[::-1]
@@ -56,6 +72,7 @@ def test_with_a_pool_so_small_that_it_preempts(model):
         assert llm.counters.preemptions > 0
 
 
+@both
 def test_bfloat16_differs_only_at_near_ties(model):
     cases = greedy_cases(model)
     with load(model, "bfloat16") as llm:
