@@ -103,8 +103,7 @@ def layers(shape: Shape, token_counts: list[int]) -> list[FusedExperts]:
 
 
 def bytes_read(layer: FusedExperts) -> int:
-    parts = [part for matrix in (layer.gate_up, layer.down) for part in (matrix.values, matrix.scales, matrix.zeros)]
-    return len(layer.routing.experts.unique()) * sum(part[0].nbytes for part in parts if part is not None)
+    return len(layer.routing.experts.unique()) * (layer.gate_up[0].nbytes + layer.down[0].nbytes)
 
 
 def report(shape: Shape, layer: FusedExperts, launcher: Launcher, rate: float) -> None:

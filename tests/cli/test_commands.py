@@ -1,4 +1,3 @@
-import io
 import json
 import shutil
 import socket
@@ -8,7 +7,6 @@ import sys
 import pytest
 
 from snugllm import LLM, SamplingParams
-from snugllm.cli.app import main
 from tests.support.checkpoints import REAL_WIDTH, SMOLLM2, greedy_cases
 from tests.support.parity import generate
 from tests.support.server import SNUG
@@ -17,16 +15,8 @@ SMOL = (SMOLLM2, "--dtype", "float32", "--max-model-len", "128", "--temperature"
 
 
 @pytest.fixture
-def snug(monkeypatch, capsys):
-    def run(*args, typed=""):
-        monkeypatch.setattr(sys, "argv", ["snug", *map(str, args), "--device", "cpu"])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
+def snug(command):
+    return lambda *args, **kwargs: command(*args, "--device", "cpu", **kwargs)
 
 
 @pytest.mark.parametrize("command", [[], ["serve"]], ids=str)

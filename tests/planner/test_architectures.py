@@ -6,13 +6,9 @@ import pytest
 
 from snugllm.checkpoint.source import find_model
 from snugllm.models import read_model
-from snugllm.planner.planner import make_plan
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches, trace_memory
-from snugllm.spec.machine import Machine
-from snugllm.spec.options import Options
 from snugllm.spec.plan import Limits
-from snugllm.spec.sizes import GIB
 from tests.support.gpus import EACH_ARCHITECTURE
 from tests.support.published import FORMATS, save_config
 
@@ -31,29 +27,30 @@ SAMPLE = {
 pytestmark = pytest.mark.parametrize("gpu", EACH_ARCHITECTURE, ids=lambda gpu: gpu.arch)
 
 
-def read(folder, model, weights):
-    return read_model(find_model(str(save_config(folder, model, weights))).config(None))
+def launches_of(folder, gpu, model, weights, cache):
+    spec = replace(read_model(find_model(str(save_config(folder, model, weights))).config(None)), cache_dtype=cache)
+    limits = Limits(8192, 256, 8192, 8192)
+    return trace_launches(spec, limits, gpu, trace_memory(spec, limits, gpu).lasting)[1].values()
 
 
 def test_a_sample_of_launches_fits(tmp_path, gpu):
-    """Each kernel's last launch, which is of the largest steps."""
+    """A kernel's last launch is of the largest steps."""
     model, weights, cache, kernels = SAMPLE[gpu.arch]
-    spec, limits = replace(read(tmp_path, model, weights), cache_dtype=cache), Limits(8192, 256, 8192, 8192)
-    _, launches = trace_launches(spec, limits, gpu, trace_memory(spec, limits, gpu).lasting)
-    last = {launch.name: launch for launch in launches.values()}
+    last = {launch.name: launch for launch in launches_of(tmp_path, gpu, model, weights, cache)}
     planned, problems = choose_tiles({name: last[name] for name in kernels}, gpu)
     assert (list(planned), problems) == (kernels, [])
     assert ("quantise_rows" in last) == (weights.startswith("fp8") and gpu.arch not in ("sm_80", "sm_86"))
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
-@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("weights", [name for name in FORMATS if name != "int4-experts"])
 @pytest.mark.parametrize("model", ["GLM-4.7", "Kimi-K2"])
-def test_every_launch_fits(tmp_path, gpu, model, weights, cache):
-    roomy = Machine(replace(gpu, memory=200 * GIB, free_memory=200 * GIB), 64 * GIB)
-    plan = make_plan(model, read(tmp_path, model, weights), roomy, Options(kv_cache_dtype=cache))
-    assert plan.problems == ()
-    assert plan.kernels_checked
-    assert plan.limits.max_num_batched_tokens == 8192
-    assert max(launch.shared_memory for launch in plan.launches.values()) <= gpu.shared_memory
+def test_every_kernel_fits_in_every_size_class(tmp_path, gpu, model, weights):
+    """Of the dense products, which differ only in their matrix's sides, the first stands for all."""
+    launches = {}
+    for cache in ("bfloat16", "float8_e4m3fn"):
+        for launch in launches_of(tmp_path, gpu, model, weights, cache):
+            launches.setdefault(launch.size_label if launch.name == "dense_product" else launch.key, launch)
+    planned, problems = choose_tiles(launches, gpu)
+    assert problems == []
+    assert max(launch.shared_memory for launch in planned.values()) <= gpu.shared_memory

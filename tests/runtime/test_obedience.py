@@ -10,6 +10,7 @@ from snugllm.kernels.activation import GatedSilu
 from snugllm.memory.arena import Arena
 from snugllm.runtime.dispatch import Dispatcher
 from snugllm.spec.errors import OffPlanError
+from snugllm.spec.plan import PlannedBackend
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def test_an_unplanned_operation_does_not_run(plan):
 
 def test_an_unplanned_launch_does_not_run(plan):
     with pytest.raises(OffPlanError, match="gated_silu"):
-        Dispatcher(replace(plan, backends={"GatedSilu": "triton"}))(GatedSilu(torch.ones(1, 2)))
+        Dispatcher(replace(plan, backends={"GatedSilu": PlannedBackend("triton", ())}))(GatedSilu(torch.ones(1, 2)))
 
 
 def test_memory_beyond_the_ledger_is_not_given():

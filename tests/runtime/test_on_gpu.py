@@ -5,6 +5,9 @@ import torch
 import triton
 
 from snugllm import LLM, SamplingParams
+from snugllm.planner.probe import probe
+from snugllm.spec.catalogue import known_gpus
+from snugllm.spec.options import Options
 from tests.support.checkpoints import REAL_WIDTH
 from tests.support.parity import generate, random_prompts
 from tests.support.published import FORMATS
@@ -76,6 +79,17 @@ def test_runtime_runs_the_binaries_that_the_planner_built(dummy, compiles, tmp_p
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
     with dummy(kv_cache_tokens=256, max_num_batched_tokens=4, hf_overrides={"moe_intermediate_size": 64}) as llm:
         assert len(compiles["built"]) == len(llm.plan.launches)
+
+
+def test_the_probe_agrees_with_the_catalogue():
+    gpu = probe(Options()).gpu
+    twins = [
+        each for each in known_gpus().values() if abs(each.memory / gpu.memory - 1) < 0.02 and each.arch == gpu.arch
+    ]
+    if not twins:
+        pytest.skip("the catalogue lacks this card")
+    assert any((each.shared_memory, each.unified) == (gpu.shared_memory, gpu.unified) for each in twins)
+    assert any(0.5 < gpu.bandwidth / each.bandwidth < 1.2 for each in twins)  # PCIe cards are slower.
 
 
 def test_steps_never_wait_for_the_gpu(dummy):

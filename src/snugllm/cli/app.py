@@ -8,8 +8,11 @@ from typing import Annotated
 import typer
 
 from snugllm import __version__
+from snugllm.cli.explain import explain
 from snugllm.cli.flags import with_flags
+from snugllm.cli.report import gpu_table, report
 from snugllm.console import notice, traceback_if_asked
+from snugllm.spec.catalogue import find_gpu, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
@@ -39,14 +42,32 @@ def plan(
     model: Model,
     options: Options,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Plan for this GPU: a name from `snug gpus`, or a JSON file.")
+    ] = None,
+    explained: Annotated[bool, typer.Option("--explain", help="Give the reason for each backend and tile.")] = False,
 ) -> None:
-    """Say whether and how a model fits this machine, from its config alone."""
-    from snugllm.cli.report import report
-    from snugllm.startup import Startup
+    """Say whether and how a model fits this machine or another, without its weights."""
+    absent = None if gpu is None else find_gpu(gpu)
 
-    made = Startup(model, options).plan
-    print(json.dumps(made.to_json(), indent=2) if as_json else report(made))
+    from snugllm.checkpoint.source import find_model
+    from snugllm.planner.planner import make_plan
+    from snugllm.planner.probe import probe, suppose
+    from snugllm.startup import describe_model
+
+    spec = describe_model(find_model(model), options)
+    made = make_plan(model, spec, suppose(absent, options) if absent else probe(options), options)
+    if as_json:
+        print(json.dumps(made.to_json(), indent=2))
+    else:
+        print(report(made, options, probed=absent is None), *([explain(made)] if explained else []), sep="\n\n")
     raise typer.Exit(0 if made.fits else 1)
+
+
+@app.command()
+def gpus() -> None:
+    """List the accelerators that `snug plan --gpu` knows."""
+    print(gpu_table(known_gpus().values()))
 
 
 @app.command()

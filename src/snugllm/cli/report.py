@@ -1,67 +1,117 @@
-"""A plan as text for people."""
+"""A plan as text for people, in 80 columns of ASCII."""
 
+import shlex
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from itertools import accumulate
+
+import msgspec
 
 from snugllm.spec.formats import PLAIN
+from snugllm.spec.machine import Gpu
+from snugllm.spec.options import SIZES, Options, flag
 from snugllm.spec.plan import Ledger, Plan
 from snugllm.spec.sizes import format_size
 
-_WIDTH = 80
+WIDTH = 80
+_BAR = WIDTH - 4
 _LINE_NAMES = {"kv_cache": "KV cache", "graphs": "CUDA graphs"}
+_MARKS = {"weights": "#", "kv_cache": "=", "workspace": "+"}
+_OTHER_MARK = ":"
 
 
-def report(plan: Plan) -> str:
+def report(plan: Plan, options: Options, *, probed: bool) -> str:
+    """Where the machine was not `probed`, the sizes in `options` described it, and are no part of the command."""
     sections = [_verdict(plan)]
-    if plan.gpu:
+    if plan.gpu and not plan.gpu.unified:
         sections += [_ledger("GPU memory", plan.device), _ledger("Host memory", plan.host)]
     else:
-        sections.append(_ledger("Host memory", plan.device))
+        sections.append(_ledger("Unified memory" if plan.gpu else "Host memory", plan.device))
     if plan.fits:
         sections.append(_limits(plan))
-    if plan.launches:
-        sections.append(_kernels(plan))
-    sections += [iter([textwrap.fill(warning, _WIDTH, break_on_hyphens=False)]) for warning in plan.warnings]
+    sections += [iter([wrapped(warning)]) for warning in plan.warnings]
+    if plan.fits and plan.servable:
+        sections.append(_command(plan, options, probed))
     return "\n\n".join("\n".join(section) for section in sections)
 
 
+def gpu_table(gpus: Iterable[Gpu]) -> str:
+    rows = [("Name", "Arch", "Memory", "GB/s", "Shared memory", "fp8")]
+    for gpu in gpus:
+        sizes = (format_size(gpu.memory), f"{(gpu.bandwidth or 0) / 1e9:,.0f}", f"{gpu.shared_memory:,}")
+        rows.append((gpu.name, gpu.arch, *sizes, gpu.fp8 or "no"))
+    return "\n".join("{:<14}{:<11}{:>10}{:>8}{:>15}  {}".format(*row) for row in rows)
+
+
+def wrapped(text: str, indent: str = "", hanging: str = "") -> str:
+    return textwrap.fill(
+        text,
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + hanging,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
 def _verdict(plan: Plan) -> Iterator[str]:
+    gpu, model = plan.gpu, plan.model
     yield f"{plan.name} {'fits' if plan.fits else 'does not fit'} this machine."
-    yield f"  {f'{plan.gpu.name} ({plan.gpu.arch})' if plan.gpu else 'CPU'}, {plan.model.dtype}"
-    if quantised := [name for name in plan.weight_formats if name != PLAIN.name]:
-        yield f"  Weights in {' and '.join(quantised)}"
-    if plan.model.cache_dtype != plan.model.dtype:
-        yield "  KV cache in fp8"
+    facts = [f"{gpu.name} ({gpu.arch})" if gpu else "CPU", model.dtype]
+    facts += [f"weights in {name}" for name in plan.weight_formats if name != PLAIN.name]
+    facts += ["KV cache in fp8"] if model.cache_dtype != model.dtype else []
+    yield wrapped(", ".join(facts), "  ")
+    if gpu and plan.fits and plan.kernels_checked:
+        most = max(launch.shared_memory for launch in plan.launches.values())
+        yield f"  {len(plan.launches)} kernels compiled; shared memory at most {most:,} of {gpu.shared_memory:,} bytes"
     for problem in plan.problems:
-        for text in (problem.message, problem.fix):
-            yield textwrap.fill(text, _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+        yield from (wrapped(text, "  ") for text in (problem.message, problem.fix))
 
 
 def _ledger(title: str, ledger: Ledger) -> Iterator[str]:
+    lines = [
+        line for line in (*_MARKS, *(line for line in ledger.items if line not in _MARKS)) if ledger.items.get(line)
+    ]
     yield f"{title}: {format_size(ledger.total)} of {format_size(ledger.capacity)}"
-    for line, size in ledger.items.items():
-        if size:
-            yield _row(_LINE_NAMES.get(line, line.replace("_", " ")), format_size(size))
+    # What passes the capacity goes on beyond the closing bracket.
+    unit, bar = max(ledger.total, ledger.capacity) / _BAR, ""
+    for line, end in zip(lines, accumulate(ledger.items[line] for line in lines), strict=True):
+        bar = bar.ljust(round(end / unit), _MARKS.get(line, _OTHER_MARK))
+    bar, capacity = bar.ljust(_BAR, "."), min(round(ledger.capacity / unit), _BAR - (ledger.spare < 0))
+    yield f"  [{bar[:capacity]}]{bar[capacity:]}"
+    for line in lines:
+        name = _LINE_NAMES.get(line, line.replace("_", " "))
+        yield _row(f"{_MARKS.get(line, _OTHER_MARK)} {name}", format_size(ledger.items[line]))
 
 
 def _limits(plan: Plan) -> Iterator[str]:
+    limits = plan.limits
     yield "Limits"
-    yield _row("longest request, tokens", f"{plan.limits.max_model_len:,}")
-    yield _row("KV pool, tokens", f"{plan.limits.kv_cache_tokens:,}")
-    yield _row("tokens a step", f"{plan.limits.max_num_batched_tokens:,}")
-    yield _row("requests at once", f"{plan.limits.max_num_seqs:,}")
+    yield _row("longest context", f"{limits.max_model_len:,} tokens")
+    yield _row("KV capacity", f"{limits.kv_cache_tokens:,} tokens")
+    yield _row("one step", f"{limits.max_num_batched_tokens:,} tokens")
+    yield _row("at once", f"{limits.max_num_seqs:,} requests")
+    if plan.decode_ceiling:
+        yield _row("ceiling on one user's decode", f"{plan.decode_ceiling:,.0f} tokens/s") + "  (bandwidth alone)"
 
 
-def _kernels(plan: Plan) -> Iterator[str]:
-    assert plan.gpu
-    shared = defaultdict(list)
-    for launch in plan.launches.values():
-        shared[launch.kernel].append(launch.shared_memory)
-    yield f"Shared memory, most of {len(plan.launches)} Triton launches: limit {plan.gpu.shared_memory:,} bytes"
-    for kernel, sizes in shared.items():
-        yield _row(kernel, f"{max(sizes):,}")
+def _command(plan: Plan, options: Options, probed: bool) -> Iterator[str]:
+    words = [f"snug serve {shlex.quote(plan.name)}"]
+    for option in fields(options):
+        value = getattr(options, option.name)
+        if value != option.default and (probed or option.name not in SIZES):
+            text = msgspec.json.encode(value).decode() if isinstance(value, dict) else str(value)
+            words.append(flag(option.name) + ("" if value is True else f" {shlex.quote(text)}"))
+    yield "To run it:"
+    line = "  " + words[0]
+    for word in words[1:]:
+        if len(f"{line} {word} \\") > WIDTH:
+            yield line + " \\"
+            line = "   "
+        line += f" {word}"
+    yield line
 
 
 def _row(name: str, value: str) -> str:
-    return f"  {name:<28}{value:>12}"
+    return f"  {name:<30}{value:>18}"

@@ -16,6 +16,7 @@ _BAND = tl.constexpr(8)
 
 CUBLAS = Backend(
     "cublas",
+    domain="unquantised matrices on a GPU",
     covers=lambda op, gpu: gpu is not None and op.matrix.layout.kind == "plain",
     run=lambda op, out, _: op.cublas(out),
     scratch=lambda _: 0,  # Its one workspace lasts as long as the process, and is an allowance in the ledger.

@@ -53,6 +53,10 @@ class Matrix:
     def plain(cls, values: Tensor) -> "Matrix":
         return cls(Layout("plain", values.shape[-2], values.shape[-1]), values)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.values, self.scales, self.zeros) if part is not None)
+
     def __getitem__(self, index: int) -> "Matrix":
         scales, zeros = (None if part is None else part[index] for part in (self.scales, self.zeros))
         return Matrix(self.layout, self.values[index], scales, zeros)

@@ -14,18 +14,21 @@ Out = TypeVar("Out")
 @dataclass(frozen=True)
 class Backend:
     name: str
+    domain: str  # what it covers, in words
     covers: Callable[[Any, Gpu | None], bool]  # whether it can run this very operation on this device
     run: Callable[[Any, Any, Launcher], None]  # takes the operation and its output
     # A backend that the planner cannot run on meta tensors declares its peak scratch bytes instead.
     scratch: Callable[[Any], int] | None = None
 
 
-def torch_backend(covers: Callable[[Any, Gpu | None], bool]) -> Backend:
-    return Backend("torch", covers, lambda op, out, _: op.reference(out), lambda op: op.reference_scratch())
+def torch_backend(domain: str, covers: Callable[[Any, Gpu | None], bool]) -> Backend:
+    return Backend("torch", domain, covers, lambda op, out, _: op.reference(out), lambda op: op.reference_scratch())
 
 
-TRITON = Backend("triton", lambda _, gpu: gpu is not None, lambda op, out, launcher: op.triton(out, launcher))
-TORCH_ON_CPU = torch_backend(lambda _, gpu: gpu is None)
+TRITON = Backend(
+    "triton", "work on a GPU", lambda _, gpu: gpu is not None, lambda op, out, launcher: op.triton(out, launcher)
+)
+TORCH_ON_CPU = torch_backend("work on the CPU", lambda _, gpu: gpu is None)
 
 
 class Operation(ABC, Generic[Out]):

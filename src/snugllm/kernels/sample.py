@@ -44,7 +44,7 @@ class Sample(Operation[Tensor]):
     slots: Tensor  # [rows] into `seen`
     seen: Tensor  # [slots, vocab] int32: twice a token's count in the answer, plus 1 if the prompt has it
 
-    backends = (torch_backend(covers=lambda *_: True),)
+    backends = (torch_backend("work on any device", covers=lambda *_: True),)
 
     def output(self) -> Tensor:
         return self.logits.new_empty(len(self.logits), dtype=torch.int64)

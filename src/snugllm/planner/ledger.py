@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from snugllm.planner.trace import trace_memory
+from snugllm.planner.trace import Footprints, trace_memory
 from snugllm.program.inputs import inputs_length
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
@@ -19,7 +19,7 @@ _PROCESS = 512 * MIB  # what Python, the tokeniser and the server take beyond wh
 class Ledgers(NamedTuple):
     device: Ledger
     host: Ledger
-    weight_formats: tuple[str, ...]
+    traced: Footprints
 
 
 def add_up(model: ModelSpec, limits: Limits, machine: Machine, options: Options) -> Ledgers:
@@ -41,4 +41,6 @@ def add_up(model: ModelSpec, limits: Limits, machine: Machine, options: Options)
     else:
         device |= {"graphs": 2 * traced.decode_peak + _GRAPH_SEGMENTS, "driver_allowance": _DRIVER}
         capacity = min(int(machine.gpu.memory * options.gpu_memory_utilization), machine.gpu.free_memory)
-    return Ledgers(Ledger(capacity, device), Ledger(machine.host_memory, {"experts": 0, **host}), traced.weight_formats)
+        if machine.gpu.unified:
+            capacity, device, host = min(capacity, machine.host_memory), device | host, {}
+    return Ledgers(Ledger(capacity, device), Ledger(machine.host_memory, {"experts": 0, **host}), traced)

@@ -23,10 +23,15 @@ def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -
     dtype = model.dtype if options.dtype == "auto" else options.dtype
     model = replace(model, dtype=dtype, cache_dtype=dtype if options.kv_cache_dtype == "auto" else "float8_e4m3fn")
     limits = choose_limits(model, machine, options)
-    device, host, weight_formats = add_up(model, limits, machine, options)
-    plan = Plan(name, model, machine.gpu, limits, device, host, fit.TRITON_VERSION, weight_formats)
+    device, host, traced = add_up(model, limits, machine, options)
+    plan = Plan(
+        name, model, machine.gpu, limits, device, host, fit.TRITON_VERSION, traced.weight_formats, traced.read_per_token
+    )
     if problems := tuple(_shortfalls(plan, options)):
         return replace(plan, problems=problems)
+    plan = replace(plan, warnings=tuple(_warnings(plan, options)))
+    if not plan.servable:
+        return plan
 
     backends, launches = trace_launches(model, limits, machine.gpu, device.items)
     planned, refused = choose_tiles(launches, machine.gpu) if machine.gpu else ({}, [])
@@ -38,7 +43,6 @@ def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -
         launches=planned,
         kernels_checked=True,
         problems=tuple(refused),
-        warnings=tuple(_warnings(plan, options)),
     )
 
 
@@ -66,6 +70,8 @@ def _shortfalls(plan: Plan, options: Options) -> Iterator[Problem]:
 
 
 def _warnings(plan: Plan, options: Options) -> Iterator[str]:
+    if plan.gpu and not plan.servable:
+        yield f"Kernels for {plan.gpu.name} are unchecked, and serving on it is not supported. Only memory is planned."
     if plan.model.dtype == "float16" and isinstance(plan.model.layers[0].attention, LatentSpec):
         yield "Models of DeepSeek's kind are known to overflow float16 and write nonsense. --dtype bfloat16 is safe."
     context, longest = plan.limits.max_model_len, plan.model.max_positions

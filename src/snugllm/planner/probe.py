@@ -1,5 +1,6 @@
-"""Describing the machine at hand. Nothing after the planner asks which GPU it is on."""
+"""Describing the machine at hand, or another. Nothing after the planner asks which GPU it is on."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -10,8 +11,6 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.options import Options, flag
 
-_OLDEST_CUDA_ARCH = 80
-
 # The folder, then the files of its limit and its usage, then the counter of reclaimable cache: v2 and v1.
 _CGROUPS = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -21,14 +20,27 @@ _CGROUPS = (
 
 def probe(options: Options) -> Machine:
     """The machine, under the caps in `options`."""
-    host_memory = min([psutil.virtual_memory().available, *container_headroom(Path("/sys/fs/cgroup"))])
     if options.device == "cuda" and not torch.cuda.is_available():
         raise BadInputError("--device cuda was given, and PyTorch finds no GPU. Check the driver, or use --device cpu.")
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     for name in ("gpu_memory", "shared_memory"):
         if not on_gpu and getattr(options, name):
             raise BadInputError(f"{flag(name)} caps a GPU, and the model would run on the CPU. Leave it out.")
-    return Machine(_probe_gpu(options) if on_gpu else None, _capped(host_memory, options.host_memory))
+    return Machine(_probe_gpu(options) if on_gpu else None, _capped(_usable_ram(), options.host_memory))
+
+
+def suppose(gpu: Gpu, options: Options) -> Machine:
+    """A machine with another GPU. Sizes in `options` replace the GPU's own, and this machine's RAM."""
+    if options.device == "cpu":
+        raise BadInputError("--gpu plans for a GPU, and --device cpu for none. Leave one of them out.")
+    gpu.require_recent()
+    memory, shared_memory = options.gpu_memory or gpu.memory, options.shared_memory or gpu.shared_memory
+    gpu = replace(gpu, memory=memory, free_memory=memory, shared_memory=shared_memory)
+    return Machine(gpu, options.host_memory or (memory if gpu.unified else _usable_ram()))
+
+
+def _usable_ram() -> int:
+    return min([int(psutil.virtual_memory().available), *container_headroom(Path("/sys/fs/cgroup"))])
 
 
 def container_headroom(root: Path) -> list[int]:
@@ -51,18 +63,19 @@ def _probe_gpu(options: Options) -> Gpu:
     name = torch.cuda.get_device_name(index)
     driver = triton.runtime.driver.active
     target, limits = driver.get_current_target(), driver.utils.get_device_properties(index)
-    if target.backend == "cuda" and target.arch < _OLDEST_CUDA_ARCH:
-        raise BadInputError(
-            f"{name} is sm_{target.arch}, and Triton needs sm_{_OLDEST_CUDA_ARCH} or later. Use --device cpu."
-        )
-    return Gpu(
+    gpu = Gpu(
         name=name,
         arch=f"sm_{target.arch}" if target.backend == "cuda" else target.arch,
         shared_memory=_capped(limits["max_shared_mem"], options.shared_memory),
         multiprocessors=limits["multiprocessor_count"],
         memory=_capped(total, options.gpu_memory),
         free_memory=_capped(free, options.gpu_memory),
+        # Clocks are in kHz and the bus is in bits, with two transfers a cycle.
+        bandwidth=2 * 1000 * limits["mem_clock_rate"] * limits["mem_bus_width"] // 8 or None,
+        unified=bool(torch.cuda.get_device_properties(index).is_integrated),
     )
+    gpu.require_recent()
+    return gpu
 
 
 def _capped(real: int, cap: int | None) -> int:

@@ -8,20 +8,21 @@ from snugllm import fit
 from snugllm.console import progress_bar
 from snugllm.kernels.launch import Launch
 from snugllm.spec.machine import Gpu
-from snugllm.spec.plan import PlannedLaunch, Problem
+from snugllm.spec.plan import PlannedLaunch, Problem, Tile
 
 _MOST_THREADS = 8
 
 
 def choose_tile(launch: Launch, gpu: Gpu) -> PlannedLaunch | Problem:
-    refusal = None
+    refused: list[tuple[Tile, str]] = []
     for tile in launch.tiles:
         footprint = fit.measure(launch.kernel, launch.args, {**launch.constants, **tile}, gpu)
-        if footprint.fits:
-            return PlannedLaunch(launch.name, launch.size_label, tile, footprint.shared_memory)
-        refusal = footprint.refusal
+        if footprint.refusal is None:
+            sizes = " ".join(f"{name.lower()}={value}" for name, value in launch.constants.items())
+            return PlannedLaunch(launch.name, launch.size_label, sizes, tile, footprint.shared_memory, tuple(refused))
+        refused.append((tile, footprint.refusal))
     return Problem(
-        f"Kernel {launch.name}: its smallest tile {refusal}.",
+        f"Kernel {launch.name}: its smallest tile {refused[-1][1]}.",
         "Raise --shared-memory if you capped it, or use --device cpu.",
     )
 

@@ -8,6 +8,7 @@ import torch
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
 from snugllm.kernels.sample import SampleWork
+from snugllm.layers.mlp import Moe
 from snugllm.memory.arena import Arena
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.shapes import covering_shapes, largest_shapes
@@ -15,7 +16,7 @@ from snugllm.program.program import Program
 from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import ModelSpec
-from snugllm.spec.plan import Limits
+from snugllm.spec.plan import Limits, PlannedBackend
 
 _META = torch.device("meta")
 
@@ -29,22 +30,29 @@ class Footprints:
     decode_peak: int  # of the forward pass that the largest graph holds
     loading: int  # what the loader holds at once
     weight_formats: tuple[str, ...]
+    read_per_token: int  # of the weights
 
 
 class Tracer:
     """A `Run` that gives each case its fastest backend, and computes nothing."""
 
     def __init__(self, gpu: Gpu | None, *, keep_launches: bool) -> None:
-        self.backends: dict[str, str] = {}
+        self.backends: dict[str, PlannedBackend] = {}
         self.launcher = _LaunchRecorder(gpu, keep_launches)
         self._gpu = gpu
 
     def __call__(self, operation: Operation[Out]) -> Out:
-        backend = next((backend for backend in operation.backends if backend.covers(operation, self._gpu)), None)
-        if backend is None:
+        covering = [backend for backend in operation.backends if backend.covers(operation, self._gpu)]
+        if not covering:
             raise DoesNotFitError(f"No backend covers {operation.case} on this machine.")
-        chosen = self.backends.setdefault(operation.case, backend.name)
-        assert chosen == backend.name, f"{operation.case} leaves out something that backends depend on"
+        backend = covering[0]
+        others = tuple(
+            (other.name, "it is slower" if other in covering else f"it takes only {other.domain}")
+            for other in operation.backends
+            if other is not backend
+        )
+        chosen = self.backends.setdefault(operation.case, PlannedBackend(backend.name, others))
+        assert chosen.name == backend.name, f"{operation.case} leaves out something that backends depend on"
         out = operation.output()
         if backend.scratch:
             torch.empty(backend.scratch(operation), dtype=torch.uint8, device=_META)
@@ -83,12 +91,24 @@ def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None) -> Footprint
         program.sample(tracer, limits.max_num_seqs, SampleWork())
     loading = max(parameter.scratch for parameter in program.weights.parameters)
     formats = tuple(dict.fromkeys(each.name for each in program.weights.formats))
-    return Footprints(dict(arena.taken), max(step.peak, decode.peak), decode.peak, loading, formats)
+    return Footprints(
+        dict(arena.taken), max(step.peak, decode.peak), decode.peak, loading, formats, _read_per_token(model, program)
+    )
+
+
+def _read_per_token(model: ModelSpec, program: Program) -> int:
+    """All the weights, less the experts that a token does not choose and the embeddings of other tokens."""
+    unread = 0 if model.tied_embeddings else program.decoder.embedding.nbytes
+    for layer in program.decoder.layers:
+        if isinstance(moe := layer.mlp, Moe):
+            idle = moe.spec.experts - moe.spec.router.top_k
+            unread += idle * (moe.experts.gate_up[0].nbytes + moe.experts.down[0].nbytes)
+    return sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - unread
 
 
 def trace_launches(
     model: ModelSpec, limits: Limits, gpu: Gpu | None, budget: Mapping[str, int]
-) -> tuple[dict[str, str], dict[str, Launch]]:
+) -> tuple[dict[str, PlannedBackend], dict[str, Launch]]:
     """Each case's backend and each distinct launch, with tensors laid out just as the runtime's will be."""
     program = Program(model, limits, Arena(_META, budget))
     tracer = Tracer(gpu, keep_launches=True)

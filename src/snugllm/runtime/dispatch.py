@@ -40,7 +40,7 @@ class PlannedLauncher:
 class Dispatcher:
     def __init__(self, plan: Plan) -> None:
         self.launcher = PlannedLauncher(plan)
-        self._backends = plan.backends
+        self._backends = {case: backend.name for case, backend in plan.backends.items()}
 
     def __call__(self, operation: Operation[Out]) -> Out:
         for backend in operation.backends:

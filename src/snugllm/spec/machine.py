@@ -1,7 +1,12 @@
 """The hardware that a plan is made for."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
+
+from snugllm.spec.errors import BadInputError
+
+_OLDEST_CUDA_ARCH = 80
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,19 @@ class Gpu:
     multiprocessors: int
     memory: int
     free_memory: int
+    bandwidth: int | None = None  # bytes a second, where known
+    unified: bool = False  # whether its memory is the host's too
+
+    @property
+    def has_triton(self) -> bool:
+        """Without a backend of Triton's, only memory can be planned."""
+        return re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}", self.arch) is not None
+
+    def require_recent(self) -> None:
+        if self.arch.startswith("sm_") and int(self.arch.removeprefix("sm_")) < _OLDEST_CUDA_ARCH:
+            raise BadInputError(
+                f"{self.name} is {self.arch}, and Triton needs sm_{_OLDEST_CUDA_ARCH} or later. Use --device cpu."
+            )
 
     @property
     def fp8(self) -> Literal["e4m3fn", "e4m3fnuz"] | None:

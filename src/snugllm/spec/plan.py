@@ -55,8 +55,16 @@ class PlannedLaunch:
 
     kernel: str
     size_class: str
+    sizes: str  # the model's, which tell one launch of a kernel from another
     tile: Tile
     shared_memory: int
+    passed_over: tuple[tuple[Tile, str], ...]  # better tiles, and why each does not fit
+
+
+@dataclass(frozen=True)
+class PlannedBackend:
+    name: str
+    passed_over: tuple[tuple[str, str], ...]  # the others, and why not
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,10 @@ class Plan:
     host: Ledger
     triton_version: str
     weight_formats: tuple[str, ...]
+    read_per_token: int  # bytes of weights
     shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
     graph_sizes: tuple[int, ...] = ()  # decode batches are padded up to one of these
-    backends: Mapping[str, str] = field(default_factory=dict)  # by operation
+    backends: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by operation
     launches: Mapping[str, PlannedLaunch] = field(default_factory=dict)  # by `Launch.key`
     kernels_checked: bool = False
     problems: tuple[Problem, ...] = ()
@@ -86,6 +95,15 @@ class Plan:
     @property
     def fits(self) -> bool:
         return not self.problems
+
+    @property
+    def servable(self) -> bool:
+        return self.gpu is None or self.gpu.has_triton
+
+    @property
+    def decode_ceiling(self) -> float | None:
+        """Tokens a second for one request, if reading its weights took all the time."""
+        return self.gpu.bandwidth / self.read_per_token if self.gpu and self.gpu.bandwidth else None
 
     def require_fit(self) -> None:
         if self.problems:
@@ -96,14 +114,14 @@ class Plan:
         """What `snug plan --json` prints."""
         triton_launches = [{"backend": "triton", **vars(launch)} for launch in self.launches.values()]
         library_calls = [
-            {"kernel": operation, "backend": backend, "shared_memory": None}
+            {"kernel": operation, "backend": backend.name, "shared_memory": None}
             for operation, backend in self.backends.items()
-            if backend != "triton"
+            if backend.name != "triton"
         ]
         return {
             "model": self.name,
             "fits": self.fits,
-            "servable": True,
+            "servable": self.servable,
             "triton_version": self.triton_version,
             "problems": [vars(problem) for problem in self.problems],
             "warnings": list(self.warnings),
@@ -112,6 +130,7 @@ class Plan:
             "kv_cache_dtype": self.model.cache_dtype,
             "weight_formats": list(self.weight_formats),
             **vars(self.limits),
+            "decode_ceiling": self.decode_ceiling,
             "graph_sizes": list(self.graph_sizes),
             "kernels_checked": self.kernels_checked,
             "launches": triton_launches + library_calls,

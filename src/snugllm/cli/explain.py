@@ -1,0 +1,32 @@
+"""Each choice of a backend or a tile, and why the others lost."""
+
+from collections.abc import Iterator
+
+from snugllm.cli.report import wrapped
+from snugllm.spec.plan import Plan, Tile
+
+
+def explain(plan: Plan) -> str:
+    if not plan.kernels_checked:
+        return "No backend or tile was chosen, because the kernels were not checked."
+    return "\n".join([*_backends(plan), *_tiles(plan)])
+
+
+def _backends(plan: Plan) -> Iterator[str]:
+    yield "Backends"
+    for case, choice in plan.backends.items():
+        yield f"  {case}: {choice.name}"
+        yield from (wrapped(f"not {name}: {reason}", "    ", "  ") for name, reason in choice.passed_over)
+
+
+def _tiles(plan: Plan) -> Iterator[str]:
+    if plan.launches:
+        yield "\nTiles, by the tokens in a step. The best one that fits is taken."
+    for launch in sorted(plan.launches.values(), key=lambda launch: launch.kernel):
+        yield wrapped(f"{launch.kernel} [{launch.size_class}] {launch.sizes}", "  ", "    ")
+        yield wrapped(f"{_tile(launch.tile)}: {launch.shared_memory:,} bytes", "    ", "  ")
+        yield from (wrapped(f"not {_tile(tile)}: {reason}", "    ", "  ") for tile, reason in launch.passed_over)
+
+
+def _tile(tile: Tile) -> str:
+    return " ".join(f"{name.lower().removeprefix('block_').removeprefix('num_')}={size}" for name, size in tile.items())
