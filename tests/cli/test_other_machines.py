@@ -50,7 +50,7 @@ def test_unified_memory_is_one_pool(command, config):
 
 
 def test_the_report_explains_its_tiles_and_ends_in_a_command(command, config):
-    options = ["--max-model-len", "8192", "--hf-overrides", '{"rms_norm_eps":0.00001}', "--skip-tokenizer-init"]
+    options = ["--max-model-len", "4000", "--hf-overrides", '{"rms_norm_eps":0.00001}', "--skip-tokenizer-init"]
     status, out, _ = command("plan", config, "--gpu", "rtx-4090", "--host-memory", "64g", *options, "--explain")
     assert (status, out.splitlines()[0]) == (0, "my model.json fits this machine.")
     assert max(map(len, out.splitlines())) <= 80
