@@ -5,16 +5,17 @@ import torch
 
 from snugllm import LLM
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
-from tests.support.parity import assert_matches, exercise
+from tests.support.parity import MANY_PROMPTS, assert_matches, exercise
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", SMALL)
 def test_family_matches_transformers(tmp_path, family, dtype):
     folder = save_random(SMALL[family], tmp_path, dtype=torch.bfloat16)
-    options = {"max_num_batched_tokens": 24, "kv_cache_tokens": 1024, "max_model_len": 256}
+    options = {"max_num_batched_tokens": 24, "kv_cache_tokens": 2048, "max_model_len": 256}
     with LLM(folder, device="cpu", dtype=dtype, skip_tokenizer_init=True, **options) as llm:
-        assert_matches(folder, dtype, *exercise(llm, [1, 2, 17, 75], new_tokens=20))
+        lengths = MANY_PROMPTS if dtype == "bfloat16" else [1, 2, 17, 75]
+        assert_matches(folder, dtype, *exercise(llm, lengths, new_tokens=20))
 
 
 @pytest.fixture(scope="module", params=REAL_WIDTH)

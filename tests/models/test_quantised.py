@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from snugllm import LLM, BadInputError
 from snugllm.kernels.fp8 import FP8
 from tests.support.checkpoints import SMALL, save_random
-from tests.support.parity import assert_matches, exercise, reference_logits, relative_error
+from tests.support.parity import MANY_PROMPTS, assert_matches, exercise, reference_logits, relative_error
 from tests.support.writers import MATRICES, PATCHING_WRITERS, WRITERS, quantise
 
 O_PROJ = "model.layers.1.self_attn.o_proj"
@@ -104,8 +104,8 @@ def test_the_checkpoints_scales_decide_and_not_the_configs_list(originals, tmp_p
 def test_bfloat16_activations_with_bfloat16_scales(tmp_path):
     original = save_random(MODELS["latent"], tmp_path / "original", dtype=torch.bfloat16)
     folder = quantise(original, tmp_path / "int4", WRITERS["int4"]())
-    with load(folder) as llm:
-        assert_matches(folder / "decoded", "bfloat16", *exercise(llm, [1, 40], new_tokens=8))
+    with load(folder, max_num_seqs=20, kv_cache_tokens=2048) as llm:
+        assert_matches(folder / "decoded", "bfloat16", *exercise(llm, MANY_PROMPTS, new_tokens=20))
 
 
 @pytest.fixture

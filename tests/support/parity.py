@@ -7,6 +7,10 @@ from transformers import AutoModelForCausalLM
 
 from snugllm import SamplingParams
 
+# In bfloat16, a few tokens in a hundred choose another expert than in float32, and those make most of the error.
+# So comparing two such errors takes hundreds of tokens.
+MANY_PROMPTS = [1, 2, 17, 75, *range(20, 36)]
+
 
 def random_prompts(lengths, vocab_size, seed=0):
     rng = random.Random(seed)
