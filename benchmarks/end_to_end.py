@@ -115,6 +115,11 @@ def run_transformers(config: Qwen3MoeConfig, repeats: int) -> dict[str, Figures]
     return figures | {"transformers, batched_mm": {SINGLE: decode_rate(generate, 1, repeats)}}
 
 
+def show(name: str, figures: Figures) -> Figures:
+    print(f"{name:28}", *(f"{column}: {figure:<8.1f}" for column, figure in figures.items()), flush=True)
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=48)
@@ -127,19 +132,13 @@ def main() -> None:
     versions = (f"{module.__name__} {module.__version__}" for module in (torch, triton, transformers))
     print(torch.cuda.get_device_name(), *versions, sep=", ")
 
-    rows = {"Snug": run_snug(config, args.repeats, None)}
+    ours = show("Snug", run_snug(config, args.repeats, None))
     if args.shared_memory:
-        rows[f"Snug, {args.shared_memory} bytes"] = run_snug(config, args.repeats, args.shared_memory)
-    gc.collect()
-    peers = {} if args.no_peer else run_transformers(config, args.repeats)
-
-    columns = (SINGLE, BATCHED, FIRST)
-    print(f"{'':28}", *(f"{column:>17}" for column in columns))
-    for name, figures in (rows | peers).items():
-        print(f"{name:28}", *(f"{figures[column]:17.1f}" for column in columns if column in figures))
-    if peers:
-        best = max(figures[SINGLE] for figures in peers.values())
-        print(f"At batch 1, Snug decodes {rows['Snug'][SINGLE] / best:.1f} times as fast as transformers' best.")
+        show(f"Snug, {args.shared_memory} bytes", run_snug(config, args.repeats, args.shared_memory))
+    if not args.no_peer:
+        gc.collect()
+        best = max(show(name, figures)[SINGLE] for name, figures in run_transformers(config, args.repeats).items())
+        print(f"At batch 1, Snug decodes {ours[SINGLE] / best:.1f} times as fast as transformers' best.")
 
 
 if __name__ == "__main__":
