@@ -62,18 +62,19 @@ def _gptq(config: Config) -> Quantisation:
     layout = config.get(config.spelling("checkpoint_format", "format"), str, "gptq").lower()
     if layout not in ("gptq", "gptq_v2"):
         raise config.unsupported(f"GPTQ in the {layout} layout")
-    group = _group(config, config.get("group_size", int, 128))
+    group_size = config.get("group_size", int, 128)
+    group = _group(config, group_size)
     if config.get("desc_act", bool, False) and group != WHOLE and not config.get("static_groups", bool, False):
         raise config.unsupported("GPTQ with activation reordering (desc_act)")
     quantisation = _everywhere(config, formats.gptq(group, zero_offset=int(layout == "gptq")))
-    exceptions = config.get("dynamic", dict[str, dict[str, Any]], {})  # by pattern; "-:" leaves its modules out
-    for pattern, settings in exceptions.items():
-        usual = {"bits": 4, "group_size": config.get("group_size", int, 128), "desc_act": False}
-        if not pattern.startswith("-:") and (
-            odd := [name for name in usual if settings.get(name, usual[name]) != usual[name]]
-        ):
-            raise config.unsupported(f"GPTQ with {odd[0]} {settings[odd[0]]} for some modules (dynamic)")
-    left_out = [f"re:{pattern[2:]}" for pattern in exceptions if pattern.startswith("-:")]
+    left_out = []
+    for pattern, settings in config.get("dynamic", dict[str, dict[str, Any]], {}).items():
+        if pattern.startswith("-:"):
+            left_out.append(f"re:{pattern[2:]}")
+            continue
+        for name, usual in {"bits": 4, "group_size": group_size, "desc_act": False}.items():
+            if settings.get(name, usual) != usual:
+                raise config.unsupported(f"GPTQ with {name} {settings[name]} for some modules (dynamic)")
     return replace(quantisation, ignored=_modules(config, left_out)) if left_out else quantisation
 
 

@@ -5,11 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import HubSource, ModelSource
-from snugllm.spec.errors import BadInputError
+from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import MIB
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -28,11 +29,13 @@ class StoredTensor:
         count, size = self.shape[0], self.size // self.shape[0]
         return [replace(self, shape=self.shape[1:], offset=self.offset + i * size, size=size) for i in range(count)]
 
-    def read_into(self, buffer: memoryview) -> None:
-        with self.shard.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(buffer) != self.size:
+    def read(self) -> np.ndarray:
+        """Its bytes. A mapped file would count against the process as a second copy, so they have their own memory."""
+        with as_bad_input(f"Cannot read {self.shard}", OSError):
+            raw = np.fromfile(self.shard, np.uint8, self.size, offset=self.offset)
+            if len(raw) != self.size:
                 raise OSError("it has been cut short since it was checked")
+        return raw
 
 
 def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:

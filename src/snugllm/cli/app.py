@@ -50,13 +50,9 @@ def plan(
     """Say whether and how a model fits this machine or another, without its weights."""
     absent = None if gpu is None else find_gpu(gpu)
 
-    from snugllm.checkpoint.source import find_model
-    from snugllm.planner.planner import make_plan
-    from snugllm.planner.probe import probe, suppose
-    from snugllm.startup import describe_model
+    from snugllm.startup import Startup
 
-    spec = describe_model(find_model(model), options)
-    made = make_plan(model, spec, suppose(absent, options) if absent else probe(options), options)
+    made = Startup(model, options, absent).plan
     if as_json:
         print(json.dumps(made.to_json(), indent=2))
     else:

@@ -55,7 +55,7 @@ class Weights:
         self.arena = arena
         self.dtype = torch_dtype(dtype)
         self.parameters: list[Parameter] = []
-        self.formats: dict[WeightFormat, None] = {}  # in use, in the order met
+        self.format_names: dict[str, None] = {}  # in use, in the order met
         self._quantisation = quantisation
 
     def format_of(self, module: str) -> WeightFormat:
@@ -101,7 +101,7 @@ class Weights:
         role: Role = "matrix",
         stack: tuple[int, ...] = (),
     ) -> Matrix:
-        self.formats[stored_as] = None
+        self.format_names[stored_as.name] = None
         height, group = stored_as.block
         scale_rows = 1 if height == WHOLE else math.gcd(height, *heights[:-1])
         layout = Layout(stored_as.kind, sum(heights), columns, scale_rows, group if group < columns else WHOLE)

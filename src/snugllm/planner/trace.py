@@ -46,13 +46,14 @@ class Tracer:
         if not covering:
             raise DoesNotFitError(f"No backend covers {operation.case} on this machine.")
         backend = covering[0]
-        others = tuple(
-            (other.name, "it is slower" if other in covering else f"it takes only {other.domain}")
-            for other in operation.backends
-            if other is not backend
-        )
-        chosen = self.backends.setdefault(operation.case, PlannedBackend(backend.name, others))
-        assert chosen.name == backend.name, f"{operation.case} leaves out something that backends depend on"
+        if (case := operation.case) not in self.backends:
+            others = tuple(
+                (other.name, "it is slower" if other in covering else f"it takes only {other.domain}")
+                for other in operation.backends
+                if other is not backend
+            )
+            self.backends[case] = PlannedBackend(backend.name, others)
+        assert self.backends[case].name == backend.name, f"{case} leaves out something that backends depend on"
         out = operation.output()
         if backend.scratch:
             torch.empty(backend.scratch(operation), dtype=torch.uint8, device=_META)
@@ -90,7 +91,7 @@ def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None) -> Footprint
             program.forward(tracer, shape)
         program.sample(tracer, limits.max_num_seqs, SampleWork())
     loading = max(parameter.scratch for parameter in program.weights.parameters)
-    formats = tuple(dict.fromkeys(each.name for each in program.weights.formats))
+    formats = tuple(program.weights.format_names)
     return Footprints(
         dict(arena.taken), max(step.peak, decode.peak), decode.peak, loading, formats, _read_per_token(model, program)
     )

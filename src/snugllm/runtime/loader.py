@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from snugllm.checkpoint.shards import StoredTensor
 from snugllm.console import progress_bar
 from snugllm.kernels.fp8 import FP8
 from snugllm.memory.weights import Parameter, Role
 from snugllm.runtime.matching import Match
-from snugllm.spec.errors import as_bad_input
 from snugllm.spec.machine import Gpu
 
 _TYPES = {
@@ -34,20 +31,12 @@ def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
         for stored, source, tensor in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
             pieces = zip(stored.entries(), tensor, strict=True) if source.stacked else [(stored, tensor)]
             for piece, target in pieces:
-                values = read(piece)
+                values = torch.from_numpy(piece.read()).view(_TYPES[piece.dtype]).view(piece.shape)
                 if unsigned_zero and values.dtype == FP8:
                     values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
                 target[source.region].copy_(source.convert(values) if source.convert else values)
                 del values
                 advance(piece.size)
-
-
-def read(stored: StoredTensor) -> Tensor:
-    """A mapped file would count against the process as a second copy, so this reads into memory of its own."""
-    raw = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
-    with as_bad_input(f"Cannot read {stored.shard}", OSError):
-        stored.read_into(raw.numpy().data)
-    return raw.view(_TYPES[stored.dtype]).view(stored.shape)
 
 
 def load_dummy(parameters: Sequence[Parameter]) -> None:

@@ -63,7 +63,7 @@ def leftovers(model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping
                 f"The checkpoint calibrates its fp8 KV cache with scales, such as {name}, and Snug's has none. "
                 "Leave out --kv-cache-dtype."
             )
-        if _REDUNDANT.search(name) or (suffix == "bias" and not _bytes_of(tensor).any()):  # GPTQ writers add zeros.
+        if _REDUNDANT.search(name) or (suffix == "bias" and not tensor.read().any()):  # GPTQ writers add zeros.
             continue
         if (module in modules or name.startswith(layers)) and re.search("scale|zero|^bias$", suffix):
             raise BadInputError(
@@ -92,9 +92,5 @@ def _counts_groups(tensor: StoredTensor) -> bool:
     """Whether columns go to groups of one size, in order."""
     if tensor.dtype not in ("I32", "I64"):
         return False
-    groups = _bytes_of(tensor).view(np.int32 if tensor.dtype == "I32" else np.int64)
+    groups = tensor.read().view(np.int32 if tensor.dtype == "I32" else np.int64)
     return np.array_equal(groups, np.arange(len(groups)) // max(1, int(np.sum(groups == 0))))
-
-
-def _bytes_of(tensor: StoredTensor) -> np.ndarray:
-    return np.fromfile(tensor.shard, np.uint8, tensor.size, offset=tensor.offset)
