@@ -71,7 +71,7 @@ class Matrix:
         rows, group = len(values), min(layout.group, layout.columns)
         weights = values.new_empty(rows, layout.groups, group, dtype=torch.float32)
         columns = weights.flatten(1)[:, : layout.columns]
-        if layout.kind == "fp8":  # as `widen` does, which is many times faster than torch's own conversion
+        if layout.kind == "fp8":  # as `widen` does, which is faster than torch's own conversion
             values = values.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000).view(torch.float16)
         columns.copy_(values)
         own = torch.arange(start, start + rows, device=values.device) // layout.scale_rows
