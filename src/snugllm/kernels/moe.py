@@ -30,9 +30,10 @@ class FusedExperts(Operation[Tensor]):
     gate_up: Matrix  # a stack of [2 * width, hidden], by slot
     down: Matrix  # and of [hidden, width]
     shared: Tensor | None = None  # [tokens, hidden], added to the sum
+    into: Tensor | None = None  # It may be `shared` itself. Either may be float32, which is then not rounded.
 
     def output(self) -> Tensor:
-        return torch.empty_like(self.x)
+        return torch.empty_like(self.x) if self.into is None else self.into
 
     def reference(self, out: Tensor) -> None:
         slots = self.slot_of[self.routing.experts]
@@ -67,8 +68,8 @@ class FusedExperts(Operation[Tensor]):
                 size_class=size_class(tokens),
             )
         )
-        activations = out.new_empty(tokens * top_k, width)  # by slot
-        results = out.new_empty(tokens * top_k, hidden)  # by token
+        activations = self.x.new_empty(tokens * top_k, width)  # by slot
+        results = self.x.new_empty(tokens * top_k, hidden)  # by token
         self._product(activations, self.x, self.gate_up, (order, bounds), launcher)
         self._product(results, activations, self.down, (order, bounds), launcher)
         launcher(

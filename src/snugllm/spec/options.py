@@ -10,7 +10,10 @@ import msgspec
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import parse_size
 
-_COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+_COUNTS = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
+    *("tensor_parallel_size", "nnodes", "cpu_threads", "stream_threshold"),
+)
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
 
 
@@ -40,6 +43,14 @@ class Options:
     gpu_memory: int | None = option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")
     host_memory: int | None = option(None, "Plan as if only this much RAM were free.")
     shared_memory: int | None = option(None, "Use only tiles within this many bytes of shared memory.")
+    tensor_parallel_size: int = option(1, "Ranks that share the model, each on a GPU of its own.")
+    nnodes: int | None = option(None, "Machines that the ranks are on; by default as few as hold 8 each.")
+    enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every one.")
+    role: Literal["both", "prefill", "decode"] = option("both", "The part of each request that this node does.")
+    gpu_experts: int | None = option(None, "Routed experts of each layer that stay on the GPU; the rest are in RAM.")
+    stream_threshold: int | None = option(None, "From this many tokens a step, experts in RAM are copied to the GPU.")
+    cpu_threads: int | None = option(None, "Threads for work on the CPU; by default one for each usable core.")
+    attention_backend: Literal["auto", "triton", "flashinfer"] = option("auto", "Attention kernels on a GPU.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
     skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
@@ -51,6 +62,10 @@ class Options:
         for name in _COUNTS + SIZES:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise BadInputError(f"{flag(name)} must be at least 1, not {value}.")
+        if self.gpu_experts is not None and self.gpu_experts < 0:
+            raise BadInputError(f"--gpu-experts must be at least 0, not {self.gpu_experts}.")
+        if self.attention_backend == "flashinfer":
+            raise BadInputError("Snug has no FlashInfer backend. Use --attention-backend auto or triton.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise BadInputError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
