@@ -13,7 +13,7 @@ from snugllm.runtime.engine import Counters, Engine
 from snugllm.spec.errors import BadInputError, EngineDeadError
 from snugllm.spec.messages import Abort, FinishReason
 from snugllm.spec.options import Options
-from snugllm.spec.sampling import SamplingParams
+from snugllm.spec.sampling import SamplingParams, TokenScore
 from snugllm.startup import Startup
 from snugllm.text.frontend import Frontend, Message, Prompt
 from snugllm.text.generation import Generation
@@ -25,10 +25,17 @@ ParamsInput: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest
+
+
+@dataclass(frozen=True)
 class CompletionOutput:
     text: str
     token_ids: list[int]  # with the token that stopped it
     finish_reason: FinishReason | None
+    logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself, then the likeliest
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # None for the first token
 
 
 class LLM:
@@ -46,8 +54,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         parsed = Options.parse(**options)
-        startup = Startup(model, parsed)
-        startup.check()
+        startup = Startup.checked(model, parsed)
         self.plan = plan = startup.plan
         self._frontend = Frontend(startup.source, parsed, plan.limits.max_model_len, plan.model.vocab_size)
         self._lock = threading.Lock()
@@ -180,6 +187,19 @@ def _unwrap(prompt: PromptInput) -> Prompt:
 
 
 def _result(prompt: Prompt, generation: Generation) -> RequestOutput:
-    output = CompletionOutput(generation.text, generation.token_ids, generation.finish_reason)
-    text = prompt if isinstance(prompt, str) else None
-    return RequestOutput(text, generation.job.prompt, [output], generation.cached_tokens)
+    job = generation.job
+    answer = list(map(_logprobs, generation.token_ids, generation.scores))
+    asked = (
+        None
+        if job.sampling.prompt_logprobs is None
+        else [None, *map(_logprobs, job.prompt[1:], generation.prompt_scores)]
+    )
+    output = CompletionOutput(generation.text, generation.token_ids, generation.finish_reason, answer or None)
+    return RequestOutput(
+        prompt if isinstance(prompt, str) else None, job.prompt, [output], generation.cached_tokens, asked
+    )
+
+
+def _logprobs(token: int, score: TokenScore) -> dict[int, Logprob]:
+    others = {each: Logprob(logprob, rank) for rank, (each, logprob) in enumerate(score.likeliest.items(), 1)}
+    return {token: Logprob(score.logprob, score.rank)} | others

@@ -12,21 +12,22 @@ from snugllm.checkpoint.shards import StoredTensor, list_tensors, tensor_names
 from snugllm.checkpoint.source import LocalSource, find_model
 from snugllm.console import warn
 from snugllm.memory.arena import Arena
-from snugllm.memory.weights import Parameter
+from snugllm.memory.sources import Parameter
 from snugllm.models import read_model
+from snugllm.planner.caveats import unserved
 from snugllm.planner.planner import make_plan
 from snugllm.planner.probe import probe, suppose
 from snugllm.program.program import Program
 from snugllm.runtime.engine import Engine
 from snugllm.runtime.matching import leftovers, match, require_names
-from snugllm.spec.errors import SnugError
+from snugllm.spec.errors import BadInputError, SnugError
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 
 
 class Startup:
-    """Making one plans the model, and reads no weights. Then `check`, and then `load`."""
+    """Making one plans the model, and reads no weights. One that is `checked` can `load`."""
 
     def __init__(self, model: str | os.PathLike[str], options: Options, absent: Gpu | None = None) -> None:
         """With an `absent` GPU, the plan is for that one, and only good for reading."""
@@ -35,7 +36,15 @@ class Startup:
         spec = self._describe()
         self.plan = make_plan(self.source.name, spec, suppose(absent, options) if absent else probe(options), options)
 
-    def check(self) -> None:
+    @classmethod
+    def checked(cls, model: str | os.PathLike[str], options: Options) -> "Startup":
+        if reason := unserved(options):
+            raise BadInputError(reason)
+        startup = cls(model, options)
+        startup._check()
+        return startup
+
+    def _check(self) -> None:
         """Refuse a model that does not fit, and what shows of a bad checkpoint without a download."""
         self.plan.require_fit()
         if isinstance(self.source, LocalSource):
@@ -46,6 +55,8 @@ class Startup:
             warn(warning)
 
     def load(self) -> Engine:
+        if self._options.cpu_threads:
+            torch.set_num_threads(self._options.cpu_threads)
         try:
             return Engine(self.plan, self._stored)
         except torch.OutOfMemoryError as error:

@@ -32,8 +32,7 @@ def _work(server: socket.socket, inbox: SimpleQueue[ToEngine]) -> None:
 
     start = inbox.get()
     assert isinstance(start, Start)
-    startup = Startup(start.model, start.options)
-    startup.check()
+    startup = Startup.checked(start.model, start.options)
     server.sendall(frame(Planned(startup.plan.limits.max_model_len, startup.plan.model.vocab_size)))
     engine = startup.load()
     server.sendall(frame(Ready()))

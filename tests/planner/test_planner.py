@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from snugllm.planner.limits import choose_limits
 from transformers import AutoModelForCausalLM
 
 from snugllm import BadInputError, DoesNotFitError
-from snugllm.planner.limits import choose_limits
 from snugllm.planner.planner import make_plan
 from snugllm.planner.probe import container_headroom
 from snugllm.spec.machine import Machine

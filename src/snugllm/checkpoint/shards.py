@@ -24,10 +24,15 @@ class StoredTensor:
     offset: int  # in the shard, in bytes
     size: int
 
-    def entries(self) -> list["StoredTensor"]:
+    def rows(self, rows: range) -> "StoredTensor":
         """Along the first dimension. safetensors' own slices read the whole tensor."""
-        count, size = self.shape[0], self.size // self.shape[0]
-        return [replace(self, shape=self.shape[1:], offset=self.offset + i * size, size=size) for i in range(count)]
+        size = self.size // self.shape[0]
+        return replace(
+            self, shape=(len(rows), *self.shape[1:]), offset=self.offset + rows.start * size, size=len(rows) * size
+        )
+
+    def entry(self, index: int) -> "StoredTensor":
+        return replace(self.rows(range(index, index + 1)), shape=self.shape[1:])
 
     def read(self) -> np.ndarray:
         """Its bytes. A mapped file would count against the process as a second copy, so they have their own memory."""

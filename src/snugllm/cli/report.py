@@ -65,8 +65,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
     if gpu and plan.fits and plan.kernels_checked:
         most = max(launch.shared_memory for launch in plan.launches.values())
         yield f"  {len(plan.launches)} kernels compiled; shared memory at most {most:,} of {gpu.shared_memory:,} bytes"
-    for problem in plan.problems:
-        yield from (wrapped(text, "  ") for text in (problem.message, problem.fix))
+    yield from (wrapped(reason, "  ") for reason in plan.reasons)
 
 
 def _ledger(title: str, ledger: Ledger) -> Iterator[str]:

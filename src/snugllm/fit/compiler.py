@@ -5,6 +5,9 @@ what Triton knows of the arguments (alignment, integers equal to 1), so they go 
 The binary lands in Triton's cache under the key that the real launch will look up.
 """
 
+import re
+import subprocess
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +30,7 @@ _TENSOR_MEMORY_COLUMNS = 512
 @dataclass(frozen=True)
 class Footprint:
     shared_memory: int
+    spills: int  # bytes a thread that did not fit in registers, which is slow but runs
     refusal: str | None  # why the GPU cannot run the launch
 
     @property
@@ -53,17 +57,29 @@ def measure(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any],
     target = _target(gpu.arch)
     source, options = _specialise(kernel, args, kwargs, target)
     try:
-        metadata = triton.compile(source, target=target, options=vars(options)).metadata
+        binary = triton.compile(source, target=target, options=vars(options))
     except (triton.TritonError, RuntimeError) as error:
         reason = str(error).strip().rpartition("\n")[2]
-        return Footprint(0, f"does not compile for {gpu.arch}: {reason}")
+        return Footprint(0, 0, f"does not compile for {gpu.arch}: {reason}")
+    metadata = binary.metadata
     needs = (
         (metadata.shared, gpu.shared_memory, "bytes of shared memory"),
         (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
         (metadata.num_warps * target.warp_size, _MAX_THREADS, "threads"),
     )
     excesses = (f"needs {need:,} {unit}, and the limit is {most:,}" for need, most, unit in needs if need > most)
-    return Footprint(metadata.shared, next(excesses, None))
+    return Footprint(metadata.shared, _spills(binary.asm), next(excesses, None))
+
+
+def _spills(stages: Mapping[str, Any]) -> int:
+    """The size of a thread's stack, which Triton's kernels use for nothing else."""
+    if "cubin" not in stages:
+        return max(map(int, re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", stages["amdgcn"])))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(stages["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
 def _target(arch: str) -> GPUTarget:

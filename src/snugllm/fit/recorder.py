@@ -38,7 +38,7 @@ def record(gpu: str | Gpu) -> Iterator[list[RecordedLaunch]]:
     def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         footprint = measure(kernel, args, kwargs, target)
         settings = {name: value for name, value in kwargs.items() if isinstance(value, int | float)}
-        launches.append(RecordedLaunch(footprint.shared_memory, footprint.refusal, kernel.__name__, settings))
+        launches.append(RecordedLaunch(**vars(footprint), kernel=kernel.__name__, settings=settings))
 
     def run_each(tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))

@@ -54,8 +54,12 @@ class Matrix:
         return cls(Layout("plain", values.shape[-2], values.shape[-1]), values)
 
     @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return tuple(part for part in (self.values, self.scales, self.zeros) if part is not None)
+
+    @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.values, self.scales, self.zeros) if part is not None)
+        return sum(part.nbytes for part in self.parts)
 
     def __getitem__(self, index: int) -> "Matrix":
         scales, zeros = (None if part is None else part[index] for part in (self.scales, self.zeros))

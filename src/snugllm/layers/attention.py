@@ -1,5 +1,7 @@
 """Grouped-query attention over a paged cache."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from snugllm.kernels.decode_attention import DecodeAttention
 from snugllm.kernels.prefill_attention import PrefillAttention
 from snugllm.kernels.rope import RopeAndCache
 from snugllm.layers.batch import Batch
+from snugllm.layers.cache import take_cache
 from snugllm.layers.linear import Projection
 from snugllm.memory.weights import Weights
 from snugllm.spec.model import AttentionSpec, ModelSpec
@@ -14,11 +17,13 @@ from snugllm.spec.model import AttentionSpec, ModelSpec
 
 class Attention:
     def __init__(
-        self, weights: Weights, name: str, spec: AttentionSpec, model: ModelSpec, rotations: Tensor, cache: Tensor
+        self, weights: Weights, name: str, spec: AttentionSpec, model: ModelSpec, rotations: Tensor, pages: int
     ) -> None:
-        self.spec, self.rotations, self.cache = spec, rotations, cache
+        heads, kv_heads = weights.shard.heads(spec)
+        self.spec = replace(spec, heads=len(heads), kv_heads=len(kv_heads))
+        self.rotations, self.cache = rotations, take_cache(weights.arena, self.spec, model, pages)
         self.eps = model.norm_eps
-        width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        width, kv_width = heads * spec.head_dim, kv_heads * spec.head_dim
         inputs = {f"{name}.q_proj": width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
         self.qkv = Projection(weights, inputs, model.hidden_size, bias=spec.qkv_bias)
         self.out = Projection(weights, {f"{name}.o_proj": model.hidden_size}, width, bias=spec.out_bias)

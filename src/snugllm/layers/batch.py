@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from snugllm.experts.host import HostExperts
 from snugllm.kernels.operation import Run
 from snugllm.kernels.paged_attention import PageTable
 from snugllm.spec.step import StepShape
@@ -21,3 +22,4 @@ class Batch:
     first_pages: Tensor  # [tokens] where its span's pages start in the table
     table: PageTable
     chunk_pages: int  # the most that latent attention may expand at once
+    host: HostExperts | None = None

@@ -4,6 +4,8 @@ A head's keys and values are the latents times its rows of one matrix. For few n
 that matrix to the queries and to the result (*absorbed*). For many, it is applied to the latents (*expanded*).
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -15,16 +17,18 @@ from snugllm.kernels.linear import Linear
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.operation import Run
 from snugllm.layers.batch import Batch
+from snugllm.layers.cache import take_cache
 from snugllm.layers.linear import Projection
 from snugllm.memory.weights import Weights
-from snugllm.spec.model import LatentSpec
+from snugllm.spec.model import LatentSpec, ModelSpec
+from snugllm.spec.placement import Cut
 
 _LATENT_EPS = 1e-6  # The published code gives these norms its default, and not the config's.
 _ABSORBED_TOKENS = 256  # at once, which bounds their scratch
 
 
 class LowRankQueries:
-    def __init__(self, weights: Weights, name: str, hidden: int, rank: int, width: int, *, bias: bool) -> None:
+    def __init__(self, weights: Weights, name: str, hidden: int, rank: int, width: Cut, *, bias: bool) -> None:
         self.down = Projection(weights, {f"{name}.q_a_proj": rank}, hidden, bias=bias)
         self.norm = weights.plain([f"{name}.q_a_layernorm.weight"], (rank,), "norm")
         self.up = Projection(weights, {f"{name}.q_b_proj": width}, rank)
@@ -35,19 +39,21 @@ class LowRankQueries:
 
 class LatentAttention:
     def __init__(
-        self, weights: Weights, name: str, spec: LatentSpec, hidden: int, rotations: Tensor, cache: Tensor
+        self, weights: Weights, name: str, spec: LatentSpec, model: ModelSpec, rotations: Tensor, pages: int
     ) -> None:
-        self.spec, self.rotations, self.cache = spec, rotations, cache
-        width = spec.heads * (spec.nope_dim + spec.rope.width)
+        heads, hidden = weights.shard.latent_heads(spec), model.hidden_size
+        self.spec = replace(spec, heads=len(heads))
+        self.rotations, self.cache = rotations, take_cache(weights.arena, spec, model, pages)
+        width, entry = heads * (spec.nope_dim + spec.rope.width), spec.rank + spec.rope.width
         self.queries = (
             LowRankQueries(weights, name, hidden, spec.query_rank, width, bias=spec.bias)
             if spec.query_rank
             else Projection(weights, {f"{name}.q_proj": width}, hidden)
         )
-        self.entries = Projection(weights, {f"{name}.kv_a_proj_with_mqa": cache.shape[2]}, hidden, bias=spec.bias)
+        self.entries = Projection(weights, {f"{name}.kv_a_proj_with_mqa": entry}, hidden, bias=spec.bias)
         self.norm = weights.plain([f"{name}.kv_a_layernorm.weight"], (spec.rank,), "norm")
-        self.expansion = weights.matrix({f"{name}.kv_b_proj": spec.heads * (spec.nope_dim + spec.value_dim)}, spec.rank)
-        self.out = Projection(weights, {f"{name}.o_proj": hidden}, spec.heads * spec.value_dim, bias=spec.bias)
+        self.expansion = weights.matrix({f"{name}.kv_b_proj": heads * (spec.nope_dim + spec.value_dim)}, spec.rank)
+        self.out = Projection(weights, {f"{name}.o_proj": hidden}, heads * spec.value_dim, bias=spec.bias)
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         run, spec = batch.run, self.spec

@@ -1,6 +1,5 @@
 """Dense projections."""
 
-from collections.abc import Mapping
 from itertools import groupby
 
 import torch
@@ -8,13 +7,15 @@ from torch import Tensor
 
 from snugllm.kernels.linear import Linear
 from snugllm.kernels.operation import Run
-from snugllm.memory.weights import Weights
+from snugllm.memory.weights import Modules, Weights
+from snugllm.spec.placement import Cut
 
 
 class Projection:
     """One product for all of a checkpoint's `modules` (name: rows) that read the same input and share a format."""
 
-    def __init__(self, weights: Weights, modules: Mapping[str, int], columns: int, *, bias: bool = False) -> None:
+    def __init__(self, weights: Weights, modules: Modules, columns: int | Cut, *, bias: bool = False) -> None:
+        bias = bias and Cut.of(columns).own.start == 0  # Ranks that split the columns add up, and one adds the bias.
         runs = [dict(run) for _, run in groupby(modules.items(), key=lambda item: weights.format_of(item[0]))]
         self.matrices = [weights.matrix(run, columns) for run in runs]
         self.biases = [

@@ -1,13 +1,13 @@
-"""The feed-forward half of a layer: dense, or a mixture of experts."""
+"""The feed-forward half of a layer: dense, or a mixture of experts. A result is one rank's part of the sum."""
 
 import torch
 from torch import Tensor
 
-from snugllm.experts.resident import ResidentExperts
+from snugllm.experts.bank import Bank
 from snugllm.kernels.activation import GatedSilu
 from snugllm.kernels.linear import Linear
-from snugllm.kernels.operation import Run
 from snugllm.kernels.route import Route
+from snugllm.layers.batch import Batch
 from snugllm.layers.linear import Projection
 from snugllm.memory.weights import Weights
 from snugllm.spec.model import MlpSpec, MoeSpec
@@ -15,12 +15,18 @@ from snugllm.spec.model import MlpSpec, MoeSpec
 
 class Mlp:
     def __init__(self, weights: Weights, name: str, spec: MlpSpec, hidden: int) -> None:
-        inputs = {f"{name}.gate_proj": spec.width, f"{name}.up_proj": spec.width}
+        width = weights.shard.width(spec.width)
+        inputs = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
         self.gate_up = Projection(weights, inputs, hidden, bias=spec.bias)
-        self.down = Projection(weights, {f"{name}.down_proj": hidden}, spec.width, bias=spec.bias)
+        self.down = Projection(weights, {f"{name}.down_proj": hidden}, width, bias=spec.bias)
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        return self.down(run, run(GatedSilu(self.gate_up(run, x))))
+    @classmethod
+    def of(cls, weights: Weights, name: str, spec: MlpSpec | None, hidden: int) -> "Mlp | None":
+        """None if this rank's slice is empty."""
+        return cls(weights, name, spec, hidden) if spec and weights.shard.width(spec.width) else None
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        return self.down(batch.run, batch.run(GatedSilu(self.gate_up(batch.run, x))))
 
 
 class Moe:
@@ -31,11 +37,19 @@ class Moe:
         # Its values differ by less than 16 bits can tell.
         correction = [f"{layer}.mlp.gate.e_score_correction_bias"]
         self.bias = weights.plain(correction, (spec.experts,), "bias", torch.float32) if spec.router.sigmoid else None
-        self.shared = Mlp(weights, f"{layer}.mlp.shared_experts", spec.shared, hidden) if spec.shared else None
-        self.experts = ResidentExperts(weights, layer, spec, hidden)
+        self.shared = Mlp.of(weights, f"{layer}.mlp.shared_experts", spec.shared, hidden)
+        self.resident = Bank.of(weights, layer, spec, hidden, in_host=False)
+        self.hosted = Bank.of(weights, layer, spec, hidden, in_host=True)
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor | None:
+        run = batch.run
         # Logits rounded to 16 bits would often tie, and a tie picks the wrong expert half of the time.
         logits = run(Linear(x, self.router, into=x.new_empty(len(x), self.spec.experts, dtype=torch.float32)))
         routing = run(Route(logits, self.spec.router, self.bias))
-        return self.experts(run, x, routing, self.shared(run, x) if self.shared else None)
+        finish = None
+        if self.hosted and batch.host:
+            finish = batch.host.start(run, batch.shape, self.hosted, x, routing, batch.visible)
+        total = self.shared(batch, x) if self.shared else None
+        if self.resident:
+            total = self.resident(run, x, routing, total)
+        return finish(total) if finish else total

@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from snugllm.memory.region import Region
 from snugllm.spec.errors import OffPlanError
 from snugllm.spec.formats import CacheType
 from snugllm.spec.sizes import round_up
+
+HOST_LINES = ("experts", "mailbox")
+"""These are in host memory, whatever the device."""
 
 _ALIGNMENT = 256
 
@@ -28,6 +32,7 @@ class Arena:
     def __init__(self, device: torch.device, budget: Mapping[str, int] | None = None) -> None:
         self.device = device
         self.taken: Counter[str] = Counter()
+        self.experts: Region | None = None
         self._budget = budget
         self._blocks: dict[str, Tensor] = {}
 
@@ -40,5 +45,13 @@ class Arena:
         if self.taken[line] > self._budget.get(line, 0):
             raise OffPlanError(f"The model asked for more {line} than was planned")
         if line not in self._blocks:
-            self._blocks[line] = torch.empty(self._budget[line], dtype=torch.uint8, device=self.device)
+            self._blocks[line] = self._block(line, self._budget[line])
         return self._blocks[line][start : start + size].view(dtype).view(shape)
+
+    def _block(self, line: str, size: int) -> Tensor:
+        if self.device.type == "meta" or line not in HOST_LINES:
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+        if line == "experts":
+            self.experts = Region.of(size)
+            return self.experts.tensor()
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda")

@@ -1,42 +1,59 @@
-"""From a quantised checkpoint's tensors to the one layout that `Matrix` has for each kind."""
+"""From a rank's part of a checkpoint's matrix to the one layout that `Matrix` has for each kind."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from snugllm.kernels.matrix import Layout
-from snugllm.spec.formats import WeightFormat
+from snugllm.spec.formats import Part, WeightFormat
+from snugllm.spec.placement import Cut
 from snugllm.spec.sizes import ceil_div
 
 
-def repack_values(stored: Tensor, stored_as: WeightFormat, layout: Layout, rows: int) -> Tensor:
-    part = stored_as.values
-    if stored_as.kind != "int4":
-        return stored
-    if part.block == (1, 8):
-        return (stored.T if part.transposed else stored).contiguous().view(torch.uint8)
-    nibbles = _unpack_rows(stored, stored_as)[:, :rows]  # Packed by rows, values are stored transposed.
-    nibbles = torch.nn.functional.pad(nibbles, (0, 0, 0, 2 * layout.pitch - layout.columns))
-    return (nibbles[0::2] | nibbles[1::2] << 4).T
+@dataclass(frozen=True, slots=True)
+class Repacker:
+    """`columns` starts where a block does, and `rows` anywhere."""
 
+    stored_as: WeightFormat
+    layout: Layout
+    rows: Cut
+    columns: Cut
 
-def repack_scales(stored: Tensor, stored_as: WeightFormat, layout: Layout, rows: int) -> Tensor:
-    """Where a block would straddle two joined matrices, the layout's blocks are lower, and scales repeat."""
-    assert stored_as.scales
-    by_group = stored if stored_as.scales.transposed else stored.reshape(-1, layout.groups).T
-    height = stored_as.block[0] if by_group.shape[1] == ceil_div(rows, stored_as.block[0]) else 1
-    index = torch.arange(0, rows, layout.scale_rows) // height
-    return by_group.float()[:, index.clamp_(max=by_group.shape[1] - 1)]
+    def values(self, stored: Tensor) -> Tensor:
+        """Values that are stored by rows come as a run of the rank's own. All else comes whole."""
+        part, layout = self.stored_as.values, self.layout
+        stored = self._by_column(stored, part)
+        if part.block[0] == 1:
+            own = stored.T if part.by_rows else stored.T[self.rows.own.start : self.rows.own.stop]
+            return own.contiguous().view(torch.uint8) if layout.kind == "int4" else own
+        nibbles = torch.nn.functional.pad(self._unpack_rows(stored), (0, 0, 0, 2 * layout.pitch - layout.columns))
+        return (nibbles[0::2] | nibbles[1::2] << 4).T
 
+    def scales(self, stored: Tensor) -> Tensor:
+        """Where a join or a cut falls inside a block, the layout's blocks are lower, and scales repeat."""
+        part, rows = self.stored_as.scales, self.rows
+        assert part
+        by_group = self._by_column(stored.reshape(-1, 1) if stored.dim() < 2 else stored, part)
+        height = part.block[0] if by_group.shape[1] == ceil_div(rows.whole, part.block[0]) else 1
+        index = torch.arange(rows.own.start, rows.own.stop, self.layout.scale_rows) // height
+        return by_group.float()[:, index.clamp_(max=by_group.shape[1] - 1)]
 
-def repack_zeros(stored: Tensor, stored_as: WeightFormat, layout: Layout, rows: int) -> Tensor:
-    assert stored_as.zeros
-    return _unpack_rows(stored if stored_as.zeros.transposed else stored.T, stored_as)[:, :rows] + stored_as.zero_offset
+    def zeros(self, stored: Tensor) -> Tensor:
+        assert self.stored_as.zeros
+        return self._unpack_rows(self._by_column(stored, self.stored_as.zeros)) + self.stored_as.zero_offset
 
+    def _by_column(self, stored: Tensor, part: Part) -> Tensor:
+        """The rank's columns, as the first dimension."""
+        own, width = self.columns.own, part.block[1]
+        return (stored if part.transposed else stored.T)[own.start // width : ceil_div(own.stop, width)]
 
-def _unpack_rows(words: Tensor, stored_as: WeightFormat) -> Tensor:
-    """[n, rows / 8] int32 to [n, rows] uint8."""
-    packed = words.contiguous().view(torch.uint8).unflatten(1, (-1, 4))
-    nibbles = packed.new_empty(*words.shape, 8)
-    for place, row in enumerate(stored_as.nibble_rows):
-        nibbles[..., row] = packed[..., place // 2] >> 4 * (place % 2) & 15
-    return torch.flatten(nibbles, 1)
+    def _unpack_rows(self, words: Tensor) -> Tensor:
+        """[n, all rows / 8] int32 to [n, the rank's rows] uint8."""
+        own = self.rows.own
+        words = words[:, own.start // 8 : ceil_div(own.stop, 8)]
+        packed = torch.flatten(words).contiguous().view(torch.uint8).view(*words.shape, 4)
+        nibbles = packed.new_empty(*words.shape, 8)
+        for place, row in enumerate(self.stored_as.nibble_rows):
+            nibbles[..., row] = packed[..., place // 2] >> 4 * (place % 2) & 15
+        return torch.flatten(nibbles, 1)[:, own.start % 8 : own.start % 8 + len(own)]

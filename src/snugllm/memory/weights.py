@@ -1,11 +1,9 @@
-"""A model's parameters, and which of a checkpoint's tensors fill each."""
+"""One rank's parameters, which its layers take from here."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,46 +11,28 @@ from torch import Tensor
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.matrix import Layout, Matrix
 from snugllm.memory.arena import Arena, torch_dtype
-from snugllm.memory.repack import repack_scales, repack_values, repack_zeros
+from snugllm.memory.sources import MOST_READ, Parameter, Role, Source, StoredMatrix
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.formats import FLOATS, WHOLE, DType, Part, WeightFormat
+from snugllm.spec.formats import WHOLE, DType, Part, WeightFormat
+from snugllm.spec.placement import UNSHARDED, Cut, Shard
 from snugllm.spec.quantisation import Quantisation
-from snugllm.spec.sizes import ceil_div
 
-Role: TypeAlias = Literal["matrix", "scale", "zero", "bias", "norm", "embedding", "head", "router"]
+Modules: TypeAlias = Mapping[str, int | Cut]
+"""Names, and the rows of each, which are joined in order."""
 
 _MOST_ELEMENTS = 2**44
 
 
-class Source(NamedTuple):
-    """A checkpoint's tensor, and the region of a parameter that it fills."""
+class Stack(NamedTuple):
+    """Some of a layer's experts."""
 
-    name: str
-    shapes: tuple[tuple[int, ...], ...]  # that it may have
-    dtypes: tuple[str, ...] = FLOATS
-    region: tuple[int | slice, ...] = ()
-    convert: Callable[[Tensor], Tensor] | None = None
-    stacked: bool = False  # Each of its entries fills that region of one of the parameter's.
-
-
-@dataclass(frozen=True)
-class Parameter:
-    tensor: Tensor
-    role: Role
-    layouts: Callable[[], list[list[Source]]]  # the ways that checkpoints store it; each fills it whole
-    piece: int  # the most elements of it that one read fills
-
-    @property
-    def scratch(self) -> int:
-        """What loading holds at once: a piece as it is stored, at worst in float32, and converted."""
-        return self.piece * {FP8: 2, torch.uint8: 8}.get(self.tensor.dtype, 4 + self.tensor.itemsize)
+    entries: Cut
+    in_host: bool = False
 
 
 class Weights:
-    """Layers take their parameters from here. `modules` maps names to rows, which are joined in order."""
-
-    def __init__(self, arena: Arena, dtype: DType, quantisation: Quantisation) -> None:
-        self.arena = arena
+    def __init__(self, arena: Arena, dtype: DType, quantisation: Quantisation, shard: Shard = UNSHARDED) -> None:
+        self.arena, self.shard = arena, shard
         self.dtype = torch_dtype(dtype)
         self.parameters: list[Parameter] = []
         self.format_names: dict[str, None] = {}  # in use, in the order met
@@ -62,111 +42,118 @@ class Weights:
         return self._quantisation.format_of([f"{module}.weight"])
 
     def plain(
-        self, names: Sequence[str], shape: tuple[int, ...], role: Role, dtype: torch.dtype | None = None
+        self,
+        names: Sequence[str],
+        shape: tuple[int | Cut, *tuple[int, ...]],
+        role: Role,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
         """A tensor that is never quantised, stored under any one of `names`."""
-        return self._add(shape, dtype or self.dtype, role, lambda: [[Source(name, (shape,))] for name in names])
+        rows, rest = Cut.of(shape[0]), shape[1:]
+        tensor = self._take((len(rows), *rest), dtype or self.dtype)
+        layouts = [[Source.plain(name, rows, rest)] for name in names]
+        self.parameters.append(Parameter(tensor, role, lambda: layouts, min(tensor.numel(), MOST_READ)))
+        return tensor
 
-    def joined(self, lengths: Mapping[str, int], role: Role) -> Tensor:
+    def joined(self, lengths: Modules, role: Role) -> Tensor:
         """Vectors, end to end."""
-        sources = [Source(name, ((size,),), region=(slice(at, at + size),)) for name, at, size in _runs(lengths)]
-        return self._add((sum(lengths.values()),), self.dtype, role, lambda: [sources])
+        runs = list(_runs(lengths))
+        tensor = self._take((sum(len(rows) for *_, rows in runs),), self.dtype)
+        sources = [Source.plain(name, rows, first=first) for name, first, rows in runs]
+        self.parameters.append(Parameter(tensor, role, lambda: [sources], len(tensor)))
+        return tensor
 
-    def matrix(self, modules: Mapping[str, int], columns: int) -> Matrix:
-        stored = [_Stored(f"{name}.weight", first, rows) for name, first, rows in _runs(modules)]
-        return self._matrix(self.format_of(next(iter(modules))), lambda: [stored], list(modules.values()), columns)
+    def matrix(self, modules: Modules, columns: int | Cut) -> Matrix:
+        stored = [StoredMatrix(f"{name}.weight", first, rows) for name, first, rows in _runs(modules)]
+        return self._matrix(self.format_of(next(iter(modules))), lambda: [stored], modules, columns)
 
-    def scorer(self, names: Sequence[str], rows: int, columns: int, role: Role) -> Matrix:
+    def scorer(self, names: Sequence[str], rows: int | Cut, columns: int, role: Role) -> Matrix:
         """A router or the head, stored under any one of `names`. Writers seldom quantise these."""
         stored_as = self._quantisation.format_of(names, usually_quantised=False)
-        return self._matrix(stored_as, lambda: [[_Stored(name, 0, rows)] for name in names], [rows], columns, role)
+        layouts = [[StoredMatrix(name, 0, Cut.of(rows))] for name in names]
+        return self._matrix(stored_as, lambda: layouts, {names[0]: rows}, columns, role)
 
-    def stack(self, count: int, modules: Mapping[str, int], columns: int, whole: Sequence[str]) -> Matrix:
+    def stack(self, stack: Stack, modules: Modules, columns: int | Cut, whole: Sequence[str]) -> Matrix:
         """Matrices stored one by one, with their index for {} in `modules`, or under any one name in `whole`."""
 
-        def layouts() -> list[list[_Stored]]:
+        def layouts() -> list[list[StoredMatrix]]:
             runs = list(_runs(modules))
-            singly = [_Stored(f"{name.format(i)}.weight", at, rows, i) for i in range(count) for name, at, rows in runs]
-            return [singly, *([_Stored(name, 0, sum(modules.values()), entries=count)] for name in whole)]
+            singly = [
+                StoredMatrix(f"{name.format(entry)}.weight", first, rows, place)
+                for place, entry in enumerate(stack.entries.own)
+                for name, first, rows in runs
+            ]
+            fused = _fused_runs(runs)
+            return [singly, *([StoredMatrix(name, *run, entries=stack.entries) for run in fused] for name in whole)]
 
         stored_as = self._quantisation.format_of([f"{next(iter(modules)).format(0)}.weight", *whole])
-        return self._matrix(stored_as, layouts, list(modules.values()), columns, stack=(count,))
+        return self._matrix(stored_as, layouts, modules, columns, stack=stack)
 
     def _matrix(
         self,
         stored_as: WeightFormat,
-        layouts: Callable[[], list[list["_Stored"]]],
-        heights: Sequence[int],
-        columns: int,
+        layouts: Callable[[], list[list[StoredMatrix]]],
+        modules: Modules,
+        columns: int | Cut,
         role: Role = "matrix",
-        stack: tuple[int, ...] = (),
+        stack: Stack | None = None,
     ) -> Matrix:
         self.format_names[stored_as.name] = None
-        height, group = stored_as.block
-        scale_rows = 1 if height == WHOLE else math.gcd(height, *heights[:-1])
-        layout = Layout(stored_as.kind, sum(heights), columns, scale_rows, group if group < columns else WHOLE)
+        heights, across = list(map(Cut.of, modules.values())), Cut.of(columns)
+        layout = _layout(stored_as, heights, len(across))
+        whole = _layout(stored_as, [Cut.of(rows.whole) for rows in heights], across.whole)
 
-        def add(part: Part, shape: tuple[int, int], dtype: torch.dtype, role: Role) -> Tensor:
+        def add(part: Part, sides: Callable[[Layout], tuple[int, int]], dtype: torch.dtype, role: Role) -> Tensor:
             def sources() -> list[list[Source]]:
-                return [[each.source(part, stored_as, layout) for each in stored] for stored in layouts()]
+                return [[each.source(part, stored_as, layout, across) for each in stored] for stored in layouts()]
 
-            return self._add((*stack, *shape), dtype, role, sources, piece=shape)
+            shape = (len(stack.entries), *sides(layout)) if stack else sides(layout)
+            tensor = self._take(shape, dtype, in_host=bool(stack and stack.in_host))
+            piece = math.prod(sides(whole))
+            if part is stored_as.values and part.by_rows:
+                piece = min(piece, MOST_READ)
+            self.parameters.append(Parameter(tensor, role, sources, piece))
+            return tensor
 
         value_type = {"plain": self.dtype, "fp8": FP8, "int4": torch.uint8}[layout.kind]
         scale_type = torch.float32 if layout.kind == "fp8" else self.dtype
-        by_group = (layout.groups, layout.scale_pitch)
         return Matrix(
             layout,
-            add(stored_as.values, (layout.rows, layout.pitch), value_type, role),
-            add(stored_as.scales, by_group, scale_type, "scale") if stored_as.scales else None,
-            add(stored_as.zeros, by_group, torch.uint8, "zero") if stored_as.zeros else None,
+            add(stored_as.values, lambda layout: (layout.rows, layout.pitch), value_type, role),
+            add(stored_as.scales, _by_group, scale_type, "scale") if stored_as.scales else None,
+            add(stored_as.zeros, _by_group, torch.uint8, "zero") if stored_as.zeros else None,
         )
 
-    def _add(
-        self,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        role: Role,
-        layouts: Callable[[], list[list[Source]]],
-        piece: tuple[int, ...] | None = None,
-    ) -> Tensor:
+    def _take(self, shape: tuple[int, ...], dtype: torch.dtype, *, in_host: bool = False) -> Tensor:
         if math.prod(shape) > _MOST_ELEMENTS:
             raise BadInputError(f"The config's sizes call for a tensor of {list(shape)}, which no model has.")
-        tensor = self.arena.take("weights", shape, dtype)
-        self.parameters.append(Parameter(tensor, role, layouts, math.prod(piece or shape)))
-        return tensor
+        return self.arena.take("experts" if in_host else "weights", shape, dtype)
 
 
-class _Stored(NamedTuple):
-    """One matrix of a checkpoint, or one stack, and its place among those that it is joined to."""
-
-    weight: str
-    first_row: int
-    rows: int
-    place: int | None = None  # in the stack that it joins
-    entries: int | None = None  # if it is a stack itself
-
-    def source(self, part: Part, stored_as: WeightFormat, layout: Layout) -> Source:
-        shapes: list[tuple[int, ...]] = [part.shape(self.rows, layout.columns)]
-        region: tuple[int | slice, ...]
-        if part is stored_as.values:
-            repack, region = repack_values, (slice(self.first_row, self.first_row + self.rows),)
-        else:
-            repack = repack_scales if part is stored_as.scales else repack_zeros
-            first = self.first_row // layout.scale_rows
-            region = (slice(None), slice(first, first + ceil_div(self.rows, layout.scale_rows)))
-            if layout.kind == "fp8" and stored_as.block in ((1, WHOLE), (WHOLE, WHOLE)):
-                shapes += [(self.rows, 1), (self.rows,), (1, 1), (1,), ()]  # Writers differ, even from their config.
-        return Source(
-            part.name(self.weight),
-            tuple(shapes if self.entries is None else ((self.entries, *shape) for shape in shapes)),
-            part.dtypes,
-            region if self.place is None else (self.place, *region),
-            partial(repack, stored_as=stored_as, layout=layout, rows=self.rows),
-            stacked=self.entries is not None,
-        )
+def _layout(stored_as: WeightFormat, heights: Sequence[Cut], columns: int) -> Layout:
+    """No block of scales may straddle a join between two matrices, or a cut between two ranks."""
+    height, group = stored_as.block
+    edges = [*(rows.whole for rows in heights[:-1]), *(rows.grain for rows in heights)]
+    scale_rows = 1 if height == WHOLE else math.gcd(height, *edges)
+    return Layout(stored_as.kind, sum(map(len, heights)), columns, scale_rows, group if group < columns else WHOLE)
 
 
-def _runs(lengths: Mapping[str, int]) -> Iterator[tuple[str, int, int]]:
-    """Each name, where it starts, and its length."""
-    return zip(lengths, accumulate(lengths.values(), initial=0), lengths.values(), strict=False)
+def _by_group(layout: Layout) -> tuple[int, int]:
+    return layout.groups, layout.scale_pitch
+
+
+def _runs(modules: Modules) -> Iterator[tuple[str, int, Cut]]:
+    """Each name, where the rank's rows of it start, and those rows."""
+    cuts = list(map(Cut.of, modules.values()))
+    return zip(modules, accumulate(map(len, cuts), initial=0), cuts, strict=False)
+
+
+def _fused_runs(runs: Sequence[tuple[str, int, Cut]]) -> list[tuple[int, Cut]]:
+    """The same rows, in one tensor that has all the modules. If they are all of it, one read does."""
+    *starts, total = accumulate((rows.whole for *_, rows in runs), initial=0)
+    if sum(len(rows) for *_, rows in runs) == total:
+        return [(0, Cut.of(total))]
+    return [
+        (first, Cut(total, range(start + rows.own.start, start + rows.own.stop)))
+        for start, (_, first, rows) in zip(starts, runs, strict=True)
+    ]

@@ -1,46 +1,93 @@
 """Adding up memory. What cannot be derived is a named allowance, which the runtime checks at start-up."""
 
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import dataclass
 
+from snugllm.kernels.launch import power_of_two
+from snugllm.kernels.score import SCORE_WIDTH
+from snugllm.memory.arena import HOST_LINES
+from snugllm.planner.ranks import stand_ins
 from snugllm.planner.trace import Footprints, trace_memory
 from snugllm.program.inputs import inputs_length
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
+from snugllm.spec.placement import Placement
 from snugllm.spec.plan import Ledger, Limits
-from snugllm.spec.sizes import MIB
+from snugllm.spec.sizes import GIB, MIB
 
-_DRIVER = 1024 * MIB  # the CUDA context, library code, cuBLAS's workspace and the graphs' own nodes
-_FRAGMENTATION = 128 * MIB  # and a quarter of the workspace
+_DRIVER = 896 * MIB  # the CUDA context, library code, cuBLAS's workspace and the graphs' own nodes
+_COLLECTIVES = GIB  # NCCL's code and channels
+_FRAGMENTATION = 64 * MIB  # and an eighth of the workspace
 _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB.
 _PROCESS = 512 * MIB  # what Python, the tokeniser and the server take beyond what they hold when probing
+_FURTHER_PROCESS = 2 * GIB  # all of one more rank's
 
 
-class Ledgers(NamedTuple):
-    device: Ledger
-    host: Ledger
-    traced: Footprints
+@dataclass(frozen=True)
+class Ledgers:
+    """Both are by rank."""
+
+    devices: tuple[Ledger, ...]
+    traced: tuple[Footprints, ...]
+    host: Ledger  # of the fullest node
+
+    @property
+    def device(self) -> Ledger:
+        """Of the fullest rank."""
+        return max(self.devices, key=lambda ledger: ledger.total)
+
+    @property
+    def fits(self) -> bool:
+        return self.device.spare >= 0 and self.host.spare >= 0
 
 
-def add_up(model: ModelSpec, limits: Limits, machine: Machine, options: Options) -> Ledgers:
-    traced = trace_memory(model, limits, machine.gpu)
-    device = {
-        "weights": traced.lasting["weights"],
-        "kv_cache": traced.lasting["kv_cache"],
-        "workspace": traced.step_peak,
-        **traced.lasting,
-        "fragmentation_allowance": _FRAGMENTATION + traced.step_peak // 4,
-    }
-    host = {
-        "loading": 0 if options.load_format == "dummy" else traced.loading,
-        "staging": 2 * 4 * inputs_length(limits),  # Pinned memory is rounded up to a power of two.
-        "process_allowance": _PROCESS,
-    }
-    if machine.gpu is None:
-        capacity, device, host = machine.host_memory, device | host, {}
+def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Machine, options: Options) -> Ledgers:
+    shards, gpu, neighbours = stand_ins(model, placement), machine.gpu, len(placement.ranks_on(0))
+    by_shard = {shard: trace_memory(model, limits, gpu, shard) for shard in dict.fromkeys(shards)}
+    traced = tuple(by_shard[shard] for shard in shards)
+    devices = [_device_lines(each, placement, machine, options) for each in traced]
+    hosts = [_host_lines(each, limits, options) for each in traced]
+    for node in range(placement.nodes):
+        for rank in (ranks := placement.ranks_on(node)):
+            hosts[rank]["process_allowance"] = _PROCESS if rank == ranks.start else _FURTHER_PROCESS
+
+    if gpu is None:
+        capacity = machine.host_memory // neighbours
     else:
-        device |= {"graphs": 2 * traced.decode_peak + _GRAPH_SEGMENTS, "driver_allowance": _DRIVER}
-        capacity = min(int(machine.gpu.memory * options.gpu_memory_utilization), machine.gpu.free_memory)
-        if machine.gpu.unified:
-            capacity, device, host = min(capacity, machine.host_memory), device | host, {}
-    return Ledgers(Ledger(capacity, device), Ledger(machine.host_memory, {"experts": 0, **host}), traced)
+        capacity = min(int(gpu.memory * options.gpu_memory_utilization), gpu.free_memory)
+    if gpu is None or gpu.unified:  # one pool
+        if gpu:  # Such a machine resets when it runs out, so the margin is kept of what is free.
+            capacity = min(capacity, int(machine.host_memory * options.gpu_memory_utilization))
+        pooled = tuple(Ledger(capacity, device | host) for device, host in zip(devices, hosts, strict=True))
+        return Ledgers(pooled, traced, Ledger(machine.host_memory, {"experts": 0}))
+    nodes = [sum((Counter(hosts[rank]) for rank in placement.ranks_on(n)), Counter()) for n in range(placement.nodes)]
+    fullest = max(nodes, key=lambda lines: lines.total())
+    host = Ledger(machine.host_memory, {"experts": 0, **fullest})
+    return Ledgers(tuple(Ledger(capacity, device) for device in devices), traced, host)
+
+
+def _device_lines(traced: Footprints, placement: Placement, machine: Machine, options: Options) -> dict[str, int]:
+    lines = {"weights": 0, "kv_cache": 0, "workspace": traced.step_peak}
+    lines |= {line: size for line, size in traced.lasting.items() if line not in HOST_LINES}
+    if machine.gpu and options.role != "prefill":
+        lines["graphs"] = 2 * traced.decode_peak + _GRAPH_SEGMENTS
+    lines["fragmentation_allowance"] = _FRAGMENTATION + traced.step_peak // 8
+    if machine.gpu:
+        lines["driver_allowance"] = _DRIVER
+    if machine.gpu and placement.ranks > 1:
+        lines["collectives_allowance"] = _COLLECTIVES
+    return lines
+
+
+def _host_lines(traced: Footprints, limits: Limits, options: Options) -> dict[str, int]:
+    """torch rounds what it pins up to a power of two. Experts are pinned otherwise."""
+    lines = {}
+    if "experts" in traced.lasting:
+        lines["experts"] = traced.lasting["experts"]
+        lines["mailbox"] = power_of_two(traced.lasting["mailbox"])
+        lines["expert_workspace"] = traced.worker_scratch
+    lines["loading"] = 0 if options.load_format == "dummy" else traced.loading
+    words = (inputs_length(limits), 2 * limits.max_num_batched_tokens * SCORE_WIDTH, 4 * limits.max_num_seqs)
+    lines["staging"] = sum(power_of_two(4 * count) for count in words)
+    return lines

@@ -1,12 +1,11 @@
 """Following the memory that torch's allocator would hand out."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from snugllm.spec.sizes import round_up
 
@@ -29,9 +28,11 @@ class PeakMemory(TorchDispatchMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        for identity, storage in _storages(result).items():
-            if identity not in given:  # so it is no view
+        if getattr(func, "is_view", False):
+            return result
+        given = _storages([*args, *(kwargs or {}).values()])
+        for identity, storage in _storages([result]).items():
+            if identity not in given:  # so it was not written in place
                 size = round_up(storage.nbytes(), _ALLOCATOR_UNIT)
                 self._add(size)
                 weakref.finalize(storage, self._add, -size)
@@ -42,6 +43,7 @@ class PeakMemory(TorchDispatchMode):
         self.peak = max(self.peak, self._held)
 
 
-def _storages(tree: Any) -> dict[int, Any]:
-    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _storages(values: Iterable[Any]) -> dict[int, Any]:
+    leaves = (leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value]))
+    storages = [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor)]
     return {id(storage): storage for storage in storages}

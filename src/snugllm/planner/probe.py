@@ -1,21 +1,16 @@
 """Describing the machine at hand, or another. Nothing after the planner asks which GPU it is on."""
 
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
 import torch
 import triton
 
+from snugllm.planner.ram import usable_ram
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.options import Options, flag
 
-# The folder, then the files of its limit and its usage, then the counter of reclaimable cache: v2 and v1.
-_CGROUPS = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
+_UNIFIED_FREE = 0.8  # of the pool, once the system has booted
 
 
 def probe(options: Options) -> Machine:
@@ -26,7 +21,8 @@ def probe(options: Options) -> Machine:
     for name in ("gpu_memory", "shared_memory"):
         if not on_gpu and getattr(options, name):
             raise BadInputError(f"{flag(name)} caps a GPU, and the model would run on the CPU. Leave it out.")
-    return Machine(_probe_gpu(options) if on_gpu else None, _capped(_usable_ram(), options.host_memory))
+    ram = _capped(usable_ram(), options.host_memory)
+    return Machine(_probe_gpu(options), ram, torch.cuda.device_count()) if on_gpu else Machine(None, ram)
 
 
 def suppose(gpu: Gpu, options: Options) -> Machine:
@@ -36,24 +32,7 @@ def suppose(gpu: Gpu, options: Options) -> Machine:
     gpu.require_recent()
     memory, shared_memory = options.gpu_memory or gpu.memory, options.shared_memory or gpu.shared_memory
     gpu = replace(gpu, memory=memory, free_memory=memory, shared_memory=shared_memory)
-    return Machine(gpu, options.host_memory or (memory if gpu.unified else _usable_ram()))
-
-
-def _usable_ram() -> int:
-    return min([int(psutil.virtual_memory().available), *container_headroom(Path("/sys/fs/cgroup"))])
-
-
-def container_headroom(root: Path) -> list[int]:
-    """What is left under a container's memory limit, if there is one."""
-    headroom = []
-    for folder, limit, usage, reclaimable in _CGROUPS:
-        try:
-            most, used = (int((root / folder / name).read_text()) for name in (limit, usage))
-            counters = dict(line.split() for line in (root / folder / "memory.stat").read_text().splitlines())
-        except (OSError, ValueError):  # not this version of cgroups, or a limit of "max"
-            continue
-        headroom.append(most - used + int(counters.get(reclaimable, 0)))
-    return headroom
+    return Machine(gpu, options.host_memory or (int(memory * _UNIFIED_FREE) if gpu.unified else usable_ram()))
 
 
 def _probe_gpu(options: Options) -> Gpu:
@@ -63,16 +42,17 @@ def _probe_gpu(options: Options) -> Gpu:
     name = torch.cuda.get_device_name(index)
     driver = triton.runtime.driver.active
     target, limits = driver.get_current_target(), driver.utils.get_device_properties(index)
+    unified = bool(torch.cuda.get_device_properties(index).is_integrated)
     gpu = Gpu(
         name=name,
         arch=f"sm_{target.arch}" if target.backend == "cuda" else target.arch,
         shared_memory=_capped(limits["max_shared_mem"], options.shared_memory),
         multiprocessors=limits["multiprocessor_count"],
         memory=_capped(total, options.gpu_memory),
-        free_memory=_capped(free, options.gpu_memory),
+        free_memory=_capped(total if unified else free, options.gpu_memory),  # There, usable RAM says what is free.
         # Clocks are in kHz and the bus is in bits, with two transfers a cycle.
         bandwidth=2 * 1000 * limits["mem_clock_rate"] * limits["mem_bus_width"] // 8 or None,
-        unified=bool(torch.cuda.get_device_properties(index).is_integrated),
+        unified=unified,
     )
     gpu.require_recent()
     return gpu

@@ -19,7 +19,9 @@ def choose_tile(launch: Launch, gpu: Gpu) -> PlannedLaunch | Problem:
         footprint = fit.measure(launch.kernel, launch.args, {**launch.constants, **tile}, gpu)
         if footprint.refusal is None:
             sizes = " ".join(f"{name.lower()}={value}" for name, value in launch.constants.items())
-            return PlannedLaunch(launch.name, launch.size_label, sizes, tile, footprint.shared_memory, tuple(refused))
+            return PlannedLaunch(
+                launch.name, launch.size_label, sizes, tile, footprint.shared_memory, footprint.spills, tuple(refused)
+            )
         refused.append((tile, footprint.refusal))
     return Problem(
         f"Kernel {launch.name}: its smallest tile {refused[-1][1]}.",

@@ -1,36 +1,40 @@
 """Running the real program on meta tensors, to learn its operations, launches and allocations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
 from snugllm.kernels.sample import SampleWork
-from snugllm.layers.mlp import Moe
 from snugllm.memory.arena import Arena
 from snugllm.planner.peak import PeakMemory
-from snugllm.planner.shapes import covering_shapes, largest_shapes
+from snugllm.planner.shapes import covering_shapes, largest_shapes, peak_sizes
 from snugllm.program.program import Program
 from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import ModelSpec
-from snugllm.spec.plan import Limits, PlannedBackend
+from snugllm.spec.placement import UNSHARDED, Shard
+from snugllm.spec.plan import Limits, PlannedBackend, Reads
+from snugllm.spec.step import StepShape
 
 _META = torch.device("meta")
 
 
 @dataclass(frozen=True)
 class Footprints:
-    """Sizes are in bytes."""
+    """One rank's, in bytes."""
 
     lasting: Mapping[str, int]  # by ledger line
     step_peak: int
     decode_peak: int  # of the forward pass that the largest graph holds
     loading: int  # what the loader holds at once
     weight_formats: tuple[str, ...]
-    read_per_token: int  # of the weights
+    reads: Reads
+    slot_bytes: int  # of one expert in every layer
+    worker_scratch: int  # for experts in host memory
 
 
 class Tracer:
@@ -78,42 +82,59 @@ class _LaunchRecorder:
             self.launches.setdefault(launch.key, launch)
 
 
-def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None) -> Footprints:
+@lru_cache(maxsize=256)
+def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None, shard: Shard = UNSHARDED) -> Footprints:
     """Allocations do not depend on tiles, so this compiles nothing."""
     arena = Arena(_META)
-    program = Program(model, limits, arena)
-    tracer = Tracer(gpu, keep_launches=False)
-    decodes, *others = largest_shapes(limits.max_num_batched_tokens, limits)
+    program, tracer = _abridged(Program(model, limits, arena, shard)), Tracer(gpu, keep_launches=False)
+    decodes = StepShape.decoding(limits.max_num_seqs)
+    sizes = peak_sizes(limits, shard.placement.offload)
     with PeakMemory() as decode:
         program.forward(tracer, decodes)
     with PeakMemory() as step:
-        for shape in others:
+        for shape in (shape for tokens in sizes for shape in largest_shapes(tokens, limits) if shape.prefills):
             program.forward(tracer, shape)
-        program.sample(tracer, limits.max_num_seqs, SampleWork())
-    loading = max(parameter.scratch for parameter in program.weights.parameters)
-    formats = tuple(program.weights.format_names)
+        program.score(tracer, program.sample(tracer, decodes.spans, SampleWork()))
+    banks = [moe.resident or moe.hosted for moe in program.decoder.mixtures]
     return Footprints(
-        dict(arena.taken), max(step.peak, decode.peak), decode.peak, loading, formats, _read_per_token(model, program)
+        lasting=dict(arena.taken),
+        step_peak=max(step.peak, decode.peak),
+        decode_peak=decode.peak,
+        loading=max(parameter.scratch for parameter in program.weights.parameters),
+        weight_formats=tuple(program.weights.format_names),
+        reads=_reads(model, program),
+        slot_bytes=sum(bank.expert_bytes for bank in banks if bank),
+        worker_scratch=program.host.worker_scratch if program.host else 0,
     )
 
 
-def _read_per_token(model: ModelSpec, program: Program) -> int:
-    """All the weights, less the experts that a token does not choose and the embeddings of other tokens."""
-    unread = 0 if model.tied_embeddings else program.decoder.embedding.nbytes
-    for layer in program.decoder.layers:
-        if isinstance(moe := layer.mlp, Moe):
-            idle = moe.spec.experts - moe.spec.router.top_k
-            unread += idle * (moe.experts.gate_up[0].nbytes + moe.experts.down[0].nbytes)
-    return sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - unread
-
-
 def trace_launches(
-    model: ModelSpec, limits: Limits, gpu: Gpu | None, budget: Mapping[str, int]
+    model: ModelSpec, limits: Limits, gpu: Gpu | None, shards: Iterable[Shard] = (UNSHARDED,)
 ) -> tuple[dict[str, PlannedBackend], dict[str, Launch]]:
     """Each case's backend and each distinct launch, with tensors laid out just as the runtime's will be."""
-    program = Program(model, limits, Arena(_META, budget))
     tracer = Tracer(gpu, keep_launches=True)
-    for shape in covering_shapes(limits):
-        program.forward(tracer, shape)
-        program.sample(tracer, shape.spans, SampleWork())
+    for shard in shards:
+        arena = Arena(_META, trace_memory(model, limits, gpu, shard).lasting)
+        program = _abridged(Program(model, limits, arena, shard))
+        for shape in covering_shapes(limits, shard.placement.offload):
+            program.forward(tracer, shape)
+            program.score(tracer, program.sample(tracer, shape.spans, SampleWork()))
     return tracer.backends, tracer.launcher.launches
+
+
+def _abridged(program: Program) -> Program:
+    """One layer of each kind, and one piece of its streamed experts, does all that the others would."""
+    program.decoder.layers = list({layer.kind: layer for layer in program.decoder.layers}.values())
+    if program.host and (streamer := program.host.streamer):
+        streamer.turns = {bank: turns[:1] for bank, turns in streamer.turns.items()}
+    return program
+
+
+def _reads(model: ModelSpec, program: Program) -> Reads:
+    """All the weights, less the experts that a token does not choose and the embeddings of other tokens."""
+    chosen = model.moe.router.top_k / model.moe.experts if model.moe else 0
+    resident = sum(len(moe.resident) * moe.resident.expert_bytes for moe in program.decoder.mixtures if moe.resident)
+    hosted = sum(len(moe.hosted) * moe.hosted.expert_bytes for moe in program.decoder.mixtures if moe.hosted)
+    dense = sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - resident - hosted
+    unread = 0 if model.tied_embeddings else program.decoder.vocabulary.table.nbytes
+    return Reads(round(dense - unread + chosen * resident), round(chosen * hosted))

@@ -25,6 +25,7 @@ class Inputs(Generic[Array]):
     locations: Array
     visible: Array
     first_pages: Array
+    following: Array  # the prompt's next token where its score is wanted, or else -1
     # By span.
     query_starts: Array
     page_starts: Array
@@ -51,7 +52,7 @@ def inputs_length(limits: Limits) -> int:
 def _lengths(limits: Limits) -> dict[str, int]:
     tokens, spans = limits.max_num_batched_tokens, limits.max_num_seqs
     lengths = {
-        **dict.fromkeys(("tokens", "positions", "locations", "visible", "first_pages"), tokens),
+        **dict.fromkeys(("tokens", "positions", "locations", "visible", "first_pages", "following"), tokens),
         **dict.fromkeys(("query_starts", "page_starts", "lengths", "last_tokens", "slots"), spans + 1),
         "settings": spans * len(SampleSettings._fields),
         "pages": spans * ceil_div(limits.max_model_len, PAGE_SIZE),  # A shared page is listed by each span.

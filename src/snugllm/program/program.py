@@ -1,48 +1,65 @@
-"""The model, with all the device state that steps read and write."""
+"""One rank's model, with all the device state that steps read and write."""
 
 import torch
 from torch import Tensor
 
+from snugllm.experts.host import HostExperts
 from snugllm.kernels.operation import Run
 from snugllm.kernels.paged_attention import PageTable
 from snugllm.kernels.sample import Sample, SampleSettings, SampleWork
+from snugllm.kernels.score import SCORE_WIDTH, Score
 from snugllm.layers.batch import Batch
 from snugllm.memory.arena import Arena
 from snugllm.memory.weights import Weights
 from snugllm.models.decoder import Decoder
 from snugllm.program.inputs import Inputs, inputs_length
 from snugllm.spec.model import ModelSpec
+from snugllm.spec.placement import UNSHARDED, Shard
 from snugllm.spec.plan import Limits
 from snugllm.spec.step import StepShape
 
+SCORED_AT_ONCE = 128
+"""Tokens of a prompt whose logits exist at one time."""
+
 
 class Program:
-    """A step is `forward`, which a CUDA graph can hold, and then `sample`. Both read `inputs`."""
+    """A step is `forward`, which a CUDA graph can hold, then `sample`, and `score` if asked. All read `inputs`."""
 
-    def __init__(self, model: ModelSpec, limits: Limits, arena: Arena) -> None:
-        self.weights = Weights(arena, model.dtype, model.quantisation)
+    def __init__(self, model: ModelSpec, limits: Limits, arena: Arena, shard: Shard = UNSHARDED) -> None:
+        self.weights = Weights(arena, model.dtype, model.quantisation, shard)
         self.decoder = Decoder(self.weights, model, limits)
+        self.host = None
+        if (offload := shard.placement.offload) and (banks := [m.hosted for m in self.decoder.mixtures if m.hosted]):
+            top_k = self.decoder.mixtures[0].spec.router.top_k
+            self.host = HostExperts(arena, banks, offload, limits, top_k, self.weights.dtype)
         buffer = arena.take("tables", (inputs_length(limits),), torch.int32).zero_()
         self.inputs = inputs = Inputs.over(buffer, limits)
         self._chunk_pages = limits.chunk_pages
         by_slot = (limits.max_num_seqs, model.vocab_size)
         self.logits = arena.take("logits", by_slot, torch.float32).zero_()
         self.seen = arena.take("penalties", by_slot, torch.int32).zero_()
+        # Of the token that follows each of a step's.
+        self.scores = arena.take("logits", (limits.max_num_batched_tokens, SCORE_WIDTH), torch.float32).zero_()
         self._last_sampled = arena.take("tables", (limits.max_num_seqs,), torch.int32).zero_()
         self._table = PageTable(
             inputs.query_starts, inputs.lengths, inputs.page_starts, inputs.pages, limits.max_model_len
         )
 
     def forward(self, run: Run, shape: StepShape) -> None:
-        """Fill the cache, and a row of `logits` for each span's last token."""
+        """Fill the cache, a row of `logits` for each span's last token, and the shape's rows of `scores`."""
         inputs, used = self.inputs, slice(shape.tokens)
+        if self.host:
+            self.host.begin(shape)
         tokens = inputs.tokens[used]
         tokens = torch.where(tokens < 0, self._last_sampled.index_select(0, (~tokens).clamp_(min=0)), tokens)
         places = (inputs.positions[used], inputs.locations[used], inputs.visible[used], inputs.first_pages[used])
-        hidden = self.decoder(Batch(run, shape, *places, self._table, self._chunk_pages), tokens)
+        hidden = self.decoder(Batch(run, shape, *places, self._table, self._chunk_pages, self.host), tokens)
+        # Chunks start at multiples of their size, so that their rows are aligned.
+        for first in range(shape.scored.start // SCORED_AT_ONCE * SCORED_AT_ONCE, shape.scored.stop, SCORED_AT_ONCE):
+            self._score_prompt(run, hidden, slice(first, min(first + SCORED_AT_ONCE, shape.tokens)))
         if shape.prefills:
             hidden = hidden.index_select(0, inputs.last_tokens[: shape.spans])
-        self.decoder.logits(run, hidden, into=self.logits[: shape.spans])
+        self.decoder.vocabulary.logits(run, hidden, into=self.logits[: shape.spans])
 
     def sample(self, run: Run, spans: int, work: SampleWork) -> Tensor:
         """The next token of each span. The device keeps them too, for a step that is sent before they are read."""
@@ -52,3 +69,15 @@ class Program:
         tokens = run(Sample(self.logits[:spans], SampleSettings(*settings.split(1, dim=1)), work, slots, self.seen))
         self._last_sampled[slots] = tokens.int()
         return tokens
+
+    def score(self, run: Run, sampled: Tensor) -> None:
+        """Fill the row of `scores` for each span's last token. Inside a prompt, the prompt says what follows it."""
+        last = self.inputs.last_tokens[: len(sampled)]
+        following = self.inputs.following[last]
+        targets, rows = torch.where(following < 0, sampled, following), self.scores[last]
+        self.scores[last] = run(Score(self.logits[: len(sampled)], targets, rows))
+
+    def _score_prompt(self, run: Run, hidden: Tensor, rows: slice) -> None:
+        logits = self.logits.new_empty(rows.stop - rows.start, self.logits.shape[1])
+        self.decoder.vocabulary.logits(run, hidden[rows], into=logits)
+        run(Score(logits, self.inputs.following[rows].clamp(min=0), self.scores[rows]))

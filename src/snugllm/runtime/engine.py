@@ -1,18 +1,20 @@
 """The loop that joins the scheduler to the device, with the host one step ahead."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from snugllm.checkpoint.shards import StoredTensor
+from snugllm.console import warn
 from snugllm.memory.arena import Arena
 from snugllm.program.program import Program
 from snugllm.runtime.gpu_runner import GpuRunner, check_allowances
 from snugllm.runtime.loader import load, load_dummy
 from snugllm.runtime.matching import match
-from snugllm.runtime.runner import Runner
+from snugllm.runtime.runner import Runner, Wait
 from snugllm.schedule.scheduler import Counters, Scheduler
 from snugllm.spec.messages import Abort, Job, Update
+from snugllm.spec.placement import Shard
 from snugllm.spec.plan import Plan
 from snugllm.spec.step import Step
 
@@ -26,16 +28,19 @@ class Engine:
         self.plan = plan
         device = torch.device("cuda", torch.cuda.current_device()) if plan.gpu else torch.device("cpu")
         free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
-        program = Program(plan.model, plan.limits, Arena(device, plan.device.items))
+        arena = Arena(device, {**plan.host.items, **plan.device.items})
+        program = Program(plan.model, plan.limits, arena, Shard(plan.placement))
         if stored is None:
             load_dummy(program.weights.parameters)
         else:
             load(match(program.weights.parameters, stored), plan.gpu)
+        if plan.gpu and arena.experts and not arena.experts.pin():
+            warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
         self.runner = (GpuRunner if plan.gpu else Runner)(program, plan)
         if plan.gpu:
             check_allowances(plan, free_before)
         self.scheduler = Scheduler(plan.limits)
-        self._in_flight: tuple[Step, Callable[[], list[int]]] | None = None
+        self._in_flight: tuple[Step, Wait] | None = None
 
     @property
     def idle(self) -> bool:
@@ -55,11 +60,13 @@ class Engine:
         if previous is None:
             return []
         step, wait = previous
-        return self.scheduler.complete(step, wait())
+        return self.scheduler.complete(step, *wait())
 
+    @torch.inference_mode()
     def reset(self) -> None:
         """Forget all requests and the prefix cache. This is safe after an exception anywhere in `step`."""
         counters = self.scheduler.counters
         self.scheduler = Scheduler(self.plan.limits)
         self.scheduler.counters = counters
         self._in_flight = None
+        self.runner.reset()

@@ -1,7 +1,6 @@
 """The runner on a GPU: everything is loaded, captured and reserved before the first request."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from snugllm.console import progress_bar, warn
 from snugllm.kernels.sample import SampleWork
 from snugllm.program.program import Program
-from snugllm.runtime.runner import Runner
+from snugllm.runtime.runner import Runner, Wait
 from snugllm.spec.plan import Plan
 from snugllm.spec.sizes import format_size
 from snugllm.spec.step import Step, StepShape
@@ -43,7 +42,7 @@ class GpuRunner(Runner):
             self._reserve_workspace(plan)
         torch.cuda.synchronize()
 
-    def launch(self, step: Step) -> Callable[[], list[int]]:
+    def launch(self, step: Step) -> Wait:
         with torch.cuda.stream(self._stream):
             return super().launch(step)
 
@@ -63,15 +62,18 @@ class GpuRunner(Runner):
     def _rehearse(self, shape: StepShape) -> None:
         """Run a step that is all padding."""
         self._upload([], shape)
+        self._expect(shape)
         super()._forward(shape)
         for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False)):
-            self.program.sample(self.dispatcher, shape.spans, work)
+            tokens = self.program.sample(self.dispatcher, shape.spans, work)
+        self.program.score(self.dispatcher, tokens)
 
     def _capture(self, shape: StepShape, pool: torch.cuda._POOL_HANDLE) -> None:
         self._rehearse(shape)  # cuBLAS may load a kernel for this size, which a capture does not allow.
         graph = self._graphs[shape] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             super()._forward(shape)
+        self._expect(shape)
         graph.replay()  # The first replay uploads the graph.
 
     def _reserve_workspace(self, plan: Plan) -> None:

@@ -1,12 +1,14 @@
 """Filling a model's parameters, from a checkpoint or at random."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
+from snugllm.checkpoint.shards import StoredTensor
 from snugllm.console import progress_bar
 from snugllm.kernels.fp8 import FP8
-from snugllm.memory.weights import Parameter, Role
+from snugllm.memory.sources import MOST_READ, Parameter, Role
 from snugllm.runtime.matching import Match
 from snugllm.spec.machine import Gpu
 
@@ -25,33 +27,56 @@ _DUMMY_SCALES = {FP8: 0.01 / 0.6, torch.uint8: 0.01 / 4.6}  # over the deviation
 
 
 def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
-    """Stream the checkpoint in the order of its files, holding one tensor, or one entry of a stack, at a time."""
+    """Stream the checkpoint in the order of its files, holding one piece at a time."""
     unsigned_zero = gpu is not None and gpu.fp8 == "e4m3fnuz"  # There, the byte of -0 means NaN.
     with progress_bar("Loading weights", sum(match.stored.size for match in matches)) as advance:
-        for stored, source, tensor in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
-            pieces = zip(stored.entries(), tensor, strict=True) if source.stacked else [(stored, tensor)]
+        for match in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
+            pieces, convert = list(_pieces(match)), match.source.convert
             for piece, target in pieces:
                 values = torch.from_numpy(piece.read()).view(_TYPES[piece.dtype]).view(piece.shape)
                 if unsigned_zero and values.dtype == FP8:
                     values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
-                target[source.region].copy_(source.convert(values) if source.convert else values)
+                target.copy_(convert(values) if convert else values)
                 del values
-                advance(piece.size)
+                advance(match.stored.size // len(pieces))
+
+
+def _pieces(match: Match) -> Iterator[tuple[StoredTensor, Tensor]]:
+    """Each read, and what it fills: an entry of a stack at most, and only some rows if the format allows."""
+    whole, source, tensor = match
+    entries = zip(map(whole.entry, source.entries), tensor, strict=True) if source.entries else [(whole, tensor)]
+    for stored, entry in entries:
+        target = entry[source.region]
+        if source.rows is None:
+            yield stored, target
+            continue
+        step = max(1, MOST_READ * stored.shape[0] // stored.size)
+        for first in range(0, len(source.rows), step):
+            yield stored.rows(source.rows[first : first + step]), target[first : first + step]
 
 
 def load_dummy(parameters: Sequence[Parameter]) -> None:
-    generator = torch.Generator(parameters[0].tensor.device).manual_seed(0)
+    device = parameters[0].tensor.device
+    generator = torch.Generator(device).manual_seed(0)
     scale = 1.0
     with progress_bar("Making weights", sum(parameter.tensor.nbytes for parameter in parameters)) as advance:
         for parameter in parameters:
-            tensor = parameter.tensor
-            if tensor.dtype in _DUMMY_SCALES and parameter.role != "zero":
-                tensor.view(torch.uint8).random_(0, 256, generator=generator)
-                if tensor.dtype == FP8:  # Values stay under 2, and are neither NaN nor -0.
-                    tensor.view(torch.uint8).bitwise_and_(0xBF).bitwise_or_(1)
-                scale = _DUMMY_SCALES[tensor.dtype]
-            elif parameter.role in _DUMMY_DEVIATIONS:
-                tensor.normal_(0, _DUMMY_DEVIATIONS[parameter.role], generator=generator)
-            else:
-                tensor.fill_({"norm": 1, "zero": 8, "scale": scale}[parameter.role])
+            tensor, role = parameter.tensor, parameter.role
+            if tensor.device == device:
+                _draw(tensor, role, scale, generator)
+            else:  # A CPU would take minutes over the experts in its memory.
+                for entry in tensor:
+                    entry.copy_(_draw(torch.empty_like(entry, device=device), role, scale, generator))
+            scale = scale if role == "zero" else _DUMMY_SCALES.get(tensor.dtype, scale)
             advance(tensor.nbytes)
+
+
+def _draw(tensor: Tensor, role: Role, scale: float, generator: torch.Generator) -> Tensor:
+    if tensor.dtype in _DUMMY_SCALES and role != "zero":
+        tensor.view(torch.uint8).random_(0, 256, generator=generator)
+        if tensor.dtype == FP8:  # Values stay under 2, and are neither NaN nor -0.
+            tensor.view(torch.uint8).bitwise_and_(0xBF).bitwise_or_(1)
+        return tensor
+    if role in _DUMMY_DEVIATIONS:
+        return tensor.normal_(0, _DUMMY_DEVIATIONS[role], generator=generator)
+    return tensor.fill_({"norm": 1, "zero": 8, "scale": scale}[role])

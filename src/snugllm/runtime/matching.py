@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from snugllm.checkpoint.shards import StoredTensor
-from snugllm.memory.weights import Parameter, Source
+from snugllm.memory.sources import Parameter, Source
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.model import ModelSpec
 

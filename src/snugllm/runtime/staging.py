@@ -38,6 +38,10 @@ class Staging:
         _fill(inputs.locations[: shape.tokens], locations, -1)
         _fill(inputs.visible[: shape.tokens], positions + 1, 0)
         _fill(inputs.first_pages[: shape.tokens], page_starts[span_of], 0)
+        inputs.following[: shape.tokens] = -1
+        for span, first in zip(spans, query_starts, strict=False):
+            if span.following:
+                inputs.following[first : first + len(span.following)] = span.following
         _fill(inputs.query_starts[: shape.spans + 1], query_starts, query_starts[-1])
         _fill(inputs.page_starts[: shape.spans + 1], page_starts, page_starts[-1])
         _fill(inputs.lengths[: shape.spans], starts + counts, 0)

@@ -1,7 +1,10 @@
 """One request's progress through the scheduler."""
 
+from collections.abc import Sequence
+
 from snugllm.schedule.pages import page_digest
-from snugllm.spec.messages import FinishReason, Job
+from snugllm.spec.messages import FinishReason, Job, Update
+from snugllm.spec.sampling import TokenScore
 from snugllm.spec.step import PAGE_SIZE, PENDING, History, Span
 
 
@@ -14,6 +17,7 @@ class Request:
         self.cached_tokens: int | None = None  # prefix-cache hits at the first admission
         self.ended = False
         self._digests: list[bytes] = []
+        self._prompt_scores: list[TokenScore] = []
 
         # These start again with each admission.
         self.slot = 0
@@ -39,6 +43,15 @@ class Request:
     def has_all_tokens(self) -> bool:
         return self.length - len(self.job.prompt) >= self.job.max_tokens
 
+    @property
+    def reusable_pages(self) -> int:
+        """Logits are not cached, so the last token is always computed, and so is any whose follower lacks a score."""
+        return (len(self._prompt_scores) if self._lacks_scores else self.length - 1) // PAGE_SIZE
+
+    @property
+    def _lacks_scores(self) -> bool:
+        return self.job.sampling.prompt_logprobs is not None and len(self._prompt_scores) < len(self.job.prompt) - 1
+
     def digest(self, page: int) -> bytes:
         while (done := len(self._digests)) <= page:
             tokens = self.tokens[done * PAGE_SIZE : (done + 1) * PAGE_SIZE]
@@ -58,15 +71,26 @@ class Request:
             sampling=self.job.sampling,
             samples=samples,
             history=self._history() if samples else None,
+            following=self.job.prompt[start + 1 : end + 1] if self._lacks_scores else (),
         )
         self.scheduled = end
         self.pending += samples
         self.steps_in_flight += 1
         return span
 
-    def append(self, token: int) -> FinishReason | None:
+    def complete(self, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
+        """Take what the device made of one of its spans."""
+        prompt, answer = scores[: len(span.following)], scores[len(span.following) :]
+        self._prompt_scores[span.start : span.start + len(prompt)] = prompt
+        if not span.samples:
+            return None
+        is_first = len(self.tokens) == len(self.job.prompt) and self.job.sampling.prompt_logprobs is not None
         self.tokens.append(token)
         self.pending -= 1
+        scored = (answer[0] if answer else None, self._prompt_scores if is_first else None)
+        return Update(self.job.request_id, token, self._finish_reason(token), self.cached_tokens or 0, *scored)
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
         if token in self.job.stop_token_ids:
             return "stop"
         return "length" if len(self.tokens) - len(self.job.prompt) == self.job.max_tokens else None

@@ -1,13 +1,14 @@
 """Continuous batching under one token budget, first come first served."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from snugllm.schedule.pages import PagePool
 from snugllm.schedule.request import Request
 from snugllm.spec.messages import Job, Update
 from snugllm.spec.plan import Limits
+from snugllm.spec.sampling import TokenScore
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, Span, Step
 
@@ -73,15 +74,14 @@ class Scheduler:
         self.counters.steps += 1
         return Step(sorted(spans, key=lambda span: len(span.tokens)))
 
-    def complete(self, step: Step, sampled: Sequence[int]) -> list[Update]:
-        """Take the tokens that the oldest step in flight sampled, one a span."""
+    def complete(self, step: Step, sampled: Sequence[int], scores: Mapping[int, Sequence[TokenScore]]) -> list[Update]:
+        """Take the tokens that the oldest step in flight sampled, one a span, and any scores by request."""
         updates = []
         for span, token in zip(step.spans, sampled, strict=True):
             request = self._requests[span.request_id]
-            if span.samples and not request.ended:
-                finish_reason = request.append(token)
-                updates.append(Update(span.request_id, token, finish_reason, request.cached_tokens or 0))
-                if finish_reason:
+            if not request.ended and (update := request.complete(span, token, scores.get(span.request_id, ()))):
+                updates.append(update)
+                if update.finish_reason:
                     self._end(request)
             request.steps_in_flight -= 1
             if request in self._draining:
@@ -107,9 +107,7 @@ class Scheduler:
         """Start the oldest waiting request, if there is room for all the tokens that it has."""
         if not self._waiting or not self._slots or (request := self._waiting[0]) in self._draining:
             return None
-        # The last token is always computed, since its logits are not cached.
-        reusable = (request.length - 1) // PAGE_SIZE
-        cached = self.pool.lookup(map(request.digest, range(reusable)))
+        cached = self.pool.lookup(map(request.digest, range(request.reusable_pages)))
         pages = self.pool.acquire(cached, new=ceil_div(request.length, PAGE_SIZE) - len(cached))
         if pages is None:
             return None

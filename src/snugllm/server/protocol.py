@@ -80,7 +80,8 @@ class GenerationRequest(BaseModel):
         return self
 
     def sampling_params(self, **defaults: Any) -> SamplingParams:
-        given = self.model_dump(include={field.name for field in fields(SamplingParams)}, exclude_none=True)
+        names = {field.name for field in fields(SamplingParams)} - _UNSUPPORTED.keys()
+        given = self.model_dump(include=names, exclude_none=True)
         return SamplingParams(**defaults | given)
 
 

@@ -26,6 +26,11 @@ class Part:
     block: tuple[int, int] = (1, 1)  # the matrix's rows and columns that one element stands for
     transposed: bool = False
 
+    @property
+    def by_rows(self) -> bool:
+        """Whether each of its rows is one of the matrix's."""
+        return self.block[0] == 1 and not self.transposed
+
     def name(self, weight: str) -> str:
         """From the name that the matrix has when it is not quantised. A stack's may lack "weight"."""
         if self.suffix.startswith("weight"):

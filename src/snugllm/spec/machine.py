@@ -45,3 +45,4 @@ class Gpu:
 class Machine:
     gpu: Gpu | None  # None runs the model on the CPU
     host_memory: int  # what this process may still use
+    gpus: int | None = None  # if the machine was probed

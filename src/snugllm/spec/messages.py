@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from snugllm.spec.options import Options
-from snugllm.spec.sampling import Sampling
+from snugllm.spec.sampling import Sampling, TokenScore
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 
@@ -38,6 +38,8 @@ class Update(Struct, frozen=True, array_like=True):
     token: int
     finish_reason: FinishReason | None
     cached_tokens: int  # of the prompt, that came from the prefix cache
+    score: TokenScore | None = None
+    prompt_scores: list[TokenScore] | None = None  # with the first token: of all the prompt's but its first
 
 
 class Updates(Struct, frozen=True, tag=True):

@@ -134,6 +134,11 @@ class ModelSpec:
     renamed: tuple[tuple[str, str], ...] = ()  # starts of the checkpoint's names, and what the decoder calls them
     skipped: tuple[str, ...] = ()  # starts of the names of tensors that generating text does not need
 
+    @property
+    def moe(self) -> MoeSpec | None:
+        """What its layers of experts have in common."""
+        return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, MoeSpec)), None)
+
     def own_name(self, stored: str) -> str:
         """What the decoder calls a checkpoint's tensor."""
         return next((new + stored.removeprefix(old) for old, new in self.renamed if stored.startswith(old)), stored)

@@ -2,12 +2,13 @@
 
 import difflib
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import msgspec
 
 from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.model import ModelSpec
 from snugllm.spec.sizes import parse_size
 
 _COUNTS = (
@@ -70,6 +71,11 @@ class Options:
             raise BadInputError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
+
+    def typed(self, model: ModelSpec) -> ModelSpec:
+        """The model, in the types that these options ask for."""
+        dtype = model.dtype if self.dtype == "auto" else self.dtype
+        return replace(model, dtype=dtype, cache_dtype=dtype if self.kv_cache_dtype == "auto" else "float8_e4m3fn")
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":

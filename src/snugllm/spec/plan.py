@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import ModelSpec
+from snugllm.spec.placement import Placement
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, StepShape
 
 Tile: TypeAlias = Mapping[str, int]
 """A Triton launch's block sizes, `num_warps` and `num_stages`."""
+
+RAM_BANDWIDTH = 100 * 10**9
+"""What the ceiling on decode speed assumes, in bytes a second."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,13 @@ class Ledger:
         return self.capacity - self.total
 
 
+class Reads(NamedTuple):
+    """Bytes of weights that one token reads from each memory, if routing is even."""
+
+    device: int
+    host: int
+
+
 @dataclass(frozen=True)
 class PlannedLaunch:
     """A Triton launch, with the tile that the compiler showed to fit."""
@@ -58,7 +69,8 @@ class PlannedLaunch:
     sizes: str  # the model's, which tell one launch of a kernel from another
     tile: Tile
     shared_memory: int
-    passed_over: tuple[tuple[Tile, str], ...]  # better tiles, and why each does not fit
+    spills: int  # bytes a thread that did not fit in registers
+    passed_over: tuple[tuple[Tile, str], ...]  # better tiles, and why each lost
 
 
 @dataclass(frozen=True)
@@ -78,12 +90,14 @@ class Plan:
     name: str
     model: ModelSpec
     gpu: Gpu | None
+    role: str
     limits: Limits
-    device: Ledger  # the GPU's memory, or RAM when the model runs on the CPU
-    host: Ledger
+    placement: Placement
+    device: Ledger  # the fullest rank's GPU memory, or RAM when the model runs on the CPU
+    host: Ledger  # the fullest node's
     triton_version: str
     weight_formats: tuple[str, ...]
-    read_per_token: int  # bytes of weights
+    reads: Reads
     shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
     graph_sizes: tuple[int, ...] = ()  # decode batches are padded up to one of these
     backends: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by operation
@@ -103,11 +117,25 @@ class Plan:
     @property
     def decode_ceiling(self) -> float | None:
         """Tokens a second for one request, if reading its weights took all the time."""
-        return self.gpu.bandwidth / self.read_per_token if self.gpu and self.gpu.bandwidth else None
+        if self.gpu is None or self.gpu.bandwidth is None:
+            return None
+        return 1 / max(self.reads.device / self.gpu.bandwidth, self.reads.host / RAM_BANDWIDTH)
+
+    @property
+    def gpu_experts(self) -> int | None:
+        """Of each layer, if it has any and there is a GPU."""
+        if self.gpu is None or (moe := self.model.moe) is None:
+            return None
+        return self.placement.offload.gpu_experts if self.placement.offload else moe.experts
+
+    @property
+    def reasons(self) -> list[str]:
+        """Each problem, and then each fix, once."""
+        return [*(each.message for each in self.problems), *dict.fromkeys(each.fix for each in self.problems)]
 
     def require_fit(self) -> None:
         if self.problems:
-            reasons = "".join(f"\n  {problem.message}\n  {problem.fix}" for problem in self.problems)
+            reasons = "".join(f"\n  {reason}" for reason in self.reasons)
             raise DoesNotFitError(f"{self.name} does not fit this machine.{reasons}")
 
     def to_json(self) -> dict[str, Any]:
@@ -130,6 +158,12 @@ class Plan:
             "kv_cache_dtype": self.model.cache_dtype,
             "weight_formats": list(self.weight_formats),
             **vars(self.limits),
+            "role": self.role,
+            "tensor_parallel_size": self.placement.ranks,
+            "nnodes": self.placement.nodes,
+            "expert_parallel": self.placement.whole_experts,
+            "gpu_experts": self.gpu_experts,
+            "stream_threshold": self.placement.offload and self.placement.offload.stream_threshold,
             "decode_ceiling": self.decode_ceiling,
             "graph_sizes": list(self.graph_sizes),
             "kernels_checked": self.kernels_checked,

@@ -1,10 +1,11 @@
 """Which of a checkpoint's matrices are quantised, and how."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from snugllm.spec.formats import PLAIN, WeightFormat
+from snugllm.spec.formats import PLAIN, WHOLE, WeightFormat
 
 EVERY_MODULE = re.compile("")
 
@@ -22,6 +23,12 @@ class Quantisation:
     schemes: tuple[Scheme, ...] = ()
     ignored: re.Pattern[str] | None = None
     tensors: frozenset[str] | None = field(default=None, repr=False)  # the checkpoint's names, if they are at hand
+
+    @property
+    def block(self) -> int:
+        """A run of columns that holds whole words and whole groups, in every format."""
+        parts = (part for scheme in self.schemes for each in scheme.formats for part in each.parts)
+        return math.lcm(*(part.block[1] for part in parts if part.block[1] != WHOLE))
 
     def format_of(self, weights: Sequence[str], *, usually_quantised: bool = True) -> WeightFormat:
         """`weights` are the names that one matrix may have, the published one first."""

@@ -9,6 +9,8 @@ from msgspec import Struct
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import option
 
+MOST_LOGPROBS = 20
+
 # name: (kind, least, most). The bounds keep every product finite in float32.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (Real, 0, 1000),
@@ -20,6 +22,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (Real, -2, 2),
     "seed": (Integral, -(2**63), 2**64 - 1),
     "max_tokens": (Integral, 1, 2**63),
+    "logprobs": (Integral, 0, MOST_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, MOST_LOGPROBS),
 }
 
 
@@ -40,6 +44,9 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = option(False, "Go on past the end-of-sequence token.")
     skip_special_tokens: bool = True
+    # Score each token of the answer, or of the prompt, and list this many of the likeliest beside it.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
@@ -72,7 +79,17 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     @property
     def penalised(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+class TokenScore(Struct, frozen=True, array_like=True):
+    """Under the model's own distribution, before penalties and temperature."""
+
+    logprob: float
+    rank: int  # 1 for the likeliest
+    likeliest: dict[int, float]  # tokens and their log-probabilities, best first

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -36,6 +37,7 @@ class Span(Struct, frozen=True):
     sampling: Sampling
     samples: bool  # False inside a prompt, where the sampled token is thrown away
     history: History | None = None
+    following: Sequence[int] = ()  # the prompt's next token after each of the first tokens, if those are to be scored
 
     @property
     def end(self) -> int:
@@ -51,6 +53,7 @@ class StepShape(NamedTuple):
     short_spans: int  # those of up to SHORT_SPAN tokens, decodes included
     short_tokens: int
     long_pages: range = range(0)  # where the other spans' pages are, in the list of all spans' pages
+    scored: range = range(0)  # holds every token inside a span whose follower is to be scored
 
     @classmethod
     def decoding(cls, spans: int) -> "StepShape":
@@ -76,4 +79,11 @@ class Step(Struct, frozen=True):
         decodes, short = lengths.count(1), bisect_right(lengths, SHORT_SPAN)
         pages = [len(span.pages) for span in self.spans]
         long_pages = range(sum(pages[:short]), sum(pages))
-        return StepShape(decodes, len(lengths) - decodes, sum(lengths), short, sum(lengths[:short]), long_pages)
+        starts = [0, *accumulate(lengths)]
+        asking = [index for index in range(decodes, len(lengths)) if self.spans[index].following]
+        scored = range(starts[asking[0]], starts[asking[-1] + 1]) if asking else range(0)
+        return StepShape(decodes, len(lengths) - decodes, starts[-1], short, starts[short], long_pages, scored)
+
+    @property
+    def scores(self) -> bool:
+        return any(span.following or (span.samples and span.sampling.logprobs is not None) for span in self.spans)

@@ -86,6 +86,8 @@ class Frontend:
             presence_penalty=float(params.presence_penalty or 0),
             frequency_penalty=float(params.frequency_penalty or 0),
             seed=secrets.randbits(63) if params.seed is None else int(params.seed),
+            logprobs=None if params.logprobs is None else int(params.logprobs),
+            prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
         )
 
     def _checked(self, tokens: Iterable[Any], what: str) -> list[int]:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from snugllm.spec.messages import FinishReason, Job, Update
-from snugllm.spec.sampling import SamplingParams
+from snugllm.spec.sampling import SamplingParams, TokenScore
 from snugllm.text.detokenizer import Detokenizer
 from snugllm.text.stops import StopFilter
 from snugllm.text.tokenizer import Tokenizer
@@ -15,6 +15,8 @@ class Generation:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = 0
+        self.scores: list[TokenScore] = []
+        self.prompt_scores: list[TokenScore] = []
         self._pieces: list[str] = []
         self._stops = StopFilter(params.stop_strings)
         decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens) if tokenizer else None
@@ -29,6 +31,8 @@ class Generation:
         self.token_ids.append(update.token)
         self.cached_tokens = update.cached_tokens
         self.finish_reason = update.finish_reason
+        self.scores += [update.score] if update.score else []
+        self.prompt_scores += update.prompt_scores or []
         if self._detokenizer is None:
             return ""
         text = "" if update.finish_reason == "stop" else self._detokenizer.push(update.token)

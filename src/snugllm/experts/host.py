@@ -1,0 +1,73 @@
+"""All of a rank's experts in host memory, and the two ways to run them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from snugllm.experts.bank import Bank
+from snugllm.experts.streamed import Streamer
+from snugllm.kernels.handoff import SIGNALS, Collect, Mailbox, Post
+from snugllm.kernels.moe import FusedExperts
+from snugllm.kernels.operation import Run
+from snugllm.kernels.route import Routing
+from snugllm.memory.arena import Arena
+from snugllm.spec.placement import Offload
+from snugllm.spec.plan import Limits
+from snugllm.spec.step import StepShape
+
+Finish: TypeAlias = Callable[[Tensor | None], Tensor]
+"""Adds a bank's part of a layer's result to the rest."""
+
+
+class HostExperts:
+    """Copying a layer's experts costs the same for any step, so the CPU takes small steps and the GPU large ones."""
+
+    def __init__(
+        self, arena: Arena, banks: Sequence[Bank], offload: Offload, limits: Limits, top_k: int, dtype: torch.dtype
+    ) -> None:
+        self.banks = banks
+        self._threshold, budget = offload.stream_threshold, limits.max_num_batched_tokens
+        self.streamer = Streamer(arena, banks, offload.stream_buffer) if budget >= max(self._threshold, 2) else None
+        rows, hidden = max(min(budget, self._threshold - 1), limits.max_num_seqs), banks[0].down.layout.rows
+        take = partial(arena.take, "mailbox")
+        self.mailbox = Mailbox(
+            take((SIGNALS,), torch.int32).zero_(),
+            take((rows, hidden), dtype),
+            take((rows, top_k), torch.int32),
+            take((rows, top_k), torch.float32),
+            take((rows, hidden), torch.float32),
+        )
+
+    @property
+    def worker_scratch(self) -> int:
+        """What the CPU holds at once while it works."""
+        return max(hosted_work(self.mailbox, bank, len(self.mailbox.x)).reference_scratch() for bank in self.banks)
+
+    def jobs(self, shape: StepShape) -> int:
+        """How many times a step hands work to the CPU."""
+        return 0 if self._streamer_for(shape) else len(self.banks)
+
+    def begin(self, shape: StepShape) -> None:
+        if streamer := self._streamer_for(shape):
+            streamer.begin()
+
+    def start(self, run: Run, shape: StepShape, bank: Bank, x: Tensor, routing: Routing, visible: Tensor) -> Finish:
+        """The GPU is free for other work until the result is called."""
+        if streamer := self._streamer_for(shape):
+            return partial(streamer, run, bank, x, routing)
+        run(Post(x, routing, bank.slot_of, visible, self.banks.index(bank), self.mailbox))
+        return lambda total: run(Collect(self.mailbox, len(x), total, x.device))
+
+    def _streamer_for(self, shape: StepShape) -> Streamer | None:
+        """Decodes alone are a CUDA graph, which holds no copies."""
+        return self.streamer if shape.prefills and shape.tokens >= self._threshold else None
+
+
+def hosted_work(mailbox: Mailbox, bank: Bank, tokens: int) -> FusedExperts:
+    """What a posted mailbox asks of the CPU. It names slots, so the table maps each to itself, and -1 to -1."""
+    x, slots, weights, out = (rows[:tokens] for rows in mailbox[1:])
+    identity = torch.tensor([*range(len(bank)), -1], dtype=torch.int32)
+    return FusedExperts(x, Routing(slots, weights), identity, bank.gate_up, bank.down, into=out)
