@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -17,7 +18,9 @@ from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder. --from-command may name it instead.")
+]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -41,6 +44,7 @@ def snug(
 def plan(
     model: Model,
     options: Options,
+    warnings: list[str],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     gpu: Annotated[
         str | None, typer.Option(metavar="NAME", help="Plan for this GPU: a name from `snug gpus`, or a JSON file.")
@@ -53,6 +57,7 @@ def plan(
     from snugllm.startup import Startup
 
     made = Startup(model, options, absent).plan
+    made = replace(made, warnings=(*made.warnings, *warnings))
     if as_json:
         print(json.dumps(made.to_json(), indent=2))
     else:

@@ -1,0 +1,112 @@
+"""Pairing a line's flags with their rules, so that each rule has one value."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from snugllm.cli.foreign.line import Flag, Line
+from snugllm.cli.foreign.shell import Word
+from snugllm.cli.foreign.table import Rule, find_rule, plain
+from snugllm.cli.foreign.values import SWITCH_VALUE, json_object
+
+_UNKNOWN = Rule((), no_effect="unknown to Snug")
+_SURPLUS = Rule((), no_effect="no flag takes it")
+_VARIABLE = Rule((), no_effect="Snug reads only its own environment")
+_PROGRAM = Rule((), no_effect="Snug runs nothing in the line")
+_OTHER_NAMES = Rule((), no_effect="Snug serves a model under one name")
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str  # as it was typed
+    rule: Rule
+    flags: tuple[Flag, ...] = ()  # the last use, then the dotted keys that add to it
+
+    @property
+    def negated(self) -> bool:
+        return plain(self.name).startswith("no-")
+
+    @property
+    def written(self) -> str:
+        """The value as it stands in the line, for comparing."""
+        return self.flags[0].values[0].text if self.flags and self.flags[0].values else ""
+
+    def value(self) -> str:
+        if _is_switch(self.name, self.rule) and not self.flags[0].values:
+            return str(not self.negated)
+        if not self.flags[-1].key:
+            return _value(self.flags[-1])
+        merged: dict[str, Any] = {}
+        for flag in self.flags:
+            merged = _merged(merged, _nested(flag) if flag.key else json_object(_value(flag)))
+        return json.dumps(merged)
+
+
+def settings(line: Line) -> list[Setting]:
+    """Of flags that repeat, under any spelling, the last counts."""
+    found: dict[Rule | str, Setting] = {}
+    loose, unused = list(line.positional), []
+    for flag in line.flags:
+        rule = find_rule(flag.name) or _UNKNOWN
+        key = rule if rule.maps_to else plain(flag.name).removeprefix("no-")
+        taken = _taken(flag, rule)
+        if rule.maps_to == "served_model_name" and flag.values[taken:]:
+            unused.append(Setting(f"all but the first {flag.name}", _OTHER_NAMES))
+        else:
+            loose += flag.values[taken:]
+        earlier = found[key].flags if flag.key and key in found else ()
+        found[key] = Setting(flag.name, rule, (*earlier, Flag(flag.name, flag.key, flag.values[:taken])))
+    unused += [Setting(name, _variable_rule(name)) for name in line.variables]
+    unused += [Setting(name, _PROGRAM) for name in line.programs]
+    return [*_positional(loose, found), *found.values(), *unused]
+
+
+def _variable_rule(name: str) -> Rule:
+    return (name == "VLLM_API_KEY" and find_rule("api-key")) or _VARIABLE
+
+
+def _positional(words: list[Word], found: dict[Rule | str, Setting]) -> Iterator[Setting]:
+    if words and (rule := find_rule("model")) and rule not in found:
+        yield Setting("MODEL", rule, (Flag("MODEL", None, [words.pop(0)]),))
+    for word in words:  # What follows = or : may be a secret.
+        yield Setting(repr(re.split("[=:]", word.text)[0]), _SURPLUS)
+
+
+def _taken(flag: Flag, rule: Rule) -> int:
+    """How many of the words after a flag are its own. Unmapped flags take all, so that no secret is left over."""
+    if not rule.maps_to:
+        return len(flag.values)
+    if _is_switch(flag.name, rule) and flag.values:
+        return int(bool(SWITCH_VALUE.fullmatch(flag.values[0].text)))
+    return 1
+
+
+def _is_switch(name: str, rule: Rule) -> bool:
+    """vLLM's -ep is a switch, and SGLang's --ep a number."""
+    return rule.read == "switch" or (rule.read == "several" and ("enable" in name or name == "-ep"))
+
+
+def _value(flag: Flag) -> str:
+    if not flag.values or not flag.values[0].text:
+        raise ValueError("it has no value.")
+    if not flag.values[0].known:
+        raise ValueError(f"Snug does not expand {flag.values[0].text}. Write the value in its place.")
+    return flag.values[0].text
+
+
+def _nested(flag: Flag) -> Any:
+    value: Any = _value(flag)
+    with suppress(ValueError):  # What is not JSON is a string.
+        value = json.loads(value)
+    for key in reversed((flag.key or "").split(".")):
+        value = {key: value}
+    return value
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+    return new

@@ -1,0 +1,43 @@
+"""Looking a flag up in `flags.toml`."""
+
+import tomllib
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+
+_SHORTEST_ABBREVIATION = 6
+
+
+class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`flags.toml` describes the fields."""
+
+    flags: tuple[str, ...]
+    maps_to: str = ""
+    read: str = "text"
+    no_effect: str = ""
+    refused: str = ""
+    unless: str = ""
+    defaults: tuple[str, ...] = ()
+
+
+@cache
+def rules() -> list[Rule]:
+    table = tomllib.loads(files("snugllm.cli.foreign").joinpath("flags.toml").read_text(encoding="utf-8"))
+    return msgspec.convert(table["rule"], list[Rule])
+
+
+def plain(flag: str) -> str:
+    return flag.lstrip("-").replace("_", "-")
+
+
+def find_rule(flag: str) -> Rule | None:
+    """By its whole name, or by a pattern, or by an abbreviation that fits one rule, since argparse takes those."""
+    name = plain(flag).removeprefix("no-")
+    whole = [rule for rule in rules() if name in rule.flags]
+    by_pattern = [rule for rule in rules() if any(fnmatchcase(name, each) for each in rule.flags)]
+    if whole or by_pattern:
+        return (whole or by_pattern)[0]
+    longer = [rule for rule in rules() if any(each.startswith(name) for each in rule.flags)]
+    return longer[0] if len(longer) == 1 and len(name) >= _SHORTEST_ABBREVIATION else None

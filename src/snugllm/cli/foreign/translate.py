@@ -1,0 +1,122 @@
+"""Turning a launch line into Snug's arguments. Each flag is mapped, named in a warning, or refused."""
+
+import ipaddress
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from snugllm.cli.foreign.line import read_line
+from snugllm.cli.foreign.settings import Setting, settings
+from snugllm.cli.foreign.values import READERS, NoEffectError
+from snugllm.spec.errors import BadInputError, SnugError
+from snugllm.spec.options import Options, flag
+
+_ADDRESS = ("host", "port")
+# Other engines let the first of each pair exceed the second, which then binds. The planner refuses that.
+_BOUNDS = (("max_num_seqs", "max_num_batched_tokens"), ("max_model_len", "kv_cache_tokens"))
+_NATIVE_METHODS = {"BF16", "FP8", "FP8_PERCHANNEL", "RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8", "NVFP4"}
+# What the values of --quantization have in their names, for each kind of weights.
+_FORMAT_WORDS = {"fp8": ("fp8", "compressed"), "int4": ("awq", "gptq", "marlin", "wna16", "compressed")}
+
+
+class Translation:
+    """`values` holds what the line adds to the arguments that were `given` to Snug itself."""
+
+    def __init__(self, text: str, given: Mapping[str, Any], *, serving: bool) -> None:
+        self.values: dict[str, Any] = {}
+        self.warnings: list[str] = []
+        self._given, self._serving = given, serving
+        self._unused: dict[str, list[str]] = defaultdict(list)  # by reason
+
+        self._settings = settings(read_line(text))
+        # Mapped flags go first, because whether another is refused may depend on the model.
+        ordered = sorted(self._settings, key=lambda setting: not setting.rule.maps_to)
+        if refusals := [refusal for setting in ordered if (refusal := self._refusal(setting))]:
+            raise BadInputError("\n".join(refusals))
+        self._reconcile()
+        if "host" in self.values and not _is_loopback(self.values["host"]):
+            self.warnings.append(
+                f"The line's host, {self.values['host']}, may let other machines in, and Snug asks them for no key. "
+                "--host 127.0.0.1 keeps them out."
+            )
+        for reason, names in self._unused.items():
+            self.warnings.append(f"Not used: {', '.join(dict.fromkeys(names))} ({reason}).")
+
+    def _refusal(self, setting: Setting) -> str | None:
+        try:
+            self._apply(setting)
+        except NoEffectError as reason:
+            self._unused[str(reason)].append(setting.name)
+        except (OSError, ValueError) as reason:
+            return f"Cannot take {setting.name} from the line: {reason}"
+        return None
+
+    def _apply(self, setting: Setting) -> None:
+        rule, name = setting.rule, setting.rule.maps_to
+        if name in self._given:
+            raise NoEffectError("overridden by Snug's own arguments")
+        if name in _ADDRESS and not self._serving:
+            raise NoEffectError("only `snug serve` listens")
+        is_default = rule.defaults and setting.written and setting.value().lower() in rule.defaults
+        if is_default or (rule.refused and setting.negated):
+            raise NoEffectError("Snug's default applies")
+        if rule.refused and not (rule.unless and getattr(self, f"_{rule.unless}")(setting)):
+            raise ValueError(rule.refused)
+        if not name:
+            raise NoEffectError(rule.no_effect)
+        value = READERS[rule.read](setting.value())
+        if name not in ("model", *_ADDRESS):
+            Options.parse(**{name: value})  # Checked here, a bad value is reported under the line's name for it.
+        self.values[name] = self.values.get(name, {}) | value if isinstance(value, dict) else value
+
+    def _reconcile(self) -> None:
+        for lesser, greater in _BOUNDS:
+            low, high = self._argument(lesser), self._argument(greater)
+            if low and high and low > high and {lesser, greater} & self.values.keys():
+                moved, fixed = (lesser, greater) if lesser in self.values else (greater, lesser)
+                before, self.values[moved] = self.values[moved], self._argument(fixed)
+                self.warnings.append(
+                    f"{flag(moved)} is {self.values[moved]}, not the line's {before}, "
+                    f"since {flag(lesser)} cannot exceed {flag(greater)}."
+                )
+
+    def _argument(self, name: str) -> Any:
+        return self._given.get(name, self.values.get(name))
+
+    # The tests that `unless` names in flags.toml.
+
+    def _not_serving(self, _: Setting) -> bool:
+        return not self._serving
+
+    def _is_model(self, setting: Setting) -> bool:
+        models = [each.written for each in self._settings if each.rule.maps_to == "model"]
+        return PurePosixPath(setting.written) in map(PurePosixPath, filter(None, [*models, self._given.get("model")]))
+
+    def _experts_are_native(self, setting: Setting) -> bool:
+        return setting.value().upper() in _NATIVE_METHODS
+
+    def _is_model_or_native(self, setting: Setting) -> bool:
+        """Without --kt-method, KTransformers takes the path for converted experts."""
+        methods = [each.written.upper() for each in self._settings if each.rule.unless == "experts_are_native"]
+        return self._is_model(setting) or bool(_NATIVE_METHODS.intersection(methods))
+
+    def _checkpoint_has_format(self, setting: Setting) -> bool:
+        from snugllm.checkpoint.source import find_model
+        from snugllm.models import read_model
+
+        asked = setting.value().lower()
+        try:
+            overrides = Options.parse(hf_overrides=self._argument("hf_overrides")).hf_overrides
+            model = read_model(find_model(self._argument("model") or "").config(overrides))
+        except SnugError:  # The command meets the same error next, and it is no fault of this flag.
+            return True
+        kinds = {each.kind for scheme in model.quantisation.schemes for each in scheme.formats}
+        return any(word in asked for kind in kinds for word in _FORMAT_WORDS[kind])
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,112 @@
+"""Reading a foreign flag's value as an option's. `flags.toml` names these functions."""
+
+import json
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+SWITCH_VALUE = re.compile(r"true|false|-?\d+", re.IGNORECASE)
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as vLLM reads them
+_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+_OTHER_FORMATS = ("gguf", "bitsandbytes", "pt", "mistral", "sharded_state", "tensorizer")
+
+
+class NoEffectError(Exception):
+    """The value is a preference that Snug can do without. The message says why."""
+
+
+def count(text: str) -> int:
+    if not (found := re.fullmatch(r"(-?\d+)|(\d+(?:\.\d+)?)([kKmM])", text)):
+        raise ValueError(f"{text!r} is not a whole number.")
+    return int(Decimal(found[1] or found[2]) * _UNITS[found[3] or ""])
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number.") from None
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a number from 0 to 65535.")
+    return int(text)
+
+
+def switch(text: str) -> bool:
+    return text.lower() not in ("false", "0")
+
+
+def several(text: str) -> bool:
+    """A switch in vLLM, and a number of ranks in SGLang."""
+    return switch(text) if text.lower() in ("true", "false") else count(text) > 1
+
+
+def device(text: str) -> str:
+    if text not in ("auto", "cpu", "cuda"):
+        raise NoEffectError("Snug takes the first GPU that it finds")
+    return text
+
+
+def dtype(text: str) -> str:
+    return _DTYPES.get(text.lower(), text.lower())
+
+
+def cache_dtype(text: str) -> str:
+    if dtype(text) in ("bfloat16", "float16"):
+        raise NoEffectError("an unquantised KV cache takes the type of --dtype")
+    if text.lower() not in ("auto", "fp8", "fp8_e4m3"):
+        raise ValueError(f"Snug has no {text} KV cache. Give Snug --kv-cache-dtype fp8, which is e4m3, or auto.")
+    return "auto" if text.lower() == "auto" else "fp8"
+
+
+def backend(text: str) -> str:
+    """Even Triton gives auto: an option is binding, and this is a preference."""
+    if not text.lower().startswith(("auto", "triton")):
+        raise NoEffectError(f"Snug has no {text} attention, and uses its own in Triton")
+    return "auto"
+
+
+def load_format(text: str) -> str:
+    if text in _OTHER_FORMATS:
+        raise ValueError(f"Snug reads no {text} checkpoints. Remove it, and name one in Hugging Face's safetensors.")
+    if text not in ("auto", "dummy"):
+        raise NoEffectError("Snug reads safetensors with its own loader")
+    return text
+
+
+def template(text: str) -> str:
+    is_name = re.fullmatch(r"[\w.-]+", text) and not text.endswith((".jinja", ".j2")) and not Path(text).is_file()
+    if is_name or text.endswith(".json"):
+        raise NoEffectError("Snug has none of SGLang's named or JSON templates, and uses the model's own")
+    return text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its value is not JSON ({error}). Did a shell remove its quotes?") from error
+    if not isinstance(value, dict):
+        raise ValueError("its value is not a JSON object.")
+    return value
+
+
+def kv_role(text: str) -> str:
+    if (role := str(json_object(text).get("kv_role", "kv_both"))) not in _ROLES:
+        raise ValueError(f"its kv_role is none of {', '.join(_ROLES)}.")
+    return _ROLES[role]
+
+
+READERS: dict[str, Callable[[str], Any]] = {
+    "text": str,
+    "rope_scaling": lambda text: {"rope_scaling": json_object(text)},
+    "rope_theta": lambda text: {"rope_theta": number(text)},
+    **{each.__name__: each for each in (count, number, port, switch, several, json_object, kv_role)},
+    **{each.__name__: each for each in (device, dtype, cache_dtype, backend, load_format, template)},
+}
