@@ -16,6 +16,7 @@ from collections.abc import Callable
 import torch
 import transformers
 import triton
+from shapes import MODELS
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from snugllm import LLM, SamplingParams
@@ -25,25 +26,8 @@ Figures = dict[str, float]
 
 PROMPT, NEW, LONG_PROMPT, LARGE_BATCH = 128, 128, 4096, 64
 SINGLE, BATCHED, FIRST = "batch 1, tok/s", f"batch {LARGE_BATCH}, tok/s", "first token, ms"
-VOCAB = 151936
-
-
-def qwen3_30b(layers: int) -> Qwen3MoeConfig:
-    return Qwen3MoeConfig(
-        vocab_size=VOCAB,
-        hidden_size=2048,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        head_dim=128,
-        num_experts=128,
-        num_experts_per_tok=8,
-        moe_intermediate_size=768,
-        norm_topk_prob=True,
-        max_position_embeddings=40960,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
-        dtype="bfloat16",
-    )
+SHAPE = MODELS["Qwen3-30B-A3B"]
+VOCAB = SHAPE["vocab_size"]
 
 
 def seconds(generate: Generate, batch: int, length: int, new_tokens: int, repeats: int) -> float:
@@ -128,7 +112,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true", help="leave out transformers")
     args = parser.parse_args()
     random.seed(0)
-    config = qwen3_30b(args.layers)
+    config = Qwen3MoeConfig.from_dict(SHAPE | {"num_hidden_layers": args.layers})
     versions = (f"{module.__name__} {module.__version__}" for module in (torch, triton, transformers))
     print(torch.cuda.get_device_name(), *versions, sep=", ")
 

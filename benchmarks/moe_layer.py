@@ -18,13 +18,14 @@ from snugllm.kernels.launch import Launch
 from snugllm.kernels.moe import FusedExperts
 from snugllm.kernels.route import Routing
 from snugllm.memory.arena import Arena
-from snugllm.memory.weights import Weights
+from snugllm.memory.weights import Stack, Weights
 from snugllm.planner.probe import probe
 from snugllm.planner.tiles import choose_tile
 from snugllm.runtime.loader import load_dummy
 from snugllm.spec.formats import PLAIN, WHOLE, WeightFormat, fp8, packed_int4
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import Options
+from snugllm.spec.placement import Cut
 from snugllm.spec.plan import PlannedLaunch, Tile
 from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
 
@@ -91,8 +92,9 @@ def bandwidth() -> float:
 def layers(shape: Shape, token_counts: list[int]) -> list[FusedExperts]:
     quantisation = Quantisation((Scheme(EVERY_MODULE, (shape.stored_as,)),))
     weights = Weights(Arena(torch.device("cuda")), "bfloat16", quantisation)
-    gate_up = weights.stack(shape.experts, {"gate": shape.width, "up": shape.width}, shape.hidden, ())
-    down = weights.stack(shape.experts, {"down": shape.hidden}, shape.width, ())
+    stack = Stack(Cut.of(shape.experts))
+    gate_up = weights.stack(stack, {"gate": shape.width, "up": shape.width}, shape.hidden, ())
+    down = weights.stack(stack, {"down": shape.hidden}, shape.width, ())
     load_dummy(weights.parameters)
     slots, operations = torch.arange(shape.experts, dtype=torch.int32), []
     for tokens in token_counts:

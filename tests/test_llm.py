@@ -32,6 +32,35 @@ def with_generation_config(folder, tmp_path, **fields):
     return copy
 
 
+@pytest.mark.parametrize("limits", [{}, {"max_num_batched_tokens": 4}, {"kv_cache_tokens": 224}], ids=str)
+def test_log_probabilities_are_transformers_whole_chunked_cached_and_preempted(small_moe, device, limits):
+    prompts = random_prompts([1, 17, 150, 30], 211)
+    scored = SamplingParams(seed=0, temperature=2, max_tokens=24, ignore_eos=True, logprobs=3, prompt_logprobs=0)
+    with load(small_moe, device, max_model_len=200, **limits) as llm:
+        generate(llm, prompts, GREEDY)  # Cached pages hold no scores, so they must be computed again.
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts * 2], [scored] * 4 + [GREEDY] * 4)
+        assert (llm.counters.preemptions > 0) == ("kv_cache_tokens" in limits)
+    assert all(result.prompt_logprobs is result.outputs[0].logprobs is None for result in results[4:])
+    model = AutoModelForCausalLM.from_pretrained(small_moe, experts_implementation="eager")
+    for result in results[:4]:
+        tokens, (first, *rows) = result.prompt_token_ids + result.outputs[0].token_ids, result.prompt_logprobs
+        expected = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1).detach()
+        assert first is None
+        counts = [0] * len(rows) + [3] * 24
+        for token, row, theirs, count in zip(
+            tokens[1:], rows + result.outputs[0].logprobs, expected, counts, strict=True
+        ):
+            assert row.keys() == {token, *theirs.topk(count).indices.tolist()}
+            assert [each.logprob for each in row.values()] == pytest.approx(theirs[list(row)].tolist(), abs=1e-4)
+            assert abs(row[token].rank - 1 - (theirs > theirs[token]).sum()) <= 1  # Neighbours may nearly tie.
+
+
+@pytest.mark.parametrize("option", [{"tensor_parallel_size": 2}, {"role": "decode"}], ids=str)
+def test_what_is_only_planned_is_refused(small_moe, option):
+    with pytest.raises(BadInputError, match="this release"):
+        load(small_moe, **option)
+
+
 def test_a_seed_gives_the_same_answer_alone_batched_chunked_and_preempted(small_moe, device):
     penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5}
     params = [

@@ -37,14 +37,16 @@ def test_without_triton_only_memory_is_planned(command, config):
 
 def test_the_ceiling_is_bandwidth_over_the_weights_that_a_token_reads(command, config):
     layers = ("--hf-overrides", '{"num_hidden_layers": 48}')
-    plan = json.loads(command("plan", config, "--gpu", "h100", "--gpu-memory", "1g", *layers, "--json")[1])
+    plan = json.loads(
+        command("plan", config, "--gpu", "h100", "--gpu-memory", "1g", "--gpu-experts", "128", *layers, "--json")[1]
+    )
     active = 48 * (2048 * (2 * 4096 + 2 * 512 + 128) + 8 * 3 * 2048 * 768) + 151936 * 2048
     assert plan["decode_ceiling"] == pytest.approx(3352e9 / (2 * active), rel=1e-3)
 
 
 def test_unified_memory_is_one_pool(command, config):
     memory = json.loads(command("plan", config, "--gpu", "dgx-spark", "--host-memory", "2g", "--json")[1])["memory"]
-    assert memory["device"]["capacity"] == 2 * GIB
+    assert memory["device"]["capacity"] == int(0.95 * 2 * GIB)
     assert memory["device"]["items"]["process_allowance"] == 512 * MIB
     assert memory["host"]["items"] == {"experts": 0}
 

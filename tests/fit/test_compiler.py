@@ -1,11 +1,14 @@
 from dataclasses import replace
 
+import pytest
 import torch
 import triton
 import triton.language as tl
 
 from snugllm import fit
-from tests.support.gpus import H100, RTX_4090
+from snugllm.kernels.launch import Launch
+from snugllm.planner.tiles import choose_tile
+from tests.support.gpus import H100, MI300X, RTX_4090
 
 
 @triton.jit
@@ -25,8 +28,8 @@ def measure(gpu, *, offset=0, block=128):
 
 def test_the_figure_depends_on_the_architecture():
     stage = 2 * 128 * 64 * 2
-    assert measure(H100) == fit.Footprint(4 * stage, None)
-    assert measure(RTX_4090) == fit.Footprint(3 * stage, None)
+    assert measure(H100) == fit.Footprint(4 * stage, 0, None)
+    assert measure(RTX_4090) == fit.Footprint(3 * stage, 0, None)
 
 
 def test_the_figure_depends_on_the_alignment_of_the_arguments():
@@ -36,6 +39,16 @@ def test_the_figure_depends_on_the_alignment_of_the_arguments():
 def test_a_refusal_gives_the_numbers():
     footprint = measure(replace(H100, shared_memory=101376))
     assert footprint.refusal == "needs 131,072 bytes of shared memory, and the limit is 101,376"
+
+
+@pytest.mark.parametrize("gpu", [RTX_4090, MI300X], ids=lambda gpu: gpu.arch)
+def test_a_tile_that_spills_is_passed_over(gpu):
+    """A warp's registers cannot hold a sum of 256 x 256 / 2 numbers."""
+    matrix = torch.empty(2**20, dtype=torch.bfloat16, device="meta")
+    tiles = [{"BLOCK": block, "num_warps": 2, "num_stages": stages} for block, stages in ((256, 1), (256, 0), (32, 1))]
+    chosen = choose_tile(Launch(matmul, None, [matrix] * 3, {"K": 1024}, tiles), gpu)
+    assert (chosen.tile, chosen.spills) == (tiles[2], 0)
+    assert [(tile, reason.split()[0]) for tile, reason in chosen.passed_over] == [(tiles[0], "spills")]
 
 
 def test_a_failed_compile_does_not_fit():

@@ -1,5 +1,6 @@
 """Kernels in Triton's interpreter, whose bfloat16 arithmetic is wrong: float16 stands in for it."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -8,8 +9,9 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from snugllm.kernels import handoff
 from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
-from snugllm.kernels.route import Route
+from snugllm.kernels.route import Route, Routing
 from snugllm.spec.model import RouterSpec
 from tests.support.gpus import A100, H100, MI300X
 from tests.support.latent import latent_error
@@ -77,6 +79,35 @@ def test_latent_attention_agrees_with_its_definition(dtype, launcher, heads, spa
     launcher = launcher()
     error = latent_error(launcher.run, dtype, heads, (40, 10, 6, 18), spans, **options)
     assert error < (FP8_ACTIVATIONS if launcher.quantised_activations else TOLERANCE[dtype])
+
+
+def mailbox():
+    signals = torch.zeros(handoff.SIGNALS, dtype=torch.int32)
+    signals[handoff.DONE] = 1
+    return handoff.Mailbox(signals, torch.ones(4, 1100), torch.ones(4, 3).int(), torch.ones(4, 3), torch.randn(4, 1100))
+
+
+def test_posting_agrees_with_its_reference():
+    routing, slots = Routing(torch.randint(5, (3, 3)).int(), torch.rand(3, 3)), torch.tensor([2, -1, 0, 1, -1]).int()
+    ours = handoff.Post(torch.randn(3, 1100), routing, slots, torch.tensor([4, 0, 1]).int(), 6, mailbox())
+    theirs = copy.deepcopy(ours)
+    ours.triton(None, best())
+    theirs.reference(None)
+    assert all(map(torch.equal, ours.mailbox, theirs.mailbox))
+
+
+@pytest.mark.parametrize("total", [None, torch.ones(3, 1100)], ids=["alone", "added"])
+def test_collecting_agrees_with_its_reference(total):
+    assert_agrees(handoff.Collect(mailbox(), 3, total, torch.device("cpu")), best(), torch.float32)
+
+
+def test_the_gpu_gives_up_on_a_worker_that_never_answers(monkeypatch):
+    monkeypatch.setattr(handoff, "MOST_POLLS", 5)
+    box = mailbox()
+    box.signals.zero_()
+    operation = handoff.Collect(box, 1, None, torch.device("cpu"))
+    operation.triton(operation.output(), best())
+    assert box.signals[handoff.STALLED] == 1
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.sample import Sample, SampleSettings, SampleWork
+from snugllm.kernels.score import SCORE_WIDTH, Score
 from tests.support.latent import DEEPSEEK, latent_error
 from tests.support.operations import activation, attention, experts, latent_rope, linear, norm, rope, route
 
@@ -37,6 +38,7 @@ CASES = {
         for tokens in (1, 300)
     },
     "sample": partial(sample, rows=100),
+    "score": lambda _: Score(torch.randn(100, 5000), torch.arange(100), torch.empty(100, SCORE_WIDTH)),
 }
 
 

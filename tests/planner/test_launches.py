@@ -22,6 +22,7 @@ from snugllm.planner.trace import Tracer, trace_launches, trace_memory
 from snugllm.program.program import Program
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
+from snugllm.spec.placement import Offload, Placement, Shard
 from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import GIB
 from snugllm.spec.step import PAGE_SIZE, Step, StepShape
@@ -50,6 +51,7 @@ def all_kernels():
 def test_every_kernel_compiles_and_fits(gpu):
     plans = [
         plan(WIDE, gpu),
+        plan(WIDE, gpu, gpu_experts=0, max_num_batched_tokens=1),
         plan(LATENT, gpu, max_num_batched_tokens=32),
         plan(AWKWARD, gpu, dtype="float32", max_num_batched_tokens=4),
     ]
@@ -57,6 +59,11 @@ def test_every_kernel_compiles_and_fits(gpu):
     launches = [launch for made in plans for launch in made.launches.values()]
     assert {launch.kernel for launch in launches} == all_kernels()
     assert max(launch.shared_memory for launch in launches) <= gpu.shared_memory
+
+
+def test_with_no_experts_on_the_gpu_and_no_streaming_no_expert_kernel_is_launched():
+    launches = plan(WIDE, H100, gpu_experts=0, max_num_batched_tokens=1).launches.values()
+    assert not {"expert_product", "group_pairs"} & {launch.kernel for launch in launches}
 
 
 def test_a_cap_changes_only_the_tiles_that_exceed_it():
@@ -77,24 +84,34 @@ def any_shape(data, limits):
     spans, budget = [], limits.max_num_batched_tokens
     for most in data.draw(st.lists(st.sampled_from([1, 16, 40, budget]), min_size=1, max_size=3)):
         tokens, cached = data.draw(st.integers(1, most)), data.draw(st.integers(0, 4096))
+        scored = data.draw(st.booleans())
         for _ in range(data.draw(st.integers(1, limits.max_num_seqs))):
             if len(spans) < limits.max_num_seqs and (taken := min(tokens, budget, limits.max_model_len)):
                 pages = -(-min(cached + taken, limits.max_model_len) // PAGE_SIZE)
-                spans.append(SimpleNamespace(tokens=range(taken), pages=range(pages)))
+                spans.append(SimpleNamespace(tokens=range(taken), pages=range(pages), following=range(scored)))
                 budget -= taken
     shape = Step(sorted(spans, key=lambda span: len(span.tokens))).shape
     return shape if shape.prefills else StepShape.decoding(min(n for n in graph_sizes(limits) if n >= shape.decodes))
 
 
-@pytest.mark.parametrize("model", [WIDE, LATENT], ids=["grouped", "latent"])
-@settings(max_examples=40, deadline=None, derandomize=True)
+@pytest.mark.parametrize(
+    ("model", "shard"),
+    [
+        (WIDE, Shard()),
+        (LATENT, Shard()),
+        (WIDE, Shard(Placement(offload=Offload(0, 100, 2**29)))),
+        (LATENT, Shard(Placement(3, block=128, whole_experts=True, offload=Offload(9, 3, 2**26)), rank=2)),
+    ],
+    ids=["grouped", "latent", "offloaded", "one-of-three-ranks"],
+)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(data=st.data(), seqs=st.integers(1, 600), spare=st.sampled_from([0, 1, 3, 61, 500, 4000]))
-def test_any_step_is_within_the_traced_launches_and_peak(model, data, seqs, spare):
+def test_any_step_is_within_the_traced_launches_and_peak(model, shard, data, seqs, spare):
     limits = Limits(4096, seqs, seqs + spare, 4096)
     shape = any_shape(data, limits)
-    traced = trace_memory(model, limits, H100)
-    _, planned = trace_launches(model, limits, H100, traced.lasting)
-    program = Program(model, limits, Arena(torch.device("meta"), traced.lasting))
+    traced = trace_memory(model, limits, H100, shard)
+    _, planned = trace_launches(model, limits, H100, [shard])
+    program = Program(model, limits, Arena(torch.device("meta"), traced.lasting), shard)
     recorder = Tracer(H100, keep_launches=True)
     program.forward(recorder, shape)
     for key, launch in recorder.launcher.launches.items():
@@ -106,7 +123,8 @@ def test_any_step_is_within_the_traced_launches_and_peak(model, data, seqs, spar
         program.forward(Tracer(H100, keep_launches=False), shape)
     assert memory.peak <= (traced.step_peak if shape.prefills else traced.decode_peak)
     with PeakMemory() as memory:
-        program.sample(Tracer(H100, keep_launches=False), shape.spans, SampleWork())
+        tracer = Tracer(H100, keep_launches=False)
+        program.score(tracer, program.sample(tracer, shape.spans, SampleWork()))
     assert memory.peak <= traced.step_peak
 
 

@@ -2,12 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from snugllm.planner.limits import choose_limits
 from transformers import AutoModelForCausalLM
 
 from snugllm import BadInputError, DoesNotFitError
-from snugllm.planner.planner import make_plan
-from snugllm.planner.probe import container_headroom
+from snugllm.planner.planner import make_plan, plan_memory
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB, MIB
@@ -24,7 +22,7 @@ def plan(model, machine, **options):
 
 
 def limits(model, machine, **options):
-    return choose_limits(model, machine, Options.parse(**options))
+    return plan_memory("model", model, machine, Options.parse(**options)).limits
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -45,14 +43,14 @@ def test_the_pool_gets_the_rest_of_the_gpu():
 
 def test_memory_that_others_hold_is_not_planned():
     busy = replace(H100, free_memory=40 * GIB)
-    assert plan(QWEN3_30B, Machine(busy, 64 * GIB)).device.capacity == 40 * GIB
+    assert plan(QWEN3_30B, Machine(busy, 64 * GIB), gpu_experts=128).device.capacity == 40 * GIB
 
 
 def test_steps_shrink_before_the_context_does():
     def chosen(gib):
-        return limits(QWEN3_30B, Machine(replace(H100, free_memory=int(gib * GIB)), 64 * GIB))
+        return limits(QWEN3_30B, Machine(replace(H100, free_memory=int(gib * GIB)), 64 * GIB), gpu_experts=128)
 
-    roomy, tight, tighter = chosen(62), chosen(59.3), chosen(58.5)
+    roomy, tight, tighter = chosen(62), chosen(59.1), chosen(58.3)
     assert roomy.max_num_batched_tokens > tight.max_num_batched_tokens
     assert tight.max_model_len >= 8192 > tighter.max_model_len
 
@@ -107,11 +105,3 @@ def test_too_little_ram_to_load_onto_a_gpu_is_refused():
 def test_a_shortened_context_is_announced():
     (warning,) = plan(GRANITE_1B, CPU).warnings
     assert "131,072" in warning
-
-
-def test_a_container_limit_counts_but_its_reclaimable_cache_does_not(tmp_path):
-    for name, text in {"memory.max": "max", "memory.current": "700", "memory.stat": "inactive_file 200\n"}.items():
-        (tmp_path / name).write_text(text)
-    assert container_headroom(tmp_path) == []
-    (tmp_path / "memory.max").write_text("1000\n")
-    assert container_headroom(tmp_path) == [500]

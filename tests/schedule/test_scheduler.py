@@ -68,7 +68,7 @@ class Simulation:
         if step:
             self._check(step, previous[0].spans if previous else [])
         self.in_flight = step and (step, self.device.run(step))
-        for update in self.scheduler.complete(*previous) if previous else []:
+        for update in self.scheduler.complete(*previous, {}) if previous else []:
             assert update.request_id not in self.finished
             self.answers[update.request_id].append(update.token)
             if update.finish_reason:

@@ -38,7 +38,12 @@ def latent_error(run, dtype, heads, widths, spans, *, cache_dtype=None, kind="pl
 
     query_starts, page_starts = (ints([0, *values]).cumsum(0).int() for values in (counts, page_counts))
     table = PageTable(query_starts, ints(lengths), page_starts, pages, max(lengths))
-    step = Step([SimpleNamespace(tokens=range(n), pages=range(p)) for n, p in zip(counts, page_counts, strict=True)])
+    step = Step(
+        [
+            SimpleNamespace(tokens=range(n), pages=range(p), following=())
+            for n, p in zip(counts, page_counts, strict=True)
+        ]
+    )
     visible = ints([cached + i + 1 for cached, new in spans for i in range(new)])
     batch = Batch(
         run, step.shape, None, None, visible, page_starts[:-1].repeat_interleave(ints(counts)), table, chunk_pages

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `snug --help` never waits for torch."""
 
+import gc
 import json
 import os
 import sys
@@ -54,6 +55,7 @@ def plan(
     """Say whether and how a model fits this machine or another, without its weights."""
     absent = None if gpu is None else find_gpu(gpu)
 
+    gc.set_threshold(200_000)  # Searching torch's objects for cycles would take a third of the time.
     from snugllm.startup import Startup
 
     made = Startup(model, options, absent).plan

@@ -23,8 +23,9 @@ def _tiles(plan: Plan) -> Iterator[str]:
     if plan.launches:
         yield "\nTiles, by the tokens in a step. The best one that fits is taken."
     for launch in sorted(plan.launches.values(), key=lambda launch: launch.kernel):
+        spills = f", spilling {launch.spills:,} a thread" if launch.spills else ""
         yield wrapped(f"{launch.kernel} [{launch.size_class}] {launch.sizes}", "  ", "    ")
-        yield wrapped(f"{_tile(launch.tile)}: {launch.shared_memory:,} bytes", "    ", "  ")
+        yield wrapped(f"{_tile(launch.tile)}: {launch.shared_memory:,} bytes{spills}", "    ", "  ")
         yield from (wrapped(f"not {_tile(tile)}: {reason}", "    ", "  ") for tile, reason in launch.passed_over)
 
 

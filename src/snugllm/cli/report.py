@@ -11,26 +11,34 @@ import msgspec
 from snugllm.spec.formats import PLAIN
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import SIZES, Options, flag
-from snugllm.spec.plan import Ledger, Plan
+from snugllm.spec.plan import RAM_BANDWIDTH, Ledger, Plan
 from snugllm.spec.sizes import format_size
 
 WIDTH = 80
 _BAR = WIDTH - 4
-_LINE_NAMES = {"kv_cache": "KV cache", "graphs": "CUDA graphs"}
-_MARKS = {"weights": "#", "kv_cache": "=", "workspace": "+"}
+_LINE_NAMES = {
+    "kv_cache": "KV cache",
+    "graphs": "CUDA graphs",
+    "experts": "routed experts",
+    "streaming": "streaming buffers",
+}
+_MARKS = {"weights": "#", "experts": "%", "kv_cache": "=", "workspace": "+"}
 _OTHER_MARK = ":"
 
 
 def report(plan: Plan, options: Options, *, probed: bool) -> str:
     """Where the machine was not `probed`, the sizes in `options` described it, and are no part of the command."""
     sections = [_verdict(plan)]
+    rank = ", fullest rank" if plan.placement.ranks > 1 else ""
+    node = ", fullest node" if plan.placement.nodes > 1 else ""
     if plan.gpu and not plan.gpu.unified:
-        sections += [_ledger("GPU memory", plan.device), _ledger("Host memory", plan.host)]
+        sections += [_ledger(f"GPU memory{rank}", plan.device), _ledger(f"Host memory{node}", plan.host)]
     else:
-        sections.append(_ledger("Unified memory" if plan.gpu else "Host memory", plan.device))
+        sections.append(_ledger(f"{'Unified' if plan.gpu else 'Host'} memory{rank}", plan.device))
     if plan.fits:
         sections.append(_limits(plan))
-    sections += [iter([wrapped(warning)]) for warning in plan.warnings]
+    if plan.warnings:
+        sections.append(iter(["Notes", *(wrapped(f"- {warning}", "  ", "  ") for warning in plan.warnings)]))
     if plan.fits and plan.servable:
         sections.append(_command(plan, options, probed))
     return "\n\n".join("\n".join(section) for section in sections)
@@ -57,8 +65,13 @@ def wrapped(text: str, indent: str = "", hanging: str = "") -> str:
 
 def _verdict(plan: Plan) -> Iterator[str]:
     gpu, model = plan.gpu, plan.model
-    yield f"{plan.name} {'fits' if plan.fits else 'does not fit'} this machine."
-    facts = [f"{gpu.name} ({gpu.arch})" if gpu else "CPU", model.dtype]
+    yield wrapped(f"{plan.name} {'fits' if plan.fits else 'does not fit'} this machine.")
+    placement, device = plan.placement, f"{gpu.name} ({gpu.arch})" if gpu else "CPU"
+    facts = [device if placement.ranks == 1 else f"{placement.ranks} x {device}"]
+    facts += [f"{placement.nodes} nodes"] if placement.nodes > 1 else []
+    facts += ["whole experts on each rank"] if placement.whole_experts else []
+    facts += [f"{plan.role} only"] if plan.role != "both" else []
+    facts.append(model.dtype)
     facts += [f"weights in {name}" for name in plan.weight_formats if name != PLAIN.name]
     facts += ["KV cache in fp8"] if model.cache_dtype != model.dtype else []
     yield wrapped(", ".join(facts), "  ")
@@ -91,8 +104,12 @@ def _limits(plan: Plan) -> Iterator[str]:
     yield _row("KV capacity", f"{limits.kv_cache_tokens:,} tokens")
     yield _row("one step", f"{limits.max_num_batched_tokens:,} tokens")
     yield _row("at once", f"{limits.max_num_seqs:,} requests")
-    if plan.decode_ceiling:
-        yield _row("ceiling on one user's decode", f"{plan.decode_ceiling:,.0f} tokens/s") + "  (bandwidth alone)"
+    if plan.placement.offload and plan.model.moe:
+        yield _row("a layer's experts on the GPU", f"{plan.gpu_experts} of {plan.model.moe.experts}")
+    if plan.decode_ceiling and plan.role != "prefill":
+        basis = f"if RAM reads {RAM_BANDWIDTH / 1e9:.0f} GB/s" if plan.reads.host else "bandwidth alone"
+        digits = int(plan.decode_ceiling < 20)
+        yield _row("ceiling on one user's decode", f"{plan.decode_ceiling:,.{digits}f} tokens/s") + f"  ({basis})"
 
 
 def _command(plan: Plan, options: Options, probed: bool) -> Iterator[str]:

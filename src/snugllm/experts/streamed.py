@@ -12,7 +12,7 @@ from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import Run
 from snugllm.kernels.route import Routing
 from snugllm.memory.arena import Arena
-from snugllm.spec.sizes import ceil_div, round_up
+from snugllm.spec.sizes import round_up
 
 _BUFFERS = 2
 
@@ -33,7 +33,7 @@ class Streamer:
         self.turns: dict[Bank, range] = {}  # each bank's places in `_pieces`
         buffers: dict[Any, list[Bank]] = {}  # Layers that differ in format cannot share them.
         for bank in banks:
-            size = ceil_div(len(bank), ceil_div(len(bank), max(1, buffer_bytes // bank.expert_bytes)))
+            size = min(len(bank), max(1, buffer_bytes // bank.expert_bytes))
             kind = (size, bank.gate_up.layout, bank.down.layout, len(bank.tensors))
             if kind not in buffers:
                 buffers[kind] = [_buffer(arena, bank, size) for _ in range(_BUFFERS)]

@@ -75,12 +75,8 @@ class _Search:
     options: Options
 
     def best(self) -> Fitted | None:
-        candidate = next((each for each in self._candidates() if each.room >= self._context(_USEFUL_CONTEXT)), None)
-        candidate = candidate or max(self._candidates(), key=lambda each: each.room)
-        if candidate.room < self._context(_SHORTEST_CONTEXT):
-            return None
-        fitted = self._filled(candidate, candidate.room)
-        return fitted if fitted.ledgers.fits else None
+        filled = (self._filled(each, room) for each, room in self._promising())
+        return next((fitted for fitted in filled if fitted.ledgers.fits), None)
 
     def nearest_miss(self) -> Fitted:
         """If only RAM is short, this is what a useful deployment needs. Otherwise it is the least."""
@@ -89,6 +85,18 @@ class _Search:
             if self._room(candidate.fitted.ledgers) >= useful:
                 return self._filled(candidate, useful)
         return self._filled(candidate, self._context(_SHORTEST_CONTEXT))
+
+    def _promising(self) -> Iterator[tuple[_Candidate, int]]:
+        """With pools to try. A room is an estimate where experts are placed, so each has a second, smaller one."""
+        useful, shortest = self._context(_USEFUL_CONTEXT), self._context(_SHORTEST_CONTEXT)
+        cramped = []
+        for candidate in self._candidates():
+            if candidate.room >= useful:
+                yield from ((candidate, candidate.room), (candidate, useful))
+            elif candidate.room >= shortest:
+                cramped.append(candidate)
+        for candidate in sorted(cramped, key=lambda each: -each.room):
+            yield from ((candidate, candidate.room), (candidate, shortest))
 
     @cached_property
     def placement(self) -> Placement:

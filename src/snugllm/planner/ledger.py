@@ -13,7 +13,7 @@ from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement
-from snugllm.spec.plan import Ledger, Limits
+from snugllm.spec.plan import Ledger, Limits, fullest
 from snugllm.spec.sizes import GIB, MIB
 
 _DRIVER = 896 * MIB  # the CUDA context, library code, cuBLAS's workspace and the graphs' own nodes
@@ -34,8 +34,7 @@ class Ledgers:
 
     @property
     def device(self) -> Ledger:
-        """Of the fullest rank."""
-        return max(self.devices, key=lambda ledger: ledger.total)
+        return fullest(self.devices)
 
     @property
     def fits(self) -> bool:
@@ -62,8 +61,7 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
         pooled = tuple(Ledger(capacity, device | host) for device, host in zip(devices, hosts, strict=True))
         return Ledgers(pooled, traced, Ledger(machine.host_memory, {"experts": 0}))
     nodes = [sum((Counter(hosts[rank]) for rank in placement.ranks_on(n)), Counter()) for n in range(placement.nodes)]
-    fullest = max(nodes, key=lambda lines: lines.total())
-    host = Ledger(machine.host_memory, {"experts": 0, **fullest})
+    host = fullest(Ledger(machine.host_memory, {"experts": 0, **lines}) for lines in nodes)
     return Ledgers(tuple(Ledger(capacity, device) for device in devices), traced, host)
 
 

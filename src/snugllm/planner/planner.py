@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from snugllm import fit
+from snugllm.console import notice
 from snugllm.planner.bounds import check_bounds
 from snugllm.planner.caveats import caveats
 from snugllm.planner.fitting import fit_memory, nearest_miss
@@ -15,6 +16,7 @@ from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Plan, Problem, Reads
+from snugllm.spec.sizes import format_size
 
 
 def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
@@ -34,7 +36,7 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
         role=options.role,
         limits=limits,
         placement=placement,
-        device=ledgers.device,
+        devices=ledgers.devices,
         host=ledgers.host,
         triton_version=fit.TRITON_VERSION,
         weight_formats=tuple(dict.fromkeys(name for traced in ledgers.traced for name in traced.weight_formats)),
@@ -53,6 +55,8 @@ def check_kernels(plan: Plan) -> Plan:
     """Choose the backends and tiles of every rank, if memory fits and Triton has the GPU."""
     if not plan.fits or not plan.servable:
         return plan
+    if plan.gpu:
+        notice(f"Memory fits: {format_size(plan.device.total)} of {format_size(plan.device.capacity)} on the GPU.")
     shards = dict.fromkeys(stand_ins(plan.model, plan.placement))
     backends, launches = trace_launches(plan.model, plan.limits, plan.gpu, shards)
     planned, refused = choose_tiles(launches, plan.gpu) if plan.gpu else ({}, [])

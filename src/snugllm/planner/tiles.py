@@ -11,22 +11,34 @@ from snugllm.spec.machine import Gpu
 from snugllm.spec.plan import PlannedLaunch, Problem, Tile
 
 _MOST_THREADS = 8
+_HARMLESS_SPILLS = 256  # bytes a thread. Fewer are mostly addresses, which a loop seldom reads.
 
 
 def choose_tile(launch: Launch, gpu: Gpu) -> PlannedLaunch | Problem:
-    refused: list[tuple[Tile, str]] = []
+    """The first tile that fits and keeps to its registers. If all spill, the one that spills least."""
+    tried: list[tuple[Tile, fit.Footprint]] = []
     for tile in launch.tiles:
-        footprint = fit.measure(launch.kernel, launch.args, {**launch.constants, **tile}, gpu)
-        if footprint.refusal is None:
-            sizes = " ".join(f"{name.lower()}={value}" for name, value in launch.constants.items())
-            return PlannedLaunch(
-                launch.name, launch.size_label, sizes, tile, footprint.shared_memory, footprint.spills, tuple(refused)
-            )
-        refused.append((tile, footprint.refusal))
-    return Problem(
-        f"Kernel {launch.name}: its smallest tile {refused[-1][1]}.",
-        "Raise --shared-memory if you capped it, or use --device cpu.",
+        if any(each.fits and _same_registers(tile, other) for other, each in tried):
+            continue
+        tried.append((tile, footprint := fit.measure(launch.kernel, launch.args, {**launch.constants, **tile}, gpu)))
+        if footprint.fits and footprint.spills <= _HARMLESS_SPILLS:
+            break
+    if not (fitting := [(tile, footprint) for tile, footprint in tried if footprint.fits]):
+        return Problem(
+            f"Kernel {launch.name}: its smallest tile {tried[-1][1].refusal}.",
+            "Raise --shared-memory if you capped it, or use --device cpu.",
+        )
+    best, footprint = min(fitting, key=lambda each: each[1].spills)
+    others = tuple(
+        (tile, each.refusal or f"spills {each.spills:,} bytes a thread") for tile, each in tried if tile != best
     )
+    sizes = " ".join(f"{name.lower()}={value}" for name, value in launch.constants.items())
+    return PlannedLaunch(launch.name, launch.size_label, sizes, best, footprint.shared_memory, footprint.spills, others)
+
+
+def _same_registers(tile: Tile, other: Tile) -> bool:
+    """Stages are held in shared memory."""
+    return {**tile, "num_stages": 0} == {**other, "num_stages": 0}
 
 
 def choose_tiles(launches: Mapping[str, Launch], gpu: Gpu) -> tuple[dict[str, PlannedLaunch], list[Problem]]:

@@ -23,13 +23,13 @@ __all__ = ["Counters", "Engine"]
 
 class Engine:
     @torch.inference_mode()
-    def __init__(self, plan: Plan, stored: Mapping[str, StoredTensor] | None) -> None:
+    def __init__(self, plan: Plan, stored: Mapping[str, StoredTensor] | None, rank: int = 0) -> None:
         """With nothing `stored`, the weights are random."""
         self.plan = plan
         device = torch.device("cuda", torch.cuda.current_device()) if plan.gpu else torch.device("cpu")
         free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
-        arena = Arena(device, {**plan.host.items, **plan.device.items})
-        program = Program(plan.model, plan.limits, arena, Shard(plan.placement))
+        arena = Arena(device, {**plan.host.items, **plan.devices[rank].items})
+        program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
         if stored is None:
             load_dummy(program.weights.parameters)
         else:

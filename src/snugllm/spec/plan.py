@@ -1,6 +1,6 @@
 """The planner's decisions, which the runtime obeys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -53,6 +53,10 @@ class Ledger:
         return self.capacity - self.total
 
 
+def fullest(ledgers: Iterable[Ledger]) -> Ledger:
+    return max(ledgers, key=lambda ledger: ledger.total)
+
+
 class Reads(NamedTuple):
     """Bytes of weights that one token reads from each memory, if routing is even."""
 
@@ -93,7 +97,7 @@ class Plan:
     role: str
     limits: Limits
     placement: Placement
-    device: Ledger  # the fullest rank's GPU memory, or RAM when the model runs on the CPU
+    devices: tuple[Ledger, ...]  # each rank's GPU memory, or RAM when the model runs on the CPU
     host: Ledger  # the fullest node's
     triton_version: str
     weight_formats: tuple[str, ...]
@@ -105,6 +109,10 @@ class Plan:
     kernels_checked: bool = False
     problems: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @property
+    def device(self) -> Ledger:
+        return fullest(self.devices)
 
     @property
     def fits(self) -> bool:
@@ -168,5 +176,5 @@ class Plan:
             "graph_sizes": list(self.graph_sizes),
             "kernels_checked": self.kernels_checked,
             "launches": triton_launches + library_calls,
-            "memory": {"device": vars(self.device), "host": vars(self.host)},
+            "memory": {"device": vars(self.device), "host": vars(self.host), "ranks": list(map(vars, self.devices))},
         }

@@ -1,0 +1,118 @@
+"""The plan against the GPU memory that a process takes, as NVML reads it, under the worst load that it allows.
+
+    python benchmarks/memory.py
+
+It needs a GPU with 80 GB, 64 GiB of RAM and nvidia-ml-py. Weights are random. docs/performance.md has the method.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pynvml
+import torch
+import triton
+from shapes import MODELS
+
+from snugllm import LLM, SamplingParams
+from snugllm.spec.sizes import MIB
+
+NEW = 3
+HEAVY = SamplingParams(top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=20, max_tokens=NEW, ignore_eos=True)
+SCORED = SamplingParams(**vars(HEAVY) | {"prompt_logprobs": 20})
+CONTEXT = 40960
+
+
+class Peak(threading.Thread):
+    """Of this process's GPU memory."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.bytes = 0
+        pynvml.nvmlInit()
+        self.start()
+
+    def run(self) -> None:
+        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        while True:
+            users = (user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card))
+            self.bytes = max(self.bytes, sum(user.usedGpuMemory for user in users if user.pid == os.getpid()))
+            time.sleep(0.005)
+
+
+def worst_load(llm: LLM) -> None:
+    limits = llm.plan.limits
+    longest, seqs, step = limits.max_model_len - NEW, limits.max_num_seqs, limits.max_num_batched_tokens
+
+    def send(*requests: tuple[int, SamplingParams]) -> None:
+        prompts = [{"prompt_token_ids": random.choices(range(1000), k=length)} for length, _ in requests]
+        llm.generate(prompts, [params for _, params in requests])
+
+    # Every slot is in use during the largest steps of the longest prompt.
+    send(*[(2, HEAVY)] * (seqs - 1), (longest, SCORED))
+    # More tokens than the pool holds, in spans of many lengths.
+    share = min(longest, 3 * limits.kv_cache_tokens // seqs)
+    send(*((random.randint(share // 2, share), HEAVY) for _ in range(seqs)))
+    for length in (1, 16, 17, 511, step):
+        send(*[(min(length, longest), SCORED)] * max(1, min(seqs, step // length)))
+    assert llm.counters.prompt_tokens > limits.kv_cache_tokens
+
+
+def plan_without_gpu(llm: LLM, folder: Path) -> subprocess.Popen[bytes]:
+    gpu = llm.plan.gpu
+    (folder / "gpu.json").write_text(json.dumps(vars(gpu) | {"memory_mib": gpu.memory // MIB}))
+    machine = ["--gpu", folder / "gpu.json", "--host-memory", str(llm.plan.host.capacity)]
+    command = [sys.executable, "-m", "snugllm", "plan", folder, *machine, "--load-format", "dummy", "--json"]
+    return subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stdout=subprocess.PIPE)
+
+
+def measure(name: str, gpu_memory: str | None, folder: Path) -> None:
+    (folder / "config.json").write_text(json.dumps(MODELS[name] | {"max_position_embeddings": CONTEXT}))
+    peak, compiled = Peak(), []
+    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, gpu_memory=gpu_memory)
+    absent = plan_without_gpu(llm, folder)
+    triton.knobs.compilation.listener = lambda **event: compiled.append(event["src"])
+    resident = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    worst_load(llm)
+
+    ledger, workspace = llm.plan.device, torch.cuda.max_memory_allocated() - resident
+    ran = {key: binary.metadata.shared for key, binary in llm.engine.runner.dispatcher.launcher.binaries.items()}
+    foreseen = [each["shared_memory"] for each in json.loads(absent.communicate()[0])["launches"] if "tile" in each]
+    allowances = sum(size for line, size in ledger.items.items() if line.endswith("allowance"))
+    print(
+        f"{name}, {gpu_memory or 'uncapped'}, {llm.plan.gpu_experts} experts on the GPU, {llm.plan.limits}\n"
+        f"  peak {peak.bytes // MIB} of {ledger.total // MIB} MiB planned ({peak.bytes / ledger.total:.1%}), "
+        f"{(peak.bytes - torch.cuda.max_memory_reserved()) // MIB} of it outside torch\n"
+        f"  workspace {workspace // MIB} of {ledger.items['workspace'] // MIB} MiB; "
+        f"allowances {allowances // MIB} MiB\n"
+        f"  {len(ran)} launches, {len(compiled)} compiled after ready; shared memory as planned without a GPU: "
+        f"{[ran[key] for key in llm.plan.launches] == foreseen}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", choices=MODELS, help="by default three, each in a process of its own")
+    parser.add_argument("--gpu-memory")
+    args = parser.parse_args()
+    if args.model:
+        random.seed(0)
+        with tempfile.TemporaryDirectory() as folder:
+            return measure(args.model, args.gpu_memory, Path(folder))
+    for name in ("Qwen3-30B-A3B", "GLM-4.7-Flash", "Qwen3-30B-A3B-FP8"):
+        for cap in ([], ["--gpu-memory", "24GiB"]):
+            subprocess.run([sys.executable, __file__, name, *cap], check=True)
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The sizes and formats of published models, as configs for random weights."""
+
+from typing import Any
+
+_QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "dtype": "bfloat16",
+}
+_GLM = {"moe_intermediate_size": 1536, "max_position_embeddings": 202752, "rope_theta": 1e6, "dtype": "bfloat16"}
+_PER_CHANNEL = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
+
+MODELS: dict[str, dict[str, Any]] = {
+    "Qwen3-30B-A3B": _QWEN3_30B,
+    "Qwen3-30B-A3B-FP8": _QWEN3_30B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    "GLM-4.7-Flash": _GLM
+    | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
+    | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}
+    | {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256},
+    "GLM-4.7-FP8": _GLM
+    | {"model_type": "glm4_moe", "vocab_size": 151552, "hidden_size": 5120, "intermediate_size": 12288}
+    | {"num_hidden_layers": 92, "first_k_dense_replace": 3, "n_routed_experts": 160, "num_experts_per_tok": 8}
+    | {"num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128, "attention_bias": True}
+    | {"use_qk_norm": True, "routed_scaling_factor": 2.5}
+    | {
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {"group_0": _PER_CHANNEL},
+        }
+    },
+}

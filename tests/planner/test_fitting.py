@@ -1,0 +1,127 @@
+"""Ranks, roles, offloading and fixes. None of this compiles a kernel."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from snugllm import BadInputError
+from snugllm.planner.planner import plan_memory
+from snugllm.spec.catalogue import find_gpu
+from snugllm.spec.machine import Machine
+from snugllm.spec.options import Options
+from snugllm.spec.sizes import GIB, MIB
+from tests.support.checkpoints import REAL_WIDTH, spec_of
+from tests.support.gpus import H100, RTX_4090
+from tests.support.published import FORMATS
+
+_QWEN = {"num_hidden_layers": 48, "max_position_embeddings": 40960}
+QWEN3_30B = spec_of(REAL_WIDTH["qwen3_moe"], **_QWEN)
+QWEN3_30B_FP8 = spec_of(REAL_WIDTH["qwen3_moe"], **_QWEN, quantization_config=FORMATS["fp8-block"])
+DEEPSEEK = spec_of(REAL_WIDTH["deepseek_v3"], num_hidden_layers=8, max_position_embeddings=32768)
+EXPERT = 48 * 3 * 2048 * 768 * 2  # one of each layer
+
+
+def plan(model, gpu=H100, ram=128, **options):
+    return plan_memory("model", model, Machine(gpu, int(ram * GIB)), Options.parse(**options))
+
+
+def test_experts_move_out_unasked_and_each_is_held_once():
+    made = plan(QWEN3_30B, RTX_4090)
+    assert made.fits
+    assert made.host.items["experts"] == (128 - made.gpu_experts) * EXPERT
+    assert made.device.items["weights"] + made.host.items["experts"] == plan(QWEN3_30B).device.items["weights"]
+    assert 0 <= made.device.spare < 2 * EXPERT
+    assert made.limits.kv_cache_tokens == made.limits.max_model_len == 32768
+    assert 0 < made.device.items["streaming"] <= GIB
+    assert f"{128 - made.gpu_experts} of each layer's 128 routed experts" in made.warnings[0]
+    assert made.decode_ceiling == pytest.approx(100e9 / (made.host.items["experts"] * 8 / 128))
+
+
+def test_with_little_ram_the_pool_gives_way_to_experts():
+    roomy, tight = plan(QWEN3_30B, RTX_4090), plan(QWEN3_30B, RTX_4090, ram=40)
+    assert tight.fits
+    assert tight.gpu_experts > roomy.gpu_experts
+    assert 8192 <= tight.limits.kv_cache_tokens < roomy.limits.kv_cache_tokens
+
+
+def test_a_given_split_is_obeyed_and_the_pool_gets_the_rest():
+    made = plan(QWEN3_30B, RTX_4090, gpu_experts=0)
+    assert (made.gpu_experts, made.host.items["experts"]) == (0, 128 * EXPERT)
+    assert 0 <= made.device.spare < 2 * MIB
+    assert not plan(QWEN3_30B, RTX_4090, gpu_experts=128).fits
+
+
+def test_unified_memory_offloads_nothing_and_has_a_node_for_each_rank():
+    spark = find_gpu("dgx-spark")
+    assert not plan(QWEN3_30B, spark, ram=48).fits
+    made = plan(QWEN3_30B, spark, ram=48, tensor_parallel_size=2)
+    assert (made.fits, made.placement.nodes, made.gpu_experts) == (True, 2, 128)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "kv_heads", "whole_experts"), [(2, 2, False), (3, 2, False), (4, 1, True), (8, 1, True), (12, 1, True)]
+)
+def test_ranks_share_the_weights_and_repeat_kv_heads(ranks, kv_heads, whole_experts):
+    """The experts' width is six blocks."""
+    made, alone = plan(QWEN3_30B_FP8, tensor_parallel_size=ranks, kv_cache_tokens=1024), plan(QWEN3_30B_FP8)
+    assert (made.fits, made.placement.whole_experts, made.placement.nodes) == (True, whole_experts, 1 + (ranks > 8))
+    assert 1 <= made.device.items["weights"] * ranks / alone.device.items["weights"] < 1.1
+    assert made.device.items["kv_cache"] == 1024 * 48 * 2 * kv_heads * 128 * 2
+
+
+def test_a_node_holds_the_experts_of_its_own_ranks():
+    def hosted(nodes):
+        return plan(QWEN3_30B, tensor_parallel_size=4, nnodes=nodes, gpu_experts=28).host.items["experts"]
+
+    assert (hosted(1), hosted(2)) == (100 * EXPERT, 50 * EXPERT)
+
+
+def test_a_decode_node_gives_its_workspace_to_the_pool():
+    prefill, decode = (plan(DEEPSEEK, role=role, max_num_seqs=64) for role in ("prefill", "decode"))
+    saved = prefill.device.items["workspace"] - decode.device.items["workspace"]
+    assert saved > GIB
+    assert decode.device.items["kv_cache"] - prefill.device.items["kv_cache"] > saved - decode.device.items["graphs"]
+    assert "graphs" not in prefill.device.items
+
+
+def test_a_probed_machine_needs_a_gpu_for_each_rank():
+    made = plan_memory("model", DEEPSEEK, Machine(H100, 128 * GIB, gpus=1), Options(tensor_parallel_size=2))
+    assert [problem.message for problem in made.problems] == ["Each node needs 2 GPUs, and this one has 1."]
+
+
+def test_each_fix_that_is_named_works():
+    options = {"max_model_len": 40960, "gpu_experts": 128}
+    gpu = replace(H100, memory=65 * GIB)
+    (problem,) = plan(QWEN3_30B, gpu, **options).problems
+    assert re.match(r"GPU memory is [\d.]+ MiB short", problem.message)
+    flags = dict(re.findall(r"--([\w-]+) (\w+)", problem.fix))
+    assert list(flags) == ["kv-cache-dtype", "max-model-len", "gpu-experts", "tensor-parallel-size"]
+    for flag, value in flags.items():
+        value = int(value) if value.isdigit() else {"left": None}.get(value, value)
+        assert plan(QWEN3_30B, gpu, **options | {flag.replace("-", "_"): value}).fits
+    memory = int(re.search(r"(\d+) GiB of free GPU memory", problem.fix)[1]) * GIB
+    assert plan(QWEN3_30B, replace(gpu, memory=memory), **options).fits
+
+
+def test_too_little_ram_is_named_with_an_amount_that_works():
+    (problem,) = plan(QWEN3_30B, RTX_4090, ram=16).problems
+    assert problem.message.startswith("Host memory")
+    assert "fp8" not in problem.fix
+    made = plan(QWEN3_30B, RTX_4090, ram=int(re.search(r"(\d+) GiB of usable RAM", problem.fix)[1]))
+    assert made.fits
+    assert made.limits.max_model_len >= 8192
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"gpu_experts": 129}, "a layer's routed experts"),
+        ({"tensor_parallel_size": 5000}, "1024 ranks"),
+        ({"tensor_parallel_size": 2, "nnodes": 3}, "a rank on each"),
+        ({"gpu": None, "gpu_experts": 4}, "would run on the CPU"),
+    ],
+)
+def test_nonsense_is_refused(options, cause):
+    with pytest.raises(BadInputError, match=cause):
+        plan(QWEN3_30B, **options)
