@@ -3,7 +3,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve test test-gpu test-granite test-matrix lint
+.PHONY: serve test test-gpu test-granite test-matrix test-sanitised lint
 
 serve: $(INSTALLED)
 	$(BIN)/snug serve $(MODEL) $(ARGS)
@@ -25,13 +25,26 @@ test-granite: $(INSTALLED)
 test-matrix: $(INSTALLED)
 	$(PYTEST) -m matrix $(ARGS)
 
+# Python is not built with a sanitiser, so its library has to be loaded first. Python and torch leak at exit.
+test-sanitised: $(INSTALLED)
+	$(call sanitise,address$(COMMA)undefined,asan)
+	$(call sanitise,thread,tsan)
+
+COMMA := ,
+define sanitise
+	cmake -S csrc -B build/$(2) -DSNUG_SANITIZE=$(1) && cmake --build build/$(2) --parallel
+	SNUG_LIBRARY=build/$(2)/libsnug.so ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=lib$(2).so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest --capture=sys tests/kernels/test_native*.py $(ARGS)
+endef
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@

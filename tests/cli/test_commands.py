@@ -33,7 +33,7 @@ def test_plan_needs_only_a_config(snug, tmp_path):
     plan = json.loads(out)
     assert (status, plan["fits"], plan["gpu"], plan["kv_cache_tokens"]) == (0, True, None, 8000)
     assert plan["memory"]["device"]["items"]["kv_cache"] == 8000 * 2 * 2 * 8 * 64 * 2
-    assert {"kernel": "FusedExperts", "backend": "torch", "shared_memory": None} in plan["launches"]
+    assert {"kernel": "FusedExperts", "backend": "native", "shared_memory": None} in plan["launches"]
 
     status, out, _ = snug("plan", tmp_path / "granite.json", "--host-memory", "200 MB")
     assert status == 1

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher
-from snugllm.kernels.operation import Operation
+from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
@@ -21,6 +22,8 @@ def gated_silu(gate_up: Tensor) -> Tensor:
 class GatedSilu(Operation[Tensor]):
     gate_up: Tensor  # [tokens, 2 * width]
 
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
     def output(self) -> Tensor:
         return self.gate_up.new_empty(len(self.gate_up), self.gate_up.shape[1] // 2)
 
@@ -29,6 +32,9 @@ class GatedSilu(Operation[Tensor]):
 
     def reference_scratch(self) -> int:
         return 6 * self.gate_up.numel()
+
+    def native(self, out: Tensor) -> None:
+        native.call("gated_silu", out, self.gate_up, *out.shape)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, width = out.shape

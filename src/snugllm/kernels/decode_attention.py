@@ -4,14 +4,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking
+from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
 from snugllm.kernels.softmax import LOG2_E, Splits, split_length
 
 
 class DecodeAttention(PagedAttention):
     """Its spans are the step's first, so span i is token i."""
+
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
+    @property
+    def suits_native(self) -> bool:
+        return self.queries.shape[2] <= native.WIDEST_HEAD
+
+    def native(self, out: Tensor) -> None:
+        table = self.table
+        inputs = (self.queries, table.lengths, table.page_starts, table.pages, self.cache, *self.cache.shape[2:])
+        native.call("decode_attention", out, *inputs, len(self.spans), out.shape[1], float(self.scale))
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         spans, shape, table = len(self.spans), self.constants, self.table

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.matrix import Matrix
-from snugllm.kernels.operation import TORCH_ON_CPU, TRITON, Backend, Operation
+from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Backend, Operation
 from snugllm.kernels.product import Operands, multiply, product, product_scratch
 
 _BAND = tl.constexpr(8)
@@ -30,7 +31,7 @@ class Linear(Operation[Tensor]):
     bias: Tensor | None = None
     into: Tensor | None = None  # [tokens, rows]; without a bias it may be float32, and is then not rounded
 
-    backends = (CUBLAS, TRITON, TORCH_ON_CPU)
+    backends = (CUBLAS, TRITON, NATIVE, TORCH_ON_CPU)
 
     @property
     def case(self) -> str:
@@ -45,6 +46,13 @@ class Linear(Operation[Tensor]):
 
     def reference_scratch(self) -> int:
         return product_scratch(len(self.x), self.matrix)
+
+    def native(self, out: Tensor) -> None:
+        scratch = native.scratch(self.native_scratch())
+        native.call("linear", out, self.x, self.bias, self.matrix, len(self.x), *scratch)
+
+    def native_scratch(self) -> int:
+        return native.linear_scratch(len(self.x), self.matrix.layout)
 
     def cublas(self, out: Tensor) -> None:
         weight = self.matrix.values

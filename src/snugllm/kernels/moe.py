@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.activation import gated_silu
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.matrix import Matrix, entry_of
-from snugllm.kernels.operation import Operation
+from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
 from snugllm.kernels.product import Operands, multiply, product, product_scratch
 from snugllm.kernels.route import Routing
 from snugllm.spec.plan import Tile
@@ -31,6 +32,8 @@ class FusedExperts(Operation[Tensor]):
     down: Matrix  # and of [hidden, width]
     shared: Tensor | None = None  # [tokens, hidden], added to the sum
     into: Tensor | None = None  # It may be `shared` itself. Either may be float32, which is then not rounded.
+
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
     def output(self) -> Tensor:
         return torch.empty_like(self.x) if self.into is None else self.into
@@ -49,6 +52,15 @@ class FusedExperts(Operation[Tensor]):
         (tokens, hidden), width = self.x.shape, self.down.layout.columns
         held = 4 * tokens * (3 * hidden + width) + 64 * self.routing.experts.numel()
         return held + max(product_scratch(tokens, self.gate_up), product_scratch(tokens, self.down))
+
+    def native(self, out: Tensor) -> None:
+        experts, weights = self.routing
+        inputs = (self.x, self.shared, experts, self.slot_of, weights, self.gate_up, self.down, *experts.shape)
+        native.call("fused_experts", out, *inputs, *native.scratch(self.native_scratch()))
+
+    def native_scratch(self) -> int:
+        tokens, top_k = self.routing.experts.shape
+        return native.experts_scratch(tokens, top_k, self.gate_up.layout, self.down.layout)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         (tokens, top_k), slots = self.routing.experts.shape, len(self.down.values)

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.operation import Operation
+from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -27,6 +28,8 @@ class AddRmsNorm(Operation[Tensor]):
     eps: float
     scale: float = 1.0
 
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
     def output(self) -> Tensor:
         return torch.empty_like(self.x)
 
@@ -37,6 +40,10 @@ class AddRmsNorm(Operation[Tensor]):
 
     def reference_scratch(self) -> int:
         return 4 * 4 * self.x.numel()
+
+    def native(self, out: Tensor) -> None:
+        inputs = (self.x, self.residual, self.weight, *self.x.shape)
+        native.call("add_rms_norm", out, *inputs, float(self.eps), float(self.scale))
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, width = self.x.shape

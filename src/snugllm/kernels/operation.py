@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from snugllm.kernels import native
 from snugllm.kernels.launch import Launcher
 from snugllm.spec.machine import Gpu
 
@@ -29,10 +30,17 @@ TRITON = Backend(
     "triton", "work on a GPU", lambda _, gpu: gpu is not None, lambda op, out, launcher: op.triton(out, launcher)
 )
 TORCH_ON_CPU = torch_backend("work on the CPU", lambda _, gpu: gpu is None)
+NATIVE = Backend(
+    "native",
+    domain="work on the CPU, where Snug was installed with a C++ compiler",
+    covers=lambda op, gpu: gpu is None and native.available() and op.suits_native,
+    run=lambda op, out, _: op.native(out),
+    scratch=lambda op: op.native_scratch(),
+)
 
 
 class Operation(ABC, Generic[Out]):
-    """Tensors are contiguous. One that TRITON runs also has `triton(out, launcher)`."""
+    """Tensors are contiguous. One that TRITON runs also has `triton(out, launcher)`, and NATIVE `native(out)`."""
 
     backends: ClassVar[tuple[Backend, ...]] = (TRITON, TORCH_ON_CPU)  # fastest first
 
@@ -52,6 +60,13 @@ class Operation(ABC, Generic[Out]):
     @abstractmethod
     def reference_scratch(self) -> int:
         """A bound on the bytes that `reference` holds at once, whatever the values."""
+
+    @property
+    def suits_native(self) -> bool:
+        return True
+
+    def native_scratch(self) -> int:
+        return 0
 
 
 class Run(Protocol):

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.norm import rms_norm
-from snugllm.kernels.operation import Operation
+from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
 
 
 def rotated(x: Tensor, rotations: Tensor) -> Tensor:
@@ -32,6 +33,8 @@ class RopeAndCache(Operation[Tensor]):
     norm_weights: Tensor | None = None  # [2, head_dim] for queries and keys
     eps: float = 0.0
 
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
     def output(self) -> Tensor:
         tokens, all_heads, head_dim = self.qkv.shape
         return self.qkv.new_empty(tokens, all_heads - 2 * self.cache.shape[3], head_dim)
@@ -51,6 +54,15 @@ class RopeAndCache(Operation[Tensor]):
 
     def reference_scratch(self) -> int:
         return 4 * 4 * self.qkv.numel()
+
+    @property
+    def suits_native(self) -> bool:
+        return self.qkv.shape[2] <= native.WIDEST_HEAD
+
+    def native(self, out: Tensor) -> None:
+        inputs = (self.qkv, self.norm_weights, self.rotations, self.positions, self.locations)
+        sizes = (*self.cache.shape[2:], *out.shape[:2], self.rotations.shape[1])
+        native.call("rope_and_cache", out, *inputs, self.cache, *sizes, float(self.eps))
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, all_heads, head_dim = self.qkv.shape

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.operation import Operation
+from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
 from snugllm.spec.model import RouterSpec
 
 _NEVER = tl.constexpr(-float("inf"))
@@ -25,6 +26,8 @@ class Route(Operation[Routing]):
     logits: Tensor  # [tokens, experts] float32
     spec: RouterSpec
     bias: Tensor | None = None  # [experts] float32, which sways the choice and not the weights
+
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
     def output(self) -> Routing:
         shape = (len(self.logits), self.spec.top_k)
@@ -49,6 +52,14 @@ class Route(Operation[Routing]):
 
     def reference_scratch(self) -> int:
         return 4 * (3 * self.logits.numel() + len(self.logits) * (6 * self.spec.top_k + 8 * self.spec.groups))
+
+    def native(self, out: Routing) -> None:
+        spec, (scratch, _) = self.spec, native.scratch(self.native_scratch())
+        settings = (spec.top_k, spec.groups, spec.top_groups, spec.sigmoid, spec.renormalise, float(spec.scale))
+        native.call("route", *out, self.logits, self.bias, *self.logits.shape, *settings, scratch)
+
+    def native_scratch(self) -> int:
+        return 4 * (2 * self.logits.shape[1] + self.spec.groups)
 
     def triton(self, out: Routing, launcher: Launcher) -> None:
         (tokens, experts), spec = self.logits.shape, self.spec

@@ -1,0 +1,36 @@
+// The C functions that Python calls through ctypes, which releases the GIL around each.
+#include "numa.h"
+#include "paths.h"
+#include "pool.h"
+#include "worker.h"
+
+using namespace snug;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Operations return whether they ran.
+int snug_linear(const Linear* op) { return path().linear(*op); }
+int snug_fused_experts(const FusedExperts* op) { return path().fused_experts(*op); }
+int snug_gated_silu(const GatedSilu* op) { return path().gated_silu(*op), true; }
+int snug_add_rms_norm(const AddRmsNorm* op) { return path().add_rms_norm(*op), true; }
+int snug_rope_and_cache(const RopeAndCache* op) { return path().rope_and_cache(*op), true; }
+int snug_decode_attention(const DecodeAttention* op) { return path().decode_attention(*op), true; }
+int snug_route(const Route* op) { return route(*op), true; }
+
+// Null past the last.
+const char* snug_path_name(int index) { return index < std::ssize(usable_paths()) ? usable_paths()[index]->name : nullptr; }
+void snug_use_path(int index) { use_path(*usable_paths()[index]); }
+
+int snug_threads() { return pool_size(); }
+void snug_set_threads(int threads) { resize_pool(threads); }
+void snug_place(Byte* data, Index pieces, Index piece_bytes) { place(data, pieces, piece_bytes); }
+
+Worker* snug_worker_open(int32_t* signals, const FusedExperts* layers, Index count) {
+    return new Worker(signals, {layers, layers + count});
+}
+void snug_worker_expect(Worker* worker, Index jobs) { worker->expect(jobs); }
+void snug_worker_close(Worker* worker) { delete worker; }
+
+}
+#pragma GCC visibility pop

@@ -1,0 +1,132 @@
+// The routed experts of one layer. As in moe.py, a *pair* is one token's use of one expert.
+#pragma once
+
+#include <algorithm>
+
+#include "product.h"
+
+namespace snug {
+namespace {
+
+class ExpertLayer {
+  public:
+    ExpertLayer(const FusedExperts& op, Carver& carver)
+        : op_(op), hidden_(op.down.rows), width_(op.down.columns), wave_(op.x.type) {
+        const Index rows = wave_rows(op.tokens * op.top_k);
+        pairs_ = carver.take<Use>(op.tokens * op.top_k);
+        totals_ = carver.take<float>(op.tokens * padded(hidden_));
+        inputs_ = carver.take<float>(rows * padded(std::max(hidden_, width_)));
+        activations_ = carver.take<float>(rows * padded(width_));
+    }
+
+    void run() {
+        const Index count = sort_pairs();
+        Index next = 0;
+        do {  // Even with no pairs, one wave writes the output.
+            const bool is_first = next == 0;
+            next = fill_wave(next, count);
+            wave_.lay_out(inputs_, op_.gate_up, [&](const Batch& batch, Index i) { return op_.x + token(batch, i) * hidden_; });
+            wave_.for_each_batch_and_block(width_, [&](const Batch& batch, Index first, Index rows) { gate(batch, first, rows); });
+            wave_.lay_out(inputs_, op_.down, [&](const Batch& batch, Index i) { return activation(batch, i); });
+            // One thread takes a block of the output through every expert, so sums need no lock and have one order.
+            wave_.for_each_block(hidden_, [&](Index first, Index rows) {
+                if (is_first) start_totals(first, rows);
+                for (const Batch& batch : wave_) add_down(batch, first, rows);
+                if (next == count) store_totals(first, rows);
+            });
+        } while (next < count);
+    }
+
+  private:
+    struct Use {
+        int32_t slot, token;
+        float weight;
+    };
+
+    Index token(const Batch& batch, Index i) const { return pairs_[batch.first + i].token; }
+    Array activation(const Batch& batch, Index i) const { return Array::of(activations_ + (batch.row + i) * padded(width_)); }
+    Array total(Index token, Index first) const { return Array::of(totals_ + token * padded(hidden_) + first); }
+
+    // Lists the pairs that have a slot, by slot, and counts them.
+    Index sort_pairs() {
+        Index count = 0;
+        for (int32_t token = 0; token < op_.tokens; ++token) {
+            for (Index pair = token * op_.top_k; pair < (token + 1) * op_.top_k; ++pair) {
+                const int32_t slot = op_.slot_of ? op_.slot_of[op_.experts[pair]] : op_.experts[pair];
+                if (slot >= 0) pairs_[count++] = {slot, token, op_.weights[pair]};
+            }
+        }
+        std::sort(pairs_, pairs_ + count, [](Use a, Use b) { return a.slot != b.slot ? a.slot < b.slot : a.token < b.token; });
+        return count;
+    }
+
+    // Takes pairs from `next` on, and returns the first that did not fit.
+    Index fill_wave(Index next, Index count) {
+        wave_.clear();
+        while (next < count) {
+            const Index slot = pairs_[next].slot, limit = least(next + kBlockTokens, count);
+            Index end = next + 1;
+            while (end < limit && pairs_[end].slot == slot) ++end;
+            if (!wave_.add(slot, next, end - next)) break;
+            next = end;
+        }
+        return next;
+    }
+
+    void gate(const Batch& batch, Index first, Index rows) const {
+        const Matrix matrix = op_.gate_up[batch.slot];
+        alignas(kCacheLine) Results gates, ups;
+        wave_.multiply(batch, inputs_, matrix, first, rows, gates);
+        wave_.multiply(batch, inputs_, matrix, width_ + first, rows, ups);
+        for (Index i = 0; i < batch.tokens; ++i) {
+            for (Index row = 0; row < rows; row += kLanes) {
+                const Floats gated = silu(read<Floats>(&gates[i][row])) * read<Floats>(&ups[i][row]);
+                store(activation(batch, i) + first, row, rows, gated);
+            }
+        }
+    }
+
+    void add_down(const Batch& batch, Index first, Index rows) const {
+        alignas(kCacheLine) Results results;
+        wave_.multiply(batch, inputs_, op_.down[batch.slot], first, rows, results);
+        for (Index i = 0; i < batch.tokens; ++i) {
+            const Use pair = pairs_[batch.first + i];
+            const Array sums = total(pair.token, first);
+            for (Index row = 0; row < rows; row += kLanes) {
+                store(sums, row, rows, load(sums, row, rows) + pair.weight * read<Floats>(&results[i][row]));
+            }
+        }
+    }
+
+    void start_totals(Index first, Index rows) const {
+        for (Index token = 0; token < op_.tokens; ++token) {
+            if (op_.shared) {
+                copy(total(token, first), op_.shared + (token * hidden_ + first), rows);
+            } else {
+                std::memset(total(token, first).data, 0, rows * sizeof(float));
+            }
+        }
+    }
+
+    void store_totals(Index first, Index rows) const {
+        for (Index token = 0; token < op_.tokens; ++token) copy(op_.out + (token * hidden_ + first), total(token, first), rows);
+    }
+
+    const FusedExperts& op_;
+    const Index hidden_, width_;
+    Wave wave_;
+    Use* pairs_;
+    float* totals_;       // [tokens, padded hidden]
+    float* inputs_;       // the wave's, for one product and then for the other
+    float* activations_;  // [the wave's rows, padded width]
+};
+
+inline bool fused_experts(const FusedExperts& op) {
+    Carver carver(op.scratch);
+    ExpertLayer layer(op, carver);
+    if (carver.sufficed()) layer.run();
+    return carver.sufficed();
+}
+
+}  // namespace
+}  // namespace snug

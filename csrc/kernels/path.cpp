@@ -1,0 +1,14 @@
+// This file is compiled once for each instruction set. All that it includes from this folder is private to it.
+#include "../paths.h"
+
+#include "attention.h"
+#include "elementwise.h"
+#include "experts.h"
+#include "linear.h"
+
+#define QUOTE(name) #name
+#define NAME(path) QUOTE(path)
+
+const snug::Path snug::SNUG_PATH = {
+    NAME(SNUG_PATH), linear, fused_experts, gated_silu, add_rms_norm, rope_and_cache, decode_attention,
+};

@@ -1,0 +1,149 @@
+// What dense layers and experts share: choosing a product's form, and dividing it among threads.
+//
+// A *batch* is up to kBlockTokens tokens that meet the same matrix. A *wave* is as many batches as the scratch holds
+// the inputs of. That bounds the scratch whatever the step's size, and keeps it in cache.
+#pragma once
+
+#include "../numa.h"
+#include "../pool.h"
+#include "streamed.h"
+#include "tiled.h"
+
+#ifdef __AMX_BF16__
+#include "amx.h"
+#endif
+
+namespace snug {
+namespace {
+
+constexpr Index kWaveRows = 576;
+
+// The rows of input that a wave may need for this many uses of a token. `wave_rows` in native.py is the same.
+constexpr Index wave_rows(Index uses) { return least(kWaveRows, 4 * uses); }
+
+struct Batch {
+    Index slot;
+    Index first, tokens;  // among the operation's uses of tokens
+    Index row;            // where its inputs start in the wave's
+    bool is_tiled;
+};
+
+class Wave {
+  public:
+    // `type` is the model's. Only a bfloat16 model's inputs may be rounded to bfloat16.
+    explicit Wave([[maybe_unused]] Type type) {
+#ifdef __AMX_BF16__
+        uses_amx_ = type == Type::bfloat16;
+#endif
+    }
+
+    const Batch* begin() const { return batches_; }
+    const Batch* end() const { return batches_ + count_; }
+    void clear() { count_ = rows_ = most_tokens_ = 0; }
+
+    // It is false if there is no room. Padding to whole tiles at most quadruples a batch.
+    bool add(Index slot, Index first, Index tokens) {
+        const bool is_tiled = tokens > most_streamed();
+        const Index rows = is_tiled ? round_up(tokens, kLanes) : tokens;
+        if (rows_ + rows > kWaveRows) return false;
+        batches_[count_++] = {slot, first, tokens, rows_, is_tiled};
+        rows_ += rows;
+        if (tokens > most_tokens_) most_tokens_ = tokens;
+        return true;
+    }
+
+    // Fills `inputs` from `source(batch, token)`, which gives a row with the matrix's columns.
+    template <class Source>
+    void lay_out(float* inputs, const Matrix& matrix, const Source& source) const {
+        const Index tiles = ceil_div(most_tokens_, kLanes);
+        parallel(count_ * tiles, [&](Index task) {
+            const Batch& batch = batches_[task / tiles];
+            const Index first = task % tiles * kLanes, count = least(kLanes, batch.tokens - first);
+            if (count <= 0) return;
+            Array tokens[kLanes];
+            for (Index i = 0; i < count; ++i) tokens[i] = source(batch, first + i);
+            float* target = inputs + (batch.row + first) * padded(matrix.columns);
+            if (!batch.is_tiled) return streamed::lay_out(target, tokens, count, matrix);
+            with_engine([&]<class Engine> { tiled::lay_out<Engine>(target, tokens, count, matrix); });
+        });
+    }
+
+    void multiply(const Batch& batch, const float* inputs, const Matrix& matrix, Index first_row, Index rows,
+                  Results& results) const {
+        const Block block = {matrix, first_row, rows, inputs + batch.row * padded(matrix.columns), batch.tokens};
+        with_weight_type(matrix.values.type, [&]<Type kType> {
+            if (!batch.is_tiled) return streamed::multiply<kType>(block, results);
+            with_engine([&]<class Engine> { tiled::multiply<Engine, kType>(block, results); });
+        });
+    }
+
+    // Calls `body(batch, first_row, rows)` for each batch and each block of `rows`.
+    template <class Body>
+    void for_each_batch_and_block(Index rows, const Body& body) const {
+        divide(rows, count_, [&](Index batch, Index first, Index height) { body(batches_[batch], first, height); });
+    }
+
+    // Calls `body(first_row, rows)` for each block of `rows`.
+    template <class Body>
+    void for_each_block(Index rows, const Body& body) const {
+        divide(rows, 1, [&](Index, Index first, Index height) { body(first, height); });
+    }
+
+  private:
+    Index most_streamed() const { return uses_amx_ || kLanes < 16 ? 4 : 8; }
+
+    template <class Body>
+    void with_engine(const Body& body) const {
+#ifdef __AMX_BF16__
+        if (uses_amx_) return body.template operator()<tiled::AmxEngine>();
+#endif
+        body.template operator()<tiled::VectorEngine>();
+    }
+
+    // Threads finish together if each has many blocks, but the tiled form reads its inputs again for every block.
+    Index block_height(Index all_rows) const {
+        const bool is_tiled = most_tokens_ > most_streamed();
+        const Index lowest = is_tiled ? 32 : 8, wanted = pool_size() * (is_tiled ? 4 : 24);
+        Index height = kBlockRows;
+        while (height > lowest && all_rows < wanted * height) height /= 2;
+        return height;
+    }
+
+    // Tasks go by node, then by matrix, then down its rows. So a thread's own share is in its node's memory, and is
+    // mostly one run of bytes.
+    template <class Body>
+    void divide(Index rows, Index matrices, const Body& body) const {
+        const Index height = block_height(rows * matrices), nodes = node_count();
+        const Index blocks = ceil_div(rows, height * nodes);  // of one matrix on one node
+        parallel(nodes * matrices * blocks, [&](Index task) {
+            const Index first = (task / (matrices * blocks) * blocks + task % blocks) * height;
+            if (first < rows) body(task / blocks % matrices, first, least(height, rows - first));
+        });
+    }
+
+    Batch batches_[kWaveRows];
+    Index count_ = 0, rows_ = 0, most_tokens_ = 0;
+    bool uses_amx_ = false;
+};
+
+// Hands out parts of the scratch, each on cache lines of its own.
+class Carver {
+  public:
+    explicit Carver(const Scratch& scratch)
+        : next_(reinterpret_cast<Index>(scratch.memory.data)), end_(next_ + scratch.size) {}
+
+    template <class Element>
+    Element* take(Index count) {
+        const Index start = round_up(next_, kCacheLine);
+        next_ = start + count * sizeof(Element);
+        return reinterpret_cast<Element*>(start);
+    }
+
+    bool sufficed() const { return next_ <= end_; }
+
+  private:
+    Index next_, end_;
+};
+
+}  // namespace
+}  // namespace snug

@@ -1,0 +1,64 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "paths.h"
+
+namespace snug {
+namespace {
+
+constexpr float kNever = -INFINITY, kWorst = -1e30f;
+
+void score(const Route& op, const float* logits, float* scores) {
+    if (op.sigmoid) {
+        for (Index i = 0; i < op.experts; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
+        return;
+    }
+    const float peak = *std::max_element(logits, logits + op.experts);
+    float mass = 0;
+    for (Index i = 0; i < op.experts; ++i) mass += scores[i] = std::exp(logits[i] - peak);
+    for (Index i = 0; i < op.experts; ++i) scores[i] /= mass;
+}
+
+// A group goes by its best member, or by the sum of its best two.
+void close_worst_groups(const Route& op, float* merits, float* group_merits) {
+    const Index members = op.experts / op.groups;
+    for (Index group = 0; group < op.groups; ++group) {
+        float best = kWorst, second = kWorst;
+        for (Index i = group * members; i < (group + 1) * members; ++i) {
+            second = std::max(second, std::min(best, merits[i]));
+            best = std::max(best, merits[i]);
+        }
+        group_merits[group] = op.sigmoid ? best + second : best;
+    }
+    for (Index i = 0; i < op.top_groups; ++i) *std::max_element(group_merits, group_merits + op.groups) = kNever;
+    for (Index group = 0; group < op.groups; ++group) {
+        if (group_merits[group] != kNever) std::fill_n(merits + group * members, members, kNever);
+    }
+}
+
+}  // namespace
+
+void route(const Route& op) {
+    float *scores = op.scratch.data, *merits = scores + op.experts, *group_merits = merits + op.experts;
+    for (Index token = 0; token < op.tokens; ++token) {
+        score(op, &op.logits[token * op.experts], scores);
+        for (Index i = 0; i < op.experts; ++i) {
+            const float merit = scores[i] + (op.bias ? op.bias[i] : 0);
+            merits[i] = merit > kWorst ? merit : kWorst;  // Even NaN gives distinct experts.
+        }
+        if (op.top_groups < op.groups) close_worst_groups(op, merits, group_merits);
+
+        float* weights = &op.weights[token * op.top_k];
+        for (Index rank = 0; rank < op.top_k; ++rank) {
+            const Index expert = std::max_element(merits, merits + op.experts) - merits;
+            op.chosen[token * op.top_k + rank] = expert;
+            weights[rank] = scores[expert];
+            merits[expert] = kNever;
+        }
+        const float mass = op.renormalise ? std::accumulate(weights, weights + op.top_k, 1e-20f) : 1;
+        for (Index rank = 0; rank < op.top_k; ++rank) weights[rank] *= float(op.scale) / mass;
+    }
+}
+
+}  // namespace snug

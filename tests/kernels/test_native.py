@@ -1,0 +1,155 @@
+"""Each instruction set's kernels against the references, on awkward shapes."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from snugllm.kernels import native
+from snugllm.kernels.fp8 import FP8, saturated
+from snugllm.kernels.linear import Linear
+from snugllm.kernels.matrix import Layout, Matrix
+from snugllm.kernels.operation import NATIVE
+from snugllm.spec.errors import BadInputError, OffPlanError
+from snugllm.spec.formats import WHOLE
+from tests.support import operations
+from tests.support.matrices import KINDS
+from tests.support.operations import TOLERANCE, experts, linear, rope, route
+from tests.support.parity import relative_error
+
+DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+SHARED_CASES = [
+    name
+    for name in operations.CASES
+    if name.partition("-")[0] in ("norm", "activation", "rope", "decode", "route", "experts", "linear")
+]
+
+
+@pytest.fixture(params=["amx", "avx512", "avx2", "portable"])
+def path(request):
+    assert native.available()
+    if request.param not in native.paths():
+        pytest.skip(f"needs a processor with {request.param}")
+    torch.manual_seed(0)
+    native.use_path(request.param)
+    native.set_threads(3)
+    yield
+    native.use_path(native.paths()[0])
+    native.set_threads()
+
+
+def assert_agrees(operation, tolerance):
+    """Inputs are compared too, since some operations write to theirs."""
+    assert NATIVE in operation.backends
+    twin = copy.deepcopy(operation)
+    actual, expected = operation.output(), twin.output()
+    if actual is not getattr(operation, "into", None):
+        for tensor in tree_leaves(actual):
+            tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+    operation.native(actual)
+    in_float32(twin).reference(expected)
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert_close(ours, theirs, tolerance)
+    for ours, theirs in zip(tree_leaves(vars(operation)), tree_leaves(vars(twin)), strict=True):
+        if isinstance(ours, torch.Tensor):
+            assert_close(ours.float().nan_to_num(), theirs.float().nan_to_num(), tolerance)
+
+
+def in_float32(operation):
+    """With a few tokens, the reference multiplies plain weights in their own type."""
+    fields = vars(operation).items()
+    plain = {name: value for name, value in fields if isinstance(value, Matrix) and value.scales is None}
+    return replace(operation, **{name: Matrix.plain(matrix.values.float()) for name, matrix in plain.items()})
+
+
+def assert_close(ours, theirs, tolerance):
+    if not torch.equal(ours, theirs):
+        assert ours.is_floating_point()
+        assert relative_error(ours, theirs) < tolerance
+        assert (ours - theirs).abs().max() < 4 * tolerance * theirs.abs().max()
+
+
+@pytest.mark.parametrize("case", SHARED_CASES)
+def test_the_cases_that_triton_takes(path, case):
+    for dtype, tolerance in TOLERANCE.items():
+        assert_agrees(operations.CASES[case](dtype), tolerance)
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_of_every_size_class(path, kind, dtype):
+    # Streamed in one pass and in several; tiled with 1 to 4 tiles; several batches; several waves.
+    shapes = [(tokens, 77, 547) for tokens in (1, 2, 3, 4, 7, 9, 17, 33, 50)] + [(200, 130, 70), (800, 9, 33)]
+    # Less than a vector; whole vectors; more columns than one table of scales serves; the tallest blocks.
+    shapes += [(1, 1, 1), (20, 3, 5), (1, 64, 512), (16, 64, 1024), (2, 19, 8300), (1, 4700, 40), (12, 800, 40)]
+    for shape in shapes:
+        assert_agrees(linear(dtype, *shape, kind), TOLERANCE[dtype])
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_with_few_tokens_and_many(path, kind, dtype):
+    make = partial(experts, dtype, kind=kind)
+    assert_agrees(make(tokens=1, count=9, top_k=8, hidden=261, width=139, slots=6), TOLERANCE[dtype])
+    assert_agrees(make(tokens=260, count=9, top_k=3, hidden=67, width=141, slots=8, shared=True), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("shared_type", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("into", ["shared", torch.bfloat16, torch.float32], ids=str)
+def test_experts_add_to_and_write_either_type(path, tokens, shared_type, into):
+    operation = experts(torch.bfloat16, tokens, count=4, top_k=2, hidden=70, width=21)
+    operation.shared = torch.randn(tokens, 70, dtype=shared_type)
+    operation.into = operation.shared if into == "shared" else torch.zeros(tokens, 70, dtype=into)
+    assert_agrees(operation, TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_float32_result_is_not_rounded(path, tokens):
+    operation = linear(torch.bfloat16, tokens, rows=70, columns=300, kind="plain", bias=False)
+    assert_agrees(replace(operation, into=torch.zeros(tokens, 70)), TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_fp8_code_is_decoded_exactly(path, dtype, tokens):
+    codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8).view(FP8)
+    matrix = Matrix(Layout("fp8", len(codes), 1, WHOLE), codes[:, None], torch.ones(1, 1))
+    operation = Linear(torch.ones(tokens, 1, dtype=dtype), matrix)
+    operation.native(out := operation.output())
+    assert torch.equal(out.float(), codes.float().expand_as(out))
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
+def test_rounding_is_torchs_at_every_size(path, cache_dtype):
+    operation = rope(torch.float32, heads=1, kv_heads=8, head_dim=1024, qk_norm=False, cache_dtype=cache_dtype)
+    values = operation.qkv[1, -8:]  # They go to the cache's first entry unchanged.
+    values.copy_(torch.randint(-4096, 4096, values.shape) * 2.0 ** torch.randint(-38, 8, values.shape))
+    operation.native(operation.output())
+    assert torch.equal(operation.cache[0, 1, 0].float(), saturated(values, cache_dtype).float())
+
+
+def test_routing_gives_distinct_experts_even_for_nan():
+    operation = route(None, tokens=2, experts=12, top_k=4, renormalise=True, sigmoid=True, groups=3, top_groups=2)
+    operation.logits.fill_(torch.nan)
+    operation.native(out := operation.output())
+    for chosen in out.experts.tolist():
+        assert len(set(chosen) & set(range(12))) == 4
+
+
+@pytest.mark.parametrize("case", ["linear-int4", "experts-ragged"])
+def test_too_little_scratch_is_refused(case):
+    operation = operations.CASES[case](torch.float32)
+    operation.native_scratch = lambda: 100
+    with pytest.raises(OffPlanError, match="scratch"):
+        operation.native(operation.output())
+
+
+def test_bad_settings_are_refused():
+    with pytest.raises(BadInputError, match="portable"):
+        native.use_path("neon")
+    with pytest.raises(BadInputError, match="at least 1"):
+        native.set_threads(0)
