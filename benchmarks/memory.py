@@ -12,14 +12,12 @@ import random
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from pathlib import Path
 
-import pynvml
 import torch
 import triton
-from shapes import MODELS
+from peaks import Peaks
+from shapes import MODELS, save_config
 
 from snugllm import LLM, SamplingParams
 from snugllm.spec.sizes import MIB
@@ -28,23 +26,6 @@ NEW = 3
 HEAVY = SamplingParams(top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=20, max_tokens=NEW, ignore_eos=True)
 SCORED = SamplingParams(**vars(HEAVY) | {"prompt_logprobs": 20})
 CONTEXT = 40960
-
-
-class Peak(threading.Thread):
-    """Of this process's GPU memory."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.bytes = 0
-        pynvml.nvmlInit()
-        self.start()
-
-    def run(self) -> None:
-        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        while True:
-            users = (user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card))
-            self.bytes = max(self.bytes, sum(user.usedGpuMemory for user in users if user.pid == os.getpid()))
-            time.sleep(0.005)
 
 
 def worst_load(llm: LLM) -> None:
@@ -74,8 +55,8 @@ def plan_without_gpu(llm: LLM, folder: Path) -> subprocess.Popen[bytes]:
 
 
 def measure(name: str, gpu_memory: str | None, folder: Path) -> None:
-    (folder / "config.json").write_text(json.dumps(MODELS[name] | {"max_position_embeddings": CONTEXT}))
-    peak, compiled = Peak(), []
+    save_config(name, folder, max_position_embeddings=CONTEXT)
+    peaks, compiled = Peaks(os.getpid()), []
     llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, gpu_memory=gpu_memory)
     absent = plan_without_gpu(llm, folder)
     triton.knobs.compilation.listener = lambda **event: compiled.append(event["src"])
@@ -89,8 +70,8 @@ def measure(name: str, gpu_memory: str | None, folder: Path) -> None:
     allowances = sum(size for line, size in ledger.items.items() if line.endswith("allowance"))
     print(
         f"{name}, {gpu_memory or 'uncapped'}, {llm.plan.gpu_experts} experts on the GPU, {llm.plan.limits}\n"
-        f"  peak {peak.bytes // MIB} of {ledger.total // MIB} MiB planned ({peak.bytes / ledger.total:.1%}), "
-        f"{(peak.bytes - torch.cuda.max_memory_reserved()) // MIB} of it outside torch\n"
+        f"  peak {peaks.gpu // MIB} of {ledger.total // MIB} MiB planned ({peaks.gpu / ledger.total:.1%}), "
+        f"{(peaks.gpu - torch.cuda.max_memory_reserved()) // MIB} of it outside torch\n"
         f"  workspace {workspace // MIB} of {ledger.items['workspace'] // MIB} MiB; "
         f"allowances {allowances // MIB} MiB\n"
         f"  {len(ran)} launches, {len(compiled)} compiled after ready; shared memory as planned without a GPU: "

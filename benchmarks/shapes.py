@@ -1,5 +1,7 @@
 """The sizes and formats of published models, as configs for random weights."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 _QWEN3_30B = {
@@ -41,3 +43,8 @@ MODELS: dict[str, dict[str, Any]] = {
         }
     },
 }
+
+
+def save_config(name: str, folder: str | Path, layers: int | None = None, **changes: Any) -> None:
+    config = MODELS[name] | changes | ({"num_hidden_layers": layers} if layers else {})
+    Path(folder, "config.json").write_text(json.dumps(config))

@@ -7,7 +7,7 @@
 namespace snug {
 namespace {
 
-constexpr int kRequest = 0, kTokens = 1, kDone = 16;  // Each side writes to a cache line of its own.
+constexpr int kPosted = 0, kTokens = 1, kDone = 16;  // Each side writes to a cache line of its own.
 constexpr std::chrono::microseconds kNap{50};
 
 }  // namespace
@@ -57,8 +57,8 @@ bool Worker::await_expected() {
 // It is 0 on closing.
 int32_t Worker::await_request() {
     for (Patience patience; !closing_;) {
-        if (const int32_t request = __atomic_load_n(signals_ + kRequest, __ATOMIC_ACQUIRE)) {
-            __atomic_store_n(signals_ + kRequest, 0, __ATOMIC_RELAXED);
+        if (const int32_t request = __atomic_load_n(signals_ + kPosted, __ATOMIC_ACQUIRE)) {
+            __atomic_store_n(signals_ + kPosted, 0, __ATOMIC_RELAXED);
             return request;
         }
         if (!patience.spin()) std::this_thread::sleep_for(kNap);

@@ -11,7 +11,7 @@
 
 namespace snug {
 
-// The protocol is described in cpu_worker.py.
+// The protocol is described in handoff.py.
 class Worker {
   public:
     // Each layer's `tokens` is the most that a job may have.

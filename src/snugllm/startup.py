@@ -11,6 +11,7 @@ from snugllm.checkpoint.quantisation import refuse_undeclared
 from snugllm.checkpoint.shards import StoredTensor, list_tensors, tensor_names
 from snugllm.checkpoint.source import LocalSource, find_model
 from snugllm.console import warn
+from snugllm.kernels import native
 from snugllm.memory.arena import Arena
 from snugllm.memory.sources import Parameter
 from snugllm.models import read_model
@@ -55,6 +56,7 @@ class Startup:
             warn(warning)
 
     def load(self) -> Engine:
+        native.set_threads(self._options.cpu_threads)
         if self._options.cpu_threads:
             torch.set_num_threads(self._options.cpu_threads)
         try:

@@ -89,11 +89,14 @@ def mailbox():
 
 def test_posting_agrees_with_its_reference():
     routing, slots = Routing(torch.randint(5, (3, 3)).int(), torch.rand(3, 3)), torch.tensor([2, -1, 0, 1, -1]).int()
-    ours = handoff.Post(torch.randn(3, 1100), routing, slots, torch.tensor([4, 0, 1]).int(), 6, mailbox())
+    uses = torch.ones(5, dtype=torch.int32)
+    ours = handoff.Post(torch.randn(3, 1100), routing, slots, torch.tensor([4, 0, 1]).int(), 6, mailbox(), uses)
     theirs = copy.deepcopy(ours)
     ours.triton(None, best())
     theirs.reference(None)
     assert all(map(torch.equal, ours.mailbox, theirs.mailbox))
+    assert torch.equal(uses, theirs.uses)
+    assert uses.sum() == 5 + 2 * 3
 
 
 @pytest.mark.parametrize("total", [None, torch.ones(3, 1100)], ids=["alone", "added"])

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from snugllm.kernels import native
-from snugllm.kernels.cpu_worker import DONE, REQUEST, SIGNALS, TOKENS, Worker
+from snugllm.kernels.cpu_worker import Worker
+from snugllm.kernels.handoff import DONE, POSTED, SIGNALS, TOKENS, Mailbox
 from snugllm.kernels.linear import Linear
 from snugllm.kernels.moe import FusedExperts
 from snugllm.kernels.operation import NATIVE
@@ -108,9 +109,9 @@ class Gpu:
             tuple(matrix(kind, torch.bfloat16, *shape, stack=(SLOTS,)) for shape in shapes)
             for kind in ("plain", "fp8-channel", "int4-zeros")
         ]
-        size = Worker.scratch_bytes(MAX_TOKENS, TOP_K, *(stack.layout for stack in self.layers[0]))
-        scratch = torch.empty(size - scratch_shortfall, dtype=torch.uint8)
-        self.worker = Worker(self.signals, self.x, self.slots, self.weights, self.out, self.layers, scratch)
+        mailbox = Mailbox(self.signals, self.x, self.slots, self.weights, self.out)
+        scratch = torch.empty(Worker.scratch_bytes(mailbox, self.layers) - scratch_shortfall, dtype=torch.uint8)
+        self.worker = Worker(mailbox, self.layers, scratch)
 
     def request(self, layer, tokens):
         self.x.normal_()
@@ -118,12 +119,12 @@ class Gpu:
         self.slots.random_(-1, SLOTS)[1] = -1
         self.out.fill_(torch.nan)
         self.signals[TOKENS] = tokens
-        self.store(REQUEST, layer + 1)
+        self.store(POSTED, layer + 1)
 
     def check_answer(self, layer, tokens):
         wait_until(lambda: self.load(DONE) == 1)
         self.store(DONE, 0)
-        assert self.load(REQUEST) == 0
+        assert self.load(POSTED) == 0
         slot_of = torch.tensor([*range(SLOTS), -1])
         operation = FusedExperts(self.x, Routing(self.slots, self.weights), slot_of, *self.layers[layer])
         replace(operation, x=self.x.float()).reference(expected := torch.empty_like(self.out))
@@ -162,7 +163,7 @@ def test_the_worker_answers_each_layer(gpu):
 def test_the_worker_looks_only_for_expected_jobs(gpu):
     gpu.request(1, 3)
     time.sleep(0.02)
-    assert (gpu.load(REQUEST), gpu.load(DONE)) == (2, 0)
+    assert (gpu.load(POSTED), gpu.load(DONE)) == (2, 0)
     gpu.worker.expect(1)
     gpu.check_answer(1, 3)
 
@@ -182,7 +183,7 @@ def test_a_job_out_of_range_gets_no_answer(layer, tokens):
     gpu = Gpu()
     gpu.worker.expect(1)
     gpu.request(layer, tokens)
-    wait_until(lambda: gpu.load(REQUEST) == 0)
+    wait_until(lambda: gpu.load(POSTED) == 0)
     gpu.worker.close()
     assert gpu.load(DONE) == 0
     assert gpu.out.isnan().all()

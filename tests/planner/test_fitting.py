@@ -39,7 +39,7 @@ def test_experts_move_out_unasked_and_each_is_held_once():
 
 
 def test_with_little_ram_the_pool_gives_way_to_experts():
-    roomy, tight = plan(QWEN3_30B, RTX_4090), plan(QWEN3_30B, RTX_4090, ram=40)
+    roomy, tight = plan(QWEN3_30B, RTX_4090), plan(QWEN3_30B, RTX_4090, ram=43)
     assert tight.fits
     assert tight.gpu_experts > roomy.gpu_experts
     assert 8192 <= tight.limits.kv_cache_tokens < roomy.limits.kv_cache_tokens

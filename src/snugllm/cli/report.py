@@ -11,7 +11,7 @@ import msgspec
 from snugllm.spec.formats import PLAIN
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import SIZES, Options, flag
-from snugllm.spec.plan import RAM_BANDWIDTH, Ledger, Plan
+from snugllm.spec.plan import Ledger, Plan
 from snugllm.spec.sizes import format_size
 
 WIDTH = 80
@@ -104,10 +104,14 @@ def _limits(plan: Plan) -> Iterator[str]:
     yield _row("KV capacity", f"{limits.kv_cache_tokens:,} tokens")
     yield _row("one step", f"{limits.max_num_batched_tokens:,} tokens")
     yield _row("at once", f"{limits.max_num_seqs:,} requests")
-    if plan.placement.offload and plan.model.moe:
+    if (offload := plan.placement.offload) and plan.model.moe:
         yield _row("a layer's experts on the GPU", f"{plan.gpu_experts} of {plan.model.moe.experts}")
+        if offload.stream_threshold <= limits.max_num_batched_tokens:
+            yield _row("the rest are streamed from", f"{offload.stream_threshold:,} tokens")
     if plan.decode_ceiling and plan.role != "prefill":
-        basis = f"if RAM reads {RAM_BANDWIDTH / 1e9:.0f} GB/s" if plan.reads.host else "bandwidth alone"
+        basis = "bandwidth alone"
+        if speeds := plan.speeds:
+            basis = f"{'as' if speeds.measured else 'if'} RAM reads {speeds.ram / 1e9:.0f} GB/s"
         digits = int(plan.decode_ceiling < 20)
         yield _row("ceiling on one user's decode", f"{plan.decode_ceiling:,.{digits}f} tokens/s") + f"  ({basis})"
 

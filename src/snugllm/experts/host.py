@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from snugllm.experts.bank import Bank
+from snugllm.experts.mover import Mover
 from snugllm.experts.streamed import Streamer
+from snugllm.kernels.cpu_worker import Worker
 from snugllm.kernels.handoff import SIGNALS, Collect, Mailbox, Post
-from snugllm.kernels.moe import FusedExperts
 from snugllm.kernels.operation import Run
 from snugllm.kernels.route import Routing
 from snugllm.memory.arena import Arena
@@ -26,9 +27,17 @@ class HostExperts:
     """Copying a layer's experts costs the same for any step, so the CPU takes small steps and the GPU large ones."""
 
     def __init__(
-        self, arena: Arena, banks: Sequence[Bank], offload: Offload, limits: Limits, top_k: int, dtype: torch.dtype
+        self,
+        arena: Arena,
+        layers: Sequence[tuple[Bank | None, Bank]],  # resident and hosted
+        offload: Offload,
+        limits: Limits,
+        top_k: int,
+        dtype: torch.dtype,
     ) -> None:
-        self.banks = banks
+        resident, banks = [bank for bank, _ in layers if bank], [bank for _, bank in layers]
+        self._banks, self.stacks = banks, [(bank.gate_up, bank.down) for bank in banks]
+        self.mover = Mover(arena, resident, banks) if resident and offload.follows_routing else None
         self._threshold, budget = offload.stream_threshold, limits.max_num_batched_tokens
         self.streamer = Streamer(arena, banks, offload.stream_buffer) if budget >= max(self._threshold, 2) else None
         rows, hidden = max(min(budget, self._threshold - 1), limits.max_num_seqs), banks[0].down.layout.rows
@@ -40,15 +49,11 @@ class HostExperts:
             take((rows, top_k), torch.float32),
             take((rows, hidden), torch.float32),
         )
-
-    @property
-    def worker_scratch(self) -> int:
-        """What the CPU holds at once while it works."""
-        return max(hosted_work(self.mailbox, bank, len(self.mailbox.x)).reference_scratch() for bank in self.banks)
+        self.scratch = arena.take("expert_workspace", (Worker.scratch_bytes(self.mailbox, self.stacks),), torch.uint8)
 
     def jobs(self, shape: StepShape) -> int:
         """How many times a step hands work to the CPU."""
-        return 0 if self._streamer_for(shape) else len(self.banks)
+        return 0 if self._streamer_for(shape) else len(self._banks)
 
     def begin(self, shape: StepShape) -> None:
         if streamer := self._streamer_for(shape):
@@ -58,16 +63,11 @@ class HostExperts:
         """The GPU is free for other work until the result is called."""
         if streamer := self._streamer_for(shape):
             return partial(streamer, run, bank, x, routing)
-        run(Post(x, routing, bank.slot_of, visible, self.banks.index(bank), self.mailbox))
+        layer = self._banks.index(bank)
+        uses = self.mover.uses[layer] if self.mover else None
+        run(Post(x, routing, bank.slot_of, visible, layer, self.mailbox, uses))
         return lambda total: run(Collect(self.mailbox, len(x), total, x.device))
 
     def _streamer_for(self, shape: StepShape) -> Streamer | None:
         """Decodes alone are a CUDA graph, which holds no copies."""
         return self.streamer if shape.prefills and shape.tokens >= self._threshold else None
-
-
-def hosted_work(mailbox: Mailbox, bank: Bank, tokens: int) -> FusedExperts:
-    """What a posted mailbox asks of the CPU. It names slots, so the table maps each to itself, and -1 to -1."""
-    x, slots, weights, out = (rows[:tokens] for rows in mailbox[1:])
-    identity = torch.tensor([*range(len(bank)), -1], dtype=torch.int32)
-    return FusedExperts(x, Routing(slots, weights), identity, bank.gate_up, bank.down, into=out)

@@ -44,6 +44,7 @@ class Post(Operation[None]):
     visible: Tensor  # [tokens] 0 for padding, which is given no experts
     layer: int
     mailbox: Mailbox
+    uses: Tensor | None = None  # [experts] int32, which counts each one's tokens
 
     def output(self) -> None:
         return None
@@ -52,11 +53,13 @@ class Post(Operation[None]):
         box, tokens = self.mailbox, len(self.x)
         box.x[:tokens], box.weights[:tokens] = self.x, self.routing.weights
         box.slots[:tokens] = self.slot_of[self.routing.experts].masked_fill_(self.visible[:, None] == 0, -1)
+        if self.uses is not None:
+            self.uses += torch.bincount(self.routing.experts[self.visible > 0].flatten(), minlength=len(self.uses))
         box.signals[TOKENS], box.signals[DONE] = tokens, 0
         box.signals[POSTED] = self.layer + 1
 
     def reference_scratch(self) -> int:
-        return 16 * self.routing.experts.numel()
+        return 16 * (self.routing.experts.numel() + len(self.slot_of))
 
     def triton(self, out: None, launcher: Launcher) -> None:
         (tokens, hidden), top_k, box = self.x.shape, self.routing.experts.shape[1], self.mailbox
@@ -64,7 +67,7 @@ class Post(Operation[None]):
             Launch(
                 _post_rows,
                 grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
-                args=(box.signals, box.x, box.slots, box.weights, self.x, *self.routing, self.slot_of, self.visible),
+                args=(*box[:4], self.uses, self.x, *self.routing, self.slot_of, self.visible),
                 constants={"HIDDEN": hidden, "TOP_K": top_k},
                 tiles=[{"BLOCK": _BLOCK, "BLOCK_TOP": power_of_two(top_k), "num_warps": 4}],
             )
@@ -114,6 +117,7 @@ def _post_rows(
     box_x: tl.tensor,
     box_slots: tl.tensor,
     box_weights: tl.tensor,
+    uses: tl.tensor,
     x: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
@@ -129,8 +133,10 @@ def _post_rows(
     tl.store(box_x + token * HIDDEN + column, tl.load(x + token * HIDDEN + column, column < HIDDEN), column < HIDDEN)
     if tl.program_id(1) == 0:
         pair, real = token * TOP_K + tl.arange(0, BLOCK_TOP), tl.arange(0, BLOCK_TOP) < TOP_K
-        slot = tl.load(slot_of + tl.load(experts + pair, real, 0))
-        tl.store(box_slots + pair, tl.where(tl.load(visible + token) > 0, slot, -1), real)
+        expert, shown = tl.load(experts + pair, real, 0), tl.load(visible + token) > 0
+        tl.store(box_slots + pair, tl.where(shown, tl.load(slot_of + expert), -1), real)
+        if uses is not None:
+            tl.atomic_add(uses + expert, 1, real & shown, sem="relaxed")
         tl.store(box_weights + pair, tl.load(weights + pair, real), real)
         if token == 0:
             tl.store(signals + _TOKENS, tl.num_programs(0))

@@ -12,7 +12,7 @@ from snugllm.spec.errors import OffPlanError
 from snugllm.spec.formats import CacheType
 from snugllm.spec.sizes import round_up
 
-HOST_LINES = ("experts", "mailbox")
+HOST_LINES = ("experts", "mailbox", "expert_workspace")
 """These are in host memory, whatever the device."""
 
 _ALIGNMENT = 256
@@ -54,4 +54,4 @@ class Arena:
         if line == "experts":
             self.experts = Region.of(size)
             return self.experts.tensor()
-        return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        return torch.empty(size, dtype=torch.uint8, pin_memory=line == "mailbox" and self.device.type == "cuda")

@@ -23,8 +23,9 @@ class Region(mmap.mmap):
         return torch.frombuffer(self, dtype=torch.uint8)
 
     def pin(self) -> bool:
-        """Whether the driver allowed it."""
-        address = self.tensor().data_ptr()
+        """Before it is filled. The result is whether the driver allowed it."""
+        # The driver would take the pages from one thread, and these come from all.
+        address = self.tensor()[:: mmap.PAGESIZE].zero_().data_ptr()
         if int(torch.cuda.cudart().cudaHostRegister(address, len(self), 0)) == 0:
             self._pinned_at = address
             return True

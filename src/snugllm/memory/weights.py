@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.matrix import Layout, Matrix
 from snugllm.memory.arena import Arena, torch_dtype
@@ -117,12 +118,14 @@ class Weights:
 
         value_type = {"plain": self.dtype, "fp8": FP8, "int4": torch.uint8}[layout.kind]
         scale_type = torch.float32 if layout.kind == "fp8" else self.dtype
-        return Matrix(
+        matrix = Matrix(
             layout,
             add(stored_as.values, lambda layout: (layout.rows, layout.pitch), value_type, role),
             add(stored_as.scales, _by_group, scale_type, "scale") if stored_as.scales else None,
             add(stored_as.zeros, _by_group, torch.uint8, "zero") if stored_as.zeros else None,
         )
+        native.place(matrix, parts=len(modules) if stack else 1)
+        return matrix
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype, *, in_host: bool = False) -> Tensor:
         if math.prod(shape) > _MOST_ELEMENTS:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
-from snugllm.planner.fitting import STREAM_THRESHOLD, step_sizes
+from snugllm.kernels import native
+from snugllm.planner.fitting import step_sizes
+from snugllm.planner.speeds import expert_costs
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import LatentSpec
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Plan
 from snugllm.spec.sizes import format_size
+
+_SLOWER = 1.5
 
 
 def unserved(options: Options) -> str | None:
@@ -27,11 +31,31 @@ def caveats(plan: Plan, machine: Machine, options: Options) -> Iterator[str]:
     if plan.model.dtype == "float16" and isinstance(plan.model.layers[0].attention, LatentSpec):
         yield "Models of DeepSeek's kind are known to overflow float16 and write nonsense. --dtype bfloat16 is safe."
     yield from _given_up(plan, machine, options)
-    if plan.placement.offload and (options.stream_threshold or STREAM_THRESHOLD) < STREAM_THRESHOLD:
+    if plan.placement.offload and options.stream_threshold:
+        yield from _slow_threshold(plan, machine, options, options.stream_threshold)
+    if plan.gpu is None or (plan.placement.offload and machine.probed):
+        yield from _slow_cpu(options)
+
+
+def _slow_threshold(plan: Plan, machine: Machine, options: Options, given: int) -> Iterator[str]:
+    """At the step that it serves worst."""
+    costs, budget = expert_costs(plan.model, machine, options), plan.limits.max_num_batched_tokens
+    size = plan.host.items["experts"] or plan.device.items.get("experts", 0)
+    streams = given < costs.threshold
+    tokens = given if streams else min(given - 1, budget)
+    streamed, on_cpu = (size / costs.bytes * seconds for seconds in (costs.streamed, costs.on_cpu(tokens)))
+    if tokens <= budget and (streamed > _SLOWER * on_cpu if streams else on_cpu > _SLOWER * streamed):
         yield (
-            f"With a stream threshold of {options.stream_threshold}, even a short prompt waits for "
-            f"{format_size(plan.host.items['experts'])} of experts to cross the bus. The default is {STREAM_THRESHOLD}."
+            f"A stream threshold of {given:,} is slow: over {tokens:,} tokens, the CPU takes about {on_cpu:.2g} s, and "
+            f"streaming {format_size(size)} of experts about {streamed:.2g} s. Snug would choose {costs.threshold:,}."
         )
+
+
+def _slow_cpu(options: Options) -> Iterator[str]:
+    if not native.available():
+        yield "Snug was installed without a C++ compiler, so the CPU is on the slow path. Install one, then Snug again."
+    if options.cpu_threads and options.cpu_threads > (cores := native.usable_cores()):
+        yield f"--cpu-threads {options.cpu_threads} is slower than {cores}, which is the cores that Snug may use here."
 
 
 def _given_up(plan: Plan, machine: Machine, options: Options) -> Iterator[str]:

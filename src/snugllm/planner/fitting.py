@@ -8,6 +8,7 @@ from typing import NamedTuple
 from snugllm.planner.bounds import MOST_POOL_TOKENS
 from snugllm.planner.ledger import Ledgers, add_up
 from snugllm.planner.ranks import place_ranks
+from snugllm.planner.speeds import expert_costs
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
@@ -30,7 +31,6 @@ _USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the co
 _OFFLOADED_POOL = 32768  # Beyond this many tokens, GPU memory does more good as experts.
 _CPU_POOL = 2 * GIB
 
-STREAM_THRESHOLD = 512
 _STREAM_BUFFER_PER_TOKEN = 64 * KIB  # The copies run ahead during attention, which takes longer in a larger step.
 
 
@@ -180,9 +180,9 @@ class _Search:
         return min(min(pages) * PAGE_SIZE, MOST_POOL_TOKENS)
 
     def _add_up(self, limits: Limits, gpu_experts: int | None) -> Fitted:
-        placement = self.placement
+        placement, options = self.placement, self.options
         if gpu_experts is not None:
-            threshold = self.options.stream_threshold or STREAM_THRESHOLD
-            offload = Offload(gpu_experts, threshold, _STREAM_BUFFER_PER_TOKEN * limits.max_num_batched_tokens)
-            placement = replace(placement, offload=offload)
-        return Fitted(limits, placement, add_up(self.model, limits, placement, self.machine, self.options))
+            threshold = options.stream_threshold or expert_costs(self.model, self.machine, options).threshold
+            buffer = _STREAM_BUFFER_PER_TOKEN * limits.max_num_batched_tokens
+            placement = replace(placement, offload=Offload(gpu_experts, threshold, buffer, options.gpu_experts is None))
+        return Fitted(limits, placement, add_up(self.model, limits, placement, self.machine, options))

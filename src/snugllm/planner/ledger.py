@@ -20,8 +20,9 @@ _DRIVER = 896 * MIB  # the CUDA context, library code, cuBLAS's workspace and th
 _COLLECTIVES = GIB  # NCCL's code and channels
 _FRAGMENTATION = 64 * MIB  # and an eighth of the workspace
 _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB.
-_PROCESS = 512 * MIB  # what Python, the tokeniser and the server take beyond what they hold when probing
-_FURTHER_PROCESS = 2 * GIB  # all of one more rank's
+_PROCESS = GIB  # a rank's Python, libraries and compiler
+_GPU_PROCESS = 3 * GIB  # and the driver's
+_SERVER = 512 * MIB  # its process, with the tokeniser
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,8 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
     traced = tuple(by_shard[shard] for shard in shards)
     devices = [_device_lines(each, placement, machine, options) for each in traced]
     hosts = [_host_lines(each, limits, options) for each in traced]
-    for node in range(placement.nodes):
-        for rank in (ranks := placement.ranks_on(node)):
-            hosts[rank]["process_allowance"] = _PROCESS if rank == ranks.start else _FURTHER_PROCESS
+    for rank, lines in enumerate(hosts):
+        lines["process_allowance"] = (_GPU_PROCESS if gpu else _PROCESS) + (rank == 0) * _SERVER
 
     if gpu is None:
         capacity = machine.host_memory // neighbours
@@ -84,7 +84,7 @@ def _host_lines(traced: Footprints, limits: Limits, options: Options) -> dict[st
     if "experts" in traced.lasting:
         lines["experts"] = traced.lasting["experts"]
         lines["mailbox"] = power_of_two(traced.lasting["mailbox"])
-        lines["expert_workspace"] = traced.worker_scratch
+        lines["expert_workspace"] = traced.lasting["expert_workspace"]
     lines["loading"] = 0 if options.load_format == "dummy" else traced.loading
     words = (inputs_length(limits), 2 * limits.max_num_batched_tokens * SCORE_WIDTH, 4 * limits.max_num_seqs)
     lines["staging"] = sum(power_of_two(4 * count) for count in words)

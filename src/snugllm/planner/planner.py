@@ -10,6 +10,7 @@ from snugllm.planner.fitting import fit_memory, nearest_miss
 from snugllm.planner.fixes import shortfalls
 from snugllm.planner.ranks import stand_ins
 from snugllm.planner.shapes import covering_shapes, graph_sizes
+from snugllm.planner.speeds import expert_costs
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches
 from snugllm.spec.machine import Machine
@@ -41,6 +42,7 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
         triton_version=fit.TRITON_VERSION,
         weight_formats=tuple(dict.fromkeys(name for traced in ledgers.traced for name in traced.weight_formats)),
         reads=Reads(max(traced.reads.device for traced in ledgers.traced), sum(traced.reads.host for traced in node)),
+        speeds=expert_costs(model, machine, options).speeds if placement.offload else None,
     )
     problems = [] if ledgers.fits else list(shortfalls(model, machine, options, fitted))
     if machine.gpus is not None and len(node) > machine.gpus:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from snugllm.planner.ram import usable_ram
+from snugllm.planner.ram import own_ram, usable_ram
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.options import Options, flag
@@ -21,7 +21,7 @@ def probe(options: Options) -> Machine:
     for name in ("gpu_memory", "shared_memory"):
         if not on_gpu and getattr(options, name):
             raise BadInputError(f"{flag(name)} caps a GPU, and the model would run on the CPU. Leave it out.")
-    ram = _capped(usable_ram(), options.host_memory)
+    ram = _capped(usable_ram() + own_ram(), options.host_memory)
     return Machine(_probe_gpu(options), ram, torch.cuda.device_count()) if on_gpu else Machine(None, ram)
 
 

@@ -7,19 +7,26 @@ from pathlib import Path
 
 import psutil
 
-from snugllm.spec.sizes import KIB
+from snugllm.spec.sizes import GIB, KIB
 
 # By controller, for cgroups v2 and v1: the files of the limit and the usage, and the start of counters' names.
 _CGROUPS = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_MOST_OWN = GIB  # The rest is the caller's data, or another model's.
 _NODE_FREE = re.compile(r"(?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): +(\d+) kB")
 
 
 def usable_ram(root: Path = Path("/")) -> int:
     """File cache counts as free, since the kernel gives it up."""
     return max(0, min(int(psutil.virtual_memory().available), *_cgroup_headroom(root), *_bound_nodes(root), 2**63))
+
+
+def own_ram() -> int:
+    """What the process already holds of its allowance in the ledger."""
+    memory = psutil.Process().memory_info()
+    return int(min(memory.rss - memory.shared, _MOST_OWN))
 
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:

@@ -34,7 +34,6 @@ class Footprints:
     weight_formats: tuple[str, ...]
     reads: Reads
     slot_bytes: int  # of one expert in every layer
-    worker_scratch: int  # for experts in host memory
 
 
 class Tracer:
@@ -104,7 +103,6 @@ def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None, shard: Shard
         weight_formats=tuple(program.weights.format_names),
         reads=_reads(model, program),
         slot_bytes=sum(bank.expert_bytes for bank in banks if bank),
-        worker_scratch=program.host.worker_scratch if program.host else 0,
     )
 
 

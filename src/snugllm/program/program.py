@@ -29,7 +29,8 @@ class Program:
         self.weights = Weights(arena, model.dtype, model.quantisation, shard)
         self.decoder = Decoder(self.weights, model, limits)
         self.host = None
-        if (offload := shard.placement.offload) and (banks := [m.hosted for m in self.decoder.mixtures if m.hosted]):
+        banks = [(moe.resident, moe.hosted) for moe in self.decoder.mixtures if moe.hosted]
+        if banks and (offload := shard.placement.offload):
             top_k = self.decoder.mixtures[0].spec.router.top_k
             self.host = HostExperts(arena, banks, offload, limits, top_k, self.weights.dtype)
         buffer = arena.take("tables", (inputs_length(limits),), torch.int32).zero_()

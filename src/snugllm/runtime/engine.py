@@ -30,12 +30,12 @@ class Engine:
         free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
         arena = Arena(device, {**plan.host.items, **plan.devices[rank].items})
         program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
+        if plan.gpu and arena.experts and not arena.experts.pin():
+            warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
         if stored is None:
             load_dummy(program.weights.parameters)
         else:
             load(match(program.weights.parameters, stored), plan.gpu)
-        if plan.gpu and arena.experts and not arena.experts.pin():
-            warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
         self.runner = (GpuRunner if plan.gpu else Runner)(program, plan)
         if plan.gpu:
             check_allowances(plan, free_before)

@@ -46,6 +46,10 @@ class GpuRunner(Runner):
         with torch.cuda.stream(self._stream):
             return super().launch(step)
 
+    def _event(self) -> torch.cuda.Event:
+        """A thread that spins on one would take a core from the CPU's experts."""
+        return torch.cuda.Event(blocking=self.program.host is not None)
+
     def _padded(self, shape: StepShape) -> StepShape:
         if shape.prefills:
             return shape

@@ -1,19 +1,16 @@
 """Running steps on the device without waiting for them."""
 
-import weakref
 from collections.abc import Callable
 from itertools import cycle
 from typing import Any, TypeAlias
 
 import torch
 
-from snugllm.kernels.handoff import STALLED
 from snugllm.program.program import Program
 from snugllm.runtime.dispatch import Dispatcher
-from snugllm.runtime.host_worker import HostWorker
+from snugllm.runtime.offloading import Offloading
 from snugllm.runtime.scores import read_scores
 from snugllm.runtime.staging import Staging, sample_work, seen_row
-from snugllm.spec.errors import EngineDeadError
 from snugllm.spec.plan import Plan
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.step import Span, Step, StepShape
@@ -31,12 +28,11 @@ class Runner:
         pinned = plan.gpu is not None
         self._staging = Staging(plan.limits, pinned=pinned)
         self._device = torch.get_device_module(program.logits.device)
-        self._uploaded: Any = self._device.Event()
+        self._uploaded: Any = self._event()
         # One of each for the step that the host is reading, and one for the step in flight.
         self._results = cycle(torch.empty(2, plan.limits.max_num_seqs, dtype=torch.int64, pin_memory=pinned))
         self._scores = cycle(torch.empty(2, *program.scores.shape, pin_memory=pinned))
-        self._worker: HostWorker | None = None
-        self.reset()
+        self.offloading = Offloading(program.host) if program.host else None
 
     def launch(self, step: Step) -> Wait:
         """Queue a step."""
@@ -45,6 +41,8 @@ class Runner:
         for span in step.spans:
             if span.history:
                 program.seen[span.slot].copy_(seen_row(span.history, program.seen.shape[1]), non_blocking=True)
+        if self.offloading:
+            self.offloading.rebalance(shape)
         self._expect(shape)
         self._forward(shape)
         tokens = program.sample(self.dispatcher, len(step.spans), sample_work(step.spans))
@@ -53,27 +51,25 @@ class Runner:
         if step.scores:
             program.score(self.dispatcher, tokens)
             scores = next(self._scores)[: shape.tokens].copy_(program.scores[: shape.tokens], non_blocking=True)
-        done = self._device.Event()
+        done = self._event()
         done.record()
 
         def wait() -> tuple[list[int], dict[int, list[TokenScore]]]:
             done.synchronize()
-            if program.host and program.host.mailbox.signals[STALLED]:
-                raise EngineDeadError("The CPU's worker for experts in host memory stopped answering.")
+            if self.offloading:
+                self.offloading.check()
             return result.tolist(), {} if scores is None else read_scores(step, scores.numpy(), program.seen.shape[1])
 
         return wait
 
     def reset(self) -> None:
-        """Start a fresh worker for experts in host memory: an interrupted step may have left a job half done."""
-        if (host := self.program.host) is None:
-            return
-        if self._worker:
+        if self.offloading:
             self._device.synchronize()
-            self._worker.close()
-        host.mailbox.signals.zero_()
-        self._worker = HostWorker(host.mailbox, host.banks)
-        weakref.finalize(self, _stop, self._worker, host.mailbox.signals)
+            self.offloading.reset()
+            self._device.synchronize()
+
+    def _event(self) -> Any:
+        return self._device.Event()
 
     def _upload(self, spans: list[Span], shape: StepShape) -> None:
         self._uploaded.synchronize()  # The last step's copy was queued behind a step that has been read by now.
@@ -82,17 +78,11 @@ class Runner:
         self._uploaded.record()
 
     def _expect(self, shape: StepShape) -> None:
-        if self._worker and self.program.host:
-            self._worker.expect(self.program.host.jobs(shape))
+        if self.offloading:
+            self.offloading.expect(shape)
 
     def _padded(self, shape: StepShape) -> StepShape:
         return shape
 
     def _forward(self, shape: StepShape) -> None:
         self.program.forward(self.dispatcher, shape)
-
-
-@torch.inference_mode()
-def _stop(worker: HostWorker, signals: torch.Tensor) -> None:
-    signals[STALLED] = 1  # A step in flight must not wait for it.
-    worker.close()

@@ -46,3 +46,17 @@ class Machine:
     gpu: Gpu | None  # None runs the model on the CPU
     host_memory: int  # what this process may still use
     gpus: int | None = None  # if the machine was probed
+
+    @property
+    def probed(self) -> bool:
+        return self.gpus is not None
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of the host, a second."""
+
+    bus: float  # bytes copied to the GPU
+    ram: float  # bytes of experts read by the CPU's kernels
+    arithmetic: float  # their multiply-adds
+    measured: bool = False

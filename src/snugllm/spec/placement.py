@@ -45,6 +45,7 @@ class Offload:
     gpu_experts: int  # of each layer
     stream_threshold: int  # From this many tokens, a prefill copies experts to the GPU. Below, the CPU runs them.
     stream_buffer: int  # the most bytes in each of the two buffers that they are copied to
+    follows_routing: bool = False  # Else the same experts stay on the GPU.
 
 
 @dataclass(frozen=True)

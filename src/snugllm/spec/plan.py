@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from snugllm.spec.errors import DoesNotFitError
-from snugllm.spec.machine import Gpu
+from snugllm.spec.machine import Gpu, Speeds
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.placement import Placement
 from snugllm.spec.sizes import ceil_div
@@ -13,9 +13,6 @@ from snugllm.spec.step import PAGE_SIZE, StepShape
 
 Tile: TypeAlias = Mapping[str, int]
 """A Triton launch's block sizes, `num_warps` and `num_stages`."""
-
-RAM_BANDWIDTH = 100 * 10**9
-"""What the ceiling on decode speed assumes, in bytes a second."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +99,7 @@ class Plan:
     triton_version: str
     weight_formats: tuple[str, ...]
     reads: Reads
+    speeds: Speeds | None = None  # if experts are in host memory
     shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
     graph_sizes: tuple[int, ...] = ()  # decode batches are padded up to one of these
     backends: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by operation
@@ -127,7 +125,7 @@ class Plan:
         """Tokens a second for one request, if reading its weights took all the time."""
         if self.gpu is None or self.gpu.bandwidth is None:
             return None
-        return 1 / max(self.reads.device / self.gpu.bandwidth, self.reads.host / RAM_BANDWIDTH)
+        return 1 / max(self.reads.device / self.gpu.bandwidth, self.reads.host / self.speeds.ram if self.speeds else 0)
 
     @property
     def gpu_experts(self) -> int | None:
@@ -172,6 +170,7 @@ class Plan:
             "expert_parallel": self.placement.whole_experts,
             "gpu_experts": self.gpu_experts,
             "stream_threshold": self.placement.offload and self.placement.offload.stream_threshold,
+            "speeds": vars(self.speeds) if self.speeds else None,
             "decode_ceiling": self.decode_ceiling,
             "graph_sizes": list(self.graph_sizes),
             "kernels_checked": self.kernels_checked,

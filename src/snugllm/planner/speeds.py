@@ -1,0 +1,106 @@
+"""What an expert in host memory costs on the CPU and over the bus, and so which steps should stream them."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from snugllm.experts.bank import Bank
+from snugllm.kernels import native
+from snugllm.kernels.moe import FusedExperts
+from snugllm.kernels.route import Routing
+from snugllm.memory.arena import Arena, torch_dtype
+from snugllm.memory.weights import Weights
+from snugllm.spec.machine import Machine, Speeds
+from snugllm.spec.model import ModelSpec, MoeSpec
+from snugllm.spec.options import Options
+from snugllm.spec.placement import Offload, Placement, Shard
+from snugllm.spec.sizes import MIB, ceil_div
+
+_SUPPOSED = Speeds(bus=25e9, ram=100e9, arithmetic=0.5e12)  # PCIe 4 by 16, and a desktop's 16 cores
+_SAMPLE = 512 * MIB  # of experts, which is more than a CPU's caches hold
+_MOST_SAMPLED, _MANY_TOKENS = 256, 64
+_REPEATS, _PATIENCE = 3, 0.3
+
+
+class Costs(NamedTuple):
+    """Seconds that one expert takes."""
+
+    speeds: Speeds
+    moe: MoeSpec
+    bytes: int
+    weights: int
+
+    @property
+    def streamed(self) -> float:
+        return self.bytes / self.speeds.bus
+
+    def on_cpu(self, tokens: int) -> float:
+        """On average, in a step of this many tokens."""
+        share = self.moe.router.top_k / self.moe.experts
+        read = (1 - (1 - share) ** tokens) * self.bytes / self.speeds.ram
+        return read + tokens * share * self.weights / self.speeds.arithmetic
+
+    @property
+    def threshold(self) -> int:
+        """The nearest power of two to where they are equal, so that noise seldom changes a plan."""
+        return min((1 << power for power in range(4, 15)), key=lambda n: abs(math.log(self.on_cpu(n) / self.streamed)))
+
+
+def expert_costs(model: ModelSpec, machine: Machine, options: Options) -> Costs:
+    return _costs(model, machine.probed, options.cpu_threads)
+
+
+@lru_cache(maxsize=8)
+def _costs(model: ModelSpec, probed: bool, threads: int | None) -> Costs:
+    assert model.moe
+    size = _sample(model, Arena(torch.device("meta")), 1).expert_bytes
+    weights = 3 * model.hidden_size * model.moe.width
+    if not probed:
+        return Costs(_SUPPOSED, model.moe, size, weights)
+    native.set_threads(threads)
+    return Costs(_measure(model, min(ceil_div(_SAMPLE, size), _MOST_SAMPLED), weights), model.moe, size, weights)
+
+
+def _sample(model: ModelSpec, arena: Arena, experts: int) -> Bank:
+    """In host memory, of the last layer's size and format. Its weights are zeros."""
+    index, moe = max((i, layer.mlp) for i, layer in enumerate(model.layers) if isinstance(layer.mlp, MoeSpec))
+    weights = Weights(arena, model.dtype, model.quantisation, Shard(Placement(offload=Offload(0, 1, 1))))
+    bank = Bank.of(weights, f"model.layers.{index}", replace(moe, experts=experts), model.hidden_size, in_host=True)
+    assert bank
+    return bank
+
+
+@torch.inference_mode()
+def _measure(model: ModelSpec, experts: int, weights: int) -> Speeds:
+    _sample(model, sizes := Arena(torch.device("meta")), experts)
+    bank = _sample(model, arena := Arena(torch.device("cpu"), sizes.taken), experts)
+    assert arena.experts
+    arena.experts.pin()
+    memory = arena.experts.tensor()
+
+    def on_cpu(tokens: int, top_k: int) -> float:
+        x = torch.zeros(tokens, model.hidden_size, dtype=torch_dtype(model.dtype))
+        routing = Routing(torch.arange(top_k, dtype=torch.int32).repeat(tokens, 1), torch.ones(tokens, top_k))
+        job = FusedExperts(x, routing, bank.slot_of, bank.gate_up, bank.down)
+        return _seconds(lambda: (job.native if native.available() else job.reference)(job.output())) / top_k
+
+    reading, working = on_cpu(1, experts), on_cpu(_MANY_TOKENS, ceil_div(experts, 2))
+    piece = torch.empty_like(memory[: 64 * MIB], device="cuda")
+    bus = len(piece) / _seconds(lambda: piece.copy_(memory[: len(piece)]))
+    arithmetic = _MANY_TOKENS * weights / max(working - reading, working / 4)
+    return Speeds(bus, bank.expert_bytes / reading, arithmetic, measured=True)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    """The least of a few runs."""
+    times: list[float] = []
+    while len(times) < _REPEATS and sum(times) < _PATIENCE:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
