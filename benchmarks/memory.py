@@ -50,6 +50,8 @@ def plan_without_gpu(llm: LLM, folder: Path) -> subprocess.Popen[bytes]:
     gpu = llm.plan.gpu
     (folder / "gpu.json").write_text(json.dumps(vars(gpu) | {"memory_mib": gpu.memory // MIB}))
     machine = ["--gpu", folder / "gpu.json", "--host-memory", str(llm.plan.host.capacity)]
+    if offload := llm.plan.placement.offload:  # It came from this host's speeds.
+        machine += ["--stream-threshold", str(offload.stream_threshold)]
     command = [sys.executable, "-m", "snugllm", "plan", folder, *machine, "--load-format", "dummy", "--json"]
     return subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stdout=subprocess.PIPE)
 
@@ -70,8 +72,7 @@ def measure(name: str, gpu_memory: str | None, folder: Path) -> None:
     allowances = sum(size for line, size in ledger.items.items() if line.endswith("allowance"))
     print(
         f"{name}, {gpu_memory or 'uncapped'}, {llm.plan.gpu_experts} experts on the GPU, {llm.plan.limits}\n"
-        f"  peak {peaks.gpu // MIB} of {ledger.total // MIB} MiB planned ({peaks.gpu / ledger.total:.1%}), "
-        f"{(peaks.gpu - torch.cuda.max_memory_reserved()) // MIB} of it outside torch\n"
+        f"  peak {peaks.gpu // MIB} of {ledger.total // MIB} MiB planned ({peaks.gpu / ledger.total:.1%})\n"
         f"  workspace {workspace // MIB} of {ledger.items['workspace'] // MIB} MiB; "
         f"allowances {allowances // MIB} MiB\n"
         f"  {len(ran)} launches, {len(compiled)} compiled after ready; shared memory as planned without a GPU: "

@@ -26,4 +26,4 @@ class Peaks(threading.Thread):
                 users = (user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card))
                 self.gpu = max(self.gpu, sum(user.usedGpuMemory for user in users if user.pid in family))
                 self.host = max(self.host, sum(each.memory_info().rss for each in family.values()))
-            time.sleep(0.05)
+            time.sleep(0.01)

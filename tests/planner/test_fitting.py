@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from snugllm import BadInputError
+from snugllm.planner import speeds
 from snugllm.planner.planner import plan_memory
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.machine import Machine
@@ -125,3 +126,30 @@ def test_too_little_ram_is_named_with_an_amount_that_works():
 def test_nonsense_is_refused(options, cause):
     with pytest.raises(BadInputError, match=cause):
         plan(QWEN3_30B, **options)
+
+
+def test_the_threshold_follows_the_hosts_speeds(monkeypatch):
+    def threshold(**changes):
+        monkeypatch.setattr(speeds, "_measure", lambda *_: replace(speeds._SUPPOSED, **changes, measured=True))
+        speeds._costs.cache_clear()
+        made = plan_memory("model", QWEN3_30B, Machine(RTX_4090, 128 * GIB, gpus=1), Options(gpu_experts=0))
+        speeds._costs.cache_clear()
+        assert made.speeds.measured
+        return made.placement.offload.stream_threshold
+
+    # An expert takes 377 us to copy, 94 us to read and 9.4 us a token. So it is even at 30 tokens, or 480 a step.
+    assert threshold() == 512
+    assert threshold(arithmetic=2e12) == 2048
+    assert threshold(bus=50e9) == 128
+
+
+@pytest.mark.parametrize(("threshold", "slow"), [(64, True), (400, False), (4096, True), (10**6, True)])
+def test_a_slow_threshold_is_obeyed_with_a_warning(threshold, slow):
+    made = plan(QWEN3_30B, RTX_4090, gpu_experts=0, stream_threshold=threshold)
+    assert made.placement.offload.stream_threshold == threshold
+    assert any("Snug would choose 512" in warning for warning in made.warnings) == slow
+
+
+def test_placement_follows_the_routing_unless_a_count_is_given():
+    assert plan(QWEN3_30B, RTX_4090).placement.offload.follows_routing
+    assert not plan(QWEN3_30B, RTX_4090, gpu_experts=8).placement.offload.follows_routing

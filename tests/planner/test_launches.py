@@ -91,7 +91,8 @@ def any_shape(data, limits):
                 spans.append(SimpleNamespace(tokens=range(taken), pages=range(pages), following=range(scored)))
                 budget -= taken
     shape = Step(sorted(spans, key=lambda span: len(span.tokens))).shape
-    return shape if shape.prefills else StepShape.decoding(min(n for n in graph_sizes(limits) if n >= shape.decodes))
+    sizes = graph_sizes(limits, H100, "both")
+    return shape if shape.prefills else StepShape.decoding(min(n for n in sizes if n >= shape.decodes))
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def wrapped(text: str, indent: str = "", hanging: str = "") -> str:
 
 def _verdict(plan: Plan) -> Iterator[str]:
     gpu, model = plan.gpu, plan.model
-    yield wrapped(f"{plan.name} {'fits' if plan.fits else 'does not fit'} this machine.")
+    yield f"{plan.name} {'fits' if plan.fits else 'does not fit'} this machine."  # one line, however long the path
     placement, device = plan.placement, f"{gpu.name} ({gpu.arch})" if gpu else "CPU"
     facts = [device if placement.ranks == 1 else f"{placement.ranks} x {device}"]
     facts += [f"{placement.nodes} nodes"] if placement.nodes > 1 else []

@@ -7,6 +7,7 @@ from snugllm.kernels.launch import power_of_two
 from snugllm.kernels.score import SCORE_WIDTH
 from snugllm.memory.arena import HOST_LINES
 from snugllm.planner.ranks import stand_ins
+from snugllm.planner.shapes import graph_sizes
 from snugllm.planner.trace import Footprints, trace_memory
 from snugllm.program.inputs import inputs_length
 from snugllm.spec.machine import Machine
@@ -14,12 +15,13 @@ from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement
 from snugllm.spec.plan import Ledger, Limits, fullest
-from snugllm.spec.sizes import GIB, MIB
+from snugllm.spec.sizes import GIB, KIB, MIB
 
-_DRIVER = 896 * MIB  # the CUDA context, library code, cuBLAS's workspace and the graphs' own nodes
+_DRIVER = GIB  # the CUDA context, library code and cuBLAS's workspace
 _COLLECTIVES = GIB  # NCCL's code and channels
 _FRAGMENTATION = 64 * MIB  # and an eighth of the workspace
 _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB.
+_GRAPH_LAYER = 128 * KIB  # what the driver keeps of one layer in one graph
 _PROCESS = GIB  # a rank's Python, libraries and compiler
 _GPU_PROCESS = 3 * GIB  # and the driver's
 _SERVER = 512 * MIB  # its process, with the tokeniser
@@ -46,7 +48,8 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
     shards, gpu, neighbours = stand_ins(model, placement), machine.gpu, len(placement.ranks_on(0))
     by_shard = {shard: trace_memory(model, limits, gpu, shard) for shard in dict.fromkeys(shards)}
     traced = tuple(by_shard[shard] for shard in shards)
-    devices = [_device_lines(each, placement, machine, options) for each in traced]
+    graph_layers = len(graph_sizes(limits, gpu, options.role)) * len(model.layers)
+    devices = [_device_lines(each, placement, machine, graph_layers) for each in traced]
     hosts = [_host_lines(each, limits, options) for each in traced]
     for rank, lines in enumerate(hosts):
         lines["process_allowance"] = (_GPU_PROCESS if gpu else _PROCESS) + (rank == 0) * _SERVER
@@ -65,11 +68,11 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
     return Ledgers(tuple(Ledger(capacity, device) for device in devices), traced, host)
 
 
-def _device_lines(traced: Footprints, placement: Placement, machine: Machine, options: Options) -> dict[str, int]:
+def _device_lines(traced: Footprints, placement: Placement, machine: Machine, graph_layers: int) -> dict[str, int]:
     lines = {"weights": 0, "kv_cache": 0, "workspace": traced.step_peak}
     lines |= {line: size for line, size in traced.lasting.items() if line not in HOST_LINES}
-    if machine.gpu and options.role != "prefill":
-        lines["graphs"] = 2 * traced.decode_peak + _GRAPH_SEGMENTS
+    if graph_layers:
+        lines["graphs"] = 2 * traced.decode_peak + _GRAPH_SEGMENTS + graph_layers * _GRAPH_LAYER
     lines["fragmentation_allowance"] = _FRAGMENTATION + traced.step_peak // 8
     if machine.gpu:
         lines["driver_allowance"] = _DRIVER

@@ -65,7 +65,7 @@ def check_kernels(plan: Plan) -> Plan:
     return replace(
         plan,
         shapes=covering_shapes(plan.limits, plan.placement.offload),
-        graph_sizes=graph_sizes(plan.limits) if plan.gpu and plan.role != "prefill" else (),
+        graph_sizes=graph_sizes(plan.limits, plan.gpu, plan.role),
         backends=backends,
         launches=planned,
         kernels_checked=True,

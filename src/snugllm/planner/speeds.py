@@ -23,7 +23,8 @@ from snugllm.spec.sizes import MIB, ceil_div
 
 _SUPPOSED = Speeds(bus=25e9, ram=100e9, arithmetic=0.5e12)  # PCIe 4 by 16, and a desktop's 16 cores
 _SAMPLE = 512 * MIB  # of experts, which is more than a CPU's caches hold
-_MOST_SAMPLED, _MANY_TOKENS = 256, 64
+_MOST_SAMPLED = 256
+_MANY_TOKENS = 20  # for an expert, which is about where the two ways cost the same
 _REPEATS, _PATIENCE = 3, 0.3
 
 
@@ -83,13 +84,13 @@ def _measure(model: ModelSpec, experts: int, weights: int) -> Speeds:
     arena.experts.pin()
     memory = arena.experts.tensor()
 
-    def on_cpu(tokens: int, top_k: int) -> float:
+    def on_cpu(tokens: int) -> float:
         x = torch.zeros(tokens, model.hidden_size, dtype=torch_dtype(model.dtype))
-        routing = Routing(torch.arange(top_k, dtype=torch.int32).repeat(tokens, 1), torch.ones(tokens, top_k))
+        routing = Routing(torch.arange(experts, dtype=torch.int32).repeat(tokens, 1), torch.ones(tokens, experts))
         job = FusedExperts(x, routing, bank.slot_of, bank.gate_up, bank.down)
-        return _seconds(lambda: (job.native if native.available() else job.reference)(job.output())) / top_k
+        return _seconds(lambda: (job.native if native.available() else job.reference)(job.output())) / experts
 
-    reading, working = on_cpu(1, experts), on_cpu(_MANY_TOKENS, ceil_div(experts, 2))
+    reading, working = on_cpu(1), on_cpu(_MANY_TOKENS)
     piece = torch.empty_like(memory[: 64 * MIB], device="cuda")
     bus = len(piece) / _seconds(lambda: piece.copy_(memory[: len(piece)]))
     arithmetic = _MANY_TOKENS * weights / max(working - reading, working / 4)

@@ -29,17 +29,19 @@ class GpuRunner(Runner):
         self._stream = _stream(program.logits.device)
         torch.cuda.synchronize()  # The weights came on another stream.
         torch.cuda.empty_cache()
-        total = len(plan.shapes) + len(plan.graph_sizes)
-        with torch.cuda.stream(self._stream), progress_bar("Warming up", total) as advance:
-            for shape in plan.shapes:
-                self._rehearse(shape)
+        decodes = [StepShape.decoding(size) for size in plan.graph_sizes]
+        shapes = dict.fromkeys((*plan.shapes, *decodes))
+        with torch.cuda.stream(self._stream), progress_bar("Warming up", len(decodes) + len(shapes)) as advance:
+            pool = torch.cuda.graph_pool_handle()
+            for shape in reversed(decodes):  # The smaller ones reuse the memory of the largest.
+                self._capture(shape, pool)
+                advance(1)
+            self._reserve_workspace(plan)  # Without it, large steps would scatter their tensors and pass the plan.
+            for shape in shapes:
+                self._rehearse_forward(shape)
+                self._rehearse_sampling(shape)
                 advance(1)
             self.dispatcher.launcher.require_all_loaded()
-            pool = torch.cuda.graph_pool_handle()
-            for size in reversed(plan.graph_sizes):  # The smaller ones reuse the memory of the largest.
-                self._capture(StepShape.decoding(size), pool)
-                advance(1)
-            self._reserve_workspace(plan)
         torch.cuda.synchronize()
 
     def launch(self, step: Step) -> Wait:
@@ -63,17 +65,19 @@ class GpuRunner(Runner):
             self._graphs[shape].replay()
             self.replays += 1
 
-    def _rehearse(self, shape: StepShape) -> None:
+    def _rehearse_forward(self, shape: StepShape) -> None:
         """Run a step that is all padding."""
         self._upload([], shape)
         self._expect(shape)
         super()._forward(shape)
+
+    def _rehearse_sampling(self, shape: StepShape) -> None:
         for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False)):
             tokens = self.program.sample(self.dispatcher, shape.spans, work)
         self.program.score(self.dispatcher, tokens)
 
     def _capture(self, shape: StepShape, pool: torch.cuda._POOL_HANDLE) -> None:
-        self._rehearse(shape)  # cuBLAS may load a kernel for this size, which a capture does not allow.
+        self._rehearse_forward(shape)  # A capture allows no kernel to be loaded.
         graph = self._graphs[shape] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             super()._forward(shape)

@@ -175,5 +175,6 @@ class Plan:
             "graph_sizes": list(self.graph_sizes),
             "kernels_checked": self.kernels_checked,
             "launches": triton_launches + library_calls,
-            "memory": {"device": vars(self.device), "host": vars(self.host), "ranks": list(map(vars, self.devices))},
+            "memory": {"device": vars(self.device), "host": vars(self.host)},
+            "ranks": [vars(ledger) for ledger in self.devices],
         }
