@@ -59,6 +59,7 @@ def plan(
     from snugllm.startup import Startup
 
     made = Startup(model, options, absent).plan
+    gc.freeze()  # and a second more at exit
     made = replace(made, warnings=(*made.warnings, *warnings))
     if as_json:
         print(json.dumps(made.to_json(), indent=2))

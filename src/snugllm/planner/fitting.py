@@ -81,10 +81,13 @@ class _Search:
     def nearest_miss(self) -> Fitted:
         """If only RAM is short, this is what a useful deployment needs. Otherwise it is the least."""
         useful = self._context(_USEFUL_CONTEXT)
-        for candidate in self._candidates():
-            if self._room(candidate.fitted.ledgers) >= useful:
+        for candidate in self._candidates(endless_ram=True):
+            if candidate.room >= useful:
                 return self._filled(candidate, useful)
-        return self._filled(candidate, self._context(_SHORTEST_CONTEXT))
+        offload = candidate.fitted.placement.offload
+        *_, least = step_sizes(self.machine, self.options, self._longest, offloaded=offload is not None)
+        fitted = self._add_up(least, offload.gpu_experts if offload else None)
+        return self._filled(candidate._replace(fitted=fitted), self._context(_SHORTEST_CONTEXT))
 
     def _promising(self) -> Iterator[tuple[_Candidate, int]]:
         """With pools to try. A room is an estimate where experts are placed, so each has a second, smaller one."""
@@ -115,23 +118,19 @@ class _Search:
         ceiling = memory // model.page_bytes(PAGE_SIZE) * PAGE_SIZE
         return min(model.max_positions, max(ceiling, _SHORTEST_CONTEXT if gpu else _USEFUL_CONTEXT))
 
-    def _candidates(self) -> Iterator[_Candidate]:
+    def _candidates(self, *, endless_ram: bool = False) -> Iterator[_Candidate]:
         gpu, moe, given = self.machine.gpu, self.model.moe, self.options.gpu_experts
         fixed = given if gpu and moe and given is not None and given < moe.experts else None
-        yield from self._shrinking(fixed, places_experts=False)
-        if gpu and not gpu.unified and moe and given is None:
-            yield from self._shrinking(0, places_experts=True)
-
-    def _shrinking(self, gpu_experts: int | None, *, places_experts: bool) -> Iterator[_Candidate]:
-        hopeless = False
-        *larger, least = step_sizes(self.machine, self.options, self._longest, offloaded=gpu_experts is not None)
-        for limits in (*larger, least):
-            if hopeless and limits is not least:
-                continue
-            fitted = self._add_up(limits, gpu_experts)
-            ledgers, slots = fitted.ledgers, self._fewest_slots(fitted) if places_experts else 0
-            yield _Candidate(fitted, self._room(ledgers, slots), places_experts)
-            hopeless = ledgers.device.items["weights"] + slots * ledgers.traced[0].slot_bytes > ledgers.device.capacity
+        ways = [(fixed, False), (0, True)] if gpu and not gpu.unified and moe and given is None else [(fixed, False)]
+        for gpu_experts, places_experts in ways:
+            for limits in step_sizes(self.machine, self.options, self._longest, offloaded=gpu_experts is not None):
+                fitted = self._add_up(limits, gpu_experts)
+                slots = self._fewest_slots(fitted) if places_experts and not endless_ram else 0
+                yield _Candidate(fitted, self._room(fitted.ledgers, slots), places_experts)
+                # A smaller step takes a little less RAM, which may spare the GPU a slot.
+                device, slot_bytes = fitted.ledgers.device, fitted.ledgers.traced[0].slot_bytes
+                if device.items["weights"] + max(0, slots - 1) * slot_bytes > device.capacity:
+                    break
 
     def _filled(self, candidate: _Candidate, room: int) -> Fitted:
         """With a pool of at most `room` tokens."""
@@ -171,7 +170,7 @@ class _Search:
         nodes = map(self.placement.ranks_on, range(self.placement.nodes))
         return ceil_div(short, max(sum(fitted.ledgers.traced[rank].slot_bytes for rank in ranks) for ranks in nodes))
 
-    def _room(self, ledgers: Ledgers, slots: int = 0) -> int:
+    def _room(self, ledgers: Ledgers, slots: int) -> int:
         """Tokens in the pool, where the ledgers have one page of it and each rank takes `slots` more experts."""
         pages = []
         for device, traced in zip(ledgers.devices, ledgers.traced, strict=True):
