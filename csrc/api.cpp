@@ -19,7 +19,9 @@ int snug_decode_attention(const DecodeAttention* op) { return path().decode_atte
 int snug_route(const Route* op) { return route(*op), true; }
 
 // Null past the last.
-const char* snug_path_name(int index) { return index < std::ssize(usable_paths()) ? usable_paths()[index]->name : nullptr; }
+const char* snug_path_name(int index) {
+    return index < std::ssize(usable_paths()) ? usable_paths()[index]->name : nullptr;
+}
 void snug_use_path(int index) { use_path(*usable_paths()[index]); }
 
 int snug_threads() { return pool_size(); }

@@ -37,7 +37,9 @@ struct AmxEngine {
             }
             return;
         }
-        const auto take = [this](Index row, Index column, Pair weights) { write(panel[column / kStep][row], input(weights)); };
+        const auto take = [this](Index row, Index column, Pair weights) {
+            write(panel[column / kStep][row], input(weights));
+        };
         decode_block<kType, kDepth>(matrix, first_row, rows, begin, end, take);
     }
 

@@ -22,7 +22,8 @@ class HeadAttention {
         Floats products[kLanes] = {};
         for (Index i = 0; i < width_; i += kLanes) {
             UNROLL for (int key = 0; key < kLanes; ++key) {
-                products[key] += query_[i / kLanes] * load<kCacheType>(keys + least(key, count - 1) * stride_, i, width_);
+                const Byte* entry = keys + least(key, count - 1) * stride_;
+                products[key] += query_[i / kLanes] * load<kCacheType>(entry, i, width_);
             }
         }
         UNROLL for (int left = kLanes / 2; left > 0; left /= 2) {  // Each round halves the lanes that a key's sum has.
@@ -41,7 +42,9 @@ class HeadAttention {
         mass_ = mass_ * decay + odds;
         for (Index i = 0; i < width_; i += kLanes) {
             Floats added = {};
-            for (Index key = 0; key < count; ++key) added += odds[key] * load<kCacheType>(values + key * stride_, i, width_);
+            for (Index key = 0; key < count; ++key) {
+                added += odds[key] * load<kCacheType>(values + key * stride_, i, width_);
+            }
             total_[i / kLanes] = total_[i / kLanes] * decay + added;
         }
     }
@@ -68,8 +71,8 @@ void attend(const DecodeAttention& op, Index span, Index head) {
     for (Index first = 0; first < length; first += cache.page_size, ++page) {
         if (first + cache.page_size < length) {  // A head's entries are too far apart for the processor to foresee.
             const Byte* following = cache.key(page[1], 0, kv_head).data;
-            for (Index entry = 0; entry < 2 * cache.page_size; ++entry) {
-                for (Index at = 0; at < bytes(kCacheType, width); at += kCacheLine) prefetch(following + entry * stride + at);
+            for (Index entry = 0; entry < 2 * cache.page_size; ++entry, following += stride) {
+                for (Index at = 0; at < bytes(kCacheType, width); at += kCacheLine) prefetch(following + at);
             }
         }
         const Index count = least(cache.page_size, length - first);

@@ -59,7 +59,8 @@ inline void rotate_head(const RopeAndCache& op, Array out, Array source, Index t
     op.norm_weights ? rms_norm(low, source, op.norm_weights + norm * width, width, op.eps) : copy(low, source, width);
     const Array cosines = op.rotations + op.positions[token] * op.rotary_width, sines = cosines + half;
     for (Index i = 0; i < half; i += kLanes) {
-        const Floats a = load(low, i, half), b = load(high, i, half), cos = load(cosines, i, half), sin = load(sines, i, half);
+        const Floats a = load(low, i, half), b = load(high, i, half);
+        const Floats cos = load(cosines, i, half), sin = load(sines, i, half);
         store(low, i, half, a * cos - b * sin);
         store(high, i, half, b * cos + a * sin);
     }

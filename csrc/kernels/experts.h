@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 
 #include "product.h"
 
@@ -25,9 +26,9 @@ class ExpertLayer {
         do {  // Even with no pairs, one wave writes the output.
             const bool is_first = next == 0;
             next = fill_wave(next, count);
-            wave_.lay_out(inputs_, op_.gate_up, [&](const Batch& batch, Index i) { return op_.x + token(batch, i) * hidden_; });
-            wave_.for_each_batch_and_block(width_, [&](const Batch& batch, Index first, Index rows) { gate(batch, first, rows); });
-            wave_.lay_out(inputs_, op_.down, [&](const Batch& batch, Index i) { return activation(batch, i); });
+            wave_.lay_out(inputs_, op_.gate_up, std::bind_front(&ExpertLayer::input, this));
+            wave_.for_each_batch_and_block(width_, std::bind_front(&ExpertLayer::gate, this));
+            wave_.lay_out(inputs_, op_.down, std::bind_front(&ExpertLayer::activation, this));
             // One thread takes a block of the output through every expert, so sums need no lock and have one order.
             wave_.for_each_block(hidden_, [&](Index first, Index rows) {
                 if (is_first) start_totals(first, rows);
@@ -41,10 +42,14 @@ class ExpertLayer {
     struct Use {
         int32_t slot, token;
         float weight;
+
+        bool operator<(const Use& other) const { return slot != other.slot ? slot < other.slot : token < other.token; }
     };
 
-    Index token(const Batch& batch, Index i) const { return pairs_[batch.first + i].token; }
-    Array activation(const Batch& batch, Index i) const { return Array::of(activations_ + (batch.row + i) * padded(width_)); }
+    Array input(const Batch& batch, Index i) const { return op_.x + pairs_[batch.first + i].token * hidden_; }
+    Array activation(const Batch& batch, Index i) const {
+        return Array::of(activations_ + (batch.row + i) * padded(width_));
+    }
     Array total(Index token, Index first) const { return Array::of(totals_ + token * padded(hidden_) + first); }
 
     // Lists the pairs that have a slot, by slot, and counts them.
@@ -56,7 +61,7 @@ class ExpertLayer {
                 if (slot >= 0) pairs_[count++] = {slot, token, op_.weights[pair]};
             }
         }
-        std::sort(pairs_, pairs_ + count, [](Use a, Use b) { return a.slot != b.slot ? a.slot < b.slot : a.token < b.token; });
+        std::sort(pairs_, pairs_ + count);
         return count;
     }
 
@@ -109,7 +114,9 @@ class ExpertLayer {
     }
 
     void store_totals(Index first, Index rows) const {
-        for (Index token = 0; token < op_.tokens; ++token) copy(op_.out + (token * hidden_ + first), total(token, first), rows);
+        for (Index token = 0; token < op_.tokens; ++token) {
+            copy(op_.out + (token * hidden_ + first), total(token, first), rows);
+        }
     }
 
     const FusedExperts& op_;

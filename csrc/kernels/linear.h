@@ -12,10 +12,11 @@ inline bool linear(const Linear& op) {
     float* inputs = carver.take<float>(wave_rows(op.tokens) * padded(matrix.columns));
     if (!carver.sufficed()) return false;
 
+    const auto input = [&](const Batch& batch, Index i) { return op.x + (batch.first + i) * matrix.columns; };
     Wave wave(op.x.type);
     for (Index next = 0; next < op.tokens; wave.clear()) {
         while (next < op.tokens && wave.add(0, next, least(kBlockTokens, op.tokens - next))) next += kBlockTokens;
-        wave.lay_out(inputs, matrix, [&](const Batch& batch, Index i) { return op.x + (batch.first + i) * matrix.columns; });
+        wave.lay_out(inputs, matrix, input);
         wave.for_each_batch_and_block(matrix.rows, [&](const Batch& batch, Index first, Index rows) {
             alignas(kCacheLine) Results results;
             wave.multiply(batch, inputs, matrix, first, rows, results);

@@ -22,8 +22,8 @@ inline void lay_out(float* inputs, const Array* tokens, Index count, const Matri
 
 // Adds the products of kRows rows, from the block's `top`, over the columns from `begin` to `end`.
 template <Type kType, int kTokens>
-void add_products(const Block& block, Index top, Index token, Index begin, Index end, const Scales<kType, kSlab>& scales,
-                  Results& results) {
+void add_products(const Block& block, Index top, Index token, Index begin, Index end,
+                  const Scales<kType, kSlab>& scales, Results& results) {
     constexpr Index kStepBytes = bytes(kType, kStep);
     const Matrix& matrix = block.matrix;
     const Index width = padded(matrix.columns), lane = top % kLanes;

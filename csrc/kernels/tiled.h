@@ -63,7 +63,9 @@ struct VectorEngine {
                 ahead.fetch_line();
                 _Pragma("GCC unroll 1") for (Index k = first; k < first + 4; ++k) {
                     Floats x[kTiles];
-                    UNROLL for (int t = 0; t < kTiles; ++t) x[t] = read<Floats>(inputs + (tile + t) * tile_size + k * kLanes);
+                    UNROLL for (int t = 0; t < kTiles; ++t) {
+                        x[t] = read<Floats>(inputs + (tile + t) * tile_size + k * kLanes);
+                    }
                     UNROLL for (int r = 0; r < kRows; ++r) {
                         UNROLL for (int t = 0; t < kTiles; ++t) held[r][t] += x[t] * panel[r][k];
                     }
@@ -105,7 +107,8 @@ void multiply(const Block& block, Results& results) {
     const auto panel_at = [&](Index top, Index begin) {
         if (top >= block.rows) top = 0, begin += Engine::kDepth;
         if (begin >= matrix.columns) top = block.rows, begin = 0;  // The thread's next block is usually the one below.
-        return Lookahead(matrix, block.first_row + top, Engine::kRows, begin, least(begin + Engine::kDepth, matrix.columns));
+        const Index end = least(begin + Engine::kDepth, matrix.columns);
+        return Lookahead(matrix, block.first_row + top, Engine::kRows, begin, end);
     };
     for (Index begin = 0; begin < matrix.columns; begin += Engine::kDepth) {
         const Index end = least(begin + Engine::kDepth, matrix.columns);

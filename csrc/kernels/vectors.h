@@ -76,7 +76,9 @@ constexpr int odd_lanes(int lane) { return 2 * lane + 1; }
 template <int kDistance>
 constexpr int across(int lane) { return lane ^ kDistance; }
 
-INLINE Pair unzip(Pair pair) { return {shuffle<even_lanes>(pair.low, pair.high), shuffle<odd_lanes>(pair.low, pair.high)}; }
+INLINE Pair unzip(Pair pair) {
+    return {shuffle<even_lanes>(pair.low, pair.high), shuffle<odd_lanes>(pair.low, pair.high)};
+}
 
 // Each round rotates the bits of an element's index by one, and a row's number has log2(kLanes) of them.
 INLINE void transpose(Floats (&rows)[kLanes]) {

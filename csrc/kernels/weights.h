@@ -1,6 +1,8 @@
 // Reading a matrix's weights as they are stored, two vectors at a time.
 #pragma once
 
+#include <array>
+
 #include "numbers.h"
 
 namespace snug {
@@ -36,7 +38,8 @@ INLINE Pair decode(const Byte* source, [[maybe_unused]] float zero) {
         return {_mm256_cvtph_ps(_mm256_castsi256_si128(both)), _mm256_cvtph_ps(_mm256_extracti128_si256(both, 1))};
 #else
         const Shorts both = fp8_as_float16(__builtin_convertvector(read<Vector<int8_t, kStep>>(source), Shorts));
-        return {from_float16(read<Halves>(&both)), from_float16(read<Halves>(reinterpret_cast<const Halves*>(&both) + 1))};
+        const auto halves = std::bit_cast<std::array<Halves, 2>>(both);
+        return {from_float16(halves[0]), from_float16(halves[1])};
 #endif
     } else {
         return {widen<kType>(source), widen<kType>(source + bytes(kType, kLanes))};
