@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <functional>
@@ -36,21 +37,20 @@ void start_threads(Index count, std::function<void()> body) {
 // A job never waits for a helper to arrive, so one that is asleep, or has lost its core, delays nothing.
 class Pool {
   public:
+    // Its helpers start with the first job.
+    explicit Pool(Index threads) : size_(threads) {}
+
     Index size() const { return size_.load(std::memory_order_relaxed); }
 
     void resize(Index threads) {
         const std::lock_guard turn(turn_);
-        if (threads == size()) return;
         size_ = threads;
-        shares_ = std::vector<Share>(threads);
-        const uint32_t generation = ++generation_;
-        announce();  // The old helpers wake, and leave.
-        const auto next = std::make_shared<std::atomic<Index>>(1);
-        if (threads > 1) start_threads(threads - 1, [=, this] { help((*next)++, threads, generation); });
+        staff();
     }
 
     void run(Index count, void (*task)(const void*, Index), const void* context) {
         const std::lock_guard turn(turn_);
+        staff();
         const Index threads = size();
         task_ = task;
         context_ = context;
@@ -71,6 +71,17 @@ class Pool {
         Index end;
     };
     static constexpr uint32_t kOpen = 1u << 31;
+
+    // Replaces the helpers, unless there are as many as there should be.
+    void staff() {
+        const Index threads = size();
+        if (threads == std::ssize(shares_)) return;
+        shares_ = std::vector<Share>(threads);
+        const uint32_t generation = ++generation_;
+        announce();  // The old helpers wake, and leave.
+        const auto next = std::make_shared<std::atomic<Index>>(1);
+        if (threads > 1) start_threads(threads - 1, [=, this] { help((*next)++, threads, generation); });
+    }
 
     void announce() {
         ++epoch_;
@@ -103,7 +114,7 @@ class Pool {
     }
 
     std::mutex turn_;
-    alignas(128) std::atomic<Index> size_ = 0;
+    alignas(128) std::atomic<Index> size_;
     std::atomic<uint32_t> generation_ = 0;  // of helpers
     std::vector<Share> shares_;
     void (*task_)(const void*, Index) = nullptr;
@@ -112,18 +123,20 @@ class Pool {
     alignas(128) std::atomic<uint32_t> inside_ = 0;  // helpers in the job, plus kOpen while it admits more
 };
 
-Pool& pool() {
-    static Pool& only = *new Pool;  // Its helpers outlive `main`.
-    return only;
-}
+// It is never freed, since its helpers outlive `main`. A forked child has none of them, and may have been forked in
+// the middle of a job, so it gets a new one.
+Pool* pool = [] {
+    pthread_atfork(nullptr, nullptr, [] { pool = new Pool(pool->size()); });
+    return new Pool(0);
+}();
 
 }  // namespace
 
-Index pool_size() { return pool().size(); }
-void resize_pool(Index threads) { pool().resize(threads); }
+Index pool_size() { return pool->size(); }
+void resize_pool(Index threads) { pool->resize(threads); }
 
 void run_tasks(Index count, void (*run)(const void*, Index), const void* context) {
-    if (count > 1 && pool_size() > 1) return pool().run(count, run, context);
+    if (count > 1 && pool_size() > 1) return pool->run(count, run, context);
     for (Index task = 0; task < count; ++task) run(context, task);
 }
 

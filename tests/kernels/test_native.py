@@ -1,9 +1,14 @@
 """Each instruction set's kernels against the references, on awkward shapes."""
 
 import copy
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from threading import Event
 
+import psutil
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -153,3 +158,52 @@ def test_bad_settings_are_refused():
         native.use_path("neon")
     with pytest.raises(BadInputError, match="at least 1"):
         native.set_threads(0)
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/slice/unit", {"slice/cpu.max": "300000 100000", "slice/unit/cpu.max": "max 100000"}, 3),
+        ("2:cpu,cpuacct:/docker/id", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ("2:cpu:/\n1:cpuset:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_the_default_threads_are_those_that_a_quota_pays_for(tmp_path, monkeypatch, own, files, cores):
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(native, "_GROUPS", tmp_path)
+    monkeypatch.setattr(native, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(16))
+    assert native.usable_cores() == cores
+
+
+@pytest.mark.skipif("tsan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitiser bars threads in a forked child")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_job_has_a_pool_of_its_own():
+    operation, stop = linear(torch.float32, 64, 2000, 512, "plain"), Event()
+    native.set_threads(3)
+    operation.native(expected := operation.output())
+
+    def keep_busy():
+        while not stop.is_set():
+            operation.native(operation.output())
+
+    def check():
+        operation.native(out := operation.output())
+        assert (out.numpy() == expected.numpy()).all()  # torch's own threads do not survive a fork.
+        assert psutil.Process().num_threads() >= 3
+
+    child = multiprocessing.get_context("fork").Process(target=check)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(keep_busy)
+        child.start()
+        stop.set()
+    child.join(60)
+    child.kill()
+    native.set_threads()
+    assert child.exitcode == 0

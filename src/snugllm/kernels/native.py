@@ -3,7 +3,8 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
@@ -25,6 +26,7 @@ WIDEST_HEAD = 1024
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.uint8, torch.int32)
 _TYPES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _CACHE_LINE = 64
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @cache
@@ -68,16 +70,26 @@ def use_path(name: str) -> None:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or as many as its container's quota pays for."""
-    cores = len(psutil.Process().cpu_affinity())
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups v2 and v1
-        try:
-            quota, period = (int(word) for name in files for word in Path("/sys/fs/cgroup", name).read_text().split())
-        except (OSError, ValueError):  # not this version, or a quota of "max"
+    """The cores that this process may run on, or as many as its control groups' quotas pay for in full."""
+    return max(1, min([len(psutil.Process().cpu_affinity()), *_quotas()]))
+
+
+def _quotas() -> Iterator[int]:
+    """In cores, of this process's groups and all above them. A container may see its own group as the top one."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, own = line.split(":", 2)
+        if not controllers:  # cgroups v2
+            top, files = _GROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            top, files = _GROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
             continue
-        if quota > 0:
-            cores = min(cores, max(1, quota // period))
-    return cores
+        group = Path(own.lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # no such group here, or a quota of "max"
+                quota, period = (int(word) for name in files for word in (top / folder / name).read_text().split())
+                if quota > 0:
+                    yield quota // period
 
 
 def set_threads(count: int | None = None) -> None:
