@@ -100,10 +100,11 @@ class Wave {
         body.template operator()<tiled::VectorEngine>();
     }
 
-    // Threads finish together if each has many blocks, but the tiled form reads its inputs again for every block.
+    // Threads finish together if each has many blocks, but low blocks make short runs in the streamed form, and the
+    // tiled form reads its inputs again for every block.
     Index block_height(Index all_rows) const {
         const bool is_tiled = most_tokens_ > most_streamed();
-        const Index lowest = is_tiled ? 32 : 8, wanted = pool_size() * (is_tiled ? 4 : 24);
+        const Index lowest = is_tiled ? 32 : 8, wanted = pool_size() * (is_tiled ? 4 : 8);
         Index height = kBlockRows;
         while (height > lowest && all_rows < wanted * height) height /= 2;
         return height;

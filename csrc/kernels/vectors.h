@@ -56,8 +56,12 @@ INLINE void write(void* target, const Value& value) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
-// Into the second-level cache, which can wait for more lines at once than the first.
-INLINE void prefetch(const Byte* address) { __builtin_prefetch(address, 0, 2); }
+enum class Level { first = 3, second = 2 };  // of cache. The second can wait for more lines at once.
+
+template <Level kLevel = Level::second>
+INLINE void prefetch(const Byte* address) {
+    __builtin_prefetch(address, 0, int(kLevel));
+}
 
 // Lane i of the result is lane `kPick(i)` of `a` and `b` end to end.
 template <auto kPick>

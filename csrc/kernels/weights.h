@@ -56,9 +56,20 @@ INLINE Pair arrange(Array row, Index column, const Matrix& matrix) {
 // another cache line, so reading them together first lets the misses overlap.
 template <Type kType, Index kColumns>
 struct Scales {
-    Floats scales[kColumns / 32], zeros[kColumns / 32];  // by group, with a lane for each row
+    struct Group {
+        Floats scales, zeros;  // with a lane for each row
+    } groups[kColumns / 32];
 
-    Scales(const Matrix& matrix, Index first_row, Index rows, Index begin, Index end) {
+    struct Row {
+        const float* lane;  // in the first group
+
+        float scale(Index group) const {
+            return is_scaled(kType) ? lane[group * 2 * kLanes] * (kType == Type::fp8 ? kFp8Factor : 1) : 1;
+        }
+        float zero(Index group) const { return kType == Type::int4 ? lane[(group * 2 + 1) * kLanes] : 0; }
+    };
+
+    void read(const Matrix& matrix, Index first_row, Index rows, Index begin, Index end) {
         if constexpr (is_scaled(kType)) {
             const Index pitch = matrix.scale_pitch(), height = matrix.scale_rows, first = first_row / height;
             const int shift = std::countr_zero(uint64_t(matrix.group));
@@ -66,29 +77,27 @@ struct Scales {
             for (Index group = begin >> shift, i = 0; group << shift < end; ++group, ++i) {
                 const Array stored = matrix.scales + (group * pitch + first);
                 const Byte* levels = matrix.zeros ? &matrix.zeros[group * pitch + first] : nullptr;
+                auto& [scales, zeros] = groups[i];
                 prefetch(stored.data + kCacheLine);
                 if (levels) prefetch(levels + kCacheLine);
                 if (height == 1 && first + kLanes <= pitch) {
-                    scales[i] = load(stored, 0, kLanes);
-                    zeros[i] = levels ? to_floats(zero_extend<Byte>(levels)) : splat(8);
+                    scales = load(stored, 0, kLanes);
+                    zeros = levels ? to_floats(zero_extend<Byte>(levels)) : splat(8);
                 } else if (rows <= rows_in_first) {
-                    scales[i] = splat(load(stored, 0, least(kLanes, pitch - first))[0]);
-                    zeros[i] = splat(levels ? *levels : 8);
+                    scales = splat(load(stored, 0, least(kLanes, pitch - first))[0]);
+                    zeros = splat(levels ? *levels : 8);
                 } else {
                     for (Index row = 0; row < kLanes; ++row) {
                         const Index own = (first_row + least(row, rows - 1)) / height - first;
-                        scales[i][row] = load(stored, own, own + 1)[0];
-                        zeros[i][row] = levels ? levels[own] : 8;
+                        scales[row] = load(stored, own, own + 1)[0];
+                        zeros[row] = levels ? levels[own] : 8;
                     }
                 }
             }
         }
     }
 
-    float scale(Index group, Index row) const {
-        return is_scaled(kType) ? scales[group][row] * (kType == Type::fp8 ? kFp8Factor : 1) : 1;
-    }
-    float zero(Index group, Index row) const { return kType == Type::int4 ? zeros[group][row] : 0; }
+    Row row(Index lane) const { return {reinterpret_cast<const float*>(groups) + lane}; }
 };
 
 // Calls `take(row, column, weights)` for each step of a block, with both counted from its corner.
@@ -98,11 +107,12 @@ INLINE void decode_block(const Matrix& matrix, Index first_row, Index rows, Inde
     const Byte* corner = matrix.row(first_row) + bytes(kType, begin);
     for (Index top = 0; top < rows; top += kLanes) {
         const Index height = least(kLanes, rows - top);
-        const Scales<kType, kColumns> scales(matrix, first_row + top, height, begin, end);
+        Scales<kType, kColumns> scales;
+        scales.read(matrix, first_row + top, height, begin, end);
         for (Index row = 0; row < height; ++row) {
             const Byte* source = corner + (top + row) * row_bytes;
             for (Index group = 0, column = 0; column < width; ++group) {
-                const float scale = scales.scale(group, row), zero = scales.zero(group, row);
+                const float scale = scales.row(row).scale(group), zero = scales.row(row).zero(group);
                 const auto step = [&](const Byte* stored) {
                     const Pair weights = decode<kType>(stored, zero);
                     take(top + row, column, Pair{weights.low * scale, weights.high * scale});
