@@ -1,0 +1,84 @@
+"""Decode and prefill rates of granite in bf16 on the CPU, in runs that alternate with llama.cpp's.
+
+    python benchmarks/cpu_granite.py --llama-bench BUILD/bin/llama-bench --gguf granite-bf16.gguf
+
+docs/cpu.md has the method.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+import torch
+
+from snugllm import LLM, SamplingParams
+from snugllm.kernels import native
+
+Rates = tuple[float, float]  # tokens a second, of prefill and of decode
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPT, NEW = 512, 128
+
+
+def seconds(llm: LLM, length: int, new_tokens: int) -> float:
+    """Random tokens, as llama-bench takes, which no prefix cache helps."""
+    prompt = {"prompt_token_ids": random.choices(range(llm.plan.model.vocab_size), k=length)}
+    start = time.perf_counter()
+    llm.generate([prompt], SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True))
+    return time.perf_counter() - start
+
+
+def run_snug(llm: LLM) -> Rates:
+    return PROMPT / seconds(llm, PROMPT, 1), NEW / seconds(llm, 1, NEW)
+
+
+def run_llama_cpp(program: Path, gguf: Path, threads: int) -> Rates:
+    settings = {"-m": gguf, "-p": PROMPT, "-n": NEW, "-t": threads, "-r": 1, "-o": "json"}
+    command = [program, *(str(word) for pair in settings.items() for word in pair)]
+    prefill, decode = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return prefill["avg_ts"], decode["avg_ts"]
+
+
+def show(name: str, rates: Rates) -> Rates:
+    print(f"{name:20} prefill {rates[0]:7.1f}  decode {rates[1]:6.2f} tokens/s", flush=True)
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-bench", type=Path)
+    parser.add_argument("--gguf", type=Path, help="the same model, converted with --outtype bf16")
+    parser.add_argument("--threads", type=int, default=native.usable_cores())
+    parser.add_argument("--path", choices=native.paths(), default=native.paths()[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if bool(args.llama_bench) != bool(args.gguf):
+        parser.error("--llama-bench and --gguf go together")
+    random.seed(0)
+    torch.set_num_threads(args.threads)
+    native.use_path(args.path)
+    limits = {"max_model_len": 1024, "kv_cache_tokens": 2048, "max_num_batched_tokens": PROMPT}
+    runs: dict[str, list[Rates]] = {"Snug": [], "llama.cpp": []}
+    with LLM(MODEL, device="cpu", dtype="bfloat16", cpu_threads=args.threads, **limits) as llm:
+        native.set_threads(args.threads)
+        seconds(llm, PROMPT, 4)  # llama-bench warms up too.
+        for _ in range(args.rounds):
+            runs["Snug"].append(show("Snug", run_snug(llm)))
+            if args.gguf:
+                runs["llama.cpp"].append(show("llama.cpp", run_llama_cpp(args.llama_bench, args.gguf, args.threads)))
+    medians = [
+        show(f"{name}, median", tuple(map(statistics.median, zip(*rates, strict=True))))
+        for name, rates in runs.items()
+        if rates
+    ]
+    if args.gguf:
+        prefill, decode = (ours / theirs for ours, theirs in zip(*medians, strict=True))
+        print(f"Snug's prefill is {prefill:.2f} times as fast as llama.cpp's, and its decode {decode:.2f} times.")
+
+
+if __name__ == "__main__":
+    main()
