@@ -26,11 +26,14 @@ void start_threads(Index count, std::function<void()> body) {
         for (Index i = 0; i < count; ++i) std::thread(body).detach();
         return;
     }
-    std::thread([=]() mutable {
-        static thread_local bool leads = false;  // OpenMP does not count a team's leader, so it only waits.
-        leads = true;
-        team([](void* shared) { leads ? void() : std::function(*static_cast<decltype(body)*>(shared))(); }, &body,
-             count + 1, 0);
+    std::thread([=] {
+        // OpenMP does not count a team's leader, so it only waits.
+        auto member = [body, leader = std::this_thread::get_id()] {
+            if (std::this_thread::get_id() != leader) body();
+        };
+        using Member = decltype(member);
+        // Each runs a copy, since the thread sanitiser cannot see that the leader outlasts the team.
+        team([](void* shared) { Member{*static_cast<Member*>(shared)}(); }, &member, count + 1, 0);
     }).detach();
 }
 
