@@ -22,6 +22,7 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.matrix import Layout, Matrix
 from snugllm.kernels.moe import FusedExperts
 from snugllm.kernels.route import Routing
+from snugllm.quotas import usable_cores
 from snugllm.spec.formats import WHOLE
 
 Layer = Callable[[Tensor, Routing], Tensor]
@@ -157,7 +158,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--paths", nargs="+", choices=[*native.paths(), "torch"], default=native.paths()[:1])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1])
-    parser.add_argument("--threads", type=int, default=native.usable_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--gigabytes", type=float, default=2, help="of experts; several times the largest cache")
     parser.add_argument("--seconds", type=float, default=1, help="for each figure")
     parser.add_argument("--kt-kernel", type=Path, help="the folder of the package kt_kernel")

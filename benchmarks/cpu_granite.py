@@ -13,10 +13,9 @@ import subprocess
 import time
 from pathlib import Path
 
-import torch
-
 from snugllm import LLM, SamplingParams
 from snugllm.kernels import native
+from snugllm.quotas import usable_cores
 
 Rates = tuple[float, float]  # tokens a second, of prefill and of decode
 
@@ -52,19 +51,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-bench", type=Path)
     parser.add_argument("--gguf", type=Path, help="the same model, converted with --outtype bf16")
-    parser.add_argument("--threads", type=int, default=native.usable_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--path", choices=native.paths(), default=native.paths()[0])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if bool(args.llama_bench) != bool(args.gguf):
         parser.error("--llama-bench and --gguf go together")
     random.seed(0)
-    torch.set_num_threads(args.threads)
     native.use_path(args.path)
     limits = {"max_model_len": 1024, "kv_cache_tokens": 2048, "max_num_batched_tokens": PROMPT}
     runs: dict[str, list[Rates]] = {"Snug": [], "llama.cpp": []}
     with LLM(MODEL, device="cpu", dtype="bfloat16", cpu_threads=args.threads, **limits) as llm:
-        native.set_threads(args.threads)
         seconds(llm, PROMPT, 4)  # llama-bench warms up too.
         for _ in range(args.rounds):
             runs["Snug"].append(show("Snug", run_snug(llm)))

@@ -15,13 +15,13 @@ if(SNUG_SANITIZE)
   add_compile_options(-fsanitize=${SNUG_SANITIZE} -fno-sanitize-recover=all -g -O1)
   add_link_options(-fsanitize=${SNUG_SANITIZE})
 elseif(NOT SKBUILD)
-  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/../src/snugllm/kernels)
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/../src/snugllm/kernels/lib)
 endif()
 
 find_package(Threads REQUIRED)
 add_library(snug MODULE api.cpp numa.cpp paths.cpp pool.cpp route.cpp worker.cpp)
 target_link_libraries(snug PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-install(TARGETS snug DESTINATION snugllm/kernels)
+install(TARGETS snug DESTINATION snugllm/kernels/lib)  # Beside the modules, it would be taken for one.
 
 # Of the copies of an inline function, the linker keeps the first. So each path follows those that need less.
 function(add_path name)

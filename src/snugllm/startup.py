@@ -19,6 +19,7 @@ from snugllm.planner.caveats import unserved
 from snugllm.planner.planner import make_plan
 from snugllm.planner.probe import probe, suppose
 from snugllm.program.program import Program
+from snugllm.quotas import usable_cores
 from snugllm.runtime.engine import Engine
 from snugllm.runtime.matching import leftovers, match, require_names
 from snugllm.spec.errors import BadInputError, SnugError
@@ -57,8 +58,7 @@ class Startup:
 
     def load(self) -> Engine:
         native.set_threads(self._options.cpu_threads)
-        if self._options.cpu_threads:
-            torch.set_num_threads(self._options.cpu_threads)
+        torch.set_num_threads(self._options.cpu_threads or min(torch.get_num_threads(), usable_cores()))
         try:
             return Engine(self.plan, self._stored)
         except torch.OutOfMemoryError as error:

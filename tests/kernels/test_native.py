@@ -160,28 +160,6 @@ def test_bad_settings_are_refused():
         native.set_threads(0)
 
 
-@pytest.mark.parametrize(
-    ("own", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("0::/", {"cpu.max": "6400000 100000"}, 16),
-        ("0::/slice/unit", {"slice/cpu.max": "300000 100000", "slice/unit/cpu.max": "max 100000"}, 3),
-        ("2:cpu,cpuacct:/docker/id", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ("2:cpu:/\n1:cpuset:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-    ],
-)
-def test_the_default_threads_are_those_that_a_quota_pays_for(tmp_path, monkeypatch, own, files, cores):
-    for name, text in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(native, "_GROUPS", tmp_path)
-    monkeypatch.setattr(native, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(16))
-    assert native.usable_cores() == cores
-
-
 @pytest.mark.skipif("tsan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitiser bars threads in a forked child")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_during_a_job_has_a_pool_of_its_own():

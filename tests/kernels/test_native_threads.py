@@ -49,7 +49,10 @@ def threads_now():
 
 
 def asleep(thread):
-    return psutil.Process(thread).status() == psutil.STATUS_SLEEPING
+    try:
+        return psutil.Process(thread).status() == psutil.STATUS_SLEEPING
+    except psutil.NoSuchProcess:  # An earlier pool's helper may start late, and it leaves at once.
+        return True
 
 
 def test_results_do_not_depend_on_the_threads_or_on_who_else_calls():

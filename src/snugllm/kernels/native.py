@@ -3,18 +3,17 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-import psutil
 import torch
 from torch import Tensor
 
 from snugllm import kernels
 from snugllm.kernels.matrix import Layout, Matrix
+from snugllm.quotas import usable_cores
 from snugllm.spec.errors import BadInputError, OffPlanError
 from snugllm.spec.sizes import round_up
 
@@ -26,7 +25,6 @@ WIDEST_HEAD = 1024
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.uint8, torch.int32)
 _TYPES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _CACHE_LINE = 64
-_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @cache
@@ -34,7 +32,8 @@ def _file() -> Path | None:
     """An editable install has two folders for the package. SNUG_LIBRARY names another build, such as a sanitiser's."""
     if named := os.environ.get("SNUG_LIBRARY"):
         return Path(named).absolute()
-    return next((file for folder in sorted(kernels.__path__) if (file := Path(folder, "libsnug.so")).exists()), None)
+    files = (Path(folder, "lib", "libsnug.so") for folder in sorted(kernels.__path__))
+    return next((file for file in files if file.exists()), None)
 
 
 def available() -> bool:
@@ -67,29 +66,6 @@ def use_path(name: str) -> None:
     if name not in (usable := paths()):
         raise BadInputError(f"This machine has no {name} path. It has: {', '.join(usable) or 'none'}.")
     library().snug_use_path(usable.index(name))
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or as many as its control groups' quotas pay for in full."""
-    return max(1, min([len(psutil.Process().cpu_affinity()), *_quotas()]))
-
-
-def _quotas() -> Iterator[int]:
-    """In cores, of this process's groups and all above them. A container may see its own group as the top one."""
-    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
-        _, controllers, own = line.split(":", 2)
-        if not controllers:  # cgroups v2
-            top, files = _GROUPS, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            top, files = _GROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        group = Path(own.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # no such group here, or a quota of "max"
-                quota, period = (int(word) for name in files for word in (top / folder / name).read_text().split())
-                if quota > 0:
-                    yield quota // period
 
 
 def set_threads(count: int | None = None) -> None:

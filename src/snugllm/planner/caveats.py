@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from snugllm.kernels import native
 from snugllm.planner.fitting import step_sizes
 from snugllm.planner.speeds import expert_costs
+from snugllm.quotas import usable_cores
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import LatentSpec
 from snugllm.spec.options import Options
@@ -54,7 +55,7 @@ def _slow_threshold(plan: Plan, machine: Machine, options: Options, given: int) 
 def _slow_cpu(options: Options) -> Iterator[str]:
     if not native.available():
         yield "Snug was installed without a C++ compiler, so the CPU is on the slow path. Install one, then Snug again."
-    if options.cpu_threads and options.cpu_threads > (cores := native.usable_cores()):
+    if options.cpu_threads and options.cpu_threads > (cores := usable_cores()):
         yield f"--cpu-threads {options.cpu_threads} is slower than {cores}, which is the cores that Snug may use here."
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from snugllm.planner.ram import own_ram, usable_ram
+from snugllm.quotas import own_ram, usable_ram
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.options import Options, flag

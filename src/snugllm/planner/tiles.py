@@ -1,12 +1,12 @@
 """Giving each launch the best tile that the compiler shows to fit."""
 
-import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from snugllm import fit
 from snugllm.console import progress_bar
 from snugllm.kernels.launch import Launch
+from snugllm.quotas import usable_cores
 from snugllm.spec.machine import Gpu
 from snugllm.spec.plan import PlannedLaunch, Problem, Tile
 
@@ -44,7 +44,7 @@ def _same_registers(tile: Tile, other: Tile) -> bool:
 def choose_tiles(launches: Mapping[str, Launch], gpu: Gpu) -> tuple[dict[str, PlannedLaunch], list[Problem]]:
     planned: dict[str, PlannedLaunch] = {}
     problems: list[Problem] = []
-    threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    threads = min(_MOST_THREADS, usable_cores())
     with progress_bar("Checking kernels", len(launches)) as advance, ThreadPoolExecutor(threads) as pool:
         choices = pool.map(lambda launch: choose_tile(launch, gpu), launches.values())
         for key, choice in zip(launches, choices, strict=True):

@@ -1,6 +1,7 @@
+import psutil
 import pytest
 
-from snugllm.planner.ram import usable_ram
+from snugllm.quotas import usable_cores, usable_ram
 
 NODES = {
     f"sys/devices/system/node/node{n}/meminfo": (
@@ -10,11 +11,11 @@ NODES = {
 }
 
 
-def usable(root, files):
+def usable(root, files, resource=usable_ram):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    return usable_ram(root)
+    return resource(root)
 
 
 def group(path, limit, used):
@@ -46,3 +47,21 @@ def test_only_the_numa_nodes_that_the_process_is_bound_to_count(tmp_path, allowe
     own = {"proc/self/status": f"Mems_allowed_list:\t{allowed}\n", "proc/self/numa_maps": f"55d0 {policy} anon=1\n"}
     found = usable(tmp_path, NODES | own)
     assert found == 1024 * kib if kib else found > 2**20
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/slice/unit", {"slice/cpu.max": "300000 100000", "slice/unit/cpu.max": "max 100000"}, 3),
+        ("2:cpu,cpuacct:/docker/id", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ("2:cpu:/\n1:cpuset:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_the_cores_are_those_that_a_quota_pays_for(tmp_path, monkeypatch, own, files, cores):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(16))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    assert usable(tmp_path, files | {"proc/self/cgroup": own}, usable_cores) == cores

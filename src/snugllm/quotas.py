@@ -1,4 +1,4 @@
-"""How much RAM this process may still use, which can be far less than the machine has."""
+"""The RAM and cores that this process may use, which can be far less than the machine has."""
 
 import re
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ import psutil
 from snugllm.spec.sizes import GIB, KIB
 
 # By controller, for cgroups v2 and v1: the files of the limit and the usage, and the start of counters' names.
-_CGROUPS = {
+_MEMORY_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 _MOST_OWN = GIB  # The rest is the caller's data, or another model's.
 _NODE_FREE = re.compile(r"(?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): +(\d+) kB")
 
@@ -29,18 +30,34 @@ def own_ram() -> int:
     return int(min(memory.rss - memory.shared, _MOST_OWN))
 
 
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those that the process may run on, or as many as its quota pays for in full."""
+    return max(1, min([len(psutil.Process().cpu_affinity()), *_cgroup_cores(root)]))
+
+
 def _cgroup_headroom(root: Path) -> Iterator[int]:
-    """Under the limit of the process's group, and of each above it."""
-    memberships = (line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines())
-    groups = {name: Path(path.lstrip("/")) for _, names, path in memberships for name in names.split(",")}
-    for controller, (limit, usage, prefix) in _CGROUPS.items():
-        group = groups.get(controller, Path())
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controller / level
+    for controller, (limit, usage, prefix) in _MEMORY_FILES.items():
+        for folder in _cgroups(root, controller):
             with suppress(ValueError):  # no such file, or a limit of "max"
                 counters = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
                 cache = sum(int(counters.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
                 yield int(_read(folder / limit)) - int(_read(folder / usage)) + cache
+
+
+def _cgroup_cores(root: Path) -> Iterator[int]:
+    for controller, files in _QUOTA_FILES.items():
+        for folder in _cgroups(root, controller):
+            with suppress(ValueError):
+                quota, period = (int(word) for name in files for word in _read(folder / name).split())
+                if quota > 0:
+                    yield quota // period
+
+
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """The folders of the process's group and of each above it. A container may see its own as the top one."""
+    memberships = (line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines())
+    group = Path(next((path.lstrip("/") for _, names, path in memberships if controller in names.split(",")), ""))
+    return [root / "sys/fs/cgroup" / controller / level for level in (group, *group.parents)]
 
 
 def _bound_nodes(root: Path) -> Iterator[int]:
