@@ -2,7 +2,7 @@
 
     python benchmarks/served_peaks.py GLM-4.7-FP8 --layers 20 --gpu-memory 32760MiB --from-command '...'
 
-Flags that it does not know go to Snug. It needs nvidia-ml-py and openai. Weights are random.
+Flags that it does not know go to Snug. It needs a GPU, nvidia-ml-py and openai. Weights are random.
 """
 
 import argparse

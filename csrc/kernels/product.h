@@ -102,11 +102,11 @@ class Wave {
 
     // Threads finish together if each has many blocks, but low blocks make short runs in the streamed form, and the
     // tiled form reads its inputs again for every block.
-    Index block_height(Index all_rows) const {
+    Index block_height(Index rows, Index matrices) const {
         const bool is_tiled = most_tokens_ > most_streamed();
-        const Index lowest = is_tiled ? 32 : 8, wanted = pool_size() * (is_tiled ? 4 : 8);
+        const Index lowest = is_tiled ? 32 : 8, wanted = pool_size() * (is_tiled ? 4 : matrices > 1 ? 16 : 8);
         Index height = kBlockRows;
-        while (height > lowest && all_rows < wanted * height) height /= 2;
+        while (height > lowest && rows * matrices < wanted * height) height /= 2;
         return height;
     }
 
@@ -114,7 +114,7 @@ class Wave {
     // mostly one run of bytes.
     template <class Body>
     void divide(Index rows, Index matrices, const Body& body) const {
-        const Index height = block_height(rows * matrices), nodes = node_count();
+        const Index height = block_height(rows, matrices), nodes = node_count();
         const Index blocks = ceil_div(rows, height * nodes);  // of one matrix on one node
         parallel(nodes * matrices * blocks, [&](Index task) {
             const Index first = (task / (matrices * blocks) * blocks + task % blocks) * height;

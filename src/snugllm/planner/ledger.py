@@ -17,9 +17,8 @@ from snugllm.spec.placement import Placement
 from snugllm.spec.plan import Ledger, Limits, fullest
 from snugllm.spec.sizes import GIB, KIB, MIB
 
-_DRIVER = GIB  # the CUDA context, library code and cuBLAS's workspace
+_DRIVER = GIB  # the CUDA context, library code, cuBLAS's workspace and the allocator's small blocks
 _COLLECTIVES = GIB  # NCCL's code and channels
-_FRAGMENTATION = 64 * MIB  # and an eighth of the workspace
 _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB.
 _GRAPH_LAYER = 128 * KIB  # what the driver keeps of one layer in one graph
 _PROCESS = GIB  # a rank's Python, libraries and compiler
@@ -73,7 +72,8 @@ def _device_lines(traced: Footprints, placement: Placement, machine: Machine, gr
     lines |= {line: size for line, size in traced.lasting.items() if line not in HOST_LINES}
     if graph_layers:
         lines["graphs"] = 2 * traced.decode_peak + _GRAPH_SEGMENTS + graph_layers * _GRAPH_LAYER
-    lines["fragmentation_allowance"] = _FRAGMENTATION + traced.step_peak // 8
+    # The allocator leaves gaps among the other tensors, so the largest needs room beyond them all.
+    lines["fragmentation_allowance"] = traced.largest_tensor
     if machine.gpu:
         lines["driver_allowance"] = _DRIVER
     if machine.gpu and placement.ranks > 1:

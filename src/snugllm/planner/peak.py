@@ -13,11 +13,11 @@ _ALLOCATOR_UNIT = 512
 
 
 class PeakMemory(TorchDispatchMode):
-    """The most bytes that tensors made inside the `with` block hold at once."""
+    """The most bytes that tensors made inside the `with` block hold at once, and the largest of them."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.peak = 0
+        self.peak = self.largest = 0
         self._held = 0
 
     def __torch_dispatch__(
@@ -33,10 +33,13 @@ class PeakMemory(TorchDispatchMode):
         given = _storages([*args, *(kwargs or {}).values()])
         for identity, storage in _storages([result]).items():
             if identity not in given:  # so it was not written in place
-                size = round_up(storage.nbytes(), _ALLOCATOR_UNIT)
-                self._add(size)
-                weakref.finalize(storage, self._add, -size)
+                self._made(storage, round_up(storage.nbytes(), _ALLOCATOR_UNIT))
         return result
+
+    def _made(self, storage: Any, size: int) -> None:
+        self.largest = max(self.largest, size)
+        self._add(size)
+        weakref.finalize(storage, self._add, -size)
 
     def _add(self, size: int) -> None:
         self._held += size

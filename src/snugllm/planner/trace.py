@@ -29,6 +29,7 @@ class Footprints:
 
     lasting: Mapping[str, int]  # by ledger line
     step_peak: int
+    largest_tensor: int  # of a forward pass
     decode_peak: int  # of the forward pass that the largest graph holds
     loading: int  # what the loader holds at once
     weight_formats: tuple[str, ...]
@@ -93,11 +94,13 @@ def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None, shard: Shard
     with PeakMemory() as step:
         for shape in (shape for tokens in sizes for shape in largest_shapes(tokens, limits) if shape.prefills):
             program.forward(tracer, shape)
+        largest_tensor = max(step.largest, decode.largest)  # Sampling declares its many tensors as one.
         program.score(tracer, program.sample(tracer, decodes.spans, SampleWork()))
     banks = [moe.resident or moe.hosted for moe in program.decoder.mixtures]
     return Footprints(
         lasting=dict(arena.taken),
         step_peak=max(step.peak, decode.peak),
+        largest_tensor=largest_tensor,
         decode_peak=decode.peak,
         loading=max(parameter.scratch for parameter in program.weights.parameters),
         weight_formats=tuple(program.weights.format_names),

@@ -89,7 +89,7 @@ class GpuRunner(Runner):
         items = plan.device.items
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        size = items["workspace"] + items["fragmentation_allowance"] // 2
+        size = items["workspace"] + items["fragmentation_allowance"]
         torch.empty(size, dtype=torch.uint8, device=self._stream.device)
 
 

@@ -1,0 +1,65 @@
+"""Steps fit the block that start-up reserves, when it is split as torch's allocator splits it."""
+
+import weakref
+
+import pytest
+import torch
+
+from snugllm.memory.arena import Arena
+from snugllm.planner.peak import PeakMemory
+from snugllm.planner.planner import plan_memory
+from snugllm.planner.shapes import largest_shapes
+from snugllm.planner.trace import Tracer
+from snugllm.program.program import Program
+from snugllm.spec.machine import Machine
+from snugllm.spec.options import Options
+from snugllm.spec.placement import Shard
+from snugllm.spec.sizes import GIB, MIB
+from tests.support.checkpoints import REAL_WIDTH, spec_of
+from tests.support.gpus import H100
+from tests.support.published import FORMATS
+
+
+class Block(PeakMemory):
+    """A tensor over 1 MiB takes the start of the smallest gap that holds it."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.taken, self.overflows = size, {}, []
+
+    def _made(self, storage, size):
+        if size <= MIB:
+            return
+        starts, ends = [0, *sorted(self.taken.values())], [*sorted(self.taken), self.size]
+        if gaps := [(end - start, start) for start, end in zip(starts, ends, strict=True) if end - start >= size]:
+            _, start = min(gaps)
+            self.taken[start] = start + size
+            weakref.finalize(storage, self.taken.pop, start)
+        else:
+            self.overflows.append(size)
+
+
+@pytest.mark.parametrize(
+    ("family", "weights", "gpu_experts"),
+    [
+        ("glm4_moe", "fp8-channel", 0),
+        ("glm4_moe", None, None),
+        ("deepseek_v3", "fp8-block", 3),
+        ("qwen3_moe", None, None),
+    ],
+)
+def test_no_step_overflows_the_reserved_block(family, weights, gpu_experts):
+    changes = {"num_hidden_layers": 5, "max_position_embeddings": 32768, "quantization_config": FORMATS.get(weights)}
+    model = spec_of(REAL_WIDTH[family], **changes)
+    plan = plan_memory("model", model, Machine(H100, 128 * GIB), Options(gpu_experts=gpu_experts))
+    program = Program(plan.model, plan.limits, Arena(torch.device("meta")), Shard(plan.placement))
+    workspace, gaps = plan.device.items["workspace"], plan.device.items["fragmentation_allowance"]
+
+    def overflows(size, tokens):
+        *_, shape = largest_shapes(tokens, plan.limits)
+        with Block(size) as block:
+            program.forward(Tracer(H100, keep_launches=False), shape._replace(scored=range(0)))
+        return block.overflows
+
+    assert overflows(workspace, 8192)
+    assert not any(overflows(workspace + gaps, tokens) for tokens in (8192, 7960, 7000, 5555))
