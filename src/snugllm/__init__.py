@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from snugllm.spec.errors import BadInputError, DoesNotFitError, SnugError
-from snugllm.spec.sampling import SamplingParams
+from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from snugllm.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "BadInputError", "DoesNotFitError", "SamplingParams", "SnugError"]
+__all__ = ["LLM", "BadInputError", "DoesNotFitError", "SamplingParams", "SnugError", "StructuredOutputsParams"]
 
 
 def __getattr__(name: str) -> Any:

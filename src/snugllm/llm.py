@@ -15,8 +15,12 @@ from snugllm.spec.messages import Abort, FinishReason
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams, TokenScore
 from snugllm.startup import Startup
-from snugllm.text.frontend import Frontend, Message, Prompt
+from snugllm.text.chat import Chat, ChatPrompt
+from snugllm.text.conversation import Message
+from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.generation import Generation
+from snugllm.text.pieces import Answer
+from snugllm.text.tools import ToolUse
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
 """Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
@@ -36,6 +40,7 @@ class CompletionOutput:
     token_ids: list[int]  # with the token that stopped it
     finish_reason: FinishReason | None
     logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself, then the likeliest
+    message: dict[str, Any] | None = None  # of a chat: the text as content, reasoning and calls, in OpenAI's form
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._frontend.tokenizer is not None and self._frontend.tokenizer.has_chat_template
+        return self._frontend.tokenizer is not None and bool(self._frontend.tokenizer.template_source)
 
     def generate(
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: ParamsInput = None
@@ -86,10 +91,10 @@ class LLM:
             sampling_params = [sampling_params or SamplingParams()] * len(inputs)
         if len(sampling_params) != len(inputs):
             raise BadInputError(f"There are {len(inputs)} prompts and {len(sampling_params)} SamplingParams.")
-        generations = list(map(self._frontend.start, inputs, sampling_params))
-        for _ in self._drive(generations):
+        choices = list(map(self._frontend.start, inputs, sampling_params))
+        for _ in self._drive([generation for each in choices for generation in each]):
             pass
-        return list(map(_result, inputs, generations))
+        return list(map(_result, inputs, choices))
 
     def chat(
         self,
@@ -97,25 +102,36 @@ class LLM:
         sampling_params: ParamsInput = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them."""
+        """Answer one conversation, or a list of them. `tools` and `tool_choice` are in OpenAI's form."""
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        prompts = [self.chat_prompt(conversation, chat_template_kwargs) for conversation in conversations]
+        prompts = [self.chat_prompt(each, chat_template_kwargs, tools, tool_choice) for each in conversations]
         return self.generate(prompts, sampling_params)
 
     def chat_prompt(
-        self, messages: Sequence[Message], chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
     ) -> PromptInput:
         """A conversation as a prompt for `generate` or `stream`."""
-        return {"prompt_token_ids": self._frontend.encode_chat(messages, chat_template_kwargs)}
+        chat = Chat(messages, ToolUse.parse(tools, tool_choice), chat_template_kwargs or {})
+        prompt = self._frontend.encode_chat(chat)
+        return {"prompt_token_ids": prompt.tokens, "answer_form": prompt.form}
 
     def stream(self, prompt: PromptInput, sampling_params: SamplingParams | None = None) -> Iterator[str]:
         """The answer's text as it comes. Dropping the iterator ends the request."""
-        generation = self._frontend.start(_unwrap(prompt), sampling_params or SamplingParams())
+        generation, *others = self._frontend.start(_unwrap(prompt), sampling_params or SamplingParams())
+        if others:
+            raise BadInputError("A stream is one answer. Leave n out, or use generate.")
         shown = 0
         for _ in self._drive([generation]):
-            if fresh := generation.text[shown:]:
-                shown += len(fresh)
+            texts = generation.texts[shown:]
+            shown += len(texts)
+            if fresh := "".join(texts):
                 yield fresh
 
     def close(self) -> None:
@@ -142,6 +158,8 @@ class LLM:
         unfinished = list(generations)
         try:
             with self._lock:
+                if any(generation.job.grammar for generation in generations):
+                    self.engine.guides.tokenizer = self._frontend.grammar_tokenizer
                 for generation in generations:
                     self._open[generation.job.request_id] = generation
                     self.engine.submit(generation.job)
@@ -150,7 +168,8 @@ class LLM:
                     if unfinished[-1].finish_reason is None:
                         self._step(unfinished[-1])
                 while unfinished and unfinished[-1].finish_reason:
-                    unfinished.pop()
+                    if error := unfinished.pop().error:
+                        raise BadInputError(error)
                 yield
         finally:
             self._abandoned.extend(generation.job.request_id for generation in unfinished)
@@ -180,24 +199,30 @@ def _unwrap(prompt: PromptInput) -> Prompt:
     if isinstance(prompt, str):
         return prompt
     if isinstance(prompt, Mapping):
+        if form := prompt.get("answer_form"):
+            return ChatPrompt(list(prompt["prompt_token_ids"]), form)
         for key in ("prompt_token_ids", "prompt"):
             if (value := prompt.get(key)) is not None:
                 return value if isinstance(value, str) else list(value)
     raise BadInputError(f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}.')
 
 
-def _result(prompt: Prompt, generation: Generation) -> RequestOutput:
-    job = generation.job
-    answer = list(map(_logprobs, generation.token_ids, generation.scores))
+def _result(prompt: Prompt, choices: list[Generation]) -> RequestOutput:
+    first, job = choices[0], choices[0].job
     asked = (
-        None
-        if job.sampling.prompt_logprobs is None
-        else [None, *map(_logprobs, job.prompt[1:], generation.prompt_scores)]
+        None if job.sampling.prompt_logprobs is None else [None, *map(_logprobs, job.prompt[1:], first.prompt_scores)]
     )
-    output = CompletionOutput(generation.text, generation.token_ids, generation.finish_reason, answer or None)
-    return RequestOutput(
-        prompt if isinstance(prompt, str) else None, job.prompt, [output], generation.cached_tokens, asked
-    )
+    outputs = [
+        CompletionOutput(
+            text="".join(choice.texts),
+            token_ids=choice.token_ids,
+            finish_reason=choice.finish_reason,
+            logprobs=list(map(_logprobs, choice.token_ids, choice.scores)) or None,
+            message=Answer.of(choice.pieces).message() if isinstance(prompt, ChatPrompt) else None,
+        )
+        for choice in choices
+    ]
+    return RequestOutput(prompt if isinstance(prompt, str) else None, job.prompt, outputs, first.cached_tokens, asked)
 
 
 def _logprobs(token: int, score: TokenScore) -> dict[int, Logprob]:

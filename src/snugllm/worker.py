@@ -1,6 +1,7 @@
 """The engine's process under `snug serve`. Its one argument is a socket to the server, which it never outlives."""
 
 import os
+import signal
 import socket
 import sys
 import threading
@@ -11,7 +12,7 @@ import msgspec
 
 from snugllm.console import traceback_if_asked
 from snugllm.spec.errors import BadInputError, describe
-from snugllm.spec.messages import FRAME_HEADER, Failed, Planned, Ready, Start, ToEngine, Updates, frame
+from snugllm.spec.messages import FRAME_HEADER, Failed, Load, Planned, Prepare, Ready, Start, ToEngine, Updates, frame
 
 
 def main() -> None:
@@ -29,20 +30,28 @@ def main() -> None:
 
 def _work(server: socket.socket, inbox: SimpleQueue[ToEngine]) -> None:
     from snugllm.startup import Startup  # here, so that a broken install is reported like any failure
+    from snugllm.text.grammar import grammar_tokenizer
 
     start = inbox.get()
     assert isinstance(start, Start)
     startup = Startup.checked(start.model, start.options)
-    server.sendall(frame(Planned(startup.plan.limits.max_model_len, startup.plan.model.vocab_size)))
+    server.sendall(frame(Planned(startup.plan.limits, startup.plan.model.vocab_size)))
     engine = startup.load()
+    prepare = inbox.get()
+    assert isinstance(prepare, Prepare)
+    engine.guides.tokenizer = grammar_tokenizer(prepare.vocabulary) if prepare.vocabulary else None
+    del prepare
     server.sendall(frame(Ready()))
+    reported = Load()
     while True:
-        while engine.idle or not inbox.empty():
+        while (engine.idle and engine.scheduler.load == reported) or not inbox.empty():
             message = inbox.get()
-            assert not isinstance(message, Start)
+            assert not isinstance(message, Start | Prepare)
             engine.submit(message)
-        if updates := engine.step():
-            server.sendall(frame(Updates(updates)))
+        updates, load = engine.step(), engine.scheduler.load
+        if updates or load != reported:
+            server.sendall(frame(Updates(updates, load)))
+            reported = load
 
 
 def _receive(server: socket.socket, inbox: SimpleQueue[ToEngine]) -> None:
@@ -53,6 +62,8 @@ def _receive(server: socket.socket, inbox: SimpleQueue[ToEngine]) -> None:
         while header := stream.read(FRAME_HEADER.size):
             inbox.put(decoder.decode(stream.read(*FRAME_HEADER.unpack(header))))
     finally:
+        if os.getpgrp() == os.getpid():  # as the server starts it: a compiler that it has started goes too
+            os.killpg(0, signal.SIGKILL)
         os._exit(0)
 
 

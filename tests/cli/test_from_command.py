@@ -46,11 +46,13 @@ def test_a_ktransformers_line_is_served_and_each_unused_flag_is_named(command, s
         kv_cache_tokens=8000,
         trust_remote_code=True,
         served_model_name="glm-4.7",
+        tool_call_parser="glm47",
+        reasoning_parser="glm45",
     )
     assert (status, served) == (0, [("/models/GLM-4.7-FP8/", options, "127.0.0.1", 6399)])
     assert {word.rstrip(",") for word in errors.split() if word.startswith("--")} == {
         *("--kt-weight-path", "--kt-threadpool-count", "--kt-method", "--attention-backend", "--mem-fraction-static"),
-        *("--tool-call-parser", "--reasoning-parser", "--disable-shared-experts-fusion"),
+        "--disable-shared-experts-fusion",
     }
 
 
@@ -199,12 +201,24 @@ def test_serve_warns_of_an_open_host(command, served):
     assert served == [("a/b", Options(), "0.0.0.0", 8000)]
 
 
-@pytest.mark.parametrize("text", ["vllm serve a/b --api-key secret secret2", "VLLM_API_KEY=secret vllm serve a/b"])
+@pytest.mark.parametrize(
+    "text", ["vllm serve a/b --admin-api-key secret secret2", "VLLM_API_KEY=secret vllm serve a/b"]
+)
 def test_serve_refuses_to_drop_a_key(command, served, text):
     status, _, errors = command("serve", "--from-command", text)
     assert (status, served) == (2, [])
-    assert "unprotected" in errors
+    assert "protected" in errors
     assert "secret" not in errors + translate(text)[1]
+
+
+def test_serve_takes_the_key_and_the_parsers_that_snug_has(command, served):
+    line = "vllm serve a/b --host :: --api-key secret secret2 --tool-call-parser deepseek_v31 --reasoning-parser olmo3"
+    errors = command("serve", "--from-command", line)[2]
+    assert served == [("a/b", Options(api_key="secret", tool_call_parser="deepseek_v31"), "::", 8000)]
+    assert "no olmo3 parser" in errors
+    assert "all but the first --api-key" in errors
+    assert "other machines" not in errors
+    assert "secret" not in errors + repr(served)
 
 
 def test_the_plan_carries_the_warnings_and_nothing_is_run(command, config, tmp_path):

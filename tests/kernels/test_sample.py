@@ -5,14 +5,18 @@ import torch
 from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
+    SuppressTokensLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
 from snugllm.kernels.sample import Sample, SampleSettings, SampleWork
-from snugllm.runtime.staging import seen_row
-from snugllm.spec.step import History
+from snugllm.runtime.staging import SteeringStaging, seen_row
+from snugllm.spec.plan import Limits
+from snugllm.spec.sampling import Sampling
+from snugllm.spec.step import History, Span
 
 VOCAB, DRAWS = 50, 4000
 NEUTRAL = dict(zip(SampleSettings._fields, (1, 0, 1, 0, 1, 0, 0, 0.5), strict=True))
@@ -21,13 +25,16 @@ PROMPT, OUTPUT = [1, 2, 3, 3, 9], [3, 4, 4, 4, 7]
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def draw(request):
-    def draw(logits, rows=1, **given):
+    def draw(logits, rows=1, bias=None, mask=None, **given):
         values = [torch.as_tensor(value).float().expand(rows)[:, None] for value in (NEUTRAL | given).values()]
         seen = seen_row(History(PROMPT, OUTPUT), len(logits)).repeat(rows, 1)
         inputs = (logits.repeat(rows, 1), torch.arange(rows, dtype=torch.int32), seen)
-        logits, slots, seen = (tensor.to(request.param) for tensor in inputs)
+        span = Span(0, 0, 0, [0], [0], Sampling(logit_bias=bias, masked=True), samples=True)
+        table = SteeringStaging(Limits(1, 1, 1, 1), len(logits), pinned=False).write([span], {0: mask})
+        inputs += (torch.ones(rows, dtype=torch.int32), table)
+        logits, *state = (tensor.to(request.param) for tensor in inputs)
         settings = SampleSettings(*(value.to(request.param) for value in values))
-        operation = Sample(logits, settings, SampleWork(), slots, seen)
+        operation = Sample(logits, settings, SampleWork(), *state)
         tokens = operation.output()
         operation.reference(tokens)
         return tokens.cpu()
@@ -94,3 +101,17 @@ def test_extreme_random_numbers_never_draw_a_dropped_token(draw, uniform):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 def test_overflowed_logits_still_give_a_token(draw, poison):
     assert 0 <= draw(torch.full((VOCAB,), poison), top_p=0.5).item() < VOCAB
+
+
+def test_bias_and_mask_come_before_the_cut(draw):
+    logits = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))
+    bias, forbidden = {0: 2.5, 7: -1.0, 49: 3.0, 33: 100.0}, [1, 8, 31, 32, 33, 48]
+    expected = logits[None]
+    for processor in (
+        SequenceBiasLogitsProcessor({(token,): value for token, value in bias.items()}),
+        SuppressTokensLogitsProcessor(forbidden),
+        TopKLogitsWarper(30),
+    ):
+        expected = processor(torch.tensor([PROMPT]), expected)
+    mask = sum(1 << token for token in range(VOCAB) if token not in forbidden).to_bytes(8, "little")
+    assert_drawn_from(expected[0], draw, logits, bias=bias, mask=mask, top_k=30)

@@ -57,14 +57,15 @@ def _place(span, position):
 class Simulation:
     """Drives the scheduler as the engine does, one step ahead, and checks every step."""
 
-    def __init__(self, limits):
+    def __init__(self, limits, is_late=lambda: False):
         self.limits, self.scheduler, self.device = limits, Scheduler(limits), Device()
+        self.is_late, self.late = is_late, set()  # with their masks
         self.in_flight = None
         self.answers, self.finished = defaultdict(list), {}
 
     def tick(self):
-        previous, step = self.in_flight, self.scheduler.schedule()
-        assert step or previous or self.scheduler.idle, "stuck"
+        previous, step = self.in_flight, self.scheduler.schedule(held=self.late)
+        assert step or previous or self.late or self.scheduler.idle, "stuck"
         if step:
             self._check(step, previous[0].spans if previous else [])
         self.in_flight = step and (step, self.device.run(step))
@@ -73,6 +74,11 @@ class Simulation:
             self.answers[update.request_id].append(update.token)
             if update.finish_reason:
                 self.finished[update.request_id] = update.finish_reason
+        self.late = {request_id for request_id in self.late if self.is_late()}
+        if step and (late := {span.request_id for span in step.spans if span.samples and self.is_late()}):
+            self.in_flight = self.scheduler.withdraw(step, late), self.in_flight[1]
+            self.device.counted = {slot: each for slot, each in self.device.counted.items() if each not in late}
+            self.late |= late
 
     def run(self, *jobs):
         for job in jobs:
@@ -122,11 +128,13 @@ def random_job(rng, request_id, context, earlier):
     spare_budget=st.integers(0, 60),
     arrival_rate=st.floats(0.05, 1),
     abort_rate=st.sampled_from([0, 0.02, 0.3]),
+    late_rate=st.sampled_from([0, 0, 0.3]),
 )
-def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rate):
+def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rate, late_rate):
     rng = random.Random(seed)
     context = rng.randint(2, min(pages * PAGE_SIZE, 90))
-    simulation = Simulation(Limits(context, seqs, seqs + spare_budget, pages * PAGE_SIZE))
+    limits = Limits(context, seqs, seqs + spare_budget, pages * PAGE_SIZE)
+    simulation = Simulation(limits, is_late=lambda: rng.random() < late_rate)
     jobs = []
     while len(jobs) < 20:
         if rng.random() < arrival_rate:
@@ -136,6 +144,8 @@ def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rat
             victim = rng.choice(jobs).request_id
             simulation.scheduler.abort(victim)
             simulation.finished.setdefault(victim, "abort")
+        if rng.random() < abort_rate:
+            simulation.scheduler.pool.forget()
         simulation.tick()
     simulation.run()
 

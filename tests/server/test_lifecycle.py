@@ -1,18 +1,14 @@
 """Clients that leave, an engine that dies, and a server that is told to stop."""
 
-import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import httpx
 import openai
 import psutil
 import pytest
 
-from snugllm.server.engine_process import EngineProcess
-from snugllm.server.routes import Routes
-from tests.support.server import serving
+from tests.support.server import idle_metrics, serving
 
 # One request can fill the pool, and would then keep the one slot for far longer than a client waits.
 FLAGS = (
@@ -46,12 +42,16 @@ def test_a_client_that_leaves_frees_its_slot_in_any_state(server):
     give_up()  # decoding, not streamed
     give_up(prompt=[1] * 190000, max_tokens=9000)  # in its prompt
     assert len(server.client.completions.create(**SHORT).choices[0].token_ids) == 5
+    assert idle_metrics(server.url)["generation_tokens_total"] < ENDLESS["max_tokens"]
 
     engine = engine_of(server)
-    server.process.send_signal(signal.SIGTERM)
+    with server.client.completions.create(**SHORT | {"max_tokens": 100}, stream=True) as draining:
+        next(draining)
+        server.process.send_signal(signal.SIGTERM)
+        assert len(list(draining)) == 99
     assert server.process.wait(60) == 0
     assert not engine.is_running()
-    assert server.process.stderr.read() == ""
+    assert all(" running, " in line for line in server.process.stderr)
 
 
 def test_when_the_engine_dies_requests_fail_and_the_server_exits(server):
@@ -69,18 +69,6 @@ def test_when_the_engine_dies_requests_fail_and_the_server_exits(server):
     log = server.process.stderr.read()
     assert "killed" in log
     assert "Traceback" not in log
-
-
-def test_health_fails_once_the_engine_has():
-    async def health():
-        engine = EngineProcess(None, None, None)
-        engine.fail("It died.")
-        app = Routes(engine, SimpleNamespace(max_model_len=1), "m").app()
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-            return await client.get("http://localhost/health")
-
-    reply = asyncio.run(health())
-    assert (reply.status_code, reply.json()["error"]["message"]) == (503, "It died.")
 
 
 def test_the_engine_does_not_outlive_a_killed_server(small_moe):

@@ -1,10 +1,14 @@
 import re
 import subprocess
 import sys
+import time
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 SNUG = [sys.executable, "-m", "snugllm"]
 
@@ -31,3 +35,29 @@ def serving(model, *flags):
                 yield Server(process, ready[1], client)
         finally:
             process.kill()
+
+
+def eventually(check):
+    """For what another thread or process is about to do. The bound only keeps a failure from hanging."""
+    for _ in range(6000):
+        if result := check():
+            return result
+        time.sleep(0.01)
+    raise AssertionError("It never happened.")
+
+
+def idle_metrics(url):
+    """vLLM's metrics, summed over their labels, once the engine has no request and no page is held."""
+
+    def read():
+        totals = Counter()
+        for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text):
+            for sample in family.samples:
+                if sample.name.startswith("vllm:"):
+                    assert sample.labels["model_name"]
+                    totals[sample.name.removeprefix("vllm:")] += sample.value
+        totals = dict(totals)
+        busy = totals["num_requests_running"] or totals["num_requests_waiting"] or totals["kv_cache_usage_perc"]
+        return None if busy else totals
+
+    return eventually(read)

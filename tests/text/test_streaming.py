@@ -19,7 +19,7 @@ seeded = settings(deadline=None, derandomize=True, max_examples=300)
 @cache
 def byte_level():
     tokenizer = Tokenizer(SMOLLM2, Options())
-    return tokenizer.encode, partial(tokenizer.decode, skip_special_tokens=True), 2
+    return tokenizer.encode, partial(tokenizer.decode, hidden=tokenizer.special_ids), 2
 
 
 @cache
@@ -68,10 +68,10 @@ def test_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
     stop_filter, shown = StopFilter(stops), ""
     for piece in pieces:
         shown += stop_filter.push(piece)
-        if stop_filter.stopped:
+        if stop_filter.found:
             break
     assert shown + stop_filter.flush() == expected
-    assert stop_filter.stopped == (expected != text)
+    assert bool(stop_filter.found) == (expected != text)
 
 
 def test_only_what_could_become_a_stop_is_held_back():

@@ -82,7 +82,7 @@ def serve(
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")] = 8000,
 ) -> None:
-    """Plan, load and serve a model through OpenAI's API."""
+    """Plan, load and serve a model through OpenAI's and Anthropic's APIs."""
     from snugllm.server.serve import serve
 
     serve(model, options, host, port)

@@ -122,6 +122,7 @@ def _command(plan: Plan, options: Options, probed: bool) -> Iterator[str]:
         value = getattr(options, option.name)
         if value != option.default and (probed or option.name not in SIZES):
             text = msgspec.json.encode(value).decode() if isinstance(value, dict) else str(value)
+            text = text if option.repr else "YOUR_KEY"
             words.append(flag(option.name) + ("" if value is True else f" {shlex.quote(text)}"))
     yield "To run it:"
     line = "  " + words[0]

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.operation import Operation, torch_backend
+from snugllm.spec.sampling import MOST_BIASES
+from snugllm.spec.sizes import ceil_div
 
 _ROWS = 64  # at once, which bounds the scratch
 _BYTES_PER_LOGIT = 56  # at the peak, inside the sort
@@ -32,17 +34,25 @@ class SampleWork(NamedTuple):
     penalise: bool = True
     draw: bool = True
     truncate: bool = True
+    steer: bool = True
+
+
+def steering_width(vocab_size: int) -> int:
+    """A row of int32 has MOST_BIASES tokens, their biases as float32, and then a bit for each token that may come."""
+    return 2 * MOST_BIASES + ceil_div(vocab_size, 32)
 
 
 @dataclass
 class Sample(Operation[Tensor]):
-    """Penalties, temperature, top-k, top-p and min-p, in that order. Tokens that tie at a cut are all kept."""
+    """Bias, mask, penalties, temperature, top-k, top-p and min-p, in that order. Tokens that tie at a cut stay."""
 
     logits: Tensor  # [rows, vocab] float32
     settings: SampleSettings
     work: SampleWork
     slots: Tensor  # [rows] into `seen`
     seen: Tensor  # [slots, vocab] int32: twice a token's count in the answer, plus 1 if the prompt has it
+    steering_rows: Tensor  # [rows] into `steering`
+    steering: Tensor  # [any, steering_width] int32
 
     backends = (torch_backend("work on any device", covers=lambda *_: True),)
 
@@ -57,6 +67,8 @@ class Sample(Operation[Tensor]):
             rows = slice(start, start + _ROWS)
             settings = SampleSettings(*(setting[rows] for setting in self.settings))
             logits = self.logits[rows]
+            if self.work.steer:
+                logits = _steer(logits, self.steering[self.steering_rows[rows]])
             if self.work.penalise:
                 logits = _penalise(logits, self.seen[self.slots[rows]], settings)
             out[rows] = _draw(logits, settings, self.work.truncate) if self.work.draw else logits.argmax(-1)
@@ -64,7 +76,16 @@ class Sample(Operation[Tensor]):
             self.seen[self.slots, out] += 2
 
     def reference_scratch(self) -> int:
-        return _BYTES_PER_LOGIT * self.logits[:_ROWS].numel() + 64 * len(self.logits)
+        steering = min(_ROWS, len(self.logits)) * (4 * self.steering.shape[1] + 8 * MOST_BIASES)
+        return _BYTES_PER_LOGIT * self.logits[:_ROWS].numel() + steering + 64 * len(self.logits)
+
+
+def _steer(logits: Tensor, steering: Tensor) -> Tensor:
+    """Into a copy, because scores are of the model's own logits."""
+    tokens, biases, words = steering.tensor_split([MOST_BIASES, 2 * MOST_BIASES], dim=1)
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    forbidden = (words.view(torch.uint8)[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+    return logits.scatter_add(1, tokens.long(), biases.view(torch.float32)).masked_fill_(forbidden, -torch.inf)
 
 
 def _penalise(logits: Tensor, seen: Tensor, settings: SampleSettings) -> Tensor:

@@ -91,4 +91,5 @@ def _host_lines(traced: Footprints, limits: Limits, options: Options) -> dict[st
     lines["loading"] = 0 if options.load_format == "dummy" else traced.loading
     words = (inputs_length(limits), 2 * limits.max_num_batched_tokens * SCORE_WIDTH, 4 * limits.max_num_seqs)
     lines["staging"] = sum(power_of_two(4 * count) for count in words)
+    lines["staging"] += power_of_two(traced.lasting["masks_and_biases"])
     return lines

@@ -32,6 +32,7 @@ class Inputs(Generic[Array]):
     lengths: Array
     last_tokens: Array  # index of the span's last token in the step
     slots: Array
+    steering_rows: Array  # 0 for a span with no bias or mask
     settings: Array  # float32 bits: a row of SampleSettings' fields a span
     # Last, because only the part in use is copied.
     pages: Array
@@ -54,6 +55,7 @@ def _lengths(limits: Limits) -> dict[str, int]:
     lengths = {
         **dict.fromkeys(("tokens", "positions", "locations", "visible", "first_pages", "following"), tokens),
         **dict.fromkeys(("query_starts", "page_starts", "lengths", "last_tokens", "slots"), spans + 1),
+        "steering_rows": spans,
         "settings": spans * len(SampleSettings._fields),
         "pages": spans * ceil_div(limits.max_model_len, PAGE_SIZE),  # A shared page is listed by each span.
     }

@@ -6,7 +6,7 @@ from torch import Tensor
 from snugllm.experts.host import HostExperts
 from snugllm.kernels.operation import Run
 from snugllm.kernels.paged_attention import PageTable
-from snugllm.kernels.sample import Sample, SampleSettings, SampleWork
+from snugllm.kernels.sample import Sample, SampleSettings, SampleWork, steering_width
 from snugllm.kernels.score import SCORE_WIDTH, Score
 from snugllm.layers.batch import Batch
 from snugllm.memory.arena import Arena
@@ -39,6 +39,9 @@ class Program:
         by_slot = (limits.max_num_seqs, model.vocab_size)
         self.logits = arena.take("logits", by_slot, torch.float32).zero_()
         self.seen = arena.take("penalties", by_slot, torch.int32).zero_()
+        # A row for each span with a bias or a mask, behind one that changes nothing.
+        steering = (1 + limits.max_num_seqs, steering_width(model.vocab_size))
+        self.steering = arena.take("masks_and_biases", steering, torch.int32).zero_()
         # Of the token that follows each of a step's.
         self.scores = arena.take("logits", (limits.max_num_batched_tokens, SCORE_WIDTH), torch.float32).zero_()
         self._last_sampled = arena.take("tables", (limits.max_num_seqs,), torch.int32).zero_()
@@ -65,9 +68,9 @@ class Program:
     def sample(self, run: Run, spans: int, work: SampleWork) -> Tensor:
         """The next token of each span. The device keeps them too, for a step that is sent before they are read."""
         width = len(SampleSettings._fields)
-        settings = self.inputs.settings[: spans * width].view(torch.float32).view(spans, width)
-        slots = self.inputs.slots[:spans]
-        tokens = run(Sample(self.logits[:spans], SampleSettings(*settings.split(1, dim=1)), work, slots, self.seen))
+        columns = self.inputs.settings[: spans * width].view(torch.float32).view(spans, width).split(1, dim=1)
+        slots, steering = self.inputs.slots[:spans], (self.inputs.steering_rows[:spans], self.steering)
+        tokens = run(Sample(self.logits[:spans], SampleSettings(*columns), work, slots, self.seen, *steering))
         self._last_sampled[slots] = tokens.int()
         return tokens
 

@@ -9,11 +9,12 @@ from snugllm.console import warn
 from snugllm.memory.arena import Arena
 from snugllm.program.program import Program
 from snugllm.runtime.gpu_runner import GpuRunner, check_allowances
+from snugllm.runtime.guides import Guides
 from snugllm.runtime.loader import load, load_dummy
 from snugllm.runtime.matching import match
 from snugllm.runtime.runner import Runner, Wait
 from snugllm.schedule.scheduler import Counters, Scheduler
-from snugllm.spec.messages import Abort, Job, Update
+from snugllm.spec.messages import Abort, Job, ResetPrefixCache, Update
 from snugllm.spec.placement import Shard
 from snugllm.spec.plan import Plan
 from snugllm.spec.step import Step
@@ -40,27 +41,39 @@ class Engine:
         if plan.gpu:
             check_allowances(plan, free_before)
         self.scheduler = Scheduler(plan.limits)
+        self.guides = Guides()
         self._in_flight: tuple[Step, Wait] | None = None
 
     @property
     def idle(self) -> bool:
         return self.scheduler.idle
 
-    def submit(self, message: Job | Abort) -> None:
+    def submit(self, message: Job | Abort | ResetPrefixCache) -> None:
         if isinstance(message, Job):
             self.scheduler.add(message)
-        else:
+            self.guides.add(message)
+        elif isinstance(message, Abort):
             self.scheduler.abort(message.request_id)
+            self.guides.drop(message.request_id)
+        else:
+            self.scheduler.pool.forget()
 
     @torch.inference_mode()
     def step(self) -> list[Update]:
         """Queue the next step, and only then wait for the one before it."""
-        previous, step = self._in_flight, self.scheduler.schedule()
-        self._in_flight = (step, self.runner.launch(step)) if step else None
-        if previous is None:
-            return []
-        step, wait = previous
-        return self.scheduler.complete(step, *wait())
+        late = self.guides.late()
+        if (step := self.scheduler.schedule(held=late)) is None:
+            if self._in_flight is None:
+                self.guides.linger(late)
+            return self._complete()
+        for span in step.spans:
+            self.guides.begin(span.request_id)
+        if any(span.steered for span in step.spans):
+            return self._steered_step(step)
+        wait = self.runner.launch(step)
+        updates = self._complete()
+        self._in_flight = step, wait
+        return updates
 
     @torch.inference_mode()
     def reset(self) -> None:
@@ -69,4 +82,32 @@ class Engine:
         self.scheduler = Scheduler(self.plan.limits)
         self.scheduler.counters = counters
         self._in_flight = None
+        self.guides.clear()
         self.runner.reset()
+
+    def _complete(self) -> list[Update]:
+        previous, self._in_flight = self._in_flight, None
+        if previous is None:
+            return []
+        step, wait = previous
+        updates = self.scheduler.complete(step, *wait())
+        for update in updates:
+            self.guides.advance(update)
+        return updates
+
+    def _steered_step(self, step: Step) -> list[Update]:
+        """Masks depend on the last step's tokens, so they are made during this one's forward pass.
+
+        A request whose mask is late loses its turn, and the others go on.
+        """
+        self.runner.start(step)
+        updates = self._complete()
+        wanted = {span.request_id for span in step.spans if span.samples and span.sampling.masked}
+        masks = self.guides.collect(wanted, self.runner.is_busy)
+        wait = self.runner.sample(step, {request_id: mask.bits for request_id, mask in masks.items()})
+        self._in_flight = self.scheduler.withdraw(step, wanted - masks.keys()), wait
+        for request_id, mask in masks.items():
+            if error := mask.error:
+                self.submit(Abort(request_id))
+                updates.append(Update(request_id, 0, "error", 0, error=error))
+        return updates

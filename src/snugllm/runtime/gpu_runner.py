@@ -1,6 +1,7 @@
 """The runner on a GPU: everything is loaded, captured and reserved before the first request."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -44,9 +45,16 @@ class GpuRunner(Runner):
             self.dispatcher.launcher.require_all_loaded()
         torch.cuda.synchronize()
 
-    def launch(self, step: Step) -> Wait:
+    def start(self, step: Step) -> None:
         with torch.cuda.stream(self._stream):
-            return super().launch(step)
+            super().start(step)
+
+    def is_busy(self) -> bool:
+        return not self._stream.query()
+
+    def sample(self, step: Step, masks: Mapping[int, bytes]) -> Wait:
+        with torch.cuda.stream(self._stream):
+            return super().sample(step, masks)
 
     def _event(self) -> torch.cuda.Event:
         """A thread that spins on one would take a core from the CPU's experts."""
@@ -72,7 +80,8 @@ class GpuRunner(Runner):
         super()._forward(shape)
 
     def _rehearse_sampling(self, shape: StepShape) -> None:
-        for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False)):
+        self._steer([], {})
+        for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False, steer=False)):
             tokens = self.program.sample(self.dispatcher, shape.spans, work)
         self.program.score(self.dispatcher, tokens)
 

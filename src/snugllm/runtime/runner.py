@@ -1,6 +1,6 @@
 """Running steps on the device without waiting for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ from snugllm.program.program import Program
 from snugllm.runtime.dispatch import Dispatcher
 from snugllm.runtime.offloading import Offloading
 from snugllm.runtime.scores import read_scores
-from snugllm.runtime.staging import Staging, sample_work, seen_row
+from snugllm.runtime.staging import Staging, SteeringStaging, sample_work, seen_row
 from snugllm.spec.plan import Plan
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.step import Span, Step, StepShape
@@ -27,6 +27,7 @@ class Runner:
         self.dispatcher = Dispatcher(plan)
         pinned = plan.gpu is not None
         self._staging = Staging(plan.limits, pinned=pinned)
+        self._steering = SteeringStaging(plan.limits, plan.model.vocab_size, pinned=pinned)
         self._device = torch.get_device_module(program.logits.device)
         self._uploaded: Any = self._event()
         # One of each for the step that the host is reading, and one for the step in flight.
@@ -35,7 +36,12 @@ class Runner:
         self.offloading = Offloading(program.host) if program.host else None
 
     def launch(self, step: Step) -> Wait:
-        """Queue a step."""
+        """Queue a step that has no steered span."""
+        self.start(step)
+        return self.sample(step, {})
+
+    def start(self, step: Step) -> None:
+        """Queue a step's forward pass."""
         program, shape = self.program, self._padded(step.shape)
         self._upload(list(step.spans), shape)
         for span in step.spans:
@@ -45,12 +51,23 @@ class Runner:
             self.offloading.rebalance(shape)
         self._expect(shape)
         self._forward(shape)
-        tokens = program.sample(self.dispatcher, len(step.spans), sample_work(step.spans))
+
+    def is_busy(self) -> bool:
+        """Whether the device still has queued work."""
+        return False
+
+    def sample(self, step: Step, masks: Mapping[int, bytes]) -> Wait:
+        """Queue the rest of a step. If any span is steered, the step before it must have been waited for."""
+        program, work = self.program, sample_work(step.spans)
+        if work.steer:
+            self._steer(step.spans, masks)
+        tokens = program.sample(self.dispatcher, len(step.spans), work)
         result: torch.Tensor = next(self._results)[: len(tokens)].copy_(tokens, non_blocking=True)
         scores = None
         if step.scores:
             program.score(self.dispatcher, tokens)
-            scores = next(self._scores)[: shape.tokens].copy_(program.scores[: shape.tokens], non_blocking=True)
+            rows = slice(step.shape.tokens)
+            scores = next(self._scores)[rows].copy_(program.scores[rows], non_blocking=True)
         done = self._event()
         done.record()
 
@@ -76,6 +93,10 @@ class Runner:
         staged = self._staging.write(spans, shape)
         self.program.inputs.buffer[: len(staged)].copy_(staged, non_blocking=True)
         self._uploaded.record()
+
+    def _steer(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> None:
+        staged = self._steering.write(spans, masks)
+        self.program.steering[: len(staged)].copy_(staged, non_blocking=True)
 
     def _expect(self, shape: StepShape) -> None:
         if self.offloading:

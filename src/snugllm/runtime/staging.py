@@ -1,16 +1,17 @@
 """Writing a step into the host's copy of the program's inputs."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snugllm.kernels.sample import SampleWork
+from snugllm.kernels.sample import SampleWork, steering_width
 from snugllm.program.inputs import Inputs, inputs_length
 from snugllm.spec.plan import Limits
+from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.step import PAGE_SIZE, PENDING, History, Span, StepShape
 
 
@@ -47,13 +48,36 @@ class Staging:
         _fill(inputs.lengths[: shape.spans], starts + counts, 0)
         _fill(inputs.last_tokens[: shape.spans], query_starts[1:] - 1, 0)
         _fill(inputs.slots[: shape.spans], [span.slot for span in spans], 0)
+        steered = np.array([span.steered for span in spans], dtype=np.int32)
+        _fill(inputs.steering_rows[: shape.spans], steered * steered.cumsum(), 0)
         settings = [setting for span in spans for setting in _settings(span)]
         inputs.settings.view(np.float32)[: len(settings)] = settings
         inputs.pages[: len(pages)] = pages
         return self._tensor[: len(inputs.buffer) - len(inputs.pages) + len(pages)]
 
 
-def _fill(target: np.ndarray, values: np.ndarray | Sequence[int], padding: int) -> None:
+class SteeringStaging:
+    """The host's copy of `Program.steering`."""
+
+    def __init__(self, limits: Limits, vocab_size: int, *, pinned: bool) -> None:
+        shape = (1 + limits.max_num_seqs, steering_width(vocab_size))
+        self._tensor = torch.zeros(shape, dtype=torch.int32, pin_memory=pinned)
+        self._tokens, biases, self._words = np.split(self._tensor.numpy(), [MOST_BIASES, 2 * MOST_BIASES], axis=1)
+        self._biases = biases.view(np.float32)
+        self._words[0] = -1
+
+    def write(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> Tensor:
+        """The rows to copy. `masks` are by request."""
+        steered = [span for span in spans if span.steered]
+        for row, span in enumerate(steered, 1):
+            biases, mask = span.sampling.logit_bias or {}, masks.get(span.request_id)
+            _fill(self._tokens[row], list(biases), 0)
+            _fill(self._biases[row], list(biases.values()), 0)
+            self._words[row] = np.frombuffer(mask, np.int32, self._words.shape[1]) if mask else -1
+        return self._tensor[: 1 + len(steered)]
+
+
+def _fill(target: np.ndarray, values: np.ndarray | Sequence[float], padding: int) -> None:
     target[: len(values)] = values
     target[len(values) :] = padding
 
@@ -78,6 +102,7 @@ def sample_work(spans: Sequence[Span]) -> SampleWork:
         penalise=any(sampling.penalised for sampling in wanted),
         draw=bool(drawn),
         truncate=any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in drawn),
+        steer=any(sampling.steered for sampling in wanted),
     )
 
 

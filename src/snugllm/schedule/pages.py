@@ -63,6 +63,13 @@ class PagePool:
             else:
                 self._free.append(page)
 
+    def forget(self) -> None:
+        """Empty the prefix cache. Requests keep the pages that they hold."""
+        self._free += self._idle
+        self._idle.clear()
+        self._page_of.clear()
+        self._digest_of.clear()
+
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._digest_of.pop(page)]

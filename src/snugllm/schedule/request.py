@@ -1,5 +1,6 @@
 """One request's progress through the scheduler."""
 
+import time
 from collections.abc import Sequence
 
 from snugllm.schedule.pages import page_digest
@@ -16,6 +17,8 @@ class Request:
         self.steps_in_flight = 0
         self.cached_tokens: int | None = None  # prefix-cache hits at the first admission
         self.ended = False
+        self._arrived = time.monotonic()
+        self._queued_seconds = 0.0
         self._digests: list[bytes] = []
         self._prompt_scores: list[TokenScore] = []
 
@@ -34,6 +37,7 @@ class Request:
         self._history_sent = False
         if self.cached_tokens is None:
             self.cached_tokens = self.scheduled
+            self._queued_seconds = time.monotonic() - self._arrived
 
     @property
     def length(self) -> int:
@@ -78,6 +82,12 @@ class Request:
         self.steps_in_flight += 1
         return span
 
+    def withdraw(self) -> None:
+        """The token that the newest span samples will be thrown away, so its last position is to be run again."""
+        self.scheduled -= 1
+        self.pending -= 1
+        self._history_sent = False  # The device counts that token all the same.
+
     def complete(self, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
         """Take what the device made of one of its spans."""
         prompt, answer = scores[: len(span.following)], scores[len(span.following) :]
@@ -88,7 +98,8 @@ class Request:
         self.tokens.append(token)
         self.pending -= 1
         scored = (answer[0] if answer else None, self._prompt_scores if is_first else None)
-        return Update(self.job.request_id, token, self._finish_reason(token), self.cached_tokens or 0, *scored)
+        reason = self._finish_reason(token)
+        return Update(self.job.request_id, token, reason, self.cached_tokens or 0, *scored, self._queued_seconds)
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         if token in self.job.stop_token_ids:

@@ -1,12 +1,14 @@
 """Continuous batching under one token budget, first come first served."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from snugllm.schedule.pages import PagePool
 from snugllm.schedule.request import Request
-from snugllm.spec.messages import Job, Update
+from snugllm.spec.messages import Job, Load, Update
 from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.sizes import ceil_div
@@ -43,6 +45,12 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._requests
 
+    @property
+    def load(self) -> Load:
+        counters, held_pages = self.counters, self.pool.size - self.pool.available
+        totals = (counters.prompt_tokens, counters.cached_tokens, counters.generated_tokens, counters.preemptions)
+        return Load(len(self._running), len(self._waiting), held_pages, *totals)
+
     def add(self, job: Job) -> None:
         self._requests[job.request_id] = request = Request(job)
         self._waiting.append(request)
@@ -53,13 +61,14 @@ class Scheduler:
         if request is not None and not request.ended:
             self._end(request)
 
-    def schedule(self) -> Step | None:
+    def schedule(self, held: Collection[int] = ()) -> Step | None:
+        """Running requests that are `held` sit this step out."""
         spans: list[Span] = []
         budget = self._budget
         starved = False
         # Preemption takes from the end of this list, which the loop has not reached.
         for request in self._running:
-            if budget == 0 or request.has_all_tokens:
+            if budget == 0 or request.has_all_tokens or request.job.request_id in held:
                 continue
             if not self._grow(request):
                 starved = True
@@ -73,6 +82,12 @@ class Scheduler:
             return None
         self.counters.steps += 1
         return Step(sorted(spans, key=lambda span: len(span.tokens)))
+
+    def withdraw(self, step: Step, requests: Collection[int]) -> Step:
+        """The newest step, as it is to be completed if the tokens that it samples for `requests` are of no use."""
+        for request_id in requests:
+            self._requests[request_id].withdraw()
+        return Step([replace(span, samples=False) if span.request_id in requests else span for span in step.spans])
 
     def complete(self, step: Step, sampled: Sequence[int], scores: Mapping[int, Sequence[TokenScore]]) -> list[Update]:
         """Take the tokens that the oldest step in flight sampled, one a span, and any scores by request."""

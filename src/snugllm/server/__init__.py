@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server. Its process never touches the GPU."""
+"""The HTTP server, for OpenAI's and Anthropic's clients. Its process never touches the GPU."""

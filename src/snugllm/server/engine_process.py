@@ -1,44 +1,33 @@
-"""The server's end of the engine's process."""
+"""Starting the engine's process, exchanging messages with it, and ending it."""
 
 import asyncio
+import os
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TypeAlias, TypeVar
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 import msgspec
 
 from snugllm.spec.errors import BadInputError, EngineDeadError
-from snugllm.spec.messages import (
-    FRAME_HEADER,
-    Abort,
-    Failed,
-    FromEngine,
-    Job,
-    ToEngine,
-    Update,
-    Updates,
-    frame,
-)
+from snugllm.spec.messages import FRAME_HEADER, Failed, FromEngine, ToEngine, frame
 
 Expected = TypeVar("Expected", bound=FromEngine)
-Inbox: TypeAlias = asyncio.Queue[Update | Exception]
 
 
 class EngineProcess:
     def __init__(
         self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self.failure: EngineDeadError | None = None
         self._process, self._reader, self._writer = process, reader, writer
         self._decoder: msgspec.msgpack.Decoder[FromEngine] = msgspec.msgpack.Decoder(FromEngine)
-        self._inboxes: dict[int, Inbox] = {}
 
     def send(self, message: ToEngine) -> None:
-        self._writer.write(frame(message))
+        if not self._writer.is_closing():  # `expect` reports the engine's death.
+            self._writer.write(frame(message))
 
     async def expect(self, kind: type[Expected]) -> Expected:
         """The engine's next message. Its failure, or its death, is raised."""
@@ -51,36 +40,6 @@ class EngineProcess:
             raise (BadInputError if message.bad_input else EngineDeadError)(message.message)
         assert isinstance(message, kind)
         return message
-
-    async def relay(self) -> None:
-        """Hand each token to its request, until the engine dies."""
-        try:
-            while True:
-                for update in (await self.expect(Updates)).updates:
-                    if inbox := self._inboxes.get(update.request_id):
-                        inbox.put_nowait(update)
-        except Exception as error:
-            self.fail(str(error))
-
-    def submit(self, job: Job, inbox: Inbox) -> None:
-        self.require_alive()
-        self._inboxes[job.request_id] = inbox
-        self.send(job)
-
-    def release(self, job: Job) -> None:
-        """Stop a job if it is still running."""
-        if self._inboxes.pop(job.request_id, None) and not self.failure:
-            self.send(Abort(job.request_id))
-
-    def require_alive(self) -> None:
-        if self.failure:
-            raise EngineDeadError(str(self.failure))
-
-    def fail(self, reason: str) -> None:
-        """End all open requests with an error, and refuse new ones."""
-        self.failure = EngineDeadError(reason)
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(EngineDeadError(reason))
 
 
 @asynccontextmanager
@@ -97,7 +56,8 @@ async def engine_process() -> AsyncIterator[EngineProcess]:
     try:
         yield EngineProcess(process, *await asyncio.open_unix_connection(sock=ours))
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
         process.wait()
 
 

@@ -1,6 +1,6 @@
-"""Failures in the shape of OpenAI's errors."""
+"""Failures, in the shape that each API's clients expect."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
@@ -8,27 +8,47 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from snugllm.spec.errors import BadInputError, EngineDeadError
+from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError, SnugError
 
-HANDLED = (BadInputError, EngineDeadError, ValidationError, HTTPException, ClientDisconnect)
+HANDLED = (SnugError, ValidationError, HTTPException, ClientDisconnect)
+
+_STATUSES: dict[type, int] = {BadInputError: 400, ClientDisconnect: 400, OverloadedError: 429, EngineDeadError: 503}
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = {**_KINDS, 404: "not_found_error", 413: "request_too_large"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": None}}
+class Failure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, ValidationError):
+            place = error.errors()[0]["loc"]
+            return cls(400, _explain(error), str(place[0]) if place else None)
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail)
+        return cls(next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500), str(error))
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        # Agents shorten their conversation when they see this code.
+        code = "context_length_exceeded" if "maximum context length" in self.message else None
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
 
 
-async def error_response(_: Request, error: Exception) -> JSONResponse:
-    status, message, param = 400, str(error), None
-    if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        param = str(first["loc"][0]) if first["loc"] else None
-        message = _explain(error)
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, EngineDeadError):
-        status = 503
-    return JSONResponse(error_body(status, message, param), status)
+async def error_response(request: Request, error: Exception) -> JSONResponse:
+    return Failure.of(error).response(request.scope["path"])
 
 
 def _explain(error: ValidationError) -> str:

@@ -1,53 +1,111 @@
 """Running one HTTP request's jobs, for as long as its client is there."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import NamedTuple
 
 from fastapi import Request
+from starlette.requests import ClientDisconnect
 
-from snugllm.server.engine_process import EngineProcess, Inbox
-from snugllm.server.replies import Delta
+from snugllm.server import limits
+from snugllm.server.link import EngineLink
+from snugllm.server.metrics import Timing
+from snugllm.spec.errors import BadInputError, OverloadedError
+from snugllm.spec.messages import Update
 from snugllm.text.generation import Generation
+from snugllm.text.pieces import Piece
+
+_BATCH = 256  # tokens that one request may work through before the others get a turn
 
 
-class _HungUpError(Exception):
-    pass
+class Delta(NamedTuple):
+    """What one token adds."""
+
+    choice: int
+    place: int  # of the token in its answer
+    pieces: list[Piece]
+    is_last: bool
 
 
-async def exchange(request: Request, engine: EngineProcess, generations: Sequence[Generation]) -> AsyncIterator[Delta]:
-    """One delta a token. It ends early if the client hangs up."""
-    inbox: Inbox = asyncio.Queue()
-    unfinished = {generation.job.request_id: choice for choice, generation in enumerate(generations)}
+class Exchange:
+    """Making one submits the jobs. They stop when the client leaves, if nothing has stopped them before."""
 
-    def release_all() -> None:
-        for generation in generations:
-            engine.release(generation.job)
+    def __init__(self, request: Request, engine: EngineLink, generations: Sequence[Generation], arrived: float) -> None:
+        engine.require_room(len(generations))
+        self.generations = generations
+        self._request, self._engine = request, engine
+        self._choices = {generation.job.request_id: choice for choice, generation in enumerate(generations)}
+        self._timings: dict[int, Timing] = {}  # of the jobs that have not ended
+        self._backlog: list[Update] = []
+        self._failure: Exception | None = None
+        self._news = asyncio.Event()
+        self._watcher = asyncio.create_task(self._watch())
+        for job in (generation.job for generation in generations):
+            self._timings[job.request_id] = Timing(engine.metrics, arrived, len(job.prompt))
+            engine.submit(job, self)
 
-    async def watch() -> None:
+    def deliver(self, update: Update, now: float) -> None:
+        self._timings[update.request_id].token(update, now)
+        self._backlog.append(update)
+        self._news.set()
+        if len(self._backlog) > limits.LONGEST_BACKLOG:
+            self._backlog.clear()
+            self.fail(OverloadedError(f"The client fell {limits.LONGEST_BACKLOG:,} tokens behind. Read faster."))
+
+    def fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self._news.set()
+        self._release_all()
+
+    async def finish(self) -> None:
+        """For a whole reply."""
+        async with aclosing(self.deltas()) as batches:
+            async for _ in batches:
+                pass
+
+    async def deltas(self) -> AsyncGenerator[list[Delta], None]:
+        """As many at a time as have arrived. Closing this stops the jobs."""
+        try:
+            while self._timings or self._failure:
+                if self._backlog:
+                    updates, self._backlog[:_BATCH] = self._backlog[:_BATCH], []
+                    yield [delta for update in updates if (delta := self._advance(update))]
+                    if self._backlog:
+                        await asyncio.sleep(0)
+                elif self._failure:
+                    raise self._failure
+                else:
+                    self._news.clear()
+                    await self._news.wait()
+        finally:
+            self._watcher.cancel()
+            self._release_all()
+            self._failure = None  # Its traceback holds this frame, and so the whole request, in a cycle.
+
+    def _advance(self, update: Update) -> Delta | None:
+        generation = self.generations[choice := self._choices[update.request_id]]
+        if generation.finish_reason:
+            return None  # The engine ran on past a stop string.
+        pieces = generation.advance(update)
+        if generation.finish_reason:
+            self._release(update.request_id, generation.finish_reason)
+        if generation.error:
+            self.fail(BadInputError(generation.error))
+            return None
+        return Delta(choice, len(generation.token_ids) - 1, pieces, generation.finish_reason is not None)
+
+    async def _watch(self) -> None:
         # A write would notice too, but a request that is queued or not streamed makes none.
-        while (await request.receive())["type"] != "http.disconnect":
+        while (await self._request.receive())["type"] != "http.disconnect":
             pass
-        release_all()
-        inbox.put_nowait(_HungUpError())
+        self.fail(ClientDisconnect())
 
-    watcher = asyncio.create_task(watch())
-    try:
-        for generation in generations:
-            engine.submit(generation.job, inbox)
-        while unfinished:
-            update = await inbox.get()
-            if isinstance(update, _HungUpError):
-                return
-            if isinstance(update, Exception):
-                raise update
-            if (choice := unfinished.get(update.request_id)) is None:
-                continue  # The engine ran on past a stop string.
-            generation = generations[choice]
-            text = generation.advance(update)
-            if generation.finish_reason:
-                del unfinished[update.request_id]
-                engine.release(generation.job)
-            yield Delta(choice, text, [update.token], generation.finish_reason)
-    finally:
-        watcher.cancel()
-        release_all()
+    def _release(self, request_id: int, reason: str) -> None:
+        if timing := self._timings.pop(request_id, None):
+            timing.end(reason)
+            self._engine.release(request_id)
+
+    def _release_all(self) -> None:
+        for request_id in list(self._timings):
+            self._release(request_id, "abort")

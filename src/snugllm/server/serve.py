@@ -1,70 +1,113 @@
 """The server's life: start the engine, answer requests, and stop when told to or when the engine dies."""
 
 import asyncio
+import gc
 import importlib
 import signal
 import socket
+from contextlib import suppress
+from dataclasses import replace
 
 import uvicorn
 
 from snugllm.checkpoint.source import find_model
 from snugllm.console import notice, restore_cursor
+from snugllm.server.app import make_app
 from snugllm.server.engine_process import EngineProcess, engine_process
-from snugllm.server.routes import Routes
+from snugllm.server.limits import STALL_SECONDS
+from snugllm.server.link import EngineLink
+from snugllm.server.metrics import Metrics
+from snugllm.server.service import Service
 from snugllm.spec.errors import SnugError
-from snugllm.spec.messages import Planned, Ready, Start
+from snugllm.spec.messages import Planned, Prepare, Ready, Start
 from snugllm.spec.options import Options
 from snugllm.text.frontend import Frontend
 
-_GRACE_SECONDS = 10
+_STATUS_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
 
 
 def serve(model: str, options: Options, host: str, port: int) -> None:
     with _bind(host, port) as listener:
         try:
-            asyncio.run(_serve(model, options, listener))
+            with suppress(asyncio.CancelledError):
+                asyncio.run(_serve(model, options, listener))
         finally:
             restore_cursor()
 
 
 async def _serve(model: str, options: Options, listener: socket.socket) -> None:
-    source = find_model(model)
-    async with engine_process() as engine:
-        engine.send(Start(model, options))
-        if not options.skip_tokenizer_init:  # Spend the import's seconds while the engine plans.
-            importlib.import_module("transformers.models.auto.tokenization_auto")
-        planned = await engine.expect(Planned)
-        frontend = Frontend(source, options, planned.max_model_len, planned.vocab_size)
-        await engine.expect(Ready)
-
-        name = options.served_model_name or model
-        server = _Server(Routes(engine, frontend, name), engine)
-        relay = asyncio.create_task(engine.relay())
-        relay.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))  # There is nothing to drain yet.
+    find_model(model)  # A bad name shows before a process starts.
+    async with engine_process() as process:
+        service = await start_service(process, model, options)
+        server = Server(service, model, options)
         for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has stopped.
             signal.signal(stop, server.handle_exit)
+        gc.freeze()  # Searching the libraries' objects for cycles would pause every stream.
         listener.listen()
         host, port = listener.getsockname()[:2]
-        notice(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-        await server.serve([listener])
-        if relay.done():
-            engine.require_alive()
-        relay.cancel()
+        notice(f"Serving {service.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        await server.answer(listener)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, routes: Routes, engine: EngineProcess) -> None:
-        limit = _GRACE_SECONDS + 2
-        super().__init__(
-            uvicorn.Config(routes.app(), log_level="warning", lifespan="off", timeout_graceful_shutdown=limit)
+async def start_service(process: EngineProcess, model: str, options: Options) -> Service:
+    process.send(Start(model, replace(options, api_key=None)))
+    if not options.skip_tokenizer_init:  # Spend the import's seconds while the engine plans.
+        importlib.import_module("transformers.models.auto.tokenization_auto")
+    planned = await process.expect(Planned)
+    frontend = Frontend(find_model(model), options, planned.limits.max_model_len, planned.vocab_size)
+    process.send(Prepare(frontend.vocabulary() if frontend.grammar_tokenizer else None))
+    await process.expect(Ready)
+    name = options.served_model_name or model
+    return Service(EngineLink(process, name, planned.limits, options.max_queued_requests), frontend, name)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, model: str, options: Options) -> None:
+        self._engine, self._grace = service.engine, options.shutdown_timeout
+        config = uvicorn.Config(
+            make_app(service, model, options),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        self._engine = engine
+        super().__init__(config)
+
+    async def answer(self, listener: socket.socket) -> None:
+        """Until told to stop. The engine's death is raised."""
+        relay = asyncio.create_task(self._engine.relay())
+        relay.add_done_callback(lambda _: setattr(self, "should_exit", True))
+        status = asyncio.create_task(_report(self._engine.metrics))
+        await self.serve([listener])
+        status.cancel()
+        if not relay.cancel():
+            self._engine.require_alive()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Open requests get some time to finish, and then an error."""
-        timer = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._engine.fail, "The server is stopping.")
+        """Open requests get some time to finish, then an error, and a moment to read it."""
+        loop = asyncio.get_running_loop()
+        grace = self._grace if self._engine.is_alive else 0
+        timers = [loop.call_later(grace + 2, self._hang_up)]
+        if self._engine.is_alive:
+            timers.append(loop.call_later(grace, self._engine.fail, "The server is stopping."))
         await super().shutdown(sockets)
-        timer.cancel()
+        for timer in timers:
+            timer.cancel()
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+async def _report(metrics: Metrics) -> None:
+    while True:
+        await asyncio.sleep(_STATUS_SECONDS)
+        if line := metrics.status():
+            notice(line)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -73,6 +116,8 @@ def _bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Connections inherit this: the kernel drops one whose client has long taken nothing of what waits for it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
         listener.bind(address)
     except OSError as error:
         raise SnugError(

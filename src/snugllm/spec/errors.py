@@ -24,6 +24,10 @@ class EngineDeadError(SnugError):
     """The engine has stopped and takes no more requests."""
 
 
+class OverloadedError(SnugError):
+    """The server holds all that it may. The same request may succeed later."""
+
+
 class OffPlanError(SnugError):
     """The runtime was asked for a launch or an allocation that the plan lacks."""
 

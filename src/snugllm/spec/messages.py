@@ -7,14 +7,31 @@ import msgspec
 from msgspec import Struct
 
 from snugllm.spec.options import Options
+from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import Sampling, TokenScore
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "error"]
 
 
 class Start(Struct, frozen=True, tag=True):
     model: str
     options: Options
+
+
+class Vocabulary(Struct, frozen=True):
+    """The tokeniser, as grammars need it."""
+
+    size: int  # the model's
+    eos: list[int]
+    source: str  # a tokenizer.json, or the pattern of a tiktoken encoding
+    ranks: dict[bytes, int] | None = None  # tiktoken's
+    special: dict[str, int] | None = None
+
+
+class Prepare(Struct, frozen=True, tag=True):
+    """The answer to Planned."""
+
+    vocabulary: Vocabulary | None
 
 
 class Job(Struct, frozen=True, tag=True):
@@ -25,14 +42,19 @@ class Job(Struct, frozen=True, tag=True):
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
+    grammar: str | None = None
 
 
 class Abort(Struct, frozen=True, tag=True):
     request_id: int
 
 
+class ResetPrefixCache(Struct, frozen=True, tag=True):
+    pass
+
+
 class Update(Struct, frozen=True, array_like=True):
-    """One new token of one request."""
+    """One new token of one request, or else the error that ends it."""
 
     request_id: int
     token: int
@@ -40,16 +62,31 @@ class Update(Struct, frozen=True, array_like=True):
     cached_tokens: int  # of the prompt, that came from the prefix cache
     score: TokenScore | None = None
     prompt_scores: list[TokenScore] | None = None  # with the first token: of all the prompt's but its first
+    queued_seconds: float = 0.0
+    error: str | None = None
+
+
+class Load(Struct, frozen=True, array_like=True):
+    """How busy the engine is now, and what it has done since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    held_pages: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
 
 
 class Updates(Struct, frozen=True, tag=True):
     updates: list[Update]
+    load: Load
 
 
 class Planned(Struct, frozen=True, tag=True):
     """The model fits, and its weights are about to load."""
 
-    max_model_len: int
+    limits: Limits
     vocab_size: int
 
 
@@ -62,7 +99,7 @@ class Failed(Struct, frozen=True, tag=True):
     bad_input: bool
 
 
-ToEngine: TypeAlias = Start | Job | Abort
+ToEngine: TypeAlias = Start | Prepare | Job | Abort | ResetPrefixCache
 FromEngine: TypeAlias = Planned | Ready | Updates | Failed
 
 FRAME_HEADER = struct.Struct("<I")

@@ -10,6 +10,7 @@ import msgspec
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.sizes import parse_size
+from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
 
 _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
@@ -18,9 +19,9 @@ _COUNTS = (
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
 
 
-def option(default: Any, description: str) -> Any:
+def option(default: Any, description: str, *, secret: bool = False) -> Any:
     """A dataclass field that is also a flag."""
-    return field(default=default, metadata={"help": description})
+    return field(default=default, repr=not secret, metadata={"help": description})
 
 
 def flag(name: str) -> str:
@@ -58,13 +59,23 @@ class Options:
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
     trust_remote_code: bool = option(False, "Let the tokeniser run code that came with the model.")
     served_model_name: str | None = option(None, "The model's name in the API; MODEL by default.")
+    tool_call_parser: str = option("auto", "The syntax of tool calls, or none; auto goes by the chat template.")
+    reasoning_parser: str = option("auto", "The syntax of reasoning, or none; auto goes by the chat template.")
+    api_key: str | None = option(None, "The key that the server asks for; SNUG_API_KEY by default.", secret=True)
+    max_queued_requests: int = option(4096, "Requests that the server holds beyond --max-num-seqs; more get 429.")
+    shutdown_timeout: float = option(25.0, "Seconds that open requests get to finish when the server stops.")
 
     def __post_init__(self) -> None:
         for name in _COUNTS + SIZES:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise BadInputError(f"{flag(name)} must be at least 1, not {value}.")
-        if self.gpu_experts is not None and self.gpu_experts < 0:
-            raise BadInputError(f"--gpu-experts must be at least 0, not {self.gpu_experts}.")
+        for name in ("gpu_experts", "max_queued_requests", "shutdown_timeout"):
+            if (value := getattr(self, name)) is not None and not value >= 0:
+                raise BadInputError(f"{flag(name)} must be at least 0, not {value}.")
+        if self.api_key is not None and not self.api_key.strip():
+            raise BadInputError("--api-key is empty. Give a key, or leave the flag out.")
+        tool_syntax(self.tool_call_parser)
+        reasoning_syntax(self.reasoning_parser)
         if self.attention_backend == "flashinfer":
             raise BadInputError("Snug has no FlashInfer backend. Use --attention-backend auto or triton.")
         if not 0 < self.gpu_memory_utilization <= 1:

@@ -1,8 +1,9 @@
 """How tokens are drawn, and when to stop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from msgspec import Struct
 
@@ -10,9 +11,12 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import option
 
 MOST_LOGPROBS = 20
+MOST_BIASES = 1024
+MOST_CHOICES = 128
 
 # name: (kind, least, most). The bounds keep every product finite in float32.
 _RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (Integral, 1, MOST_CHOICES),
     "temperature": (Real, 0, 1000),
     "top_k": (Integral, -1, 2**63),
     "top_p": (Real, 0, 1),
@@ -28,9 +32,28 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the answer must be, after any reasoning. Give one of these."""
+
+    json: Mapping[str, Any] | str | None = None  # a schema
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None and value is not False for value in vars(self).values()) != 1:
+            raise BadInputError("structured_outputs must have exactly one of json, json_object, regex and choice.")
+        if self.choice is not None and (
+            isinstance(self.choice, str) or not self.choice or not all(isinstance(text, str) for text in self.choice)
+        ):
+            raise BadInputError("choice must be a list of at least one string.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """A request's settings. One left as None comes from `generation_config.json`, or has no effect."""
 
+    n: int = 1  # answers to each prompt
     temperature: float | None = option(None, "0 is greedy.")
     top_k: int | None = option(None, "Draw from this many of the likeliest tokens; 0 or -1 keeps all.")
     top_p: float | None = option(None, "Draw from the likeliest tokens that hold this share of the probability.")
@@ -47,6 +70,8 @@ class SamplingParams:
     # Score each token of the answer, or of the prompt, and list this many of the likeliest beside it.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logit_bias: Mapping[int, float] | None = None  # added to these tokens' logits
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
@@ -60,6 +85,12 @@ class SamplingParams:
                 raise BadInputError(f"{name} must be between {least:g} and {most:g}, not {value}.")
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise BadInputError(f"stop must hold strings that are not empty, not {self.stop!r}.")
+        if len(biases := self.logit_bias or {}) > MOST_BIASES:
+            raise BadInputError(f"logit_bias may have {MOST_BIASES} tokens, not {len(biases)}.")
+        if not all(isinstance(bias, int | float) and -100 <= bias <= 100 for bias in biases.values()):
+            raise BadInputError("Each value of logit_bias must be a number between -100 and 100.")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise BadInputError("structured_outputs must be a StructuredOutputsParams.")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -81,6 +112,12 @@ class Sampling(Struct, frozen=True):
     seed: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    masked: bool = False  # A grammar says which tokens may come.
+
+    @property
+    def steered(self) -> bool:
+        return self.masked or bool(self.logit_bias)
 
     @property
     def penalised(self) -> bool:

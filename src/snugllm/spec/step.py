@@ -43,6 +43,10 @@ class Span(Struct, frozen=True):
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def steered(self) -> bool:
+        return self.samples and self.sampling.steered
+
 
 class StepShape(NamedTuple):
     """All that launches and allocations may depend on."""

@@ -1,1 +1,1 @@
-"""Text to tokens and back: chat templates, detokenising and stop strings."""
+"""Text to tokens and back: chat templates, grammars, detokenising, and parsing calls and reasoning."""

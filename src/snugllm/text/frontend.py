@@ -2,24 +2,34 @@
 
 import itertools
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeAlias
 
+import msgspec
+from llguidance import LLTokenizer
+
 from snugllm.checkpoint.source import ModelSource
+from snugllm.console import warn
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.messages import Job
+from snugllm.spec.messages import Job, Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, SamplingParams
+from snugllm.spec.syntaxes import THINK
+from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
 from snugllm.text.generation import Generation
+from snugllm.text.grammar import GrammarWriter, grammar_tokenizer, needs_grammar
+from snugllm.text.parser import AnswerForm
 from snugllm.text.tokenizer import Tokenizer
 
-Prompt: TypeAlias = str | Sequence[int]
-Message: TypeAlias = Mapping[str, Any]
+Prompt: TypeAlias = str | Sequence[int] | ChatPrompt
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _COLDEST = 1e-5  # A lower temperature is greedy.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of neighbouring seeds differ
+_ENDING = 8  # tokens of a prompt that show whether it opens the reasoning
 
 
 class Frontend:
@@ -28,6 +38,9 @@ class Frontend:
         self._vocab_size = vocab_size
         self._ids = itertools.count()
         self.tokenizer = None if options.skip_tokenizer_init else Tokenizer(source.location, options)
+        self._chat = self.tokenizer and ChatEncoder(self.tokenizer, options)
+        if self._chat and self._chat.writes_tools_itself:
+            warn("The chat template does not show tools, so Snug describes any in the system message.")
 
         generation = source.generation_config()
         defaults = generation.only(*_MODEL_DEFAULTS)
@@ -44,16 +57,43 @@ class Frontend:
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._eos.add(self.tokenizer.eos_token_id)
 
-    def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
-        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise BadInputError("messages must be a list of at least one message, each with a role and content.")
-        plain = [{**message, "content": _text_of(message.get("content"))} for message in messages]
-        return self._require_tokenizer("Chat").encode_chat(plain, variables or {})
+    def vocabulary(self) -> Vocabulary | None:
+        """None if this model's answers cannot be held to a grammar."""
+        return self.tokenizer.vocabulary(self._vocab_size, self._eos) if self.tokenizer and self._eos else None
 
-    def start(self, prompt: Prompt, params: SamplingParams) -> Generation:
-        """The answer ends at the end of the context, if `max_tokens` does not end it sooner."""
-        if isinstance(prompt, str):
-            prompt = self._require_tokenizer("A text prompt").encode(prompt)
+    @cached_property
+    def grammar_tokenizer(self) -> LLTokenizer | None:
+        """A server makes it before it listens, and `LLM` for the first request that needs it."""
+        try:
+            return grammar_tokenizer(vocabulary) if (vocabulary := self.vocabulary()) else None
+        except ValueError as error:
+            warn(f"Requests for constrained output will be refused, since llguidance cannot use the tokeniser: {error}")
+            return None
+
+    def token_bytes(self, token: int) -> bytes:
+        """They may be part of a character."""
+        if self.grammar_tokenizer:
+            return self.grammar_tokenizer.decode_bytes([token])
+        return (self.tokenizer.decode([token]) if self.tokenizer else f"token_id:{token}").encode()
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self._require_tokenizer("A text prompt").encode(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, tokens: Iterable[Any]) -> str:
+        return self._require_tokenizer("Text").decode(self._checked(tokens, "tokens"))
+
+    def encode_chat(self, chat: Chat) -> ChatPrompt:
+        self._require_tokenizer("Chat")
+        assert self._chat
+        return self._chat.encode(chat)
+
+    def start(self, prompt: Prompt, params: SamplingParams) -> list[Generation]:
+        """One for each of `n`. An answer ends at the end of the context, if `max_tokens` does not end it sooner."""
+        form = AnswerForm()
+        if isinstance(prompt, ChatPrompt):
+            form, prompt = prompt.form, prompt.tokens
+        elif isinstance(prompt, str):
+            prompt = self.encode(prompt)
         if params.stop_strings:
             self._require_tokenizer("A stop string")
         if len(prompt) == 0:
@@ -65,16 +105,32 @@ class Frontend:
             )
         params = replace(self._defaults, **{name: value for name, value in vars(params).items() if value is not None})
         stop_token_ids = self._checked(params.stop_token_ids or (), "stop_token_ids")
-        job = Job(
-            request_id=next(self._ids),
-            prompt=self._checked(prompt, "The prompt"),
-            max_tokens=min(int(params.max_tokens or room), room),
-            sampling=self._sampling(params),
-            stop_token_ids=frozenset(stop_token_ids).union(() if params.ignore_eos else self._eos),
-        )
-        return Generation(job, params, self.tokenizer)
+        tokens = self._checked(prompt, "The prompt")
+        grammar = self._grammar(tokens, form, params)
+        sampling = self._sampling(params, masked=grammar is not None)
+        # A grammar that is complete allows nothing but the end.
+        stops = frozenset(stop_token_ids).union(() if params.ignore_eos and not grammar else self._eos)
+        max_tokens = min(int(params.max_tokens or room), room)
+        seeds = ((sampling.seed + choice * _SEED_STRIDE) % 2**64 for choice in range(1, params.n))
+        samplings = [sampling, *(msgspec.structs.replace(sampling, seed=seed) for seed in seeds)]
+        jobs = [Job(next(self._ids), tokens, max_tokens, each, stops, grammar) for each in samplings]
+        return [Generation(job, params, self.tokenizer, form) for job in jobs]
 
-    def _sampling(self, params: SamplingParams) -> Sampling:
+    def _grammar(self, prompt: list[int], form: AnswerForm, params: SamplingParams) -> str | None:
+        if not needs_grammar(form, params.structured_outputs):
+            return None
+        tokenizer = self._require_tokenizer("Constrained output")
+        if self.grammar_tokenizer is None:
+            raise BadInputError(
+                "Constrained output needs an end-of-sequence token and a tokeniser that llguidance reads, "
+                "which this model lacks."
+            )
+        if form.reasoning is None and tokenizer.decode(prompt[-_ENDING:]).rstrip().endswith(THINK):
+            form = replace(form, reasoning="open" if self._chat and self._chat.reasoning else None)
+        return GrammarWriter(self.grammar_tokenizer, tokenizer.added_tokens).write(form, params.structured_outputs)
+
+    def _sampling(self, params: SamplingParams, *, masked: bool) -> Sampling:
+        biases = params.logit_bias or {}
         temperature = 1.0 if params.temperature is None else float(params.temperature)
         top_k = int(params.top_k or 0)
         return Sampling(
@@ -88,13 +144,15 @@ class Frontend:
             seed=secrets.randbits(63) if params.seed is None else int(params.seed),
             logprobs=None if params.logprobs is None else int(params.logprobs),
             prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
+            logit_bias=dict(zip(self._checked(biases, "logit_bias"), map(float, biases.values()), strict=True)) or None,
+            masked=masked,
         )
 
     def _checked(self, tokens: Iterable[Any], what: str) -> list[int]:
         checked = []
         for token in tokens:
             if not isinstance(token, int | Integral) or not 0 <= int(token) < self._vocab_size:
-                raise BadInputError(f"{what} holds {token!r}, and token ids run from 0 to {self._vocab_size - 1}.")
+                raise BadInputError(f"{what} holds {token!r:.40}, and token ids run from 0 to {self._vocab_size - 1}.")
             checked.append(int(token))
         return checked
 
@@ -102,15 +160,3 @@ class Frontend:
         if self.tokenizer is None:
             raise BadInputError(f"{what} needs the tokeniser, which --skip-tokenizer-init turned off.")
         return self.tokenizer
-
-
-def _text_of(content: Any) -> str:
-    """A message's content is a string or a list of parts."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list) or not all(isinstance(part, Mapping) for part in content):
-        raise BadInputError("A message's content must be a string or a list of parts.")
-    for part in content:
-        if part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise BadInputError(f"Snug reads only content parts that hold text, and not this {part.get('type')!r}.")
-    return "\n".join(part["text"] for part in content)

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 
 class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.found: str | None = None
         self._stops = stops
         self._held = ""
 
     def push(self, text: str) -> str:
         """The text that is now known to come before any stop string."""
+        if not self._stops:
+            return text
         text = self._held + text
         # The first to end wins, so that the result does not depend on how the text was cut.
-        if hits := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(hits)[1]]
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        if hits := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            _, start, self.found = min(hits)
+            self._held = ""
+            return text[:start]
+        safe = min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 

@@ -1,12 +1,21 @@
 """The model's tokeniser and chat template."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.messages import Vocabulary
 from snugllm.spec.options import Options
+from snugllm.spec.syntaxes import TAG
+from snugllm.text.escaping import BREAK, require_unicode
+
+# transformers would take these for its own arguments.
+_NOT_VARIABLES = {
+    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask", "sanitize_control_tokens"),
+}
 
 
 class Tokenizer:
@@ -20,37 +29,80 @@ class Tokenizer:
                 advice = "If you trust the code that came with the model, pass --trust-remote-code."
             reason = " ".join(str(error).split())[:300]
             raise BadInputError(f"Cannot load the tokeniser of {location}. {advice}\n  {reason}") from error
+        self._rust = getattr(self._backend, "backend_tokenizer", None)
+        added = self._backend.added_tokens_decoder
+        self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
+        self.special_ids = frozenset({*self._backend.all_special_ids, *(i for i in added if added[i].special)})
+        # Several families do not call the tokens of roles, calls and reasoning special.
+        self.control_tokens = [t for t, i in self.added_tokens.items() if i in self.special_ids or TAG.fullmatch(t)]
         # With no files at all, transformers makes some families a tokeniser of special tokens alone.
-        if not self.decode(self.encode("a 1"), skip_special_tokens=True).strip():
+        if not self.decode(self.encode("a 1"), hidden=self.special_ids).strip():
             raise BadInputError(f"{location} has no tokeniser. {advice}")
         self.eos_token_id: int | None = self._backend.eos_token_id
-        self.has_chat_template = bool(self._template or self._backend.chat_template)
+        own = self._backend.chat_template or ""
+        self.own_template_source: str = "".join(own.values()) if isinstance(own, dict) else own
+        self.template_source = self._template or self.own_template_source
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        with as_bad_input("The prompt is not valid Unicode", UnicodeEncodeError):
-            text.encode()
+        """Text that spells a control token becomes that token. Other threads run meanwhile."""
+        require_unicode(text)
         tokens: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
 
-    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool) -> str:
-        text: str = self._backend.decode(
-            tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
+    def encode_escaped(self, text: str) -> list[int]:
+        first, *others = text.split(BREAK)
+        tokens = self.encode(first, add_special_tokens=False)
+        # SentencePiece puts a space before a text, so each further part goes behind a line that is then taken off.
+        line = self.encode("\n", add_special_tokens=False)
+        for part in others:
+            behind = self.encode("\n" + part, add_special_tokens=False)
+            is_apart = behind[: len(line)] == line
+            tokens += behind[len(line) :] if is_apart else self.encode(part, add_special_tokens=False)
+        return tokens
+
+    def decode(self, tokens: Sequence[int], *, hidden: Collection[int] = ()) -> str:
+        shown = [token for token in tokens if token not in hidden]
+        if self._rust:  # Going through transformers takes far longer, and this runs twice for each token.
+            return str(self._rust.decode(shown, skip_special_tokens=False))
+        return str(self._backend.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        """transformers runs the template in Jinja's immutable sandbox."""
+        if not self.template_source:
+            raise BadInputError("This model has no chat template. Give one with --chat-template, or send a prompt.")
+        if reserved := sorted(_NOT_VARIABLES.intersection(variables or ())):
+            raise BadInputError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
+        try:
+            text: str = self._backend.apply_chat_template(
+                list(messages),
+                tools=tools,
+                chat_template=self._template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **variables or {},
+            )
+        except Exception as error:  # A template is a program, and may raise anything on messages that surprise it.
+            reason = str(error).replace(BREAK, "")
+            raise BadInputError(f"The chat template refused the messages: {reason:.400}") from error
         return text
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        if not self.has_chat_template:
-            raise BadInputError("This model has no chat template. Give one with --chat-template, or send a prompt.")
-        # A template is a program, and may raise anything on messages that it did not expect.
-        with as_bad_input("The chat template refused the messages", Exception):
-            text = self._backend.apply_chat_template(
-                list(messages),
-                chat_template=self._template,
-                add_generation_prompt=True,
-                tokenize=False,
-                **variables,
-            )
-        return self.encode(text, add_special_tokens=False)
+    def vocabulary(self, size: int, eos: Collection[int]) -> Vocabulary | None:
+        """For grammars, if the tokeniser is of a kind that llguidance reads."""
+        if self._rust:
+            return Vocabulary(size, sorted(eos), self._rust.to_str())
+        encoding = getattr(self._backend, "model", None)  # Kimi's is tiktoken's.
+        if encoding is None or not hasattr(encoding, "_mergeable_ranks"):
+            return None
+        return Vocabulary(size, sorted(eos), encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
 
 
 def _load(location: str, *, trusted: bool) -> Any:

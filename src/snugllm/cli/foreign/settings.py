@@ -16,7 +16,10 @@ _UNKNOWN = Rule((), no_effect="unknown to Snug")
 _SURPLUS = Rule((), no_effect="no flag takes it")
 _VARIABLE = Rule((), no_effect="Snug reads only its own environment")
 _PROGRAM = Rule((), no_effect="Snug runs nothing in the line")
-_OTHER_NAMES = Rule((), no_effect="Snug serves a model under one name")
+_ONLY_ONE = {
+    "served_model_name": Rule((), no_effect="Snug serves a model under one name"),
+    "api_key": Rule((), no_effect="Snug has one key"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ def settings(line: Line) -> list[Setting]:
         rule = find_rule(flag.name) or _UNKNOWN
         key = rule if rule.maps_to else plain(flag.name).removeprefix("no-")
         taken = _taken(flag, rule)
-        if rule.maps_to == "served_model_name" and flag.values[taken:]:
-            unused.append(Setting(f"all but the first {flag.name}", _OTHER_NAMES))
+        if rule.maps_to in _ONLY_ONE and flag.values[taken:]:
+            unused.append(Setting(f"all but the first {flag.name}", _ONLY_ONE[rule.maps_to]))
         else:
             loose += flag.values[taken:]
         earlier = found[key].flags if flag.key and key in found else ()
@@ -65,7 +68,7 @@ def settings(line: Line) -> list[Setting]:
 
 
 def _variable_rule(name: str) -> Rule:
-    return (name == "VLLM_API_KEY" and find_rule("api-key")) or _VARIABLE
+    return (name == "VLLM_API_KEY" and find_rule(name)) or _VARIABLE
 
 
 def _positional(words: list[Word], found: dict[Rule | str, Setting]) -> Iterator[Setting]:
@@ -93,7 +96,8 @@ def _value(flag: Flag) -> str:
     if not flag.values or not flag.values[0].text:
         raise ValueError("it has no value.")
     if not flag.values[0].known:
-        raise ValueError(f"Snug does not expand {flag.values[0].text}. Write the value in its place.")
+        shown = "a key" if plain(flag.name).startswith("api") else flag.values[0].text  # Part of it may be secret.
+        raise ValueError(f"Snug does not expand {shown}. Write the value in its place.")
     return flag.values[0].text
 
 

@@ -1,6 +1,7 @@
 """Turning a launch line into Snug's arguments. Each flag is mapped, named in a warning, or refused."""
 
 import ipaddress
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -35,10 +36,10 @@ class Translation:
         if refusals := [refusal for setting in ordered if (refusal := self._refusal(setting))]:
             raise BadInputError("\n".join(refusals))
         self._reconcile()
-        if "host" in self.values and not _is_loopback(self.values["host"]):
+        if "host" in self.values and not _is_loopback(self.values["host"]) and not self._has_key():
             self.warnings.append(
                 f"The line's host, {self.values['host']}, may let other machines in, and Snug asks them for no key. "
-                "--host 127.0.0.1 keeps them out."
+                "--host 127.0.0.1 or --api-key keeps them out."
             )
         for reason, names in self._unused.items():
             self.warnings.append(f"Not used: {', '.join(dict.fromkeys(names))} ({reason}).")
@@ -56,7 +57,7 @@ class Translation:
         rule, name = setting.rule, setting.rule.maps_to
         if name in self._given:
             raise NoEffectError("overridden by Snug's own arguments")
-        if name in _ADDRESS and not self._serving:
+        if name in (*_ADDRESS, "api_key") and not self._serving:
             raise NoEffectError("only `snug serve` listens")
         is_default = rule.defaults and setting.written and setting.value().lower() in rule.defaults
         if is_default or (rule.refused and setting.negated):
@@ -84,10 +85,16 @@ class Translation:
     def _argument(self, name: str) -> Any:
         return self._given.get(name, self.values.get(name))
 
+    def _has_key(self) -> bool:
+        return bool(self._argument("api_key") or os.environ.get("SNUG_API_KEY"))
+
     # The tests that `unless` names in flags.toml.
 
     def _not_serving(self, _: Setting) -> bool:
         return not self._serving
+
+    def _needs_no_key(self, _: Setting) -> bool:
+        return not self._serving or self._has_key()
 
     def _is_model(self, setting: Setting) -> bool:
         models = [each.written for each in self._settings if each.rule.maps_to == "model"]

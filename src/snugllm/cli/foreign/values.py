@@ -7,6 +7,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from snugllm.spec.errors import BadInputError
+from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
+
 SWITCH_VALUE = re.compile(r"true|false|-?\d+", re.IGNORECASE)
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as vLLM reads them
@@ -87,6 +90,14 @@ def template(text: str) -> str:
     return text
 
 
+def _parser(look_up: Callable[[str], object], text: str) -> str:
+    try:
+        look_up(text)
+    except BadInputError:
+        raise NoEffectError(f"Snug has no {text} parser, and goes by the chat template") from None
+    return text
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -105,6 +116,8 @@ def kv_role(text: str) -> str:
 
 READERS: dict[str, Callable[[str], Any]] = {
     "text": str,
+    "tool_parser": lambda text: _parser(tool_syntax, text),
+    "reasoning_parser": lambda text: _parser(reasoning_syntax, text),
     "rope_scaling": lambda text: {"rope_scaling": json_object(text)},
     "rope_theta": lambda text: {"rope_theta": number(text)},
     **{each.__name__: each for each in (count, number, port, switch, several, json_object, kv_role)},

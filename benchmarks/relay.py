@@ -1,0 +1,107 @@
+"""Streamed tokens a second through the HTTP process, held to one core, from an engine that costs nothing.
+
+    python -m benchmarks.relay
+
+Each token is detokenised with granite's tokeniser, parsed, timed for the metrics and sent as an event of its own.
+The engine makes a token for each stream only when the clients have read the step before the last, as a real engine
+would pace them, so tokens do not pile up and share writes. The engine and the clients run on another core.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import selectors
+import socket
+import time
+from itertools import cycle
+
+import msgspec
+import psutil
+
+from snugllm.spec import messages
+from snugllm.spec.messages import FRAME_HEADER, Job, Load, Update, Updates, frame
+from snugllm.spec.options import Options
+from snugllm.text.tokenizer import Tokenizer
+from tests.support.scripted import LIMITS, serve_through
+from tests.support.tools import TOOLS, for_anthropic
+
+MODEL, VOCAB = "ibm-granite/granite-3.1-1b-a400m-instruct", 49155
+PROSE = " The night train to Bergen leaves at eleven and crosses the plateau before dawn."
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "max_tokens": 1_000_000}
+OPENING = '<tool_call>[{"name": "find_train", "arguments": {"to": "'
+CASES = {  # route, request, and what the answer begins with
+    "chat": ("/v1/chat/completions", CHAT, ""),
+    "chat, in a call's arguments": ("/v1/chat/completions", CHAT | {"tools": TOOLS}, OPENING),
+    "messages, with tools": ("/v1/messages", CHAT | {"tools": for_anthropic(TOOLS)}, ""),
+}
+
+
+def http_process(connection: socket.socket, listener: socket.socket, core: int) -> None:
+    os.sched_setaffinity(0, {core})
+    asyncio.run(serve_through(connection, listener, MODEL, Options(), lambda *_: None))
+
+
+def measure(case: str, streams: int, tokens: int, core: int, tokenizer: Tokenizer) -> None:
+    route, fields, opening = CASES[case]
+    engine, theirs = socket.socketpair()
+    listener = socket.create_server(("127.0.0.1", 0), backlog=streams)
+    server = multiprocessing.get_context("spawn").Process(target=http_process, args=(theirs, listener, core))
+    server.start()
+    try:
+        engine.sendall(frame(messages.Planned(LIMITS, VOCAB)) + frame(messages.Ready()))
+        body, clients = json.dumps(fields), selectors.DefaultSelector()
+        for _ in range(streams):
+            client = socket.create_connection(listener.getsockname())
+            client.sendall(f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            clients.register(client, selectors.EVENT_READ)
+        jobs, inbox = [], engine.makefile("rb")
+        while len(jobs) < streams:
+            raw = inbox.read(*FRAME_HEADER.unpack(inbox.read(FRAME_HEADER.size)))
+            if isinstance(message := msgspec.msgpack.decode(raw, type=messages.ToEngine), Job):
+                jobs.append(message.request_id)
+
+        def step(token: int) -> None:
+            engine.sendall(frame(Updates([Update(job, token, None, 0) for job in jobs], Load())))
+
+        def read(timeout: float) -> int:
+            return sum(key.fileobj.recv(2**16).count(b"data: ") for key, _ in clients.select(timeout))
+
+        for token in tokenizer.encode(opening + PROSE):
+            step(token)
+        while read(1):
+            pass
+        busy, start, sent, received = psutil.Process(server.pid).cpu_times(), time.perf_counter(), 0, 0
+        script = cycle(tokenizer.encode(PROSE))
+        while received < tokens:
+            if sent - received <= streams:
+                step(next(script))
+                sent += streams
+            else:
+                received += read(10) or _stalled()
+        seconds, cpu = time.perf_counter() - start, sum(psutil.Process(server.pid).cpu_times()[:2]) - sum(busy[:2])
+        print(f"{case:28} {streams:4} streams {received / seconds:8,.0f} tokens/s, {cpu / seconds:4.0%} of the core")
+    finally:
+        server.kill()
+
+
+def _stalled() -> int:
+    raise SystemExit("The server stopped sending.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 64, 256])
+    parser.add_argument("--tokens", type=int, default=50_000)
+    args = parser.parse_args()
+    ours, servers = sorted(os.sched_getaffinity(0))[:2]
+    os.sched_setaffinity(0, {ours})
+    tokenizer = Tokenizer(MODEL, Options())
+    for case in CASES:
+        for streams in args.streams:
+            measure(case, streams, args.tokens, servers, tokenizer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""The requests, and the conversation that each means."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from snugllm.server.fields import Body, Fields, Stops
+from snugllm.spec.errors import BadInputError
+from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
+from snugllm.text.chat import Chat
+from snugllm.text.conversation import text_of
+from snugllm.text.tools import ToolUse
+
+
+class Text(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class Thought(Fields):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class Use(Fields):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class Result(Fields):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | list[dict[str, Any]] = ""
+    is_error: bool = False
+
+
+def _as_blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+_Block = Annotated[Text | Thought | Use | Result, Field(discriminator="type")]
+
+
+class Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
+
+    def as_openai(self) -> Iterator[dict[str, Any]]:
+        """Each result is a message of its own there."""
+        results = [block for block in self.content if isinstance(block, Result)]
+        for result in results:
+            content = ("Error: " if result.is_error else "") + text_of(result.content)
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+        if not results or len(results) < len(self.content):
+            uses = [block for block in self.content if isinstance(block, Use)]
+            yield {
+                "role": self.role,
+                "content": "\n".join(block.text for block in self.content if isinstance(block, Text)),
+                "reasoning": "".join(block.thinking for block in self.content if isinstance(block, Thought)) or None,
+                "tool_calls": [{"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses],
+            }
+
+
+class Tool(Fields):
+    type: str = "custom"
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+
+    def as_openai(self) -> dict[str, Any]:
+        if self.type != "custom":
+            raise BadInputError(f"Snug does not support the tool type {self.type!r:.80}. Give tools an input_schema.")
+        about = {"name": self.name, "description": self.description}
+        return {"function": {**about, "parameters": self.input_schema, "strict": self.strict}}
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def as_openai(self) -> Any:
+        return {"any": "required", "tool": {"function": {"name": self.name}}}.get(self.type, self.type)
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+
+
+class Format(Fields):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class CountRequest(Body):
+    unsupported: ClassVar = {"mcp_servers": ([],), "container": ()}
+
+    messages: list[Message] = Field(fail_fast=True, min_length=1)
+    system: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(_as_blocks)] = Field(default_factory=list)
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def chat(self) -> Chat:
+        system = "\n".join(block.text for block in self.system)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [each for message in self.messages for each in message.as_openai()]
+        tools, choice, effort = [tool.as_openai() for tool in self.tools], self.tool_choice, self.output_config.effort
+        return Chat(
+            messages=messages,
+            tools=ToolUse.parse(tools, choice.as_openai(), parallel=not choice.disable_parallel_tool_use),
+            variables=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
+            thinking=self.thinking.type != "disabled",
+            continue_final_message=messages[-1]["role"] == "assistant" and bool(messages[-1]["content"]),
+        )
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: int
+    stream: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    stop_sequences: Stops | None = None
+    output_format: Format | None = None  # the older place of output_config.format
+
+    def sampling_params(self) -> SamplingParams:
+        given = self.model_dump(include={"max_tokens", "temperature", "top_k", "top_p"})
+        wanted = self.output_config.format or self.output_format
+        output = StructuredOutputsParams(json=wanted.schema_) if wanted else None
+        return SamplingParams(**given, stop=self.stop_sequences, structured_outputs=output)

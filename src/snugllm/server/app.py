@@ -1,0 +1,21 @@
+"""All the routes, behind the gate."""
+
+import os
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from snugllm.server.anthropic.routes import anthropic_routes
+from snugllm.server.errors import HANDLED, error_response
+from snugllm.server.gate import Gate
+from snugllm.server.openai.routes import openai_routes
+from snugllm.server.operations import operations_routes
+from snugllm.server.service import Service
+from snugllm.spec.options import Options
+
+
+def make_app(service: Service, model: str, options: Options) -> ASGIApp:
+    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, error_response))
+    for router in (openai_routes(service), anthropic_routes(service), operations_routes(service, model, options)):
+        app.include_router(router)
+    return Gate(app, options.api_key or os.environ.get("SNUG_API_KEY"), service.engine.capacity)

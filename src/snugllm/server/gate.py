@@ -1,0 +1,42 @@
+"""Who gets in: those with the key, while there is room."""
+
+import secrets
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from snugllm.server.errors import Failure
+
+HEALTH_ROUTES = ("/health", "/health_generate")
+
+
+class Gate:
+    """It answers before the body is read. A request counts from its first byte to its reply's last."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None, capacity: int) -> None:
+        self._app, self._capacity = app, capacity
+        self._key = api_key.strip().encode() if api_key else None
+        self._open = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        counts = scope["method"] == "POST"
+        app = self._app
+        if scope["path"] not in HEALTH_ROUTES and not self._has_key(scope):
+            message = "This server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            app = Failure(401, message).response(scope["path"])
+        elif counts and self._open >= self._capacity:
+            message = f"The server has {self._capacity} requests open, which is its limit. Try again shortly."
+            app = Failure(429, message).response(scope["path"])
+        self._open += counts
+        try:
+            await app(scope, receive, send)
+        finally:
+            self._open -= counts
+
+    def _has_key(self, scope: Scope) -> bool:
+        if self._key is None:
+            return True
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(secrets.compare_digest(each.encode("latin-1"), self._key) for each in offered)

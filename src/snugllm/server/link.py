@@ -1,0 +1,92 @@
+"""The server's line to an engine that is ready: jobs go out, and each token finds its request."""
+
+import asyncio
+import time
+from typing import Protocol
+
+from snugllm.server.engine_process import EngineProcess
+from snugllm.server.metrics import Metrics
+from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
+from snugllm.spec.messages import Abort, Job, ToEngine, Update, Updates
+from snugllm.spec.plan import Limits
+
+
+class Receiver(Protocol):
+    def deliver(self, update: Update, now: float) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class EngineLink:
+    def __init__(self, process: EngineProcess, model_name: str, limits: Limits, most_queued: int) -> None:
+        self.limits, self.capacity = limits, limits.max_num_seqs + most_queued
+        self.metrics = Metrics(model_name, limits)
+        self.latest_token = float("-inf")  # when it came
+        self._process = process
+        self._receivers: dict[int, Receiver] = {}
+        self._failure: str | None = None
+        self._progress = asyncio.Event()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._failure is None
+
+    async def relay(self) -> None:
+        """Until the engine dies."""
+        try:
+            while True:
+                message = await self._process.expect(Updates)
+                self.metrics.load = message.load
+                if message.updates:
+                    self.latest_token = time.monotonic()
+                    self._progress.set()
+                for update in message.updates:
+                    if receiver := self._receivers.get(update.request_id):
+                        receiver.deliver(update, self.latest_token)
+                await asyncio.sleep(0)  # Reading a message that has already arrived gives nobody else a turn.
+        except Exception as error:
+            self.fail(str(error))
+
+    def send(self, message: ToEngine) -> None:
+        if self.is_alive:
+            self._process.send(message)
+
+    def submit(self, job: Job, receiver: Receiver) -> None:
+        self._receivers[job.request_id] = receiver
+        self.send(job)
+
+    def release(self, request_id: int) -> None:
+        """Stop a job if it is still running."""
+        del self._receivers[request_id]
+        self.send(Abort(request_id))
+
+    async def probe(self, job: Job) -> None:
+        """Wait for a token of this job or of any other, since a busy engine may not get to it soon."""
+        self.require_alive()
+        self._progress.clear()
+        self.send(job)
+        try:
+            await self._progress.wait()
+        finally:
+            self.send(Abort(job.request_id))
+
+    def require_alive(self) -> None:
+        if self._failure is not None:
+            raise EngineDeadError(self._failure)
+
+    def require_room(self, jobs: int) -> None:
+        self.require_alive()
+        if jobs > self.capacity:
+            raise BadInputError(f"The server holds {self.capacity} answers at once, and the request asks for {jobs}.")
+        if len(self._receivers) + jobs > self.capacity:
+            raise OverloadedError(
+                f"The server has {len(self._receivers)} answers running or queued, and its limit is {self.capacity}. "
+                "Try again shortly."
+            )
+
+    def fail(self, reason: str) -> None:
+        """End all open requests with an error, and refuse new ones."""
+        self._failure = reason
+        self._progress.set()
+        for receiver in set(self._receivers.values()):
+            receiver.fail(EngineDeadError(reason))

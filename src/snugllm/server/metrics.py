@@ -1,0 +1,105 @@
+"""What operators watch: Prometheus metrics under vLLM's names, and a line of status."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from snugllm.spec.messages import Load, Update
+from snugllm.spec.plan import Limits
+from snugllm.spec.step import PAGE_SIZE
+
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, limits: Limits) -> None:
+        self.load = Load()
+        self._model_name, self._limits = model_name, limits
+        self._registry = registry = CollectorRegistry()
+        self._shown, self._shown_at = self.load, time.monotonic()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: list[float] | list[int] = _SECONDS) -> Histogram:
+            family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=registry, buckets=buckets)
+            return family.labels(model_name)
+
+        self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
+        self.between_tokens = histogram("inter_token_latency_seconds", "From one token of a request to the next.")
+        self.queued = histogram("request_queue_time_seconds", "From reaching the engine to first running.")
+        self.whole = histogram("e2e_request_latency_seconds", "From a request's arrival to its last token.")
+        self.prompt_length = histogram("request_prompt_tokens", "Tokens in a request's prompt.", _TOKENS)
+        self.answer_length = histogram("request_generation_tokens", "Tokens in a request's answer.", _TOKENS)
+        labels = ["model_name", "finished_reason"]
+        ended = Counter("vllm:request_success", "Requests that have ended.", labels, registry=registry)
+        self.ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")}
+
+    def collect(self) -> Iterator[Metric]:
+        load, gauge, counter = self.load, GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Requests that have a slot.", load.running),
+            (gauge, "num_requests_waiting", "Requests that wait for a slot or for pages.", load.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of the KV pool that requests hold, from 0 to 1.", self._usage),
+            (counter, "prompt_tokens", "Tokens of prompts.", load.prompt_tokens),
+            (counter, "generation_tokens", "Tokens of answers.", load.generated_tokens),
+            (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", load.prompt_tokens),
+            (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", load.cached_tokens),
+            (counter, "num_preemptions", "Times that a request had to give up its pages.", load.preemptions),
+        ):
+            family = kind(f"vllm:{name}", meaning, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+        cache = {"block_size": PAGE_SIZE, "num_gpu_blocks": self._limits.pages, "enable_prefix_caching": True}
+        info = gauge("vllm:cache_config_info", "The KV pool's shape.", labels=["model_name", *cache])
+        info.add_metric([self._model_name, *map(str, cache.values())], 1)
+        yield info
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def status(self) -> str | None:
+        """Since the last call, unless nothing has happened."""
+        load, before, now = self.load, self._shown, time.monotonic()
+        seconds, self._shown, self._shown_at = now - self._shown_at, load, now
+        if load == before and not load.running + load.waiting:
+            return None
+        prompt, cached = load.prompt_tokens - before.prompt_tokens, load.cached_tokens - before.cached_tokens
+        return (
+            f"{time.strftime('%H:%M:%S')} {load.running} running, {load.waiting} waiting, "
+            f"KV cache {self._usage:.0%} full; prompts {prompt / seconds:,.0f} tokens/s "
+            f"({cached / max(prompt, 1):.0%} cached), "
+            f"answers {(load.generated_tokens - before.generated_tokens) / seconds:,.1f} tokens/s, "
+            f"{load.preemptions - before.preemptions} preempted"
+        )
+
+    @property
+    def _usage(self) -> float:
+        return self.load.held_pages / self._limits.pages
+
+
+class Timing:
+    """One job's share of the metrics. It goes by when tokens leave the engine, however slowly the client reads."""
+
+    def __init__(self, metrics: Metrics, arrived: float, prompt_length: int) -> None:
+        self._metrics, self._arrived, self._prompt_length = metrics, arrived, prompt_length
+        self._latest, self._tokens = arrived, 0
+
+    def token(self, update: Update, now: float) -> None:
+        if self._tokens:
+            self._metrics.between_tokens.observe(now - self._latest)
+        else:
+            self._metrics.first_token.observe(now - self._arrived)
+            self._metrics.queued.observe(update.queued_seconds)
+        self._latest = now
+        self._tokens += 1
+
+    def end(self, reason: str) -> None:
+        self._metrics.ended[reason].inc()
+        if reason in ("stop", "length"):
+            self._metrics.whole.observe(self._latest - self._arrived)
+            self._metrics.prompt_length.observe(self._prompt_length)
+            self._metrics.answer_length.observe(self._tokens)

@@ -1,0 +1,108 @@
+"""The real HTTP server in front of an engine that says what it is told to."""
+
+import asyncio
+import socket
+import threading
+from contextlib import contextmanager, suppress
+from itertools import islice
+from queue import SimpleQueue
+
+import msgspec
+
+from snugllm.server.engine_process import EngineProcess
+from snugllm.server.serve import Server, start_service
+from snugllm.spec import messages
+from snugllm.spec.messages import FRAME_HEADER, Abort, Job, Load, Update, frame
+from snugllm.spec.plan import Limits
+
+LIMITS = Limits(max_model_len=2_000_000, max_num_seqs=4, max_num_batched_tokens=64, kv_cache_tokens=2_000_000)
+
+
+class ScriptedEngine:
+    """`script` gives the tokens of a job's answer. One that runs out before the answer ends leaves the job open."""
+
+    def __init__(self, connection, vocab_size, limits=LIMITS):
+        self.script = lambda job: ()
+        self.jobs, self.open = [], {}
+        self._connection, self._planned = connection, messages.Planned(limits, vocab_size)
+        self._inbox = SimpleQueue()
+
+    def run(self):
+        threading.Thread(target=self._receive, daemon=True).start()
+        with suppress(OSError):
+            self._connection.sendall(frame(self._planned) + frame(messages.Ready()))
+            updates = []
+            while True:
+                while not (updates and self._inbox.empty()):
+                    if (message := self._inbox.get()) is None:
+                        return
+                    self._take(message)
+                    updates = True
+                updates = [update for answer in self.open.values() for update in islice(answer, 1)]
+                self._connection.sendall(frame(messages.Updates(updates, Load(running=len(self.open)))))
+
+    def _take(self, message):
+        if isinstance(message, Job):
+            self.jobs.append(message)
+            self.open[message.request_id] = self._answer(message, self.script(message))
+        elif isinstance(message, Abort):
+            self.open.pop(message.request_id, None)
+
+    def _answer(self, job, tokens):
+        for count, token in enumerate(tokens, 1):
+            reason = "stop" if token in job.stop_token_ids else "length" if count == job.max_tokens else None
+            yield Update(job.request_id, token, reason, 0)
+            if reason:
+                return
+
+    def _receive(self):
+        decoder, stream = msgspec.msgpack.Decoder(messages.ToEngine), self._connection.makefile("rb")
+        with suppress(OSError), stream:
+            while header := stream.read(FRAME_HEADER.size):
+                self._inbox.put(decoder.decode(stream.read(*FRAME_HEADER.unpack(header))))
+        self._inbox.put(None)
+
+
+async def serve_through(connection, listener, model, options, on_ready):
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
+    service = await start_service(EngineProcess(None, reader, writer), str(model), options)
+    server = Server(service, str(model), options)
+    on_ready(server, service)
+    try:
+        await server.answer(listener)
+    finally:
+        writer.close()
+
+
+class Scripted:
+    def __init__(self, engine, port, server, service):
+        self.engine, self.port, self.server, self.service = engine, port, server, service
+        self.url, self.frontend = f"http://127.0.0.1:{port}", service.frontend
+
+    def say(self, text, *, end=True):
+        tokens = self.frontend.encode(text, add_special_tokens=False)
+        self.engine.script = lambda job: tokens + [self.frontend.tokenizer.eos_token_id] * end
+
+    @property
+    def prompt(self):
+        return self.frontend.decode(self.engine.jobs[-1].prompt)
+
+
+@contextmanager
+def scripted_server(model, options, vocab_size):
+    """On threads of this process, and a free loopback port."""
+    ours, theirs = socket.socketpair()
+    engine, ready = ScriptedEngine(theirs, vocab_size), SimpleQueue()
+    with theirs, socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = serve_through(ours, listener, model, options, lambda *made: ready.put(made))
+        threads = [threading.Thread(target=engine.run), threading.Thread(target=asyncio.run, args=(serving,))]
+        for thread in threads:
+            thread.daemon = True
+            thread.start()
+        server, service = ready.get(timeout=120)
+        try:
+            yield Scripted(engine, listener.getsockname()[1], server, service)
+        finally:
+            server.should_exit = True
+            for thread in threads:
+                thread.join(60)

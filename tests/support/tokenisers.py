@@ -1,0 +1,56 @@
+"""A small tokeniser that needs no download, with the markers of every family."""
+
+import json
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from snugllm.checkpoint.source import find_model
+from snugllm.spec.options import Options
+from snugllm.spec.syntaxes import THINK, THINK_END, TOOL_SYNTAXES
+from snugllm.text.frontend import Frontend
+from tests.support.checkpoints import SMALL, save_random
+
+VOCAB = 400
+END = "<|end|>"
+MARKERS = [THINK, THINK_END, *dict.fromkeys(marker for each in TOOL_SYNTAXES.values() for marker in each.markers)]
+
+# In the manner of Qwen3's.
+TEMPLATE = """
+{%- if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}
+{%- for message in messages %}<|start|>{{ message.role }}\n
+    {%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+    {{- ' ' + message.content }}
+    {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|start|>assistant
+    {%- if enable_thinking is defined %}{{ '<think>' if enable_thinking else '<think></think>' }}{% endif %}
+{%- endif %}"""
+
+_CORPUS = ['{"name": "find_train", "arguments": {"to": "Oslo", "seats": 2}}\n</a>\n\nthe answer is true, or null']
+
+
+def save_tokeniser(folder, template=TEMPLATE, markers=MARKERS):
+    """As in real ones, some markers are special tokens and some are only added."""
+    raw = Tokenizer(models.BPE())
+    raw.pre_tokenizer, raw.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet, show_progress=False)
+    raw.train_from_iterator(_CORPUS, trainer)
+    raw.add_special_tokens(["<|start|>", END, *markers[::2]])
+    raw.add_tokens([AddedToken(marker, special=False) for marker in markers[1::2]])
+    PreTrainedTokenizerFast(tokenizer_object=raw, eos_token=END, chat_template=template).save_pretrained(folder)
+    if not (folder / "config.json").exists():
+        (folder / "config.json").write_text(json.dumps({}))
+    return folder
+
+
+def frontend_of(folder, **options):
+    return Frontend(find_model(str(folder)), Options(**options), 100_000, VOCAB)
+
+
+def save_talker(folder):
+    """A small model with random weights and this tokeniser."""
+    config = SMALL["qwen3_moe"]
+    config = type(config).from_dict(config.to_dict() | {"vocab_size": VOCAB})
+    return save_tokeniser(save_random(config, folder))
