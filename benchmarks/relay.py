@@ -3,12 +3,11 @@
     python -m benchmarks.relay
 
 Each token is detokenised with granite's tokeniser, parsed, timed for the metrics and sent as an event of its own.
-The engine makes a token for each stream only when the clients have read the step before the last, as a real engine
-would pace them, so tokens do not pile up and share writes. The engine and the clients run on another core.
+In lock step, the engine waits until the clients have read the step before the last, so each token takes a write of its
+own. Flat out, it may run 16 steps ahead, and events share writes. The engine and the clients run on another core.
 """
 
 import argparse
-import asyncio
 import json
 import multiprocessing
 import os
@@ -18,7 +17,7 @@ import time
 from itertools import cycle
 
 import msgspec
-import psutil
+import uvloop
 
 from snugllm.spec import messages
 from snugllm.spec.messages import FRAME_HEADER, Job, Load, Update, Updates, frame
@@ -40,7 +39,7 @@ CASES = {  # route, request, and what the answer begins with
 
 def http_process(connection: socket.socket, listener: socket.socket, core: int) -> None:
     os.sched_setaffinity(0, {core})
-    asyncio.run(serve_through(connection, listener, MODEL, Options(), lambda *_: None))
+    uvloop.run(serve_through(connection, listener, MODEL, Options(), lambda *_: None))
 
 
 def measure(case: str, streams: int, tokens: int, core: int, tokenizer: Tokenizer) -> None:
@@ -72,16 +71,22 @@ def measure(case: str, streams: int, tokens: int, core: int, tokenizer: Tokenize
             step(token)
         while read(1):
             pass
-        busy, start, sent, received = psutil.Process(server.pid).cpu_times(), time.perf_counter(), 0, 0
         script = cycle(tokenizer.encode(PROSE))
-        while received < tokens:
-            if sent - received <= streams:
-                step(next(script))
-                sent += streams
-            else:
-                received += read(10) or _stalled()
-        seconds, cpu = time.perf_counter() - start, sum(psutil.Process(server.pid).cpu_times()[:2]) - sum(busy[:2])
-        print(f"{case:28} {streams:4} streams {received / seconds:8,.0f} tokens/s, {cpu / seconds:4.0%} of the core")
+
+        def rate(steps_ahead: int) -> float:
+            start, sent, received = time.perf_counter(), 0, 0
+            while received < tokens:
+                if sent < tokens and sent - received <= steps_ahead * streams:
+                    step(next(script))
+                    sent += streams
+                else:
+                    received += read(10) or _stalled()
+            seconds = time.perf_counter() - start
+            while read(0.2):
+                pass
+            return received / seconds
+
+        print(f"{case:28} {streams:4} streams: {rate(1):7,.0f} tokens/s in lock step, {rate(16):7,.0f} flat out")
     finally:
         server.kill()
 
@@ -92,8 +97,8 @@ def _stalled() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 64, 256])
-    parser.add_argument("--tokens", type=int, default=50_000)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 64])
+    parser.add_argument("--tokens", type=int, default=30_000)
     args = parser.parse_args()
     ours, servers = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {ours})

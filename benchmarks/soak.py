@@ -32,16 +32,18 @@ def main() -> None:
 
     endings: Counter[str] = Counter()
     sizes = []
-    with tempfile.TemporaryDirectory() as folder:
-        with serving(save_talker(Path(folder)), *FLAGS, "--device", args.device) as server:
-            http = psutil.Process(server.process.pid)
-            for seed in range(ROUNDS):
-                endings += send_traffic(server.url, args.requests // ROUNDS, args.clients, seed)
-                metrics = idle_metrics(server.url)  # This fails unless every page comes free.
-                sizes.append([process.memory_info().rss for process in (http, *http.children())])
-                print(f"{endings.total():6} requests: HTTP and engine hold", *(f"{s / MIB:.1f} MiB" for s in sizes[-1]))
-            server.process.send_signal(signal.SIGTERM)
-            status, log = server.process.wait(60), server.process.stderr.read()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving(save_talker(Path(folder)), *FLAGS, "--device", args.device) as server,
+    ):
+        http = psutil.Process(server.process.pid)
+        for seed in range(ROUNDS):
+            endings += send_traffic(server.url, args.requests // ROUNDS, args.clients, seed)
+            metrics = idle_metrics(server.url)  # This fails unless every page comes free.
+            sizes.append([process.memory_info().rss for process in (http, *http.children())])
+            print(f"{endings.total():6} requests: HTTP and engine hold", *(f"{s / MIB:.1f} MiB" for s in sizes[-1]))
+        server.process.send_signal(signal.SIGTERM)
+        status, log = server.process.wait(60), server.process.stderr.read()
 
     print(dict(sorted(endings.items())))
     print({name: metrics[name] for name in ("generation_tokens_total", "num_preemptions_total", "kv_cache_usage_perc")})

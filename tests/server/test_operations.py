@@ -83,6 +83,20 @@ def test_what_is_over_a_limit_or_malformed_gets_400_with_the_cause(scripted, fie
     assert cause in reply.json()["error"]["message"]
 
 
+def test_extremes_that_only_some_json_parsers_allow(scripted):
+    call = {"function": {"name": "f", "arguments": '{"a": 1e999}'}}
+    for fields in ({"messages": [{"role": "assistant", "tool_calls": [call]}]}, {"guided_json": "[" * 5000}):
+        assert scripted.http.post("/v1/chat/completions", json=CHAT | fields).status_code == 400
+    scored = {"prompt": [1] * 100_000, "echo": True, "logprobs": 20}
+    assert "log-probabilities" in scripted.http.post("/v1/completions", json=scored).text
+
+
+def test_headers_that_never_end_are_refused(scripted):
+    with socket.create_connection(("127.0.0.1", scripted.port), timeout=60) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nCookie: ".ljust(limits.LONGEST_HEAD + 1, b"a"))
+        assert b"431" in client.recv(100)
+
+
 def test_a_body_that_is_too_large_or_never_comes_is_not_waited_for(scripted, monkeypatch):
     with raw_request(scripted, "{", length=10**12) as reply:
         assert b"413" in reply.readline()

@@ -34,5 +34,9 @@ def test_a_wrong_value_anywhere_gets_no_5xx_and_no_request_is_kept(scripted):
         fields = {name: value for name, value in fields.items() if "logprobs" not in name}  # The script has none.
         body = json.dumps(spoilt(fields, rng))
         assert scripted.http.post(route, content=body).status_code in (200, 400, 404), body
-    gc.collect()
-    eventually(lambda: not any(type(each) is Exchange for each in gc.get_objects()))
+
+    def kept():
+        gc.collect()
+        return [each for each in gc.get_objects() if type(each) is Exchange]
+
+    eventually(lambda: not kept())

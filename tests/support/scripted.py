@@ -8,6 +8,7 @@ from itertools import islice
 from queue import SimpleQueue
 
 import msgspec
+import uvloop
 
 from snugllm.server.engine_process import EngineProcess
 from snugllm.server.serve import Server, start_service
@@ -31,15 +32,16 @@ class ScriptedEngine:
         threading.Thread(target=self._receive, daemon=True).start()
         with suppress(OSError):
             self._connection.sendall(frame(self._planned) + frame(messages.Ready()))
-            updates = []
+            is_busy = False
             while True:
-                while not (updates and self._inbox.empty()):
+                while not is_busy or not self._inbox.empty():
                     if (message := self._inbox.get()) is None:
                         return
                     self._take(message)
-                    updates = True
+                    is_busy = True
                 updates = [update for answer in self.open.values() for update in islice(answer, 1)]
                 self._connection.sendall(frame(messages.Updates(updates, Load(running=len(self.open)))))
+                is_busy = bool(updates)
 
     def _take(self, message):
         if isinstance(message, Job):
@@ -95,7 +97,7 @@ def scripted_server(model, options, vocab_size):
     engine, ready = ScriptedEngine(theirs, vocab_size), SimpleQueue()
     with theirs, socket.create_server(("127.0.0.1", 0)) as listener:
         serving = serve_through(ours, listener, model, options, lambda *made: ready.put(made))
-        threads = [threading.Thread(target=engine.run), threading.Thread(target=asyncio.run, args=(serving,))]
+        threads = [threading.Thread(target=engine.run), threading.Thread(target=uvloop.run, args=(serving,))]
         for thread in threads:
             thread.daemon = True
             thread.start()

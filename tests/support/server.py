@@ -39,7 +39,8 @@ def serving(model, *flags):
 
 def eventually(check):
     """For what another thread or process is about to do. The bound only keeps a failure from hanging."""
-    for _ in range(6000):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
         if result := check():
             return result
         time.sleep(0.01)

@@ -10,13 +10,30 @@ from tests.support.tools import TOOLS, for_anthropic
 
 # The pool holds few requests at once, so some queue and some are preempted.
 FLAGS = (
-    *("--served-model-name", "m", "--max-model-len", "1024", "--kv-cache-tokens", "4096"),
+    *("--served-model-name", "m", "--max-model-len", "1024", "--kv-cache-tokens", "1024"),
     *("--max-num-seqs", "16", "--max-num-batched-tokens", "256"),
 )
 SECRET = "xyzzy"  # in every prompt, and so in no log
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
-_WRONG = [None, True, -1, 1.5, 10**30, "", "\ud800", [], [None], [[]], [{}], {}, {"type": []}, {"a": {"b": 1}}]
+_WRONG = [
+    None,
+    True,
+    -1,
+    1.5,
+    10**30,
+    "",
+    "\ud800",
+    "<think>",
+    "[" * 2000,
+    [],
+    [None],
+    [[]],
+    [{}],
+    {},
+    {"type": []},
+    {"a": {"b": 1}},
+]
 
 
 def random_request(rng):

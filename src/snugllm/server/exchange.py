@@ -16,7 +16,7 @@ from snugllm.spec.messages import Update
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Piece
 
-_BATCH = 256  # tokens that one request may work through before the others get a turn
+_BATCH = 1024  # tokens that one request may work through before the others get a turn
 
 
 class Delta(NamedTuple):
@@ -81,7 +81,9 @@ class Exchange:
         finally:
             self._watcher.cancel()
             self._release_all()
-            self._failure = None  # Its traceback holds this frame, and so the whole request, in a cycle.
+            # Their tracebacks would hold the whole request in a cycle.
+            self._failure = None
+            del self._watcher
 
     def _advance(self, update: Update) -> Delta | None:
         generation = self.generations[choice := self._choices[update.request_id]]

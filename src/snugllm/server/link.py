@@ -10,6 +10,8 @@ from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
 from snugllm.spec.messages import Abort, Job, ToEngine, Update, Updates
 from snugllm.spec.plan import Limits
 
+_STEPS_AT_ONCE = 8
+
 
 class Receiver(Protocol):
     def deliver(self, update: Update, now: float) -> None: ...
@@ -35,17 +37,21 @@ class EngineLink:
         """Until the engine dies."""
         try:
             while True:
-                message = await self._process.expect(Updates)
-                self.metrics.load = message.load
-                if message.updates:
-                    self.latest_token = time.monotonic()
-                    self._progress.set()
-                for update in message.updates:
-                    if receiver := self._receivers.get(update.request_id):
-                        receiver.deliver(update, self.latest_token)
+                # A server that has fallen behind catches up by writing several steps' events at once.
+                for _ in range(_STEPS_AT_ONCE):
+                    self._deliver(await self._process.expect(Updates))
                 await asyncio.sleep(0)  # Reading a message that has already arrived gives nobody else a turn.
         except Exception as error:
             self.fail(str(error))
+
+    def _deliver(self, message: Updates) -> None:
+        self.metrics.load = message.load
+        if message.updates:
+            self.latest_token = time.monotonic()
+            self._progress.set()
+        for update in message.updates:
+            if receiver := self._receivers.get(update.request_id):
+                receiver.deliver(update, self.latest_token)
 
     def send(self, message: ToEngine) -> None:
         if self.is_alive:

@@ -9,10 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 import uvicorn
+import uvloop
 
 from snugllm.checkpoint.source import find_model
 from snugllm.console import notice, restore_cursor
 from snugllm.server.app import make_app
+from snugllm.server.connection import Connection
 from snugllm.server.engine_process import EngineProcess, engine_process
 from snugllm.server.limits import STALL_SECONDS
 from snugllm.server.link import EngineLink
@@ -31,7 +33,7 @@ def serve(model: str, options: Options, host: str, port: int) -> None:
     with _bind(host, port) as listener:
         try:
             with suppress(asyncio.CancelledError):
-                asyncio.run(_serve(model, options, listener))
+                uvloop.run(_serve(model, options, listener))
         finally:
             restore_cursor()
 
@@ -72,6 +74,7 @@ class Server(uvicorn.Server):
             make_app(service, model, options),
             log_level="warning",
             lifespan="off",
+            http=Connection,
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )

@@ -70,6 +70,11 @@ class Service:
                     f"A request may ask for {limits.MOST_ANSWERS:,} answers, whose prompts have "
                     f"{limits.MOST_PROMPT_TOKENS:,} tokens in all. Send fewer prompts at once, or lower n."
                 )
+            if params.prompt_logprobs is not None and tokens * (1 + params.prompt_logprobs) > limits.MOST_PROMPT_SCORES:
+                raise BadInputError(
+                    f"A request may ask for {limits.MOST_PROMPT_SCORES:,} log-probabilities of its prompts. "
+                    "Send fewer prompts at once, or list fewer of the likeliest tokens."
+                )
         return generations
 
     async def _receive(self, request: Request) -> bytes:

@@ -1,11 +1,12 @@
 """Keeping a client's text from turning into control tokens on its way through the chat template."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from snugllm.spec.errors import as_bad_input
+from snugllm.spec.errors import BadInputError, as_bad_input
 
 BREAK = "\udfff"
 """No token spans this mark. It is a lone surrogate, so no valid text has it."""
@@ -22,6 +23,8 @@ class Escaper:
         if isinstance(value, str):
             require_unicode(value)
             return self._start.sub(lambda found: found[0] + BREAK, value)
+        if isinstance(value, float) and not math.isfinite(value):
+            raise BadInputError("A number in the messages or tools is too large for JSON.")
         if isinstance(value, Mapping):
             return {self(key): self(member) for key, member in value.items()}
         return list(map(self, value)) if isinstance(value, list | tuple) else value

@@ -52,7 +52,7 @@ class GrammarWriter:
         self._rules: dict[str, str] = {}  # names, by what follows them
 
     def write(self, form: AnswerForm, output: StructuredOutputsParams | None) -> str:
-        with as_bad_input("Snug cannot follow the requested format", ValueError, TypeError):
+        with as_bad_input("Snug cannot follow the requested format", ValueError, TypeError, RecursionError):
             start = self._start(form, output)
             rules = (name + rest for rest, name in self._rules.items())
             lark = "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules])
