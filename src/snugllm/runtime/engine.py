@@ -100,8 +100,9 @@ class Engine:
 
         A request whose mask is late loses its turn, and the others go on.
         """
+        updates = [] if self.runner.is_busy() else self._complete()  # On the CPU, `start` is the forward pass.
         self.runner.start(step)
-        updates = self._complete()
+        updates += self._complete()
         wanted = {span.request_id for span in step.spans if span.samples and span.sampling.masked}
         masks = self.guides.collect(wanted, self.runner.is_busy)
         wait = self.runner.sample(step, {request_id: mask.bits for request_id, mask in masks.items()})

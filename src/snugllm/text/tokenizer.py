@@ -30,6 +30,9 @@ class Tokenizer:
             reason = " ".join(str(error).split())[:300]
             raise BadInputError(f"Cannot load the tokeniser of {location}. {advice}\n  {reason}") from error
         self._rust = getattr(self._backend, "backend_tokenizer", None)
+        if self._rust:
+            self._rust.no_truncation()
+            self._rust.no_padding()
         added = self._backend.added_tokens_decoder
         self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special_ids = frozenset({*self._backend.all_special_ids, *(i for i in added if added[i].special)})
@@ -46,8 +49,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Text that spells a control token becomes that token. Other threads run meanwhile."""
         require_unicode(text)
-        tokens: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return tokens
+        if self._rust:  # transformers would also keep each token's text, and free them all while other threads wait.
+            return list(self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def encode_escaped(self, text: str) -> list[int]:
         first, *others = text.split(BREAK)
