@@ -23,13 +23,17 @@ def server():
         yield running
 
 
+def turn_of_openai(server, stream, **fields):
+    request = {"model": GRANITE, "tools": [WEATHER], "temperature": 0, "max_tokens": 100} | fields
+    if not stream:
+        return server.client.chat.completions.create(**request).choices[0]
+    with server.client.chat.completions.stream(**request) as events:
+        return events.get_final_completion().choices[0]
+
+
 def test_openai(server, stream):
     def turn(messages):
-        request = {"model": GRANITE, "messages": messages, "tools": [WEATHER], "temperature": 0, "max_tokens": 100}
-        if not stream:
-            return server.client.chat.completions.create(**request).choices[0]
-        with server.client.chat.completions.stream(**request) as events:
-            return events.get_final_completion().choices[0]
+        return turn_of_openai(server, stream, messages=messages)
 
     first = turn([QUESTION])
     (call,) = first.message.tool_calls
@@ -56,3 +60,10 @@ def test_anthropic(server, stream):
     second = turn([QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}])
     assert (second.stop_reason, "17" in second.content[0].text) == ("end_turn", True)
     assert second.usage.cache_read_input_tokens > 0
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "get_weather"}}])
+def test_a_call_can_be_forced(server, stream, choice):
+    messages = [{"role": "user", "content": "Say hello to Oslo."}]
+    (call,) = turn_of_openai(server, stream, messages=messages, tool_choice=choice).message.tool_calls
+    assert (call.function.name, list(json.loads(call.function.arguments))) == ("get_weather", ["city"])

@@ -103,7 +103,7 @@ def test_formats_hold_the_content_and_leave_the_reasoning_free(frontend, reasoni
     for seed in range(3):
         jsonschema.validate(json.loads(wander(frontend, form, seed, json=SCHEMAS["find"]).content), SCHEMAS["find"])
         assert isinstance(json.loads(wander(frontend, form, seed, json_object=True).content), dict)
-        assert re.fullmatch(r"\d{2}/[a-c]+", wander(frontend, form, seed, regex=r"\d{2}/[a-c]+").content)
+        assert re.fullmatch(r"\d{2}/[a-c]+", wander(frontend, form, seed, regex=r"^\d{2}/[a-c]+$").content)
         assert wander(frontend, form, seed, choice=choices).content in choices
     assert allows(frontend, form, "<think>Hm.</think>\nyes", choice=choices) == (reasoning in ("open", "possible"))
     assert allows(frontend, form, "yes", choice=choices) == (reasoning != "open")

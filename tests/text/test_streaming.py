@@ -55,6 +55,20 @@ def test_broken_bytes_read_as_they_do_whole(tokens):
     assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == decode(tokens)
 
 
+@pytest.mark.parametrize("run", [[b"\xff"], [b"\x97\xa5\xe6"], [b"\xf0", b"\x9f", b"\x99"]])
+def test_an_endless_run_of_unfinished_characters_takes_linear_time(run):
+    spellings, decoded = [b"\xe6", *run], []
+
+    def decode(tokens):
+        decoded.append(len(tokens))
+        return b"".join(spellings[token] for token in tokens).decode(errors="replace")
+
+    tokens, detokenizer = [0, *list(range(1, len(spellings))) * 100], Detokenizer(decode, [])
+    text = "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
+    assert max(decoded) < 30
+    assert text == decode(tokens)
+
+
 @seeded
 @given(
     pieces=st.lists(st.text("abc", max_size=4), max_size=8),

@@ -83,8 +83,8 @@ class Sample(Operation[Tensor]):
 def _steer(logits: Tensor, steering: Tensor) -> Tensor:
     """Into a copy, because scores are of the model's own logits."""
     tokens, biases, words = steering.tensor_split([MOST_BIASES, 2 * MOST_BIASES], dim=1)
-    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-    forbidden = (words.view(torch.uint8)[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+    places = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    forbidden = (words.view(torch.uint8)[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0
     return logits.scatter_add(1, tokens.long(), biases.view(torch.float32)).masked_fill_(forbidden, -torch.inf)
 
 

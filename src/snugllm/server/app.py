@@ -1,7 +1,5 @@
 """All the routes, behind the gate."""
 
-import os
-
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
@@ -18,4 +16,4 @@ def make_app(service: Service, model: str, options: Options) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, error_response))
     for router in (openai_routes(service), anthropic_routes(service), operations_routes(service, model, options)):
         app.include_router(router)
-    return Gate(app, options.api_key or os.environ.get("SNUG_API_KEY"), service.engine.capacity)
+    return Gate(app, options.api_key, service.engine.capacity)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import importlib
+import os
 import signal
 import socket
 from contextlib import suppress
@@ -30,6 +31,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, 
 
 
 def serve(model: str, options: Options, host: str, port: int) -> None:
+    options = replace(options, api_key=options.api_key or os.environ.get("SNUG_API_KEY"))
     with _bind(host, port) as listener:
         try:
             with suppress(asyncio.CancelledError):

@@ -73,7 +73,7 @@ class Options:
             if (value := getattr(self, name)) is not None and not value >= 0:
                 raise BadInputError(f"{flag(name)} must be at least 0, not {value}.")
         if self.api_key is not None and not self.api_key.strip():
-            raise BadInputError("--api-key is empty. Give a key, or leave the flag out.")
+            raise BadInputError("The API key is empty. Give one, or leave out --api-key and SNUG_API_KEY.")
         tool_syntax(self.tool_call_parser)
         reasoning_syntax(self.reasoning_parser)
         if self.attention_backend == "flashinfer":

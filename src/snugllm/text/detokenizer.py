@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 4
+_MOST_HELD = 16
 
 
 class Detokenizer:
@@ -30,6 +31,11 @@ class Detokenizer:
             elif fresh:
                 self._context += self._held
             self._held = []
+        elif len(self._held) > _MOST_HELD:  # An endless run of broken bytes must not be decoded again and again.
+            waiting = min(len(text) - self._shown, _CONTEXT - 1)  # Only these can still become a character.
+            fresh += text[self._shown : len(text) - waiting]
+            self._context, self._held = [], self._held[-_MOST_HELD // 2 :]
+            self._shown = max(0, len(self._decode(self._held)) - waiting)
         return fresh
 
     def flush(self) -> str:

@@ -113,7 +113,8 @@ class GrammarWriter:
         root = tool.parameters
         if frame is None:
             # Arguments that the tool does not list are of no use to it, unless it says so.
-            closed = {"additionalProperties": False} if "properties" in root else {}
+            lists_all = "properties" in root and len(list(schemas.alternatives(root, root))) == 1
+            closed = {"additionalProperties": False} if lists_all else {}
             return self._json({"type": "object", **closed, **root}, options)
         required = schemas.listed(root.get("required"))
         pairs = []
