@@ -3,8 +3,8 @@
     python -m benchmarks.relay
 
 Each token is detokenised with granite's tokeniser, parsed, timed for the metrics and sent as an event of its own.
-In lock step, the engine waits until the clients have read the step before the last, so each token takes a write of its
-own. Flat out, it may run 16 steps ahead, and events share writes. The engine and the clients run on another core.
+In lock step, the engine waits until the clients have read the step before the last, so tokens seldom share a
+write. Flat out, it may run 16 steps ahead, and they do. The engine and the clients run on another core.
 """
 
 import argparse
@@ -67,10 +67,13 @@ def measure(case: str, streams: int, tokens: int, core: int, tokenizer: Tokenize
         def read(timeout: float) -> int:
             return sum(key.fileobj.recv(2**16).count(b"data: ") for key, _ in clients.select(timeout))
 
+        def drain() -> None:
+            while clients.select(0.5):
+                read(0)
+
         for token in tokenizer.encode(opening + PROSE):
             step(token)
-        while read(1):
-            pass
+        drain()
         script = cycle(tokenizer.encode(PROSE))
 
         def rate(steps_ahead: int) -> float:
@@ -82,8 +85,7 @@ def measure(case: str, streams: int, tokens: int, core: int, tokenizer: Tokenize
                 else:
                     received += read(10) or _stalled()
             seconds = time.perf_counter() - start
-            while read(0.2):
-                pass
+            drain()
             return received / seconds
 
         print(f"{case:28} {streams:4} streams: {rate(1):7,.0f} tokens/s in lock step, {rate(16):7,.0f} flat out")

@@ -20,7 +20,7 @@ from tests.support.tokenisers import save_talker
 from tests.support.traffic import FLAGS, SECRET, faults, send_traffic
 
 ROUNDS = 10
-FLAT = 16 * MIB  # what a process may grow by over the second half
+FLAT = 4 * MIB  # what a process may grow by over the second half
 
 
 def main() -> None:

@@ -37,7 +37,9 @@ _WRONG = [
 
 
 def random_request(rng):
-    text = SECRET + " the answer" * rng.randrange(40) + str(rng.random()) * rng.randrange(8)
+    # The words are few, or the tokeniser's cache of them, which is bounded but slow to fill, would look like a leak.
+    numbers = (str(rng.randrange(100)) for _ in range(rng.randrange(40)))
+    text = " ".join([SECRET + " the answer" * rng.randrange(40), *numbers])
     common = {"model": "m", "max_tokens": rng.randint(1, 40), "stream": rng.random() < 0.6}
     chat = common | {"messages": [{"role": "user", "content": text}]}
     call = {"id": "a", "type": "function", "function": {"name": "list_stations", "arguments": "{}"}}

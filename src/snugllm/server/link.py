@@ -92,7 +92,7 @@ class EngineLink:
 
     def fail(self, reason: str) -> None:
         """End all open requests with an error, and refuse new ones."""
-        self._failure = reason
+        self._failure = reason if self.is_alive else self._failure  # The first cause is the one to report.
         self._progress.set()
         for receiver in set(self._receivers.values()):
             receiver.fail(EngineDeadError(reason))

@@ -96,9 +96,10 @@ class Server(uvicorn.Server):
         """Open requests get some time to finish, then an error, and a moment to read it."""
         loop = asyncio.get_running_loop()
         grace = self._grace if self._engine.is_alive else 0
-        timers = [loop.call_later(grace + 2, self._hang_up)]
-        if self._engine.is_alive:
-            timers.append(loop.call_later(grace, self._engine.fail, "The server is stopping."))
+        timers = [
+            loop.call_later(grace, self._engine.fail, "The server is stopping."),
+            loop.call_later(grace + 2, self._hang_up),
+        ]
         await super().shutdown(sockets)
         for timer in timers:
             timer.cancel()
