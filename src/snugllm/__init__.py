@@ -4,12 +4,20 @@ from typing import TYPE_CHECKING, Any
 
 from snugllm.spec.errors import BadInputError, DoesNotFitError, SnugError
 from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
+from snugllm.spec.version import __version__
 
 if TYPE_CHECKING:
     from snugllm.llm import LLM
 
-__version__ = "0.1.0"
-__all__ = ["LLM", "BadInputError", "DoesNotFitError", "SamplingParams", "SnugError", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "BadInputError",
+    "DoesNotFitError",
+    "SamplingParams",
+    "SnugError",
+    "StructuredOutputsParams",
+    "__version__",
+]
 
 
 def __getattr__(name: str) -> Any:

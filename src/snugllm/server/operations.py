@@ -3,7 +3,6 @@
 import asyncio
 import time
 from dataclasses import fields
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -14,13 +13,14 @@ from snugllm.spec.errors import EngineDeadError
 from snugllm.spec.messages import ResetPrefixCache
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
+from snugllm.spec.version import __version__
 
 _FRESH_SECONDS = 1  # A token this recent, of any request, shows that the engine generates.
 _PROBE_SECONDS = 30
 
 
 def operations_routes(service: Service, model: str, options: Options) -> APIRouter:
-    router, engine, snug_version = APIRouter(), service.engine, version("snugllm")
+    router, engine = APIRouter(), service.engine
     probing = asyncio.Lock()  # The route needs no key, so callers share one job.
 
     @router.get("/health")
@@ -44,8 +44,8 @@ def operations_routes(service: Service, model: str, options: Options) -> APIRout
         return Response(engine.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/version")
-    async def version_() -> dict[str, Any]:
-        return {"version": snug_version}
+    async def version() -> dict[str, Any]:
+        return {"version": __version__}
 
     @router.get("/model_info")
     @router.get("/get_model_info")
@@ -57,7 +57,7 @@ def operations_routes(service: Service, model: str, options: Options) -> APIRout
     @router.get("/get_server_info")
     async def server_info() -> dict[str, Any]:
         public = {option.name: getattr(options, option.name) for option in fields(options) if option.repr}
-        return {**public, **vars(engine.limits), **await model_info(), **await version_()}
+        return {**public, **vars(engine.limits), **await model_info(), **await version()}
 
     @router.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> dict[str, Any]:
