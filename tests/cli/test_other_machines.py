@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from snugllm.spec.sizes import GIB, MIB
+from snugllm.spec.sizes import GIB
 from tests.support.checkpoints import REAL_WIDTH
 
 
@@ -47,7 +47,7 @@ def test_the_ceiling_is_bandwidth_over_the_weights_that_a_token_reads(command, c
 def test_unified_memory_is_one_pool(command, config):
     memory = json.loads(command("plan", config, "--gpu", "dgx-spark", "--host-memory", "2g", "--json")[1])["memory"]
     assert memory["device"]["capacity"] == int(0.95 * 2 * GIB)
-    assert memory["device"]["items"]["process_allowance"] == 3 * GIB + 512 * MIB
+    assert memory["device"]["items"]["process_allowance"] == 4 * GIB
     assert memory["host"]["items"] == {"experts": 0}
 
 

@@ -138,8 +138,8 @@ def test_the_threshold_follows_the_hosts_speeds(monkeypatch):
         return made.placement.offload.stream_threshold
 
     # An expert takes 377 us to copy, 94 us to read and 9.4 us a token. So it is even at 30 tokens, or 480 a step.
-    assert threshold() == 512
-    assert threshold(arithmetic=2e12) == 2048
+    assert threshold() == 256
+    assert threshold(arithmetic=2e12) == 1024
     assert threshold(bus=50e9) == 128
 
 
@@ -147,7 +147,7 @@ def test_the_threshold_follows_the_hosts_speeds(monkeypatch):
 def test_a_slow_threshold_is_obeyed_with_a_warning(threshold, slow):
     made = plan(QWEN3_30B, RTX_4090, gpu_experts=0, stream_threshold=threshold)
     assert made.placement.offload.stream_threshold == threshold
-    assert any("Snug would choose 512" in warning for warning in made.warnings) == slow
+    assert any("Snug would choose 256" in warning for warning in made.warnings) == slow
 
 
 def test_placement_follows_the_routing_unless_a_count_is_given():

@@ -42,7 +42,7 @@ def _slow_threshold(plan: Plan, machine: Machine, options: Options, given: int) 
     """At the step that it serves worst."""
     costs, budget = expert_costs(plan.model, machine, options), plan.limits.max_num_batched_tokens
     size = plan.host.items["experts"] or plan.device.items.get("experts", 0)
-    streams = given < costs.threshold
+    streams = costs.on_cpu(given) < costs.streamed  # too soon, or else too late
     tokens = given if streams else min(given - 1, budget)
     streamed, on_cpu = (size / costs.bytes * seconds for seconds in (costs.streamed, costs.on_cpu(tokens)))
     if tokens <= budget and (streamed > _SLOWER * on_cpu if streams else on_cpu > _SLOWER * streamed):

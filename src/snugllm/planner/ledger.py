@@ -23,7 +23,7 @@ _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB
 _GRAPH_LAYER = 128 * KIB  # what the driver keeps of one layer in one graph
 _PROCESS = GIB  # a rank's Python, libraries and compiler
 _GPU_PROCESS = 3 * GIB  # and the driver's
-_SERVER = 512 * MIB  # its process, with the tokeniser
+_SERVER = GIB  # its process, with the tokeniser
 
 
 @dataclass(frozen=True)

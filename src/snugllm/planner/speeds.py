@@ -1,6 +1,5 @@
 """What an expert in host memory costs on the CPU and over the bus, and so which steps should stream them."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -48,8 +47,8 @@ class Costs(NamedTuple):
 
     @property
     def threshold(self) -> int:
-        """The nearest power of two to where they are equal, so that noise seldom changes a plan."""
-        return min((1 << power for power in range(4, 15)), key=lambda n: abs(math.log(self.on_cpu(n) / self.streamed)))
+        """The last power of two at which the CPU is ahead. Real routing is uneven, and costs it more than this."""
+        return max((1 << power for power in range(4, 15) if self.on_cpu(1 << power) < self.streamed), default=16)
 
 
 def expert_costs(model: ModelSpec, machine: Machine, options: Options) -> Costs:
