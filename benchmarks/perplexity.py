@@ -7,34 +7,16 @@ The text is Python's language reference, as it ships in `pydoc_data`. docs/perfo
 
 import argparse
 import math
+import statistics
 from pydoc_data.topics import topics
 from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
 from snugllm import LLM, SamplingParams
-from snugllm.layers.batch import Batch
-from snugllm.models.decoder import Decoder
 
 WINDOW = 512
 QUESTION = [{"role": "user", "content": "In one sentence, why is the sky blue?"}]
-
-
-class Scorer:
-    """Stands in for the decoder, and scores every token of the step against the one after it."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self.losses: list[torch.Tensor] = []
-        self.logits = decoder.logits
-        self._decoder = decoder
-
-    def __call__(self, batch: Batch, tokens: torch.Tensor) -> torch.Tensor:
-        hidden = self._decoder(batch, tokens)
-        logits = hidden.new_empty(len(tokens), len(self._decoder.embedding), dtype=torch.float32)
-        self.logits(batch.run, hidden, logits)
-        self.losses.append(torch.nn.functional.cross_entropy(logits[:-1], tokens[1:].long(), reduction="none"))
-        return hidden
 
 
 def measure(model: str, windows: int, **options: Any) -> tuple[float, str]:
@@ -43,11 +25,10 @@ def measure(model: str, windows: int, **options: Any) -> tuple[float, str]:
     starts = range(0, len(tokens) - WINDOW, len(tokens) // windows)[:windows]
     with LLM(model, max_num_seqs=1, max_num_batched_tokens=WINDOW, max_model_len=2 * WINDOW, **options) as llm:
         answer = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=60))[0].outputs[0].text
-        program: Any = llm.engine.runner.program
-        program.decoder = scorer = Scorer(program.decoder)
-        for start in starts:
-            llm.generate({"prompt_token_ids": tokens[start : start + WINDOW]}, SamplingParams(max_tokens=1))
-    return math.exp(torch.cat(scorer.losses).mean()), answer
+        prompts = [{"prompt_token_ids": tokens[start : start + WINDOW]} for start in starts]
+        results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    scored = (pair for result in results for pair in zip(result.prompt_token_ids, result.prompt_logprobs, strict=True))
+    return math.exp(-statistics.fmean(scores[token].logprob for token, scores in scored if scores)), answer
 
 
 def main() -> None:
