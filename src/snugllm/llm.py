@@ -226,5 +226,4 @@ def _result(prompt: Prompt, choices: list[Generation]) -> RequestOutput:
 
 
 def _logprobs(token: int, score: TokenScore) -> dict[int, Logprob]:
-    others = {each: Logprob(logprob, rank) for rank, (each, logprob) in enumerate(score.likeliest.items(), 1)}
-    return {token: Logprob(score.logprob, score.rank)} | others
+    return {each: Logprob(*place) for each, place in score.ranked(token).items()}

@@ -27,7 +27,7 @@ class Mover:
         self._seen = arena.take("mailbox", shape, torch.int32)
         largest = max(tensor[0].nbytes for bank in hosted for tensor in bank.tensors)
         self._spare = arena.take("streaming", (largest,), torch.uint8)
-        self._copied: Any = (torch.cuda if arena.device.type == "cuda" else torch.cpu).Event()
+        self._copied: Any = arena.module.Event()
         # Each action can be repeated until the next begins, so an interrupt loses no expert.
         self._journal: deque[Callable[[], object]] = deque()
         self.swaps = 0

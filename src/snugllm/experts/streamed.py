@@ -42,8 +42,7 @@ class Streamer:
                 buffer = buffers[kind][len(self._pieces) % _BUFFERS]
                 self._pieces.append(_Piece(bank, range(len(bank))[start : start + size], buffer))
             self.turns[bank] = range(first, len(self._pieces))
-        # Without a GPU, streams and events do nothing.
-        self._device = torch.cuda if arena.device.type == "cuda" else torch.cpu
+        self._device = arena.module
         self._stream = self._device.Stream()
         self._filled = [self._device.Event() for _ in range(_BUFFERS)]
 

@@ -31,6 +31,8 @@ class Arena:
 
     def __init__(self, device: torch.device, budget: Mapping[str, int] | None = None) -> None:
         self.device = device
+        # For streams and events. Without a GPU they do nothing.
+        self.module = torch.cuda if device.type == "cuda" else torch.cpu
         self.taken: Counter[str] = Counter()
         self.experts: Region | None = None
         self._budget = budget

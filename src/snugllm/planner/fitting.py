@@ -65,7 +65,16 @@ def step_sizes(machine: Machine, options: Options, context: int, *, offloaded: b
 class _Candidate(NamedTuple):
     fitted: Fitted  # with a pool of one page and, if the planner places experts, none on the GPU
     room: int  # the most tokens that its pool could hold
-    places_experts: bool = False
+
+    @property
+    def gpu_experts(self) -> int | None:
+        offload = self.fitted.placement.offload
+        return offload.gpu_experts if offload else None
+
+    @property
+    def places_experts(self) -> bool:
+        offload = self.fitted.placement.offload
+        return offload is not None and offload.follows_routing
 
 
 @dataclass(frozen=True)
@@ -84,9 +93,8 @@ class _Search:
         for candidate in self._candidates(endless_ram=True):
             if candidate.room >= useful:
                 return self._filled(candidate, useful)
-        offload = candidate.fitted.placement.offload
-        *_, least = step_sizes(self.machine, self.options, self._longest, offloaded=offload is not None)
-        fitted = self._add_up(least, offload.gpu_experts if offload else None)
+        *_, least = step_sizes(self.machine, self.options, self._longest, offloaded=candidate.gpu_experts is not None)
+        fitted = self._add_up(least, candidate.gpu_experts)
         return self._filled(candidate._replace(fitted=fitted), self._context(_SHORTEST_CONTEXT))
 
     def _promising(self) -> Iterator[tuple[_Candidate, int]]:
@@ -126,7 +134,7 @@ class _Search:
             for limits in step_sizes(self.machine, self.options, self._longest, offloaded=gpu_experts is not None):
                 fitted = self._add_up(limits, gpu_experts)
                 slots = self._fewest_slots(fitted) if places_experts and not endless_ram else 0
-                yield _Candidate(fitted, self._room(fitted.ledgers, slots), places_experts)
+                yield _Candidate(fitted, self._room(fitted.ledgers, slots))
                 # A smaller step takes a little less RAM, which may spare the GPU a slot.
                 device, slot_bytes = fitted.ledgers.device, fitted.ledgers.traced[0].slot_bytes
                 if device.items["weights"] + max(0, slots - 1) * slot_bytes > device.capacity:
@@ -148,8 +156,7 @@ class _Search:
         limits = replace(limits, max_model_len=context, kv_cache_tokens=pool)
         if candidate.places_experts:
             return self._with_most_experts(limits)
-        offload = candidate.fitted.placement.offload
-        return self._add_up(limits, offload.gpu_experts if offload else None)
+        return self._add_up(limits, candidate.gpu_experts)
 
     def _with_most_experts(self, limits: Limits) -> Fitted:
         assert self.model.moe

@@ -52,7 +52,8 @@ class Costs(NamedTuple):
 
 
 def expert_costs(model: ModelSpec, machine: Machine, options: Options) -> Costs:
-    return _costs(model, machine.probed, options.cpu_threads)
+    """The cache's type has no bearing on them, so a plan that tries another does not measure again."""
+    return _costs(replace(model, cache_dtype=model.dtype), machine.probed, options.cpu_threads)
 
 
 @lru_cache(maxsize=8)

@@ -130,3 +130,8 @@ class TokenScore(Struct, frozen=True, array_like=True):
     logprob: float
     rank: int  # 1 for the likeliest
     likeliest: dict[int, float]  # tokens and their log-probabilities, best first
+
+    def ranked(self, token: int) -> dict[int, tuple[float, int]]:
+        """The log-probability and rank of the `token` that was scored, and then of the likeliest."""
+        others = {other: (logprob, rank) for rank, (other, logprob) in enumerate(self.likeliest.items(), 1)}
+        return {token: (self.logprob, self.rank)} | others

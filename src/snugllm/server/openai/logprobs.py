@@ -30,8 +30,7 @@ def for_prompt(token_bytes: TokenBytes, prompt: Sequence[int], scores: Sequence[
         return {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": _name(token_bytes(token))}
 
     def entries(token: int, score: TokenScore) -> dict[int, Any]:
-        likeliest = {other: entry(other, p, rank) for rank, (other, p) in enumerate(score.likeliest.items(), 1)}
-        return {token: entry(token, score.logprob, score.rank)} | likeliest
+        return {each: entry(each, *place) for each, place in score.ranked(token).items()}
 
     return [None, *map(entries, prompt[1:], scores)]
 
