@@ -1,0 +1,56 @@
+"""Timing one operation on a GPU, outside an engine."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from snugllm.kernels.launch import Launch
+from snugllm.kernels.operation import Operation, Out
+from snugllm.planner.probe import probe
+from snugllm.planner.tiles import choose_tile
+from snugllm.spec.machine import Gpu
+from snugllm.spec.options import Options
+from snugllm.spec.plan import PlannedLaunch, Tile
+
+
+@dataclass
+class Unplanned:
+    """Gives each operation the backend, and each launch the tile, that a plan would."""
+
+    gpu: Gpu = field(default_factory=lambda: probe(Options(device="cuda")).gpu)
+    tiles: dict[str, Tile] = field(default_factory=dict)
+
+    def run(self, operation: Operation[Out]) -> Out:
+        backend = next(each for each in operation.backends if each.covers(operation, self.gpu))
+        backend.run(operation, out := operation.output(), self)
+        return out
+
+    def __call__(self, launch: Launch) -> None:
+        if launch.key not in self.tiles:
+            planned = choose_tile(launch, self.gpu)
+            assert isinstance(planned, PlannedLaunch), planned
+            self.tiles[launch.key] = planned.tile
+        launch.start(self.tiles[launch.key])
+
+
+def by_reference(operation: Operation[Out]) -> Out:
+    operation.reference(out := operation.output())
+    return out
+
+
+def microseconds(work: Callable[[], object]) -> float:
+    """The median of 25 replays of a graph, each after a read that empties the L2 cache."""
+    work()
+    graph, filler = torch.cuda.CUDAGraph(), torch.ones(2**27, device="cuda")
+    with torch.cuda.graph(graph):
+        work()
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(25)]
+    for start, end in events:
+        filler.sum()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return 1000 * statistics.median(start.elapsed_time(end) for start, end in events)
