@@ -47,7 +47,8 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
     shards, gpu, neighbours = stand_ins(model, placement), machine.gpu, len(placement.ranks_on(0))
     by_shard = {shard: trace_memory(model, limits, gpu, shard) for shard in dict.fromkeys(shards)}
     traced = tuple(by_shard[shard] for shard in shards)
-    graph_layers = len(graph_sizes(limits, gpu, options.role)) * len(model.layers)
+    graphs = graph_sizes(limits, gpu, options.role) if options.ranks_per_gpu == 1 else ()
+    graph_layers = len(graphs) * len(model.layers)
     devices = [_device_lines(each, placement, machine, graph_layers) for each in traced]
     hosts = [_host_lines(each, limits, options) for each in traced]
     for rank, lines in enumerate(hosts):

@@ -53,6 +53,10 @@ class ResetPrefixCache(Struct, frozen=True, tag=True):
     pass
 
 
+class Stop(Struct, frozen=True, tag=True):
+    """The end is orderly, so other nodes' ranks exit with 0."""
+
+
 class Update(Struct, frozen=True, array_like=True):
     """One new token of one request, or else the error that ends it."""
 
@@ -106,6 +110,6 @@ FRAME_HEADER = struct.Struct("<I")
 """On a socket, each message is its length in bytes and then MessagePack."""
 
 
-def frame(message: ToEngine | FromEngine) -> bytes:
+def frame(message: Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
     return FRAME_HEADER.pack(len(body)) + body

@@ -14,7 +14,7 @@ from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
 
 _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
-    *("tensor_parallel_size", "nnodes", "cpu_threads", "stream_threshold"),
+    *("tensor_parallel_size", "nnodes", "ranks_per_gpu", "cpu_threads", "stream_threshold"),
 )
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
 
@@ -47,6 +47,7 @@ class Options:
     shared_memory: int | None = option(None, "Use only tiles within this many bytes of shared memory.")
     tensor_parallel_size: int = option(1, "Ranks that share the model, each on a GPU of its own.")
     nnodes: int | None = option(None, "Machines that the ranks are on; by default as few as hold 8 each.")
+    ranks_per_gpu: int = option(1, "Ranks that share each GPU. That is for testing: it is slow.")
     enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every one.")
     role: Literal["both", "prefill", "decode"] = option("both", "The part of each request that this node does.")
     gpu_experts: int | None = option(None, "Routed experts of each layer that stay on the GPU; the rest are in RAM.")
