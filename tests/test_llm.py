@@ -55,7 +55,7 @@ def test_log_probabilities_are_transformers_whole_chunked_cached_and_preempted(s
             assert abs(row[token].rank - 1 - (theirs > theirs[token]).sum()) <= 1  # Neighbours may nearly tie.
 
 
-@pytest.mark.parametrize("option", [{"tensor_parallel_size": 2}, {"role": "decode"}], ids=str)
+@pytest.mark.parametrize("option", [{"role": "decode"}], ids=str)
 def test_what_is_only_planned_is_refused(small_moe, option):
     with pytest.raises(BadInputError, match="this release"):
         load(small_moe, **option)

@@ -19,6 +19,11 @@ def warn(message: str) -> None:
     notice(f"Warning: {message}")
 
 
+def be_quiet() -> None:
+    """For every rank but the first, which would say the same."""
+    _stderr.quiet = True
+
+
 def traceback_if_asked() -> None:
     """Print the exception that is being handled."""
     if os.environ.get("SNUG_TRACEBACK") == "1":

@@ -3,17 +3,21 @@
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
 
+from snugllm.console import be_quiet
 from snugllm.runtime.engine import Counters, Engine
+from snugllm.spec.commands import Ending
 from snugllm.spec.errors import BadInputError, EngineDeadError
-from snugllm.spec.messages import Abort, FinishReason
+from snugllm.spec.messages import Abort, Failed, FinishReason
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams, TokenScore
+from snugllm.spec.site import find_site
 from snugllm.startup import Startup
 from snugllm.text.chat import Chat, ChatPrompt
 from snugllm.text.conversation import Message
@@ -53,20 +57,28 @@ class RequestOutput:
 
 
 class LLM:
-    """Plans and loads `model`, a Hugging Face id or a folder. `options` are the fields of `Options`."""
+    """Plans and loads `model`, a Hugging Face id or a folder. `options` are the fields of `Options`.
+
+    Under torchrun, only rank 0 returns from here. The others do its steps, and their processes end when it closes.
+    """
 
     _engine: Engine | None = None
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         parsed = Options.parse(**options)
+        if find_site(parsed).rank:
+            be_quiet()
+            Startup.checked(model, parsed, _exit).follow()
         startup = Startup.checked(model, parsed)
         self.plan = plan = startup.plan
-        self._frontend = Frontend(startup.source, parsed, plan.limits.max_model_len, plan.model.vocab_size)
+        with startup.ranks.together():
+            self._frontend = Frontend(startup.source, parsed, plan.limits.max_model_len, plan.model.vocab_size)
         self._lock = threading.Lock()
         self._open: dict[int, Generation] = {}
         # A dropped stream may be collected in the middle of a step, so the next step aborts its request.
         self._abandoned: list[int] = []
         self._engine = startup.load()
+        self._stop_ranks = weakref.finalize(self, self._engine.close)  # also at exit
 
     @property
     def engine(self) -> Engine:
@@ -135,10 +147,11 @@ class LLM:
                 yield fresh
 
     def close(self) -> None:
-        """Free the model's memory."""
+        """Free the model's memory, and stop its other ranks."""
         if self._engine is None:
             return
         self._engine = None
+        self._stop_ranks()
         if self.plan.gpu:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -193,6 +206,13 @@ class LLM:
     def _end(self, request_id: int) -> None:
         self._open.pop(request_id, None)
         self.engine.submit(Abort(request_id))
+
+
+def _exit(ending: Ending) -> NoReturn:
+    if isinstance(ending, Failed):
+        print(ending.message, file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(int(isinstance(ending, Failed)))
 
 
 def _unwrap(prompt: PromptInput) -> Prompt:

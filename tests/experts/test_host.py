@@ -8,11 +8,9 @@ import torch
 from snugllm import LLM, SamplingParams, SnugError
 from snugllm.experts import mover, popularity
 from snugllm.kernels import handoff, native
-from snugllm.planner import planner
-from snugllm.planner.fitting import Fitted
-from snugllm.planner.ledger import add_up
 from snugllm.spec.placement import Offload
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
+from tests.support.offload import planning_with
 from tests.support.parity import assert_matches, exercise, generate, random_prompts
 from tests.support.writers import WRITERS, quantise
 
@@ -20,21 +18,9 @@ LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "kv_cache_tokens": 51
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 
 
-@pytest.fixture
-def offloaded(monkeypatch):
-    """The planner offloads only from a GPU, and moves experts only if it must. Here the CPU can play one."""
-    fit_memory = planner.fit_memory
-
-    def load(folder, offload, device="cpu", **options):
-        def forced(model, machine, options):
-            limits, placement, _ = fit_memory(model, machine, options)
-            placement = replace(placement, offload=offload)
-            return Fitted(limits, placement, add_up(model, limits, placement, machine, options))
-
-        monkeypatch.setattr(planner, "fit_memory", forced)
+def offloaded(folder, offload, device="cpu", **options):
+    with planning_with(offload):
         return LLM(folder, device=device, **LIMITS | options)
-
-    return load
 
 
 @pytest.fixture
@@ -55,14 +41,14 @@ def swaps(llm):
     ids=["never-streamed", "one-by-one", "in-uneven-pieces", "in-one-piece"],
 )
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
-def test_logits_match_transformers(tmp_path, offloaded, family, offload):
+def test_logits_match_transformers(tmp_path, family, offload):
     with offloaded(save_random(SMALL[family], tmp_path), offload) as llm:
         assert llm.plan.device.items["experts"] > 0
         assert ("streaming" in llm.plan.device.items) == (offload.stream_threshold < 32)
         assert_matches(tmp_path, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
-def test_layers_may_differ_in_format_and_move(tmp_path, offloaded, restless):
+def test_layers_may_differ_in_format_and_move(tmp_path, restless):
     sizes = {"hidden_size": 64, "moe_intermediate_size": 32}
     original = save_random(type(SMALL["glm4_moe"])(**SMALL["glm4_moe"].to_dict() | sizes), tmp_path / "original")
     folder = quantise(original, tmp_path / "mixed", WRITERS["int4-asymmetric"](), r"2\.mlp\.experts.*weight$")
@@ -71,7 +57,7 @@ def test_layers_may_differ_in_format_and_move(tmp_path, offloaded, restless):
         assert swaps(llm) > 10
 
 
-def test_the_slow_path_says_so_and_matches(small_moe, offloaded, monkeypatch):
+def test_the_slow_path_says_so_and_matches(small_moe, monkeypatch):
     monkeypatch.setattr(native, "available", lambda: False)
     with offloaded(small_moe, Offload(1, 20, 30_000), kv_cache_tokens=496) as llm:
         assert any("slow path" in warning for warning in llm.plan.warnings)
@@ -80,7 +66,7 @@ def test_the_slow_path_says_so_and_matches(small_moe, offloaded, monkeypatch):
 
 
 @pytest.mark.parametrize("done", [1, 2, 7])
-def test_an_interrupt_during_a_swap_loses_no_expert(small_moe, offloaded, restless, monkeypatch, done):
+def test_an_interrupt_during_a_swap_loses_no_expert(small_moe, restless, monkeypatch, done):
     carry_out = mover.Mover._carry_out
 
     def interrupted(self):
@@ -97,7 +83,7 @@ def test_an_interrupt_during_a_swap_loses_no_expert(small_moe, offloaded, restle
         assert_matches(small_moe, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
-def test_an_interrupt_between_posting_and_collecting_spoils_no_later_answer(small_moe, offloaded, monkeypatch):
+def test_an_interrupt_between_posting_and_collecting_spoils_no_later_answer(small_moe, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -128,7 +114,7 @@ def test_on_a_gpu_logits_match_transformers(tmp_path, gpu_experts, pinned, monke
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_on_a_gpu_no_some_and_all_experts_agree_at_real_width(tmp_path, offloaded, restless, dtype):
+def test_on_a_gpu_no_some_and_all_experts_agree_at_real_width(tmp_path, restless, dtype):
     config = type(REAL_WIDTH["qwen3_moe"])(**REAL_WIDTH["qwen3_moe"].to_dict() | {"vocab_size": 5000})
     save_random(config, tmp_path, device="cuda", dtype=torch.bfloat16)
     limits = {"max_num_batched_tokens": 640, "max_num_seqs": 8, "kv_cache_tokens": 4096, "dtype": dtype}
@@ -141,7 +127,7 @@ def test_on_a_gpu_no_some_and_all_experts_agree_at_real_width(tmp_path, offloade
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_experts_move_while_the_host_runs_ahead(small_moe, offloaded, restless):
+def test_on_a_gpu_experts_move_while_the_host_runs_ahead(small_moe, restless):
     prompts, params = random_prompts([3, 25, 60, 9, 31, 2, 70], vocab_size=50), replace(GREEDY, max_tokens=40)
     with offloaded(small_moe, None, "cuda") as llm:
         expected = generate(llm, prompts, params)

@@ -1,55 +1,128 @@
-"""The forward pass that the planner traces for several ranks, run on three and compared with transformers."""
+"""Several ranks over Gloo, against one rank and against transformers."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import pytest
 
-import torch
-
-from tests.support.checkpoints import SMALL, save_random
-from tests.support.parity import assert_matches
+from snugllm import LLM, BadInputError, SamplingParams
+from snugllm.spec.placement import Offload, Shard
+from tests.support.checkpoints import GRANITE, SMALL, greedy_cases, save_random
+from tests.support.parity import assert_matches, exercise, generate, random_prompts
+from tests.support.ranks import launcher
 from tests.support.writers import WRITERS, quantise
 
-RANKS = 3
-_BLOCKS = {"hidden_size": 256, "intermediate_size": 160, "num_hidden_layers": 2}
-_LATENT = {
-    "q_lora_rank": 128,
-    "kv_lora_rank": 128,
-    "qk_nope_head_dim": 20,
-    "v_head_dim": 64,
-    "moe_intermediate_size": 384,
+LIMITS = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 512}
+OPTIONS = {"device": "cpu", "skip_tokenizer_init": True, **LIMITS}
+
+# Blocks of 128 cut experts of 384 into 256 and 128, or leave a fourth rank none. Four ranks repeat the two KV heads.
+_BLOCKS = {"hidden_size": 256, "intermediate_size": 160, "moe_intermediate_size": 384, "num_hidden_layers": 2}
+_EXPERTS = {"n_routed_experts": 3, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+GROUPED = _BLOCKS | _EXPERTS | {"num_attention_heads": 8, "head_dim": 64}
+LATENT = _BLOCKS | _EXPERTS | {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 20, "v_head_dim": 64}
+
+
+@pytest.fixture(scope="module")
+def load():
+    with launcher(most_ranks=4) as load:
+        yield load
+
+
+def checkpoint(tmp_path, family, changes, weights=None):
+    """With the folder that transformers reads."""
+    original = save_random(type(SMALL[family])(**SMALL[family].to_dict() | changes), tmp_path / "original")
+    if weights is None:
+        return original, original
+    return quantise(original, tmp_path / weights, WRITERS[weights]()), tmp_path / weights / "decoded"
+
+
+@pytest.mark.parametrize("weights", [None, "fp8-ragged-block", "int4-asymmetric"], ids=["float32", "fp8", "int4"])
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_give_the_output_of_one(load, tmp_path, ranks, family, weights):
+    heads = {"num_attention_heads": 6 * ranks, "num_key_value_heads": 6 * ranks}
+    folder, twin = checkpoint(tmp_path, family, GROUPED if family == "glm4_moe" else LATENT | heads, weights)
+    with load(folder, ranks, **OPTIONS) as llm:
+        prompts, answers, logits = exercise(llm, [1, 40], new_tokens=2)
+    with LLM(folder, **OPTIONS) as alone:
+        assert answers == exercise(alone, [1, 40], new_tokens=2)[1]
+    assert_matches(twin, "float32", prompts, answers, logits)
+
+    shards, model = [Shard(llm.plan.placement, rank) for rank in range(ranks)], llm.plan.model
+    if family == "deepseek_v3":
+        assert [len(shard.latent_heads(model.layers[0].attention)) for shard in shards] == [6] * ranks
+    if weights == "fp8-ragged-block":
+        assert [len(shard.experts(model.moe).width) for shard in shards] == {2: [256, 128], 4: [128, 128, 128, 0]}[
+            ranks
+        ]
+
+
+# The family, changes to its config, options, and whether ranks end up with whole experts.
+SPLITS = {
+    "repeated-kv-heads-and-biases": ("llama", {}, {}, False),
+    "one-kv-head-and-a-tied-head": ("qwen3", {}, {}, False),
+    "a-rank-without-heads": ("qwen2", {"num_attention_heads": 2}, {}, False),
+    "fused-experts-in-uneven-slices": ("granitemoe", {"intermediate_size": 90, "num_local_experts": 4}, {}, False),
+    "whole-experts-as-asked": ("qwen3_moe", {"moe_intermediate_size": 48}, {"enable_expert_parallel": True}, True),
+    "a-rank-without-experts": ("mixtral", {"num_local_experts": 2}, {}, True),
+    "latent-with-an-empty-slice": ("deepseek_v2", {"moe_intermediate_size": 10}, {}, True),
+    "a-rank-without-latent-heads": ("glm4_moe_lite", {"num_attention_heads": 2, "num_key_value_heads": 2}, {}, True),
 }
 
-# The family, changes to its config, its format, and whether ranks end up with whole experts.
-CASES = {
-    "repeated-kv-heads-and-biases": ("llama", {}, None, False),
-    "one-kv-head-and-a-tied-head": ("qwen3", {}, None, False),
-    "a-rank-without-heads": ("qwen2", {"num_attention_heads": 2}, None, False),
-    "fused-experts-in-uneven-slices": ("granitemoe", {"intermediate_size": 90, "num_local_experts": 4}, None, False),
-    "a-rank-without-experts": ("mixtral", {"num_local_experts": 2}, None, True),
-    "latent-with-an-empty-slice": ("deepseek_v2", {"moe_intermediate_size": 10}, None, True),
-    "fp8-blocks": ("deepseek_v3", _BLOCKS | _LATENT, "fp8-ragged-block", False),
-    "int4": ("glm4_moe", _BLOCKS | {"moe_intermediate_size": 64, "head_dim": 32}, "int4-asymmetric", True),
-}
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_every_kind_of_split_matches_transformers(load, tmp_path, name):
+    family, changes, options, whole_experts = SPLITS[name]
+    folder, _ = checkpoint(tmp_path, family, changes)
+    with load(folder, 3, **OPTIONS, **options) as llm:
+        assert llm.plan.placement.whole_experts == whole_experts
+        assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
-def test_ranks_together_match_transformers(tmp_path):
-    for name, (family, changes, weights, _) in CASES.items():
-        config = type(SMALL[family])(**SMALL[family].to_dict() | changes)
-        original = save_random(config, tmp_path / (f"{name}-original" if weights else name))
-        if weights:
-            quantise(original, tmp_path / name, WRITERS[weights]())
+@pytest.mark.parametrize("whole_experts", [False, True])
+def test_experts_in_host_memory_are_held_once(load, tmp_path, whole_experts):
+    folder, _ = checkpoint(tmp_path, "mixtral", {"hidden_size": 64, "intermediate_size": 64})
+    offload = Offload(gpu_experts=2, stream_threshold=20, stream_buffer=30_000)
+    with load(folder, 2, offload=offload, enable_expert_parallel=whole_experts, **OPTIONS) as llm:
+        layers, hosted, expert = 2, 3, 3 * 64 * 64 * 4
+        assert sum(ledger.items["experts"] for ledger in llm.plan.devices) == layers * hosted * expert
+        assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    commands = [
-        [sys.executable, "-m", "tests.support.ranks", tmp_path, str(n), str(RANKS), *CASES] for n in range(RANKS)
-    ]
-    ranks = [subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment) for command in commands]
-    assert [rank.wait() for rank in ranks] == [0] * RANKS
 
-    for name, (_, _, weights, whole) in CASES.items():
-        (whole_experts, first), *others = (torch.load(tmp_path / name / f"rank{n}.pt") for n in range(RANKS))
-        assert whole_experts == whole, name
-        assert all(torch.equal(first[2], logits) for _, (_, _, logits) in others), name
-        assert_matches(tmp_path / name / ("decoded" if weights else ""), "float32", *first)
+def test_penalties_biases_scores_and_preemption_are_those_of_one_rank(load, small_moe):
+    def answers(llm):
+        params = SamplingParams(
+            seed=1, max_tokens=30, ignore_eos=True, repetition_penalty=1.5, logit_bias={7: 3}, prompt_logprobs=1
+        )
+        results = llm.generate([{"prompt_token_ids": each} for each in random_prompts([30, 20, 3], 211)], params)
+        assert llm.counters.preemptions > 0
+        scores = [place.logprob for each in results for row in each.prompt_logprobs[1:] for place in row.values()]
+        return [each.outputs[0].token_ids for each in results], scores
+
+    options = OPTIONS | {"kv_cache_tokens": 96}
+    with load(small_moe, 2, **options) as llm, LLM(small_moe, **options) as alone:
+        (tokens, scores), (expected_tokens, expected_scores) = answers(llm), answers(alone)
+    assert tokens == expected_tokens
+    assert scores == pytest.approx(expected_scores, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "cause"),
+    [
+        ({"max_num_seqs": 3}, "ranks 0 and 1 differ in: limits"),
+        ({"hf_overrides": {"rms_norm_eps": 0.1}}, "ranks 0 and 1 differ in: model[.]"),
+        ({"max_model_len": 10**9}, "Rank 1: --max-model-len"),
+    ],
+)
+def test_ranks_that_disagree_load_nothing(load, small_moe, capsys, theirs, cause):
+    with pytest.raises(BadInputError, match=cause):
+        load(small_moe, 2, theirs=theirs, **OPTIONS)
+    assert "Loading" not in capsys.readouterr().err
+
+
+@pytest.mark.hub
+@pytest.mark.granite
+def test_granite_on_two_ranks():
+    cases = greedy_cases(GRANITE)
+    with LLM(GRANITE, device="cpu", dtype="float32", tensor_parallel_size=2, kv_cache_tokens=2048) as llm:
+        answers = generate(
+            llm, [case["prompt_token_ids"] for case in cases], SamplingParams(temperature=0, max_tokens=32)
+        )
+    assert answers == [case["token_ids"] for case in cases]

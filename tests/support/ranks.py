@@ -1,20 +1,59 @@
-"""One rank of several, over Gloo. Each runs the whole engine on the same requests, and so takes the same steps."""
+"""Processes that are the other ranks of one model after another, which spares each test their imports."""
 
+import json
+import os
+import subprocess
 import sys
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from unittest import mock
 
-import torch
+from snugllm import LLM, SnugError
+from snugllm.console import be_quiet
+from snugllm.runtime.rendezvous import open_store
+from snugllm.spec.options import Options
+from snugllm.spec.placement import Offload
+from snugllm.spec.site import ALONE, LOOPBACK, Site
+from snugllm.startup import Startup
+from tests.support.offload import planning_with
 
-from snugllm import LLM, startup
-from tests.support.parity import exercise
+
+@contextmanager
+def launcher(most_ranks):
+    """Gives a function like `LLM`. It sets the environment as torchrun does, with rank 0 in this process."""
+    _store, port = open_store(ALONE, LOOPBACK)
+    launches = count()
+
+    def load(folder, ranks, theirs=None, offload=None, **options):
+        """The other ranks' options are changed by `theirs`."""
+        options["tensor_parallel_size"] = ranks
+        launch = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": str(next(launches))}
+        ours, *others = (launch | Site(n, ranks, n, ranks, port=port).environment() for n in range(ranks))
+        for process, environment in zip(processes, others, strict=False):
+            print(
+                json.dumps([str(folder), options | (theirs or {}), environment, offload and vars(offload)]),
+                file=process.stdin,
+                flush=True,
+            )
+        with mock.patch.dict(os.environ, ours), planning_with(offload):
+            return LLM(folder, **options)
+
+    with ExitStack() as stack:
+        command, root = [sys.executable, "-m", "tests.support.ranks"], Path(__file__).parents[2]
+        processes = [
+            subprocess.Popen(command, stdin=subprocess.PIPE, text=True, cwd=root) for _ in range(1, most_ranks)
+        ]
+        for process in processes:
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        yield load
+
 
 if __name__ == "__main__":
-    folder, rank, ranks = Path(sys.argv[1]), *map(int, sys.argv[2:4])
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
-    startup.unserved, startup.Engine = lambda _: None, partial(startup.Engine, rank=rank)
-    limits = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 512, "tensor_parallel_size": ranks}
-    for name in sys.argv[4:]:
-        with LLM(folder / name, device="cpu", skip_tokenizer_init=True, **limits) as llm:
-            result = llm.plan.placement.whole_experts, exercise(llm, [1, 40], new_tokens=2)
-        torch.save(result, folder / name / f"rank{rank}.pt")
+    be_quiet()
+    for folder, options, environment, offload in map(json.loads, sys.stdin):
+        os.environ.update(environment)
+        # An error means that rank 0 has closed, or raises the same.
+        with suppress(SnugError), planning_with(offload and Offload(**offload)):
+            Startup.checked(folder, Options.parse(**options)).follow()

@@ -1,18 +1,23 @@
 """Adding up the ranks' parts of a result."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from snugllm.kernels.operation import Operation, torch_backend
 
 
+class Group(Protocol):
+    def sum(self, part: Tensor) -> None: ...
+
+
 @dataclass
 class SumOverRanks(Operation[Tensor]):
-    """In place, over torch's default process group. That library's own buffers are an allowance in the ledger."""
+    """In place. The library's own buffers are an allowance in the ledger."""
 
     part: Tensor
+    group: Group | None = None  # The dispatcher fills it in.
 
     backends = (torch_backend("work on any device", covers=lambda *_: True),)
 
@@ -20,7 +25,8 @@ class SumOverRanks(Operation[Tensor]):
         return self.part
 
     def reference(self, out: Tensor) -> None:
-        torch.distributed.all_reduce(out)
+        assert self.group, "A rank runs only with the others"
+        self.group.sum(out)
 
     def reference_scratch(self) -> int:
         return 0

@@ -17,8 +17,6 @@ _SLOWER = 1.5
 
 def unserved(options: Options) -> str | None:
     """Why the runtime cannot carry out a plan with these options."""
-    if options.tensor_parallel_size > 1:
-        return "Snug plans for several ranks, but this release serves on one only. Leave out --tensor-parallel-size."
     if options.role != "both":
         return f"Snug plans for a {options.role} node, but this release cannot serve as one. Leave out --role."
     return None
@@ -29,6 +27,8 @@ def caveats(plan: Plan, machine: Machine, options: Options) -> Iterator[str]:
         yield f"Kernels for {plan.gpu.name} are unchecked, and serving on it is not supported. Only memory is planned."
     elif reason := unserved(options):
         yield reason
+    if plan.placement.shares_gpus:
+        yield "Ranks share a GPU, so they add up through host memory and without graphs. That is slower than one rank."
     if plan.model.dtype == "float16" and isinstance(plan.model.layers[0].attention, LatentSpec):
         yield "Models of DeepSeek's kind are known to overflow float16 and write nonsense. --dtype bfloat16 is safe."
     yield from _given_up(plan, machine, options)

@@ -17,7 +17,7 @@ from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Plan, Problem, Reads
-from snugllm.spec.sizes import format_size
+from snugllm.spec.sizes import ceil_div, format_size
 
 
 def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
@@ -45,8 +45,8 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
         speeds=expert_costs(model, machine, options).speeds if placement.offload else None,
     )
     problems = [] if ledgers.fits else list(shortfalls(model, machine, options, fitted))
-    if machine.gpus is not None and len(node) > machine.gpus:
-        message = f"Each node needs {len(node)} GPUs, and this one has {machine.gpus}."
+    if machine.gpus is not None and (gpus := ceil_div(len(node), placement.ranks_per_gpu)) > machine.gpus:
+        message = f"Each node needs {gpus} GPUs, and this one has {machine.gpus}."
         problems.append(
             Problem(message, "Lower --tensor-parallel-size, raise --nnodes, or describe a machine with --gpu.")
         )
@@ -59,15 +59,18 @@ def check_kernels(plan: Plan) -> Plan:
         return plan
     if plan.gpu:
         notice(f"Memory fits: {format_size(plan.device.total)} of {format_size(plan.device.capacity)} on the GPU.")
-    shards = dict.fromkeys(stand_ins(plan.model, plan.placement))
-    backends, launches = trace_launches(plan.model, plan.limits, plan.gpu, shards)
+    shards = stand_ins(plan.model, plan.placement)
+    traced = {shard: trace_launches(plan.model, plan.limits, plan.gpu, [shard]) for shard in dict.fromkeys(shards)}
+    backends = {case: backend for cases, _ in traced.values() for case, backend in cases.items()}
+    launches = {key: launch for _, made in traced.values() for key, launch in made.items()}
     planned, refused = choose_tiles(launches, plan.gpu) if plan.gpu else ({}, [])
     return replace(
         plan,
         shapes=covering_shapes(plan.limits, plan.placement.offload),
-        graph_sizes=graph_sizes(plan.limits, plan.gpu, plan.role),
+        graph_sizes=() if plan.placement.shares_gpus else graph_sizes(plan.limits, plan.gpu, plan.role),
         backends=backends,
         launches=planned,
+        rank_launches=tuple(frozenset(traced[shard][1]) for shard in shards),
         kernels_checked=True,
         problems=tuple(refused),
     )

@@ -1,28 +1,49 @@
 """Describing the machine at hand, or another. Nothing after the planner asks which GPU it is on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 import triton
 
 from snugllm.quotas import own_ram, usable_ram
-from snugllm.spec.errors import BadInputError
+from snugllm.spec.errors import BadInputError, DoesNotFitError
 from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.options import Options, flag
+from snugllm.spec.site import ALONE, Site
 
 _UNIFIED_FREE = 0.8  # of the pool, once the system has booted
 
 
-def probe(options: Options) -> Machine:
-    """The machine, under the caps in `options`."""
+def probe(options: Options, site: Site = ALONE) -> Machine:
+    """The machine, under the caps in `options`. One of several ranks takes its GPU here."""
     if options.device == "cuda" and not torch.cuda.is_available():
         raise BadInputError("--device cuda was given, and PyTorch finds no GPU. Check the driver, or use --device cpu.")
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     for name in ("gpu_memory", "shared_memory"):
         if not on_gpu and getattr(options, name):
             raise BadInputError(f"{flag(name)} caps a GPU, and the model would run on the CPU. Leave it out.")
-    ram = _capped(usable_ram() + own_ram(), options.host_memory)
-    return Machine(_probe_gpu(options), ram, torch.cuda.device_count()) if on_gpu else Machine(None, ram)
+    if not on_gpu and options.ranks_per_gpu > 1:
+        raise BadInputError("--ranks-per-gpu shares a GPU, and the model would run on the CPU. Leave it out.")
+    ram = _capped(usable_ram() + site.local_ranks * own_ram(), options.host_memory)
+    if not on_gpu:
+        return Machine(None, ram)
+    if site.ranks > 1:
+        _take_gpu(site.local_rank // options.ranks_per_gpu)
+    return Machine(_share(_probe_gpu(options), options), ram, torch.cuda.device_count())
+
+
+def least(machines: Sequence[Machine]) -> Machine:
+    """What every rank has, so that all make one plan from it."""
+    kinds = [machine.gpu.arch if machine.gpu else "the CPU" for machine in machines]
+    for rank, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise BadInputError(f"Rank 0 would run on {kinds[0]}, and rank {rank} on {kind}. Ranks need one kind.")
+    gpus = [machine.gpu for machine in machines if machine.gpu]
+    gpu = gpus[0] if gpus else None
+    for size in ("shared_memory", "multiprocessors", "memory", "free_memory"):
+        gpu = gpu and replace(gpu, **{size: min(getattr(each, size) for each in gpus)})
+    return replace(machines[0], gpu=gpu, host_memory=min(machine.host_memory for machine in machines))
 
 
 def suppose(gpu: Gpu, options: Options) -> Machine:
@@ -32,7 +53,19 @@ def suppose(gpu: Gpu, options: Options) -> Machine:
     gpu.require_recent()
     memory, shared_memory = options.gpu_memory or gpu.memory, options.shared_memory or gpu.shared_memory
     gpu = replace(gpu, memory=memory, free_memory=memory, shared_memory=shared_memory)
-    return Machine(gpu, options.host_memory or (int(memory * _UNIFIED_FREE) if gpu.unified else usable_ram()))
+    ram = options.host_memory or (int(memory * _UNIFIED_FREE) if gpu.unified else usable_ram())
+    return Machine(_share(gpu, options), ram)
+
+
+def _share(gpu: Gpu, options: Options) -> Gpu:
+    ways = options.ranks_per_gpu
+    return replace(gpu, memory=gpu.memory // ways, free_memory=gpu.free_memory // ways)
+
+
+def _take_gpu(index: int) -> None:
+    if index >= (count := torch.cuda.device_count()):
+        raise DoesNotFitError(f"This node has more ranks than its {count} GPUs. Lower torchrun's --nproc-per-node.")
+    torch.cuda.set_device(index)
 
 
 def _probe_gpu(options: Options) -> Gpu:

@@ -25,7 +25,9 @@ def place_ranks(model: ModelSpec, machine: Machine, options: Options) -> Placeme
         raise BadInputError(f"--nnodes {nodes} needs a rank on each. Raise --tensor-parallel-size from {ranks}.")
     if unified and nodes < ranks:
         raise BadInputError(f"A machine with unified memory has one GPU, so {ranks} ranks need --nnodes {ranks}.")
-    sliced = Placement(ranks, nodes, model.quantisation.block)
+    if options.ranks_per_gpu > (neighbours := ceil_div(ranks, nodes)):
+        raise BadInputError(f"--ranks-per-gpu {options.ranks_per_gpu} is more than a node's ranks, {neighbours}.")
+    sliced = Placement(ranks, nodes, model.quantisation.block, ranks_per_gpu=options.ranks_per_gpu)
     if ranks == 1 or (moe := model.moe) is None:
         return sliced
     lighter = ceil_div(moe.experts, ranks) * moe.width < moe.experts * len(Shard(sliced).width(moe.width))

@@ -53,16 +53,16 @@ class Costs(NamedTuple):
 
 def expert_costs(model: ModelSpec, machine: Machine, options: Options) -> Costs:
     """The cache's type has no bearing on them, so a plan that tries another does not measure again."""
-    return _costs(replace(model, cache_dtype=model.dtype), machine.probed, options.cpu_threads)
+    return _costs(replace(model, cache_dtype=model.dtype), machine.probed, machine.speeds, options.cpu_threads)
 
 
 @lru_cache(maxsize=8)
-def _costs(model: ModelSpec, probed: bool, threads: int | None) -> Costs:
+def _costs(model: ModelSpec, probed: bool, settled: Speeds | None, threads: int | None) -> Costs:
     assert model.moe
     size = _sample(model, Arena(torch.device("meta")), 1).expert_bytes
     weights = 3 * model.hidden_size * model.moe.width
-    if not probed:
-        return Costs(_SUPPOSED, model.moe, size, weights)
+    if settled or not probed:
+        return Costs(settled or _SUPPOSED, model.moe, size, weights)
     native.set_threads(threads)
     return Costs(_measure(model, min(ceil_div(_SAMPLE, size), _MOST_SAMPLED), weights), model.moe, size, weights)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from snugllm.kernels.collective import Group, SumOverRanks
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
 from snugllm.spec.errors import OffPlanError
@@ -10,10 +11,10 @@ from snugllm.spec.plan import Plan
 
 
 class PlannedLauncher:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, rank: int = 0) -> None:
         self._gpu = plan.gpu
         self.binaries: dict[str, Any] = {}  # by launch key
-        self._planned = plan.launches
+        self._planned = {key: launch for key, launch in plan.launches.items() if key in plan.rank_launches[rank]}
 
     @property
     def gpu(self) -> Gpu:
@@ -29,7 +30,7 @@ class PlannedLauncher:
             raise OffPlanError(f"The launch {key} was compiled a second time")
 
     def require_all_loaded(self) -> None:
-        """After warm-up, every planned launch has run, and took the shared memory that the planner saw."""
+        """After warm-up, each launch of this rank has run, and took the shared memory that the planner saw."""
         for key, planned in self._planned.items():
             if key not in self.binaries:
                 raise OffPlanError(f"Warm-up did not reach the launch {key}")
@@ -38,11 +39,14 @@ class PlannedLauncher:
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan) -> None:
-        self.launcher = PlannedLauncher(plan)
+    def __init__(self, plan: Plan, rank: int = 0, group: Group | None = None) -> None:
+        self.launcher = PlannedLauncher(plan, rank)
+        self._group = group
         self._backends = {case: backend.name for case, backend in plan.backends.items()}
 
     def __call__(self, operation: Operation[Out]) -> Out:
+        if self._group and isinstance(operation, SumOverRanks):
+            operation.group = self._group
         for backend in operation.backends:
             if backend.name == self._backends.get(operation.case):
                 out = operation.output()

@@ -1,21 +1,13 @@
 """The loop that joins the scheduler to the device, with the host one step ahead."""
 
-from collections.abc import Mapping
-
 import torch
 
-from snugllm.checkpoint.shards import StoredTensor
-from snugllm.console import warn
-from snugllm.memory.arena import Arena
-from snugllm.program.program import Program
-from snugllm.runtime.gpu_runner import GpuRunner, check_allowances
 from snugllm.runtime.guides import Guides
-from snugllm.runtime.loader import load, load_dummy
-from snugllm.runtime.matching import match
+from snugllm.runtime.ranks import Followers
 from snugllm.runtime.runner import Runner, Wait
 from snugllm.schedule.scheduler import Counters, Scheduler
+from snugllm.spec.commands import Run
 from snugllm.spec.messages import Abort, Job, ResetPrefixCache, Update
-from snugllm.spec.placement import Shard
 from snugllm.spec.plan import Plan
 from snugllm.spec.step import Step
 
@@ -23,23 +15,8 @@ __all__ = ["Counters", "Engine"]
 
 
 class Engine:
-    @torch.inference_mode()
-    def __init__(self, plan: Plan, stored: Mapping[str, StoredTensor] | None, rank: int = 0) -> None:
-        """With nothing `stored`, the weights are random."""
-        self.plan = plan
-        device = torch.device("cuda", torch.cuda.current_device()) if plan.gpu else torch.device("cpu")
-        free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
-        arena = Arena(device, {**plan.host.items, **plan.devices[rank].items})
-        program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
-        if plan.gpu and arena.experts and not arena.experts.pin():
-            warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
-        if stored is None:
-            load_dummy(program.weights.parameters)
-        else:
-            load(match(program.weights.parameters, stored), plan.gpu)
-        self.runner = (GpuRunner if plan.gpu else Runner)(program, plan)
-        if plan.gpu:
-            check_allowances(plan, free_before)
+    def __init__(self, plan: Plan, runner: Runner, ranks: Followers) -> None:
+        self.plan, self.runner, self.ranks = plan, runner, ranks
         self.scheduler = Scheduler(plan.limits)
         self.guides = Guides()
         self._in_flight: tuple[Step, Wait] | None = None
@@ -61,19 +38,8 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Update]:
         """Queue the next step, and only then wait for the one before it."""
-        late = self.guides.late()
-        if (step := self.scheduler.schedule(held=late)) is None:
-            if self._in_flight is None:
-                self.guides.linger(late)
-            return self._complete()
-        for span in step.spans:
-            self.guides.begin(span.request_id)
-        if any(span.steered for span in step.spans):
-            return self._steered_step(step)
-        wait = self.runner.launch(step)
-        updates = self._complete()
-        self._in_flight = step, wait
-        return updates
+        with self.ranks.in_step():
+            return self._step()
 
     @torch.inference_mode()
     def reset(self) -> None:
@@ -84,6 +50,29 @@ class Engine:
         self._in_flight = None
         self.guides.clear()
         self.runner.reset()
+
+    def close(self) -> None:
+        """Stop the other ranks."""
+        try:
+            self.runner.close()
+        finally:
+            self.ranks.close()
+
+    def _step(self) -> list[Update]:
+        late = self.guides.late()
+        if (step := self.scheduler.schedule(held=late)) is None:
+            if self._in_flight is None:
+                self.guides.linger(late)
+            return self._complete()
+        self.ranks.tell(Run(step))
+        for span in step.spans:
+            self.guides.begin(span.request_id)
+        if any(span.steered for span in step.spans):
+            return self._steered_step(step)
+        wait = self.runner.launch(step)
+        updates = self._complete()
+        self._in_flight = step, wait
+        return updates
 
     def _complete(self) -> list[Update]:
         previous, self._in_flight = self._in_flight, None

@@ -9,8 +9,9 @@ import torch
 from snugllm.console import progress_bar, warn
 from snugllm.kernels.sample import SampleWork
 from snugllm.program.program import Program
+from snugllm.runtime.groups import Group
 from snugllm.runtime.runner import Runner, Wait
-from snugllm.spec.plan import Plan
+from snugllm.spec.plan import Ledger, Plan
 from snugllm.spec.sizes import format_size
 from snugllm.spec.step import Step, StepShape
 
@@ -22,8 +23,8 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class GpuRunner(Runner):
-    def __init__(self, program: Program, plan: Plan) -> None:
-        super().__init__(program, plan)
+    def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
+        super().__init__(program, plan, group)
         self.replays = 0
         self._sizes = plan.graph_sizes
         self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
@@ -37,7 +38,10 @@ class GpuRunner(Runner):
             for shape in reversed(decodes):  # The smaller ones reuse the memory of the largest.
                 self._capture(shape, pool)
                 advance(1)
-            self._reserve_workspace(plan)  # Without it, large steps would scatter their tensors and pass the plan.
+            if not decodes:  # cuBLAS takes its workspace at its first use, which would pin the block below.
+                self._rehearse_forward(plan.shapes[0])
+            # Without it, large steps would scatter their tensors and pass the plan.
+            self._reserve_workspace(plan.devices[program.weights.shard.rank])
             for shape in shapes:
                 self._rehearse_forward(shape)
                 self._rehearse_sampling(shape)
@@ -56,18 +60,26 @@ class GpuRunner(Runner):
         with torch.cuda.stream(self._stream):
             return super().sample(step, masks)
 
+    def follow(self, step: Step) -> None:
+        with torch.cuda.stream(self._stream):
+            super().follow(step)
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        self._graphs.clear()
+
     def _event(self) -> torch.cuda.Event:
         """A thread that spins on one would take a core from the CPU's experts."""
         return torch.cuda.Event(blocking=self.program.host is not None)
 
     def _padded(self, shape: StepShape) -> StepShape:
-        if shape.prefills:
+        if shape.prefills or not self._sizes:
             return shape
         size = self._sizes[bisect_left(self._sizes, shape.decodes)]
         return StepShape.decoding(size)
 
     def _forward(self, shape: StepShape) -> None:
-        if shape.prefills:
+        if shape.prefills or not self._sizes:
             super()._forward(shape)
         else:
             self._graphs[shape].replay()
@@ -83,6 +95,7 @@ class GpuRunner(Runner):
         self._steer([], {})
         for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False, steer=False)):
             tokens = self.program.sample(self.dispatcher, shape.spans, work)
+        self._share_tokens()
         self.program.score(self.dispatcher, tokens)
 
     def _capture(self, shape: StepShape, pool: torch.cuda._POOL_HANDLE) -> None:
@@ -93,21 +106,20 @@ class GpuRunner(Runner):
         self._expect(shape)
         graph.replay()  # The first replay uploads the graph.
 
-    def _reserve_workspace(self, plan: Plan) -> None:
+    def _reserve_workspace(self, ledger: Ledger) -> None:
         """Leave one free block in torch's cache. Steps split it, it joins up again, and nobody else can take it."""
-        items = plan.device.items
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        size = items["workspace"] + items["fragmentation_allowance"]
+        size = ledger.items["workspace"] + ledger.items["fragmentation_allowance"]
         torch.empty(size, dtype=torch.uint8, device=self._stream.device)
 
 
-def check_allowances(plan: Plan, free_before: int) -> None:
+def check_allowances(ledger: Ledger, free_before: int) -> None:
     """Other programs count against free memory too, so an excess is no proof of a fault."""
     taken = free_before - torch.cuda.mem_get_info()[0]
-    if taken > plan.device.total:
+    if taken > ledger.total:
         warn(
             f"Free GPU memory fell by {format_size(taken)} during start-up, and the plan came to "
-            f"{format_size(plan.device.total)}. Unless another program took the difference, an allowance is too "
+            f"{format_size(ledger.total)}. Unless another program took the difference, an allowance is too "
             "small for this driver: lower --gpu-memory-utilization."
         )

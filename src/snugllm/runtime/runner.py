@@ -8,6 +8,7 @@ import torch
 
 from snugllm.program.program import Program
 from snugllm.runtime.dispatch import Dispatcher
+from snugllm.runtime.groups import Group
 from snugllm.runtime.offloading import Offloading
 from snugllm.runtime.scores import read_scores
 from snugllm.runtime.staging import Staging, SteeringStaging, sample_work, seen_row
@@ -22,9 +23,10 @@ Wait: TypeAlias = Callable[[], tuple[list[int], dict[int, list[TokenScore]]]]
 class Runner:
     """On the CPU, events do nothing and a step is done when `launch` returns."""
 
-    def __init__(self, program: Program, plan: Plan) -> None:
+    def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
         self.program = program
-        self.dispatcher = Dispatcher(plan)
+        self.dispatcher = Dispatcher(plan, program.weights.shard.rank, group)
+        self._group = group
         pinned = plan.gpu is not None
         self._staging = Staging(plan.limits, pinned=pinned)
         self._steering = SteeringStaging(plan.limits, plan.model.vocab_size, pinned=pinned)
@@ -62,6 +64,7 @@ class Runner:
         if work.steer:
             self._steer(step.spans, masks)
         tokens = program.sample(self.dispatcher, len(step.spans), work)
+        self._share_tokens()
         result: torch.Tensor = next(self._results)[: len(tokens)].copy_(tokens, non_blocking=True)
         scores = None
         if step.scores:
@@ -79,11 +82,25 @@ class Runner:
 
         return wait
 
+    def follow(self, step: Step) -> None:
+        """Queue a step on a rank that does not sample. So ranks need no masks, and cannot draw different tokens."""
+        self.start(step)
+        self._share_tokens()
+        if self.offloading:
+            self.offloading.check()
+
+    def close(self) -> None:
+        """Before its group is closed."""
+
     def reset(self) -> None:
         if self.offloading:
             self._device.synchronize()
             self.offloading.reset()
             self._device.synchronize()
+
+    def _share_tokens(self) -> None:
+        if self._group:
+            self._group.broadcast(self.program._last_sampled)
 
     def _event(self) -> Any:
         return self._device.Event()

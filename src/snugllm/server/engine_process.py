@@ -12,10 +12,13 @@ from typing import TypeVar
 
 import msgspec
 
-from snugllm.spec.errors import BadInputError, EngineDeadError
-from snugllm.spec.messages import FRAME_HEADER, Failed, FromEngine, ToEngine, frame
+from snugllm.spec.commands import HEARTBEAT, PATIENCE, STARTING_PATIENCE
+from snugllm.spec.errors import BadInputError, EngineDeadError, obituary
+from snugllm.spec.messages import FRAME_HEADER, Failed, FromEngine, Ready, Stop, ToEngine, frame
 
-Expected = TypeVar("Expected", bound=FromEngine)
+Expected = TypeVar("Expected", bound=FromEngine | Stop)
+
+_GRACE = 3  # seconds
 
 
 class EngineProcess:
@@ -23,27 +26,45 @@ class EngineProcess:
         self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
-        self._decoder: msgspec.msgpack.Decoder[FromEngine] = msgspec.msgpack.Decoder(FromEngine)
+        self._decoder: msgspec.msgpack.Decoder[FromEngine | Stop] = msgspec.msgpack.Decoder(FromEngine | Stop)
+        self._patience, self._silence = STARTING_PATIENCE, 0
 
-    def send(self, message: ToEngine) -> None:
+    def send(self, message: ToEngine | Stop) -> None:
         if not self._writer.is_closing():  # `expect` reports the engine's death.
             self._writer.write(frame(message))
 
     async def expect(self, kind: type[Expected]) -> Expected:
         """The engine's next message. Its failure, or its death, is raised."""
         try:
-            header = await self._reader.readexactly(FRAME_HEADER.size)
+            header = HEARTBEAT
+            while header == HEARTBEAT:
+                header, self._silence = await self._reader.readexactly(FRAME_HEADER.size), 0
             message = self._decoder.decode(await self._reader.readexactly(*FRAME_HEADER.unpack(header)))
         except (asyncio.IncompleteReadError, OSError):
-            raise EngineDeadError(_obituary(await asyncio.to_thread(self._process.wait))) from None
+            status = await asyncio.to_thread(self._process.wait)
+            raise EngineDeadError(obituary("The engine's process", status)) from None
         if isinstance(message, Failed):
             raise (BadInputError if message.bad_input else EngineDeadError)(message.message)
+        if isinstance(message, Ready):
+            self._patience = PATIENCE
         assert isinstance(message, kind)
         return message
 
+    async def watch(self) -> None:
+        """Make `expect` raise if the process stalls. Other ranks would notice, but only its parent can end it."""
+        while self._silence <= self._patience:
+            await asyncio.sleep(1)
+            self._silence += 1
+        self._reader.set_exception(EngineDeadError(f"The engine has stalled: it was silent for {self._patience} s."))
+
+    async def stop(self) -> None:
+        """Let it tell the other ranks that nothing is wrong."""
+        self.send(Stop())
+        await asyncio.wait([asyncio.create_task(asyncio.to_thread(self._process.wait))], timeout=_GRACE)
+
 
 @asynccontextmanager
-async def engine_process() -> AsyncIterator[EngineProcess]:
+async def engine_process(*, watched: bool = False) -> AsyncIterator[EngineProcess]:
     ours, theirs = socket.socketpair()
     with theirs:
         # In a session of its own, Ctrl-C reaches only the server, which lets requests finish first.
@@ -53,17 +74,14 @@ async def engine_process() -> AsyncIterator[EngineProcess]:
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
+    watching = None
     try:
-        yield EngineProcess(process, *await asyncio.open_unix_connection(sock=ours))
+        engine = EngineProcess(process, *await asyncio.open_unix_connection(sock=ours))
+        watching = asyncio.create_task(engine.watch()) if watched else None
+        yield engine
     finally:
+        if watching:
+            watching.cancel()
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
         process.wait()
-
-
-def _obituary(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "The engine's process was killed. If nobody did that, the machine ran out of RAM."
-    if status < 0:
-        return f"The engine's process died of a signal: {signal.strsignal(-status)}."
-    return f"The engine's process ended with status {status}."

@@ -22,8 +22,9 @@ from snugllm.server.link import EngineLink
 from snugllm.server.metrics import Metrics
 from snugllm.server.service import Service
 from snugllm.spec.errors import SnugError
-from snugllm.spec.messages import Planned, Prepare, Ready, Start
+from snugllm.spec.messages import Planned, Prepare, Ready, Start, Stop
 from snugllm.spec.options import Options
+from snugllm.spec.site import find_site
 from snugllm.text.frontend import Frontend
 
 _STATUS_SECONDS = 10
@@ -32,6 +33,8 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, 
 
 def serve(model: str, options: Options, host: str, port: int) -> None:
     options = replace(options, api_key=options.api_key or os.environ.get("SNUG_API_KEY"))
+    if rank := find_site(options).rank:
+        return uvloop.run(_supervise(model, options, rank))
     with _bind(host, port) as listener:
         try:
             with suppress(asyncio.CancelledError):
@@ -45,7 +48,7 @@ async def _serve(model: str, options: Options, listener: socket.socket) -> None:
     assert task
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))  # There is nothing to drain yet.
     find_model(model)  # A bad name shows before a process starts.
-    async with engine_process() as process:
+    async with engine_process(watched=options.tensor_parallel_size > 1) as process:
         service = await start_service(process, model, options)
         server = Server(service, model, options)
         for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has stopped.
@@ -55,6 +58,17 @@ async def _serve(model: str, options: Options, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
         notice(f"Serving {service.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         await server.answer(listener)
+        if find_site(options).port:
+            await process.stop()
+
+
+async def _supervise(model: str, options: Options, rank: int) -> None:
+    """Under torchrun, rank 0's process has the server, and each of the others has only its worker."""
+    async with engine_process(watched=True) as process:
+        process.send(Start(model, replace(options, api_key=None)))
+        await process.expect(Ready)
+        notice(f"Rank {rank} is ready.")
+        await process.expect(Stop)
 
 
 async def start_service(process: EngineProcess, model: str, options: Options) -> Service:

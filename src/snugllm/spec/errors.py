@@ -1,5 +1,6 @@
 """Errors that a user can act on. Each message gives the cause, the numbers and the fix."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -51,3 +52,11 @@ def describe(error: Exception) -> str:
     if isinstance(error, SnugError):
         return str(error)
     return f"Snug failed unexpectedly with {type(error).__name__}: {error}\nSet SNUG_TRACEBACK=1 to see where."
+
+
+def obituary(process: str, status: int) -> str:
+    if status == -signal.SIGKILL:
+        return f"{process} was killed. If nobody did that, the machine ran out of RAM."
+    if status < 0:
+        return f"{process} died of a signal: {signal.strsignal(-status)}."
+    return f"{process} ended with status {status}."

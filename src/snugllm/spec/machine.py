@@ -42,17 +42,6 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Machine:
-    gpu: Gpu | None  # None runs the model on the CPU
-    host_memory: int  # what this process may still use
-    gpus: int | None = None  # if the machine was probed
-
-    @property
-    def probed(self) -> bool:
-        return self.gpus is not None
-
-
-@dataclass(frozen=True)
 class Speeds:
     """Of the host, a second."""
 
@@ -60,3 +49,15 @@ class Speeds:
     ram: float  # bytes of experts read by the CPU's kernels
     arithmetic: float  # their multiply-adds
     measured: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: Gpu | None  # None runs the model on the CPU
+    host_memory: int  # what this process may still use
+    gpus: int | None = None  # if the machine was probed
+    speeds: Speeds | None = None  # if they are settled. No two measurements agree, and ranks must.
+
+    @property
+    def probed(self) -> bool:
+        return self.gpus is not None

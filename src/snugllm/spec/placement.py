@@ -55,6 +55,12 @@ class Placement:
     block: int = 1  # columns that share a scale or a word, and so stay on one rank
     whole_experts: bool = False  # Else each rank has a slice of every expert.
     offload: Offload | None = None
+    ranks_per_gpu: int = 1
+
+    @property
+    def shares_gpus(self) -> bool:
+        """NCCL refuses that, so collectives go through host memory, and no graph can hold them."""
+        return self.ranks_per_gpu > 1
 
     def ranks_on(self, node: int) -> range:
         return Cut.evenly(self.ranks, node, self.nodes).own

@@ -1,8 +1,11 @@
 """The planner's decisions, which the runtime obeys."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.machine import Gpu, Speeds
@@ -10,6 +13,7 @@ from snugllm.spec.model import ModelSpec
 from snugllm.spec.placement import Placement
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, StepShape
+from snugllm.spec.version import __version__
 
 Tile: TypeAlias = Mapping[str, int]
 """A Triton launch's block sizes, `num_warps` and `num_stages`."""
@@ -104,6 +108,7 @@ class Plan:
     graph_sizes: tuple[int, ...] = ()  # decode batches are padded up to one of these
     backends: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by operation
     launches: Mapping[str, PlannedLaunch] = field(default_factory=dict)  # by `Launch.key`
+    rank_launches: tuple[frozenset[str], ...] = ()  # the keys of those that each rank makes
     kernels_checked: bool = False
     problems: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -144,6 +149,12 @@ class Plan:
             reasons = "".join(f"\n  {reason}" for reason in self.reasons)
             raise DoesNotFitError(f"{self.name} does not fit this machine.{reasons}")
 
+    def hashes(self) -> dict[str, bytes]:
+        """Of each part that ranks must agree on. A model may be in another folder on each node."""
+        parts = {"version": __version__, **vars(self), "name": None, "warnings": None}
+        encoder = msgspec.msgpack.Encoder(enc_hook=lambda other: getattr(other, "pattern", repr(other)), order="sorted")
+        return {name: hashlib.sha256(encoder.encode(part)).digest() for name, part in parts.items()}
+
     def to_json(self) -> dict[str, Any]:
         """What `snug plan --json` prints."""
         triton_launches = [{"backend": "triton", **vars(launch)} for launch in self.launches.values()]
@@ -167,6 +178,7 @@ class Plan:
             "role": self.role,
             "tensor_parallel_size": self.placement.ranks,
             "nnodes": self.placement.nodes,
+            "ranks_per_gpu": self.placement.ranks_per_gpu,
             "expert_parallel": self.placement.whole_experts,
             "gpu_experts": self.gpu_experts,
             "stream_threshold": self.placement.offload and self.placement.offload.stream_threshold,

@@ -1,0 +1,41 @@
+"""From a plan to one rank's runner: its memory, its slice of the weights, and its graphs."""
+
+from collections.abc import Mapping
+
+import torch
+
+from snugllm.checkpoint.shards import StoredTensor
+from snugllm.console import warn
+from snugllm.memory.arena import Arena
+from snugllm.program.program import Program
+from snugllm.runtime.gpu_runner import GpuRunner, check_allowances
+from snugllm.runtime.loader import load, load_dummy
+from snugllm.runtime.matching import match
+from snugllm.runtime.ranks import Ranks
+from snugllm.runtime.runner import Runner
+from snugllm.spec.placement import Shard
+from snugllm.spec.plan import Plan
+
+
+@torch.inference_mode()
+def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ranks) -> Runner:
+    """With nothing `stored`, the weights are random."""
+    rank = ranks.site.rank
+    device = torch.device("cuda", torch.cuda.current_device()) if plan.gpu else torch.device("cpu")
+    free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
+    ranks.connect(plan)
+    arena = Arena(device, {**plan.host.items, **plan.devices[rank].items})
+    program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
+    if plan.gpu and arena.experts and not arena.experts.pin():
+        warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
+    if stored is None:
+        load_dummy(program.weights.parameters)
+    else:
+        load(match(program.weights.parameters, stored), plan.gpu)
+    ranks.meet()  # Disks differ by minutes, which is longer than a collective waits.
+    runner = (GpuRunner if plan.gpu else Runner)(program, plan, ranks.group)
+    if plan.gpu and not plan.placement.shares_gpus:
+        check_allowances(plan.devices[rank], free_before)
+    ranks.meet()
+    ranks.begin()
+    return runner

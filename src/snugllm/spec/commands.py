@@ -1,0 +1,47 @@
+"""What rank 0 and the other ranks say to each other."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from snugllm.spec.machine import Machine
+from snugllm.spec.messages import FRAME_HEADER, Failed, Stop
+from snugllm.spec.step import Step
+
+HEARTBEAT = FRAME_HEADER.pack(0)
+"""Each rank sends this empty frame every second, on each of its sockets."""
+
+PATIENCE = 15
+"""Seconds without one, after which a rank has stalled."""
+
+STARTING_PATIENCE = 120
+"""Loading a library from a slow disk holds up all of a process's threads."""
+
+
+class Probed(Struct, frozen=True, tag=True):
+    machine: Machine
+
+
+class Hashed(Struct, frozen=True, tag=True):
+    parts: dict[str, bytes]  # of the rank's plan
+
+
+class Arrived(Struct, frozen=True, tag=True):
+    pass
+
+
+Report: TypeAlias = Probed | Hashed | Arrived
+
+
+class Reports(Struct, frozen=True, tag=True):
+    by_rank: list[Report]
+
+
+class Run(Struct, frozen=True, tag=True):
+    step: Step
+
+
+Command: TypeAlias = Reports | Run
+Answer: TypeAlias = Report
+Ending: TypeAlias = Stop | Failed
+"""The last message on a socket, either way."""
