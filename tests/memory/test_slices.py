@@ -1,4 +1,4 @@
-"""A rank's slice of a matrix holds the very weights that the whole matrix has there, in every format."""
+"""A rank's slice of a matrix reads the very weights that the whole matrix has there, and no others, in every format."""
 
 import pytest
 import torch
@@ -48,6 +48,15 @@ def test_slices_of_joined_matrices(tmp_path, monkeypatch, name, fused):
     save_file({key: tensor for part in parts for key, tensor in part.items()}, tmp_path / "model.safetensors")
     quantisation = Quantisation((Scheme(EVERY_MODULE, (weight_format,)),))
 
+    read = []
+
+    def counted(piece, columns, uncounted=loader._read):
+        values = uncounted(piece, columns)
+        read.append(values.nbytes * (columns is not None))
+        return values
+
+    monkeypatch.setattr(loader, "_read", counted)
+
     def loaded(entries, rows, columns):
         weights = Weights(Arena(torch.device("cpu")), "float32", quantisation)
         stack = weights.stack(Stack(Cut(ENTRIES, entries)), {"a{}": rows, "b{}": rows}, columns, ["all.weight"])
@@ -55,7 +64,10 @@ def test_slices_of_joined_matrices(tmp_path, monkeypatch, name, fused):
         return torch.stack([stack[entry].decoded() for entry in range(len(entries))]).unflatten(1, (2, -1))
 
     whole = loaded(range(ENTRIES), ROWS, COLUMNS)
+    bytes_a_weight = sum(read) / whole.numel()
     for rank in range(3):
+        read.clear()
         rows, columns = Cut.evenly(10, rank, 3) * 20, Cut.evenly(COLUMNS, rank, 3, quantisation.block)
         expected = whole[1:, :, rows.own][..., columns.own]
         assert torch.equal(loaded(range(1, ENTRIES), rows, columns), expected)
+        assert 1 <= sum(read) / (expected.numel() * bytes_a_weight) < 1.15  # A cut may fall inside a word.

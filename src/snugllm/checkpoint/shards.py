@@ -1,6 +1,7 @@
 """What a checkpoint's safetensors files hold, from their headers alone."""
 
 import json
+import mmap
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,6 +42,21 @@ class StoredTensor:
             if len(raw) != self.size:
                 raise OSError("it has been cut short since it was checked")
         return raw
+
+    def read_columns(self, columns: range) -> np.ndarray:
+        """A matrix's bytes there, by row. They are too many runs for a call each, so the file is mapped briefly."""
+        height, width = self.shape
+        if len(columns) == width:
+            return self.read().reshape(height, -1)
+        item, lead = self.size // (height * width), self.offset % mmap.ALLOCATIONGRANULARITY
+        with (
+            as_bad_input(f"Cannot read {self.shard}", OSError, ValueError),
+            self.shard.open("rb") as file,
+            mmap.mmap(file.fileno(), lead + self.size, access=mmap.ACCESS_READ, offset=self.offset - lead) as mapped,
+        ):
+            mapped.madvise(mmap.MADV_SEQUENTIAL)
+            shape, first = (height, len(columns) * item), lead + columns.start * item
+            return np.ndarray(shape, np.uint8, mapped, first, strides=(width * item, 1)).copy()
 
 
 def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:

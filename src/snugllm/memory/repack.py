@@ -21,11 +21,11 @@ class Repacker:
     columns: Cut
 
     def values(self, stored: Tensor) -> Tensor:
-        """Values that are stored by rows come as a run of the rank's own. All else comes whole."""
+        """These come as the rank's window, or a run of its rows. Scales and zeros come whole."""
         part, layout = self.stored_as.values, self.layout
-        stored = self._by_column(stored, part)
+        stored = stored if part.transposed else stored.T
         if part.block[0] == 1:
-            own = stored.T if part.by_rows else stored.T[self.rows.own.start : self.rows.own.stop]
+            own = stored.T
             return own.contiguous().view(torch.uint8) if layout.kind == "int4" else own
         nibbles = torch.nn.functional.pad(self._unpack_rows(stored), (0, 0, 0, 2 * layout.pitch - layout.columns))
         return (nibbles[0::2] | nibbles[1::2] << 4).T
@@ -41,7 +41,9 @@ class Repacker:
 
     def zeros(self, stored: Tensor) -> Tensor:
         assert self.stored_as.zeros
-        return self._unpack_rows(self._by_column(stored, self.stored_as.zeros)) + self.stored_as.zero_offset
+        own = self.rows.own
+        words = self._by_column(stored, self.stored_as.zeros)[:, own.start // 8 : ceil_div(own.stop, 8)]
+        return self._unpack_rows(words) + self.stored_as.zero_offset
 
     def _by_column(self, stored: Tensor, part: Part) -> Tensor:
         """The rank's columns, as the first dimension."""
@@ -49,9 +51,8 @@ class Repacker:
         return (stored if part.transposed else stored.T)[own.start // width : ceil_div(own.stop, width)]
 
     def _unpack_rows(self, words: Tensor) -> Tensor:
-        """[n, all rows / 8] int32 to [n, the rank's rows] uint8."""
+        """[n, the words that hold them] int32 to [n, the rank's rows] uint8."""
         own = self.rows.own
-        words = words[:, own.start // 8 : ceil_div(own.stop, 8)]
         packed = torch.flatten(words).contiguous().view(torch.uint8).view(*words.shape, 4)
         nibbles = packed.new_empty(*words.shape, 8)
         for place, row in enumerate(self.stored_as.nibble_rows):

@@ -29,7 +29,9 @@ class Source(NamedTuple):
     region: tuple[int | slice, ...] = ()
     convert: Callable[[Tensor], Tensor] | None = None
     entries: range | None = None  # Of a stack, each of these fills that region of one of the parameter's.
-    rows: range | None = None  # If given, only these are read, a few at a time, and `convert` takes any run of them.
+    rows: range | None = None  # If given, only these are read,
+    columns: range | None = None  # and only these of each.
+    at_once: bool = False  # Else `convert` takes any run of the rows, and a few are read at a time.
 
     @classmethod
     def plain(cls, name: str, rows: Cut, rest: tuple[int, ...] = (), first: int = 0) -> "Source":
@@ -63,7 +65,9 @@ class StoredMatrix(NamedTuple):
         whole, repacker = self.rows.whole, Repacker(stored_as, layout, self.rows, columns)
         shapes: list[tuple[int, ...]] = [part.shape(whole, columns.whole)]
         region: tuple[int | slice, ...]
+        window: tuple[range, range] | tuple[None, None] = None, None  # Scales are small, and their shapes vary.
         if part is stored_as.values:
+            window = part.window(self.rows.own, columns.own)
             repack, region = repacker.values, (slice(self.first_row, self.first_row + len(self.rows)),)
         else:
             repack = repacker.scales if part is stored_as.scales else repacker.zeros
@@ -78,5 +82,6 @@ class StoredMatrix(NamedTuple):
             region if self.place is None else (self.place, *region),
             repack,
             self.entries.own if self.entries else None,
-            self.rows.own if part is stored_as.values and part.by_rows else None,
+            *window,
+            not part.by_rows,
         )

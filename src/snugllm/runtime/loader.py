@@ -33,12 +33,18 @@ def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
         for match in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
             pieces, convert = list(_pieces(match)), match.source.convert
             for piece, target in pieces:
-                values = torch.from_numpy(piece.read()).view(_TYPES[piece.dtype]).view(piece.shape)
+                values = _read(piece, match.source.columns)
                 if unsigned_zero and values.dtype == FP8:
                     values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
                 target.copy_(convert(values) if convert else values)
                 del values
                 advance(match.stored.size // len(pieces))
+
+
+def _read(piece: StoredTensor, columns: range | None) -> Tensor:
+    if columns is None:
+        return torch.from_numpy(piece.read()).view(_TYPES[piece.dtype]).view(piece.shape)
+    return torch.from_numpy(piece.read_columns(columns)).view(_TYPES[piece.dtype])
 
 
 def _pieces(match: Match) -> Iterator[tuple[StoredTensor, Tensor]]:
@@ -47,8 +53,8 @@ def _pieces(match: Match) -> Iterator[tuple[StoredTensor, Tensor]]:
     entries = zip(map(whole.entry, source.entries), tensor, strict=True) if source.entries else [(whole, tensor)]
     for stored, entry in entries:
         target = entry[source.region]
-        if source.rows is None:
-            yield stored, target
+        if source.rows is None or source.at_once:
+            yield stored if source.rows is None else stored.rows(source.rows), target
             continue
         step = max(1, MOST_READ * stored.shape[0] // stored.size)
         for first in range(0, len(source.rows), step):

@@ -41,6 +41,14 @@ class Part:
         height, width = ceil_div(rows, self.block[0]), ceil_div(columns, self.block[1])
         return (width, height) if self.transposed else (height, width)
 
+    def window(self, rows: range, columns: range) -> tuple[range, range]:
+        """Its rows and columns that hold those of the matrix."""
+        down, across = (
+            range(own.start // side, ceil_div(own.stop, side))
+            for own, side in zip((rows, columns), self.block, strict=True)
+        )
+        return (across, down) if self.transposed else (down, across)
+
 
 @dataclass(frozen=True)
 class WeightFormat:
