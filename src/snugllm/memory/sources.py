@@ -65,9 +65,9 @@ class StoredMatrix(NamedTuple):
         whole, repacker = self.rows.whole, Repacker(stored_as, layout, self.rows, columns)
         shapes: list[tuple[int, ...]] = [part.shape(whole, columns.whole)]
         region: tuple[int | slice, ...]
-        window: tuple[range, range] | tuple[None, None] = None, None  # Scales are small, and their shapes vary.
+        down = across = None  # Scales are read whole: they are small, and their shapes vary.
         if part is stored_as.values:
-            window = part.window(self.rows.own, columns.own)
+            down, across = part.window(self.rows.own, columns.own)
             repack, region = repacker.values, (slice(self.first_row, self.first_row + len(self.rows)),)
         else:
             repack = repacker.scales if part is stored_as.scales else repacker.zeros
@@ -82,6 +82,7 @@ class StoredMatrix(NamedTuple):
             region if self.place is None else (self.place, *region),
             repack,
             self.entries.own if self.entries else None,
-            *window,
-            not part.by_rows,
+            down,
+            across,
+            at_once=not part.by_rows,
         )

@@ -75,6 +75,7 @@ class NcclGroup(Group):
 
     def __init__(self, store: Store, site: Site, address: str) -> None:
         super().__init__()
+        self._device = torch.device("cuda", torch.cuda.current_device())
         # torch would end the whole process on a fault, and under `LLM` that is the caller's.
         settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
         settings["NCCL_RUNTIME_CONNECT"] = "0"  # Otherwise an algorithm takes its buffers when it is first used.
@@ -82,7 +83,7 @@ class NcclGroup(Group):
             settings["NCCL_SOCKET_IFNAME"] = "lo"
         with _defaults(settings):
             self._nccl: Any = dist.ProcessGroupNCCL(store, site.rank, site.ranks, dist.ProcessGroupNCCL.Options())
-            self._nccl.eager_connect_single_device(torch.device("cuda", torch.cuda.current_device()))
+            self._nccl.eager_connect_single_device(self._device)
         self._summing, self._broadcasting = dist.AllreduceOptions(), dist.BroadcastOptions()
         self._summing.asyncOp = self._broadcasting.asyncOp = False
         self._queued: deque[torch.cuda.Event] | None = None
@@ -111,6 +112,7 @@ class NcclGroup(Group):
             self._queued.append(torch.cuda.current_stream().record_event())
 
     def _watch(self, queued: deque[torch.cuda.Event], fail: Callable[[str], None]) -> None:
+        torch.cuda.set_device(self._device)  # A new thread would make a context on the first GPU.
         stuck = 0
         while not self._aborted.wait(1):
             stuck = stuck + 1 if queued else 0

@@ -49,10 +49,6 @@ class Ranks(ABC):
     def exchange(self, report: Reported) -> list[Reported]:
         """Every rank's, once each has given its own."""
 
-    @abstractmethod
-    def begin(self) -> None:
-        """Start-up is over, so a stall is noticed sooner."""
-
     def meet(self) -> None:
         self.exchange(Arrived())
 
@@ -62,6 +58,13 @@ class Ranks(ABC):
             self.meet()
             kind = NcclGroup if plan.gpu and not plan.placement.shares_gpus else GlooGroup
             self.group = kind(self._store, self.site, self.address)
+            del self._store  # It lasts as long as the group.
+
+    def begin(self) -> None:
+        """Start-up is over, so a stall is noticed sooner."""
+        self._allow_silence(PATIENCE)
+        if self.group:
+            self.group.watch(self._fail)
 
     def check(self) -> None:
         if isinstance(ending := self._ending, Failed):
@@ -90,9 +93,15 @@ class Ranks(ABC):
             self._links[rank] = Link(
                 connection, incoming | Ending, partial(self._deliver, rank), partial(self._lose, rank)
             )
+        self._allow_silence(STARTING_PATIENCE)
         for link in self._links.values():
-            link.patience = STARTING_PATIENCE
             link.open()
+
+    def _allow_silence(self, seconds: int) -> None:
+        """On one node, rank 0 may idle in a debugger under `LLM`, and under `snug serve` the server watches it."""
+        if self.site.rank == 0 or self.site.nodes > 1:
+            for link in self._links.values():
+                link.patience = seconds
 
     def _take(self, rank: int) -> Any:
         message = self._inboxes[rank].get()
@@ -142,12 +151,6 @@ class Followers(Ranks):
             self._children.start(self.site._replace(port=port), start)
         self._link(accept_followers(self._store, self.site, self.address, self._children.check), Answer)
 
-    def begin(self) -> None:
-        for link in self._links.values():
-            link.patience = PATIENCE
-        if self.group:
-            self.group.watch(self._fail)
-
     def tell(self, command: Command) -> None:
         if self._links:
             framed = frame(command)
@@ -172,7 +175,6 @@ class Followers(Ranks):
         self._end(Stop())
         self._children.end(at_once=True)  # Another thread may be about that, and not done.
         self.group = None
-        vars(self).pop("_store", None)
 
     @contextmanager
     def _whole_step(self) -> Iterator[None]:
@@ -203,12 +205,6 @@ class Leader(Ranks):
     def join(self) -> None:
         self._store, _ = open_store(self.site, self.address)
         self._link({0: reach_leader(self._store, self.site)}, Command)
-        if self.site.nodes == 1:  # Whatever started this rank ends it. Under `LLM`, rank 0 may be in a debugger.
-            self._links[0].patience = float("inf")
-
-    def begin(self) -> None:
-        if self.site.nodes > 1:
-            self._links[0].patience = PATIENCE
 
     def receive(self) -> Command:
         return cast(Command, self._take(0))
