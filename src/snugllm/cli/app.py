@@ -23,6 +23,7 @@ Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder. --from-command may name it instead.")
 ]
 System = Annotated[str | None, typer.Option(help="A system message.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -46,7 +47,7 @@ def plan(
     model: Model,
     options: Options,
     warnings: list[str],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     gpu: Annotated[
         str | None, typer.Option(metavar="NAME", help="Plan for this GPU: a name from `snug gpus`, or a JSON file.")
     ] = None,
@@ -111,6 +112,28 @@ def chat(model: Model, options: Options, params: SamplingParams, system: System 
     from snugllm.cli.talk import converse
 
     converse(model, options, params, system)
+
+
+@app.command()
+@with_flags
+def bench(
+    model: Model,
+    options: Options,
+    as_json: Json = False,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The prompt to prefill; 4096 on a GPU, and 512 on the CPU.")
+    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Requests that decode together.")] = 1,
+    decode_from: Annotated[int, typer.Option(min=1, help="Tokens in the prompt of each of them.")] = 16,
+    steps: Annotated[int, typer.Option(min=1, help="Decode steps to time.")] = 64,
+    repeats: Annotated[int, typer.Option(min=1, help="Each time is the median of this many.")] = 3,
+) -> None:
+    """Measure prefill and decode beside this machine's floor, and show where the time goes."""
+    from snugllm.bench.session import Workload, measure
+    from snugllm.cli.speeds import speed_report
+
+    measured = measure(model, options, Workload(prompt_tokens, batch, decode_from, steps), repeats)
+    print(json.dumps(measured.to_json(), indent=2) if as_json else speed_report(measured))
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Measuring an engine, and the floor that its machine sets."""

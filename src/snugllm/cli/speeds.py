@@ -1,0 +1,38 @@
+"""What `snug bench` measured, as text for people."""
+
+from collections.abc import Iterator
+
+from snugllm.bench.session import Measured, Phase
+from snugllm.cli.report import wrapped
+
+_LEAST_SHARE = 0.01
+
+
+def speed_report(measured: Measured) -> str:
+    plan, workload = measured.plan, measured.workload
+    machine = f"The {measured.device} {measured.roofline}."
+    if speeds := plan.speeds:
+        machine += (
+            f" It has {plan.gpu_experts} of each layer's experts. The CPU reads the rest at "
+            f"{speeds.ram / 1e9:,.0f} GB/s, and the bus copies {speeds.bus / 1e9:,.0f}."
+        )
+    sections = (
+        [plan.name, wrapped(machine, "  ")],
+        _phase(f"Prefill of {measured.prefill.tokens:,} tokens", measured.prefill),
+        _phase(f"A decode step, at batch {workload.batch} from {workload.context:,} tokens", measured.decode),
+    )
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _phase(title: str, phase: Phase) -> Iterator[str]:
+    def speed(name: str, seconds: float) -> str:
+        return f"  {name:<10}{1000 * seconds:>12,.2f} ms{phase.tokens / seconds:>12,.1f} tokens/s"
+
+    floor = phase.floor
+    yield title
+    yield speed("measured", phase.seconds) + f"   {floor.seconds / phase.seconds:.0%} of the floor"
+    yield speed("floor", floor.seconds) + f"   bound by {floor.bound}"
+    shares = {name: share for name, share in phase.shares.items() if share >= _LEAST_SHARE}
+    if len(shares) < len(phase.shares):
+        shares["the rest"] = 1 - sum(shares.values())
+    yield from (f"  {share:>7.1%}  {name:.68}" for name, share in shares.items())

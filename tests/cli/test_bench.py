@@ -1,0 +1,66 @@
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from snugllm import LLM
+from snugllm.bench.floors import Demands
+from snugllm.bench.profile import share_out
+from snugllm.bench.roofline import Roofline
+
+QUICK = ("--device", "cpu", "--prompt-tokens", 40, "--decode-from", 1, "--steps", 24, "--repeats", 1)
+
+
+def test_json_has_both_phases_with_their_floors_and_shares(command, small_moe):
+    status, out, _ = command("bench", small_moe, *QUICK, "--batch", 2, "--json")
+    result = json.loads(out)
+    assert (status, result["device"], result["prefill"]["tokens"], result["decode"]["tokens"]) == (0, "CPU", 40, 2)
+    for phase in (result["prefill"], result["decode"]):
+        assert 0 < phase["floor_seconds"] < phase["seconds"]
+        assert "FusedExperts" in phase["shares"]
+        assert sum(phase["shares"].values()) == pytest.approx(1)
+    assert "PrefillAttention" in result["prefill"]["shares"].keys() - result["decode"]["shares"].keys()
+
+
+def test_text_fits_80_columns_and_the_prompt_fits_the_context(command, small_moe):
+    status, out, _ = command("bench", small_moe, "--device", "cpu", "--max-model-len", 100)
+    assert status == 0
+    assert "Prefill of 99 tokens" in out
+    assert out.count("of the floor") == 2
+    assert max(map(len, out.splitlines()[1:])) <= 80
+
+
+@pytest.mark.parametrize(
+    ("flags", "fix"),
+    [
+        (["--max-model-len", 40], "--max-model-len"),
+        (["--batch", 3, "--max-num-seqs", 2], "--max-num-seqs"),
+        (["--batch", 4, "--max-model-len", 64, "--kv-cache-tokens", 64], "--kv-cache-tokens"),
+    ],
+    ids=str,
+)
+def test_work_beyond_the_plan_is_refused(command, small_moe, flags, fix):
+    status, out, err = command("bench", small_moe, *QUICK, *flags)
+    assert (status, out) == (2, "")
+    assert f"raise {fix}" in err
+
+
+def test_the_floor_counts_what_transformers_computes_and_holds(small_moe):
+    model = AutoModelForCausalLM.from_pretrained(small_moe, attn_implementation="eager", experts_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model.model(torch.tensor([[1]]))
+    with LLM(small_moe, device="cpu", skip_tokenizer_init=True) as llm:
+        demands = Demands.of(llm)
+    ones = Roofline(bandwidth=1, arithmetic=1)
+    assert demands.prefill(ones, 1).bounds["arithmetic"] == pytest.approx(counter.get_total_flops(), rel=0.01)
+    # A large batch reads every weight but the embeddings.
+    held = sum(each.nbytes for each in (*model.model.layers.parameters(), model.lm_head.weight))
+    assert demands.decode(ones, batch=1000, context=0).bounds["memory"] == pytest.approx(held, rel=0.01)
+
+
+def test_overlapping_kernels_share_their_time_under_short_names():
+    long = "void at::native::(anonymous namespace)::reduce_kernel<512, at::Sum<float>>(at::Sum<float>)"
+    spans = [("_product", 0, 4), (long, 1, 6), ("_product", 10, 11), ("Memcpy HtoD (Pinned -> Device)", 11, 12)]
+    assert share_out(spans) == {"product": 5, "reduce_kernel": 2, "Memcpy HtoD": 1}
