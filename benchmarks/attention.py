@@ -1,32 +1,32 @@
-"""Six cases of decode attention and two of prefill, against the floor.
+"""Six cases of decode attention and two of prefill, against the floor and the peers' kernels.
 
-python benchmarks/attention.py [--only WORD]
+    python benchmarks/attention.py --peers sglang flashinfer cudnn
+
+It needs a GPU with 8 GB. docs/performance.md has the method.
 """
 
-import argparse
-import statistics
 from functools import partial
+from importlib import import_module
 
 import torch
 from attention_cases import CASES
-from replays import Unplanned, by_reference, microseconds
+from contest import contest
+from replays import Unplanned, by_reference
+from results import Results, Row, arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the cases whose names have this")
-    only = parser.parse_args().only
+    args = arguments(__doc__, ["sglang", "flashinfer", "cudnn"]).parse_args()
+    peers = [import_module(f"peers.{name}_attention") for name in args.peers]
+    results, run = Results(args.json), Unplanned().run
     torch.manual_seed(0)
-    torch.set_default_device("cuda")
-    run, ratios = Unplanned().run, {}
-    for case in (case for case in CASES if only in case.name):
-        case.draw()
-        floor, expected = max(case.bytes / 3e6, case.flops / 798e6), case.snug(by_reference).float()
-        time, error = microseconds(partial(case.snug, run)), (case.snug(run) - expected).norm() / expected.norm()
-        ratios.setdefault("decode" if case.new == 1 else "prefill", []).append(time / floor)
-        print(f"{case.name:36} floor {floor:6.1f} µs, Snug {time:6.1f}, {time / floor:.2f} x, error {error:.4f}")
-    for phase, each in ratios.items():
-        print(f"{phase}: {statistics.geometric_mean(each):.2f} times the floor")
+    for case in (case for case in CASES if args.only.search(case.name)):
+        with torch.device("cuda"):
+            case.draw()
+        row = Row(f"Attention, {case.phase}", case.name, 1e6 * results.roofline.seconds(case.bytes, case.flops))
+        entries = (entry for peer in peers for entry in peer.entries(case))
+        results.add(contest(row, partial(case.snug, run), entries, case.snug(by_reference), tolerance=1e-2))
+    results.summarise()
 
 
 if __name__ == "__main__":

@@ -45,10 +45,12 @@ class Case(ABC):
     def snug(self, run: Run) -> Tensor: ...
 
     @property
+    def phase(self) -> str:
+        return "decode" if self.new == 1 else "prefill"
+
+    @property
     def name(self) -> str:
-        return (
-            f"{self.kind} {'decode' if self.new == 1 else 'prefill'}, {self.heads} heads, {self.batch} x {self.context}"
-        )
+        return f"{self.kind} {self.phase}, {self.heads} heads, {self.batch} x {self.context}"
 
     @property
     def scores(self) -> int:

@@ -10,10 +10,10 @@ import json
 import random
 import statistics
 import subprocess
-import time
 from pathlib import Path
 
-from snugllm import LLM, SamplingParams
+from snugllm import LLM
+from snugllm.bench.stopwatch import Stopwatch, generator
 from snugllm.kernels import native
 from snugllm.quotas import usable_cores
 
@@ -23,16 +23,9 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT, NEW = 512, 128
 
 
-def seconds(llm: LLM, length: int, new_tokens: int) -> float:
-    """Random tokens, as llama-bench takes, which no prefix cache helps."""
-    prompt = {"prompt_token_ids": random.choices(range(llm.plan.model.vocab_size), k=length)}
-    start = time.perf_counter()
-    llm.generate([prompt], SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True))
-    return time.perf_counter() - start
-
-
-def run_snug(llm: LLM) -> Rates:
-    return PROMPT / seconds(llm, PROMPT, 1), NEW / seconds(llm, 1, NEW)
+def run_snug(stopwatch: Stopwatch) -> Rates:
+    """On random tokens, as llama-bench takes."""
+    return PROMPT / stopwatch.seconds(1, PROMPT), NEW / stopwatch.seconds(1, 1, NEW)
 
 
 def run_llama_cpp(program: Path, gguf: Path, threads: int) -> Rates:
@@ -62,9 +55,10 @@ def main() -> None:
     limits = {"max_model_len": 1024, "kv_cache_tokens": 2048, "max_num_batched_tokens": PROMPT}
     runs: dict[str, list[Rates]] = {"Snug": [], "llama.cpp": []}
     with LLM(MODEL, device="cpu", dtype="bfloat16", cpu_threads=args.threads, **limits) as llm:
-        seconds(llm, PROMPT, 4)  # llama-bench warms up too.
+        stopwatch = Stopwatch(generator(llm, temperature=0), llm.plan.model.vocab_size)
+        stopwatch.seconds(1, PROMPT, 4)  # llama-bench warms up too.
         for _ in range(args.rounds):
-            runs["Snug"].append(show("Snug", run_snug(llm)))
+            runs["Snug"].append(show("Snug", run_snug(stopwatch)))
             if args.gguf:
                 runs["llama.cpp"].append(show("llama.cpp", run_llama_cpp(args.llama_bench, args.gguf, args.threads)))
     medians = [

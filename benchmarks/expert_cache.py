@@ -6,15 +6,14 @@ It records the routing of one conversation after another on the CPU, and replays
 """
 
 import argparse
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
 
 from snugllm import LLM, SamplingParams
+from snugllm.bench.profile import watching
 from snugllm.experts.popularity import PERIOD, Popularity
-from snugllm.kernels.operation import Operation, Out
 from snugllm.kernels.route import Route
-from snugllm.runtime.dispatch import Dispatcher
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = (
@@ -31,15 +30,13 @@ QUESTIONS = (
 
 def record(new_tokens: int) -> np.ndarray:
     """[decode steps, layers, experts], true where the token chose the expert."""
-    chosen, dispatch = [], Dispatcher.__call__
+    chosen = []
 
-    def watching(self: Dispatcher, operation: Operation[Out]) -> Out:
-        out = dispatch(self, operation)
+    def note(operation: object, out: Any, _: float) -> None:
         if isinstance(operation, Route) and len(operation.logits) == 1:
             chosen.append(np.bincount(out.experts[0].numpy(), minlength=operation.logits.shape[1]) > 0)
-        return out
 
-    with LLM(MODEL, device="cpu", max_model_len=1024) as llm, patch.object(Dispatcher, "__call__", watching):
+    with LLM(MODEL, device="cpu", max_model_len=1024) as llm, watching(note):
         for question in QUESTIONS:
             llm.chat([{"role": "user", "content": question}], SamplingParams(seed=0, max_tokens=new_tokens))
         return np.array(chosen).reshape(-1, len(llm.plan.model.layers), len(chosen[0]))

@@ -1,32 +1,27 @@
-"""One layer of routed experts, without its router, against the time that reading their weights takes.
+"""One layer of routed experts, without its router, against the floor and SGLang's.
 
-    python benchmarks/moe_layer.py
+    python benchmarks/moe_layer.py --peers sglang
 
 It needs a GPU with 16 GB. docs/performance.md has the method.
 """
 
-import argparse
-import statistics
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
-import triton
+from contest import contest
+from replays import Unplanned
+from results import Results, Row, arguments
 
-from snugllm.kernels.launch import Launch
+from snugllm.bench.roofline import Roofline
 from snugllm.kernels.moe import FusedExperts
 from snugllm.kernels.route import Routing
 from snugllm.memory.arena import Arena
 from snugllm.memory.weights import Stack, Weights
-from snugllm.planner.probe import probe
-from snugllm.planner.tiles import choose_tile
 from snugllm.runtime.loader import load_dummy
 from snugllm.spec.formats import PLAIN, WHOLE, WeightFormat, fp8, packed_int4
-from snugllm.spec.machine import Gpu
-from snugllm.spec.options import Options
 from snugllm.spec.placement import Cut
-from snugllm.spec.plan import PlannedLaunch, Tile
 from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
 
 TOP_K = 8
@@ -39,6 +34,10 @@ class Shape(NamedTuple):
     width: int
     stored_as: WeightFormat
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {'bf16' if self.stored_as is PLAIN else self.stored_as.kind}"
+
 
 INT4 = packed_int4(32, symmetric=True)
 SHAPES = (
@@ -50,43 +49,6 @@ SHAPES = (
     Shape("DeepSeek-V3, an eighth", 256, 7168, 256, INT4),
     Shape("Kimi-K2", 384, 7168, 2048, INT4),
 )
-
-
-@dataclass
-class Launcher:
-    """Gives each launch the tile that a plan would."""
-
-    gpu: Gpu
-    tiles: dict[str, Tile] = field(default_factory=dict)
-
-    def __call__(self, launch: Launch) -> None:
-        if launch.key not in self.tiles:
-            planned = choose_tile(launch, self.gpu)
-            assert isinstance(planned, PlannedLaunch), planned
-            self.tiles[launch.key] = planned.tile
-        launch.start(self.tiles[launch.key])
-
-
-def microseconds(work: Callable[[], object]) -> float:
-    """The median of 25 replays of a graph, each after a read that empties the L2 cache."""
-    work()
-    graph, filler = torch.cuda.CUDAGraph(), torch.ones(2**27)
-    with torch.cuda.graph(graph):
-        work()
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(25)]
-    for start, end in events:
-        filler.sum()
-        start.record()
-        graph.replay()
-        end.record()
-    torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in events)
-
-
-def bandwidth() -> float:
-    """Bytes a microsecond, in a sum over 4 GiB."""
-    data = torch.randn(2**30)
-    return data.nbytes / microseconds(data.sum)
 
 
 def layers(shape: Shape, token_counts: list[int]) -> list[FusedExperts]:
@@ -104,32 +66,32 @@ def layers(shape: Shape, token_counts: list[int]) -> list[FusedExperts]:
     return operations
 
 
-def bytes_read(layer: FusedExperts) -> int:
-    return len(layer.routing.experts.unique()) * (layer.gate_up[0].nbytes + layer.down[0].nbytes)
-
-
-def report(shape: Shape, layer: FusedExperts, launcher: Launcher, rate: float) -> None:
-    out, expected = layer.output(), torch.empty_like(layer.x, dtype=torch.float32)
-    time, floor = microseconds(lambda: layer.triton(out, launcher)), bytes_read(layer) / rate
-    layer.reference(expected)
-    error = (out - expected).norm() / expected.norm()
-    figures = f"{len(out):7} {floor:8.0f} {time:8.0f} {time / floor:6.2f} {error:7.4f}"
-    print(f"{shape.name:23} {shape.stored_as.name:22}", figures)
+def floor(layer: FusedExperts, roofline: Roofline, in_fp8: bool) -> float:
+    """In µs."""
+    experts, layout = layer.routing.experts, layer.down.layout
+    size = len(experts.unique()) * (layer.gate_up[0].nbytes + layer.down[0].nbytes)
+    flops = 2 * experts.numel() * 3 * layout.rows * layout.columns
+    return 1e6 * roofline.seconds(size, flops / 2 if in_fp8 else flops)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, ["sglang"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 256, 4096])
-    token_counts = parser.parse_args().tokens
-    torch.manual_seed(0)
-    torch.set_default_device("cuda")
-    gpu, rate = probe(Options(device="cuda")).gpu, bandwidth()
-    assert gpu
-    print(f"{gpu.name}, torch {torch.__version__}, Triton {triton.__version__}; it reads {rate / 1e6:.2f} TB/s")
-    print(f"{'':46} {'tokens':>7} {'floor µs':>8} {'Snug µs':>8} {'ratio':>6} {'error':>7}")
-    for shape in SHAPES:
-        for layer in layers(shape, token_counts):
-            report(shape, layer, Launcher(gpu), rate)
+    args = parser.parse_args()
+    peers = [import_module(f"peers.{name}_experts") for name in args.peers]
+    results, snug = Results(args.json), Unplanned()
+    for shape in (shape for shape in SHAPES if args.only.search(shape.label)):
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            operations = layers(shape, args.tokens)
+        in_fp8 = shape.stored_as.kind == "fp8" and bool(snug.gpu.fp8)
+        for layer in operations:
+            group = "One layer of experts" + (", int4" if shape.stored_as is INT4 else "")
+            row = Row(group, f"{shape.label} x {len(layer.x)}", floor(layer, results.roofline, in_fp8))
+            layer.reference(expected := torch.empty_like(layer.x, dtype=torch.float32))
+            entries = (entry for peer in peers for entry in peer.entries(layer))
+            results.add(contest(row, partial(snug.run, layer), entries, expected, 6e-2 if in_fp8 else 1e-2))
+    results.summarise()
 
 
 if __name__ == "__main__":

@@ -12,56 +12,40 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 
 import torch
 from shapes import MODELS, save_config
 
-from snugllm import LLM, SamplingParams
+from snugllm import LLM
+from snugllm.bench.roofline import least_seconds
+from snugllm.bench.stopwatch import Stopwatch, generator
 from snugllm.kernels import native
 from snugllm.spec.sizes import GIB, format_size
 
 PROMPT, NEW, LONG_PROMPT, ROUNDS = 16, 48, 8192, 3
 
 
-def seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def generating(llm: LLM, length: int, new_tokens: int, batch: int = 1) -> float:
-    """Fresh prompts and drawn tokens, so that neither the prefix cache nor a loop helps."""
-    prompts = [{"prompt_token_ids": random.choices(range(llm.plan.model.vocab_size), k=length)} for _ in range(batch)]
-    return seconds(lambda: llm.generate(prompts, SamplingParams(max_tokens=new_tokens, ignore_eos=True)))
-
-
-def decode_rate(llm: LLM, batch: int, new_tokens: int) -> float:
-    return batch * new_tokens / (generating(llm, PROMPT, new_tokens + 1, batch) - generating(llm, PROMPT, 1, batch))
-
-
 def measure(llm: LLM) -> None:
     plan, experts = llm.plan, llm.engine.runner.program.weights.arena.experts.tensor()
     words, piece = experts[: 4 * GIB].view(torch.int64), torch.empty_like(experts[: GIB // 4], device="cuda")
-    generating(llm, LONG_PROMPT, 2)
+    stopwatch = Stopwatch(generator(llm), plan.model.vocab_size)  # Tokens are drawn, so that no loop helps.
+    stopwatch.seconds(1, LONG_PROMPT, 2)
     ram, bus, decodes, prefills = plan.speeds.ram, 0.0, [], []
     for _ in range(ROUNDS):
-        ram = max(ram, *(words.nbytes / seconds(words.sum) for _ in range(5)))
-        bus = max(bus, *(len(piece) / seconds(lambda: piece.copy_(experts[: len(piece)])) for _ in range(5)))
-        prefills.append(generating(llm, LONG_PROMPT, 1))
-        decodes.append(decode_rate(llm, 1, NEW))
+        ram = max(ram, words.nbytes / least_seconds(words.sum, "cpu"))
+        bus = max(bus, len(piece) / least_seconds(lambda: piece.copy_(experts[: len(piece)]), "cuda"))
+        prefills.append(stopwatch.seconds(1, LONG_PROMPT))
+        decodes.append(1 / stopwatch.step_seconds(1, PROMPT, NEW))
     decode, prefill, floor = statistics.median(decodes), statistics.median(prefills), ram / plan.reads.host
     print(
         f"  RAM reads {ram / 1e9:.1f} GB/s, and the bus copies {bus / 1e9:.1f}; the planner saw {plan.speeds}\n"
         f"  batch 1: {decode:.1f} tokens/s, {decode / floor:.0%} of the floor of {floor:.1f}\n"
-        f"  batch 16: {decode_rate(llm, 16, 8):.1f} tokens/s\n"
+        f"  batch 16: {16 / stopwatch.step_seconds(16, PROMPT, 8):.1f} tokens/s\n"
         f"  {LONG_PROMPT} tokens: {prefill:.2f} s, {len(experts) / prefill / bus:.0%} of the copy rate",
         flush=True,
     )
     threshold = plan.placement.offload.stream_threshold
-    below, at = (generating(llm, tokens, 1) for tokens in (threshold - 1, threshold))
+    below, at = (stopwatch.seconds(1, tokens) for tokens in (threshold - 1, threshold))
     print(f"  at the threshold of {threshold} tokens, the CPU takes {below:.2f} s and streaming {at:.2f} s")
     if mover := llm.engine.runner.program.host.mover:
         print(f"  {mover.swaps} swaps in all")

@@ -6,6 +6,7 @@ from typing import Any
 
 _QWEN3_30B = {
     "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
     "vocab_size": 151936,
     "hidden_size": 2048,
     "num_hidden_layers": 48,
