@@ -55,10 +55,9 @@ def test_log_probabilities_are_transformers_whole_chunked_cached_and_preempted(s
             assert abs(row[token].rank - 1 - (theirs > theirs[token]).sum()) <= 1  # Neighbours may nearly tie.
 
 
-@pytest.mark.parametrize("option", [{"role": "decode"}], ids=str)
-def test_what_is_only_planned_is_refused(small_moe, option):
-    with pytest.raises(BadInputError, match="this release"):
-        load(small_moe, **option)
+def test_one_role_alone_is_for_a_server(small_moe):
+    with pytest.raises(BadInputError, match="Only `snug serve`"):
+        load(small_moe, role="decode")
 
 
 def test_a_seed_gives_the_same_answer_alone_batched_chunked_and_preempted(small_moe, device):

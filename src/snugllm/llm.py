@@ -66,6 +66,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         parsed = Options.parse(**options)
+        if parsed.role != "both":
+            raise BadInputError(f"Only `snug serve` runs a {parsed.role} node. Leave out --role.")
         if find_site(parsed).rank:
             be_quiet()
             Startup.checked(model, parsed, _exit).follow()

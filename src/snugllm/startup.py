@@ -16,7 +16,6 @@ from snugllm.kernels import native
 from snugllm.memory.arena import Arena
 from snugllm.memory.sources import Parameter
 from snugllm.models import read_model
-from snugllm.planner.caveats import unserved
 from snugllm.planner.planner import make_plan, plan_memory
 from snugllm.planner.probe import least, probe, suppose
 from snugllm.planner.speeds import expert_costs
@@ -27,15 +26,20 @@ from snugllm.runtime.engine import Engine
 from snugllm.runtime.follower import follow
 from snugllm.runtime.matching import leftovers, match, require_names
 from snugllm.runtime.ranks import Followers, Leader, Ranks
+from snugllm.runtime.roles import DecodeEngine, PrefillEngine, Tell
 from snugllm.runtime.runner import Runner
+from snugllm.runtime.transfers import Transfers
 from snugllm.spec.commands import Ending, Hashed, Probed
 from snugllm.spec.errors import BadInputError, SnugError
+from snugllm.spec.handover import Node
 from snugllm.spec.machine import Gpu
 from snugllm.spec.messages import Start
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Plan
 from snugllm.spec.site import ALONE, find_site
+from snugllm.transfer.agent import require_nixl
+from snugllm.transfer.identity import identify
 
 
 class Startup:
@@ -60,8 +64,8 @@ class Startup:
         cls, model: str | os.PathLike[str], options: Options, on_end: Callable[[Ending], None] | None = None
     ) -> "Startup":
         """Every rank makes one. `on_end` must end the process of any but the first."""
-        if reason := unserved(options):
-            raise BadInputError(reason)
+        if options.role != "both":
+            require_nixl()
         site = find_site(options)
         ranks = (Leader if site.rank else Followers)(site, on_end)
         with ranks.together():
@@ -83,17 +87,26 @@ class Startup:
             require_names(self._parameters(), set(map(self.plan.model.own_name, self._names)))
         for warning in self.plan.warnings:
             warn(warning)
+        if self.plan.role == "decode" and not self._options.peers:
+            warn("This decode node will pull pages from no other. List the prefill nodes' URLs in --prefill-peers.")
 
     def load(self) -> Engine:
         assert isinstance(self.ranks, Followers)
         return Engine(self.plan, self._load_runner(), self.ranks)
+
+    def load_role(self, tell: Tell) -> tuple[Engine, Node]:
+        """What a prefill or decode node does in place of `load`."""
+        assert isinstance(self.ranks, Followers)
+        parts = (self.plan, self._load_runner(), self.ranks, tell)
+        engine = PrefillEngine(*parts) if self.plan.role == "prefill" else DecodeEngine(*parts, self._transfers.lanes)
+        return engine, identify(self.plan, self._stored, self._transfers.pools)
 
     def follow(self, on_ready: Callable[[], None] = lambda: None) -> NoReturn:
         """What the other ranks do in place of `load`."""
         assert isinstance(self.ranks, Leader)
         runner = self._load_runner()
         on_ready()
-        follow(runner, self.ranks)
+        follow(runner, self.ranks, self._transfers.lanes)
 
     def _load_runner(self) -> Runner:
         given = self._options.cpu_threads
@@ -102,7 +115,10 @@ class Startup:
         torch.set_num_threads(threads if given else min(torch.get_num_threads(), threads))
         with self.ranks.together():
             try:
-                return load_runner(self.plan, self._stored, self.ranks)
+                self._transfers = Transfers(self._options)
+                runner = load_runner(self.plan, self._stored, self.ranks)
+                self._transfers.open(runner.program, self.plan, self.ranks)
+                return runner
             except torch.OutOfMemoryError as error:
                 raise SnugError(
                     "The GPU ran out of memory during start-up, although the plan fitted. If another program took "
@@ -159,7 +175,8 @@ def agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -
     plan = make_plan(name, model, machine, options)
     if not site.rank and machine.gpu:
         ranks.meet()
-    first, *others = (each.parts for each in ranks.exchange(Hashed(plan.hashes())))
+    hashes = plan.hashes() | {"prefill_peers": ",".join(options.peers).encode()}  # Each rank has a lane for each.
+    first, *others = (each.parts for each in ranks.exchange(Hashed(hashes)))
     for rank, parts in enumerate(others, 1):
         if not site.rank and (differing := [part for part in first if first[part] != parts.get(part)]):
             raise BadInputError(

@@ -18,8 +18,8 @@ from snugllm.spec.site import find_site
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for whatever started it.
-    inbox: SimpleQueue[ToEngine | Stop] = SimpleQueue()
-    server = Link(socket.socket(fileno=int(sys.argv[1])), ToEngine | Stop, inbox.put, _die)
+    inbox: SimpleQueue[ToEngine] = SimpleQueue()
+    server = Link(socket.socket(fileno=int(sys.argv[1])), ToEngine, inbox.put, _die)
     server.open()
     try:
         _work(server, inbox)
@@ -28,7 +28,7 @@ def main() -> None:
         _end(server, Failed(describe(error), isinstance(error, BadInputError)))
 
 
-def _work(server: Link, inbox: SimpleQueue[ToEngine | Stop]) -> None:
+def _work(server: Link, inbox: SimpleQueue[ToEngine]) -> None:
     from snugllm.startup import Startup  # here, so that a broken install is reported like any failure
     from snugllm.text.grammar import grammar_tokenizer
 
@@ -40,12 +40,13 @@ def _work(server: Link, inbox: SimpleQueue[ToEngine | Stop]) -> None:
     if is_follower:
         startup.follow(lambda: server.send(frame(Ready())))
     server.send(frame(Planned(startup.plan.limits, startup.plan.model.vocab_size)))
-    engine = startup.load()
+    is_whole = start.options.role == "both"
+    engine, node = (startup.load(), None) if is_whole else startup.load_role(lambda news: server.send(frame(news)))
     prepare = inbox.get()
     assert isinstance(prepare, Prepare)
     engine.guides.tokenizer = grammar_tokenizer(prepare.vocabulary) if prepare.vocabulary else None
     del prepare
-    server.send(frame(Ready()))
+    server.send(frame(Ready(node)))
     reported = Load()
     while True:
         while (engine.idle and engine.scheduler.load == reported) or not inbox.empty():

@@ -38,6 +38,10 @@ def test_options_take_text_or_python_values():
         ({"gpu_memory_utilization": 95}, "at most 1"),
         ({"hf_overrides": "{"}, "--hf-overrides"),
         ({"hf_overrides": "[]"}, "--hf-overrides"),
+        ({"lease_timeout": 0}, "--lease-timeout"),
+        ({"prefill_peers": "http://127.0.0.1:1"}, "Add --role decode"),
+        ({"role": "decode", "prefill_peers": "http://127.0.0.1:1,localhost:2"}, "cannot hold 'localhost:2'"),
+        ({"role": "decode", "prefill_peers": "http://127.0.0.1:port"}, "cannot hold"),
     ],
     ids=str,
 )

@@ -47,17 +47,22 @@ def eventually(check):
     raise AssertionError("It never happened.")
 
 
+def metrics(url):
+    """vLLM's, summed over their labels."""
+    totals = Counter()
+    for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text):
+        for sample in family.samples:
+            if sample.name.startswith("vllm:"):
+                assert sample.labels["model_name"]
+                totals[sample.name.removeprefix("vllm:")] += sample.value
+    return dict(totals)
+
+
 def idle_metrics(url):
-    """vLLM's metrics, summed over their labels, once the engine has no request and no page is held."""
+    """Once the engine has no request and no page is held."""
 
     def read():
-        totals = Counter()
-        for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text):
-            for sample in family.samples:
-                if sample.name.startswith("vllm:"):
-                    assert sample.labels["model_name"]
-                    totals[sample.name.removeprefix("vllm:")] += sample.value
-        totals = dict(totals)
+        totals = metrics(url)
         busy = totals["num_requests_running"] or totals["num_requests_waiting"] or totals["kv_cache_usage_perc"]
         return None if busy else totals
 

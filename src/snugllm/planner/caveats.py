@@ -15,18 +15,9 @@ from snugllm.spec.sizes import format_size
 _SLOWER = 1.5
 
 
-def unserved(options: Options) -> str | None:
-    """Why the runtime cannot carry out a plan with these options."""
-    if options.role != "both":
-        return f"Snug plans for a {options.role} node, but this release cannot serve as one. Leave out --role."
-    return None
-
-
 def caveats(plan: Plan, machine: Machine, options: Options) -> Iterator[str]:
     if plan.gpu and not plan.servable:
         yield f"Kernels for {plan.gpu.name} are unchecked, and serving on it is not supported. Only memory is planned."
-    elif reason := unserved(options):
-        yield reason
     if plan.placement.shares_gpus:
         yield "Ranks share a GPU, so they add up through host memory and without graphs. That is slower than one rank."
     if plan.model.dtype == "float16" and isinstance(plan.model.layers[0].attention, LatentSpec):

@@ -1,5 +1,6 @@
 """Adding up memory. What cannot be derived is a named allowance, which the runtime checks at start-up."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,17 +11,21 @@ from snugllm.planner.ranks import stand_ins
 from snugllm.planner.shapes import graph_sizes
 from snugllm.planner.trace import Footprints, trace_memory
 from snugllm.program.inputs import inputs_length
+from snugllm.spec.formats import ITEM_SIZE
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement
 from snugllm.spec.plan import Ledger, Limits, fullest
-from snugllm.spec.sizes import GIB, KIB, MIB
+from snugllm.spec.sizes import GIB, KIB, MIB, round_up
+from snugllm.spec.step import PAGE_SIZE
 
 _DRIVER = GIB  # the CUDA context, library code, cuBLAS's workspace and the allocator's small blocks
 _COLLECTIVES = GIB  # NCCL's code and channels
 _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB.
 _GRAPH_LAYER = 128 * KIB  # what the driver keeps of one layer in one graph
+_TRANSFER_BUFFER = 64 * MIB
+_TRANSFER = 256 * MIB  # NIXL and UCX, in each memory
 _PROCESS = GIB  # a rank's Python, libraries and compiler
 _GPU_PROCESS = 3 * GIB  # and the driver's
 _SERVER = GIB  # its process, with the tokeniser
@@ -53,6 +58,10 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
     hosts = [_host_lines(each, limits, options) for each in traced]
     for rank, lines in enumerate(hosts):
         lines["process_allowance"] = (_GPU_PROCESS if gpu else _PROCESS) + (rank == 0) * _SERVER
+        if options.role != "both":
+            lines["transfer_allowance"] = devices[rank]["transfer_allowance"] = _TRANSFER
+        if options.role == "decode":
+            devices[rank]["kv_transfer"] = _transfer_buffer(model, options)
 
     if gpu is None:
         capacity = machine.host_memory // neighbours
@@ -80,6 +89,15 @@ def _device_lines(traced: Footprints, placement: Placement, machine: Machine, gr
     if machine.gpu and placement.ranks > 1:
         lines["collectives_allowance"] = _COLLECTIVES
     return lines
+
+
+def _transfer_buffer(model: ModelSpec, options: Options) -> int:
+    """Each peer has an equal part, which holds at least one layer's page."""
+    page = (
+        max(math.prod(layer.attention.page_shape(PAGE_SIZE)) for layer in model.layers) * ITEM_SIZE[model.cache_dtype]
+    )
+    peers = len(options.peers) or 1
+    return peers * round_up(max(page, _TRANSFER_BUFFER // peers), KIB)
 
 
 def _host_lines(traced: Footprints, limits: Limits, options: Options) -> dict[str, int]:

@@ -7,7 +7,7 @@ from snugllm.runtime.ranks import Followers
 from snugllm.runtime.runner import Runner, Wait
 from snugllm.schedule.scheduler import Counters, Scheduler
 from snugllm.spec.commands import Run
-from snugllm.spec.messages import Abort, Job, ResetPrefixCache, Update
+from snugllm.spec.messages import Abort, Job, Order, ResetPrefixCache, Update
 from snugllm.spec.plan import Plan
 from snugllm.spec.step import Step
 
@@ -15,9 +15,9 @@ __all__ = ["Counters", "Engine"]
 
 
 class Engine:
-    def __init__(self, plan: Plan, runner: Runner, ranks: Followers) -> None:
+    def __init__(self, plan: Plan, runner: Runner, ranks: Followers, kind: type[Scheduler] = Scheduler) -> None:
         self.plan, self.runner, self.ranks = plan, runner, ranks
-        self.scheduler = Scheduler(plan.limits)
+        self.scheduler = kind(plan.limits)
         self.guides = Guides()
         self._in_flight: tuple[Step, Wait] | None = None
 
@@ -25,14 +25,14 @@ class Engine:
     def idle(self) -> bool:
         return self.scheduler.idle
 
-    def submit(self, message: Job | Abort | ResetPrefixCache) -> None:
+    def submit(self, message: Order) -> None:
         if isinstance(message, Job):
             self.scheduler.add(message)
             self.guides.add(message)
         elif isinstance(message, Abort):
             self.scheduler.abort(message.request_id)
             self.guides.drop(message.request_id)
-        else:
+        elif isinstance(message, ResetPrefixCache):
             self.scheduler.pool.forget()
 
     @torch.inference_mode()

@@ -12,7 +12,7 @@ def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class PagePool:
-    """Each page is free, held by requests, or idle: held only by the prefix cache."""
+    """Each page is free, held by requests and leases, or idle: held only by the prefix cache."""
 
     def __init__(self, pages: int) -> None:
         self.size = pages
@@ -35,16 +35,22 @@ class PagePool:
             pages.append(page)
         return pages
 
+    def has_room(self, cached: Sequence[int], new: int) -> bool:
+        return new + sum(page in self._idle for page in cached) <= self.available
+
     def acquire(self, cached: Sequence[int], new: int) -> list[int] | None:
         """Hold the `cached` pages and `new` empty ones, or else nothing at all."""
-        if new + sum(page in self._idle for page in cached) > self.available:
+        if not self.has_room(cached, new):
             return None
         for page in cached:
             self._idle.pop(page, None)
-        pages = [*cached, *(self._free.pop() if self._free else self._evict() for _ in range(new))]
+        return self.hold([*cached, *(self._free.pop() if self._free else self._evict() for _ in range(new))])
+
+    def hold(self, pages: Sequence[int]) -> list[int]:
+        """Add a holder to pages that are neither free nor idle."""
         for page in pages:
             self._holders[page] += 1
-        return pages
+        return list(pages)
 
     def publish(self, page: int, digest: bytes) -> None:
         """Offer a full page to later requests. If its twin is cached already, it stays private."""

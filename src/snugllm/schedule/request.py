@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from snugllm.schedule.pages import page_digest
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import TokenScore
+from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, PENDING, History, Span
 
 
@@ -61,6 +62,13 @@ class Request:
             tokens = self.tokens[done * PAGE_SIZE : (done + 1) * PAGE_SIZE]
             self._digests.append(page_digest(self._digests[-1] if done else b"", tokens))
         return self._digests[page]
+
+    def shares_page(self, other: "Request", page: int) -> bool:
+        return page < min(self.reusable_pages, other.reusable_pages) and self.digest(page) == other.digest(page)
+
+    def pages_for(self, more: int) -> int:
+        """That hold its tokens and `more`, unless it ends sooner."""
+        return ceil_div(min(self.length + more, len(self.job.prompt) + self.job.max_tokens), PAGE_SIZE)
 
     def next_span(self, budget: int) -> Span:
         """Put up to `budget` more tokens in flight."""

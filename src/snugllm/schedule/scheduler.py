@@ -22,6 +22,7 @@ class Counters:
     generated_tokens: int = 0
     preemptions: int = 0
     steps: int = 0
+    pulled_tokens: int = 0  # prompt tokens that came from a prefill node
 
 
 class Scheduler:
@@ -49,7 +50,7 @@ class Scheduler:
     def load(self) -> Load:
         counters, held_pages = self.counters, self.pool.size - self.pool.available
         totals = (counters.prompt_tokens, counters.cached_tokens, counters.generated_tokens, counters.preemptions)
-        return Load(len(self._running), len(self._waiting), held_pages, *totals)
+        return Load(len(self._running), len(self._waiting), held_pages, *totals, counters.pulled_tokens)
 
     def add(self, job: Job) -> None:
         self._requests[job.request_id] = request = Request(job)
@@ -98,11 +99,14 @@ class Scheduler:
                 updates.append(update)
                 if update.finish_reason:
                     self._end(request)
-            request.steps_in_flight -= 1
-            if request in self._draining:
-                self._drain(request)
+            self._land(request)
         self.counters.generated_tokens += len(updates)
         return updates
+
+    def _land(self, request: Request) -> None:
+        request.steps_in_flight -= 1
+        if request in self._draining:
+            self._drain(request)
 
     def _grow(self, request: Request) -> bool:
         """Give a running request room for its next token, preempting younger ones for it."""
@@ -122,7 +126,7 @@ class Scheduler:
         """Start the oldest waiting request, if there is room for all the tokens that it has."""
         if not self._waiting or not self._slots or (request := self._waiting[0]) in self._draining:
             return None
-        cached = self.pool.lookup(map(request.digest, range(request.reusable_pages)))
+        cached = self._cached(request)
         pages = self.pool.acquire(cached, new=ceil_div(request.length, PAGE_SIZE) - len(cached))
         if pages is None:
             return None
@@ -132,6 +136,9 @@ class Scheduler:
         request.admit(self._slots.pop(), pages, len(cached))
         self._running.append(self._waiting.popleft())
         return request
+
+    def _cached(self, request: Request) -> list[int]:
+        return self.pool.lookup(map(request.digest, range(request.reusable_pages)))
 
     def _next_span(self, request: Request, budget: int) -> Span:
         span = request.next_span(budget)

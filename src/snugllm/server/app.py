@@ -6,6 +6,7 @@ from starlette.types import ASGIApp
 from snugllm.server.anthropic.routes import anthropic_routes
 from snugllm.server.errors import HANDLED, error_response
 from snugllm.server.gate import Gate
+from snugllm.server.handover.prefill import PrefillLink, lease_routes
 from snugllm.server.openai.routes import openai_routes
 from snugllm.server.operations import operations_routes
 from snugllm.server.service import Service
@@ -16,4 +17,6 @@ def make_app(service: Service, model: str, options: Options) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, error_response))
     for router in (openai_routes(service), anthropic_routes(service), operations_routes(service, model, options)):
         app.include_router(router)
+    if isinstance(service.engine, PrefillLink):
+        app.include_router(lease_routes(service, service.engine))
     return Gate(app, options.api_key, service.engine.capacity)

@@ -16,7 +16,7 @@ from snugllm.spec.commands import HEARTBEAT, PATIENCE, STARTING_PATIENCE
 from snugllm.spec.errors import BadInputError, EngineDeadError, obituary
 from snugllm.spec.messages import FRAME_HEADER, Failed, FromEngine, Ready, Stop, ToEngine, frame
 
-Expected = TypeVar("Expected", bound=FromEngine | Stop)
+Expected = TypeVar("Expected", bound=FromEngine)
 
 _GRACE = 3  # seconds
 
@@ -26,14 +26,19 @@ class EngineProcess:
         self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
-        self._decoder: msgspec.msgpack.Decoder[FromEngine | Stop] = msgspec.msgpack.Decoder(FromEngine | Stop)
+        self._decoder: msgspec.msgpack.Decoder[FromEngine] = msgspec.msgpack.Decoder(FromEngine)
         self._patience, self._silence = STARTING_PATIENCE, 0
 
-    def send(self, message: ToEngine | Stop) -> None:
-        if not self._writer.is_closing():  # `expect` reports the engine's death.
+    def send(self, message: ToEngine) -> None:
+        if not self._writer.is_closing():  # `receive` reports the engine's death.
             self._writer.write(frame(message))
 
     async def expect(self, kind: type[Expected]) -> Expected:
+        message = await self.receive()
+        assert isinstance(message, kind)
+        return message
+
+    async def receive(self) -> FromEngine:
         """The engine's next message. Its failure, or its death, is raised."""
         try:
             header = HEARTBEAT
@@ -47,11 +52,10 @@ class EngineProcess:
             raise (BadInputError if message.bad_input else EngineDeadError)(message.message)
         if isinstance(message, Ready):
             self._patience = PATIENCE
-        assert isinstance(message, kind)
         return message
 
     async def watch(self) -> None:
-        """Make `expect` raise if the process stalls. Other ranks would notice, but only its parent can end it."""
+        """Make `receive` raise if the process stalls. Other ranks would notice, but only its parent can end it."""
         while self._silence <= self._patience:
             await asyncio.sleep(1)
             self._silence += 1

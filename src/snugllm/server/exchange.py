@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -31,9 +31,17 @@ class Delta(NamedTuple):
 class Exchange:
     """Making one submits the jobs. They stop when the client leaves, if nothing has stopped them before."""
 
-    def __init__(self, request: Request, engine: EngineLink, generations: Sequence[Generation], arrived: float) -> None:
+    def __init__(
+        self,
+        request: Request,
+        engine: EngineLink,
+        generations: Sequence[Generation],
+        arrived: float,
+        receipt: dict[str, Any],
+    ) -> None:
+        """The `receipt` is for a whole reply to carry."""
         engine.require_room(len(generations))
-        self.generations = generations
+        self.generations, self.receipt = generations, receipt
         self._request, self._engine = request, engine
         self._choices = {generation.job.request_id: choice for choice, generation in enumerate(generations)}
         self._timings: dict[int, Timing] = {}  # of the jobs that have not ended

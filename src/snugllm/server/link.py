@@ -2,13 +2,16 @@
 
 import asyncio
 import time
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from snugllm.server.engine_process import EngineProcess
+from snugllm.server.fields import KvTransferParams
 from snugllm.server.metrics import Metrics
 from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
-from snugllm.spec.messages import Abort, Job, ToEngine, Update, Updates
+from snugllm.spec.messages import Abort, FromEngine, Job, ToEngine, Update, Updates
 from snugllm.spec.plan import Limits
+from snugllm.text.generation import Generation
 
 _STEPS_AT_ONCE = 8
 
@@ -39,12 +42,13 @@ class EngineLink:
             while True:
                 # A server that has fallen behind catches up by writing several steps' events at once.
                 for _ in range(_STEPS_AT_ONCE):
-                    self._deliver(await self._process.expect(Updates))
+                    self._deliver(await self._process.receive())
                 await asyncio.sleep(0)  # Reading a message that has already arrived gives nobody else a turn.
         except Exception as error:
             self.fail(str(error))
 
-    def _deliver(self, message: Updates) -> None:
+    def _deliver(self, message: FromEngine) -> None:
+        assert isinstance(message, Updates)
         self.metrics.load = message.load
         if message.updates:
             self.latest_token = time.monotonic()
@@ -56,6 +60,13 @@ class EngineLink:
     def send(self, message: ToEngine) -> None:
         if self.is_alive:
             self._process.send(message)
+
+    async def hand_over(self, prompts: Sequence[Generation], params: KvTransferParams) -> dict[str, Any]:
+        """Fit the jobs for this node's part, before they are submitted. Gives fields for the reply."""
+        for role, is_asked in (("prefill", params.do_remote_decode), ("decode", params.do_remote_prefill)):
+            if is_asked:
+                raise BadInputError(f"kv_transfer_params asks for a node with --role {role}, which this is not.")
+        return {}
 
     def submit(self, job: Job, receiver: Receiver) -> None:
         self._receivers[job.request_id] = receiver

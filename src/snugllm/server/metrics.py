@@ -1,7 +1,7 @@
 """What operators watch: Prometheus metrics under vLLM's names, and a line of status."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,11 +23,7 @@ class Metrics(Collector):
         self._shown, self._shown_at = self.load, time.monotonic()
         registry.register(self)
         ProcessCollector(registry=registry)
-
-        def histogram(name: str, meaning: str, buckets: list[float] | list[int] = _SECONDS) -> Histogram:
-            family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=registry, buckets=buckets)
-            return family.labels(model_name)
-
+        histogram = self.histogram
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.between_tokens = histogram("inter_token_latency_seconds", "From one token of a request to the next.")
         self.queued = histogram("request_queue_time_seconds", "From reaching the engine to first running.")
@@ -37,6 +33,13 @@ class Metrics(Collector):
         labels = ["model_name", "finished_reason"]
         ended = Counter("vllm:request_success", "Requests that have ended.", labels, registry=registry)
         self.ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")}
+
+    def histogram(self, name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=self._registry, buckets=buckets)
+        return family.labels(self._model_name)
+
+    def counter(self, name: str, meaning: str) -> Counter:
+        return Counter(f"vllm:{name}", meaning, ["model_name"], registry=self._registry).labels(self._model_name)
 
     def collect(self) -> Iterator[Metric]:
         load, gauge, counter = self.load, GaugeMetricFamily, CounterMetricFamily
@@ -48,6 +51,7 @@ class Metrics(Collector):
             (counter, "generation_tokens", "Tokens of answers.", load.generated_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", load.prompt_tokens),
             (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", load.cached_tokens),
+            (counter, "external_prefix_cache_hits", "Tokens pulled from a prefill node.", load.pulled_tokens),
             (counter, "num_preemptions", "Times that a request had to give up its pages.", load.preemptions),
         ):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])

@@ -39,7 +39,7 @@ async def respond(exchange: Exchange, reply: Reply, *, stream: bool) -> Response
     if stream:
         return _EventStream(exchange, reply)
     await exchange.finish()
-    return await json_response(reply.whole)
+    return await json_response(lambda: reply.whole() | exchange.receipt)
 
 
 async def json_response(make: Callable[[], Any]) -> Response:

@@ -17,6 +17,8 @@ from snugllm.console import notice, restore_cursor
 from snugllm.server.app import make_app
 from snugllm.server.connection import Connection
 from snugllm.server.engine_process import EngineProcess, engine_process
+from snugllm.server.handover.decode import DecodeLink
+from snugllm.server.handover.prefill import PrefillLink
 from snugllm.server.limits import STALL_SECONDS
 from snugllm.server.link import EngineLink
 from snugllm.server.metrics import Metrics
@@ -78,9 +80,12 @@ async def start_service(process: EngineProcess, model: str, options: Options) ->
     planned = await process.expect(Planned)
     frontend = Frontend(find_model(model), options, planned.limits.max_model_len, planned.vocab_size)
     process.send(Prepare(frontend.vocabulary() if frontend.grammar_tokenizer else None))
-    await process.expect(Ready)
+    node = (await process.expect(Ready)).node
     name = options.served_model_name or model
-    return Service(EngineLink(process, name, planned.limits, options.max_queued_requests), frontend, name)
+    if node is None:
+        return Service(EngineLink(process, name, planned.limits, options.max_queued_requests), frontend, name)
+    link = PrefillLink if options.role == "prefill" else DecodeLink
+    return Service(link(process, name, planned.limits, options, node), frontend, name)
 
 
 class Server(uvicorn.Server):

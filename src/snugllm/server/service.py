@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from snugllm.server import limits
 from snugllm.server.exchange import Exchange
-from snugllm.server.fields import Body
+from snugllm.server.fields import Body, GeneratingBody
 from snugllm.server.link import EngineLink
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sampling import SamplingParams
@@ -38,6 +38,7 @@ class Service:
     async def exchange(
         self,
         request: Request,
+        body: GeneratingBody,
         prompts: Callable[[], Iterable[Prompt]],
         params: SamplingParams,
         *,
@@ -53,7 +54,10 @@ class Service:
                     f"request has {len(job.prompt)} in the prompt and asks for {params.max_tokens} more. "
                     f"Shorten the prompt, or lower max_tokens to {job.max_tokens}."
                 )
-        return Exchange(request, self.engine, generations, arrived)
+        receipt = {}
+        if body.kv_transfer_params:  # A prompt's other answers find its pages in the prefix cache.
+            receipt = await self.engine.hand_over(generations[:: params.n], body.kv_transfer_params)
+        return Exchange(request, self.engine, generations, arrived, receipt)
 
     def require_served(self, name: str) -> None:
         if name != self.model_name:

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from snugllm.spec.handover import Pool, Pull, Pulled
 from snugllm.spec.machine import Machine
 from snugllm.spec.messages import FRAME_HEADER, Failed, Stop
 from snugllm.spec.step import Step
@@ -30,7 +31,7 @@ class Arrived(Struct, frozen=True, tag=True):
     pass
 
 
-Report: TypeAlias = Probed | Hashed | Arrived
+Report: TypeAlias = Probed | Hashed | Arrived | Pool
 
 
 class Reports(Struct, frozen=True, tag=True):
@@ -41,7 +42,7 @@ class Run(Struct, frozen=True, tag=True):
     step: Step
 
 
-Command: TypeAlias = Reports | Run
-Answer: TypeAlias = Report
+Command: TypeAlias = Reports | Run | Pull
+Answer: TypeAlias = Report | Pulled
 Ending: TypeAlias = Stop | Failed
 """The last message on a socket, either way."""

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
+from snugllm.spec.handover import Kept, Node, Pulled, Release, Settle, Source
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import Sampling, TokenScore
@@ -43,6 +44,8 @@ class Job(Struct, frozen=True, tag=True):
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     grammar: str | None = None
+    lease: str | None = None  # under which a prefill node holds the prompt's pages
+    source: Source | None = None  # where a decode node finds them
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -80,6 +83,7 @@ class Load(Struct, frozen=True, array_like=True):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    pulled_tokens: int = 0
 
 
 class Updates(Struct, frozen=True, tag=True):
@@ -95,7 +99,7 @@ class Planned(Struct, frozen=True, tag=True):
 
 
 class Ready(Struct, frozen=True, tag=True):
-    pass
+    node: Node | None = None  # if it has one role
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -103,8 +107,10 @@ class Failed(Struct, frozen=True, tag=True):
     bad_input: bool
 
 
-ToEngine: TypeAlias = Start | Prepare | Job | Abort | ResetPrefixCache
-FromEngine: TypeAlias = Planned | Ready | Updates | Failed
+Order: TypeAlias = Job | Abort | ResetPrefixCache | Release | Settle
+"""What an engine takes between its steps."""
+ToEngine: TypeAlias = Start | Prepare | Order | Stop
+FromEngine: TypeAlias = Planned | Ready | Updates | Kept | Pulled | Failed | Stop
 
 FRAME_HEADER = struct.Struct("<I")
 """On a socket, each message is its length in bytes and then MessagePack."""

@@ -2,8 +2,10 @@
 
 import difflib
 import json
+import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -50,6 +52,9 @@ class Options:
     ranks_per_gpu: int = option(1, "Ranks that share each GPU. That is for testing: it is slow.")
     enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every one.")
     role: Literal["both", "prefill", "decode"] = option("both", "The part of each request that this node does.")
+    prefill_peers: str | None = option(None, "URLs of the nodes that a decode node may pull from, between commas.")
+    lease_timeout: float = option(30.0, "Seconds for which a prefill node keeps pages that no decode node claims.")
+    transfer_devices: str | None = option(None, "Network devices for pages, as in mlx5_0:1,eth0; loopback by default.")
     gpu_experts: int | None = option(None, "Routed experts of each layer that stay on the GPU; the rest are in RAM.")
     stream_threshold: int | None = option(None, "From this many tokens a step, experts in RAM are copied to the GPU.")
     cpu_threads: int | None = option(None, "Threads for work on the CPU; by default one for each usable core.")
@@ -75,6 +80,7 @@ class Options:
                 raise BadInputError(f"{flag(name)} must be at least 0, not {value}.")
         if self.api_key is not None and not self.api_key.strip():
             raise BadInputError("The API key is empty. Give one, or leave out --api-key and SNUG_API_KEY.")
+        self._check_role()
         tool_syntax(self.tool_call_parser)
         reasoning_syntax(self.reasoning_parser)
         if self.attention_backend == "flashinfer":
@@ -83,6 +89,21 @@ class Options:
             raise BadInputError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
+
+    def _check_role(self) -> None:
+        if not 0 < self.lease_timeout < math.inf:
+            raise BadInputError(f"--lease-timeout must be a number of seconds above 0, not {self.lease_timeout}.")
+        if self.peers and self.role != "decode":
+            raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
+        for url in self.peers:
+            with as_bad_input(f"--prefill-peers cannot hold {url!r}", ValueError):
+                parts = urlsplit(url)
+                if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+                    raise ValueError("write each as the router has it, like http://10.0.0.1:8000")
+
+    @property
+    def peers(self) -> list[str]:
+        return (self.prefill_peers or "").replace(",", " ").split()
 
     def typed(self, model: ModelSpec) -> ModelSpec:
         """The model, in the types that these options ask for."""

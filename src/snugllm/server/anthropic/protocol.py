@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from snugllm.server.fields import Body, Fields, Stops
+from snugllm.server.fields import Body, Fields, GeneratingBody, Stops
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
 from snugllm.text.chat import Chat
@@ -126,9 +126,8 @@ class CountRequest(Body):
         )
 
 
-class MessagesRequest(CountRequest):
+class MessagesRequest(CountRequest, GeneratingBody):
     max_tokens: int
-    stream: bool = False
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None

@@ -16,7 +16,7 @@ def anthropic_routes(service: Service) -> APIRouter:
         body = await service.read(request, MessagesRequest)
         # max_tokens is required here, so agents send a large one whatever the prompt's length.
         exchange = await service.exchange(
-            request, lambda: [frontend.encode_chat(body.chat())], body.sampling_params(), may_shorten=True
+            request, body, lambda: [frontend.encode_chat(body.chat())], body.sampling_params(), may_shorten=True
         )
         reply = MessageReply(service.model_name, exchange.generations[0], body.max_tokens)
         return await respond(exchange, reply, stream=body.stream)

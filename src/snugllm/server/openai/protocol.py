@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
-from snugllm.server.fields import Body, Fields, Stop, Stops
+from snugllm.server.fields import Body, Fields, GeneratingBody, Stop, Stops
 from snugllm.server.limits import MOST_ANSWERS
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import MOST_LOGPROBS, SamplingParams, StructuredOutputsParams
@@ -72,7 +72,7 @@ class Sampled(Fields):
     logit_bias: dict[int, float] | None = None
 
 
-class GenerationRequest(Body, Sampled):
+class GenerationRequest(GeneratingBody, Sampled):
     unsupported: ClassVar = {
         **dict.fromkeys(("guided_grammar", "guided_whitespace_pattern", "ebnf", "structural_tag", "chat_template"), ()),
         **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_embeds", "lora_path"), ()),
@@ -87,7 +87,6 @@ class GenerationRequest(Body, Sampled):
         "verbosity": ("medium",),
     }
 
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     max_completion_tokens: int | None = None

@@ -29,7 +29,9 @@ def openai_routes(service: Service) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await service.read(request, ChatRequest)
-        exchange = await service.exchange(request, lambda: [frontend.encode_chat(body.chat())], body.sampling_params())
+        exchange = await service.exchange(
+            request, body, lambda: [frontend.encode_chat(body.chat())], body.sampling_params()
+        )
         return await respond(exchange, ChatReply(service, body, exchange.generations), stream=body.stream)
 
     @router.post("/v1/completions")
@@ -41,7 +43,7 @@ def openai_routes(service: Service) -> APIRouter:
             for each in body.prompts():
                 yield frontend.encode(each, add_special_tokens=special) if isinstance(each, str) else each
 
-        exchange = await service.exchange(request, prompts, body.sampling_params())
+        exchange = await service.exchange(request, body, prompts, body.sampling_params())
         return await respond(exchange, CompletionReply(service, body, exchange.generations), stream=body.stream)
 
     @router.post("/tokenize")

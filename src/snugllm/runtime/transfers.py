@@ -1,0 +1,52 @@
+"""What a rank of a prefill or decode node has besides its runner."""
+
+import torch
+
+from snugllm.layers.attention import Attention
+from snugllm.layers.latent_attention import LatentAttention
+from snugllm.program.program import Program
+from snugllm.runtime.ranks import Ranks
+from snugllm.spec.handover import Pool
+from snugllm.spec.model import AttentionSpec
+from snugllm.spec.options import Options
+from snugllm.spec.plan import Plan
+from snugllm.transfer.agent import Agent
+from snugllm.transfer.lane import Lane
+from snugllm.transfer.layout import LayerCache
+
+
+class Transfers:
+    """It is made before the weights load, so that a wrong network device shows at once."""
+
+    def __init__(self, options: Options) -> None:
+        self.pools: list[Pool] = []  # every rank's, on a prefill node
+        self.lanes: list[Lane] = []  # on a decode node: one for each peer, so that one that stalls holds up no other
+        self._peers = len(options.peers)
+        self._agent = (
+            None if options.role == "both" else Agent(options.transfer_devices, serves=options.role == "prefill")
+        )
+
+    def open(self, program: Program, plan: Plan, ranks: Ranks) -> None:
+        if (agent := self._agent) is None:
+            return
+        caches, rank = _layer_caches(program, plan), ranks.site.rank
+        if plan.role == "prefill":
+            self.pools = ranks.exchange(agent.share(caches))
+        elif self._peers:
+            buffer = program.weights.arena.take("kv_transfer", (plan.devices[rank].items["kv_transfer"],), torch.uint8)
+            agent.register(buffer.untyped_storage())
+            self.lanes = [Lane(agent, caches, part, rank) for part in buffer.chunk(self._peers)]
+        ranks.meet()
+
+
+def _layer_caches(program: Program, plan: Plan) -> list[LayerCache | None]:
+    """None where the rank has no heads."""
+
+    def of(attention: object, spec: object) -> LayerCache | None:
+        if not isinstance(attention, Attention | LatentAttention):
+            return None
+        heads = program.weights.shard.heads(spec).kv.own if isinstance(spec, AttentionSpec) else range(1)
+        return LayerCache.of(attention.cache, heads)
+
+    layers = zip(program.decoder.layers, plan.model.layers, strict=True)
+    return [of(layer.attention, spec.attention) for layer, spec in layers]

@@ -1,0 +1,89 @@
+"""What the scheduler does besides on a prefill node, and on a decode node."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from snugllm.schedule.request import Request
+from snugllm.schedule.scheduler import Scheduler
+from snugllm.spec.handover import Kept, Pull, Source
+from snugllm.spec.messages import Update
+from snugllm.spec.plan import Limits
+from snugllm.spec.sampling import TokenScore
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE, Step
+
+
+class PrefillScheduler(Scheduler):
+    """A lease is one more holder of a prompt's pages, so it outlives its request."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._kept: list[Kept] = []
+        self._leases: dict[str, list[int]] = {}
+
+    def complete(self, step: Step, sampled: Sequence[int], scores: Mapping[int, Sequence[TokenScore]]) -> list[Update]:
+        for span in step.spans:
+            job = self._requests[span.request_id].job
+            if job.lease and span.samples and span.end == len(job.prompt):
+                self._leases[job.lease] = pages = self.pool.hold(span.pages[: ceil_div(span.end - 1, PAGE_SIZE)])
+                self._kept.append(Kept(job.request_id, job.lease, pages))
+        return super().complete(step, sampled, scores)
+
+    def take_kept(self) -> list[Kept]:
+        kept, self._kept = self._kept, []
+        return kept
+
+    def release(self, lease: str) -> None:
+        self.pool.release(self._leases.pop(lease))
+
+
+class DecodeScheduler(Scheduler):
+    """A pull counts as a step in flight: whatever becomes of its request, the pages are held until it is settled."""
+
+    headroom = 512
+    """Tokens that each request must have room to go on for. Room for whole contexts would admit very few."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._pulls: list[Pull] = []
+        self._pulling: dict[int, Request] = {}
+
+    def schedule(self, held: Collection[int] = ()) -> Step | None:
+        return super().schedule({*held, *self._pulling})
+
+    def take_pulls(self) -> list[Pull]:
+        pulls, self._pulls = self._pulls, []
+        return pulls
+
+    def settle(self, request_id: int, *, intact: bool) -> None:
+        request = self._pulling.pop(request_id)
+        if intact:
+            self.counters.pulled_tokens += request.length - 1 - request.scheduled
+            request.scheduled = request.length - 1
+        self._land(request)
+
+    def _admit(self) -> Request | None:
+        """Those that pull are admitted on the way to one that can run."""
+        while self._waiting and self._slots and self._may_start(self._waiting[0]):
+            is_new = self._waiting[0].cached_tokens is None
+            request = super()._admit()
+            if request is None or not is_new or request.job.source is None:
+                return request
+            self._pull(request, request.job.source)
+        return None
+
+    def _may_start(self, request: Request) -> bool:
+        """Not if another is pulling its next page. Nor without room to go on: a recompute is slow in small steps."""
+        cached = self._cached(request)
+        if any(request.shares_page(other, len(cached)) for other in self._pulling.values()):
+            return False
+        owed = sum(other.pages_for(self.headroom) - len(other.pages) for other in self._running)
+        return self.pool.has_room(cached, request.pages_for(self.headroom) - len(cached) + owed)
+
+    def _pull(self, request: Request, source: Source) -> None:
+        lacking = slice(request.published, len(source.pages))
+        request.steps_in_flight += 1
+        self._pulling[request.job.request_id] = request
+        source = replace(source, pages=source.pages[lacking])
+        self._pulls.append(Pull(request.job.request_id, source, request.pages[lacking]))

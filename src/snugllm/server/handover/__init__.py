@@ -1,0 +1,1 @@
+"""The servers of prefill and decode nodes: leases, and the peers that hold them."""

@@ -1,0 +1,241 @@
+"""A prefill and a decode node, with real NIXL between them and the real vllm-router in front."""
+
+import json
+import random
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import anthropic
+import httpx
+import psutil
+import pytest
+
+from snugllm import LLM, SamplingParams
+from tests.support.checkpoints import SMALL, save_random
+from tests.support.roles import FOR_PREFILL, post, prefilled, router, two_nodes
+from tests.support.server import eventually, idle_metrics, metrics
+from tests.support.tokenisers import save_talker
+
+LEASE = 2
+FLAGS = ("--served-model-name", "m", "--device", "cpu", "--dtype", "float32", "--max-model-len", "100000")
+FLAGS += ("--kv-cache-tokens", "100000", "--hf-overrides", '{"max_position_embeddings": 100000}')
+GREEDY = {"model": "m", "temperature": 0, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+ENDLESS = {"model": "m", "prompt": [1], "max_tokens": 90000, "extra_body": {"ignore_eos": True}, "stream": True}
+CHAT = [{"role": "user", "content": "Is the answer true, or null? " * 4}]
+
+rng = random.Random(0)
+
+
+def prompt_of(length):
+    return rng.choices(range(200), k=length)
+
+
+def tokens(response):
+    return [choice["token_ids"] for choice in response.raise_for_status().json()["choices"]]
+
+
+def alone(llm, *prompts):
+    params = SamplingParams(temperature=0, max_tokens=GREEDY["max_tokens"], ignore_eos=True)
+    return [each.outputs[0].token_ids for each in llm.generate([{"prompt_token_ids": p} for p in prompts], params)]
+
+
+@contextmanager
+def counting(decode):
+    """What decode's counters gain. No page may be held at the end."""
+    before, gained = idle_metrics(decode.url), Counter()
+    yield gained
+    gained.update({name: value - before[name] for name, value in idle_metrics(decode.url).items()})
+    gained["pulled"], gained["failed"] = (
+        gained["external_prefix_cache_hits_total"],
+        gained["nixl_num_failed_transfers_total"],
+    )
+    gained["computed"] = gained["prompt_tokens_total"] - gained["prefix_cache_hits_total"] - gained["pulled"]
+
+
+@contextmanager
+def impostor():
+    """A server that says it is `node`, and notes what it is asked."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(server.node).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.asked = f"http://127.0.0.1:{server.server_port}", []
+        server.node = {"engine_id": "", "model": "", "fingerprint": "", "cache_dtype": "", "pools": []}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def grouped(tmp_path_factory):
+    """Three KV heads, which prefill splits over two ranks and decode holds on one. Decode has one slot."""
+    folder = save_talker(tmp_path_factory.mktemp("talker"))
+    sides = {"prefill": ("--tp", "2", "--lease-timeout", str(LEASE)), "decode": ("--max-num-seqs", "1")}
+    with (
+        impostor() as listed,
+        two_nodes(folder, *FLAGS, **sides, other_peers=[listed.url]) as (prefill, decode),
+        router(prefill, decode) as front,
+    ):
+        llm = LLM(folder, device="cpu", dtype="float32", max_model_len=1024)
+        yield SimpleNamespace(llm=llm, prefill=prefill, decode=decode, front=front, listed=listed)
+
+
+@pytest.fixture
+def nodes(grouped):
+    yield grouped
+    idle_metrics(grouped.prefill.url)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_completions_are_a_single_nodes_and_decode_runs_one_token_of_each_prompt(nodes, stream):
+    prompts = [prompt_of(length) for length in (1, 2, 16, 17, 18, 700)]
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    with counting(nodes.decode) as gained:
+        reply = nodes.front.client.completions.create(
+            model="m", prompt=prompts, temperature=0, max_tokens=12, stream=stream, extra_body=extra
+        )
+        answers = [[] for _ in prompts]
+        for choice in (choice for chunk in (reply if stream else [reply]) for choice in chunk.choices):
+            answers[choice.index] += choice.token_ids
+    assert answers == alone(nodes.llm, *prompts)
+    assert (gained["computed"], gained["pulled"]) == (len(prompts), sum(map(len, prompts)) - len(prompts))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_is_a_single_nodes_in_both_apis(nodes, stream):
+    params = SamplingParams(temperature=0.8, seed=5, max_tokens=20, presence_penalty=1)
+    settings = {"model": "m", "messages": CHAT, "max_tokens": 20, "stream": stream}
+    post(nodes.decode, {}, "/reset_prefix_cache")
+    with counting(nodes.decode) as gained, anthropic.Anthropic(base_url=nodes.front.url, api_key="none") as claude:
+        reply = nodes.front.client.chat.completions.create(**settings, temperature=0.8, seed=5, presence_penalty=1)
+        parts = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+        assert "".join(part.content or "" for part in parts) == nodes.llm.chat(CHAT, params)[0].outputs[0].text
+        reply = claude.messages.create(**settings | {"system": "Other tokens."})
+        assert list(reply)[-1].type == "message_stop" if stream else reply.stop_reason
+    assert gained["computed"] == 2
+
+
+def test_only_what_the_prefix_cache_lacks_is_pulled(nodes):
+    first = prompt_of(64)
+    post(nodes.front, GREEDY | {"prompt": first})
+    longer = first + prompt_of(37)
+    with counting(nodes.decode) as gained:
+        assert tokens(post(nodes.front, GREEDY | {"prompt": longer, "n": 2})) == 2 * alone(nodes.llm, longer)
+    assert (gained["pulled"], gained["prefix_cache_hits_total"]) == (36, 64 + 96)
+    assert gained["nixl_bytes_transferred_sum"] == 3 * nodes.llm.plan.model.page_bytes(16)
+
+
+def test_a_prompt_that_is_scored_is_computed_by_decode(nodes):
+    body = GREEDY | {"prompt": prompt_of(40), "echo": True, "logprobs": 1}
+    with counting(nodes.decode) as gained:
+        routed = post(nodes.front, body).json()["choices"][0]["logprobs"]["token_logprobs"]
+    assert routed == pytest.approx(post(nodes.decode, body).json()["choices"][0]["logprobs"]["token_logprobs"])
+    assert (gained["computed"], gained["failed"]) == (40, 0)
+
+
+def test_a_lease_runs_out_if_the_client_leaves_between_the_phases_but_not_while_decode_queues(nodes):
+    left, queued = (GREEDY | {"prompt": prompt_of(50)} for _ in range(2))
+    with counting(nodes.decode) as gained, ThreadPoolExecutor(1) as pool:
+        with nodes.decode.client.completions.create(**ENDLESS) as busy:
+            next(busy)
+            waiting = pool.submit(post, nodes.front, queued)
+            eventually(lambda: metrics(nodes.decode.url)["num_requests_waiting"])
+            expired = metrics(nodes.prefill.url)["nixl_num_kv_expired_reqs_total"]
+            late = prefilled(nodes.prefill, left)
+            eventually(lambda: metrics(nodes.prefill.url)["nixl_num_kv_expired_reqs_total"] > expired)
+        assert tokens(waiting.result()) + tokens(post(nodes.decode, late)) == alone(
+            nodes.llm, queued["prompt"], left["prompt"]
+        )
+    assert (gained["pulled"], gained["failed"]) == (49, 1)
+
+
+def test_a_client_that_leaves_decodes_queue_ends_its_lease_at_once(nodes):
+    with counting(nodes.prefill) as gained, nodes.decode.client.completions.create(**ENDLESS) as busy:
+        next(busy)
+        with nodes.front.client.completions.create(**ENDLESS | {"prompt": prompt_of(50)}):
+            assert metrics(nodes.prefill.url)["kv_cache_usage_perc"] > 0
+        idle_metrics(nodes.prefill.url)
+    assert gained["nixl_num_kv_expired_reqs_total"] == 0
+
+
+def test_another_prompts_pages_are_not_taken(nodes):
+    body = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(50)}) | {"prompt": prompt_of(50)}
+    with counting(nodes.decode) as gained:
+        assert tokens(post(nodes.decode, body)) == alone(nodes.llm, body["prompt"])
+    assert (gained["pulled"], gained["failed"]) == (0, 1)
+
+
+def test_peers_and_requests_that_do_not_belong_are_refused_by_name(nodes):
+    def refusal(server, **params):
+        response = post(server, GREEDY | {"prompt": [1, 2], "kv_transfer_params": params})
+        assert response.status_code == 400
+        return response.json()["error"]["message"]
+
+    handed = {"do_remote_prefill": True, "leases": ["0" * 64]}
+    alike = httpx.get(f"{nodes.prefill.url}/kv_transfer").json()
+    nodes.listed.node = alike | {"engine_id": "a", "fingerprint": "0", "model": "org/tuned"}
+    assert f"{nodes.listed.url} has another model: it runs org/tuned" in refusal(
+        nodes.decode, **handed, remote_engine_id="a"
+    )
+    nodes.listed.node = alike | {"engine_id": "b", "cache_dtype": "float8_e4m3fn"}
+    assert "float8_e4m3fn, and this node's float32" in refusal(nodes.decode, **handed, remote_engine_id="b")
+    with impostor() as unlisted:
+        unlisted.node = alike | {"engine_id": "c"}
+        address = {"remote_host": "127.0.0.1", "remote_port": unlisted.server_port, "remote_engine_id": "c"}
+        assert "--prefill-peers" in refusal(nodes.decode, **handed, **address)
+    assert unlisted.asked == []
+    assert "--role prefill" in refusal(nodes.decode, do_remote_decode=True)
+    assert "--role decode" in refusal(nodes.prefill, **handed)
+    assert "what a Snug prefill node gave" in refusal(nodes.decode, do_remote_prefill=True, remote_block_ids=[1])
+    assert "leases" in refusal(nodes.decode, do_remote_prefill=True, leases=["../../metrics"])
+    assert "stream" in post(nodes.prefill, GREEDY | FOR_PREFILL | {"prompt": [1], "stream": True}).text
+
+
+def test_every_socket_listens_on_loopback(nodes):
+    for node in (nodes.prefill, nodes.decode):
+        workers = psutil.Process(node.process.pid).children(recursive=True)
+        hosts = {each.laddr.ip for worker in workers for each in worker.net_connections() if each.status == "LISTEN"}
+        assert hosts == {"127.0.0.1"}
+
+
+def test_latents_in_fp8_go_to_two_ranks_and_are_recomputed_when_prefill_dies_mid_transfer(tmp_path, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")  # Through shared memory, a process can be read while it is stopped.
+    folder = save_random(SMALL["deepseek_v3"], tmp_path)
+    llm = LLM(folder, device="cpu", dtype="float32", kv_cache_dtype="fp8", skip_tokenizer_init=True)
+    flags = (*FLAGS, "--kv-cache-dtype", "fp8", "--skip-tokenizer-init")
+    whole, cut, orphan, bystander = prompts = [prompt_of(length) for length in (300, 200, 100, 10)]
+    expected = [[answer] for answer in alone(llm, *prompts)]
+    with two_nodes(folder, *flags, decode=("--tp", "2")) as (prefill, decode), ThreadPoolExecutor(1) as pool:
+        with router(prefill, decode) as front, counting(decode) as gained:
+            assert tokens(post(front, GREEDY | {"prompt": whole})) == expected[0]
+        assert gained["computed"] == 1
+
+        with counting(decode) as gained:
+            cut, orphan = (prefilled(prefill, GREEDY | {"prompt": prompt}) for prompt in (cut, orphan))
+            (engine,) = psutil.Process(prefill.process.pid).children()
+            engine.suspend()
+            try:
+                pulling = pool.submit(post, decode, cut)
+                eventually(lambda: metrics(decode.url)["num_requests_running"])
+                assert tokens(post(decode, GREEDY | {"prompt": bystander})) == expected[3]
+                assert not pulling.done()
+            finally:
+                prefill.process.kill()
+                engine.kill()
+            assert tokens(pulling.result()) == expected[1]
+            assert tokens(post(decode, orphan)) == expected[2]
+        assert (gained["pulled"], gained["failed"]) == (0, 2)
+        decode.process.terminate()
+        assert "REMOTE_DISCONNECT" in decode.process.stderr.read()
