@@ -15,7 +15,7 @@ from snugllm.kernels.route import Route, Routing
 from snugllm.spec.model import RouterSpec
 from tests.support.gpus import A100, H100, MI300X
 from tests.support.latent import latent_error
-from tests.support.operations import CASES, FP8_ACTIVATIONS, TOLERANCE, TestLauncher, assert_agrees
+from tests.support.operations import CASES, FP8_ACTIVATIONS, TOLERANCE, TestLauncher, assert_agrees, sample
 
 pytestmark = pytest.mark.interpreter
 
@@ -135,3 +135,17 @@ def test_fp8_in_software_is_torchs_for_every_float16():
 def test_routing_stays_in_range_when_activations_overflow(poison, settings):
     operation = Route(torch.full((1, 6), poison), RouterSpec(3, True, **settings))
     assert best().run(operation).experts.tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_overflowed_logits_still_give_a_token(poison):
+    operation = sample(None, 50, [{"top_p": 0.5}, {"temperature": 0}], {})
+    operation.logits.fill_(poison)
+    assert all(0 <= token < 50 for token in best().run(operation).tolist())
+
+
+def test_extreme_random_numbers_never_draw_a_dropped_token():
+    operation = sample(None, 4100, [{"top_k": 2, "uniform": uniform} for uniform in (0, 1 - 2**-24)], {})
+    operation.logits[:, [2050, 3000]] = 20
+    assert best().run(operation).tolist() == [2050, 3000]

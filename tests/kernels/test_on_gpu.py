@@ -7,21 +7,21 @@ import torch
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.linear import CUBLAS, Linear
 from snugllm.kernels.matrix import Matrix
-from snugllm.planner.probe import probe
-from snugllm.planner.tiles import choose_tile
-from snugllm.spec.options import Options
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.latent import DEEPSEEK, ints, latent_error
 from tests.support.operations import (
     CASES,
+    CUT,
     FP8_ACTIVATIONS,
-    TestLauncher,
+    UNCUT,
     assert_agrees,
     attention,
     experts,
     latent_rope,
     linear,
+    planned_launcher,
     rope,
+    sample,
 )
 from tests.support.parity import relative_error
 
@@ -34,8 +34,10 @@ REAL_SIZE = {
     "prefill-256-wide": partial(attention, heads=8, kv_heads=4, head_dim=256, spans=[(100, 600)]),
     **{
         f"experts-{tokens}": partial(experts, tokens=tokens, count=128, top_k=8, hidden=2048, width=768)
-        for tokens in (1, 64, 300, 4000)
+        for tokens in (1, 4, 64, 300, 4000)
     },
+    "decode-uneven": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(99, 1)] * 40 + [(30000, 1)]),
+    "sample": partial(sample, vocab=151936, rows=CUT + UNCUT, work={}),
     "decode-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(9000, 1)], cache_dtype=FP8),
     "prefill-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(900, 600)], cache_dtype=FP8),
     **{  # The width is 21.5 tiles of 64.
@@ -47,18 +49,17 @@ REAL_SIZE = {
     },
     **{
         f"linear-{kind}-{tokens}": partial(linear, tokens=tokens, rows=576, columns=7168, kind=kind)
-        for kind in ("fp8-block", "fp8-channel", "int4", "int4-zeros")
-        for tokens in (1, 50, 1100)
+        for kind in ("plain", "fp8-block", "fp8-channel", "int4", "int4-zeros")
+        for tokens in (1, 4, 50, 1100)
     },
 }
 
 
 @pytest.fixture
 def launcher(shared_memory):
-    gpu = probe(Options(shared_memory=shared_memory)).gpu
     torch.manual_seed(0)
     with torch.device("cuda"):
-        yield TestLauncher(lambda launch: choose_tile(launch, gpu).tile, gpu)
+        yield planned_launcher(shared_memory)
 
 
 @pytest.mark.parametrize("case", CASES)

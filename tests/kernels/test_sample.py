@@ -12,11 +12,14 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from snugllm.kernels.sample import Sample, SampleSettings, SampleWork
+from snugllm.kernels.draw import SampleSettings
+from snugllm.kernels.sample import Sample, SampleWork
 from snugllm.runtime.staging import SteeringStaging, seen_row
 from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import History, Span
+from tests.support.latent import by_reference
+from tests.support.operations import planned_launcher
 
 VOCAB, DRAWS = 50, 4000
 NEUTRAL = dict(zip(SampleSettings._fields, (1, 0, 1, 0, 1, 0, 0, 0.5), strict=True))
@@ -33,10 +36,8 @@ def draw(request):
         table = SteeringStaging(Limits(1, 1, 1, 1), len(logits), pinned=False).write([span], {0: mask})
         inputs += (torch.ones(rows, dtype=torch.int32), table)
         logits, *state = (tensor.to(request.param) for tensor in inputs)
-        settings = SampleSettings(*(value.to(request.param) for value in values))
-        operation = Sample(logits, settings, SampleWork(), *state)
-        tokens = operation.output()
-        operation.reference(tokens)
+        operation = Sample(logits, torch.cat(values, dim=1).to(request.param), SampleWork(), *state)
+        tokens = planned_launcher().run(operation) if logits.is_cuda else by_reference(operation)
         return tokens.cpu()
 
     return draw

@@ -7,14 +7,14 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from snugllm.kernels.fp8 import FP8
-from snugllm.kernels.sample import Sample, SampleSettings, SampleWork, steering_width
+from snugllm.kernels.sample import Sample, SampleWork, steering_width
 from snugllm.kernels.score import SCORE_WIDTH, Score
 from tests.support.latent import DEEPSEEK, latent_error
 from tests.support.operations import activation, attention, experts, latent_rope, linear, norm, rope, route
 
 
 def sample(dtype, rows):
-    settings = SampleSettings(*torch.ones(8, rows, 1).mul(torch.tensor([1, 9, 0.9, 0, 1, 0, 0, 0.5])[:, None, None]))
+    settings = torch.tensor([1, 9, 0.9, 0, 1, 0, 0, 0.5]).repeat(rows, 1)
     seen = torch.zeros(rows, 5000, dtype=torch.int32)
     steering = (torch.arange(rows), torch.zeros(rows, steering_width(5000), dtype=torch.int32))
     return Sample(torch.randn(rows, 5000), settings, SampleWork(), torch.arange(rows), seen, *steering)

@@ -63,7 +63,14 @@ def test_every_kernel_compiles_and_fits(gpu):
 
 def test_with_no_experts_on_the_gpu_and_no_streaming_no_expert_kernel_is_launched():
     launches = plan(WIDE, H100, gpu_experts=0, max_num_batched_tokens=1).launches.values()
-    assert not {"expert_product", "group_pairs"} & {launch.kernel for launch in launches}
+    assert not {"gated_vector", "expert_product"} & {launch.kernel for launch in launches}
+
+
+def test_launches_overlap_only_where_the_gpu_can():
+    for gpu in (RTX_4090, H100):
+        launches = plan(WIDE, gpu).launches.values()
+        overlapping = {launch.kernel for launch in launches if launch.tile.get("launch_pdl")}
+        assert overlapping == ({launch.kernel for launch in launches} - {"prefill_attention"} if gpu is H100 else set())
 
 
 def test_a_cap_changes_only_the_tiles_that_exceed_it():
@@ -74,7 +81,7 @@ def test_a_cap_changes_only_the_tiles_that_exceed_it():
 
 
 def test_a_kernel_with_no_tile_that_fits_is_named():
-    made = plan(AWKWARD, replace(H100, shared_memory=512), max_num_batched_tokens=1)
+    made = plan(AWKWARD, replace(H100, shared_memory=512), max_num_batched_tokens=5)
     assert not made.fits
     assert any("expert_product" in p.message and "limit is 512" in p.message for p in made.problems)
 

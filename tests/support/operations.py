@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from snugllm.kernels.activation import GatedSilu
 from snugllm.kernels.decode_attention import DecodeAttention
+from snugllm.kernels.draw import SampleSettings
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.head_product import HeadProduct
 from snugllm.kernels.latent_rope import LatentRopeAndCache
@@ -19,8 +20,12 @@ from snugllm.kernels.paged_attention import PageTable
 from snugllm.kernels.prefill_attention import PrefillAttention
 from snugllm.kernels.rope import RopeAndCache
 from snugllm.kernels.route import Route, Routing
+from snugllm.kernels.sample import Sample, SampleWork
+from snugllm.planner.probe import probe
+from snugllm.planner.tiles import choose_tile
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import RouterSpec
+from snugllm.spec.options import Options
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.latent import ints
@@ -100,6 +105,14 @@ def route(dtype, tokens, experts, **settings):
     return Route(3 * torch.randn(tokens, experts), spec, torch.randn(experts) - 1 if spec.sigmoid else None)
 
 
+def sample(dtype, vocab, rows, work):
+    """Each of `rows` changes some settings. Logits are coarse, so that some tie at every cut."""
+    neutral = SampleSettings(1, 0, 1, 0, 1, 0, 0, 0)
+    settings = torch.tensor([neutral._replace(**{"uniform": torch.rand(()).item()} | row) for row in rows])
+    logits = (24 * torch.randn(len(rows), vocab)).round() / 8
+    return Sample(logits, settings, SampleWork(penalise=False, steer=False)._replace(**work), None, None, None, None)
+
+
 def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False):
     """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
     slots = count if slots is None else slots
@@ -117,6 +130,9 @@ def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain"
 
 DECODES = [(0, 1), (15, 1), (16, 1), (0, 0), (333, 1)]
 PREFILLS = [(20, 1), (0, 1), (0, 2), (0, 37), (150, 3), (77, 70)]
+
+UNCUT = [{}, {"temperature": 0}, {"temperature": 3, "min_p": 0.1}, {"uniform": 0, "min_p": 0.1}]
+CUT = [{"top_k": 1}, {"top_p": 0}, {"top_p": 0.9, "temperature": 2}, {"top_k": 40, "top_p": 0.8, "temperature": 9}]
 
 QUANTISED = [kind for kind in KINDS if kind != "plain"]
 
@@ -136,7 +152,8 @@ CASES = {
     "prefill-fp8": partial(attention, heads=2, kv_heads=1, head_dim=64, spans=PREFILLS, first=2, cache_dtype=FP8),
     "decode-12x4": partial(attention, heads=12, kv_heads=4, head_dim=64, spans=DECODES),
     "decode-3x3": partial(attention, heads=3, kv_heads=3, head_dim=10, spans=DECODES),
-    "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(700, 1)]),
+    "decode-uneven": partial(attention, heads=1, kv_heads=1, head_dim=16, spans=[(70, 1), (0, 0), (900, 1), (200, 1)]),
+    "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(100, 1)]),
     "prefill-6x2": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=PREFILLS, first=2),
     "prefill-71x1": partial(attention, heads=71, kv_heads=1, head_dim=16, spans=[(70, 3)]),
     "prefill-long": partial(attention, heads=1, kv_heads=1, head_dim=128, spans=[(0, 9), (140, 520)]),
@@ -148,20 +165,32 @@ CASES = {
         route, tokens=9, experts=30, top_k=4, renormalise=True, sigmoid=True, groups=6, top_groups=2
     ),
     "route-softmax-groups": partial(route, tokens=9, experts=15, top_k=5, renormalise=False, groups=5, top_groups=2),
-    "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=64),
+    "sample-greedy": partial(sample, vocab=4099, rows=[{}, {}], work={"draw": False}),
+    "sample-uncut": partial(sample, vocab=4099, rows=UNCUT, work={"truncate": False}),
+    "sample-cut": partial(sample, vocab=2500, rows=CUT + UNCUT[:2], work={}),
+    "experts-few-ragged": partial(experts, tokens=2, count=7, top_k=3, hidden=70, width=21, slots=4, shared=True),
+    "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=16),
     "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21, shared=True),
     "experts-some-local": partial(experts, tokens=70, count=6, top_k=2, hidden=48, width=40, slots=3),
     "experts-none-local": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, slots=0),
     "experts-only-shared": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, slots=0, shared=True),
     "experts-many-tokens": partial(experts, tokens=520, count=3, top_k=1, hidden=24, width=20),
-    **{f"linear-{kind}": partial(linear, tokens=3, rows=139, columns=291, kind=kind) for kind in QUANTISED},
+    **{f"linear-{kind}": partial(linear, tokens=5, rows=139, columns=291, kind=kind) for kind in QUANTISED},
+    **{f"vector-{kind}": partial(linear, tokens=2, rows=37, columns=611, kind=kind) for kind in KINDS},
+    **{
+        f"experts-few-{kind}": partial(experts, tokens=1, count=3, top_k=2, hidden=150, width=40, kind=kind)
+        for kind in ("fp8-block", "fp8-channel", "int4-zeros")
+    },
     "linear-fp8-many-tokens": partial(linear, tokens=150, rows=33, columns=40, kind="fp8-small-block", bias=False),
     **{
         f"experts-{kind}": partial(experts, tokens=5, count=3, top_k=2, hidden=150, width=136, kind=kind)
         for kind in QUANTISED
     },
     **{
-        f"{'absorb' if absorb else 'expand'}-{kind}": partial(head_product, tokens=19, kind=kind, absorb=absorb)
+        f"{'absorb' if absorb else 'expand'}-{kind}-{tokens}": partial(
+            head_product, tokens=tokens, kind=kind, absorb=absorb
+        )
+        for tokens in (2, 19)
         for kind in ("plain", "fp8-block", "int4", "int4-zeros")
         for absorb in (True, False)
     },
@@ -185,6 +214,11 @@ class TestLauncher:
         library = out.is_cuda if isinstance(operation, Linear) and CUBLAS.covers(operation, self.gpu) else False
         operation.cublas(out) if library else operation.triton(out, self)
         return out
+
+
+def planned_launcher(shared_memory=None):
+    gpu = probe(Options(shared_memory=shared_memory)).gpu
+    return TestLauncher(lambda launch: choose_tile(launch, gpu).tile, gpu)
 
 
 def assert_agrees(operation, launcher, dtype):

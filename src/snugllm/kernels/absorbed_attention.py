@@ -11,7 +11,9 @@ from snugllm.kernels.fp8 import readable, widen
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking
 from snugllm.kernels.matrix import load_columns
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.softmax import LOG2_E, Splits, fold, split_length
+from snugllm.kernels.overlap import await_earlier, let_next_start
+from snugllm.kernels.softmax import LOG2_E, fold
+from snugllm.kernels.splits import Splits, find_split, store_split
 from snugllm.spec.sizes import ceil_div
 
 _MOST_HEADS = 64  # in one program, whose running sum of latents must stay in registers
@@ -19,7 +21,7 @@ _MOST_HEADS = 64  # in one program, whose running sum of latents must stay in re
 
 @dataclass
 class AbsorbedAttention(Operation[Tensor]):
-    """Each token attends on its own, to the first `lengths` entries of its pages. The result is like `queries`."""
+    """Each of up to MOST_TOKENS attends to the first `lengths` entries of its pages. The result is like `queries`."""
 
     queries: Tensor  # [tokens, heads, rank]
     rotary: Tensor  # [tokens, heads, rope]
@@ -47,14 +49,14 @@ class AbsorbedAttention(Operation[Tensor]):
         return 4 * (2 * (self.max_length + page_size) * (width + heads) + 4 * heads * width)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (tokens, heads, rank), rope = out.shape, self.rotary.shape[2]
+        (_, heads, rank), rope = out.shape, self.rotary.shape[2]
         block_heads = power_of_two(heads, least=16, most=_MOST_HEADS if out.itemsize == 2 else 16)
-        splits = Splits.of(out, triton.cdiv(heads, block_heads), launcher)
-        inputs = (self.queries, self.rotary, readable(self.cache, launcher.gpu), self.lengths, self.page_starts)
+        splits = Splits.of(out, self.lengths, triton.cdiv(heads, block_heads), launcher.gpu)
+        inputs = (self.queries, self.rotary, readable(self.cache, launcher.gpu), self.page_starts)
         if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill
             keys, stages = 16, 2
-        elif block_heads == 16 or self.cache.itemsize == 1:  # Several programs should share a multiprocessor.
-            keys, stages = 32, 2
+        elif block_heads < 64 or self.cache.itemsize == 1:  # Fetching page numbers takes half of the stages.
+            keys, stages = 32, 5
         else:
             keys, stages = 64, 3
         warps = 8 if block_heads == 64 else 4
@@ -62,8 +64,8 @@ class AbsorbedAttention(Operation[Tensor]):
         launcher(
             Launch(
                 _absorbed_attention,
-                grid=lambda tile: (tokens * triton.cdiv(heads, tile["BLOCK_HEADS"]), splits.count),
-                args=(splits.partials, splits.log_masses, *inputs, self.pages, self.scale * LOG2_E),
+                grid=lambda tile: (triton.cdiv(heads, tile["BLOCK_HEADS"]), len(splits.partials)),
+                args=(*splits, *inputs, self.pages, self.scale * LOG2_E),
                 constants={
                     "HEADS": heads,
                     "RANK": rank,
@@ -75,17 +77,21 @@ class AbsorbedAttention(Operation[Tensor]):
                 tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
             )
         )
-        splits.merge(out, self.lengths, launcher)
+        splits.merge(launcher)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "wanted"])
 def _absorbed_attention(
+    out: tl.tensor,
     partials: tl.tensor,
     log_masses: tl.tensor,
+    places: tl.tensor,
+    lengths: tl.tensor,
+    tokens: int,
+    wanted: int,
     queries: tl.tensor,
     rotary: tl.tensor,
     cache: tl.tensor,
-    lengths: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     scale_log2: float,
@@ -97,27 +103,25 @@ def _absorbed_attention(
     BLOCK_ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one token's keys, for a block of heads. Neighbours read the same keys."""
-    token = (tl.program_id(0) // tl.cdiv(HEADS, BLOCK_HEADS)).to(tl.int64)
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    length = tl.load(lengths + token)
-    start = split * split_length(length, splits)
-    end = tl.minimum(start + split_length(length, splits), length)
-    if start >= end:
+    split = tl.program_id(1)
+    token, first, count, start, end = find_split(split, lengths, tokens, wanted)
+    if token >= tokens:
         return
-
-    head = tl.program_id(0) % tl.cdiv(HEADS, BLOCK_HEADS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    head = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     own = token * HEADS + tl.minimum(head, HEADS - 1)
+    pages += tl.load(page_starts + token)
+    await_earlier(launch_pdl)
     query = load_columns(queries + own * RANK, 0, RANK, BLOCK_RANK)
     rotary_query = load_columns(rotary + own * ROPE, 0, ROPE, BLOCK_ROPE)
-    pages += tl.load(page_starts + token)
 
     total = tl.zeros((BLOCK_HEADS, BLOCK_RANK), tl.float32)
     mass = tl.zeros((BLOCK_HEADS,), tl.float32)
     peak = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
-    for first in range(start, end, BLOCK_KEYS):
-        position = first + tl.arange(0, BLOCK_KEYS)
+    for at in range(start, end, BLOCK_KEYS):
+        position = at + tl.arange(0, BLOCK_KEYS)
         # Past the end, read the last key again: unwritten cache may hold NaN, which a zero weight keeps.
         source = tl.minimum(position, end - 1)
         page = tl.load(pages + source // PAGE_SIZE).to(tl.int64)
@@ -128,8 +132,6 @@ def _absorbed_attention(
         scores = tl.dot(rotary_query, tl.trans(rotary_keys), scores, input_precision="ieee")
         scores = tl.where(position[None, :] < end, scores * scale_log2, -float("inf"))
         total, mass, peak = fold(total, mass, peak, scores, latents)
-
-    row = (token * splits + split) * HEADS + head
-    dim = tl.arange(0, BLOCK_RANK)[None, :]
-    tl.store(partials + row[:, None] * RANK + dim, total / mass[:, None], (head < HEADS)[:, None] & (dim < RANK))
-    tl.store(log_masses + row, peak + tl.log2(mass), head < HEADS)
+    let_next_start(launch_pdl)
+    buffers, place = (out, partials, log_masses, places), (split, token, first, count)
+    store_split(*buffers, *place, head, head < HEADS, total, mass, peak, HEADS, RANK)

@@ -10,6 +10,7 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
+from snugllm.kernels.overlap import take_turn
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
@@ -50,10 +51,13 @@ class GatedSilu(Operation[Tensor]):
 
 
 @triton.jit
-def _gated_silu(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gated_silu(
+    out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr = False
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    take_turn(launch_pdl)
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
     tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)

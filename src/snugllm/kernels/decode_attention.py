@@ -6,10 +6,13 @@ from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking, size_class
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON
+from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
-from snugllm.kernels.softmax import LOG2_E, Splits, split_length
+from snugllm.kernels.softmax import LOG2_E
+from snugllm.kernels.splits import MOST_TOKENS, Splits, find_split, store_split
+from snugllm.kernels.vector import FEW_TOKENS
 
 
 class DecodeAttention(PagedAttention):
@@ -27,38 +30,48 @@ class DecodeAttention(PagedAttention):
         native.call("decode_attention", out, *inputs, len(self.spans), out.shape[1], float(self.scale))
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        spans, shape, table = len(self.spans), self.constants, self.table
-        splits = Splits.of(out[:spans], shape["KV_HEADS"], launcher)
-        inputs = (self.queries, readable(self.cache, launcher.gpu), table.lengths, table.page_starts, table.pages)
-        best = {
-            "BLOCK_HEADS": power_of_two(shape["GROUP"], least=16, most=64),
-            "BLOCK_KEYS": 64 if out.itemsize == 2 else 16,
-            "num_warps": 4,
-            "num_stages": 3,
-        }
+        for first in range(0, len(self.spans), MOST_TOKENS):
+            self._launch(out, slice(first, min(first + MOST_TOKENS, len(self.spans))), launcher)
+
+    def _launch(self, out: Tensor, spans: slice, launcher: Launcher) -> None:
+        shape, table = self.constants, self.table
+        splits = Splits.of(out[spans], table.lengths[spans], shape["KV_HEADS"], launcher.gpu)
+        inputs = (self.queries[spans], readable(self.cache, launcher.gpu), table.page_starts[spans], table.pages)
+        heads = power_of_two(shape["GROUP"], least=16, most=64)
+        if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill
+            keys, warps, stages = 16, 4, 3
+        elif splits.tokens <= FEW_TOKENS and heads == 16:  # Fetching page numbers takes half of the stages.
+            keys, warps, stages = 64, 8, 5
+        else:
+            keys, warps, stages = 128 if heads == 16 else 64, 4, 5
+        best = {"BLOCK_HEADS": heads, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}
         launcher(
             Launch(
                 _decode_attention,
                 grid=lambda tile: (
-                    spans,
                     shape["KV_HEADS"] * triton.cdiv(shape["GROUP"], tile["BLOCK_HEADS"]),
-                    splits.count,
+                    len(splits.partials),
                 ),
-                args=(splits.partials, splits.log_masses, *inputs, self.scale * LOG2_E),
+                args=(*splits, *inputs, self.scale * LOG2_E),
                 constants=shape,
                 tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
+                size_class=size_class(splits.tokens),
             )
         )
-        splits.merge(out[:spans], table.lengths, launcher)
+        splits.merge(launcher)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "wanted"])
 def _decode_attention(
+    out: tl.tensor,
     partials: tl.tensor,
     log_masses: tl.tensor,
+    places: tl.tensor,
+    lengths: tl.tensor,
+    tokens: int,
+    wanted: int,
     queries: tl.tensor,
     cache: tl.tensor,
-    lengths: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     scale_log2: float,
@@ -69,20 +82,20 @@ def _decode_attention(
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one span, for query heads that share a KV head."""
-    span, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    length = tl.load(lengths + span)
-    start = split * split_length(length, splits)
-    end = tl.minimum(start + split_length(length, splits), length)
-    if start >= end:
+    split = tl.program_id(1)
+    span, first, count, start, end = find_split(split, lengths, tokens, wanted)
+    if span >= tokens:
         return
-
-    kv_head = tl.program_id(1) % KV_HEADS
-    member = tl.program_id(1) // KV_HEADS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    kv_head = tl.program_id(0) % KV_HEADS
+    member = tl.program_id(0) // KV_HEADS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     head = kv_head * GROUP + member
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (member < GROUP)[:, None] & (dim < HEAD_DIM)
+    pages += tl.load(page_starts + span)
+    await_earlier(launch_pdl)
     query = tl.load(queries + (span * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dim, inside, 0.0)
 
     total, mass, peak = attend_keys(
@@ -92,7 +105,7 @@ def _decode_attention(
         query,
         tl.full((BLOCK_HEADS,), end - 1, tl.int32),
         cache + kv_head * HEAD_DIM,
-        pages + tl.load(page_starts + span),
+        pages,
         start,
         end,
         scale_log2,
@@ -103,6 +116,6 @@ def _decode_attention(
         BLOCK_KEYS,
         MASKED=True,
     )
-    row = (span * splits + split) * KV_HEADS * GROUP + head
-    tl.store(partials + row[:, None] * HEAD_DIM + dim, total / mass[:, None], inside)
-    tl.store(log_masses + row, peak + tl.log2(mass), member < GROUP)
+    let_next_start(launch_pdl)
+    buffers, place = (out, partials, log_masses, places), (split, span, first, count)
+    store_split(*buffers, *place, head, member < GROUP, total, mass, peak, KV_HEADS * GROUP, HEAD_DIM)

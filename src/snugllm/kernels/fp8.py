@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.overlap import take_turn
 from snugllm.spec.machine import Gpu
 
 FP8 = torch.float8_e4m3fn
@@ -81,10 +82,12 @@ def _quantise_rows(
     LARGEST: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
     column = group[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    take_turn(launch_pdl)
     values = tl.load(x + row * COLUMNS + column, column < COLUMNS, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20) / LARGEST
     scaled = tl.clamp(values / scale[:, None], -LARGEST, LARGEST)

@@ -1,15 +1,18 @@
 """Products with each head's own rows of the matrix that expands a latent, which absorbed attention needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking, size_class
 from snugllm.kernels.matrix import Matrix, decode_tile
 from snugllm.kernels.operation import Operation
+from snugllm.kernels.overlap import await_earlier, let_next_start
+from snugllm.kernels.vector import FEW_TOKENS
+from snugllm.spec.plan import Tile
 
 
 @dataclass
@@ -42,20 +45,17 @@ class HeadProduct(Operation[Tensor]):
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         (tokens, heads, width), matrix = out.shape, self.matrix
-        many = size_class(tokens) > 64 and out.itemsize == 2
-        best = {
-            "BLOCK_M": 64 if many else 16,
-            "BLOCK_ROWS": power_of_two(len(self.rows), least=16, most=64 if self.absorb or many else 32),
-            "BLOCK_RANK": power_of_two(matrix.layout.columns, least=32, most=64 if self.absorb or many else 128),
-            "num_warps": 4,
-            "num_stages": 3,
-        }
+        few = tokens <= FEW_TOKENS
         across = "BLOCK_RANK" if self.absorb else "BLOCK_ROWS"
         launcher(
             Launch(
-                _head_product,
-                grid=lambda tile: (triton.cdiv(tokens, tile["BLOCK_M"]), triton.cdiv(width, tile[across]), heads),
-                args=(out, self.x, readable(matrix.values, launcher.gpu), matrix.scales, matrix.zeros, tokens),
+                _head_vector if few else _head_product,
+                grid=lambda tile: (
+                    triton.cdiv(tokens, tile.get("BLOCK_M", 1)),
+                    triton.cdiv(width, tile[across]),
+                    heads,
+                ),
+                args=(out, self.x, *matrix.arguments(launcher.gpu), *(() if few else (tokens,))),
                 constants={
                     "LAYOUT": matrix.layout,
                     "HEADS": heads,
@@ -64,10 +64,60 @@ class HeadProduct(Operation[Tensor]):
                     "ROWS": len(self.rows),
                     "ABSORB": self.absorb,
                 },
-                tiles=shrinking(best, BLOCK_RANK=32, BLOCK_ROWS=16, BLOCK_M=16),
+                tiles=self._vector_tiles() if few else self._tiles(size_class(tokens) > 64 and out.itemsize == 2),
                 size_class=size_class(tokens),
             )
         )
+
+    def _vector_tiles(self) -> list[Tile]:
+        rows, rank = power_of_two(len(self.rows)), power_of_two(self.matrix.layout.columns, least=32)
+        return [{"BLOCK_ROWS": rows if self.absorb else 16, "BLOCK_RANK": 32 if self.absorb else rank, "num_warps": 4}]
+
+    def _tiles(self, many: bool) -> Iterator[Tile]:
+        best = {
+            "BLOCK_M": 64 if many else 16,
+            "BLOCK_ROWS": power_of_two(len(self.rows), least=16, most=64 if self.absorb or many else 32),
+            "BLOCK_RANK": power_of_two(self.matrix.layout.columns, least=32, most=64 if self.absorb or many else 128),
+            "num_warps": 4,
+            "num_stages": 3,
+        }
+        return shrinking(best, BLOCK_RANK=32, BLOCK_ROWS=16, BLOCK_M=16)
+
+
+@triton.jit
+def _head_vector(
+    out: tl.tensor,
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    LAYOUT: tl.constexpr,
+    HEADS: tl.constexpr,
+    X_WIDTH: tl.constexpr,
+    FIRST_ROW: tl.constexpr,
+    ROWS: tl.constexpr,
+    ABSORB: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """For one token. A tile covers the whole side that is summed, and is fetched before the input exists."""
+    head = tl.program_id(2)
+    own = tl.program_id(0) * HEADS + head
+    first = tl.program_id(1) * BLOCK_RANK if ABSORB else 0
+    row = (0 if ABSORB else tl.program_id(1) * BLOCK_ROWS) + tl.arange(0, BLOCK_ROWS)
+    column = first + tl.arange(0, BLOCK_RANK)
+    matrix_row = head * (LAYOUT.rows // HEADS) + FIRST_ROW + tl.minimum(row, ROWS - 1)
+    let_next_start(launch_pdl)
+    weights = decode_tile(values, scales, zeros, matrix_row, first, x.dtype.element_ty, LAYOUT, BLOCK_RANK)
+    await_earlier(launch_pdl)
+    if ABSORB:
+        inputs = tl.load(x + own * X_WIDTH + row[:, None], row[:, None] < ROWS, 0.0)
+        total = tl.sum(weights.to(tl.float32) * inputs.to(tl.float32), axis=0)
+        tl.store(out + own * LAYOUT.columns + column, total, column < LAYOUT.columns)
+    else:
+        inputs = tl.load(x + own * X_WIDTH + column[None, :], column[None, :] < LAYOUT.columns, 0.0)
+        tl.store(out + own * ROWS + row, tl.sum(weights.to(tl.float32) * inputs.to(tl.float32), axis=1), row < ROWS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -87,6 +137,7 @@ def _head_product(
     BLOCK_M: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     DEPTH: tl.constexpr = ROWS if ABSORB else LAYOUT.columns
     WIDTH: tl.constexpr = LAYOUT.columns if ABSORB else ROWS
@@ -95,6 +146,7 @@ def _head_product(
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     first_column, head = tl.program_id(1) * BLOCK_WIDTH, tl.program_id(2)
     own = token.to(tl.int64) * HEADS + head
+    await_earlier(launch_pdl)
 
     total = tl.zeros((BLOCK_M, BLOCK_WIDTH), tl.float32)
     for first in range(0, DEPTH, BLOCK_DEPTH):
@@ -107,5 +159,6 @@ def _head_product(
             total = tl.dot(a, b, total, input_precision="ieee")
         else:
             total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+    let_next_start(launch_pdl)
     column = first_column + tl.arange(0, BLOCK_WIDTH)[None, :]
     tl.store(out + own * WIDTH + column, total, (token < tokens) & (column < WIDTH))

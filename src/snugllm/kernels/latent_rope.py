@@ -11,6 +11,7 @@ from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import Operation
+from snugllm.kernels.overlap import take_turn
 from snugllm.kernels.rope import rotated
 
 
@@ -112,11 +113,13 @@ def _latent_rope_and_cache(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A token's first program writes its entry, and the others take its query heads."""
     token = tl.program_id(0).to(tl.int64)
     rotation = rotations + tl.load(positions + token).to(tl.int64) * ROPE
     location = tl.load(locations + token).to(tl.int64)
+    take_turn(launch_pdl)
     if tl.program_id(1) > 0:
         head = (tl.program_id(1) - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
         row = token * HEADS + head

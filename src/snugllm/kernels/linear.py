@@ -1,4 +1,4 @@
-"""A dense product. On a GPU, cuBLAS takes plain matrices and Triton quantised ones."""
+"""A dense product. On a GPU, cuBLAS takes plain matrices, and Triton quantised ones and the smallest steps."""
 
 from dataclasses import dataclass
 
@@ -11,14 +11,16 @@ from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Backend, Operation
+from snugllm.kernels.overlap import let_next_start, take_turn
 from snugllm.kernels.product import Operands, multiply, product, product_scratch
+from snugllm.kernels.vector import FEW_TOKENS, multiply_vector, vector_tiles
 
 _BAND = tl.constexpr(8)
 
 CUBLAS = Backend(
     "cublas",
-    domain="unquantised matrices on a GPU",
-    covers=lambda op, gpu: gpu is not None and op.matrix.layout.kind == "plain",
+    domain=f"unquantised matrices on a GPU, for more than {FEW_TOKENS} tokens",
+    covers=lambda op, gpu: gpu is not None and op.matrix.layout.kind == "plain" and len(op.x) > FEW_TOKENS,
     run=lambda op, out, _: op.cublas(out),
     scratch=lambda _: 0,  # Its one workspace lasts as long as the process, and is an allowance in the ledger.
 )
@@ -35,7 +37,7 @@ class Linear(Operation[Tensor]):
 
     @property
     def case(self) -> str:
-        return f"Linear, {self.matrix.layout.kind}"
+        return f"Linear, {self.matrix.layout.kind}" + (", few tokens" if len(self.x) <= FEW_TOKENS else "")
 
     def output(self) -> Tensor:
         return self.x.new_empty(len(self.x), self.matrix.layout.rows) if self.into is None else self.into
@@ -64,6 +66,22 @@ class Linear(Operation[Tensor]):
             torch.mm(self.x, weight.T, out_dtype=out.dtype, out=out)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
+        (self._by_token if len(self.x) <= FEW_TOKENS else self._by_tile)(out, launcher)
+
+    def _by_token(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, layout = len(self.x), self.matrix.layout
+        launcher(
+            Launch(
+                _dense_vector,
+                grid=lambda tile: (tokens * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
+                args=(out, self.x, *self.matrix.arguments(launcher.gpu), self.bias, tokens),
+                constants={"LAYOUT": layout},
+                tiles=vector_tiles(self.matrix, 1, dense=True),
+                size_class=FEW_TOKENS,
+            )
+        )
+
+    def _by_tile(self, out: Tensor, launcher: Launcher) -> None:
         tokens, layout = len(self.x), self.matrix.layout
         operands = Operands.prepare(self.x, self.matrix, launcher)
         widest = power_of_two(layout.rows // launcher.gpu.multiprocessors + 1, least=16)
@@ -80,6 +98,30 @@ class Linear(Operation[Tensor]):
 
 
 @triton.jit(do_not_specialize=["tokens"])
+def _dense_vector(
+    out: tl.tensor,
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    tokens: int,
+    LAYOUT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """Neighbouring programs take the same rows for different tokens, so the matrix leaves memory once."""
+    let_next_start(launch_pdl)
+    token, column = tl.program_id(0) % tokens, tl.program_id(0) // tokens * BLOCK_N + tl.arange(0, BLOCK_N)
+    row, only = tl.minimum(column, LAYOUT.rows - 1), tl.arange(0, 1)
+    offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
+    inputs = x + token * LAYOUT.columns + only
+    total = multiply_vector(inputs, values, scales, zeros, only, row, LAYOUT, BLOCK_K, launch_pdl)
+    tl.store(out + token * LAYOUT.rows + column, total + offset, column < LAYOUT.rows)
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _dense_product(
     out: tl.tensor,
     x: tl.tensor,
@@ -93,6 +135,7 @@ def _dense_product(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """Programs go down a band of token blocks before they go across, so that neighbours share both inputs."""
     N: tl.constexpr = LAYOUT.rows
@@ -103,6 +146,7 @@ def _dense_product(
 
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     row = column if N % BLOCK_N == 0 else tl.minimum(column, N - 1)
+    take_turn(launch_pdl)
     total = multiply(x, x_scales, tl.minimum(token, tokens - 1), values, scales, zeros, row, LAYOUT, BLOCK_K)
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[None, :]

@@ -10,6 +10,7 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
+from snugllm.kernels.overlap import take_turn
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -69,14 +70,16 @@ def _add_rms_norm(
     scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     row = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside).to(tl.float32)
+    gain = tl.load(weight + columns, inside)
+    take_turn(launch_pdl)
     total = tl.load(x + row, inside, 0.0).to(tl.float32)
     if residual is not None:
         stored = (tl.load(residual + row, inside, 0.0).to(tl.float32) + scale * total).to(residual.dtype.element_ty)
         tl.store(residual + row, stored, inside)
         total = stored.to(tl.float32)
-    tl.store(out + row, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
+    tl.store(out + row, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain.to(tl.float32), inside)

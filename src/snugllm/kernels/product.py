@@ -64,7 +64,7 @@ class Operands(NamedTuple):
             values = values.view(torch.uint8 if x_scales is None else x.dtype)
         return cls(x, x_scales, values, matrix.scales, matrix.zeros)
 
-    def tiles(self, layout: Layout, tokens: float, widest: int) -> Iterator[Tile]:
+    def tiles(self, layout: Layout, tokens: float, widest: int = 128) -> Iterator[Tile]:
         """For about `tokens` rows of `x` a matrix, where a tile wider than `widest` would leave the GPU idle.
 
         Few tokens are bound by reading weights, and need many small programs. Many are bound by arithmetic.
@@ -72,19 +72,19 @@ class Operands(NamedTuple):
         native = self.x_scales is not None
         if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
             m, n, k, warps, stages = 16, 64, 32, 4, 2
-        elif tokens <= 8 and widest < 128:
-            m, n, k, warps, stages = 16, widest, 128 if layout.kind == "plain" else 256, min(4, widest // 8), 4
         elif layout.kind == "int4" and tokens <= 32:  # A row's piece should fill a cache line.
             m, n, k, warps, stages = (16, 128, 256, 4, 3) if layout.columns > 256 else (16, 128, 128, 2, 3)
-        elif tokens <= 8:
-            m, n, k, warps, stages = 16, 128, 128, 4, 3
+        elif tokens <= 32:  # Memory is fastest for pieces of 256 bytes.
+            m, n, k, warps, stages = 16 if tokens <= 16 else 32, 128, 256 if native else 128, 4, 3
         elif tokens <= 64:
             m, n, k, warps, stages = 64, min(128, max(32, widest)), 128 if native else 64, 4, 3
         elif layout.kind == "plain" or (native and layout.groups == 1):
             m, n, k, warps, stages = 128, 256, 128 if native else 64, 8, 4
         else:  # Programs that decode, or scale each group, wait on that: two must share a multiprocessor.
-            m, n, k, warps, stages = (64, 128, 128, 4, 4) if native else (64, 256, 64, 4, 3)
-        k = min(k, power_of_two(layout.columns, least=32), layout.group if native else k)
+            m, n, k, warps, stages = (64, 128, 128, 4, 3) if native else (64, 256, 64, 4, 3)
+        k = min(k, power_of_two(layout.columns // 2, least=32))
+        if native and layout.columns % k:  # Only whole tiles may hold several groups.
+            k = min(k, layout.group)
         best = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages}
         return shrinking(best, BLOCK_N=32, BLOCK_K=32, BLOCK_M=16)
 
@@ -101,30 +101,47 @@ def multiply(
     LAYOUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """These rows of `x` times these rows of the matrix, in float32. All of them must exist."""
+    """These rows of `x` times these rows of the matrix, in float32. All of them must exist.
+
+    The large matrix instructions take at least 64 rows on the left and few on the right, so few tokens go there.
+    Weights that are decoded first stay on the right: on the left, Triton 3.6 gives wrong sums for some tiles.
+    """
+    SWAP: tl.constexpr = token.shape[0] < 64 and row.shape[0] >= 64 and (scales is None or x_scales is not None)
     inputs = x + token.to(tl.int64) * LAYOUT.columns
-    total = tl.zeros((token.shape[0], row.shape[0]), tl.float32)
+    total = tl.zeros((row.shape[0], token.shape[0]) if SWAP else (token.shape[0], row.shape[0]), tl.float32)
     if x_scales is None:
         for first in range(0, LAYOUT.columns, BLOCK_K):
             a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
-            b = decode_tile(values, scales, zeros, row, first, a.dtype, LAYOUT, BLOCK_K)
-            total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+            total = _dot(a, decode_tile(values, scales, zeros, row, first, a.dtype, LAYOUT, BLOCK_K), total, SWAP)
     else:
         token_scales = x_scales + token.to(tl.int64) * LAYOUT.groups
         row_scales = scales + row // LAYOUT.scale_rows
         token_scale, row_scale = tl.load(token_scales), tl.load(row_scales)
-        for first in range(0, LAYOUT.columns, BLOCK_K):
-            a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
-            b = tl.trans(load_columns(values + row.to(tl.int64) * LAYOUT.pitch, first, LAYOUT.pitch, BLOCK_K))
-            if LAYOUT.groups == 1:
-                total = tl.dot(a, b, total)
-            else:  # Triton does not fetch the scales ahead, so this does.
-                group = tl.minimum((first + BLOCK_K) // LAYOUT.group, LAYOUT.groups - 1)
-                following = tl.load(token_scales + group), tl.load(row_scales + group * LAYOUT.scale_pitch)
-                total += tl.dot(a, b) * token_scale[:, None] * row_scale[None, :]
-                token_scale, row_scale = following
+        rows = values + row.to(tl.int64) * LAYOUT.pitch
+        PIECE: tl.constexpr = min(BLOCK_K, LAYOUT.group)
+        for start in range(0, LAYOUT.columns, BLOCK_K):
+            for piece in tl.static_range(0, BLOCK_K, PIECE):
+                a = load_columns(inputs, start + piece, LAYOUT.columns, PIECE)
+                b = load_columns(rows, start + piece, LAYOUT.pitch, PIECE)
+                if LAYOUT.groups == 1:
+                    total = _dot(a, b, total, SWAP)
+                else:  # Triton does not fetch the scales ahead, so this does.
+                    group = tl.minimum((start + piece + PIECE) // LAYOUT.group, LAYOUT.groups - 1)
+                    following = tl.load(token_scales + group), tl.load(row_scales + group * LAYOUT.scale_pitch)
+                    total += _scaled(_dot(a, b, None, SWAP), token_scale, row_scale, SWAP)
+                    token_scale, row_scale = following
         if LAYOUT.groups == 1:
-            total *= token_scale[:, None] * row_scale[None, :]
+            total = _scaled(total, token_scale, row_scale, SWAP)
         if values.dtype.element_ty == tl.float8e4b8:
             total *= 2  # Read as e4m3fnuz, a weight's byte has half of its value.
-    return total
+    return tl.trans(total) if SWAP else total
+
+
+@triton.jit
+def _dot(x: tl.tensor, weights: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    return tl.dot(weights if SWAP else x, tl.trans(x if SWAP else weights), total, input_precision="ieee")
+
+
+@triton.jit
+def _scaled(total: tl.tensor, by_token: tl.tensor, by_row: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    return total * by_row[:, None] * by_token[None, :] if SWAP else total * by_token[:, None] * by_row[None, :]

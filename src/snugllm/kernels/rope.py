@@ -12,6 +12,7 @@ from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
+from snugllm.kernels.overlap import take_turn
 
 
 def rotated(x: Tensor, rotations: Tensor) -> Tensor:
@@ -105,6 +106,7 @@ def _rope_and_cache(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_REST: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes some of one token's heads, be they queries, keys or values, each in three pieces."""
     token = tl.program_id(0).to(tl.int64)
@@ -114,23 +116,23 @@ def _rope_and_cache(
     in_half = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
     in_rest = (head < HEADS + 2 * KV_HEADS) & (rest_dim < HEAD_DIM)
 
+    location = tl.load(locations + token).to(tl.int64)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + dim
+    cos, sin = tl.load(rotation, dim < HALF, 0.0), tl.load(rotation + HALF, dim < HALF, 0.0)
+    if norm_weights is not None:
+        gains = _load_pieces(norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM, dim, rest_dim, in_half, in_rest, HALF)
+    take_turn(launch_pdl)
+
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    low = tl.load(source + dim, in_half, 0.0).to(tl.float32)
-    high = tl.load(source + HALF + dim, in_half, 0.0).to(tl.float32)
-    rest = tl.load(source + rest_dim, in_rest, 0.0).to(tl.float32)
+    low, high, rest = _load_pieces(source, dim, rest_dim, in_half, in_rest, HALF)
     if norm_weights is not None:
         squares = tl.sum(low * low + high * high, axis=1) + tl.sum(rest * rest, axis=1)
         scale = tl.rsqrt(squares[:, None] / HEAD_DIM + eps)
-        gain = norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM
-        low *= tl.where(is_value, 1.0, scale * tl.load(gain + dim, in_half, 0.0).to(tl.float32))
-        high *= tl.where(is_value, 1.0, scale * tl.load(gain + HALF + dim, in_half, 0.0).to(tl.float32))
-        rest *= tl.where(is_value, 1.0, scale * tl.load(gain + rest_dim, in_rest, 0.0).to(tl.float32))
-
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + dim
-    cos, sin = tl.load(rotation, dim < HALF, 0.0), tl.load(rotation + HALF, dim < HALF, 0.0)
+        low *= tl.where(is_value, 1.0, scale * gains[0])
+        high *= tl.where(is_value, 1.0, scale * gains[1])
+        rest *= tl.where(is_value, 1.0, scale * gains[2])
     low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
 
-    location = tl.load(locations + token).to(tl.int64)
     row = (location // PAGE_SIZE * 2 + is_value.to(tl.int64)) * PAGE_SIZE + location % PAGE_SIZE
     entry = cache + (row * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM
     query = queries + (token * HEADS + head) * HEAD_DIM
@@ -138,6 +140,14 @@ def _rope_and_cache(
     _store_piece(query, is_query, entry, is_cached, dim, in_half, low)
     _store_piece(query, is_query, entry, is_cached, HALF + dim, in_half, high)
     _store_piece(query, is_query, entry, is_cached, rest_dim, in_rest, rest)
+
+
+@triton.jit
+def _load_pieces(
+    heads: tl.tensor, dim: tl.tensor, rest_dim: tl.tensor, in_half: tl.tensor, in_rest: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    low, high = tl.load(heads + dim, in_half, 0.0), tl.load(heads + HALF + dim, in_half, 0.0)
+    return low.to(tl.float32), high.to(tl.float32), tl.load(heads + rest_dim, in_rest, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
+from snugllm.kernels.overlap import take_turn
 from snugllm.spec.model import RouterSpec
 
 _NEVER = tl.constexpr(-float("inf"))
@@ -64,7 +65,7 @@ class Route(Operation[Routing]):
     def triton(self, out: Routing, launcher: Launcher) -> None:
         (tokens, experts), spec = self.logits.shape, self.spec
         groups = spec.groups if spec.top_groups < spec.groups else 1
-        blocks = {"BLOCK_GROUPS": groups, "BLOCK_MEMBERS": experts // groups, "BLOCK_TOP": spec.top_k}
+        blocks = {"BLOCK_GROUPS": groups, "BLOCK_MEMBERS": experts // groups}
         launcher(
             Launch(
                 _route,
@@ -110,35 +111,34 @@ def _route(
     RENORMALISE: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_MEMBERS: tl.constexpr,
-    BLOCK_TOP: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_MEMBERS)[None, :]
     real = (group < GROUPS) & (member < MEMBERS)
     expert = tl.where(real, group * MEMBERS + member, GROUPS * MEMBERS)
+    sway = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
+    take_turn(launch_pdl)
     logit = tl.load(logits + token * GROUPS * MEMBERS + expert, real, _NEVER)
     if SIGMOID:
         score = tl.sigmoid(logit)
     else:
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
-    merit = score if SIGMOID else logit
-    if bias is not None:
-        merit += tl.load(bias + expert, real, 0.0)
+    merit = (score if SIGMOID else logit) + sway
     # NaN becomes finite, so that the choices are distinct experts whatever the input.
     merit = tl.where(real, tl.where(merit > -1e30, merit, -1e30), _NEVER)
     if GROUPS > 1:
         merit = tl.where(_open_groups(merit, TOP_GROUPS, SIGMOID)[:, None], merit, _NEVER)
 
-    rank = tl.arange(0, BLOCK_TOP)
-    top_experts = tl.zeros((BLOCK_TOP,), tl.int32)
-    top_scores = tl.zeros((BLOCK_TOP,), tl.float32)
+    # As integers in the same order, because a warp finds the largest of those in one instruction.
+    key = merit.to(tl.int32, bitcast=True)
+    key ^= key >> 31 & 0x7FFFFFFF
+    rank = tl.full(key.shape, TOP_K, tl.int32)
     for k in tl.static_range(TOP_K):
-        chosen = tl.min(tl.where(merit == tl.max(merit), expert, GROUPS * MEMBERS))
-        top_experts = tl.where(rank == k, chosen, top_experts)
-        top_scores = tl.where(rank == k, tl.sum(tl.where(expert == chosen, score, 0.0)), top_scores)
-        merit = tl.where(expert == chosen, _NEVER, merit)
+        chosen = expert == tl.min(tl.where(key == tl.max(key), expert, GROUPS * MEMBERS))
+        rank, key = tl.where(chosen, k, rank), tl.where(chosen, -(2**31), key)
     if RENORMALISE:
-        top_scores /= tl.sum(top_scores) + 1e-20
-    tl.store(experts + token * TOP_K + rank, top_experts, rank < TOP_K)
-    tl.store(weights + token * TOP_K + rank, top_scores * scale, rank < TOP_K)
+        score /= tl.sum(tl.where(rank < TOP_K, score, 0.0)) + 1e-20
+    tl.store(experts + token * TOP_K + rank, expert, rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, score * scale, rank < TOP_K)

@@ -1,31 +1,22 @@
-"""Drawing one token from each row of logits, in torch on every device, with no word to the host."""
+"""Drawing one token from each row of logits, with no word to the host."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugllm.kernels.operation import Operation, torch_backend
+from snugllm.kernels.draw import SampleSettings, draw_tokens
+from snugllm.kernels.launch import Launcher
+from snugllm.kernels.operation import Operation
 from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.sizes import ceil_div
 
 _ROWS = 64  # at once, which bounds the scratch
 _BYTES_PER_LOGIT = 56  # at the peak, inside the sort
 _WEIGHT_UNIT = 2**40  # Weights are integers so that their running sums are exact, in any order.
-
-
-class SampleSettings(NamedTuple):
-    """Each is [rows, 1] float32."""
-
-    temperature: Tensor
-    top_k: Tensor  # 0 keeps all
-    top_p: Tensor
-    min_p: Tensor
-    repetition_penalty: Tensor
-    presence_penalty: Tensor
-    frequency_penalty: Tensor
-    uniform: Tensor  # the row's random number, in [0, 1)
 
 
 class SampleWork(NamedTuple):
@@ -47,31 +38,32 @@ class Sample(Operation[Tensor]):
     """Bias, mask, penalties, temperature, top-k, top-p and min-p, in that order. Tokens that tie at a cut stay."""
 
     logits: Tensor  # [rows, vocab] float32
-    settings: SampleSettings
+    settings: Tensor  # [rows, SampleSettings' fields] float32
     work: SampleWork
     slots: Tensor  # [rows] into `seen`
     seen: Tensor  # [slots, vocab] int32: twice a token's count in the answer, plus 1 if the prompt has it
     steering_rows: Tensor  # [rows] into `steering`
     steering: Tensor  # [any, steering_width] int32
 
-    backends = (torch_backend("work on any device", covers=lambda *_: True),)
-
     def output(self) -> Tensor:
         return self.logits.new_empty(len(self.logits), dtype=torch.int64)
 
     def reference(self, out: Tensor) -> None:
-        if not any(self.work):
-            torch.argmax(self.logits, dim=-1, out=out)
-            return
+        self._by_chunk(out, partial(_choose, work=self.work))
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        self._by_chunk(out, partial(draw_tokens, launcher=launcher, draw=self.work.draw, cut=self.work.truncate))
+
+    def _by_chunk(self, out: Tensor, choose: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        """`choose` takes some rows of `out`, of the adjusted logits and of `settings`."""
         for start in range(0, len(out), _ROWS):
             rows = slice(start, start + _ROWS)
-            settings = SampleSettings(*(setting[rows] for setting in self.settings))
-            logits = self.logits[rows]
+            logits, settings = self.logits[rows], self.settings[rows]
             if self.work.steer:
                 logits = _steer(logits, self.steering[self.steering_rows[rows]])
             if self.work.penalise:
-                logits = _penalise(logits, self.seen[self.slots[rows]], settings)
-            out[rows] = _draw(logits, settings, self.work.truncate) if self.work.draw else logits.argmax(-1)
+                logits = _penalise(logits, self.seen[self.slots[rows]], SampleSettings(*settings.split(1, dim=1)))
+            choose(out[rows], logits, settings)
         if self.work.penalise:
             self.seen[self.slots, out] += 2
 
@@ -93,6 +85,11 @@ def _penalise(logits: Tensor, seen: Tensor, settings: SampleSettings) -> Tensor:
     logits = torch.where(logits > 0, logits / repetition, logits * repetition)
     counts = seen >> 1
     return logits - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
+
+
+def _choose(out: Tensor, logits: Tensor, settings: Tensor, work: SampleWork) -> None:
+    columns = SampleSettings(*settings.split(1, dim=1))
+    out.copy_(_draw(logits, columns, work.truncate) if work.draw else logits.argmax(-1))
 
 
 def _draw(logits: Tensor, settings: SampleSettings, truncate: bool) -> Tensor:

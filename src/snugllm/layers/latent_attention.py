@@ -16,6 +16,7 @@ from snugllm.kernels.latent_rope import LatentRopeAndCache
 from snugllm.kernels.linear import Linear
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.operation import Run
+from snugllm.kernels.splits import MOST_TOKENS
 from snugllm.layers.batch import Batch
 from snugllm.layers.cache import take_cache
 from snugllm.layers.linear import Projection
@@ -24,7 +25,6 @@ from snugllm.spec.model import LatentSpec, ModelSpec
 from snugllm.spec.placement import Cut
 
 _LATENT_EPS = 1e-6  # The published code gives these norms its default, and not the config's.
-_ABSORBED_TOKENS = 256  # at once, which bounds their scratch
 
 
 class LowRankQueries:
@@ -67,8 +67,8 @@ class LatentAttention:
     def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
         """[tokens, heads, value_dim], once the step's own entries are in the cache."""
         attended, short = queries.new_empty(*queries.shape[:2], self.spec.value_dim), batch.shape.short_tokens
-        for first in range(0, short, _ABSORBED_TOKENS):
-            self._absorbed(batch, queries, rotary, attended, slice(first, min(first + _ABSORBED_TOKENS, short)))
+        for first in range(0, short, MOST_TOKENS):
+            self._absorbed(batch, queries, rotary, attended, slice(first, min(first + MOST_TOKENS, short)))
         if batch.shape.long_spans:
             self._expanded(batch, queries, rotary, attended)
         return attended

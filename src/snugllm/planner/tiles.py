@@ -17,7 +17,8 @@ _HARMLESS_SPILLS = 256  # bytes a thread. Fewer are mostly addresses, which a lo
 def choose_tile(launch: Launch, gpu: Gpu) -> PlannedLaunch | Problem:
     """The first tile that fits and keeps to its registers. If all spill, the one that spills least."""
     tried: list[tuple[Tile, fit.Footprint]] = []
-    for tile in launch.tiles:
+    overlap = {"launch_pdl": True} if gpu.overlaps_launches and "launch_pdl" in launch.kernel.arg_names else {}
+    for tile in ({**each, **overlap} for each in launch.tiles):
         if any(each.fits and _same_registers(tile, other) for other, each in tried):
             continue
         tried.append((tile, footprint := fit.measure(launch.kernel, launch.args, {**launch.constants, **tile}, gpu)))

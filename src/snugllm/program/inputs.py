@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from snugllm.kernels.sample import SampleSettings
+from snugllm.kernels.draw import SampleSettings
 from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE

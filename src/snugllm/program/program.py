@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from snugllm.experts.host import HostExperts
+from snugllm.kernels.draw import SampleSettings
 from snugllm.kernels.operation import Run
 from snugllm.kernels.paged_attention import PageTable
-from snugllm.kernels.sample import Sample, SampleSettings, SampleWork, steering_width
+from snugllm.kernels.sample import Sample, SampleWork, steering_width
 from snugllm.kernels.score import SCORE_WIDTH, Score
 from snugllm.layers.batch import Batch
 from snugllm.memory.arena import Arena
@@ -44,7 +45,7 @@ class Program:
         self.steering = arena.take("masks_and_biases", steering, torch.int32).zero_()
         # Of the token that follows each of a step's.
         self.scores = arena.take("logits", (limits.max_num_batched_tokens, SCORE_WIDTH), torch.float32).zero_()
-        self._last_sampled = arena.take("tables", (limits.max_num_seqs,), torch.int32).zero_()
+        self.last_sampled = arena.take("tables", (limits.max_num_seqs,), torch.int32).zero_()
         self._table = PageTable(
             inputs.query_starts, inputs.lengths, inputs.page_starts, inputs.pages, limits.max_model_len
         )
@@ -55,7 +56,7 @@ class Program:
         if self.host:
             self.host.begin(shape)
         tokens = inputs.tokens[used]
-        tokens = torch.where(tokens < 0, self._last_sampled.index_select(0, (~tokens).clamp_(min=0)), tokens)
+        tokens = torch.where(tokens < 0, self.last_sampled.index_select(0, (~tokens).clamp_(min=0)), tokens)
         places = (inputs.positions[used], inputs.locations[used], inputs.visible[used], inputs.first_pages[used])
         hidden = self.decoder(Batch(run, shape, *places, self._table, self._chunk_pages, self.host), tokens)
         # Chunks start at multiples of their size, so that their rows are aligned.
@@ -68,10 +69,10 @@ class Program:
     def sample(self, run: Run, spans: int, work: SampleWork) -> Tensor:
         """The next token of each span. The device keeps them too, for a step that is sent before they are read."""
         width = len(SampleSettings._fields)
-        columns = self.inputs.settings[: spans * width].view(torch.float32).view(spans, width).split(1, dim=1)
+        settings = self.inputs.settings[: spans * width].view(torch.float32).view(spans, width)
         slots, steering = self.inputs.slots[:spans], (self.inputs.steering_rows[:spans], self.steering)
-        tokens = run(Sample(self.logits[:spans], SampleSettings(*columns), work, slots, self.seen, *steering))
-        self._last_sampled[slots] = tokens.int()
+        tokens = run(Sample(self.logits[:spans], settings, work, slots, self.seen, *steering))
+        self.last_sampled[slots] = tokens.int()
         return tokens
 
     def score(self, run: Run, sampled: Tensor) -> None:

@@ -100,7 +100,7 @@ class Runner:
 
     def _share_tokens(self) -> None:
         if self._group:
-            self._group.broadcast(self.program._last_sampled)
+            self._group.broadcast(self.program.last_sampled)
 
     def _event(self) -> Any:
         return self._device.Event()

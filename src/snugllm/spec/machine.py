@@ -32,6 +32,11 @@ class Gpu:
             )
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start before the one ahead of it has ended."""
+        return self.arch.startswith("sm_") and int(self.arch.removeprefix("sm_")) >= 90
+
+    @property
     def fp8(self) -> Literal["e4m3fn", "e4m3fnuz"] | None:
         """The 8-bit float that its matrix instructions take."""
         if self.arch.startswith("sm_"):

@@ -1,0 +1,198 @@
+"""The routed experts of many tokens.
+
+A *pair* is one token's use of one expert. Pairs are grouped by expert, go through both products as one ragged
+batch, and are summed back by token.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
+from snugllm.kernels.matrix import Matrix, entry_of
+from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.product import Operands, multiply
+from snugllm.kernels.route import Routing
+from snugllm.spec.plan import Tile
+
+
+def run_grouped(
+    out: Tensor,
+    x: Tensor,
+    routing: Routing,
+    slot_of: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    shared: Tensor | None,
+    launcher: Launcher,
+) -> None:
+    (tokens, top_k), experts, hidden = routing.experts.shape, len(slot_of), down.layout.rows
+    pairs, size = tokens * top_k, size_class(tokens)
+    order = slot_of.new_empty(pairs)  # pairs, by expert
+    groups = slot_of.new_empty(2, experts)  # where each expert's pairs start in `order`, and their count
+    block = power_of_two(size * top_k, least=128, most=4096)
+    launcher(
+        Launch(
+            _group_pairs,
+            grid=lambda _: (experts,),
+            args=(order, groups, routing.experts, slot_of, pairs),
+            constants={},
+            tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=8)}],
+            size_class=size,
+        )
+    )
+
+    def product(inputs: Tensor, matrix: Matrix, width: int) -> Tensor:
+        results, layout = x.new_empty(pairs, width), matrix.layout
+        operands = Operands.prepare(inputs, matrix, launcher)
+
+        def grid(tile: Tile) -> tuple[int]:
+            # Each slot in use may end in one partial block.
+            blocks = min(pairs, pairs // tile["BLOCK_M"] + len(matrix.values))
+            return (blocks * triton.cdiv(layout.rows, tile["BLOCK_N"]),)
+
+        constants = {"TOP_K": top_k, "GATED": matrix is gate_up, "EXPERTS": experts}
+        launcher(
+            Launch(
+                _expert_product,
+                grid,
+                args=(results, *operands, order, groups, slot_of),
+                constants={"LAYOUT": layout, **constants, "BLOCK_EXPERTS": power_of_two(experts)},
+                tiles=operands.tiles(layout, size * top_k / experts),
+                size_class=size,
+            )
+        )
+        return results
+
+    results = product(product(x, gate_up, down.layout.columns), down, hidden)
+    launcher(
+        Launch(
+            _sum_pairs,
+            grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
+            args=(out, results, *routing, slot_of, shared),
+            constants={"HIDDEN": hidden, "TOP_K": top_k},
+            tiles=[{"BLOCK": 512, "num_warps": 2}],
+        )
+    )
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _group_pairs(
+    order: tl.tensor,
+    groups: tl.tensor,
+    experts: tl.tensor,
+    slot_of: tl.tensor,
+    pairs: int,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """A counting sort without atomics: each expert's program counts the pairs before its own, then lists its own."""
+    expert, count = tl.program_id(0), tl.num_programs(0)
+    take_turn(launch_pdl)
+    pairs = tl.where(tl.load(slot_of + expert) < 0, 0, pairs)  # An expert that is elsewhere gets none.
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        earlier += (tl.load(experts + pair, pair < pairs, count) < expert).to(tl.int32)
+    start = tl.sum(earlier)
+    cursor = start
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = (tl.load(experts + pair, pair < pairs, count) == expert).to(tl.int32)
+        tl.store(order + cursor + tl.cumsum(mine, axis=0) - 1, pair, mine == 1)
+        cursor += tl.sum(mine)
+    tl.store(groups + expert, start)
+    tl.store(groups + count + expert, cursor - start)
+
+
+@triton.jit
+def _expert_product(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    groups: tl.tensor,
+    slot_of: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """A program takes a block of one expert's pairs, and a block of output columns.
+
+    GATED is the first product: it gathers tokens, applies the activation and writes by expert. Its tile takes turns
+    between 8 gate rows and 8 up rows, which puts each two in one thread. The second scatters to pairs.
+    """
+    N: tl.constexpr = LAYOUT.rows // 2 if GATED else LAYOUT.rows
+    COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    block = tl.program_id(0) // tl.cdiv(N, COLUMNS)
+    first_column = tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS
+
+    take_turn(launch_pdl)
+    every = tl.arange(0, BLOCK_EXPERTS)
+    blocks = tl.cdiv(tl.load(groups + EXPERTS + every, every < EXPERTS, 0), BLOCK_M)
+    passed = tl.cumsum(blocks, axis=0) <= block
+    expert = tl.sum(passed.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    slot, start = tl.load(slot_of + expert), tl.load(groups + expert)
+    end = start + tl.load(groups + EXPERTS + expert)
+    row = start + (block - tl.sum(tl.where(passed, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+
+    # Ragged rows and columns read the last real one, which spares the loop its masks.
+    real_row = tl.minimum(row, end - 1)
+    pair = tl.load(order + real_row)
+    index = tl.arange(0, BLOCK_N)
+    matrix_row = first_column + (index // 16 * 8 + index % 8 if GATED else index)
+    if N % COLUMNS != 0:
+        matrix_row = tl.minimum(matrix_row, N - 1)
+    if GATED:
+        matrix_row += index // 8 % 2 * N
+    values += slot.to(tl.int64) * (LAYOUT.rows * LAYOUT.pitch)
+    if scales is not None:
+        scales = entry_of(scales, slot, LAYOUT)
+    if zeros is not None:
+        zeros = entry_of(zeros, slot, LAYOUT)
+    token = pair // TOP_K if GATED else real_row
+    total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K)
+    if GATED:
+        gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
+        total = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, COLUMNS)
+    column = first_column + tl.arange(0, COLUMNS)
+    target = out + (row if GATED else pair).to(tl.int64)[:, None] * N + column[None, :]
+    tl.store(target, total, (row < end)[:, None] & (column < N)[None, :])
+
+
+@triton.jit
+def _sum_pairs(
+    out: tl.tensor,
+    results: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    slot_of: tl.tensor,
+    shared: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    take_turn(launch_pdl)
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        computed = tl.load(slot_of + tl.load(experts + pair)) >= 0
+        result = tl.load(results + pair * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+        total += tl.where(computed, tl.load(weights + pair) * result, 0.0)
+    if shared is not None:
+        total += tl.load(shared + token * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

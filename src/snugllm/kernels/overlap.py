@@ -1,0 +1,32 @@
+"""Starting a kernel before the one ahead of it has ended: programmatic dependent launch.
+
+A kernel opts in with the parameter `launch_pdl`, which is also Triton's option of that name. The planner sets it
+where the GPU has the feature. Until it has waited, such a kernel writes nothing, and reads only what no kernel of
+the step writes: weights and the step's inputs. Its first program must wait, since later kernels wait only for it.
+
+Loads queue behind those of the weights that a later product fetches early, so a kernel that loads in a loop lets the
+next one start only after that loop.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def let_next_start(launch_pdl: tl.constexpr) -> None:
+    if launch_pdl:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_earlier(launch_pdl: tl.constexpr) -> None:
+    if launch_pdl:
+        gdc_wait()
+
+
+@triton.jit
+def take_turn(launch_pdl: tl.constexpr) -> None:
+    """In this order, a run of small kernels all start at once, and the product behind them fetches its weights."""
+    let_next_start(launch_pdl)
+    await_earlier(launch_pdl)
