@@ -1,19 +1,27 @@
 """Ranks as users start them, and how they end: closed, killed or stalled."""
 
+import asyncio
 import re
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 import openai
 import psutil
 import pytest
 
 from snugllm import LLM, BadInputError, DoesNotFitError, SamplingParams, SnugError
+from snugllm.planner.probe import least
 from snugllm.runtime import ranks
+from snugllm.server import engine_process
+from snugllm.spec.machine import Machine
+from snugllm.spec.messages import Planned
 from snugllm.spec.site import Site
+from snugllm.spec.sizes import GIB
+from tests.support.gpus import RTX_4090
 from tests.support.parity import generate, random_prompts
 from tests.support.server import eventually, serving
 
@@ -89,6 +97,7 @@ def test_a_stalled_rank_fails_the_call_and_is_ended(small_moe, monkeypatch):
         ({"ranks_per_gpu": 2}, None, BadInputError, "shares a GPU"),
         ({}, Site(ranks=3, port=1), BadInputError, "torchrun started 3 processes"),
         ({"nnodes": 2}, Site(ranks=2, port=1), BadInputError, "torchrun's is 1"),
+        ({}, Site(ranks=2, local_ranks=2, nodes=2, port=1), BadInputError, "Even them out"),
     ],
 )
 def test_mistakes_show_before_a_rank_starts(small_moe, monkeypatch, options, launched, error, cause):
@@ -112,6 +121,27 @@ def test_when_a_rank_is_killed_requests_fail_and_all_exit(small_moe, expected):
         assert server.process.wait(PROMISED) == 1
         assert_all_end([first, second])
         assert "Traceback" not in server.process.stderr.read()
+
+
+def test_the_server_ends_a_first_rank_that_stalls(monkeypatch):
+    async def stall():
+        before = set(psutil.Process().children())
+        async with engine_process.engine_process(watched=True) as process:
+            (rank,) = set(psutil.Process().children()) - before
+            rank.suspend()
+            with pytest.raises(SnugError, match="stalled"):
+                await process.expect(Planned)
+        assert not rank.is_running()
+
+    monkeypatch.setattr(engine_process, "STARTING_PATIENCE", 0)
+    asyncio.run(stall())
+
+
+def test_ranks_plan_for_the_least_of_their_machines():
+    small = replace(RTX_4090, free_memory=GIB)
+    assert least([Machine(RTX_4090, GIB, 2), Machine(small, 2 * GIB, 2)]) == Machine(small, GIB, 2)
+    with pytest.raises(BadInputError, match="sm_89, and rank 1 on the CPU"):
+        least([Machine(RTX_4090, GIB, 1), Machine(None, GIB)])
 
 
 @contextmanager

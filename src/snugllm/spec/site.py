@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
+from snugllm.spec.sizes import ceil_div
 
 LOOPBACK = "127.0.0.1"
 
@@ -41,4 +42,8 @@ def find_site(options: Options) -> Site:
         )
     if options.nnodes not in (None, nodes):
         raise BadInputError(f"--nnodes is {options.nnodes}, and torchrun's is {nodes}. Leave Snug's out.")
+    if local_ranks > (most := ceil_div(ranks, nodes)):
+        raise BadInputError(
+            f"This node has {local_ranks} ranks, and the plan gives none more than {most}. Even them out."
+        )
     return site
