@@ -66,7 +66,7 @@ class GlooGroup(Group):
             collective(staged).wait()
         except RuntimeError as error:
             self._aborted.wait(2)  # If a rank has ended, its link is about to say which, and why.
-            raise EngineDeadError(f"A collective among the ranks failed: {error}") from error
+            raise EngineDeadError(f"A rank has stalled or is cut off, so a collective failed: {error}") from error
         tensor.copy_(staged)
 
 

@@ -123,6 +123,7 @@ class Ranks(ABC):
         self._end(Failed(cause, bad_input=False))
 
     def _end(self, ending: Ending) -> None:
+        """The first cause is the one to report."""
         if not self._first.acquire(blocking=False):
             return
         self._ending = ending
@@ -130,10 +131,12 @@ class Ranks(ABC):
             link.close(frame(ending))
         if self._on_end:
             self._on_end(ending)
-        if self.group:
-            (aborting := threading.Thread(target=self.group.abort, daemon=True)).start()
-            aborting.join(0 if isinstance(ending, Failed) else PATIENCE)
-        self._children.end(at_once=isinstance(ending, Failed))
+        failed = isinstance(ending, Failed)
+        if (group := self.group) and failed:  # Graphs may still hold its collectives, and then this takes long.
+            threading.Thread(target=group.abort, daemon=True).start()
+        elif group:
+            group.abort()
+        self._children.end(at_once=failed)
         for inbox in self._inboxes.values():
             inbox.put(None)
 
