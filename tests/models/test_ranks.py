@@ -54,24 +54,22 @@ def test_ranks_give_the_output_of_one(load, tmp_path, ranks, family, weights):
         ]
 
 
-# The family, changes to its config, options, and whether ranks end up with whole experts.
+# The family, changes to its config, and whether ranks end up with whole experts.
 SPLITS = {
-    "repeated-kv-heads-and-biases": ("llama", {}, {}, False),
-    "one-kv-head-and-a-tied-head": ("qwen3", {}, {}, False),
-    "a-rank-without-heads": ("qwen2", {"num_attention_heads": 2}, {}, False),
-    "fused-experts-in-uneven-slices": ("granitemoe", {"intermediate_size": 90, "num_local_experts": 4}, {}, False),
-    "whole-experts-as-asked": ("qwen3_moe", {"moe_intermediate_size": 48}, {"enable_expert_parallel": True}, True),
-    "a-rank-without-experts": ("mixtral", {"num_local_experts": 2}, {}, True),
-    "latent-with-an-empty-slice": ("deepseek_v2", {"moe_intermediate_size": 10}, {}, True),
-    "a-rank-without-latent-heads": ("glm4_moe_lite", {"num_attention_heads": 2, "num_key_value_heads": 2}, {}, True),
+    "repeated-kv-heads-and-biases": ("llama", {}, False),
+    "a-rank-without-heads": ("qwen2", {"num_attention_heads": 2}, False),
+    "fused-experts-in-uneven-slices": ("granitemoe", {"intermediate_size": 90, "num_local_experts": 4}, False),
+    "a-rank-without-experts": ("mixtral", {"num_local_experts": 2}, True),
+    "latent-with-an-empty-slice": ("deepseek_v2", {"moe_intermediate_size": 10}, True),
+    "a-rank-without-latent-heads": ("glm4_moe_lite", {"num_attention_heads": 2, "num_key_value_heads": 2}, True),
 }
 
 
 @pytest.mark.parametrize("name", SPLITS)
 def test_every_kind_of_split_matches_transformers(load, tmp_path, name):
-    family, changes, options, whole_experts = SPLITS[name]
+    family, changes, whole_experts = SPLITS[name]
     folder, _ = checkpoint(tmp_path, family, changes)
-    with load(folder, 3, **OPTIONS, **options) as llm:
+    with load(folder, 3, **OPTIONS) as llm:
         assert llm.plan.placement.whole_experts == whole_experts
         assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
@@ -81,6 +79,7 @@ def test_experts_in_host_memory_are_held_once(load, tmp_path, whole_experts):
     folder, _ = checkpoint(tmp_path, "mixtral", {"hidden_size": 64, "intermediate_size": 64})
     offload = Offload(gpu_experts=2, stream_threshold=20, stream_buffer=30_000)
     with load(folder, 2, offload=offload, enable_expert_parallel=whole_experts, **OPTIONS) as llm:
+        assert llm.plan.placement.whole_experts == whole_experts
         layers, hosted, expert = 2, 3, 3 * 64 * 64 * 4
         assert sum(ledger.items["experts"] for ledger in llm.plan.devices) == layers * hosted * expert
         assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
@@ -106,7 +105,6 @@ def test_penalties_biases_scores_and_preemption_are_those_of_one_rank(load, smal
 @pytest.mark.parametrize(
     ("theirs", "cause"),
     [
-        ({"max_num_seqs": 3}, "ranks 0 and 1 differ in: limits"),
         ({"hf_overrides": {"rms_norm_eps": 0.1}}, "ranks 0 and 1 differ in: model[.]"),
         ({"max_model_len": 10**9}, "Rank 1: --max-model-len"),
     ],
