@@ -122,13 +122,15 @@ def test_only_what_the_prefix_cache_lacks_is_pulled_even_by_requests_that_come_t
     assert pair.pages_read == 3 + 3
 
 
-def test_others_decode_during_a_pull_and_an_aborted_pull_keeps_its_pages_until_it_ends():
-    pair = Pair(Limits(64, 2, 64, 256), is_due=lambda: False)
-    pair.decode.scheduler.add(running := Job(0, [1], 10))
+def test_a_stalled_pull_holds_up_only_its_own_prompt_and_keeps_its_pages_when_aborted():
+    pair = Pair(Limits(64, 3, 64, 256), is_due=lambda: False)
     pair.add(Job(1, [2] * 40, 5))
-    for _ in range(12):
+    pair.add(Job(2, [2] * 40, 5))
+    for tick in range(16):
+        if tick == 4:
+            pair.decode.scheduler.add(other := Job(0, [1], 10))
         pair.tick()
-    assert pair.decode.answers == {0: answer_alone(running)}
+    assert pair.decode.answers == {0: answer_alone(other)}
     pair.abort(1)
     assert pair.decode.scheduler.load.held_pages == 3
     pair.is_due = lambda: True

@@ -20,7 +20,7 @@ from tests.support.roles import FOR_PREFILL, post, prefilled, router, two_nodes
 from tests.support.server import eventually, idle_metrics, metrics
 from tests.support.tokenisers import save_talker
 
-LEASE = 2
+LEASE = 3
 FLAGS = ("--served-model-name", "m", "--device", "cpu", "--dtype", "float32", "--max-model-len", "100000")
 FLAGS += ("--kv-cache-tokens", "100000", "--hf-overrides", '{"max_position_embeddings": 100000}')
 GREEDY = {"model": "m", "temperature": 0, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
@@ -161,11 +161,12 @@ def test_a_lease_runs_out_if_the_client_leaves_between_the_phases_but_not_while_
     assert (gained["pulled"], gained["failed"]) == (49, 1)
 
 
-def test_a_client_that_leaves_decodes_queue_ends_its_lease_at_once(nodes):
+def test_a_lease_ends_at_once_if_decode_refuses_the_request_or_its_client_leaves_the_queue(nodes):
     with counting(nodes.prefill) as gained, nodes.decode.client.completions.create(**ENDLESS) as busy:
         next(busy)
         with nodes.front.client.completions.create(**ENDLESS | {"prompt": prompt_of(50)}):
             assert metrics(nodes.prefill.url)["kv_cache_usage_perc"] > 0
+        assert "context length" in post(nodes.front, GREEDY | {"prompt": prompt_of(50), "max_tokens": 10**6}).text
         idle_metrics(nodes.prefill.url)
     assert gained["nixl_num_kv_expired_reqs_total"] == 0
 

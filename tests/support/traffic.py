@@ -80,7 +80,8 @@ async def _send(port, rng):
     body = json.dumps(spoilt(fields, rng) if is_malformed else fields).encode()
     if is_malformed and rng.random() < 0.2:
         body = body[: rng.randrange(len(body))]
-    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(body)}\r\n\r\n"
     request = head.encode() + body
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:

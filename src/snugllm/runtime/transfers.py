@@ -21,10 +21,8 @@ class Transfers:
     def __init__(self, options: Options) -> None:
         self.pools: list[Pool] = []  # every rank's, on a prefill node
         self.lanes: list[Lane] = []  # on a decode node: one for each peer, so that one that stalls holds up no other
-        self._peers = len(options.peers)
-        self._agent = (
-            None if options.role == "both" else Agent(options.transfer_devices, serves=options.role == "prefill")
-        )
+        self._peers, role = len(options.peers), options.role
+        self._agent = None if role == "both" else Agent(options.transfer_devices, serves=role == "prefill")
 
     def open(self, program: Program, plan: Plan, ranks: Ranks) -> None:
         if (agent := self._agent) is None:

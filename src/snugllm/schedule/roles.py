@@ -64,20 +64,24 @@ class DecodeScheduler(Scheduler):
         self._land(request)
 
     def _admit(self) -> Request | None:
-        """Those that pull are admitted on the way to one that can run."""
-        while self._waiting and self._slots and self._may_start(self._waiting[0]):
-            is_new = self._waiting[0].cached_tokens is None
-            request = super()._admit()
-            if request is None or not is_new or request.job.source is None:
-                return request
-            self._pull(request, request.job.source)
-        return None
+        """The next that can run. On the way, those that pull start, and those that await a pull are passed over."""
+        passed, runnable = [], None
+        while self._waiting and self._slots and runnable is None:
+            request = self._waiting[0]
+            cached, source = self._cached(request), request.job.source if request.cached_tokens is None else None
+            if any(request.shares_page(other, len(cached)) for other in self._pulling.values()):
+                passed.append(self._waiting.popleft())
+            elif not (self._has_room(request, cached) and super()._admit()):
+                break
+            elif source:
+                self._pull(request, source)
+            else:
+                runnable = request
+        self._waiting.extendleft(reversed(passed))
+        return runnable
 
-    def _may_start(self, request: Request) -> bool:
-        """Not if another is pulling its next page. Nor without room to go on: a recompute is slow in small steps."""
-        cached = self._cached(request)
-        if any(request.shares_page(other, len(cached)) for other in self._pulling.values()):
-            return False
+    def _has_room(self, request: Request, cached: Sequence[int]) -> bool:
+        """For it and all that run to go on, since a preempted request is slow to recompute in small steps."""
         owed = sum(other.pages_for(self.headroom) - len(other.pages) for other in self._running)
         return self.pool.has_room(cached, request.pages_for(self.headroom) - len(cached) + owed)
 

@@ -68,6 +68,9 @@ class EngineLink:
                 raise BadInputError(f"kv_transfer_params asks for a node with --role {role}, which this is not.")
         return {}
 
+    def decline(self, params: KvTransferParams) -> None:
+        """The request has been refused, so no other node need keep its pages."""
+
     def submit(self, job: Job, receiver: Receiver) -> None:
         self._receivers[job.request_id] = receiver
         self.send(job)

@@ -12,7 +12,7 @@ from snugllm.server import limits
 from snugllm.server.exchange import Exchange
 from snugllm.server.fields import Body, GeneratingBody
 from snugllm.server.link import EngineLink
-from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.errors import BadInputError, SnugError, as_bad_input
 from snugllm.spec.sampling import SamplingParams
 from snugllm.spec.sizes import format_size
 from snugllm.text.frontend import Frontend, Prompt
@@ -45,23 +45,31 @@ class Service:
         may_shorten: bool = False,
     ) -> Exchange:
         """With `may_shorten`, an answer that would overrun the context is cut there, and not refused."""
-        arrived = time.monotonic()
-        generations = await asyncio.to_thread(self._start, prompts, params)
-        for job in (generation.job for generation in generations):
-            if not may_shorten and params.max_tokens and job.max_tokens < params.max_tokens:
-                raise BadInputError(
-                    f"This model's maximum context length is {self.frontend.max_model_len} tokens, and the "
-                    f"request has {len(job.prompt)} in the prompt and asks for {params.max_tokens} more. "
-                    f"Shorten the prompt, or lower max_tokens to {job.max_tokens}."
-                )
-        receipt = {}
-        if body.kv_transfer_params:  # A prompt's other answers find its pages in the prefix cache.
-            receipt = await self.engine.hand_over(generations[:: params.n], body.kv_transfer_params)
-        return Exchange(request, self.engine, generations, arrived, receipt)
+        arrived, transfer = time.monotonic(), body.kv_transfer_params
+        try:
+            generations = await asyncio.to_thread(self._start, prompts, params)
+            if not may_shorten:
+                self._require_whole(generations, params.max_tokens)
+            # A prompt's other answers find its pages in the prefix cache.
+            receipt = await self.engine.hand_over(generations[:: params.n], transfer) if transfer else {}
+            return Exchange(request, self.engine, generations, arrived, receipt)
+        except SnugError:
+            if transfer:
+                self.engine.decline(transfer)
+            raise
 
     def require_served(self, name: str) -> None:
         if name != self.model_name:
             raise HTTPException(404, f"The model {name!r:.200} is not served here. Ask for {self.model_name!r}.")
+
+    def _require_whole(self, generations: Iterable[Generation], max_tokens: int | None) -> None:
+        for job in (generation.job for generation in generations):
+            if max_tokens and job.max_tokens < max_tokens:
+                raise BadInputError(
+                    f"This model's maximum context length is {self.frontend.max_model_len} tokens, and the "
+                    f"request has {len(job.prompt)} in the prompt and asks for {max_tokens} more. "
+                    f"Shorten the prompt, or lower max_tokens to {job.max_tokens}."
+                )
 
     def _start(self, prompts: Callable[[], Iterable[Prompt]], params: SamplingParams) -> list[Generation]:
         generations: list[Generation] = []

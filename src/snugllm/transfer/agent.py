@@ -3,8 +3,8 @@
 import os
 import time
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,7 +22,7 @@ _POLL_SECONDS = 1e-4
 
 def require_nixl() -> None:
     if find_spec("nixl") is None:
-        raise BadInputError("Prefill and decode nodes need NIXL. Install it with: pip install 'snugllm[nixl]'")
+        raise BadInputError("Prefill and decode nodes need NIXL, which is Snug's extra `nixl`: pip install nixl")
 
 
 class Agent:
@@ -32,6 +32,7 @@ class Agent:
         """Over TCP a read needs the other side's help, so an agent that `serves` has a thread for that."""
         os.environ["UCX_NET_DEVICES"] = devices = devices or os.environ.get("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")  # or its notes of unmapped memory would pile up
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")  # or connecting to a dead machine would hold up the agent
         if torch.cuda.is_available():  # Without this, GPUs that lack NVLink would read each other over TCP.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         import nixl
@@ -73,29 +74,30 @@ class Agent:
         firsts = np.flatnonzero(np.append(True, np.diff(addresses - offsets)))
         sizes = np.add.reduceat(sizes, firsts)
         ours = self._blocks(into.device.index, into.data_ptr() + offsets[firsts], sizes)
-        request = self._agent.createXferReq(
-            self._nixl.NIXL_READ, ours, self._blocks(gpu, addresses[firsts], sizes), name
-        )
-        try:
+        theirs = self._blocks(gpu, addresses[firsts], sizes)
+        request = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, name)
+        with self._released_on_failure(request):
             self._agent.postXferReq(request)
-        except Exception:
-            self._agent.releaseXferReq(request)
-            raise
         return request
 
     def wait(self, request: Any, seconds: float) -> bool:
         """Whether a read is done in time. If not, it goes on, since UCX cannot call one off. Its failure is raised."""
         deadline = time.monotonic() + seconds
-        try:
+        with self._released_on_failure(request):
             while self._agent.getXferStatus(request) == self._nixl.NIXL_IN_PROG:
                 if time.monotonic() > deadline:
                     return False
                 time.sleep(_POLL_SECONDS)
+        self._agent.releaseXferReq(request)
+        return True
+
+    @contextmanager
+    def _released_on_failure(self, request: Any) -> Iterator[None]:
+        try:
+            yield
         except Exception:
             self._agent.releaseXferReq(request)
             raise
-        self._agent.releaseXferReq(request)
-        return True
 
     def _blocks(self, gpu: int | None, addresses: np.ndarray, sizes: np.ndarray) -> Any:
         table = np.stack([addresses, sizes, np.full_like(sizes, gpu or 0)], axis=1)

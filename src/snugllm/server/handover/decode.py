@@ -46,6 +46,16 @@ class DecodeLink(EngineLink):
                 self._give_up(error, len(leased))
         return {}
 
+    def decline(self, params: KvTransferParams) -> None:
+        async def return_all() -> None:
+            with suppress(BadInputError):
+                peer, _ = await self._find(params.remote_engine_id)
+                for lease in filter(None, params.leases):
+                    self._return(peer, lease)
+
+        if any(params.leases):
+            self._spawn(return_all())
+
     def submit(self, job: Job, receiver: Receiver) -> None:
         if job.source and job.lease:
             self._claims[job.request_id] = self._peers[job.source.peer], job.lease
@@ -80,12 +90,7 @@ class DecodeLink(EngineLink):
             silence = next(filter(None, (meeting.exception() for meeting in done)), silence)
 
     async def _claim(self, peer: Peer, node: Node, leased: dict[str, Generation]) -> None:
-        try:
-            require_alike(self._node, node, peer.url)
-        except BadInputError:
-            for lease in leased:
-                self._return(peer, lease)
-            raise
+        require_alike(self._node, node, peer.url)
         offer = await peer.claim(list(leased))
         for lease, prompt in leased.items():
             if lease not in offer.pages:
