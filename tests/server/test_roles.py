@@ -10,14 +10,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import anthropic
-import httpx
 import psutil
 import pytest
 
 from snugllm import LLM, SamplingParams
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.roles import FOR_PREFILL, post, prefilled, router, two_nodes
-from tests.support.server import eventually, idle_metrics, metrics
+from tests.support.server import HTTP, eventually, idle_metrics, metrics
 from tests.support.tokenisers import save_talker
 
 LEASE = 3
@@ -185,7 +184,7 @@ def test_peers_and_requests_that_do_not_belong_are_refused_by_name(nodes):
         return response.json()["error"]["message"]
 
     handed = {"do_remote_prefill": True, "leases": ["0" * 64]}
-    alike = httpx.get(f"{nodes.prefill.url}/kv_transfer").json()
+    alike = HTTP.get(f"{nodes.prefill.url}/kv_transfer").json()
     nodes.listed.node = alike | {"engine_id": "a", "fingerprint": "0", "model": "org/tuned"}
     assert f"{nodes.listed.url} has another model: it runs org/tuned" in refusal(
         nodes.decode, **handed, remote_engine_id="a"

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import openai
 
-from tests.support.server import Server, eventually, serving
+from tests.support.server import HTTP, Server, eventually, serving
 
 # What the router adds to a request for a prefill node.
 FOR_PREFILL = {"max_tokens": 1, "min_tokens": 1, "stream": False, "kv_transfer_params": {"do_remote_decode": True}}
@@ -42,7 +42,7 @@ def router(prefill, decode):
     def is_ready():
         assert process.poll() is None, "The router ended before it was ready."
         with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health").is_success
+            return HTTP.get(f"{url}/health").is_success
 
     with reserved_port() as port, reserved_port() as metrics_port:
         url = f"http://127.0.0.1:{port}"
@@ -65,7 +65,7 @@ def router(prefill, decode):
 
 
 def post(server, body, route="/v1/completions"):
-    return httpx.post(server.url + route, json=body, timeout=120)
+    return HTTP.post(server.url + route, json=body)
 
 
 def prefilled(prefill, body):

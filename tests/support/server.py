@@ -11,6 +11,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 SNUG = [sys.executable, "-m", "snugllm"]
+HTTP = httpx.Client(timeout=120)  # Making one loads certificates, which takes longer than most requests.
 
 
 @dataclass
@@ -50,7 +51,7 @@ def eventually(check):
 def metrics(url):
     """vLLM's, summed over their labels."""
     totals = Counter()
-    for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text):
+    for family in text_string_to_metric_families(HTTP.get(f"{url}/metrics").text):
         for sample in family.samples:
             if sample.name.startswith("vllm:"):
                 assert sample.labels["model_name"]
