@@ -1,6 +1,7 @@
 """As much of several GPUs as one can show."""
 
 import threading
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -40,9 +41,10 @@ def test_two_ranks_that_share_the_card_match_one(tmp_path, family, options):
 
 
 def nccl_alone():
-    free = torch.cuda.mem_get_info()[0]
+    free, start = torch.cuda.mem_get_info()[0], time.monotonic()
     group = groups.NcclGroup(open_store(ALONE, LOOPBACK)[0], ALONE, LOOPBACK)
-    print(f"NCCL {torch.cuda.nccl.version()} took {format_size(free - torch.cuda.mem_get_info()[0])} for one rank")
+    taken = format_size(free - torch.cuda.mem_get_info()[0])
+    print(f"NCCL {torch.cuda.nccl.version()} took {taken} and {time.monotonic() - start:.1f} s for one rank")
     return group
 
 
@@ -69,6 +71,7 @@ def test_an_nccl_collective_replays_inside_a_decode_graph(tmp_path, monkeypatch)
         _, expected, expected_logits = exercise(llm, [1, 40], new_tokens=8)
     with LLM(tmp_path, device="cuda", **OPTIONS) as llm:
         _, answers, logits = exercise(llm, [1, 40], new_tokens=8)
+        print(f"{llm.engine.runner.replays} graphs were replayed")
         assert llm.engine.runner.replays >= 14
     assert answers == expected
     assert max(map(relative_error, logits, expected_logits)) < 1e-4

@@ -78,7 +78,6 @@ class NcclGroup(Group):
         self._device = torch.device("cuda", torch.cuda.current_device())
         # torch would end the whole process on a fault, and under `LLM` that is the caller's.
         settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-        settings["NCCL_RUNTIME_CONNECT"] = "0"  # Otherwise an algorithm takes its buffers when it is first used.
         if ipaddress.ip_address(address).is_loopback:
             settings["NCCL_SOCKET_IFNAME"] = "lo"
         with _defaults(settings):

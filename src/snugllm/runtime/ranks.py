@@ -15,7 +15,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from snugllm.runtime.children import Children
 from snugllm.runtime.groups import GlooGroup, Group, NcclGroup
 from snugllm.runtime.link import Link
-from snugllm.runtime.rendezvous import accept_followers, open_store, own_address, reach_leader
+from snugllm.runtime.rendezvous import JOINING, accept_followers, open_store, own_address, reach_leader
 from snugllm.spec.commands import PATIENCE, STARTING_PATIENCE, Answer, Arrived, Command, Ending, Report, Reports
 from snugllm.spec.errors import BadInputError, EngineDeadError, describe
 from snugllm.spec.messages import Failed, Start, Stop, frame
@@ -57,7 +57,12 @@ class Ranks(ABC):
         if self._links:
             self.meet()
             kind = NcclGroup if plan.gpu and not plan.placement.shares_gpus else GlooGroup
-            self.group = kind(self._store, self.site, self.address)
+            cause = f"The ranks could not connect in {JOINING.seconds} s. NCCL_DEBUG=INFO shows how far they came."
+            (limit := threading.Timer(JOINING.seconds, self._fail, [cause])).start()  # NCCL has none of its own.
+            try:
+                self.group = kind(self._store, self.site, self.address)
+            finally:
+                limit.cancel()
             del self._store  # It lasts as long as the group.
 
     def begin(self) -> None:

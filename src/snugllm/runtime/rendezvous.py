@@ -15,7 +15,7 @@ from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-
 from snugllm.spec.errors import BadInputError, EngineDeadError, as_bad_input
 from snugllm.spec.site import LOOPBACK, Site
 
-_JOINING = timedelta(minutes=5)
+JOINING = timedelta(minutes=5)
 _GREETING = struct.Struct("<4sI")  # and the rank
 _MARK, _LEADER = b"snug", "leader"
 
@@ -39,11 +39,11 @@ def own_address(site: Site) -> str:
 def open_store(site: Site, address: str) -> tuple[Store, int]:
     """With its port. It is torchrun's, or else rank 0's, which left to torch would listen on every interface."""
     if site.port and (site.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"):
-        store = TCPStore(site.host, site.port, timeout=_JOINING)
+        store = TCPStore(site.host, site.port, timeout=JOINING)
     else:
         listener = _listen(address, site.port or 0)
         port = listener.getsockname()[1]
-        store = TCPStore(address, port, is_master=True, timeout=_JOINING, master_listen_fd=listener.detach())
+        store = TCPStore(address, port, is_master=True, timeout=JOINING, master_listen_fd=listener.detach())
     return PrefixStore(f"snug/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), store.port
 
 
@@ -52,14 +52,14 @@ def accept_followers(store: Store, site: Site, address: str, check: Callable[[],
     if store.check([_LEADER]):
         raise BadInputError("torchrun's other ranks ended with the model that they served. Launch once for each.")
     connections: dict[int, socket.socket] = {}
-    deadline = time.monotonic() + _JOINING.total_seconds()
+    deadline = time.monotonic() + JOINING.total_seconds()
     with _listen(address, 0) as listener:
         store.set(_LEADER, f"{address} {listener.getsockname()[1]}")
         listener.settimeout(0.2)
         while missing := set(range(1, site.ranks)) - connections.keys():
             check()
             if time.monotonic() > deadline:
-                raise EngineDeadError(f"Rank {min(missing)} did not reach {address} in {_JOINING.seconds} s.")
+                raise EngineDeadError(f"Rank {min(missing)} did not reach {address} in {JOINING.seconds} s.")
             with suppress(OSError, struct.error):  # Nobody came, or a stranger did.
                 connection, _ = listener.accept()
                 connection.settimeout(5)
