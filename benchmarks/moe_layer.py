@@ -58,6 +58,8 @@ def layers(shape: Shape, token_counts: list[int]) -> list[FusedExperts]:
     gate_up = weights.stack(stack, {"gate": shape.width, "up": shape.width}, shape.hidden, ())
     down = weights.stack(stack, {"down": shape.hidden}, shape.width, ())
     load_dummy(weights.parameters)
+    for scales in (matrix.scales for matrix in (gate_up, down) if matrix.scales is not None):
+        scales *= 0.5 + torch.rand_like(scales)  # Equal ones would hide a mistake in reading them.
     slots, operations = torch.arange(shape.experts, dtype=torch.int32), []
     for tokens in token_counts:
         shares, experts = torch.rand(tokens, shape.experts).topk(TOP_K)

@@ -9,6 +9,13 @@ from snugllm import LLM
 from snugllm.bench.floors import Demands
 from snugllm.bench.profile import share_out
 from snugllm.bench.roofline import Roofline
+from snugllm.planner.planner import plan_memory
+from snugllm.planner.probe import suppose
+from snugllm.spec.catalogue import find_gpu
+from snugllm.spec.options import Options
+from snugllm.spec.sizes import GIB
+from snugllm.startup import Startup
+from tests.support.checkpoints import REAL_WIDTH
 
 QUICK = ("--device", "cpu", "--prompt-tokens", 40, "--decode-from", 1, "--steps", 24, "--repeats", 1)
 
@@ -58,6 +65,20 @@ def test_the_floor_counts_what_transformers_computes_and_holds(small_moe):
     # A large batch reads every weight but the embeddings.
     held = sum(each.nbytes for each in (*model.model.layers.parameters(), model.lm_head.weight))
     assert demands.decode(ones, batch=1000, context=0).bounds["memory"] == pytest.approx(held, rel=0.01)
+
+
+def test_experts_in_ram_bound_decode_as_the_plan_says_and_prefill_by_the_bus(tmp_path):
+    REAL_WIDTH["granitemoe"].save_pretrained(tmp_path)
+    options = Options(gpu_experts=0, host_memory=64 * GIB)
+    model = Startup(tmp_path, Options(device="cpu")).plan.model
+    plan = plan_memory("granite", model, suppose(find_gpu("rtx-4090"), options), options)
+    demands, roofline = Demands(plan, resident_experts=0, token_flops=0), Roofline(plan.gpu.bandwidth, 1e15)
+    decode, prefill = demands.decode(roofline, batch=1, context=0), demands.prefill(roofline, 2048)
+    assert (decode.bound, 1 / decode.seconds) == ("RAM", pytest.approx(plan.decode_ceiling))
+    assert (prefill.bound, prefill.seconds * plan.speeds.bus) == (
+        "bus",
+        pytest.approx(plan.host.items["experts"], 0.01),
+    )
 
 
 def test_overlapping_kernels_share_their_time_under_short_names():

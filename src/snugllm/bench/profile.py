@@ -14,17 +14,22 @@ from snugllm.kernels.operation import Operation
 from snugllm.llm import LLM
 from snugllm.runtime.dispatch import Dispatcher
 
+HOST = "host"
+
 
 def seconds_by_part(llm: LLM, work: Callable[[], object]) -> dict[str, float]:
+    """A GPU's profiler slows the host, so there the host's part is left out."""
     if llm.plan.gpu:
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
             work()
         events = (event for event in profiler.events() if event.device_type.name == "CUDA")
         return share_out((event.name, event.time_range.start / 1e6, event.time_range.end / 1e6) for event in events)
     spans: list[tuple[str, float, float]] = []
+    began = time.perf_counter()
     with watching(lambda operation, _, start: spans.append((operation.case, start, time.perf_counter()))):
         work()
-    return share_out(spans)
+    parts = share_out(spans)
+    return parts | {HOST: time.perf_counter() - began - sum(parts.values())}
 
 
 @contextmanager

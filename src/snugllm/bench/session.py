@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from snugllm.bench.floors import Demands, Floor
-from snugllm.bench.profile import seconds_by_part
+from snugllm.bench.profile import HOST, seconds_by_part
 from snugllm.bench.roofline import Roofline
 from snugllm.bench.stopwatch import Stopwatch, generator
 from snugllm.console import notice
@@ -46,9 +46,9 @@ class Phase:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Largest first. The host has whatever time the parts leave."""
-        parts = {name: seconds for name, seconds in self.parts.items() if seconds > 0}
-        parts["host"] = max(self.seconds - sum(parts.values()), 0)
+        """Largest first. Unless it was measured, the host's is whatever time the parts leave."""
+        parts = {HOST: self.seconds - sum(self.parts.values()), **self.parts}
+        parts = {name: seconds for name, seconds in parts.items() if seconds > 0}
         return {name: parts[name] / sum(parts.values()) for name in sorted(parts, key=lambda name: -parts[name])}
 
     def to_json(self) -> dict[str, Any]:
