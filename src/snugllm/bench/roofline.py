@@ -1,4 +1,4 @@
-"""The most that a device reads and computes in a second, as PyTorch's sum and matrix product show."""
+"""The most that a device reads and computes in a second, as a large sum and a large matrix product show."""
 
 import time
 from collections.abc import Callable
@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from snugllm.kernels import native
+from snugllm.kernels.linear import Linear
+from snugllm.kernels.matrix import Matrix
 from snugllm.spec.sizes import GIB
 
 _PATIENCE = 0.2  # seconds for each figure
+_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,12 @@ class Roofline:
 
 
 def _bandwidth(device: str, size: int) -> float:
-    data = torch.ones(size // 4, device=device)
-    return data.nbytes / least_seconds(data.sum, device)
+    data = torch.ones(size // (4 * _ROW), _ROW, device=device)
+    readers: list[Callable[[], object]] = [data.sum]
+    if device == "cpu" and native.available():  # It prefetches, and so reads faster than PyTorch does.
+        product = Linear(data[:1], Matrix.plain(data))
+        readers.append(lambda: product.native(product.output()))
+    return data.nbytes / min(least_seconds(read, device) for read in readers)
 
 
 def _arithmetic(device: str, dtype: torch.dtype, side: int) -> float:
