@@ -30,7 +30,7 @@ def run_grouped(
     pairs, size = tokens * top_k, size_class(tokens)
     order = slot_of.new_empty(pairs)  # pairs, by expert
     groups = slot_of.new_empty(2, experts)  # where each expert's pairs start in `order`, and their count
-    block = power_of_two(size * top_k, least=128, most=4096)
+    block = power_of_two(size * top_k // 2, least=128, most=8192)
     launcher(
         Launch(
             _group_pairs,
@@ -71,7 +71,7 @@ def run_grouped(
             grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
             args=(out, results, *routing, slot_of, shared),
             constants={"HIDDEN": hidden, "TOP_K": top_k},
-            tiles=[{"BLOCK": 512, "num_warps": 2}],
+            tiles=[{"BLOCK": 256, "num_warps": 1}],
         )
     )
 

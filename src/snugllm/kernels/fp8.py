@@ -59,12 +59,12 @@ def quantise_rows(x: Tensor, group: int, dtype: torch.dtype, launcher: Launcher)
     rows, columns = x.shape
     groups, block = triton.cdiv(columns, group), power_of_two(min(group, columns))
     out, scales = torch.empty_like(x, dtype=dtype), x.new_empty(rows, groups, dtype=torch.float32)
-    tile = {"BLOCK_GROUPS": power_of_two(groups, most=max(1, 1024 // block)), "BLOCK": block}
+    tile = {"BLOCK_GROUPS": max(1, 2048 // block), "BLOCK": block}
     launcher(
         Launch(
             _quantise_rows,
-            grid=lambda tile: (rows, triton.cdiv(groups, tile["BLOCK_GROUPS"])),
-            args=(out, scales, x),
+            grid=lambda tile: (triton.cdiv(rows * groups, tile["BLOCK_GROUPS"]),),
+            args=(out, scales, x, rows),
             constants={"COLUMNS": columns, "GROUPS": groups, "LARGEST": torch.finfo(dtype).max},
             tiles=[{**tile, "num_warps": power_of_two(block // 1024, least=4, most=16)}],
         )
@@ -72,11 +72,12 @@ def quantise_rows(x: Tensor, group: int, dtype: torch.dtype, launcher: Launcher)
     return out, scales
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _quantise_rows(
     out: tl.tensor,
     scales: tl.tensor,
     x: tl.tensor,
+    rows: int,
     COLUMNS: tl.constexpr,
     GROUPS: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -84,12 +85,13 @@ def _quantise_rows(
     BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
-    column = group[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    """A program takes a run of groups, which may cross rows."""
+    group = tl.program_id(0) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
+    row, column = group[:, None] // GROUPS, group[:, None] % GROUPS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    offsets, inside = row.to(tl.int64) * COLUMNS + column, (row < rows) & (column < COLUMNS)
     take_turn(launch_pdl)
-    values = tl.load(x + row * COLUMNS + column, column < COLUMNS, 0.0).to(tl.float32)
+    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20) / LARGEST
-    scaled = tl.clamp(values / scale[:, None], -LARGEST, LARGEST)
-    tl.store(out + row * COLUMNS + column, scaled.to(out.dtype.element_ty), column < COLUMNS)
-    tl.store(scales + row * GROUPS + group, scale, group < GROUPS)
+    scaled = tl.clamp(values * (1 / scale)[:, None], -LARGEST, LARGEST)
+    tl.store(out + offsets, scaled.to(out.dtype.element_ty), inside)
+    tl.store(scales + group, scale, group < rows * GROUPS)

@@ -71,7 +71,7 @@ class HeadProduct(Operation[Tensor]):
 
     def _vector_tiles(self) -> list[Tile]:
         rows, rank = power_of_two(len(self.rows)), power_of_two(self.matrix.layout.columns, least=32)
-        return [{"BLOCK_ROWS": rows if self.absorb else 16, "BLOCK_RANK": 32 if self.absorb else rank, "num_warps": 4}]
+        return [{"BLOCK_ROWS": rows if self.absorb else 8, "BLOCK_RANK": 32 if self.absorb else rank, "num_warps": 2}]
 
     def _tiles(self, many: bool) -> Iterator[Tile]:
         best = {
