@@ -37,6 +37,12 @@ REAL_SIZE = {
         for tokens in (1, 4, 64, 300, 4000)
     },
     "decode-uneven": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(99, 1)] * 40 + [(30000, 1)]),
+    **{
+        f"experts-short-rows-fp8-{tokens}": partial(
+            experts, tokens=tokens, count=64, top_k=8, hidden=7168, width=256, kind="fp8-block"
+        )
+        for tokens in (16, 256, 1100)
+    },
     "sample": partial(sample, vocab=151936, rows=CUT + UNCUT, work={}),
     "decode-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(9000, 1)], cache_dtype=FP8),
     "prefill-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(900, 600)], cache_dtype=FP8),

@@ -20,8 +20,8 @@ SAMPLE = {
     "sm_90": ("Kimi-K2", "int4", "bfloat16", ["dense_product"]),
     "sm_100": ("Kimi-K2", "fp8-block", "bfloat16", ["expert_product", "expanded_attention"]),
     "sm_120": ("Kimi-K2", "int4-experts", "float8_e4m3fn", ["expanded_attention", "absorbed_attention"]),
-    "gfx942": ("Kimi-K2", "fp8-block", "float8_e4m3fn", ["quantise_rows", "expert_product"]),
-    "gfx950": ("GLM-4.7", "fp8-channel", "float8_e4m3fn", ["quantise_rows", "decode_attention"]),
+    "gfx942": ("Kimi-K2", "fp8-block", "float8_e4m3fn", ["quantise_rows", "expert_product", "summed_vectors"]),
+    "gfx950": ("GLM-4.7", "fp8-channel", "float8_e4m3fn", ["quantise_rows", "decode_attention", "pick_token"]),
 }
 
 pytestmark = pytest.mark.parametrize("gpu", EACH_ARCHITECTURE, ids=lambda gpu: gpu.arch)

@@ -174,12 +174,17 @@ CASES = {
     "experts-some-local": partial(experts, tokens=70, count=6, top_k=2, hidden=48, width=40, slots=3),
     "experts-none-local": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, slots=0),
     "experts-only-shared": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, slots=0, shared=True),
+    "experts-short-rows": partial(experts, tokens=66, count=2, top_k=1, hidden=140, width=256, kind="fp8-block"),
     "experts-many-tokens": partial(experts, tokens=520, count=3, top_k=1, hidden=24, width=20),
     **{f"linear-{kind}": partial(linear, tokens=5, rows=139, columns=291, kind=kind) for kind in QUANTISED},
-    **{f"vector-{kind}": partial(linear, tokens=2, rows=37, columns=611, kind=kind) for kind in KINDS},
+    **{
+        f"vector-{kind}": partial(linear, tokens=2, rows=37, columns=611, kind=kind)
+        for kind in KINDS
+        if "int4" not in kind
+    },
     **{
         f"experts-few-{kind}": partial(experts, tokens=1, count=3, top_k=2, hidden=150, width=40, kind=kind)
-        for kind in ("fp8-block", "fp8-channel", "int4-zeros")
+        for kind in ("fp8-block", "fp8-channel", "int4")
     },
     "linear-fp8-many-tokens": partial(linear, tokens=150, rows=33, columns=40, kind="fp8-small-block", bias=False),
     **{

@@ -6,13 +6,12 @@ from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking, size_class
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, shrinking, size_class
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
 from snugllm.kernels.softmax import LOG2_E
 from snugllm.kernels.splits import MOST_TOKENS, Splits, find_split, store_split
-from snugllm.kernels.vector import FEW_TOKENS
 
 
 class DecodeAttention(PagedAttention):

@@ -4,12 +4,14 @@ A *pair* is one token's use of one expert. Pairs are grouped by expert, go throu
 batch, and are summed back by token.
 """
 
+from collections.abc import Iterator
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
-from snugllm.kernels.matrix import Matrix, entry_of
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
+from snugllm.kernels.matrix import Layout, Matrix, entry_of
 from snugllm.kernels.overlap import take_turn
 from snugllm.kernels.product import Operands, multiply
 from snugllm.kernels.route import Routing
@@ -49,7 +51,7 @@ def run_grouped(
         def grid(tile: Tile) -> tuple[int]:
             # Each slot in use may end in one partial block.
             blocks = min(pairs, pairs // tile["BLOCK_M"] + len(matrix.values))
-            return (blocks * triton.cdiv(layout.rows, tile["BLOCK_N"]),)
+            return (blocks * triton.cdiv(layout.rows, tile["BLOCK_N"] * tile["TILES"]),)
 
         constants = {"TOP_K": top_k, "GATED": matrix is gate_up, "EXPERTS": experts}
         launcher(
@@ -58,7 +60,7 @@ def run_grouped(
                 grid,
                 args=(results, *operands, order, groups, slot_of),
                 constants={"LAYOUT": layout, **constants, "BLOCK_EXPERTS": power_of_two(experts)},
-                tiles=operands.tiles(layout, size * top_k / experts),
+                tiles=_tiles(operands, layout, size, top_k / experts),
                 size_class=size,
             )
         )
@@ -74,6 +76,12 @@ def run_grouped(
             tiles=[{"BLOCK": 256, "num_warps": 1}],
         )
     )
+
+
+def _tiles(operands: Operands, layout: Layout, tokens: int, pairs_per_token: float) -> Iterator[Tile]:
+    """Where a tile takes a single step, finding its pairs would take as long, so a program takes several TILES."""
+    for tile in operands.tiles(layout, tokens * pairs_per_token, widest=128 if tokens > FEW_TOKENS else 64):
+        yield {**tile, "TILES": power_of_two(tokens // 128, most=8) if tile["BLOCK_K"] >= layout.columns else 1}
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -124,18 +132,12 @@ def _expert_product(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TILES: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A program takes a block of one expert's pairs, and a block of output columns.
-
-    GATED is the first product: it gathers tokens, applies the activation and writes by expert. Its tile takes turns
-    between 8 gate rows and 8 up rows, which puts each two in one thread. The second scatters to pairs.
-    """
-    N: tl.constexpr = LAYOUT.rows // 2 if GATED else LAYOUT.rows
-    COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    block = tl.program_id(0) // tl.cdiv(N, COLUMNS)
-    first_column = tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS
-
+    """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
+    ACROSS: tl.constexpr = (LAYOUT.rows + BLOCK_N * TILES - 1) // (BLOCK_N * TILES)
+    block, first_tile = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * TILES
     take_turn(launch_pdl)
     every = tl.arange(0, BLOCK_EXPERTS)
     blocks = tl.cdiv(tl.load(groups + EXPERTS + every, every < EXPERTS, 0), BLOCK_M)
@@ -145,30 +147,67 @@ def _expert_product(
         return
     slot, start = tl.load(slot_of + expert), tl.load(groups + expert)
     end = start + tl.load(groups + EXPERTS + expert)
-    row = start + (block - tl.sum(tl.where(passed, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-
-    # Ragged rows and columns read the last real one, which spares the loop its masks.
-    real_row = tl.minimum(row, end - 1)
-    pair = tl.load(order + real_row)
-    index = tl.arange(0, BLOCK_N)
-    matrix_row = first_column + (index // 16 * 8 + index % 8 if GATED else index)
-    if N % COLUMNS != 0:
-        matrix_row = tl.minimum(matrix_row, N - 1)
-    if GATED:
-        matrix_row += index // 8 % 2 * N
+    start += (block - tl.sum(tl.where(passed, blocks, 0))) * BLOCK_M
     values += slot.to(tl.int64) * (LAYOUT.rows * LAYOUT.pitch)
     if scales is not None:
         scales = entry_of(scales, slot, LAYOUT)
     if zeros is not None:
         zeros = entry_of(zeros, slot, LAYOUT)
+    arguments = (out, x, x_scales, values, scales, zeros, order, start, end, first_tile)
+    if BLOCK_M >= 64 and (scales is None or x_scales is not None):  # noqa: SIM102 (the first is decided at compile time)
+        if end - start <= BLOCK_M // 4:  # An expert's last block is often nearly empty.
+            _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M // 4, BLOCK_N, BLOCK_K, TILES)
+            return
+    _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M, BLOCK_N, BLOCK_K, TILES)
+
+
+@triton.jit
+def _multiply_pairs(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    first_tile: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """GATED is the first product: it gathers tokens, applies the activation and writes by expert.
+
+    Its tile takes turns between 8 gate rows and 8 up rows, which puts each two in one thread. The second product
+    reads by expert and scatters to pairs.
+    """
+    N: tl.constexpr = LAYOUT.rows // 2 if GATED else LAYOUT.rows
+    COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    row = start + tl.arange(0, BLOCK_M)
+    # Ragged rows and columns read the last real one, which spares the loop its masks.
+    real_row = tl.minimum(row, end - 1)
+    pair = tl.load(order + real_row)
     token = pair // TOP_K if GATED else real_row
-    total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K)
-    if GATED:
-        gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
-        total = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, COLUMNS)
-    column = first_column + tl.arange(0, COLUMNS)
-    target = out + (row if GATED else pair).to(tl.int64)[:, None] * N + column[None, :]
-    tl.store(target, total, (row < end)[:, None] & (column < N)[None, :])
+    index = tl.arange(0, BLOCK_N)
+    for tile in range(TILES):
+        first_column = (first_tile + tile) * COLUMNS
+        matrix_row = first_column + (index // 16 * 8 + index % 8 if GATED else index)
+        if N % (COLUMNS * TILES) != 0:
+            matrix_row = tl.minimum(matrix_row, N - 1)
+        if GATED:
+            matrix_row += index // 8 % 2 * N
+        total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K)
+        if GATED:
+            gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
+            total = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, COLUMNS)
+        column = first_column + tl.arange(0, COLUMNS)
+        target = out + (row if GATED else pair).to(tl.int64)[:, None] * N + column[None, :]
+        tl.store(target, total, (row < end)[:, None] & (column < N)[None, :])
 
 
 @triton.jit

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.fp8 import readable
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
 from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.kernels.route import Routing
-from snugllm.kernels.vector import FEW_TOKENS, multiply_vector, vector_tiles
+from snugllm.kernels.vector import multiply_vector, vector_tiles
 
 
 def run_ungrouped(
@@ -27,7 +28,7 @@ def run_ungrouped(
         Launch(
             _gated_vector,
             grid=lambda tile: (tokens * top_k * triton.cdiv(width, tile["BLOCK_N"]),),
-            args=(activations, x, *gate_up.arguments(launcher.gpu), routing.experts, slot_of),
+            args=(activations, x, readable(gate_up.values, launcher.gpu), gate_up.scales, routing.experts, slot_of),
             constants={"LAYOUT": gate_up.layout, "TOP_K": top_k},
             tiles=vector_tiles(gate_up, 2),
             size_class=FEW_TOKENS,
@@ -37,7 +38,7 @@ def run_ungrouped(
         Launch(
             _summed_vectors,
             grid=lambda tile: (triton.cdiv(hidden, tile["BLOCK_N"]), tokens),
-            args=(out, activations, *down.arguments(launcher.gpu), *routing, slot_of, shared),
+            args=(out, activations, readable(down.values, launcher.gpu), down.scales, *routing, slot_of, shared),
             constants={"LAYOUT": down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
             tiles=vector_tiles(down, power_of_two(top_k)),
             size_class=FEW_TOKENS,
@@ -51,7 +52,6 @@ def _gated_vector(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     experts: tl.tensor,
     slot_of: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -72,7 +72,7 @@ def _gated_vector(
     both = tl.arange(0, 2 * BLOCK_N)
     row = tl.minimum(first + both // 2, WIDTH - 1) + both % 2 * WIDTH
     inputs = x + pair // TOP_K * LAYOUT.columns + tl.arange(0, 1)
-    total = multiply_vector(inputs, values, scales, zeros, slot, row, LAYOUT, BLOCK_K, False)
+    total = multiply_vector(inputs, values, scales, slot, row, LAYOUT, BLOCK_K, False)
     gate, up = total.reshape(BLOCK_N, 2).split()
     column = first + tl.arange(0, BLOCK_N)
     tl.store(activations + pair * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
@@ -84,7 +84,6 @@ def _summed_vectors(
     activations: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     slot_of: tl.tensor,
@@ -105,7 +104,7 @@ def _summed_vectors(
     slot, weight = tl.load(slot_of + tl.load(experts + pair)), tl.load(weights + pair)
     inputs = activations + pair * LAYOUT.columns
     # An expert that is elsewhere reads slot 0, which spares the loads their masks.
-    results = multiply_vector(inputs, values, scales, zeros, tl.maximum(slot, 0), row, LAYOUT, BLOCK_K, launch_pdl)
+    results = multiply_vector(inputs, values, scales, tl.maximum(slot, 0), row, LAYOUT, BLOCK_K, launch_pdl)
     results = tl.where((slot >= 0) & (each < TOP_K * BLOCK_N), weight * results, 0.0)
     total = tl.sum(results.reshape(BLOCK_TOP, BLOCK_N), axis=0)
     column = first + tl.arange(0, BLOCK_N)

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking, size_class
+from snugllm.kernels.fp8 import readable
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, shrinking, size_class
 from snugllm.kernels.matrix import Matrix, decode_tile
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start
-from snugllm.kernels.vector import FEW_TOKENS
 from snugllm.spec.plan import Tile
 
 
@@ -45,7 +45,7 @@ class HeadProduct(Operation[Tensor]):
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         (tokens, heads, width), matrix = out.shape, self.matrix
-        few = tokens <= FEW_TOKENS
+        few, weights = tokens <= FEW_TOKENS, (readable(matrix.values, launcher.gpu), matrix.scales, matrix.zeros)
         across = "BLOCK_RANK" if self.absorb else "BLOCK_ROWS"
         launcher(
             Launch(
@@ -55,7 +55,7 @@ class HeadProduct(Operation[Tensor]):
                     triton.cdiv(width, tile[across]),
                     heads,
                 ),
-                args=(out, self.x, *matrix.arguments(launcher.gpu), *(() if few else (tokens,))),
+                args=(out, self.x, *weights, *(() if few else (tokens,))),
                 constants={
                     "LAYOUT": matrix.layout,
                     "HEADS": heads,

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 from snugllm.spec.machine import Gpu
 from snugllm.spec.plan import Tile
 
-SIZE_CLASSES = (4, 64, 512)
+FEW_TOKENS = 4
+SIZE_CLASSES = (FEW_TOKENS, 64, 512)
 """Tiles may differ between steps of up to this many tokens, and larger ones."""
 
 _LARGE_STEP = 4096
@@ -85,4 +86,4 @@ def shrinking(best: Tile, **least: int) -> Iterator[Tile]:
 
 def power_of_two(size: int, least: int = 1, most: int = 2**30) -> int:
     """The block that covers `size`, within bounds."""
-    return max(least, min(most, 1 << (size - 1).bit_length()))
+    return max(least, min(most, 1 << max(size - 1, 0).bit_length()))

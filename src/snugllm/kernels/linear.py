@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels import native
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
+from snugllm.kernels.fp8 import readable
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Backend, Operation
 from snugllm.kernels.overlap import let_next_start, take_turn
 from snugllm.kernels.product import Operands, multiply, product, product_scratch
-from snugllm.kernels.vector import FEW_TOKENS, multiply_vector, vector_tiles
+from snugllm.kernels.vector import by_token, multiply_vector, vector_tiles
 
 _BAND = tl.constexpr(8)
 
@@ -66,7 +67,7 @@ class Linear(Operation[Tensor]):
             torch.mm(self.x, weight.T, out_dtype=out.dtype, out=out)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (self._by_token if len(self.x) <= FEW_TOKENS else self._by_tile)(out, launcher)
+        (self._by_token if by_token(len(self.x), self.matrix) else self._by_tile)(out, launcher)
 
     def _by_token(self, out: Tensor, launcher: Launcher) -> None:
         tokens, layout = len(self.x), self.matrix.layout
@@ -74,7 +75,7 @@ class Linear(Operation[Tensor]):
             Launch(
                 _dense_vector,
                 grid=lambda tile: (tokens * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
-                args=(out, self.x, *self.matrix.arguments(launcher.gpu), self.bias, tokens),
+                args=(out, self.x, readable(self.matrix.values, launcher.gpu), self.matrix.scales, self.bias, tokens),
                 constants={"LAYOUT": layout},
                 tiles=vector_tiles(self.matrix, 1, dense=True),
                 size_class=FEW_TOKENS,
@@ -103,7 +104,6 @@ def _dense_vector(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     bias: tl.tensor,
     tokens: int,
     LAYOUT: tl.constexpr,
@@ -117,7 +117,7 @@ def _dense_vector(
     row, only = tl.minimum(column, LAYOUT.rows - 1), tl.arange(0, 1)
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
     inputs = x + token * LAYOUT.columns + only
-    total = multiply_vector(inputs, values, scales, zeros, only, row, LAYOUT, BLOCK_K, launch_pdl)
+    total = multiply_vector(inputs, values, scales, only, row, LAYOUT, BLOCK_K, launch_pdl)
     tl.store(out + token * LAYOUT.rows + column, total + offset, column < LAYOUT.rows)
 
 

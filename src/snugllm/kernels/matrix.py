@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.fp8 import readable, widen
+from snugllm.kernels.fp8 import widen
 from snugllm.spec.formats import WHOLE, Kind
-from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import ceil_div, round_up
 
 
@@ -65,10 +64,6 @@ class Matrix:
     def __getitem__(self, index: int) -> "Matrix":
         scales, zeros = (None if part is None else part[index] for part in (self.scales, self.zeros))
         return Matrix(self.layout, self.values[index], scales, zeros)
-
-    def arguments(self, gpu: Gpu) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """For a kernel that decodes the weights."""
-        return readable(self.values, gpu), self.scales, self.zeros
 
     def decoded(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Some rows, in float32."""
@@ -130,7 +125,7 @@ def load_columns(
 
 
 @triton.jit
-def int4_levels(packed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _levels(packed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Each byte's two nibbles, less 8, as 16-bit floats. Decoding is what bounds int4, so this converts nothing.
 
     One multiply-add copies the byte to both halves of a register and adds an exponent to each. A mask leaves one
@@ -168,7 +163,7 @@ def decode_tile(
         tile = (tile * _by_column(scales, row, first, LAYOUT, BLOCK_K)).to(dtype)
     else:
         packed = load_columns(rows, tl.multiple_of(first // 2, BLOCK_K // 2), LAYOUT.pitch, BLOCK_K // 2)
-        levels = int4_levels(packed, dtype).reshape(row.shape[0], BLOCK_K)
+        levels = _levels(packed, dtype).reshape(row.shape[0], BLOCK_K)
         if zeros is not None:
             levels -= (_by_column(zeros, row, first, LAYOUT, BLOCK_K).to(tl.float32) - 8).to(levels.dtype)
         tile = levels.to(dtype) * _by_column(scales, row, first, LAYOUT, BLOCK_K)

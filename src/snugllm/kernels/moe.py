@@ -14,7 +14,7 @@ from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
 from snugllm.kernels.product import product, product_scratch
 from snugllm.kernels.route import Routing
-from snugllm.kernels.vector import FEW_TOKENS
+from snugllm.kernels.vector import by_token
 
 
 @dataclass
@@ -62,5 +62,5 @@ class FusedExperts(Operation[Tensor]):
         if len(self.down.values) == 0:
             out.zero_() if self.shared is None else out.copy_(self.shared)
         else:
-            run = run_ungrouped if len(out) <= FEW_TOKENS else run_grouped
+            run = run_ungrouped if by_token(len(out), self.gate_up, self.down) else run_grouped
             run(out, self.x, self.routing, self.slot_of, self.gate_up, self.down, self.shared, launcher)

@@ -64,7 +64,7 @@ class Operands(NamedTuple):
             values = values.view(torch.uint8 if x_scales is None else x.dtype)
         return cls(x, x_scales, values, matrix.scales, matrix.zeros)
 
-    def tiles(self, layout: Layout, tokens: float, widest: int = 128) -> Iterator[Tile]:
+    def tiles(self, layout: Layout, tokens: float, widest: int) -> Iterator[Tile]:
         """For about `tokens` rows of `x` a matrix, where a tile wider than `widest` would leave the GPU idle.
 
         Few tokens are bound by reading weights, and need many small programs. Many are bound by arithmetic.
@@ -72,6 +72,8 @@ class Operands(NamedTuple):
         native = self.x_scales is not None
         if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
             m, n, k, warps, stages = 16, 64, 32, 4, 2
+        elif tokens <= 8 and widest < 128:
+            m, n, k, warps, stages = 16, widest, 256, min(4, widest // 8), 4
         elif layout.kind == "int4" and tokens <= 32:  # A row's piece should fill a cache line.
             m, n, k, warps, stages = (16, 128, 256, 4, 3) if layout.columns > 256 else (16, 128, 128, 2, 3)
         elif tokens <= 32:  # Memory is fastest for pieces of 256 bytes.
@@ -82,7 +84,9 @@ class Operands(NamedTuple):
             m, n, k, warps, stages = 128, 256, 128 if native else 64, 8, 4
         else:  # Programs that decode, or scale each group, wait on that: two must share a multiprocessor.
             m, n, k, warps, stages = (64, 128, 128, 4, 3) if native else (64, 256, 64, 4, 3)
-        k = min(k, power_of_two(layout.columns // 2, least=32))
+            if native and layout.columns == 256:  # One step takes the whole row.
+                k, stages = 256, 2
+        k = min(k, power_of_two(layout.columns, least=32))
         if native and layout.columns % k:  # Only whole tiles may hold several groups.
             k = min(k, layout.group)
         best = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages}

@@ -70,7 +70,7 @@ class RopeAndCache(Operation[Tensor]):
         _, _, page_size, kv_heads, _ = self.cache.shape
         inputs = (self.qkv, as_bytes(self.cache), self.rotations, self.positions, self.locations, self.norm_weights)
         half = self.rotations.shape[1] // 2
-        blocks = {"BLOCK_HALF": power_of_two(half), "BLOCK_REST": power_of_two(max(head_dim - 2 * half, 1))}
+        blocks = {"BLOCK_HALF": power_of_two(half), "BLOCK_REST": power_of_two(head_dim - 2 * half)}
         launcher(
             Launch(
                 _rope_and_cache,

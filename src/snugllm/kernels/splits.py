@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, size_class
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.overlap import take_turn
-from snugllm.kernels.vector import FEW_TOKENS
 from snugllm.spec.machine import Gpu
 
 MOST_TOKENS = 256

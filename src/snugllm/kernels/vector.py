@@ -1,4 +1,4 @@
-"""`matrix @ x` for one token, in any format, where all the time goes to reading the matrix.
+"""`matrix @ x` for one token, where all the time goes to reading the matrix.
 
 A program asks for a few whole rows at once and holds them in registers. Activations are never quantised.
 """
@@ -7,45 +7,39 @@ import triton
 import triton.language as tl
 
 from snugllm.kernels.fp8 import widen
-from snugllm.kernels.launch import SIZE_CLASSES, power_of_two
-from snugllm.kernels.matrix import Matrix, entry_of, int4_levels, load_columns
+from snugllm.kernels.launch import FEW_TOKENS, power_of_two
+from snugllm.kernels.matrix import Matrix, entry_of, load_columns
 from snugllm.kernels.overlap import await_earlier
 from snugllm.spec.plan import Tile
 from snugllm.spec.sizes import KIB, round_up
 
-FEW_TOKENS = SIZE_CLASSES[0]
-"""Up to this many, each token is multiplied on its own."""
-
 _WARP_LOAD = 32 * 16  # bytes
 _WARP_BYTES = 4 * KIB
+_MOST_BYTES = 64 * KIB  # of weights in one program's registers
+
+
+def by_token(tokens: int, *matrices: Matrix) -> bool:
+    """Whether each token is multiplied on its own. Decoding int4 leaves no time for that without matrix units."""
+    return tokens <= FEW_TOKENS and all(matrix.layout.kind != "int4" for matrix in matrices)
 
 
 def vector_tiles(matrix: Matrix, rows_per_output: int, *, dense: bool = False) -> list[Tile]:
     """A program computes BLOCK_N outputs, in pieces of BLOCK_K columns that pad a row by an eighth at most.
 
     A `dense` matrix is fetched before its input exists, so what counts is the work after that, and warps divide the
-    columns. For experts it is the rate of reading, which is best with small programs whose warps divide the rows.
+    columns. For experts it is the rate of reading, which is best where warps divide the rows.
     """
-    columns, row_bytes = matrix.layout.columns, matrix.layout.pitch * matrix.values.itemsize
-    rows = max(4 if dense else 2, rows_per_output, power_of_two(_WARP_BYTES // row_bytes, most=64))
-    warps = power_of_two(rows * row_bytes // _WARP_BYTES + 1, least=4, most=32) // 2
+    columns, item_size = matrix.layout.columns, matrix.values.itemsize
+    row_bytes = columns * item_size
+    rows = power_of_two(_WARP_BYTES // row_bytes, least=4 if dense or row_bytes >= _WARP_BYTES else 2, most=64)
+    rows = max(rows_per_output, min(rows, power_of_two(_MOST_BYTES // 2 // row_bytes + 1)))
+    loads = rows * row_bytes // _WARP_BYTES
+    warps = power_of_two(loads if item_size > 1 else loads // 2 + 1, least=2, most=16)  # fp8 does better with fewer
     abreast = warps if dense else max(1, warps // rows)
-    piece = power_of_two(abreast * _WARP_LOAD * columns // row_bytes, most=power_of_two(columns, least=32))
+    piece = min(abreast * _WARP_LOAD // item_size, power_of_two(columns))
     while piece > 256 and round_up(columns, piece) > columns * 9 / 8:
         piece //= 2
     return [{"BLOCK_N": rows // rows_per_output, "BLOCK_K": piece, "num_warps": warps}]
-
-
-@triton.jit
-def _of_piece(by_row: tl.tensor, piece: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """The scales, or the zeros, of a piece's groups."""
-    group = piece * BLOCK_K // LAYOUT.group + tl.arange(0, max(1, BLOCK_K // LAYOUT.group))
-    return tl.load(by_row[:, None] + tl.minimum(group, LAYOUT.groups - 1)[None, :] * LAYOUT.scale_pitch)
-
-
-@triton.jit
-def _sum_groups(terms: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    return tl.sum(terms.reshape(terms.shape[0], GROUPS, terms.shape[1] // GROUPS), axis=2)
 
 
 @triton.jit
@@ -53,7 +47,6 @@ def multiply_vector(
     inputs: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     slot: tl.tensor,
     row: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -65,38 +58,26 @@ def multiply_vector(
     `inputs` and `slot` have one entry, or one a row. With WAITS, the rows are on their way before the inputs exist.
     """
     PIECES: tl.constexpr = (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K
-    STORED: tl.constexpr = BLOCK_K // 2 if LAYOUT.kind == "int4" else BLOCK_K
-    GROUPED: tl.constexpr = LAYOUT.groups > 1 or LAYOUT.kind == "int4"
-    GROUPS: tl.constexpr = max(1, BLOCK_K // LAYOUT.group)
+    GROUPED: tl.constexpr = LAYOUT.groups > 1
+    GROUPS: tl.constexpr = max(1, BLOCK_K // LAYOUT.group)  # in a piece
     rows = values + (slot.to(tl.int64) * LAYOUT.rows + row) * LAYOUT.pitch
     if scales is not None:
         scales = entry_of(scales, slot, LAYOUT) + row // LAYOUT.scale_rows
-    if zeros is not None:
-        zeros = entry_of(zeros, slot, LAYOUT) + row // LAYOUT.scale_rows
-    stored, factors, offsets, vectors = tl.tuple([]), tl.tuple([]), tl.tuple([]), tl.tuple([])
+    weights, factors, vectors = tl.tuple([]), tl.tuple([]), tl.tuple([])
     for piece in tl.static_range(PIECES):
-        stored += (load_columns(rows, piece * STORED, LAYOUT.pitch, STORED, ONCE=True),)
-        if GROUPED or (scales is not None and piece == 0):
-            factors += (_of_piece(scales, piece, LAYOUT, BLOCK_K),)
-        if zeros is not None:
-            offsets += (_of_piece(zeros, piece, LAYOUT, BLOCK_K),)
+        weights += (load_columns(rows, piece * BLOCK_K, LAYOUT.columns, BLOCK_K, ONCE=True),)
+        if GROUPED:
+            group = tl.minimum(piece * BLOCK_K // LAYOUT.group + tl.arange(0, GROUPS), LAYOUT.groups - 1)
+            factors += (tl.load(scales[:, None] + group[None, :] * LAYOUT.scale_pitch),)
+    row_scale = 1.0 if GROUPED or scales is None else tl.load(scales)
     await_earlier(WAITS)
     for piece in tl.static_range(PIECES):
         vectors += (load_columns(inputs, piece * BLOCK_K, LAYOUT.columns, BLOCK_K),)
 
     total = tl.zeros((row.shape[0], GROUPS if GROUPED else BLOCK_K), tl.float32)
     for piece in tl.static_range(PIECES):
-        x = vectors[piece]
-        if LAYOUT.kind == "int4":
-            weights = int4_levels(stored[piece], x.dtype).reshape(row.shape[0], BLOCK_K).to(tl.float32)
-        else:
-            weights = widen(stored[piece], tl.float32)
-        terms = weights * x.to(tl.float32)
+        terms = widen(weights[piece], tl.float32) * vectors[piece].to(tl.float32)
         if GROUPED:
-            terms = _sum_groups(terms, GROUPS)
-            if zeros is not None:
-                terms -= (offsets[piece].to(tl.float32) - 8) * _sum_groups(x.to(tl.float32), GROUPS)
-            terms *= factors[piece].to(tl.float32)
+            terms = tl.sum(terms.reshape(row.shape[0], GROUPS, BLOCK_K // GROUPS), axis=2) * factors[piece]
         total += terms
-    result = tl.sum(total, axis=1)
-    return result if GROUPED or scales is None else result * tl.sum(factors[0], axis=1)
+    return tl.sum(total, axis=1) * row_scale
