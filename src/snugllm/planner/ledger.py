@@ -93,11 +93,9 @@ def _device_lines(traced: Footprints, placement: Placement, machine: Machine, gr
 
 def _transfer_buffer(model: ModelSpec, options: Options) -> int:
     """Each peer has an equal part, which holds at least one layer's page."""
-    page = (
-        max(math.prod(layer.attention.page_shape(PAGE_SIZE)) for layer in model.layers) * ITEM_SIZE[model.cache_dtype]
-    )
+    items = max(math.prod(layer.attention.page_shape(PAGE_SIZE)) for layer in model.layers)
     peers = len(options.peers) or 1
-    return peers * round_up(max(page, _TRANSFER_BUFFER // peers), KIB)
+    return peers * round_up(max(items * ITEM_SIZE[model.cache_dtype], _TRANSFER_BUFFER // peers), KIB)
 
 
 def _host_lines(traced: Footprints, limits: Limits, options: Options) -> dict[str, int]:
