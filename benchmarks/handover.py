@@ -2,8 +2,9 @@
 
     python -m benchmarks.handover Qwen3-30B-A3B --layers 8 --gpu-memory 24GiB
 
-Flags that it does not know go to both. Weights are random, and it plays the router's part itself. On a GPU it needs
-nvidia-ml-py. The exit status is 1 if decode computed a prompt, answered otherwise than prefill, or passed its plan.
+Flags that it does not know go to both. Weights are random, and it plays the router's part itself. It needs a GPU that
+nothing else uses, and nvidia-ml-py. The exit status is 1 if decode computed a prompt or answered otherwise than
+prefill, or if either passed its plan.
 """
 
 import argparse
@@ -15,11 +16,14 @@ import tempfile
 import time
 from typing import Any
 
+import pynvml
+
+from benchmarks.peaks import Peaks
 from benchmarks.shapes import MODELS, save_config
 from snugllm.spec.sizes import MIB
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.roles import post, prefilled, two_nodes
-from tests.support.server import SNUG, Server, idle_metrics
+from tests.support.server import SNUG, Server, eventually, idle_metrics
 
 REPEATS = 3
 ANSWER = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
@@ -51,27 +55,51 @@ def hand_over(prefill: Server, decode: Server, pages: int) -> bool:
     return computed == 1 and error < TOLERANCE
 
 
-def measure(arguments: list[str], lengths: list[int]) -> bool:
-    command = [*SNUG, "plan", *arguments, "--json", "--role"]
-    planners = [subprocess.Popen([*command, role], stdout=subprocess.PIPE) for role in ("prefill", "decode")]
-    with two_nodes(*arguments) as nodes:
-        try:
-            plans = [json.loads(planner.communicate()[0]) for planner in planners]
-            watchers = []
-            if plans[0]["gpu"]:
-                from benchmarks.peaks import Peaks
+def used_on_cards() -> int:
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
 
-                watchers = [Peaks(node.process.pid) for node in nodes]
-            checks = [hand_over(*nodes, length // PAGE_SIZE) for length in lengths for _ in range(REPEATS)]
+
+def within(name: str, used: int, ledger: dict[str, Any]) -> bool:
+    total = sum(ledger["items"].values())
+    print(f"{name}: {used // MIB} of {total // MIB} MiB planned ({used / total:.1%})")
+    return 0 < used <= total
+
+
+def stop(node: Server) -> None:
+    node.process.terminate()
+    print(*node.process.stderr, sep="", end="", file=sys.stderr)
+
+
+def measure(arguments: list[str], lengths: list[int]) -> bool:
+    """NVML charges decode for the pool of prefill's that it maps. So decode's share is what else the cards gained."""
+    pynvml.nvmlInit()
+    empty, command = used_on_cards(), [*SNUG, "plan", *arguments, "--json", "--role"]
+    planners = [subprocess.Popen([*command, role], stdout=subprocess.PIPE) for role in ("prefill", "decode")]
+    with two_nodes(*arguments) as (prefill, decode):
+        try:
+            prefill_plan, decode_plan = (json.loads(planner.communicate()[0])["memory"] for planner in planners)
+            prefill_peaks, decode_peaks = Peaks(prefill.process.pid), Peaks(decode.process.pid)
+            charged, ready = eventually(lambda: decode_peaks.gpu), used_on_cards()
+            checks = [hand_over(prefill, decode, length // PAGE_SIZE) for length in lengths for _ in range(REPEATS)]
+            used = used_on_cards()  # Neither torch nor UCX gives memory back, so this is the peak.
         finally:
-            for node in nodes:
-                node.process.terminate()
-                print(*node.process.stderr, sep="", end="", file=sys.stderr)
-    for plan, peaks in zip(plans, watchers, strict=False):
-        for memory, peak in (("device", peaks.gpu), ("host", peaks.host)):
-            total = sum(plan["memory"][memory]["items"].values())
-            print(f"{plan['role']}, {memory}: peak {peak // MIB} of {total // MIB} MiB planned ({peak / total:.1%})")
-            checks.append(0 < peak <= total)
+            stop(prefill)
+            time.sleep(1)  # for the driver to take its memory back
+            alone = used_on_cards()
+            stop(decode)
+    pool = prefill_plan["device"]["items"]["kv_cache"]
+    print(
+        f"Since both were ready, the cards gained {(used - ready) // MIB} MiB. NVML's figure for decode went from "
+        f"{charged // MIB} to {decode_peaks.gpu // MIB} MiB, and prefill's pool is {pool // MIB} MiB. "
+        f"With prefill gone, {(alone - empty) // MIB} MiB were in use."
+    )
+    checks += [
+        within("prefill, device", prefill_peaks.gpu, prefill_plan["device"]),
+        within("decode, device", used - empty - prefill_peaks.gpu, decode_plan["device"]),
+        within("prefill, host", prefill_peaks.host, prefill_plan["host"]),
+        within("decode, host", decode_peaks.host, decode_plan["host"]),
+    ]
     return all(checks)
 
 
