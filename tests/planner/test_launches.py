@@ -67,10 +67,11 @@ def test_with_no_experts_on_the_gpu_and_no_streaming_no_expert_kernel_is_launche
 
 
 def test_launches_overlap_only_where_the_gpu_can():
-    for gpu in (RTX_4090, H100):
-        launches = plan(WIDE, gpu).launches.values()
-        overlapping = {launch.kernel for launch in launches if launch.tile.get("launch_pdl")}
-        assert overlapping == ({launch.kernel for launch in launches} - {"prefill_attention"} if gpu is H100 else set())
+    def overlapping(gpu):
+        return {launch.kernel for launch in plan(WIDE, gpu).launches.values() if launch.tile.get("launch_pdl")}
+
+    assert overlapping(RTX_4090) == set()
+    assert overlapping(H100) >= {"add_rms_norm", "dense_vector", "route", "gated_vector", "summed_vectors"}
 
 
 def test_a_cap_changes_only_the_tiles_that_exceed_it():

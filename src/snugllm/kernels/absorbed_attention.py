@@ -11,7 +11,6 @@ from snugllm.kernels.fp8 import readable, widen
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking
 from snugllm.kernels.matrix import load_columns
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.kernels.softmax import LOG2_E, fold
 from snugllm.kernels.splits import Splits, find_split, store_split
 from snugllm.spec.sizes import ceil_div
@@ -103,7 +102,6 @@ def _absorbed_attention(
     BLOCK_ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one token's keys, for a block of heads. Neighbours read the same keys."""
     split = tl.program_id(1)
@@ -113,7 +111,6 @@ def _absorbed_attention(
     head = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     own = token * HEADS + tl.minimum(head, HEADS - 1)
     pages += tl.load(page_starts + token)
-    await_earlier(launch_pdl)
     query = load_columns(queries + own * RANK, 0, RANK, BLOCK_RANK)
     rotary_query = load_columns(rotary + own * ROPE, 0, ROPE, BLOCK_ROPE)
 
@@ -132,6 +129,5 @@ def _absorbed_attention(
         scores = tl.dot(rotary_query, tl.trans(rotary_keys), scores, input_precision="ieee")
         scores = tl.where(position[None, :] < end, scores * scale_log2, -float("inf"))
         total, mass, peak = fold(total, mass, peak, scores, latents)
-    let_next_start(launch_pdl)
     buffers, place = (out, partials, log_masses, places), (split, token, first, count)
     store_split(*buffers, *place, head, head < HEADS, total, mass, peak, HEADS, RANK)

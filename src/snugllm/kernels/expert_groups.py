@@ -133,12 +133,10 @@ def _expert_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
-    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
     ACROSS: tl.constexpr = (LAYOUT.rows + BLOCK_N * TILES - 1) // (BLOCK_N * TILES)
     block, first_tile = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * TILES
-    take_turn(launch_pdl)
     every = tl.arange(0, BLOCK_EXPERTS)
     blocks = tl.cdiv(tl.load(groups + EXPERTS + every, every < EXPERTS, 0), BLOCK_M)
     passed = tl.cumsum(blocks, axis=0) <= block

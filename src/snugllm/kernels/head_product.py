@@ -137,7 +137,6 @@ def _head_product(
     BLOCK_M: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
-    launch_pdl: tl.constexpr = False,
 ) -> None:
     DEPTH: tl.constexpr = ROWS if ABSORB else LAYOUT.columns
     WIDTH: tl.constexpr = LAYOUT.columns if ABSORB else ROWS
@@ -146,7 +145,6 @@ def _head_product(
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     first_column, head = tl.program_id(1) * BLOCK_WIDTH, tl.program_id(2)
     own = token.to(tl.int64) * HEADS + head
-    await_earlier(launch_pdl)
 
     total = tl.zeros((BLOCK_M, BLOCK_WIDTH), tl.float32)
     for first in range(0, DEPTH, BLOCK_DEPTH):
@@ -159,6 +157,5 @@ def _head_product(
             total = tl.dot(a, b, total, input_precision="ieee")
         else:
             total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
-    let_next_start(launch_pdl)
     column = first_column + tl.arange(0, BLOCK_WIDTH)[None, :]
     tl.store(out + own * WIDTH + column, total, (token < tokens) & (column < WIDTH))

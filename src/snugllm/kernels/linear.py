@@ -12,7 +12,7 @@ from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Backend, Operation
-from snugllm.kernels.overlap import let_next_start, take_turn
+from snugllm.kernels.overlap import let_next_start
 from snugllm.kernels.product import Operands, multiply, product, product_scratch
 from snugllm.kernels.vector import by_token, multiply_vector, vector_tiles
 
@@ -135,7 +135,6 @@ def _dense_product(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    launch_pdl: tl.constexpr = False,
 ) -> None:
     """Programs go down a band of token blocks before they go across, so that neighbours share both inputs."""
     N: tl.constexpr = LAYOUT.rows
@@ -146,7 +145,6 @@ def _dense_product(
 
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     row = column if N % BLOCK_N == 0 else tl.minimum(column, N - 1)
-    take_turn(launch_pdl)
     total = multiply(x, x_scales, tl.minimum(token, tokens - 1), values, scales, zeros, row, LAYOUT, BLOCK_K)
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[None, :]

@@ -31,7 +31,7 @@ def vector_tiles(matrix: Matrix, rows_per_output: int, *, dense: bool = False) -
     """
     columns, item_size = matrix.layout.columns, matrix.values.itemsize
     row_bytes = columns * item_size
-    rows = power_of_two(_WARP_BYTES // row_bytes, least=4 if dense or row_bytes >= _WARP_BYTES else 2, most=64)
+    rows = power_of_two(_WARP_BYTES // row_bytes, least=4 if dense or item_size > 1 else 2, most=64)
     rows = max(rows_per_output, min(rows, power_of_two(_MOST_BYTES // 2 // row_bytes + 1)))
     loads = rows * row_bytes // _WARP_BYTES
     warps = power_of_two(loads if item_size > 1 else loads // 2 + 1, least=2, most=16)  # fp8 does better with fewer
