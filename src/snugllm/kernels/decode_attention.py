@@ -8,7 +8,6 @@ from snugllm.kernels import native
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, shrinking, size_class
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON
-from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
 from snugllm.kernels.softmax import LOG2_E
 from snugllm.kernels.splits import MOST_TOKENS, Splits, find_split, store_split
@@ -81,7 +80,6 @@ def _decode_attention(
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one span, for query heads that share a KV head."""
     split = tl.program_id(1)
@@ -93,8 +91,6 @@ def _decode_attention(
     head = kv_head * GROUP + member
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (member < GROUP)[:, None] & (dim < HEAD_DIM)
-    pages += tl.load(page_starts + span)
-    await_earlier(launch_pdl)
     query = tl.load(queries + (span * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dim, inside, 0.0)
 
     total, mass, peak = attend_keys(
@@ -104,7 +100,7 @@ def _decode_attention(
         query,
         tl.full((BLOCK_HEADS,), end - 1, tl.int32),
         cache + kv_head * HEAD_DIM,
-        pages,
+        pages + tl.load(page_starts + span),
         start,
         end,
         scale_log2,
@@ -115,6 +111,5 @@ def _decode_attention(
         BLOCK_KEYS,
         MASKED=True,
     )
-    let_next_start(launch_pdl)
     buffers, place = (out, partials, log_masses, places), (split, span, first, count)
     store_split(*buffers, *place, head, member < GROUP, total, mass, peak, KV_HEADS * GROUP, HEAD_DIM)

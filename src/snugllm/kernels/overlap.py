@@ -4,9 +4,8 @@ A kernel opts in with the parameter `launch_pdl`, which is also Triton's option 
 where the GPU has the feature. Until it has waited, such a kernel writes nothing, and reads only what no kernel of
 the step writes: weights and the step's inputs. Its first program must wait, since later kernels wait only for it.
 
-Programs that start early are packed onto whichever multiprocessors have room, so a kernel of few long programs
-stays out. And loads queue behind the weights that a later product fetches early, so attention lets the next kernel
-start only after its loop.
+Programs that start early are packed onto whichever multiprocessors have room. So kernels with few long programs,
+which are attention and the tiled products, stay out: packed, they take up to twice as long.
 """
 
 import triton
