@@ -223,7 +223,14 @@ class TestLauncher:
 
 def planned_launcher(shared_memory=None):
     gpu = probe(Options(shared_memory=shared_memory)).gpu
-    return TestLauncher(lambda launch: choose_tile(launch, gpu).tile, gpu)
+    tiles = {}
+
+    def choose(launch):
+        if launch.key not in tiles:
+            tiles[launch.key] = choose_tile(launch, gpu).tile
+        return tiles[launch.key]
+
+    return TestLauncher(choose, gpu)
 
 
 def assert_agrees(operation, launcher, dtype):
