@@ -6,20 +6,24 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 import openai
 import psutil
 import pytest
+import torch
 
 from snugllm import LLM, BadInputError, DoesNotFitError, SamplingParams, SnugError
 from snugllm.planner.probe import least
-from snugllm.runtime import ranks
+from snugllm.runtime import groups, ranks
 from snugllm.server import engine_process
+from snugllm.server.serve import serve
 from snugllm.spec.machine import Machine
 from snugllm.spec.messages import Planned
-from snugllm.spec.site import Site
+from snugllm.spec.options import Options
+from snugllm.spec.site import LOOPBACK, Site
 from snugllm.spec.sizes import GIB
 from tests.support.gpus import RTX_4090
 from tests.support.parity import generate, random_prompts
@@ -108,6 +112,23 @@ def test_mistakes_show_before_a_rank_starts(small_moe, monkeypatch, options, lau
         LLM(small_moe, tensor_parallel_size=2, **OPTIONS, **options)
 
 
+def test_a_server_under_torchrun_needs_its_ranks_named(small_moe, monkeypatch):
+    for name, value in (Site(ranks=2, port=1).environment() | {"TORCHELASTIC_RUN_ID": "none"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(BadInputError, match="started 2 processes, and --tensor-parallel-size is 1"):
+        serve(str(small_moe), Options(), LOOPBACK, 0)
+
+
+def test_a_collective_that_a_living_rank_never_joins_fails(monkeypatch):
+    monkeypatch.setattr(groups, "_PATIENCE", 2)
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        ours, _theirs = pool.map(lambda rank: groups.GlooGroup(store, Site(rank, 2), LOOPBACK), range(2))
+    ours.abort()  # It would wait to hear which rank has ended.
+    with pytest.raises(SnugError, match="stalled or is cut off"):
+        ours.sum(torch.ones(4))
+
+
 def test_when_a_rank_is_killed_requests_fail_and_all_exit(small_moe, expected):
     with serving(small_moe, *FLAGS) as server:
         first, second = psutil.Process(server.process.pid).children(recursive=True)
@@ -168,4 +189,16 @@ def test_two_torchrun_nodes_serve_one_model_and_stop_together(small_moe, expecte
         assert served(client) == expected
         ours[0].terminate()
         assert [node.wait(PROMISED) for node in nodes] == [0, 0]
+        assert_all_end(ours)
+
+
+def test_when_one_torchrun_nodes_rank_is_killed_both_nodes_fail(small_moe):
+    with two_nodes(small_moe) as (nodes, client):
+        ours = [each for node in nodes for each in psutil.Process(node.pid).children(recursive=True)]
+        stream = client.completions.create(**LONG)
+        next(stream)
+        ours[-1].kill()
+        with pytest.raises(openai.APIError, match="Rank 1"):
+            list(stream)
+        assert [node.wait(PROMISED) for node in nodes] == [1, 1]
         assert_all_end(ours)

@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -81,7 +82,8 @@ def impostor():
 def grouped(tmp_path_factory):
     """Three KV heads, which prefill splits over two ranks and decode holds on one. Decode has one slot."""
     folder = save_talker(tmp_path_factory.mktemp("talker"))
-    sides = {"prefill": ("--tp", "2", "--lease-timeout", str(LEASE)), "decode": ("--max-num-seqs", "1")}
+    small_pool = ("--max-model-len", "1024", "--kv-cache-tokens", "1024")
+    sides = {"prefill": ("--tp", "2", "--lease-timeout", str(LEASE), *small_pool), "decode": ("--max-num-seqs", "1")}
     with (
         impostor() as listed,
         two_nodes(folder, *FLAGS, **sides, other_peers=[listed.url]) as (prefill, decode),
@@ -142,6 +144,23 @@ def test_a_prompt_that_is_scored_is_computed_by_decode(nodes):
         routed = post(nodes.front, body).json()["choices"][0]["logprobs"]["token_logprobs"]
     assert routed == pytest.approx(post(nodes.decode, body).json()["choices"][0]["logprobs"]["token_logprobs"])
     assert (gained["computed"], gained["failed"]) == (40, 0)
+
+    leased = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(40)}) | {"echo": True, "logprobs": 1}
+    assert len(post(nodes.decode, leased).json()["choices"][0]["logprobs"]["token_logprobs"]) == 40 + 12
+
+
+def test_a_lease_outlasts_the_other_prompts_of_its_request(nodes):
+    """The second prompt waits for pages that an unclaimed lease holds, which is renewed for longer than one lasts."""
+    with counting(nodes.decode) as gained, ThreadPoolExecutor(1) as pool:
+        blocker = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(700)})["kv_transfer_params"]["leases"]
+        waiting = pool.submit(post, nodes.front, GREEDY | {"prompt": [prompt_of(20), prompt_of(700)]})
+        for _ in range(2 * LEASE + 2):
+            assert HTTP.put(f"{nodes.prefill.url}/kv_transfer/leases", json={"leases": blocker}).json()["pages"]
+            time.sleep(0.5)
+        assert not waiting.done()
+        HTTP.delete(f"{nodes.prefill.url}/kv_transfer/leases/{blocker[0]}")
+        assert len(tokens(waiting.result())) == 2
+    assert (gained["computed"], gained["failed"]) == (2, 0)
 
 
 def test_a_lease_runs_out_if_the_client_leaves_between_the_phases_but_not_while_decode_queues(nodes):

@@ -4,7 +4,7 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
-from snugllm.checkpoint.shards import list_tensors
+from snugllm.checkpoint.shards import StoredTensor, list_tensors
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
 from snugllm.startup import Startup
@@ -27,6 +27,16 @@ def test_a_model_is_known_by_its_architecture_and_weights_and_not_by_its_path_or
     tuned = {name: tensor * 1.01 if "v_proj" in name else tensor.clone() for name, tensor in weights.items()}
     save_file(tuned, copy / "model.safetensors")
     assert node_of(copy).fingerprint != ours.fingerprint
+
+
+def test_one_changed_projection_shows_among_thousands_of_experts(small_moe, tmp_path):
+    plan = Startup(small_moe, Options(device="cpu")).plan
+    (tmp_path / "shard").write_bytes(b"ab")
+    base, tuned = (StoredTensor(tmp_path / "shard", "U8", (1,), offset, 1) for offset in (0, 1))
+    modules = ["self_attn.q_proj", "self_attn.v_proj", *(f"mlp.experts.{expert}.up_proj" for expert in range(128))]
+    stored = {f"model.layers.{layer}.{module}.weight": base for layer in range(94) for module in modules}
+    changes = [{}, *({f"model.layers.{layer}.self_attn.v_proj.weight": tuned} for layer in (0, 41, 93))]
+    assert len({identify(plan, stored | change, []).fingerprint for change in changes}) == 4
 
 
 def test_without_nixl_a_role_is_refused_before_anything_loads(small_moe, monkeypatch):

@@ -18,6 +18,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from snugllm.spec.commands import PATIENCE
 from snugllm.spec.errors import EngineDeadError
 from snugllm.spec.site import Site
+from snugllm.spec.sizes import MIB
 
 # For ranks that still answer, and yet do not arrive. They do about the same work between two collectives.
 _PATIENCE = PATIENCE + 5
@@ -66,7 +67,10 @@ class GlooGroup(Group):
             collective(staged).wait()
         except RuntimeError as error:
             self._aborted.wait(2)  # If a rank has ended, its link is about to say which, and why.
-            raise EngineDeadError(f"A rank has stalled or is cut off, so a collective failed: {error}") from error
+            raise EngineDeadError(
+                f"A rank has stalled or is cut off, so a collective failed: {error}\n"
+                "If it is only slow, lower --max-num-batched-tokens."
+            ) from error
         tensor.copy_(staged)
 
 
@@ -86,6 +90,11 @@ class NcclGroup(Group):
         self._summing, self._broadcasting = dist.AllreduceOptions(), dist.BroadcastOptions()
         self._summing.asyncOp = self._broadcasting.asyncOp = False
         self._queued: deque[torch.cuda.Event] | None = None
+        # Links are made at their first use, and a bad one hangs it. That must not wait for warm-up, which has no limit.
+        for size in (1, MIB):
+            self.sum(probe := torch.zeros(size, device=self._device))
+            self.broadcast(probe)
+        torch.cuda.synchronize()
 
     def sum(self, part: Tensor) -> None:
         self._nccl.allreduce([part], self._summing)

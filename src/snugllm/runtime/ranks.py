@@ -57,7 +57,10 @@ class Ranks(ABC):
         if self._links:
             self.meet()
             kind = NcclGroup if plan.gpu and not plan.placement.shares_gpus else GlooGroup
-            cause = f"The ranks could not connect in {JOINING.seconds} s. NCCL_DEBUG=INFO shows how far they came."
+            cause = (
+                f"The ranks could not connect in {JOINING.seconds} s. NCCL_DEBUG=INFO shows how far they came, and "
+                "NCCL_P2P_DISABLE=1 does without direct links between GPUs."
+            )
             (limit := threading.Timer(JOINING.seconds, self._fail, [cause])).start()  # NCCL has none of its own.
             try:
                 self.group = kind(self._store, self.site, self.address)

@@ -6,7 +6,8 @@ import importlib
 import os
 import signal
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import uvicorn
@@ -35,7 +36,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, 
 
 def serve(model: str, options: Options, host: str, port: int) -> None:
     options = replace(options, api_key=options.api_key or os.environ.get("SNUG_API_KEY"))
-    if rank := find_site(options).rank:
+    if rank := find_site(options, serving=True).rank:
         return uvloop.run(_supervise(model, options, rank))
     with _bind(host, port) as listener:
         try:
@@ -56,8 +57,9 @@ async def _serve(model: str, options: Options, listener: socket.socket) -> None:
         for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has stopped.
             signal.signal(stop, server.handle_exit)
         gc.freeze()  # Searching the libraries' objects for cycles would pause every stream.
-        listener.listen()
         host, port = listener.getsockname()[:2]
+        with _listening_on(host, port):  # Another server may have bound it too, and loaded sooner.
+            listener.listen()
         notice(f"Serving {service.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         await server.answer(listener)
         if find_site(options).port:
@@ -137,15 +139,21 @@ async def _report(metrics: Metrics) -> None:
 
 def _bind(host: str, port: int) -> socket.socket:
     """Before the load, so that a port in use shows at once. It refuses connections until the model is ready."""
-    try:
+    with _listening_on(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         # Connections inherit this: the kernel drops one whose client has long taken nothing of what waits for it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
         listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _listening_on(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise SnugError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
         ) from error
-    return listener

@@ -28,9 +28,11 @@ ALONE = Site()
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def find_site(options: Options) -> Site:
+def find_site(options: Options, *, serving: bool = False) -> Site:
+    """Under torchrun, each process of a script may have a model to itself. Servers would clash over their port."""
     ranks = options.tensor_parallel_size
-    if ranks == 1 or "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+    apart = ranks == 1 and not (serving and "TORCHELASTIC_RUN_ID" in os.environ)
+    if apart or "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return Site(ranks=ranks, local_ranks=ranks)
     with as_bad_input("RANK is set, but not all else that torchrun sets", KeyError, ValueError):
         *counts, host, port = (os.environ[name] for name in _VARIABLES)

@@ -39,7 +39,9 @@ class DecodeLink(EngineLink):
             return await super().hand_over(prompts, params)
         if len(params.leases) != len(prompts):
             raise BadInputError("kv_transfer_params must be what a Snug prefill node gave for these prompts.")
-        if leased := {lease: prompt for lease, prompt in zip(params.leases, prompts, strict=True) if lease}:
+        if prompts[0].job.sampling.prompt_logprobs is not None:  # Pages hold no scores.
+            self.decline(params)
+        elif leased := {lease: prompt for lease, prompt in zip(params.leases, prompts, strict=True) if lease}:
             try:
                 await self._claim(*await self._find(params.remote_engine_id), leased)
             except PeerError as error:

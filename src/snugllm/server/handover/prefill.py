@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -13,7 +13,7 @@ from snugllm.server.engine_process import EngineProcess
 from snugllm.server.fields import Body, KvTransferParams, Lease
 from snugllm.server.handover.leases import LEASES_ROUTE, NODE_ROUTE, new_lease
 from snugllm.server.limits import MOST_ANSWERS
-from snugllm.server.link import EngineLink
+from snugllm.server.link import EngineLink, Receiver
 from snugllm.server.service import Service
 from snugllm.spec.handover import Kept, Node, Offer, Release
 from snugllm.spec.messages import FromEngine
@@ -24,16 +24,13 @@ from snugllm.spec.step import PAGE_SIZE
 from snugllm.text.generation import Generation
 
 
-class _Held(NamedTuple):
-    pages: list[int]
-    expiry: asyncio.TimerHandle
-
-
 class PrefillLink(EngineLink):
     def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options, node: Node) -> None:
         super().__init__(process, model_name, limits, options.max_queued_requests)
         self.node, self._seconds = node, options.lease_timeout
-        self._held: dict[str, _Held] = {}
+        self._pages: dict[str, list[int]] = {}  # by lease
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._unannounced: dict[Receiver, list[str]] = {}  # leases that no reply has named yet
         self._expired = self.metrics.counter("nixl_num_kv_expired_reqs", "Leases that ran out.")
 
     async def hand_over(self, prompts: Sequence[Generation], params: KvTransferParams) -> dict[str, Any]:
@@ -49,29 +46,40 @@ class PrefillLink(EngineLink):
         return {"kv_transfer_params": receipt.model_dump()}
 
     def claim(self, leases: Sequence[str]) -> Offer:
-        pages = {lease: self._held[lease].pages for lease in leases if lease in self._held}
+        pages = {lease: self._pages[lease] for lease in leases if lease in self._pages}
         for lease in pages:
-            self._held[lease].expiry.cancel()
-            self._hold(lease, pages[lease])
+            self._restart(lease)
         return Offer(self._seconds, pages)
 
     def end(self, lease: str) -> bool:
         """Whether it had lasted until now."""
-        if held := self._held.pop(lease, None):
-            held.expiry.cancel()
+        if expiry := self._expiries.pop(lease, None):
+            expiry.cancel()
+            del self._pages[lease]
             self.send(Release(lease))
-        return held is not None
+        return expiry is not None
+
+    def release(self, request_id: int) -> None:
+        """A request's leases run from the end of its last prompt, since nobody can claim them before the reply."""
+        receiver = self._receivers[request_id]
+        super().release(request_id)
+        if receiver not in self._receivers.values():
+            for lease in self._unannounced.pop(receiver, ()):
+                self._restart(lease)
 
     def _deliver(self, message: FromEngine) -> None:
         if not isinstance(message, Kept):
             super()._deliver(message)
-        elif message.request_id in self._receivers:
-            self._hold(message.lease, message.pages)
+        elif receiver := self._receivers.get(message.request_id):
+            self._pages[message.lease] = message.pages
+            self._unannounced.setdefault(receiver, []).append(message.lease)
         else:  # The client has left.
             self.send(Release(message.lease))
 
-    def _hold(self, lease: str, pages: list[int]) -> None:
-        self._held[lease] = _Held(pages, asyncio.get_running_loop().call_later(self._seconds, self._expire, lease))
+    def _restart(self, lease: str) -> None:
+        if expiry := self._expiries.get(lease):
+            expiry.cancel()
+        self._expiries[lease] = asyncio.get_running_loop().call_later(self._seconds, self._expire, lease)
 
     def _expire(self, lease: str) -> None:
         self._expired.inc()
