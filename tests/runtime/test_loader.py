@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError
+from snugllm.spec.options import Options
 from snugllm.spec.sizes import MIB
+from snugllm.startup import Startup
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
 from tests.support.parity import assert_matches, exercise
 
@@ -69,6 +72,15 @@ def test_a_missing_or_truncated_shard_is_named_before_any_load(tmp_path, capsys,
     with pytest.raises(BadInputError, match=shard.name):
         load(folder)
     assert "Loading" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keep", [0.3, 0.999], ids=["early", "last"])
+def test_a_shard_that_is_cut_short_during_the_load_is_named(edit, keep):
+    shard = edit(lambda _: None) / "model.safetensors"
+    startup = Startup.checked(shard.parent, Options(device="cpu", max_model_len=256))
+    os.truncate(shard, int(keep * shard.stat().st_size))
+    with pytest.raises(BadInputError, match=rf"{shard.name}.*cut short"):
+        startup.load()
 
 
 def test_dummy_weights_need_only_the_config(tmp_path):

@@ -19,6 +19,9 @@ Role: TypeAlias = Literal["matrix", "scale", "zero", "bias", "norm", "embedding"
 MOST_READ = 2**24
 """Bytes in one read of rows."""
 
+READERS = 4
+"""Reads at once. A lone one would leave the disk idle while its piece is converted and copied."""
+
 
 class Source(NamedTuple):
     """A checkpoint's tensor, and the region of a parameter that it fills."""
@@ -48,7 +51,7 @@ class Parameter:
 
     @property
     def scratch(self) -> int:
-        """What loading holds at once: a piece as it is stored, at worst in float32, and converted."""
+        """What one reader holds at once: a piece as it is stored, at worst in float32, and converted."""
         return self.piece * {FP8: 2, torch.uint8: 8}.get(self.tensor.dtype, 4 + self.tensor.itemsize)
 
 

@@ -10,6 +10,7 @@ from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
 from snugllm.kernels.sample import SampleWork
 from snugllm.memory.arena import Arena
+from snugllm.memory.sources import READERS
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.shapes import covering_shapes, largest_shapes, peak_sizes
 from snugllm.program.program import Program
@@ -102,7 +103,7 @@ def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None, shard: Shard
         step_peak=max(step.peak, decode.peak),
         largest_tensor=largest_tensor,
         decode_peak=decode.peak,
-        loading=max(parameter.scratch for parameter in program.weights.parameters),
+        loading=READERS * max(parameter.scratch for parameter in program.weights.parameters),
         weight_formats=tuple(program.weights.format_names),
         reads=_reads(model, program),
         slot_bytes=sum(bank.expert_bytes for bank in banks if bank),

@@ -1,6 +1,8 @@
 """Filling a model's parameters, from a checkpoint or at random."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 from snugllm.checkpoint.shards import StoredTensor
 from snugllm.console import progress_bar
 from snugllm.kernels.fp8 import FP8
-from snugllm.memory.sources import MOST_READ, Parameter, Role
+from snugllm.memory.sources import MOST_READ, READERS, Parameter, Role, Source
 from snugllm.runtime.matching import Match
 from snugllm.spec.machine import Gpu
 
@@ -27,18 +29,28 @@ _DUMMY_SCALES = {FP8: 0.01 / 0.6, torch.uint8: 0.01 / 4.6}  # over the deviation
 
 
 def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
-    """Stream the checkpoint in the order of its files, holding one piece at a time."""
+    """Stream the checkpoint in the order of its files, a piece for each reader at a time."""
     unsigned_zero = gpu is not None and gpu.fp8 == "e4m3fnuz"  # There, the byte of -0 means NaN.
-    with progress_bar("Loading weights", sum(match.stored.size for match in matches)) as advance:
+
+    @torch.inference_mode()  # It holds for one thread only.
+    def fill(target: Tensor, piece: StoredTensor, source: Source) -> None:
+        values = _read(piece, source.columns)
+        if unsigned_zero and values.dtype == FP8:
+            values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
+        target.copy_(source.convert(values) if source.convert else values)
+
+    queued: deque[Future[None]] = deque()
+    total = sum(match.stored.size for match in matches)
+    with progress_bar("Loading weights", total) as advance, ThreadPoolExecutor(READERS) as readers:
         for match in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
-            pieces, convert = list(_pieces(match)), match.source.convert
+            pieces = list(_pieces(match))
             for piece, target in pieces:
-                values = _read(piece, match.source.columns)
-                if unsigned_zero and values.dtype == FP8:
-                    values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
-                target.copy_(convert(values) if convert else values)
-                del values
+                queued.append(readers.submit(fill, target, piece, match.source))
+                if len(queued) > 2 * READERS:  # So that an error or Ctrl-C has little to wait for.
+                    queued.popleft().result()
                 advance(match.stored.size // len(pieces))
+        for each in queued:
+            each.result()
 
 
 def _read(piece: StoredTensor, columns: range | None) -> Tensor:
