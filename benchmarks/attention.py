@@ -11,8 +11,8 @@ from importlib import import_module
 import torch
 from attention_cases import CASES
 from contest import contest
-from replays import Unplanned, by_reference
 from results import Results, Row, arguments
+from unplanned import Unplanned, by_reference
 
 
 def main() -> None:

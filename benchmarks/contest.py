@@ -4,9 +4,10 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from replays import microseconds
 from results import SNUG, Row
 from torch import Tensor
+
+from snugllm.bench.replays import microseconds
 
 
 class Entry(NamedTuple):

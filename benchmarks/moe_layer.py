@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 from contest import contest
-from replays import Unplanned
 from results import Results, Row, arguments
+from unplanned import Unplanned
 
 from snugllm.bench.roofline import Roofline
 from snugllm.kernels.moe import FusedExperts

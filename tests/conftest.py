@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -14,6 +15,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="TRITON_INTERPRET=1 is for tests marked interpreter alone"))
         elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNUG_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def untuned(own_cache):
+    """No test sees the tiles that the user or another test has tuned."""
+    yield
+    shutil.rmtree(own_cache, ignore_errors=True)
 
 
 @pytest.fixture(params=[None, RTX_4090.shared_memory], ids=["uncapped", "capped"])

@@ -19,6 +19,7 @@ SETTINGS = {
     "skip_tokenizer_init": True,
     "grammar_backend": "none",
     "moe_runner_backend": "triton",
+    "bf16_gemm_backend": "gemv",
     "sampling_backend": "flashinfer",
     "cuda_graph_bs_decode": [1, LARGE_BATCH],
     "disable_prefill_cuda_graph": True,

@@ -1,6 +1,8 @@
 """Kernels in Triton's interpreter, whose bfloat16 arithmetic is wrong: float16 stands in for it."""
 
 import copy
+import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,7 +15,7 @@ from snugllm.kernels import handoff
 from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
 from snugllm.kernels.route import Route, Routing
 from snugllm.spec.model import RouterSpec
-from tests.support.gpus import A100, H100, MI300X
+from tests.support.gpus import A100, H100, MI300X, RTX_4090
 from tests.support.latent import latent_error
 from tests.support.operations import CASES, FP8_ACTIVATIONS, TOLERANCE, TestLauncher, assert_agrees, sample
 
@@ -53,6 +55,19 @@ def fp8_rounds_as_hardware_does(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_kernel_agrees_with_its_reference(case, dtype, launcher):
     assert_agrees(CASES[case](dtype), launcher(), dtype)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if re.match("(linear|vector|experts)-(?!few|many)|decode-12|prefill-6", case)]
+)
+def test_kernel_agrees_on_a_tile_that_tuning_may_choose(case):
+    rng = random.Random(case)
+
+    def choose(launch):
+        return next(iter(launch.tiles)) | {name: rng.choice(values) for name, values in launch.choices.items()}
+
+    gpu = replace(rng.choice([A100, RTX_4090]), multiprocessors=8)
+    assert_agrees(CASES[case](torch.float16), TestLauncher(choose, gpu), torch.float16)
 
 
 @pytest.mark.parametrize("case", ["linear-fp8-block", "experts-fp8-channel", "decode-fp8"])

@@ -136,6 +136,17 @@ def bench(
     print(json.dumps(measured.to_json(), indent=2) if as_json else speed_report(measured))
 
 
+@app.command()
+@with_flags
+def tune(model: Model, options: Options) -> None:
+    """Time the tiles that fit this GPU, without the model's weights. Later plans take the winners."""
+    from snugllm.cli.tuned import tuning_report
+    from snugllm.planner.winners import winners_file
+    from snugllm.tuning.session import tune
+
+    print(tuning_report(tune(model, options).values(), winners_file()))
+
+
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from snugllm.cli.report import wrapped
-from snugllm.spec.plan import Plan, Tile
+from snugllm.spec.plan import Plan, PlannedLaunch, Tile
 
 
 def explain(plan: Plan) -> str:
@@ -24,10 +24,15 @@ def _tiles(plan: Plan) -> Iterator[str]:
         yield "\nTiles, by the tokens in a step. The best one that fits is taken."
     for launch in sorted(plan.launches.values(), key=lambda launch: launch.kernel):
         spills = f", spilling {launch.spills:,} a thread" if launch.spills else ""
-        yield wrapped(f"{launch.kernel} [{launch.size_class}] {launch.sizes}", "  ", "    ")
-        yield wrapped(f"{_tile(launch.tile)}: {launch.shared_memory:,} bytes{spills}", "    ", "  ")
-        yield from (wrapped(f"not {_tile(tile)}: {reason}", "    ", "  ") for tile, reason in launch.passed_over)
+        tuned = ", tuned" if launch.tuned else ""
+        yield launch_title(launch)
+        yield wrapped(f"{tile_text(launch.tile)}: {launch.shared_memory:,} bytes{spills}{tuned}", "    ", "  ")
+        yield from (wrapped(f"not {tile_text(tile)}: {reason}", "    ", "  ") for tile, reason in launch.passed_over)
 
 
-def _tile(tile: Tile) -> str:
+def launch_title(launch: PlannedLaunch) -> str:
+    return wrapped(f"{launch.kernel} [{launch.size_class}] {launch.sizes}", "  ", "    ")
+
+
+def tile_text(tile: Tile) -> str:
     return " ".join(f"{name.lower().removeprefix('block_').removeprefix('num_')}={size}" for name, size in tile.items())

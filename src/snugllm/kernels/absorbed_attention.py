@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.fp8 import readable, widen
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking
+from snugllm.kernels.launch import PIPELINES, Launch, Launcher, doublings, power_of_two, shrinking
 from snugllm.kernels.matrix import load_columns
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.softmax import LOG2_E, fold
@@ -74,6 +74,7 @@ class AbsorbedAttention(Operation[Tensor]):
                     "BLOCK_ROPE": power_of_two(rope, least=16),
                 },
                 tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
+                choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
         )
         splits.merge(launcher)

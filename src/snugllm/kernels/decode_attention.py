@@ -6,7 +6,16 @@ from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, shrinking, size_class
+from snugllm.kernels.launch import (
+    FEW_TOKENS,
+    PIPELINES,
+    Launch,
+    Launcher,
+    doublings,
+    power_of_two,
+    shrinking,
+    size_class,
+)
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
 from snugllm.kernels.softmax import LOG2_E
@@ -54,6 +63,7 @@ class DecodeAttention(PagedAttention):
                 constants=shape,
                 tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
                 size_class=size_class(splits.tokens),
+                choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
         )
         splits.merge(launcher)

@@ -11,7 +11,7 @@ from snugllm.kernels.launch import Launch, Launcher, power_of_two, shrinking
 from snugllm.kernels.matrix import load_columns
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.paged_attention import PageTable
-from snugllm.kernels.prefill_attention import find_rows
+from snugllm.kernels.prefill_attention import PREFILL_CHOICES, find_rows
 from snugllm.kernels.softmax import LOG2_E, fold
 from snugllm.spec.step import PAGE_SIZE
 
@@ -101,6 +101,7 @@ class ExpandedAttention(Operation[Tensor]):
                     "BLOCK_VALUE": power_of_two(value_dim, least=16),
                 },
                 tiles=shrinking(best, BLOCK_ROWS=16, BLOCK_KEYS=16),
+                choices=PREFILL_CHOICES,
             )
         )
 

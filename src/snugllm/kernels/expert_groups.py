@@ -62,6 +62,7 @@ def run_grouped(
                 constants={"LAYOUT": layout, **constants, "BLOCK_EXPERTS": power_of_two(experts)},
                 tiles=_tiles(operands, layout, size, top_k / experts),
                 size_class=size,
+                choices=operands.choices(layout),
             )
         )
         return results

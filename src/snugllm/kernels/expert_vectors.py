@@ -9,7 +9,7 @@ from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
 from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.kernels.route import Routing
-from snugllm.kernels.vector import multiply_vector, vector_tiles
+from snugllm.kernels.vector import multiply_vector, vector_choices, vector_tiles
 
 
 def run_ungrouped(
@@ -32,6 +32,7 @@ def run_ungrouped(
             constants={"LAYOUT": gate_up.layout, "TOP_K": top_k},
             tiles=vector_tiles(gate_up, 2),
             size_class=FEW_TOKENS,
+            choices=vector_choices(gate_up),
         )
     )
     launcher(
@@ -42,6 +43,7 @@ def run_ungrouped(
             constants={"LAYOUT": down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
             tiles=vector_tiles(down, power_of_two(top_k)),
             size_class=FEW_TOKENS,
+            choices=vector_choices(down),
         )
     )
 

@@ -5,9 +5,9 @@ So a launch's key decides its binary, and a model has few keys.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from snugllm.spec.machine import Gpu
 from snugllm.spec.plan import Tile
@@ -17,6 +17,11 @@ SIZE_CLASSES = (FEW_TOKENS, 64, 512)
 """Tiles may differ between steps of up to this many tokens, and larger ones."""
 
 _LARGE_STEP = 4096
+
+Choices: TypeAlias = Mapping[str, Sequence[int]]
+"""For some of a tile's entries, the values that `snug tune` may try, ascending. Any mix of them must be right."""
+
+PIPELINES: Choices = {"num_warps": (2, 4, 8), "num_stages": (2, 3, 4, 5)}
 
 
 def size_class(tokens: int) -> int:
@@ -32,6 +37,7 @@ class Launch:
     constants: Mapping[str, Any]
     tiles: Iterable[Tile]  # best first; only the planner reads them
     size_class: int | None = None
+    choices: Choices = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -82,6 +88,10 @@ def shrinking(best: Tile, **least: int) -> Iterator[Tile]:
             tile["num_stages"] = 1
         else:
             return
+
+
+def doublings(least: int, most: int) -> tuple[int, ...]:
+    return tuple(least << shift for shift in range((most // least).bit_length()))
 
 
 def power_of_two(size: int, least: int = 1, most: int = 2**30) -> int:

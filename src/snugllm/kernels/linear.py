@@ -14,7 +14,7 @@ from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Backend, Operation
 from snugllm.kernels.overlap import let_next_start
 from snugllm.kernels.product import Operands, multiply, product, product_scratch
-from snugllm.kernels.vector import by_token, multiply_vector, vector_tiles
+from snugllm.kernels.vector import by_token, multiply_vector, vector_choices, vector_tiles
 
 _BAND = tl.constexpr(8)
 
@@ -79,6 +79,8 @@ class Linear(Operation[Tensor]):
                 constants={"LAYOUT": layout},
                 tiles=vector_tiles(self.matrix, 1, dense=True),
                 size_class=FEW_TOKENS,
+                # Where it starts early, timing it alone would say little of its time in a step.
+                choices={} if launcher.gpu.overlaps_launches else vector_choices(self.matrix),
             )
         )
 
@@ -94,6 +96,7 @@ class Linear(Operation[Tensor]):
                 constants={"LAYOUT": layout},
                 tiles=operands.tiles(layout, size_class(tokens), widest),
                 size_class=size_class(tokens),
+                choices=operands.choices(layout),
             )
         )
 

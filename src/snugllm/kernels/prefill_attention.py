@@ -7,10 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import Launch, Launcher, shrinking, size_class
+from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, doublings, shrinking, size_class
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
 from snugllm.kernels.softmax import LOG2_E
 from snugllm.spec.plan import Tile
+
+PREFILL_CHOICES: Choices = {"BLOCK_ROWS": doublings(16, 128), "BLOCK_KEYS": doublings(16, 128), **PIPELINES}
 
 
 class PrefillAttention(PagedAttention):
@@ -28,6 +30,7 @@ class PrefillAttention(PagedAttention):
                 constants=shape,
                 tiles=_tiles(size_class(tokens), shape["BLOCK_DIM"], out.itemsize),
                 size_class=size_class(tokens),
+                choices=PREFILL_CHOICES,
             )
         )
 

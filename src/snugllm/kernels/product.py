@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.fp8 import hardware_type, quantise_rows
-from snugllm.kernels.launch import Launcher, power_of_two, shrinking
+from snugllm.kernels.launch import PIPELINES, Choices, Launcher, doublings, power_of_two, shrinking
 from snugllm.kernels.matrix import Layout, Matrix, decode_tile, load_columns
 from snugllm.spec.plan import Tile
 
@@ -86,11 +86,18 @@ class Operands(NamedTuple):
             m, n, k, warps, stages = (64, 128, 128, 4, 3) if native else (64, 256, 64, 4, 3)
             if native and layout.columns == 256:  # One step takes the whole row.
                 k, stages = 256, 2
-        k = min(k, power_of_two(layout.columns, least=32))
-        if native and layout.columns % k:  # Only whole tiles may hold several groups.
-            k = min(k, layout.group)
+        k = self._depth(layout, k)
         best = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages}
         return shrinking(best, BLOCK_N=32, BLOCK_K=32, BLOCK_M=16)
+
+    def choices(self, layout: Layout) -> Choices:
+        depths = sorted({self._depth(layout, k) for k in doublings(32, 256)})
+        return {"BLOCK_M": doublings(16, 128), "BLOCK_N": doublings(32, 256), "BLOCK_K": depths, **PIPELINES}
+
+    def _depth(self, layout: Layout, wanted: int) -> int:
+        k = min(wanted, power_of_two(layout.columns, least=32))
+        ragged = self.x_scales is not None and layout.columns % k
+        return min(k, layout.group) if ragged else k  # Only whole tiles may hold several groups.
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from snugllm.kernels.fp8 import widen
-from snugllm.kernels.launch import FEW_TOKENS, power_of_two
+from snugllm.kernels.launch import FEW_TOKENS, Choices, doublings, power_of_two
 from snugllm.kernels.matrix import Matrix, entry_of, load_columns
 from snugllm.kernels.overlap import await_earlier
 from snugllm.spec.plan import Tile
@@ -40,6 +40,11 @@ def vector_tiles(matrix: Matrix, rows_per_output: int, *, dense: bool = False) -
     while piece > 256 and round_up(columns, piece) > columns * 9 / 8:
         piece //= 2
     return [{"BLOCK_N": rows // rows_per_output, "BLOCK_K": piece, "num_warps": warps}]
+
+
+def vector_choices(matrix: Matrix) -> Choices:
+    pieces = doublings(min(256, whole := power_of_two(matrix.layout.columns)), whole)
+    return {"BLOCK_N": doublings(1, 64), "BLOCK_K": pieces, "num_warps": doublings(1, 16)}
 
 
 @triton.jit

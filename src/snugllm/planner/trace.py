@@ -43,7 +43,7 @@ class Tracer:
 
     def __init__(self, gpu: Gpu | None, *, keep_launches: bool) -> None:
         self.backends: dict[str, PlannedBackend] = {}
-        self.launcher = _LaunchRecorder(gpu, keep_launches)
+        self.launcher = LaunchRecorder(gpu, keep=keep_launches)
         self._gpu = gpu
 
     def __call__(self, operation: Operation[Out]) -> Out:
@@ -67,8 +67,8 @@ class Tracer:
         return out
 
 
-class _LaunchRecorder:
-    def __init__(self, gpu: Gpu | None, keep: bool) -> None:
+class LaunchRecorder:
+    def __init__(self, gpu: Gpu | None, *, keep: bool) -> None:
         self._gpu = gpu
         self.launches: dict[str, Launch] = {}
         self._keep = keep  # A launch holds its tensors, which would count towards a peak.

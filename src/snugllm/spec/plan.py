@@ -76,6 +76,7 @@ class PlannedLaunch:
     shared_memory: int
     spills: int  # bytes a thread that did not fit in registers
     passed_over: tuple[tuple[Tile, str], ...]  # better tiles, and why each lost
+    tuned: bool = False  # whether `snug tune` found the tile
 
 
 @dataclass(frozen=True)

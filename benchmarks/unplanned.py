@@ -1,10 +1,6 @@
-"""Timing one operation on a GPU, outside an engine."""
+"""Running one operation on a GPU, outside an engine."""
 
-import statistics
-from collections.abc import Callable
 from dataclasses import dataclass, field
-
-import torch
 
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
@@ -38,19 +34,3 @@ class Unplanned:
 def by_reference(operation: Operation[Out]) -> Out:
     operation.reference(out := operation.output())
     return out
-
-
-def microseconds(work: Callable[[], object]) -> float:
-    """The median of 25 replays of a graph, each after a read that empties the L2 cache."""
-    work()
-    graph, filler = torch.cuda.CUDAGraph(), torch.ones(2**27, device="cuda")
-    with torch.cuda.graph(graph):
-        work()
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(25)]
-    for start, end in events:
-        filler.sum()
-        start.record()
-        graph.replay()
-        end.record()
-    torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in events)

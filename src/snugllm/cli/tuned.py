@@ -1,0 +1,23 @@
+"""What `snug tune` found, as text for people."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from snugllm.cli.explain import launch_title, tile_text
+from snugllm.cli.report import wrapped
+from snugllm.tuning.session import Tuned
+
+
+def tuning_report(results: Collection[Tuned], file: Path) -> str:
+    lines, gains = [], 0
+    for default, winner, speed_up in sorted(results, key=lambda each: -each.speed_up):
+        if winner:
+            gains += 1
+            changed = {name: value for name, value in winner.items() if value != default.tile[name]}
+            was = tile_text({name: default.tile[name] for name in changed})
+            lines += [
+                launch_title(default),
+                wrapped(f"{speed_up:.2f} x: {tile_text(changed)}, not {was}", "    ", "  "),
+            ]
+    summary = f"{gains} of {len(results)} launches have a faster tile than their default."
+    return "\n".join([summary, *lines, *[f"Later plans take them from {file}."] * bool(gains)])

@@ -1,0 +1,1 @@
+"""`snug tune`: timing the tiles that fit, on the GPU at hand."""
