@@ -6,6 +6,7 @@ from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
 from snugllm.planner.probe import probe
 from snugllm.planner.tiles import choose_tile
+from snugllm.planner.winners import load_winners
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import Options
 from snugllm.spec.plan import PlannedLaunch, Tile
@@ -25,7 +26,7 @@ class Unplanned:
 
     def __call__(self, launch: Launch) -> None:
         if launch.key not in self.tiles:
-            planned = choose_tile(launch, self.gpu)
+            planned = choose_tile(launch, self.gpu, load_winners(self.gpu).get(launch.key))
             assert isinstance(planned, PlannedLaunch), planned
             self.tiles[launch.key] = planned.tile
         launch.start(self.tiles[launch.key])

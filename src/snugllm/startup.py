@@ -181,6 +181,6 @@ def agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -
         if not site.rank and (differing := [part for part in first if first[part] != parts.get(part)]):
             raise BadInputError(
                 f"The plans of ranks 0 and {rank} differ in: {', '.join(differing)}. Give each node the same model, "
-                "options and packages."
+                "options, packages and tuned tiles."
             )
     return plan

@@ -76,6 +76,14 @@ def test_storing_keeps_what_others_stored_and_the_format_stays():
     }
 
 
+def test_a_linked_file_is_written_through(tmp_path):
+    store_winners(H100, {"old": WINNER})
+    shared = winners_file().replace(tmp_path / "shared.json")
+    winners_file().symlink_to(shared)
+    store_winners(H100, {"new": WINNER})
+    assert json.loads(shared.read_text())["sm_90"][fit.TRITON_VERSION].keys() == {"old", "new"}
+
+
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("SNUG_CACHE_DIR", str(tmp_path / "file"))

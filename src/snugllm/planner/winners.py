@@ -30,13 +30,13 @@ def load_winners(gpu: Gpu) -> Mapping[str, Tile]:
     try:
         return _read().get(gpu.arch, {}).get(fit.TRITON_VERSION, {})
     except (OSError, ValueError) as error:
-        warn(f"The tuned tiles in {winners_file()} are ignored: {error}. Delete the file, or run `snug tune` again.")
+        warn(f"The tuned tiles in {winners_file()} are ignored: {error}. Delete the file, or set SNUG_CACHE_DIR.")
         return {}
 
 
 def store_winners(gpu: Gpu, winners: Mapping[str, Tile | None]) -> None:
     """None forgets a launch's. All other entries stay, and a damaged file is moved aside."""
-    file = winners_file()
+    file = Path(os.path.realpath(winners_file()))  # Nodes may link to one copy.
     with as_bad_input(f"Tuned tiles cannot be stored in {file}; set SNUG_CACHE_DIR", OSError), _locked(file.parent):
         try:
             stored = _read()
