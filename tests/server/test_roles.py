@@ -163,6 +163,23 @@ def test_a_lease_outlasts_the_other_prompts_of_its_request(nodes):
     assert (gained["computed"], gained["failed"]) == (2, 0)
 
 
+def test_a_lease_gives_way_if_its_own_reply_waits_for_its_pages(nodes):
+    """The first prompt's lease holds pages that an older request needs, and the second prompt queues behind that."""
+    growing = ENDLESS | {"prompt": prompt_of(260), "max_tokens": 270}
+    with counting(nodes.prefill) as gained, nodes.prefill.client.completions.create(**growing) as older:
+        next(older)
+        prompts = [prompt_of(500), prompt_of(450)]
+        assert tokens(post(nodes.front, GREEDY | {"prompt": prompts})) == alone(nodes.llm, *prompts)
+        assert list(older)[-1].choices[0].finish_reason == "length"
+    assert gained["nixl_num_kv_expired_reqs_total"] == 1
+
+
+def test_a_prompt_that_fills_the_pool_is_answered_twice(nodes):
+    with counting(nodes.prefill) as gained:
+        assert len(tokens(post(nodes.front, GREEDY | {"prompt": prompt_of(1020), "n": 2, "max_tokens": 1}))) == 2
+    assert gained["nixl_num_kv_expired_reqs_total"] == 0
+
+
 def test_a_lease_runs_out_if_the_client_leaves_between_the_phases_but_not_while_decode_queues(nodes):
     left, queued = (GREEDY | {"prompt": prompt_of(50)} for _ in range(2))
     with counting(nodes.decode) as gained, ThreadPoolExecutor(1) as pool:

@@ -1,6 +1,7 @@
 """A prefill node's server: it keeps a prompt's pages under a lease, until decode ends that or it runs out."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,15 +31,15 @@ class PrefillLink(EngineLink):
         self.node, self._seconds = node, options.lease_timeout
         self._pages: dict[str, list[int]] = {}  # by lease
         self._expiries: dict[str, asyncio.TimerHandle] = {}
-        self._unannounced: dict[Receiver, list[str]] = {}  # leases that no reply has named yet
+        self._unannounced: dict[str, Receiver] = {}  # leases that no reply has named yet
         self._expired = self.metrics.counter("nixl_num_kv_expired_reqs", "Leases that ran out.")
 
     async def hand_over(self, prompts: Sequence[Generation], params: KvTransferParams) -> dict[str, Any]:
         if not params.do_remote_decode:
             return await super().hand_over(prompts, params)
-        # Prompts that overfill the pool would wait for each other's leases. And decode has to run those that it scores.
+        # Leases that fill the pool would leave no page for further answers. And decode has to run what it scores.
         pages = sum(ceil_div(len(each.job.prompt) + each.job.max_tokens, PAGE_SIZE) for each in prompts)
-        if pages <= self.limits.pages and prompts[0].job.sampling.prompt_logprobs is None:
+        if pages < self.limits.pages and prompts[0].job.sampling.prompt_logprobs is None:
             for each in prompts:
                 each.job = replace(each.job, lease=new_lease(each.job.prompt))
         leases = [each.job.lease for each in prompts]
@@ -56,6 +57,7 @@ class PrefillLink(EngineLink):
         if expiry := self._expiries.pop(lease, None):
             expiry.cancel()
             del self._pages[lease]
+            self._unannounced.pop(lease, None)
             self.send(Release(lease))
         return expiry is not None
 
@@ -64,15 +66,16 @@ class PrefillLink(EngineLink):
         receiver = self._receivers[request_id]
         super().release(request_id)
         if receiver not in self._receivers.values():
-            for lease in self._unannounced.pop(receiver, ()):
+            for lease in [lease for lease, holder in self._unannounced.items() if holder is receiver]:
+                del self._unannounced[lease]
                 self._restart(lease)
 
     def _deliver(self, message: FromEngine) -> None:
         if not isinstance(message, Kept):
             super()._deliver(message)
         elif receiver := self._receivers.get(message.request_id):
-            self._pages[message.lease] = message.pages
-            self._unannounced.setdefault(receiver, []).append(message.lease)
+            self._pages[message.lease], self._unannounced[message.lease] = message.pages, receiver
+            self._restart(message.lease)
         else:  # The client has left.
             self.send(Release(message.lease))
 
@@ -82,8 +85,18 @@ class PrefillLink(EngineLink):
         self._expiries[lease] = asyncio.get_running_loop().call_later(self._seconds, self._expire, lease)
 
     def _expire(self, lease: str) -> None:
-        self._expired.inc()
-        self.end(lease)
+        if lease in self._unannounced and not self._is_deadlocked():
+            self._restart(lease)
+        else:
+            self._expired.inc()
+            self.end(lease)
+
+    def _is_deadlocked(self) -> bool:
+        """Whether the jobs wait for pages, and each lease waits for a job."""
+        load = self.metrics.load
+        lacks_pages = not load.running or load.held_pages == self.limits.pages
+        is_silent = time.monotonic() - self.latest_token >= self._seconds
+        return lacks_pages and is_silent and self._pages.keys() == self._unannounced.keys()
 
 
 class _Claim(Body):
