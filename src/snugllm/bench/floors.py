@@ -45,10 +45,7 @@ class Demands:
                 tensor = parameter.tensor
                 used = _chosen(plan) if tensor.ndim == 3 else 1
                 flops += 2 * used * tensor.numel() * worth.get(tensor.dtype, 1)
-        resident = sum(
-            len(moe.resident) * moe.resident.expert_bytes for moe in program.decoder.mixtures if moe.resident
-        )
-        return cls(plan, resident, flops)
+        return cls(plan, program.decoder.resident_bytes, flops)
 
     def decode(self, roofline: Roofline, batch: int, context: float) -> Floor:
         """One step."""
@@ -77,8 +74,7 @@ class Demands:
 
 
 def _chosen(plan: Plan) -> float:
-    """The share of a layer's experts that one token takes."""
-    return moe.router.top_k / moe.experts if (moe := plan.model.moe) else 0
+    return plan.model.moe.chosen if plan.model.moe else 0
 
 
 def _score_flops(spec: AttentionSpec | LatentSpec) -> int:

@@ -9,15 +9,13 @@ from snugllm.tuning.session import Tuned
 
 
 def tuning_report(results: Collection[Tuned], file: Path) -> str:
-    lines, gains = [], 0
-    for default, winner, speed_up in sorted(results, key=lambda each: -each.speed_up):
-        if winner:
-            gains += 1
-            changed = {name: value for name, value in winner.items() if value != default.tile[name]}
-            was = tile_text({name: default.tile[name] for name in changed})
-            lines += [
-                launch_title(default),
-                wrapped(f"{speed_up:.2f} x: {tile_text(changed)}, not {was}", "    ", "  "),
-            ]
-    summary = f"{gains} of {len(results)} launches have a faster tile than their default."
-    return "\n".join([summary, *lines, *[f"Later plans take them from {file}."] * bool(gains)])
+    gains = sorted((each for each in results if each.winner), key=lambda each: -each.speed_up)
+    lines = [f"{len(gains)} of {len(results)} launches have a faster tile than their default."]
+    for default, winner, speed_up in gains:
+        assert winner
+        changed = {name: value for name, value in winner.items() if value != default.tile[name]}
+        was = tile_text({name: default.tile[name] for name in changed})
+        lines += [launch_title(default), wrapped(f"{speed_up:.2f} x: {tile_text(changed)}, not {was}", "    ", "  ")]
+    if gains:
+        lines.append(f"Later plans take them from {file}.")
+    return "\n".join(lines)

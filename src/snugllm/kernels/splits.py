@@ -44,14 +44,14 @@ class Splits(NamedTuple):
 
     def merge(self, launcher: Launcher) -> None:
         tokens, heads, width = self.out.shape
-        splits, dims, warps = (64, 64, 1) if tokens <= FEW_TOKENS else (8, 512, 1)
+        splits, dims = (64, 64) if tokens <= FEW_TOKENS else (8, 512)
         launcher(
             Launch(
                 _merge_splits,
                 grid=lambda tile: (tokens, heads, triton.cdiv(width, tile["BLOCK_DIM"])),
                 args=(self.out, self.partials, self.log_masses, self.places),
                 constants={"HEADS": heads, "WIDTH": width},
-                tiles=[{"BLOCK_SPLITS": splits, "BLOCK_DIM": power_of_two(width, most=dims), "num_warps": warps}],
+                tiles=[{"BLOCK_SPLITS": splits, "BLOCK_DIM": power_of_two(width, most=dims), "num_warps": 1}],
                 size_class=size_class(tokens),
             )
         )

@@ -24,7 +24,7 @@ Block: TypeAlias = Callable[[Batch, Tensor], Tensor | None]
 
 def _attention(
     weights: Weights, name: str, spec: AttentionSpec | LatentSpec, model: ModelSpec, rotations: Tensor, pages: int
-) -> Block | None:
+) -> Attention | LatentAttention | None:
     """None if this rank has no heads."""
     if isinstance(spec, LatentSpec):
         return (
@@ -68,6 +68,11 @@ class Decoder:
         self.layers = [DecoderLayer(weights, model, i, rotations[rope], limits.pages) for i, rope in enumerate(ropes)]
         self.norm = AddNorm(weights, "model.norm", model, model.residual_scale)
         self.mixtures = [layer.mlp for layer in self.layers if isinstance(layer.mlp, Moe)]
+
+    @property
+    def resident_bytes(self) -> int:
+        """Of the routed experts that are on the device."""
+        return sum(len(moe.resident) * moe.resident.expert_bytes for moe in self.mixtures if moe.resident)
 
     def __call__(self, batch: Batch, tokens: Tensor) -> Tensor:
         """The last hidden state of each token."""

@@ -41,7 +41,7 @@ class Costs(NamedTuple):
 
     def on_cpu(self, tokens: int) -> float:
         """On average, in a step of this many tokens."""
-        share = self.moe.router.top_k / self.moe.experts
+        share = self.moe.chosen
         read = (1 - (1 - share) ** tokens) * self.bytes / self.speeds.ram
         return read + tokens * share * self.weights / self.speeds.arithmetic
 

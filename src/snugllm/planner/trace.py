@@ -134,8 +134,8 @@ def _abridged(program: Program) -> Program:
 
 def _reads(model: ModelSpec, program: Program) -> Reads:
     """All the weights, less the experts that a token does not choose and the embeddings of other tokens."""
-    chosen = model.moe.router.top_k / model.moe.experts if model.moe else 0
-    resident = sum(len(moe.resident) * moe.resident.expert_bytes for moe in program.decoder.mixtures if moe.resident)
+    chosen = model.moe.chosen if model.moe else 0
+    resident = program.decoder.resident_bytes
     hosted = sum(len(moe.hosted) * moe.hosted.expert_bytes for moe in program.decoder.mixtures if moe.hosted)
     dense = sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - resident - hosted
     unread = 0 if model.tied_embeddings else program.decoder.vocabulary.table.nbytes

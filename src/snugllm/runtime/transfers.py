@@ -2,8 +2,6 @@
 
 import torch
 
-from snugllm.layers.attention import Attention
-from snugllm.layers.latent_attention import LatentAttention
 from snugllm.program.program import Program
 from snugllm.runtime.ranks import Ranks
 from snugllm.spec.handover import Pool
@@ -39,12 +37,8 @@ class Transfers:
 
 def _layer_caches(program: Program, plan: Plan) -> list[LayerCache | None]:
     """None where the rank has no heads."""
-
-    def of(attention: object, spec: object) -> LayerCache | None:
-        if not isinstance(attention, Attention | LatentAttention):
-            return None
+    caches: list[LayerCache | None] = []
+    for layer, spec in zip(program.decoder.layers, (each.attention for each in plan.model.layers), strict=True):
         heads = program.weights.shard.heads(spec).kv.own if isinstance(spec, AttentionSpec) else range(1)
-        return LayerCache.of(attention.cache, heads)
-
-    layers = zip(program.decoder.layers, plan.model.layers, strict=True)
-    return [of(layer.attention, spec.attention) for layer, spec in layers]
+        caches.append(LayerCache.of(layer.attention.cache, heads) if layer.attention else None)
+    return caches

@@ -109,6 +109,11 @@ class MoeSpec:
     names: MoeNames = MoeNames()
     shared: MlpSpec | None = None  # experts that every token uses, side by side
 
+    @property
+    def chosen(self) -> float:
+        """The share of the experts that one token takes."""
+        return self.router.top_k / self.experts
+
 
 @dataclass(frozen=True)
 class LayerSpec:

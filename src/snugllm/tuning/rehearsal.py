@@ -10,8 +10,6 @@ from torch import Tensor
 
 from snugllm.bench.profile import watching
 from snugllm.kernels.operation import TRITON, Operation
-from snugllm.layers.attention import Attention
-from snugllm.layers.latent_attention import LatentAttention
 from snugllm.memory.arena import Arena
 from snugllm.planner.trace import trace_memory
 from snugllm.program.program import Program
@@ -52,7 +50,7 @@ def rehearse(plan: Plan, shard: Shard, device: torch.device) -> list[Sample]:
     program = Program(model, limits, Arena(device, trace_memory(model, limits, plan.gpu, shard).lasting), shard)
     load_dummy(program.weights.parameters)
     for layer in program.decoder.layers:
-        if isinstance(layer.attention, Attention | LatentAttention):
+        if layer.attention:
             pages = layer.attention.cache[:_MOST_PAGES]
             pages.copy_(torch.randn_like(pages, dtype=torch.bfloat16))
     runner, inputs = Runner(program, plan), program.inputs.buffer
