@@ -3,7 +3,7 @@
     python benchmarks/serving.py Qwen3-30B-A3B
 
 Each client sends its next request when its last has ended. Lengths are spread evenly on a log scale, and no two
-prompts share a prefix. Flags that it does not know go to Snug. Weights are random. It needs httpx.
+prompts share a prefix. Flags that it does not know go to Snug. Weights are random.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/start_up.py Qwen3-30B-A3B
 
-Flags that it does not know go to Snug. Weights are random, so no disk is timed. It needs httpx.
+Flags that it does not know go to Snug. Weights are random, so no disk is timed.
 """
 
 import os
