@@ -156,6 +156,9 @@ CASES = {
     "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(100, 1)]),
     "prefill-6x2": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=PREFILLS, first=2),
     "prefill-71x1": partial(attention, heads=71, kv_heads=1, head_dim=16, spans=[(70, 3)]),
+    "prefill-split": partial(
+        attention, heads=6, kv_heads=2, head_dim=24, spans=[(9, 1), (1700, 2), (30, 5), (1024, 19)], first=1
+    ),
     "prefill-long": partial(attention, heads=1, kv_heads=1, head_dim=128, spans=[(0, 9), (140, 520)]),
     "route-128": partial(route, tokens=5, experts=128, top_k=8, renormalise=True),
     "route-7": partial(route, tokens=5, experts=7, top_k=3, renormalise=False),

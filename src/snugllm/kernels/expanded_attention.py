@@ -163,12 +163,13 @@ def _expanded_attention(
             # Past the end, read the last key again: the rest of a page may hold NaN, which a zero weight keeps.
             source = (tl.minimum(place, end - 1) if diagonal else place).to(tl.int64)
             entry = expanded + (source * HEADS + head) * (NOPE + VALUE)
-            scores = tl.dot(query, tl.trans(load_columns(entry, 0, NOPE, BLOCK_NOPE)), input_precision="ieee")
+            products = tl.dot(query, tl.trans(load_columns(entry, 0, NOPE, BLOCK_NOPE)), input_precision="ieee")
             rotary_key = load_columns(rotary_keys + source * ROPE, 0, ROPE, BLOCK_ROPE)
-            scores = tl.dot(rotary_query, tl.trans(rotary_key), scores, input_precision="ieee") * scale_log2
+            products = tl.dot(rotary_query, tl.trans(rotary_key), products, input_precision="ieee")
             if diagonal:
-                scores = tl.where(place[None, :] <= last_visible, scores, -float("inf"))
-            total, mass, peak = fold(total, mass, peak, scores, load_columns(entry + NOPE, 0, VALUE, BLOCK_VALUE))
+                products = tl.where(place[None, :] <= last_visible, products, -float("inf"))
+            values = load_columns(entry + NOPE, 0, VALUE, BLOCK_VALUE)
+            total, mass, peak = fold(total, mass, peak, products, scale_log2, values)
 
     real = first_row + row < tokens
     result = total / mass[:, None]

@@ -32,14 +32,14 @@ def run_grouped(
     pairs, size = tokens * top_k, size_class(tokens)
     order = slot_of.new_empty(pairs)  # pairs, by expert
     groups = slot_of.new_empty(2, experts)  # where each expert's pairs start in `order`, and their count
-    block = power_of_two(size * top_k // 2, least=128, most=8192)
+    block = power_of_two(size * top_k // 2, least=128, most=4096)
     launcher(
         Launch(
             _group_pairs,
             grid=lambda _: (experts,),
             args=(order, groups, routing.experts, slot_of, pairs),
             constants={},
-            tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=8)}],
+            tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=16)}],
             size_class=size,
         )
     )
@@ -95,23 +95,27 @@ def _group_pairs(
     BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A counting sort without atomics: each expert's program counts the pairs before its own, then lists its own."""
+    """A counting sort without atomics: each expert's program counts the pairs before its own, then lists its own.
+
+    Each lane has a run of the list to itself, so lanes wait for each other only between the two loops.
+    """
     expert, count = tl.program_id(0), tl.num_programs(0)
     take_turn(launch_pdl)
     pairs = tl.where(tl.load(slot_of + expert) < 0, 0, pairs)  # An expert that is elsewhere gets none.
-    earlier = tl.zeros((BLOCK,), tl.int32)
+    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        earlier += (tl.load(experts + pair, pair < pairs, count) < expert).to(tl.int32)
+        chosen = tl.load(experts + pair, pair < pairs, count)
+        earlier, own = earlier + (chosen < expert).to(tl.int32), own + (chosen == expert).to(tl.int32)
     start = tl.sum(earlier)
-    cursor = start
+    cursor = start + tl.cumsum(own, axis=0) - own
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        mine = (tl.load(experts + pair, pair < pairs, count) == expert).to(tl.int32)
-        tl.store(order + cursor + tl.cumsum(mine, axis=0) - 1, pair, mine == 1)
-        cursor += tl.sum(mine)
+        mine = tl.load(experts + pair, pair < pairs, count) == expert
+        tl.store(order + cursor, pair, mine)
+        cursor += mine.to(tl.int32)
     tl.store(groups + expert, start)
-    tl.store(groups + count + expert, cursor - start)
+    tl.store(groups + count + expert, tl.sum(own))
 
 
 @triton.jit

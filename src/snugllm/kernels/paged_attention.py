@@ -117,8 +117,8 @@ def attend_keys(
         keys = widen(tl.load(entry, dim < HEAD_DIM, 0.0), queries.dtype)
         values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, dim < HEAD_DIM, 0.0), queries.dtype)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale_log2
+        products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
-            scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
-        total, mass, peak = fold(total, mass, peak, scores, values)
+            products = tl.where(position[None, :] <= last_visible[:, None], products, -float("inf"))
+        total, mass, peak = fold(total, mass, peak, products, scale_log2, values)
     return total, mass, peak

@@ -1,7 +1,12 @@
-"""Attention for spans of many tokens, over whatever prefix each has in the cache."""
+"""Attention for spans of many tokens, over whatever prefix each has in the cache.
+
+Where a step's tokens are too few to fill the GPU, a long prefix is split between programs. Each leaves its own
+result, and a second launch averages them by their share of the softmax.
+"""
 
 from collections.abc import Iterator
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,28 +16,47 @@ from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, doublin
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
 from snugllm.kernels.softmax import LOG2_E
 from snugllm.spec.plan import Tile
+from snugllm.spec.step import SHORT_SPAN
 
 PREFILL_CHOICES: Choices = {"BLOCK_ROWS": doublings(16, 128), "BLOCK_KEYS": doublings(16, 128), **PIPELINES}
+
+_ROWS_AT_ONCE = 256  # that one multiprocessor works on
+_MOST_SPLITS = 32
+_SPLIT_KEYS = tl.constexpr(512)  # at least
 
 
 class PrefillAttention(PagedAttention):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        tokens, shape, table = len(out), self.constants, self.table
-        cache = readable(self.cache, launcher.gpu)
-        inputs = (self.queries, cache, table.query_starts, table.lengths, table.page_starts, table.pages)
+        (tokens, heads, width), shape, table = out.shape, self.constants, self.table
+        room = _ROWS_AT_ONCE * launcher.gpu.multiprocessors // heads
+        splits = max(1, min(_MOST_SPLITS, room // max(tokens - self.spans.start, SHORT_SPAN)))
+        buffers = (out, out.new_empty(room, heads, width), out.new_empty(room, heads, dtype=torch.float32))
+        places = (table.query_starts, table.lengths, self.spans.start, self.spans.stop, splits)
+        inputs = (self.queries, readable(self.cache, launcher.gpu), table.page_starts, table.pages)
         launcher(
             Launch(
                 _prefill_attention,
                 grid=lambda tile: (
                     (tokens * shape["GROUP"] // tile["BLOCK_ROWS"] + len(self.spans)) * shape["KV_HEADS"],
+                    splits,
                 ),
-                args=(out, *inputs, self.spans.start, self.spans.stop, self.scale * LOG2_E),
+                args=(*buffers, *places, *inputs, self.scale * LOG2_E),
                 constants=shape,
                 tiles=_tiles(size_class(tokens), shape["BLOCK_DIM"], out.itemsize),
                 size_class=size_class(tokens),
                 choices=PREFILL_CHOICES,
             )
         )
+        if splits > 1:
+            launcher(
+                Launch(
+                    _merge_prefixes,
+                    grid=lambda tile: (tokens * heads // tile["BLOCK_ROWS"] + len(self.spans),),
+                    args=(*buffers, *places),
+                    constants={"HEADS": heads, "HEAD_DIM": width, "BLOCK_DIM": shape["BLOCK_DIM"]},
+                    tiles=[{"BLOCK_ROWS": 8, "num_warps": 4}],
+                )
+            )
 
 
 def _tiles(tokens: int, block_dim: int, item_size: int) -> Iterator[Tile]:
@@ -68,17 +92,25 @@ def find_rows(
     return span, first_token, tl.load(query_starts + span + 1) - first_token, first_row
 
 
-@triton.jit(do_not_specialize=["first_span", "end_span"])
+@triton.jit
+def _split_count(prefix: tl.tensor, splits: int) -> tl.tensor:
+    return tl.maximum(tl.minimum(prefix // _SPLIT_KEYS, splits), 1)
+
+
+@triton.jit(do_not_specialize=["first_span", "end_span", "splits"])
 def _prefill_attention(
     out: tl.tensor,
-    queries: tl.tensor,
-    cache: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
     query_starts: tl.tensor,
     lengths: tl.tensor,
-    page_starts: tl.tensor,
-    pages: tl.tensor,
     first_span: int,
     end_span: int,
+    splits: int,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    page_starts: tl.tensor,
+    pages: tl.tensor,
     scale_log2: float,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -88,24 +120,26 @@ def _prefill_attention(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """A program takes a block of one span's rows. A row is a token's query head; all share one KV head."""
-    kv_head = tl.program_id(0) % KV_HEADS
+    """A program takes one split for a block of one span's rows. A row is a token's query head, all of one KV head."""
+    kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
     # Late blocks have the most keys, so they start first.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, GROUP, BLOCK_ROWS)
-    if (first_row < 0) | (first_row >= tokens * GROUP):
+    prefix = tl.load(lengths + span) - tokens
+    count = _split_count(prefix, splits)
+    if (first_row < 0) | (first_row >= tokens * GROUP) | (split >= count):
         return
 
     row = first_row + tl.arange(0, BLOCK_ROWS)
     head = (first_token + row // GROUP).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + row % GROUP
     dim = tl.arange(0, BLOCK_DIM)[None, :]
-    offsets = head[:, None] * HEAD_DIM + dim
     inside = (row < tokens * GROUP)[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + offsets, inside, 0.0)
+    query = tl.load(queries + head[:, None] * HEAD_DIM + dim, inside, 0.0)
 
-    prefix = tl.load(lengths + span) - tokens
+    blocks = (prefix + first_row // GROUP) // BLOCK_KEYS  # that every row sees whole
+    start, seen_by_all = blocks * split // count * BLOCK_KEYS, blocks * (split + 1) // count * BLOCK_KEYS
     end = prefix + tl.minimum((first_row + BLOCK_ROWS - 1) // GROUP + 1, tokens)
-    seen_by_all = (prefix + first_row // GROUP) // BLOCK_KEYS * BLOCK_KEYS
+    end = tl.where(split == count - 1, end, seen_by_all)
     total = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
     mass = tl.zeros((BLOCK_ROWS,), tl.float32)
     peak = tl.full((BLOCK_ROWS,), -float("inf"), tl.float32)
@@ -118,7 +152,7 @@ def _prefill_attention(
             prefix + row // GROUP,
             cache + kv_head * HEAD_DIM,
             pages + tl.load(page_starts + span),
-            seen_by_all if diagonal else 0,
+            seen_by_all if diagonal else start,
             end if diagonal else seen_by_all,
             scale_log2,
             KV_HEADS,
@@ -128,4 +162,40 @@ def _prefill_attention(
             BLOCK_KEYS,
             MASKED=diagonal,
         )
-    tl.store(out + offsets, total / mass[:, None], inside)
+    if count > 1:
+        out, head = partials, (head - first_span * KV_HEADS * GROUP) * splits + split
+        tl.store(log_masses + head, peak + tl.log2(mass), row < tokens * GROUP)
+    tl.store(out + head[:, None] * HEAD_DIM + dim, total * (1 / mass)[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["first_span", "end_span", "splits"])
+def _merge_prefixes(
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    query_starts: tl.tensor,
+    lengths: tl.tensor,
+    first_span: int,
+    end_span: int,
+    splits: int,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:
+    block = tl.program_id(0)
+    span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, HEADS, BLOCK_ROWS)
+    count = _split_count(tl.load(lengths + span) - tokens, splits)
+    if (first_row < 0) | (first_row >= tokens * HEADS) | (count == 1):
+        return
+    head = first_token * HEADS + tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), tokens * HEADS - 1)[:, None]
+    dim = tl.arange(0, BLOCK_DIM)[None, :]
+    total, mass = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32), tl.zeros((BLOCK_ROWS, 1), tl.float32)
+    peak = tl.full((BLOCK_ROWS, 1), -float("inf"), tl.float32)
+    for split in tl.range(count, num_stages=4):
+        place = (head - first_span * HEADS) * splits + split
+        log_mass, partial = tl.load(log_masses + place), tl.load(partials + place * HEAD_DIM + dim, dim < HEAD_DIM, 0.0)
+        new_peak = tl.maximum(peak, log_mass)
+        share, decay = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
+        total, mass, peak = total * decay + partial.to(tl.float32) * share, mass * decay + share, new_peak
+    tl.store(out + head * HEAD_DIM + dim, total / mass, dim < HEAD_DIM)
