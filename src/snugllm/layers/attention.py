@@ -36,7 +36,8 @@ class Attention:
         queries = run(
             RopeAndCache(qkv, self.cache, self.rotations, batch.positions, batch.locations, self.norms, self.eps)
         )
-        attended = torch.empty_like(queries)
+        # Padding that held leftovers would be routed to experts that no real token needs.
+        attended = torch.zeros_like(queries) if shape.padded else torch.empty_like(queries)
         decodes, prefills = range(shape.decodes), range(shape.decodes, shape.spans)
         if decodes:
             run(DecodeAttention(queries, self.cache, batch.table, decodes, self.spec.scale, attended))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from snugllm.kernels.launch import power_of_two
 from snugllm.kernels.score import SCORE_WIDTH
 from snugllm.memory.arena import HOST_LINES
+from snugllm.planner.graphs import plan_graphs
 from snugllm.planner.ranks import stand_ins
-from snugllm.planner.shapes import graph_sizes
 from snugllm.planner.trace import Footprints, trace_memory
 from snugllm.program.inputs import inputs_length
 from snugllm.spec.formats import ITEM_SIZE
@@ -50,10 +50,10 @@ class Ledgers:
 
 def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Machine, options: Options) -> Ledgers:
     shards, gpu, neighbours = stand_ins(model, placement), machine.gpu, len(placement.ranks_on(0))
-    by_shard = {shard: trace_memory(model, limits, gpu, shard) for shard in dict.fromkeys(shards)}
+    graphs = plan_graphs(model, limits, placement, gpu, options.role)
+    by_shard = {shard: trace_memory(model, limits, gpu, shard, graphs.mixed[-1:]) for shard in dict.fromkeys(shards)}
     traced = tuple(by_shard[shard] for shard in shards)
-    graphs = graph_sizes(limits, gpu, options.role) if options.ranks_per_gpu == 1 else ()
-    graph_layers = len(graphs) * len(model.layers)
+    graph_layers = len(graphs.shapes) * len(model.layers)
     devices = [_device_lines(each, placement, machine, graph_layers) for each in traced]
     hosts = [_host_lines(each, limits, options) for each in traced]
     for rank, lines in enumerate(hosts):
@@ -81,7 +81,7 @@ def _device_lines(traced: Footprints, placement: Placement, machine: Machine, gr
     lines = {"weights": 0, "kv_cache": 0, "workspace": traced.step_peak}
     lines |= {line: size for line, size in traced.lasting.items() if line not in HOST_LINES}
     if graph_layers:
-        lines["graphs"] = 2 * traced.decode_peak + _GRAPH_SEGMENTS + graph_layers * _GRAPH_LAYER
+        lines["graphs"] = 2 * traced.graph_peak + _GRAPH_SEGMENTS + graph_layers * _GRAPH_LAYER
     # The allocator leaves gaps among the other tensors, so the largest needs room beyond them all.
     lines["fragmentation_allowance"] = traced.largest_tensor
     if machine.gpu:

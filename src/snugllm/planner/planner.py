@@ -8,8 +8,9 @@ from snugllm.planner.bounds import check_bounds
 from snugllm.planner.caveats import caveats
 from snugllm.planner.fitting import fit_memory, nearest_miss
 from snugllm.planner.fixes import shortfalls
+from snugllm.planner.graphs import plan_graphs
 from snugllm.planner.ranks import stand_ins
-from snugllm.planner.shapes import covering_shapes, graph_sizes
+from snugllm.planner.shapes import covering_shapes
 from snugllm.planner.speeds import expert_costs
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches
@@ -67,7 +68,7 @@ def check_kernels(plan: Plan) -> Plan:
     return replace(
         plan,
         shapes=covering_shapes(plan.limits, plan.placement.offload),
-        graph_sizes=() if plan.placement.shares_gpus else graph_sizes(plan.limits, plan.gpu, plan.role),
+        graphs=plan_graphs(plan.model, plan.limits, plan.placement, plan.gpu, plan.role),
         backends=backends,
         launches=planned,
         rank_launches=tuple(frozenset(traced[shard][1]) for shard in shards),

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from snugllm.kernels.launch import SIZE_CLASSES
-from snugllm.spec.machine import Gpu
 from snugllm.spec.placement import Offload
 from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import ceil_div
@@ -31,12 +30,3 @@ def largest_shapes(tokens: int, limits: Limits) -> Iterator[StepShape]:
         yield StepShape(decodes, 1, tokens, decodes + 1, tokens, scored=range(1))
     if tokens > SHORT_SPAN:
         yield StepShape(decodes, 1, tokens, decodes, decodes, range(ceil_div(tokens, PAGE_SIZE)), scored=range(1))
-
-
-def graph_sizes(limits: Limits, gpu: Gpu | None, role: str) -> tuple[int, ...]:
-    """1, 2, 3, 4, 6, 8, 12 and so on: padding adds less than half to a batch."""
-    if gpu is None or role == "prefill":
-        return ()
-    most = limits.max_num_seqs
-    sizes = {base << shift for base in (1, 3) for shift in range(most.bit_length())}
-    return (*sorted(size for size in sizes if size < most), most)

@@ -31,7 +31,7 @@ class Footprints:
     lasting: Mapping[str, int]  # by ledger line
     step_peak: int
     largest_tensor: int  # of a forward pass
-    decode_peak: int  # of the forward pass that the largest graph holds
+    graph_peak: int  # of the forward passes that the largest graphs hold
     loading: int  # what the loader holds at once
     weight_formats: tuple[str, ...]
     reads: Reads
@@ -84,25 +84,28 @@ class LaunchRecorder:
 
 
 @lru_cache(maxsize=256)
-def trace_memory(model: ModelSpec, limits: Limits, gpu: Gpu | None, shard: Shard = UNSHARDED) -> Footprints:
-    """Allocations do not depend on tiles, so this compiles nothing."""
+def trace_memory(
+    model: ModelSpec, limits: Limits, gpu: Gpu | None, shard: Shard = UNSHARDED, mixed: tuple[StepShape, ...] = ()
+) -> Footprints:
+    """Allocations do not depend on tiles, so this compiles nothing. `mixed` has the largest such graph, if any."""
     arena = Arena(_META)
     program, tracer = _abridged(Program(model, limits, arena, shard)), Tracer(gpu, keep_launches=False)
     decodes = StepShape.decoding(limits.max_num_seqs)
     sizes = peak_sizes(limits, shard.placement.offload)
-    with PeakMemory() as decode:
-        program.forward(tracer, decodes)
+    with PeakMemory() as graph:
+        for shape in (decodes, *mixed):
+            program.forward(tracer, shape)
     with PeakMemory() as step:
         for shape in (shape for tokens in sizes for shape in largest_shapes(tokens, limits) if shape.prefills):
             program.forward(tracer, shape)
-        largest_tensor = max(step.largest, decode.largest)  # Sampling declares its many tensors as one.
+        largest_tensor = max(step.largest, graph.largest)  # Sampling declares its many tensors as one.
         program.score(tracer, program.sample(tracer, decodes.spans, SampleWork()))
     banks = [moe.resident or moe.hosted for moe in program.decoder.mixtures]
     return Footprints(
         lasting=dict(arena.taken),
-        step_peak=max(step.peak, decode.peak),
+        step_peak=max(step.peak, graph.peak),
         largest_tensor=largest_tensor,
-        decode_peak=decode.peak,
+        graph_peak=graph.peak,
         loading=READERS * max(parameter.scratch for parameter in program.weights.parameters),
         weight_formats=tuple(program.weights.format_names),
         reads=_reads(model, program),

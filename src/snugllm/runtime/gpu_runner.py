@@ -1,6 +1,5 @@
 """The runner on a GPU: everything is loaded, captured and reserved before the first request."""
 
-from bisect import bisect_left
 from collections.abc import Mapping
 from functools import cache
 
@@ -26,26 +25,27 @@ class GpuRunner(Runner):
     def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
         super().__init__(program, plan, group)
         self.replays = 0
-        self._sizes = plan.graph_sizes
+        self._planned = plan.graphs
         self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
         self._stream = _stream(program.logits.device)
         torch.cuda.synchronize()  # The weights came on another stream.
         torch.cuda.empty_cache()
-        decodes = [StepShape.decoding(size) for size in plan.graph_sizes]
-        shapes = dict.fromkeys((*plan.shapes, *decodes))
-        with torch.cuda.stream(self._stream), progress_bar("Warming up", len(decodes) + len(shapes)) as advance:
+        graphed = sorted(plan.graphs.shapes, key=lambda shape: -shape.tokens)  # The smaller reuse the largest's memory.
+        with torch.cuda.stream(self._stream), progress_bar("Warming up", len(graphed) + len(plan.shapes)) as advance:
             pool = torch.cuda.graph_pool_handle()
-            for shape in reversed(decodes):  # The smaller ones reuse the memory of the largest.
+            for shape in graphed:
                 self._capture(shape, pool)
                 advance(1)
-            if not decodes:  # cuBLAS takes its workspace at its first use, which would pin the block below.
+            if not graphed:  # cuBLAS takes its workspace at its first use, which would pin the block below.
                 self._rehearse_forward(plan.shapes[0])
             # Without it, large steps would scatter their tensors and pass the plan.
             self._reserve_workspace(plan.devices[program.weights.shard.rank])
-            for shape in shapes:
+            for shape in plan.shapes:
                 self._rehearse_forward(shape)
-                self._rehearse_sampling(shape)
+                self._rehearse_sampling(shape.spans)
                 advance(1)
+            for spans in plan.graphs.sizes:  # torch's own kernels vary with the size.
+                self._rehearse_sampling(spans)
             self.dispatcher.launcher.require_all_loaded()
         torch.cuda.synchronize()
 
@@ -72,18 +72,15 @@ class GpuRunner(Runner):
         """A thread that spins on one would take a core from the CPU's experts."""
         return torch.cuda.Event(blocking=self.program.host is not None)
 
-    def _padded(self, shape: StepShape) -> StepShape:
-        if shape.prefills or not self._sizes:
-            return shape
-        size = self._sizes[bisect_left(self._sizes, shape.decodes)]
-        return StepShape.decoding(size)
+    def _padded(self, step: Step) -> StepShape:
+        return self._planned.holding(step) or step.shape
 
     def _forward(self, shape: StepShape) -> None:
-        if shape.prefills or not self._sizes:
-            super()._forward(shape)
-        else:
-            self._graphs[shape].replay()
+        if graph := self._graphs.get(shape):
+            graph.replay()
             self.replays += 1
+        else:
+            super()._forward(shape)
 
     def _rehearse_forward(self, shape: StepShape) -> None:
         """Run a step that is all padding."""
@@ -91,10 +88,10 @@ class GpuRunner(Runner):
         self._expect(shape)
         super()._forward(shape)
 
-    def _rehearse_sampling(self, shape: StepShape) -> None:
+    def _rehearse_sampling(self, spans: int) -> None:
         self._steer([], {})
         for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False, steer=False)):
-            tokens = self.program.sample(self.dispatcher, shape.spans, work)
+            tokens = self.program.sample(self.dispatcher, spans, work)
         self._share_tokens()
         self.program.score(self.dispatcher, tokens)
 

@@ -44,7 +44,7 @@ class Runner:
 
     def start(self, step: Step) -> None:
         """Queue a step's forward pass."""
-        program, shape = self.program, self._padded(step.shape)
+        program, shape = self.program, self._padded(step)
         self._upload(list(step.spans), shape)
         for span in step.spans:
             if span.history:
@@ -119,8 +119,8 @@ class Runner:
         if self.offloading:
             self.offloading.expect(shape)
 
-    def _padded(self, shape: StepShape) -> StepShape:
-        return shape
+    def _padded(self, step: Step) -> StepShape:
+        return step.shape
 
     def _forward(self, shape: StepShape) -> None:
         self.program.forward(self.dispatcher, shape)

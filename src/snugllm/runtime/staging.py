@@ -11,8 +11,10 @@ from torch import Tensor
 from snugllm.kernels.sample import SampleWork, steering_width
 from snugllm.program.inputs import Inputs, inputs_length
 from snugllm.spec.plan import Limits
-from snugllm.spec.sampling import MOST_BIASES
+from snugllm.spec.sampling import MOST_BIASES, Sampling
 from snugllm.spec.step import PAGE_SIZE, PENDING, History, Span, StepShape
+
+_NO_DECODE = Span(-1, 0, start=-1, tokens=[0], pages=[], sampling=Sampling(), samples=False)
 
 
 class Staging:
@@ -22,6 +24,14 @@ class Staging:
 
     def write(self, spans: Sequence[Span], shape: StepShape) -> Tensor:
         """The part of the buffer to copy. What `shape` has beyond the spans is padding, which writes no cache."""
+        decodes = sum(len(span.tokens) == 1 for span in spans)
+        gap = shape.decodes - decodes if decodes < len(spans) else 0  # Prompts start where the shape's decodes end.
+        ends, pages = self._write_tokens([*spans[:decodes], *[_NO_DECODE] * gap, *spans[decodes:]], shape)
+        self._write_samples(spans, np.delete(ends, slice(decodes, decodes + gap)) - 1, shape)
+        return self._tensor[: len(self._inputs.buffer) - len(self._inputs.pages) + pages]
+
+    def _write_tokens(self, spans: Sequence[Span], shape: StepShape) -> tuple[np.ndarray, int]:
+        """What the model reads. Gives where each span's tokens end, and the count of pages."""
         inputs = self._inputs
         counts = np.array([len(span.tokens) for span in spans], dtype=np.int64)
         starts = np.array([span.start for span in spans], dtype=np.int64)
@@ -31,11 +41,12 @@ class Staging:
 
         span_of = np.repeat(np.arange(len(spans)), counts)  # by token
         positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1])[span_of]
-        locations = pages[page_starts[span_of] + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        own_pages = pages[page_starts[span_of] + positions // PAGE_SIZE]
+        locations = np.where(positions < 0, -1, own_pages * PAGE_SIZE + positions % PAGE_SIZE)
         tokens = [~span.slot if token == PENDING else token for span in spans for token in span.tokens]
 
         _fill(inputs.tokens[: shape.tokens], tokens, 0)
-        _fill(inputs.positions[: shape.tokens], positions, 0)
+        _fill(inputs.positions[: shape.tokens], positions.clip(min=0), 0)
         _fill(inputs.locations[: shape.tokens], locations, -1)
         _fill(inputs.visible[: shape.tokens], positions + 1, 0)
         _fill(inputs.first_pages[: shape.tokens], page_starts[span_of], 0)
@@ -46,14 +57,18 @@ class Staging:
         _fill(inputs.query_starts[: shape.spans + 1], query_starts, query_starts[-1])
         _fill(inputs.page_starts[: shape.spans + 1], page_starts, page_starts[-1])
         _fill(inputs.lengths[: shape.spans], starts + counts, 0)
-        _fill(inputs.last_tokens[: shape.spans], query_starts[1:] - 1, 0)
+        inputs.pages[: len(pages)] = pages
+        return query_starts[1:], len(pages)
+
+    def _write_samples(self, spans: Sequence[Span], last_tokens: np.ndarray, shape: StepShape) -> None:
+        """What the sampler reads, whose rows have no gap."""
+        inputs = self._inputs
+        _fill(inputs.last_tokens[: shape.spans], last_tokens, 0)
         _fill(inputs.slots[: shape.spans], [span.slot for span in spans], 0)
         steered = np.array([span.steered for span in spans], dtype=np.int32)
         _fill(inputs.steering_rows[: shape.spans], steered * steered.cumsum(), 0)
         settings = [setting for span in spans for setting in _settings(span)]
         inputs.settings.view(np.float32)[: len(settings)] = settings
-        inputs.pages[: len(pages)] = pages
-        return self._tensor[: len(inputs.buffer) - len(inputs.pages) + len(pages)]
 
 
 class SteeringStaging:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from snugllm.spec.errors import DoesNotFitError
+from snugllm.spec.graphs import Graphs
 from snugllm.spec.machine import Gpu, Speeds
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.placement import Placement
@@ -106,7 +107,7 @@ class Plan:
     reads: Reads
     speeds: Speeds | None = None  # if experts are in host memory
     shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
-    graph_sizes: tuple[int, ...] = ()  # decode batches are padded up to one of these
+    graphs: Graphs = field(default_factory=Graphs)
     backends: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by operation
     launches: Mapping[str, PlannedLaunch] = field(default_factory=dict)  # by `Launch.key`
     rank_launches: tuple[frozenset[str], ...] = ()  # the keys of those that each rank makes
@@ -185,7 +186,8 @@ class Plan:
             "stream_threshold": self.placement.offload and self.placement.offload.stream_threshold,
             "speeds": vars(self.speeds) if self.speeds else None,
             "decode_ceiling": self.decode_ceiling,
-            "graph_sizes": list(self.graph_sizes),
+            "graph_sizes": list(self.graphs.sizes),
+            "prefill_graph_sizes": [shape.tokens for shape in self.graphs.mixed],
             "kernels_checked": self.kernels_checked,
             "launches": triton_launches + library_calls,
             "memory": {"device": vars(self.device), "host": vars(self.host)},

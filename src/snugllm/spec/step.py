@@ -58,6 +58,7 @@ class StepShape(NamedTuple):
     short_tokens: int
     long_pages: range = range(0)  # where the other spans' pages are, in the list of all spans' pages
     scored: range = range(0)  # holds every token inside a span whose follower is to be scored
+    padded: bool = False  # whether tokens may follow the last span
 
     @classmethod
     def decoding(cls, spans: int) -> "StepShape":
