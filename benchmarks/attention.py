@@ -2,30 +2,45 @@
 
     python benchmarks/attention.py --peers sglang flashinfer cudnn
 
-It needs a GPU with 8 GB. docs/performance.md has the method.
+"Snug" is --attention-backend auto. It needs a GPU with 8 GB. docs/performance.md has the method.
 """
 
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from itertools import chain
 
 import torch
-from attention_cases import CASES
-from contest import contest
-from results import Results, Row, arguments
+from attention_cases import CASES, Case
+from contest import Entry, contest
+from results import SNUG, Results, Row, arguments
+from torch import Tensor
 from unplanned import Unplanned, by_reference
+
+from snugllm.kernels.operation import Run
+
+LIBRARIES = ["flashinfer", "cudnn"]
+
+
+def snug(case: Case, run: Run, backend: str) -> Callable[[], Tensor]:
+    return partial(case.snug, case.batch_for(run, backend))
 
 
 def main() -> None:
-    args = arguments(__doc__, ["sglang", "flashinfer", "cudnn"]).parse_args()
+    args = arguments(__doc__, ["sglang", *LIBRARIES]).parse_args()
     peers = [import_module(f"peers.{name}_attention") for name in args.peers]
+    backends = ["triton", *(name for name in args.peers if name in LIBRARIES)]
     results, run = Results(args.json), Unplanned().run
     torch.manual_seed(0)
     for case in (case for case in CASES if args.only.search(case.name)):
         with torch.device("cuda"):
             case.draw()
         row = Row(f"Attention, {case.phase}", case.name, 1e6 * results.roofline.seconds(case.bytes, case.flops))
-        entries = (entry for peer in peers for entry in peer.entries(case))
-        results.add(contest(row, partial(case.snug, run), entries, case.snug(by_reference), tolerance=1e-2))
+        named = (Entry(f"{SNUG}, {name}", "as planned", partial(snug, case, run, name)) for name in backends)
+        entries = chain(named, *(peer.entries(case) for peer in peers))
+        results.add(
+            contest(row, snug(case, run, "auto"), entries, snug(case, by_reference, "triton")(), tolerance=1e-2)
+        )
     results.summarise()
 
 

@@ -7,18 +7,24 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.absorbed_attention import AbsorbedAttention
-from snugllm.kernels.decode_attention import DecodeAttention
 from snugllm.kernels.operation import Run
 from snugllm.kernels.paged_attention import PageTable
-from snugllm.kernels.prefill_attention import PrefillAttention
+from snugllm.layers.attention import Attention
 from snugllm.layers.batch import Batch
 from snugllm.layers.latent_attention import LatentAttention
+from snugllm.libraries.chosen import LibraryKernels
+from snugllm.libraries.kernel import HostTable, Setting, delegated
 from snugllm.memory.arena import Arena
 from snugllm.memory.weights import Weights
+from snugllm.planner.attention import with_backends
+from snugllm.planner.probe import probe
 from snugllm.runtime.loader import load_dummy
-from snugllm.spec.model import LatentSpec, ModelSpec, RopeSpec
+from snugllm.spec.model import AttentionSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from snugllm.spec.options import Options
+from snugllm.spec.plan import Limits
 from snugllm.spec.quantisation import Quantisation
-from snugllm.spec.step import PAGE_SIZE, StepShape
+from snugllm.spec.sampling import Sampling
+from snugllm.spec.step import PAGE_SIZE, Span, Step
 
 KV_HEADS, HEAD_DIM = 4, 128
 RANK, NOPE, ROPE, VALUE = 512, 128, 64, 128
@@ -40,9 +46,28 @@ class Case(ABC):
         lengths = torch.full((self.batch,), self.context, dtype=torch.int32)
         order = torch.randperm(self.batch * pages, dtype=torch.int32)
         self.table = PageTable(spans * self.new, lengths, spans * pages, order, self.context)
+        places = order.view(self.batch, -1, 1) * PAGE_SIZE + torch.arange(PAGE_SIZE, dtype=torch.int32)
+        self._locations = places.flatten(1)[:, -self.new :].flatten()
+        layers = (LayerSpec(self.spec, MlpSpec(RANK)),)
+        self.model = ModelSpec("", "bfloat16", "bfloat16", RANK, RANK, self.context, 1e-6, False, layers)
+        self.weights = Weights(Arena(order.device), self.model.dtype, Quantisation())
+
+    def batch_for(self, run: Run, backend: str) -> Batch:
+        """As an engine with this --attention-backend has it. Like a peer's, a library's plan is not timed."""
+        table, options = self.table, Options(device="cuda", attention_backend=backend)
+        limits = Limits(self.context, self.batch, self.batch * self.new, self.batch * self.context)
+        model, pages = with_backends(self.model, probe(options), options), range(self.context // PAGE_SIZE)
+        shape = Step([Span(0, 0, self.context - self.new, range(self.new), pages, Sampling(), True)] * self.batch).shape
+        libraries = LibraryKernels.of(Setting(self.weights.arena, model, self.spec, limits, table.pages))
+        for kernel in libraries.kernels:
+            kernel.build()
+        torch.cuda.synchronize()
+        places = (table.query_starts, table.page_starts, table.lengths, table.lengths, table.page_starts)
+        libraries.prepare(HostTable(*(each.cpu() for each in places)), shape)
+        return Batch(run, shape, None, self._locations, None, None, table, len(table.pages), None, libraries)
 
     @abstractmethod
-    def snug(self, run: Run) -> Tensor: ...
+    def snug(self, batch: Batch) -> Tensor: ...
 
     @property
     def phase(self) -> str:
@@ -60,21 +85,31 @@ class Case(ABC):
 class Grouped(Case):
     kind, scale = "GQA", HEAD_DIM**-0.5
 
+    @property
+    def spec(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, KV_HEADS, HEAD_DIM, self.scale, RopeSpec(HEAD_DIM, 1e4))
+
     def draw(self) -> None:
         super().draw()
         self.queries = normal(self.batch * self.new, self.heads, HEAD_DIM)
-        self.cache = normal(len(self.table.pages), 2, PAGE_SIZE, KV_HEADS, HEAD_DIM)
+        self.layer = Attention(self.weights, "attention", self.spec, self.model, torch.empty(0), len(self.table.pages))
+        self.cache = self.layer.cache.normal_()
         self.bytes, self.flops = self.cache.nbytes + 2 * self.queries.nbytes, 4 * HEAD_DIM * self.scores
 
-    def snug(self, run: Run) -> Tensor:
-        attention, out = DecodeAttention if self.new == 1 else PrefillAttention, torch.empty_like(self.queries)
-        return run(attention(self.queries, self.cache, self.table, range(self.batch), self.scale, out))
+    def snug(self, batch: Batch) -> Tensor:
+        return self.layer.attend(batch, self.queries)
 
 
-class Absorbed(Case):
-    """From absorbed queries to attended latents."""
-
+class Latent(Case):
     kind, scale = "MLA", (NOPE + ROPE) ** -0.5
+
+    @property
+    def spec(self) -> LatentSpec:
+        return LatentSpec(self.heads, None, RANK, NOPE, VALUE, self.scale, RopeSpec(ROPE, 1e4), True, False)
+
+
+class Absorbed(Latent):
+    """From absorbed queries to attended latents."""
 
     def draw(self) -> None:
         super().draw()
@@ -83,33 +118,27 @@ class Absorbed(Case):
         self.bytes = self.cache.nbytes + 2 * self.queries.nbytes + self.rotary.nbytes
         self.flops = 2 * (2 * RANK + ROPE) * self.scores
 
-    def snug(self, run: Run) -> Tensor:
+    def snug(self, batch: Batch) -> Tensor:
         places = (self.table.lengths, self.table.page_starts[:-1], self.table.pages, self.context)
-        return run(AbsorbedAttention(self.queries, self.rotary, self.cache, *places, self.scale))
+        operation = AbsorbedAttention(self.queries, self.rotary, self.cache, *places, self.scale)
+        return batch.run(delegated(operation, batch.libraries.decode))
 
 
-class Expanded(Case):
+class Expanded(Latent):
     """From latents to attended values, so the product that expands them counts too."""
-
-    kind, scale = Absorbed.kind, Absorbed.scale
 
     def draw(self) -> None:
         super().draw()
         self.queries = normal(self.batch * self.new, self.heads, NOPE + ROPE)
         self.rotary = self.queries[..., NOPE:].contiguous()
-        spec = LatentSpec(self.heads, None, RANK, NOPE, VALUE, self.scale, RopeSpec(ROPE, 1e4), True, False)
-        model = ModelSpec("", "bfloat16", "bfloat16", 0, RANK, self.context, 1e-6, False, ())
-        weights = Weights(Arena(self.queries.device), model.dtype, Quantisation())
-        self.layer = LatentAttention(weights, "attention", spec, model, torch.empty(0), len(self.table.pages))
-        load_dummy(weights.parameters)
+        pages = len(self.table.pages)
+        self.layer = LatentAttention(self.weights, "attention", self.spec, self.model, torch.empty(0), pages)
+        load_dummy(self.weights.parameters)
         self.cache, self.expansion = self.layer.cache.normal_(), self.layer.expansion.values.normal_(0, RANK**-0.5)
         self.bytes = self.cache.nbytes + self.expansion.nbytes + 2 * self.queries.nbytes
         self.flops = 2 * (NOPE + ROPE + VALUE) * self.scores + 2 * self.batch * self.context * self.expansion.numel()
 
-    def snug(self, run: Run) -> Tensor:
-        pages = len(self.table.pages)
-        shape = StepShape(0, self.batch, len(self.queries), 0, 0, range(pages))
-        batch = Batch(run, shape, None, None, None, None, self.table, pages)
+    def snug(self, batch: Batch) -> Tensor:
         return self.layer.attend(batch, self.queries, self.rotary)
 
 

@@ -63,8 +63,8 @@ def main() -> None:
     runs = [json.loads(file.read_text()) for file in parser.parse_args().files]
     if len(gpus := {run["gpu"] for run in runs}) > 1:
         parser.error(f"These ran on different GPUs: {', '.join(gpus)}.")
-    rows = [Row(**row) for run in runs for row in run["rows"] if row["times"].keys() - {SNUG}]
-    print(*chart(rows, *gpus), sep="\n")
+    rows = [Row(**row) for run in runs for row in run["rows"]]
+    print(*chart([row for row in rows if row.peers], *gpus), sep="\n")
 
 
 if __name__ == "__main__":

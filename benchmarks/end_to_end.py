@@ -31,10 +31,12 @@ from snugllm.kernels.moe import FusedExperts
 PEERS = {"sglang": "SGLang", "transformers": "transformers"}
 
 
-def run_snug(folder: str, args: argparse.Namespace, shared_memory: int | None = None) -> tuple[Times, Demands]:
+def run_snug(folder: str, args: argparse.Namespace, **options: Any) -> tuple[Times, Demands]:
     start = time.perf_counter()
-    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, shared_memory=shared_memory)
-    print(f"Snug was ready in {time.perf_counter() - start:.1f} s, with {llm.plan.limits}")
+    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
+    print(
+        f"Snug was ready in {time.perf_counter() - start:.1f} s, with {llm.plan.limits} and {llm.plan.model.libraries}"
+    )
     compiled, ran = [], []
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.listener = lambda **event: compiled.append(event["src"])
@@ -57,10 +59,10 @@ def run_peer(name: str, folder: str, args: argparse.Namespace) -> Times:
     return import_module(f"peers.{name}_engine").run(folder, args)
 
 
-def apart(*call: Any) -> Any:
+def apart(*call: Any, **options: Any) -> Any:
     """In a process of its own, which leaves the card empty however it ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), random.seed, (0,)) as pool:
-        return pool.submit(*call).result()
+        return pool.submit(*call, **options).result()
 
 
 def main() -> None:
@@ -69,8 +71,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shared-memory", type=int, help="also run Snug with its tiles capped to this many bytes")
+    parser.add_argument("--attention-backends", nargs="+", default=[], help="also run Snug with each, besides auto")
     parser.add_argument("--sglang-attention", choices=["flashinfer", "triton"], default="flashinfer")
-    parser.add_argument("--no-peer", dest="peers", action="store_const", const=[], help="as without --peers")
     args = parser.parse_args()
     if args.peers and args.model != "Qwen3-30B-A3B":
         parser.error("The peers are set up for Qwen3-30B-A3B alone.")
@@ -80,7 +82,9 @@ def main() -> None:
         ours, demands = apart(run_snug, folder, args)
         engines = {SNUG: ours}
         if args.shared_memory:
-            engines["Snug, capped"], _ = apart(run_snug, folder, args, args.shared_memory)
+            engines["Snug, capped"], _ = apart(run_snug, folder, args, shared_memory=args.shared_memory)
+        for backend in args.attention_backends:
+            engines[f"Snug, {backend}"], _ = apart(run_snug, folder, args, attention_backend=backend)
         for name in args.peers:
             try:
                 engines[PEERS[name]] = apart(run_peer, name, folder, args)

@@ -25,10 +25,16 @@ class Row:
     times: dict[str, float] = field(default_factory=dict)  # by engine, at its best setting
     notes: dict[str, str] = field(default_factory=dict)  # by engine
 
-    def speed_ups(self) -> dict[str, float]:
-        """Snug's speed over each other's, and over the floor's."""
-        others = {"the floor": self.floor} | {name: time for name, time in self.times.items() if name != SNUG}
-        return {name: time / self.times[SNUG] for name, time in others.items()} if SNUG in self.times else {}
+    @property
+    def peers(self) -> dict[str, float]:
+        return {name: time for name, time in self.times.items() if not name.startswith(SNUG)}
+
+    def speed_ups(self, ours: str = SNUG) -> dict[str, float]:
+        """The speed of Snug, with one of its settings, over each peer's and the floor's."""
+        others = {"the floor": self.floor} | self.peers
+        if len(self.peers) > 1:
+            others["the best peer"] = min(self.peers.values())
+        return {name: time / self.times[ours] for name, time in others.items()} if ours in self.times else {}
 
 
 def arguments(description: str, peers: list[str]) -> argparse.ArgumentParser:
@@ -51,9 +57,8 @@ class Results:
     def add(self, row: Row) -> None:
         print(f"{row.case}: floor {row.floor:,.1f} µs")
         for name, time in row.times.items():
-            ratio = row.speed_ups().get(name)
-            versus = f"Snug is {ratio:.2f} x" if ratio else ""
-            print(f"  {name:13}{time:10,.1f} µs {row.floor / time:5.0%} of the floor  {versus:15} {row.notes[name]}")
+            versus = f"Snug is {time / row.times[SNUG]:.2f} x" if name != SNUG and SNUG in row.times else ""
+            print(f"  {name:17}{time:10,.1f} µs {row.floor / time:5.0%} of the floor  {versus:15} {row.notes[name]}")
         self._rows.append(row)
         if self._path:
             rows = list(map(asdict, self._rows))
@@ -62,8 +67,9 @@ class Results:
     def summarise(self) -> None:
         groups = defaultdict(list)
         for row in self._rows:
-            for name, ratio in row.speed_ups().items():
-                groups[row.group, name].append(ratio)
-        for (group, name), ratios in groups.items():
+            for ours in (name for name in row.times if name not in row.peers):
+                for name, ratio in row.speed_ups(ours).items():
+                    groups[f"{row.group}: {ours} against {name}"].append(ratio)
+        for group, ratios in groups.items():
             mean = statistics.geometric_mean(ratios)
-            print(f"{group}, against {name}: geometric mean {mean:.2f} x of {len(ratios)}, least {min(ratios):.2f} x")
+            print(f"{group}: geometric mean {mean:.2f} x of {len(ratios)}, least {min(ratios):.2f} x")

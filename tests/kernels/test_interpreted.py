@@ -15,9 +15,18 @@ from snugllm.kernels import handoff
 from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
 from snugllm.kernels.route import Route, Routing
 from snugllm.spec.model import RouterSpec
+from tests.support.batches import squares_by_reference
 from tests.support.gpus import A100, H100, MI300X, RTX_4090
 from tests.support.latent import latent_error
-from tests.support.operations import CASES, FP8_ACTIVATIONS, TOLERANCE, TestLauncher, assert_agrees, sample
+from tests.support.operations import (
+    CASES,
+    FP8_ACTIVATIONS,
+    TOLERANCE,
+    TestLauncher,
+    assert_agrees,
+    grouped_error,
+    sample,
+)
 
 pytestmark = pytest.mark.interpreter
 
@@ -87,13 +96,21 @@ def test_fp8_where_the_gpu_has_none_or_another(case, gpu):
         (35, [(70, 1)], {"cache_dtype": FP8}),
         (2, [(5, 1), (0, 17), (100, 20), (10, 140)], {"chunk_pages": 3}),
         (1, [(20, 2), (290, 33)], {"chunk_pages": 16, "cache_dtype": FP8, "kind": "fp8-small-block"}),
+        (2, [(5, 1), (0, 17), (100, 20), (0, 40), (10, 140)], {"chunk_pages": 3, "libraries": squares_by_reference(1)}),
+        (2, [(5, 3), (0, 64), (0, 17), (70, 32), (9, 171)], {"chunk_pages": 3, "libraries": squares_by_reference(32)}),
     ],
-    ids=["absorbed", "many-heads", "chunks", "fp8"],
+    ids=["absorbed", "many-heads", "chunks", "fp8", "after-whole-squares", "after-granules"],
 )
 def test_latent_attention_agrees_with_its_definition(dtype, launcher, heads, spans, options):
     launcher = launcher()
     error = latent_error(launcher.run, dtype, heads, (40, 10, 6, 18), spans, **options)
     assert error < (FP8_ACTIVATIONS if launcher.quantised_activations else TOLERANCE[dtype])
+
+
+@both_ways
+def test_grouped_attention_goes_on_from_a_librarys_squares(dtype, launcher):
+    spans = [(20, 1), (40, 3), (0, 17), (0, 32), (1100, 40), (0, 45)]
+    assert grouped_error(launcher().run, dtype, 2, 1, 24, spans, squares_by_reference(32)) < TOLERANCE[dtype]
 
 
 def mailbox():

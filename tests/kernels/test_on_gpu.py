@@ -8,7 +8,8 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.linear import CUBLAS, Linear
 from snugllm.kernels.matrix import Matrix
 from snugllm.spec.step import PAGE_SIZE
-from tests.support.latent import DEEPSEEK, ints, latent_error
+from tests.support.batches import ints
+from tests.support.latent import DEEPSEEK, latent_error
 from tests.support.operations import (
     CASES,
     CUT,

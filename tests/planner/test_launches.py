@@ -33,6 +33,7 @@ from tests.support.published import FORMATS
 WIDE = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 AWKWARD = spec_of(SMALL["qwen3_moe"])
 LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-block"])
+NARROW_LATENT = spec_of(REAL_WIDTH["deepseek_v2"], num_hidden_layers=1, qk_nope_head_dim=64)
 
 
 def plan(model, gpu, **options):
@@ -54,6 +55,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(WIDE, gpu, gpu_experts=0, max_num_batched_tokens=1),
         plan(LATENT, gpu, max_num_batched_tokens=32),
         plan(AWKWARD, gpu, dtype="float32", max_num_batched_tokens=4),
+        plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
     ]
     assert all(made.fits and made.kernels_checked for made in plans)
     launches = [launch for made in plans for launch in made.launches.values()]

@@ -1,27 +1,33 @@
 """Latent attention on random inputs, as the layer composes it, against its definition in float32."""
 
-from types import SimpleNamespace
-
 import torch
 
 from snugllm.kernels.fp8 import saturated
 from snugllm.kernels.paged_attention import PageTable
-from snugllm.layers.batch import Batch
 from snugllm.layers.latent_attention import LatentAttention
 from snugllm.spec.model import LatentSpec, RopeSpec
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE, Step
+from snugllm.spec.step import PAGE_SIZE
+from tests.support.batches import batch_of, ints, no_libraries
 from tests.support.matrices import matrix
 from tests.support.parity import relative_error
 
 DEEPSEEK = (512, 128, 64, 128)  # rank, and a head's nope, rope and value widths
 
 
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def latent_error(run, dtype, heads, widths, spans, *, cache_dtype=None, kind="plain", chunk_pages=512, skipped=0):
+def latent_error(
+    run,
+    dtype,
+    heads,
+    widths,
+    spans,
+    *,
+    cache_dtype=None,
+    kind="plain",
+    chunk_pages=512,
+    skipped=0,
+    libraries=no_libraries,
+):
     """The worst error of any span, of (cached, new) tokens each. All of the cache that is not in a span is NaN."""
     rank, nope, rope, value = widths
     layer = object.__new__(LatentAttention)
@@ -38,20 +44,11 @@ def latent_error(run, dtype, heads, widths, spans, *, cache_dtype=None, kind="pl
 
     query_starts, page_starts = (ints([0, *values]).cumsum(0).int() for values in (counts, page_counts))
     table = PageTable(query_starts, ints(lengths), page_starts, pages, max(lengths))
-    step = Step(
-        [
-            SimpleNamespace(tokens=range(n), pages=range(p), following=())
-            for n, p in zip(counts, page_counts, strict=True)
-        ]
-    )
-    visible = ints([cached + i + 1 for cached, new in spans for i in range(new)])
-    batch = Batch(
-        run, step.shape, None, None, visible, page_starts[:-1].repeat_interleave(ints(counts)), table, chunk_pages
-    )
+    batch = batch_of(run, layer.spec, dtype, table, libraries, chunk_pages)
     queries, rotary = (torch.randn(sum(counts), heads, width, dtype=dtype) for width in (nope + rope, rope))
+    whole = torch.cat([queries[..., :nope], rotary], dim=-1).float()
     actual = layer.attend(batch, queries, rotary)
 
-    whole = torch.cat([queries[..., :nope], rotary], dim=-1).float()
     expected = [
         _definition(layer, each, written.float()) for each, written in zip(whole.split(counts), entries, strict=True)
     ]

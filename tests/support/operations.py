@@ -12,6 +12,7 @@ from snugllm.kernels.decode_attention import DecodeAttention
 from snugllm.kernels.draw import SampleSettings
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.head_product import HeadProduct
+from snugllm.kernels.join_rotary import JoinRotary
 from snugllm.kernels.latent_rope import LatentRopeAndCache
 from snugllm.kernels.linear import CUBLAS, Linear
 from snugllm.kernels.moe import FusedExperts
@@ -21,14 +22,16 @@ from snugllm.kernels.prefill_attention import PrefillAttention
 from snugllm.kernels.rope import RopeAndCache
 from snugllm.kernels.route import Route, Routing
 from snugllm.kernels.sample import Sample, SampleWork
+from snugllm.kernels.unpage import Unpage
+from snugllm.layers.attention import Attention
 from snugllm.planner.probe import probe
 from snugllm.planner.tiles import choose_tile
 from snugllm.spec.machine import Gpu
-from snugllm.spec.model import RouterSpec
+from snugllm.spec.model import AttentionSpec, RopeSpec, RouterSpec
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
-from tests.support.latent import ints
+from tests.support.batches import batch_of, ints
 from tests.support.matrices import KINDS, matrix
 from tests.support.parity import relative_error
 
@@ -100,6 +103,30 @@ def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None
     return kind(queries, cache, table, range(first, len(spans)), 2 * head_dim**-0.5, torch.randn_like(queries))
 
 
+def grouped_error(run, dtype, heads, kv_heads, head_dim, spans, libraries, cache_dtype=None):
+    """The worst error of any span, as the layer divides the work between Triton and the libraries."""
+    whole = attention(dtype, heads, kv_heads, head_dim, spans, cache_dtype=cache_dtype)
+    layer = object.__new__(Attention)
+    layer.spec, layer.cache = (
+        AttentionSpec(heads, kv_heads, head_dim, whole.scale, RopeSpec(head_dim, 1e4)),
+        whole.cache,
+    )
+    actual = layer.attend(batch_of(run, layer.spec, dtype, whole.table, libraries), whole.queries)
+    whole.reference(whole.into)
+    counts = [new for _, new in spans]
+    return float(torch.tensor(list(map(relative_error, actual.split(counts), whole.into.split(counts)))).max())
+
+
+def unpage(dtype, page_shape, first_width, pages=None, cache_dtype=None):
+    cache = torch.randn(4, *page_shape).to(cache_dtype or dtype)
+    return Unpage(cache, ints([3, 0, 2, 1] if pages else [47, 0, -1, 17, 63]), first_width, dtype, pages)
+
+
+def join_rotary(dtype, tokens, heads, nope, turned, value):
+    by_head = (torch.randn(tokens, heads, width, dtype=dtype) for width in (nope + turned, turned, nope + value))
+    return JoinRotary(*by_head, torch.randn(tokens, turned, dtype=dtype))
+
+
 def route(dtype, tokens, experts, **settings):
     spec = RouterSpec(**settings)
     return Route(3 * torch.randn(tokens, experts), spec, torch.randn(experts) - 1 if spec.sigmoid else None)
@@ -148,6 +175,10 @@ CASES = {
     "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
     "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
     "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
+    "unpage-grouped": partial(unpage, page_shape=(2, PAGE_SIZE, 3, 10), first_width=30, cache_dtype=FP8),
+    "unpage-latent": partial(unpage, page_shape=(PAGE_SIZE, 46), first_width=40),
+    "unpage-pages": partial(unpage, page_shape=(PAGE_SIZE, 576), first_width=512, pages=range(1, 4), cache_dtype=FP8),
+    "join-rotary": partial(join_rotary, tokens=3, heads=20, nope=10, turned=6, value=18),
     "decode-fp8": partial(attention, heads=4, kv_heads=2, head_dim=24, spans=DECODES, cache_dtype=FP8),
     "prefill-fp8": partial(attention, heads=2, kv_heads=1, head_dim=64, spans=PREFILLS, first=2, cache_dtype=FP8),
     "decode-12x4": partial(attention, heads=12, kv_heads=4, head_dim=64, spans=DECODES),
@@ -219,8 +250,12 @@ class TestLauncher:
 
     def run(self, operation):
         out = operation.output()
-        library = out.is_cuda if isinstance(operation, Linear) and CUBLAS.covers(operation, self.gpu) else False
-        operation.cublas(out) if library else operation.triton(out, self)
+        if not hasattr(operation, "triton"):
+            operation.backends[0].run(operation, out, self)
+        elif isinstance(operation, Linear) and CUBLAS.covers(operation, self.gpu) and out.is_cuda:
+            operation.cublas(out)
+        else:
+            operation.triton(out, self)
         return out
 
 

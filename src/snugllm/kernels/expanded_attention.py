@@ -13,6 +13,7 @@ from snugllm.kernels.operation import Operation
 from snugllm.kernels.paged_attention import PageTable
 from snugllm.kernels.prefill_attention import PREFILL_CHOICES, find_rows
 from snugllm.kernels.softmax import LOG2_E, fold
+from snugllm.kernels.square_attention import square_of
 from snugllm.spec.step import PAGE_SIZE
 
 _REFERENCE_QUERIES = 64
@@ -23,7 +24,8 @@ class ExpandedAttention(Operation[Tensor]):
     """Causal attention to a run of the table's pages, merged by log-sum-exp with the runs before it.
 
     Runs come in order, and `into` is right after the last. Between them, `partials` and `log_masses` carry the
-    results. None of the three needs a first value.
+    results. None of the three needs a first value, but with a `granule`, `SquareAttention` has written the last two,
+    and the runs need hold only the keys before the squares.
     """
 
     queries: Tensor  # [tokens, heads, nope + rope], of which only nope is read
@@ -37,6 +39,7 @@ class ExpandedAttention(Operation[Tensor]):
     partials: Tensor  # like `into`, float32
     log_masses: Tensor  # [tokens, heads] float32, in base 2
     into: Tensor  # [tokens, heads, value_dim]
+    granule: int = 0
 
     def output(self) -> Tensor:
         return self.into
@@ -47,13 +50,18 @@ class ExpandedAttention(Operation[Tensor]):
             first, last = table.query_starts[span : span + 2].tolist()
             origin = (int(table.page_starts[span]) - self.first_page) * PAGE_SIZE  # its first key's entry
             after = origin + int(table.lengths[span]) - last  # from a token to its own key's entry
-            if origin < len(self.expanded):
-                for start in range(max(first, -after), last, _REFERENCE_QUERIES):
-                    tokens = slice(start, min(start + _REFERENCE_QUERIES, last))
-                    self._attend(out, tokens, origin, after)
+            square = first + (last - first) % self.granule if self.granule else last  # its first token
+            if origin >= len(self.expanded) or square + after <= max(origin, 0):
+                continue
+            if origin >= 0:
+                self.log_masses[first:square] = -torch.inf
+                self.partials[first:square], self.partials[square:last] = 0, out[square:last]
+            for start in range(max(first, -after), last, _REFERENCE_QUERIES):
+                tokens = slice(start, min(start + _REFERENCE_QUERIES, last))
+                self._attend(out, tokens, slice(max(origin, 0), min(tokens.stop, square) + after), after)
 
-    def _attend(self, out: Tensor, tokens: slice, origin: int, after: int) -> None:
-        nope, seen = self.expanded.shape[2] - out.shape[2], slice(max(origin, 0), tokens.stop + after)
+    def _attend(self, out: Tensor, tokens: slice, seen: slice, after: int) -> None:
+        nope = self.expanded.shape[2] - out.shape[2]
         keys, values = self.expanded[seen].float().split([nope, out.shape[2]], dim=-1)
         scores = torch.einsum("thd,khd->thk", self.queries[tokens, :, :nope].float(), keys)
         scores += self.rotary[tokens].float() @ self.rotary_keys[seen].float().T
@@ -61,13 +69,10 @@ class ExpandedAttention(Operation[Tensor]):
         later = seen.start + torch.arange(len(keys), device=out.device) > own[:, None, None]
         scores.mul_(self.scale).masked_fill_(later, -torch.inf)
 
-        log_mass = scores.logsumexp(-1, keepdim=True)
         earlier = self.log_masses[tokens, :, None] / LOG2_E
-        if origin < 0:
-            log_mass = torch.logaddexp(log_mass, earlier)
+        log_mass = torch.logaddexp(scores.logsumexp(-1, keepdim=True), earlier)
         result = torch.einsum("thk,khd->thd", scores.sub_(log_mass).exp_(), values)
-        if origin < 0:
-            result += self.partials[tokens] * (earlier - log_mass).exp()
+        result += self.partials[tokens] * (earlier - log_mass).exp()
         out[tokens], self.partials[tokens], self.log_masses[tokens] = result, result, log_mass[..., 0] * LOG2_E
 
     def reference_scratch(self) -> int:
@@ -96,6 +101,7 @@ class ExpandedAttention(Operation[Tensor]):
                     "ROPE": rope,
                     "VALUE": value_dim,
                     "PAGE_SIZE": PAGE_SIZE,
+                    "GRANULE": self.granule,
                     "BLOCK_NOPE": power_of_two(nope, least=16),
                     "BLOCK_ROPE": power_of_two(rope, least=16),
                     "BLOCK_VALUE": power_of_two(value_dim, least=16),
@@ -128,6 +134,7 @@ def _expanded_attention(
     ROPE: tl.constexpr,
     VALUE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    GRANULE: tl.constexpr,
     BLOCK_NOPE: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
@@ -140,7 +147,8 @@ def _expanded_attention(
     span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, 1, BLOCK_ROWS)
     origin = (tl.load(page_starts + span) - first_page) * PAGE_SIZE
     first_own = origin + tl.load(lengths + span) - tokens + first_row
-    block_end = first_own + tl.minimum(BLOCK_ROWS, tokens - first_row)
+    before_square = tokens - square_of(tokens, GRANULE) - first_row  # rows, counted from the block's first
+    block_end = first_own + tl.minimum(BLOCK_ROWS, before_square)
     start, end = tl.maximum(origin, 0), tl.minimum(block_end, entries)
     if (first_row < 0) | (first_row >= tokens) | (start >= end):
         return
@@ -152,7 +160,10 @@ def _expanded_attention(
     dim = tl.arange(0, BLOCK_VALUE)[None, :]
     resumed = origin < 0  # The earlier runs count as one key, of weight 1 at their log-sum-exp.
     total = tl.load(partials + own[:, None] * VALUE + dim, resumed & (dim < VALUE), 0.0)
-    peak = tl.load(log_masses + own, resumed, -float("inf"))
+    in_square = row >= before_square if GRANULE else False
+    if GRANULE:  # So does the square.
+        total += tl.load(out + own[:, None] * VALUE + dim, (in_square & (origin >= 0))[:, None] & (dim < VALUE), 0.0)
+    peak = tl.load(log_masses + own, resumed | in_square, -float("inf"))
     mass = tl.full((BLOCK_ROWS,), 1.0, tl.float32)
 
     seen_by_all = start + tl.maximum(tl.minimum(first_own, end) - start, 0) // BLOCK_KEYS * BLOCK_KEYS

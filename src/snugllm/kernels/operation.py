@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from snugllm.kernels import native
 from snugllm.kernels.launch import Launcher
@@ -42,7 +42,7 @@ NATIVE = Backend(
 class Operation(ABC, Generic[Out]):
     """Tensors are contiguous. One that TRITON runs also has `triton(out, launcher)`, and NATIVE `native(out)`."""
 
-    backends: ClassVar[tuple[Backend, ...]] = (TRITON, TORCH_ON_CPU)  # fastest first
+    backends: tuple[Backend, ...] = (TRITON, TORCH_ON_CPU)  # fastest first
 
     @property
     def case(self) -> str:

@@ -5,6 +5,7 @@ result, and a second launch averages them by their share of the softmax.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -15,6 +16,7 @@ from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, doublings, shrinking, size_class
 from snugllm.kernels.paged_attention import PagedAttention, attend_keys
 from snugllm.kernels.softmax import LOG2_E
+from snugllm.kernels.square_attention import square_of
 from snugllm.spec.plan import Tile
 from snugllm.spec.step import SHORT_SPAN
 
@@ -25,7 +27,13 @@ _MOST_SPLITS = 32
 _SPLIT_KEYS = tl.constexpr(512)  # at least
 
 
+@dataclass
 class PrefillAttention(PagedAttention):
+    """With a `granule`, it resumes from the `SquareAttention` that wrote `into` and `square_log_masses`."""
+
+    granule: int = 0
+    square_log_masses: Tensor | None = None
+
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         (tokens, heads, width), shape, table = out.shape, self.constants, self.table
         room = _ROWS_AT_ONCE * launcher.gpu.multiprocessors // heads
@@ -40,8 +48,8 @@ class PrefillAttention(PagedAttention):
                     (tokens * shape["GROUP"] // tile["BLOCK_ROWS"] + len(self.spans)) * shape["KV_HEADS"],
                     splits,
                 ),
-                args=(*buffers, *places, *inputs, self.scale * LOG2_E),
-                constants=shape,
+                args=(*buffers, *places, *inputs, self.square_log_masses, self.scale * LOG2_E),
+                constants={**shape, "GRANULE": self.granule},
                 tiles=_tiles(size_class(tokens), shape["BLOCK_DIM"], out.itemsize),
                 size_class=size_class(tokens),
                 choices=PREFILL_CHOICES,
@@ -111,12 +119,14 @@ def _prefill_attention(
     cache: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
+    square_log_masses: tl.tensor,
     scale_log2: float,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    GRANULE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
@@ -126,8 +136,8 @@ def _prefill_attention(
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, GROUP, BLOCK_ROWS)
     prefix = tl.load(lengths + span) - tokens
-    count = _split_count(prefix, splits)
-    if (first_row < 0) | (first_row >= tokens * GROUP) | (split >= count):
+    count, keys = _split_count(prefix, splits), prefix + tokens - square_of(tokens, GRANULE)
+    if (first_row < 0) | (first_row >= tokens * GROUP) | (split >= count) | (keys == 0):
         return
 
     row = first_row + tl.arange(0, BLOCK_ROWS)
@@ -136,20 +146,25 @@ def _prefill_attention(
     inside = (row < tokens * GROUP)[:, None] & (dim < HEAD_DIM)
     query = tl.load(queries + head[:, None] * HEAD_DIM + dim, inside, 0.0)
 
-    blocks = (prefix + first_row // GROUP) // BLOCK_KEYS  # that every row sees whole
+    blocks = tl.minimum(prefix + first_row // GROUP, keys) // BLOCK_KEYS  # that every row sees whole
     start, seen_by_all = blocks * split // count * BLOCK_KEYS, blocks * (split + 1) // count * BLOCK_KEYS
-    end = prefix + tl.minimum((first_row + BLOCK_ROWS - 1) // GROUP + 1, tokens)
-    end = tl.where(split == count - 1, end, seen_by_all)
+    end = tl.where(
+        split == count - 1, tl.minimum(prefix + (first_row + BLOCK_ROWS - 1) // GROUP + 1, keys), seen_by_all
+    )
     total = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
     mass = tl.zeros((BLOCK_ROWS,), tl.float32)
     peak = tl.full((BLOCK_ROWS,), -float("inf"), tl.float32)
+    if GRANULE:  # The square counts as one key, of weight 1 at its log-sum-exp.
+        resumed = (split == 0) & (prefix + row // GROUP >= keys) & (row < tokens * GROUP)
+        total += tl.load(out + head[:, None] * HEAD_DIM + dim, resumed[:, None] & inside, 0.0)
+        mass, peak = mass + 1, tl.load(square_log_masses + head, resumed, -float("inf"))
     for diagonal in tl.static_range(2):
         total, mass, peak = attend_keys(
             total,
             mass,
             peak,
             query,
-            prefix + row // GROUP,
+            tl.minimum(prefix + row // GROUP, keys - 1),
             cache + kv_head * HEAD_DIM,
             pages + tl.load(page_starts + span),
             seen_by_all if diagonal else start,

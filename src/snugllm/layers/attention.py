@@ -8,9 +8,12 @@ from torch import Tensor
 from snugllm.kernels.decode_attention import DecodeAttention
 from snugllm.kernels.prefill_attention import PrefillAttention
 from snugllm.kernels.rope import RopeAndCache
+from snugllm.kernels.square_attention import SquareAttention
+from snugllm.kernels.unpage import Unpage
 from snugllm.layers.batch import Batch
 from snugllm.layers.cache import take_cache
 from snugllm.layers.linear import Projection
+from snugllm.libraries.kernel import SquareKernel, delegated
 from snugllm.memory.weights import Weights
 from snugllm.spec.model import AttentionSpec, ModelSpec
 
@@ -20,7 +23,7 @@ class Attention:
         self, weights: Weights, name: str, spec: AttentionSpec, model: ModelSpec, rotations: Tensor, pages: int
     ) -> None:
         heads, kv_heads = weights.shard.heads(spec)
-        self.spec = replace(spec, heads=len(heads), kv_heads=len(kv_heads))
+        self.spec = weights.shard.attention(spec)
         self.rotations, self.cache = rotations, take_cache(weights.arena, self.spec, model, pages)
         self.eps = model.norm_eps
         width, kv_width = heads * spec.head_dim, kv_heads * spec.head_dim
@@ -36,11 +39,29 @@ class Attention:
         queries = run(
             RopeAndCache(qkv, self.cache, self.rotations, batch.positions, batch.locations, self.norms, self.eps)
         )
+        return self.out(run, self.attend(batch, queries).flatten(1))
+
+    def attend(self, batch: Batch, queries: Tensor) -> Tensor:
+        """Like `queries`, once the step's own keys and values are in the cache."""
+        run, shape, libraries = batch.run, batch.shape, batch.libraries
         # Padding that held leftovers would be routed to experts that no real token needs.
         attended = torch.zeros_like(queries) if shape.padded else torch.empty_like(queries)
-        decodes, prefills = range(shape.decodes), range(shape.decodes, shape.spans)
-        if decodes:
-            run(DecodeAttention(queries, self.cache, batch.table, decodes, self.spec.scale, attended))
-        if prefills:
-            run(PrefillAttention(queries, self.cache, batch.table, prefills, self.spec.scale, attended))
-        return self.out(run, attended.flatten(1))
+        inputs, scale = (queries, self.cache, batch.table), self.spec.scale
+        if shape.decodes:
+            run(delegated(DecodeAttention(*inputs, range(shape.decodes), scale, attended), libraries.decode))
+        if shape.prefills:
+            prefill = PrefillAttention(*inputs, range(shape.decodes, shape.spans), scale, attended)
+            if not isinstance(kernel := libraries.prefill_for(shape), SquareKernel):
+                run(delegated(prefill, kernel))
+            else:
+                run(self._after_squares(batch, prefill, kernel) if shape.long_spans else prefill)
+        return attended
+
+    def _after_squares(self, batch: Batch, prefill: PrefillAttention, kernel: SquareKernel) -> PrefillAttention:
+        queries, (kv_heads, head_dim) = prefill.queries, self.cache.shape[3:]
+        entries = batch.run(Unpage(self.cache, batch.locations, kv_heads * head_dim, queries.dtype))
+        keys, values = (each.view(-1, kv_heads, head_dim) for each in entries)
+        log_masses = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        settings = (batch.shape, kernel.granule, prefill.scale)
+        batch.run(delegated(SquareAttention(queries, keys, values, *settings, log_masses, prefill.into), kernel))
+        return replace(prefill, granule=kernel.granule, square_log_masses=log_masses)

@@ -1,12 +1,13 @@
 """What every layer knows of the step that it is computing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from snugllm.experts.host import HostExperts
 from snugllm.kernels.operation import Run
 from snugllm.kernels.paged_attention import PageTable
+from snugllm.libraries.chosen import LibraryKernels
 from snugllm.spec.step import StepShape
 
 
@@ -23,3 +24,4 @@ class Batch:
     table: PageTable
     chunk_pages: int  # the most that latent attention may expand at once
     host: HostExperts | None = None
+    libraries: LibraryKernels = field(default_factory=LibraryKernels)

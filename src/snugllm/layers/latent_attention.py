@@ -4,22 +4,24 @@ A head's keys and values are the latents times its rows of one matrix. For few n
 that matrix to the queries and to the result (*absorbed*). For many, it is applied to the latents (*expanded*).
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from snugllm.kernels.absorbed_attention import AbsorbedAttention
 from snugllm.kernels.expanded_attention import ExpandedAttention
 from snugllm.kernels.head_product import HeadProduct
+from snugllm.kernels.join_rotary import JoinRotary
 from snugllm.kernels.latent_rope import LatentRopeAndCache
 from snugllm.kernels.linear import Linear
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.operation import Run
 from snugllm.kernels.splits import MOST_TOKENS
+from snugllm.kernels.square_attention import SquareAttention
+from snugllm.kernels.unpage import Unpage
 from snugllm.layers.batch import Batch
 from snugllm.layers.cache import take_cache
 from snugllm.layers.linear import Projection
+from snugllm.libraries.kernel import SquareKernel, delegated
 from snugllm.memory.weights import Weights
 from snugllm.spec.model import LatentSpec, ModelSpec
 from snugllm.spec.placement import Cut
@@ -42,7 +44,7 @@ class LatentAttention:
         self, weights: Weights, name: str, spec: LatentSpec, model: ModelSpec, rotations: Tensor, pages: int
     ) -> None:
         heads, hidden = weights.shard.latent_heads(spec), model.hidden_size
-        self.spec = replace(spec, heads=len(heads))
+        self.spec = weights.shard.attention(spec)
         self.rotations, self.cache = rotations, take_cache(weights.arena, spec, model, pages)
         width, entry = heads * (spec.nope_dim + spec.rope.width), spec.rank + spec.rope.width
         self.queries = (
@@ -78,21 +80,38 @@ class LatentAttention:
         key_rows, value_rows = range(spec.nope_dim), range(spec.nope_dim, spec.nope_dim + spec.value_dim)
         absorbed = run(HeadProduct(queries[tokens], self.expansion, key_rows, absorb=True))
         places = (batch.visible[tokens], batch.first_pages[tokens], table.pages, table.max_length)
-        latents = run(AbsorbedAttention(absorbed, rotary[tokens], self.cache, *places, spec.scale))
+        attention = AbsorbedAttention(absorbed, rotary[tokens], self.cache, *places, spec.scale)
+        latents = run(delegated(attention, None if tokens.start else batch.libraries.decode))
         run(HeadProduct(latents, self.expansion, value_rows, absorb=False, into=attended[tokens]))
 
     def _expanded(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor) -> None:
         """The long spans' pages, cached and new alike, go in chunks of the size that the plan gave a workspace."""
-        run, spec, table, pages = batch.run, self.spec, batch.table, batch.shape.long_pages
-        partials = torch.empty_like(attended, dtype=torch.float32)
-        carried = (partials, partials.new_empty(partials.shape[:2]), attended)
+        shape, pages, granule = batch.shape, batch.shape.long_pages, 0
+        log_masses = attended.new_empty(attended.shape[:2], dtype=torch.float32)
+        if isinstance(kernel := batch.libraries.prefill_for(shape), SquareKernel):
+            self._squares(batch, queries, rotary, log_masses, attended, kernel)
+            pages, granule = shape.pages_before_squares(kernel.granule), kernel.granule
+        carried = (torch.empty_like(attended, dtype=torch.float32), log_masses, attended)
 
         def attend_to(chunk: range) -> None:
-            entries = self.cache.index_select(0, table.pages[chunk.start : chunk.stop]).flatten(0, 1)
-            latents, rotary_keys = (x.to(queries.dtype).contiguous() for x in entries.tensor_split([spec.rank], dim=1))
-            expanded = run(Linear(latents, self.expansion)).view(len(entries), spec.heads, -1)
-            places = (table, chunk.start, batch.shape.long_spans)
-            run(ExpandedAttention(queries, rotary, expanded, rotary_keys, *places, spec.scale, *carried))
+            entries = Unpage(self.cache, batch.table.pages, self.spec.rank, rotary.dtype, chunk)
+            expanded, rotary_keys = self._expand(batch.run, entries)
+            settings = (batch.table, chunk.start, shape.long_spans, self.spec.scale, *carried, granule)
+            batch.run(ExpandedAttention(queries, rotary, expanded, rotary_keys, *settings))
 
         for first in range(0, len(pages), batch.chunk_pages):
             attend_to(pages[first : first + batch.chunk_pages])
+
+    def _squares(
+        self, batch: Batch, queries: Tensor, rotary: Tensor, log_masses: Tensor, attended: Tensor, kernel: SquareKernel
+    ) -> None:
+        run, spec = batch.run, self.spec
+        expanded, rotary_keys = self._expand(run, Unpage(self.cache, batch.locations, spec.rank, rotary.dtype))
+        keys, values = run(JoinRotary(queries, rotary, expanded, rotary_keys)), expanded[..., spec.nope_dim :]
+        settings = (batch.shape, kernel.granule, spec.scale)
+        run(delegated(SquareAttention(queries, keys, values, *settings, log_masses, attended), kernel))
+
+    def _expand(self, run: Run, entries: Unpage) -> tuple[Tensor, Tensor]:
+        """[entries, heads, nope + value_dim], and the rotary keys."""
+        latents, rotary_keys = run(entries)
+        return run(Linear(latents, self.expansion)).view(len(latents), self.spec.heads, -1), rotary_keys

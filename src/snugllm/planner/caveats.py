@@ -22,6 +22,8 @@ def caveats(plan: Plan, machine: Machine, options: Options) -> Iterator[str]:
         yield "Ranks share a GPU, so they add up through host memory and without graphs. That is slower than one rank."
     if plan.model.dtype == "float16" and isinstance(plan.model.layers[0].attention, LatentSpec):
         yield "Models of DeepSeek's kind are known to overflow float16 and write nonsense. --dtype bfloat16 is safe."
+    for library, fault in machine.faults:
+        yield f"Attention does without {library}, because {fault}. SNUG_TRACEBACK=1 shows more."
     yield from _given_up(plan, machine, options)
     if plan.placement.offload and options.stream_threshold:
         yield from _slow_threshold(plan, machine, options, options.stream_threshold)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from snugllm.planner.attention import with_backends
 from snugllm.planner.fitting import Fitted, fit_memory
 from snugllm.planner.ranks import RANKS_PER_NODE, most_ranks
+from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options, flag
@@ -99,8 +101,12 @@ class _Replanner:
                 return
 
     def _replanned(self, machine: Machine | None = None, **changes: Any) -> Fitted | None:
-        options = replace(self.options, **changes)
-        return fit_memory(options.typed(self.model), machine or self.machine, options)
+        options, machine = replace(self.options, **changes), machine or self.machine
+        try:
+            model = with_backends(self.model, machine, options)
+        except BadInputError:  # The backend that was named does not cover this.
+            return None
+        return fit_memory(model, machine, options)
 
 
 def _gib(size: float) -> int:

@@ -22,12 +22,14 @@ from snugllm.spec.step import PAGE_SIZE
 
 _DRIVER = GIB  # the CUDA context, library code, cuBLAS's workspace and the allocator's small blocks
 _COLLECTIVES = GIB  # NCCL's code and channels
+_LIBRARY = 128 * MIB  # the code of FlashInfer or cuDNN, and what it allocates itself
 _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB.
 _GRAPH_LAYER = 128 * KIB  # what the driver keeps of one layer in one graph
 _TRANSFER_BUFFER = 64 * MIB
 _TRANSFER = 256 * MIB  # NIXL and UCX, in each memory
 _PROCESS = GIB  # a rank's Python, libraries and compiler
 _GPU_PROCESS = 3 * GIB  # and the driver's
+_LIBRARY_PROCESS = GIB
 _SERVER = GIB  # its process, with the tokeniser
 
 
@@ -58,6 +60,9 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
     hosts = [_host_lines(each, limits, options) for each in traced]
     for rank, lines in enumerate(hosts):
         lines["process_allowance"] = (_GPU_PROCESS if gpu else _PROCESS) + (rank == 0) * _SERVER
+        if libraries := traced[rank].libraries:
+            lines["process_allowance"] += libraries * _LIBRARY_PROCESS
+            devices[rank]["library_allowance"] = libraries * _LIBRARY
         if options.role != "both":
             lines["transfer_allowance"] = devices[rank]["transfer_allowance"] = _TRANSFER
         if options.role == "decode":

@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+import torch
+
 from snugllm import fit
 from snugllm.console import notice
+from snugllm.planner.attention import build_faults, choose_attention, with_backends
 from snugllm.planner.bounds import check_bounds
 from snugllm.planner.caveats import caveats
 from snugllm.planner.fitting import fit_memory, nearest_miss
@@ -22,12 +25,20 @@ from snugllm.spec.sizes import ceil_div, format_size
 
 
 def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
-    return check_kernels(plan_memory(name, model, machine, options))
+    return check_kernels(plan_with_working_libraries(name, model, machine, options))
+
+
+def plan_with_working_libraries(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
+    plan = plan_memory(name, model, machine, options)
+    if plan.fits and machine.probed and (faults := build_faults(plan, torch.device("cuda"))):
+        machine = replace(machine, faults=(*machine.faults, *faults.items()))
+        return plan_with_working_libraries(name, model, machine, options)
+    return plan
 
 
 def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
     """This verdict needs no compiler."""
-    model = options.typed(model)
+    model = with_backends(model, machine, options)
     check_bounds(model, machine, options)
     limits, placement, ledgers = fitted = fit_memory(model, machine, options) or nearest_miss(model, machine, options)
     node = [ledgers.traced[rank] for rank in placement.ranks_on(0)]
@@ -41,6 +52,7 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
         devices=ledgers.devices,
         host=ledgers.host,
         triton_version=fit.TRITON_VERSION,
+        attention=choose_attention(model, machine, options),
         weight_formats=tuple(dict.fromkeys(name for traced in ledgers.traced for name in traced.weight_formats)),
         reads=Reads(max(traced.reads.device for traced in ledgers.traced), sum(traced.reads.host for traced in node)),
         speeds=expert_costs(model, machine, options).speeds if placement.offload else None,

@@ -29,4 +29,10 @@ def largest_shapes(tokens: int, limits: Limits) -> Iterator[StepShape]:
     if tokens > 1:
         yield StepShape(decodes, 1, tokens, decodes + 1, tokens, scored=range(1))
     if tokens > SHORT_SPAN:
-        yield StepShape(decodes, 1, tokens, decodes, decodes, range(ceil_div(tokens, PAGE_SIZE)), scored=range(1))
+        yield _one_long_span(decodes, tokens)
+
+
+def _one_long_span(decodes: int, tokens: int) -> StepShape:
+    """With a step's worth of keys in the cache, which is as many as latent attention expands at once."""
+    pages = range(ceil_div(tokens, PAGE_SIZE))
+    return StepShape(decodes, 1, tokens, decodes, decodes, pages, ((tokens, tokens - decodes),), scored=range(1))

@@ -36,6 +36,7 @@ class Footprints:
     weight_formats: tuple[str, ...]
     reads: Reads
     slot_bytes: int  # of one expert in every layer
+    libraries: int  # how many its attention loads
 
 
 class Tracer:
@@ -110,6 +111,7 @@ def trace_memory(
         weight_formats=tuple(program.weights.format_names),
         reads=_reads(model, program),
         slot_bytes=sum(bank.expert_bytes for bank in banks if bank),
+        libraries=len({kernel.library for kernel in program.libraries.kernels}),
     )
 
 

@@ -10,6 +10,8 @@ from snugllm.kernels.paged_attention import PageTable
 from snugllm.kernels.sample import Sample, SampleWork, steering_width
 from snugllm.kernels.score import SCORE_WIDTH, Score
 from snugllm.layers.batch import Batch
+from snugllm.libraries.chosen import LibraryKernels
+from snugllm.libraries.kernel import Setting
 from snugllm.memory.arena import Arena
 from snugllm.memory.weights import Weights
 from snugllm.models.decoder import Decoder
@@ -36,6 +38,12 @@ class Program:
             self.host = HostExperts(arena, banks, offload, limits, top_k, self.weights.dtype)
         buffer = arena.take("tables", (inputs_length(limits),), torch.int32).zero_()
         self.inputs = inputs = Inputs.over(buffer, limits)
+        spec = shard.attention(model.layers[0].attention)
+        setting = Setting(arena, model, spec, limits, inputs.pages)
+        self.libraries = LibraryKernels.of(setting) if spec.heads else LibraryKernels()
+        if arena.device.type != "meta":
+            for kernel in self.libraries.kernels:
+                kernel.build()
         self._chunk_pages = limits.chunk_pages
         by_slot = (limits.max_num_seqs, model.vocab_size)
         self.logits = arena.take("logits", by_slot, torch.float32).zero_()
@@ -58,7 +66,8 @@ class Program:
         tokens = inputs.tokens[used]
         tokens = torch.where(tokens < 0, self.last_sampled.index_select(0, (~tokens).clamp_(min=0)), tokens)
         places = (inputs.positions[used], inputs.locations[used], inputs.visible[used], inputs.first_pages[used])
-        hidden = self.decoder(Batch(run, shape, *places, self._table, self._chunk_pages, self.host), tokens)
+        batch = Batch(run, shape, *places, self._table, self._chunk_pages, self.host, self.libraries)
+        hidden = self.decoder(batch, tokens)
         # Chunks start at multiples of their size, so that their rows are aligned.
         for first in range(shape.scored.start // SCORED_AT_ONCE * SCORED_AT_ONCE, shape.scored.stop, SCORED_AT_ONCE):
             self._score_prompt(run, hidden, slice(first, min(first + SCORED_AT_ONCE, shape.tokens)))

@@ -109,6 +109,7 @@ class Runner:
         self._uploaded.synchronize()  # The last step's copy was queued behind a step that has been read by now.
         staged = self._staging.write(spans, shape)
         self.program.inputs.buffer[: len(staged)].copy_(staged, non_blocking=True)
+        self.program.libraries.prepare(self._staging.table, shape)
         self._uploaded.record()
 
     def _steer(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> None:

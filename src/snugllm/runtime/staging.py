@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.sample import SampleWork, steering_width
+from snugllm.libraries.kernel import HostTable
 from snugllm.program.inputs import Inputs, inputs_length
 from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import MOST_BIASES, Sampling
@@ -21,6 +22,8 @@ class Staging:
     def __init__(self, limits: Limits, *, pinned: bool) -> None:
         self._tensor = torch.zeros(inputs_length(limits), dtype=torch.int32, pin_memory=pinned)
         self._inputs = Inputs.over(self._tensor.numpy(), limits)
+        views = Inputs.over(self._tensor, limits)
+        self.table = HostTable(*(getattr(views, name) for name in HostTable._fields))
 
     def write(self, spans: Sequence[Span], shape: StepShape) -> Tensor:
         """The part of the buffer to copy. What `shape` has beyond the spans is padding, which writes no cache."""

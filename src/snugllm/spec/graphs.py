@@ -27,6 +27,12 @@ class Graphs:
         return next((graph for graph in self.mixed if _has_room(graph, shape)), None)
 
 
+def padded_sizes(most: int) -> tuple[int, ...]:
+    """1, 2, 3, 4, 6, 8, 12 and so on: padding adds less than half."""
+    sizes = {base << shift for base in (1, 3) for shift in range(most.bit_length())}
+    return (*sorted(size for size in sizes if size < most), most)
+
+
 def _has_room(graph: StepShape, shape: StepShape) -> bool:
     tokens = graph.decodes + shape.tokens - shape.decodes
     return shape.decodes <= graph.decodes and shape.prefills <= graph.prefills and tokens <= graph.tokens

@@ -62,6 +62,7 @@ class Machine:
     host_memory: int  # what this process may still use
     gpus: int | None = None  # if the machine was probed
     speeds: Speeds | None = None  # if they are settled. No two measurements agree, and ranks must.
+    faults: tuple[tuple[str, str], ...] = ()  # libraries that were tried on its GPU and failed, and why
 
     @property
     def probed(self) -> bool:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from snugllm.spec.formats import ITEM_SIZE, CacheType, DType
+from snugllm.spec.libraries import Libraries
 from snugllm.spec.quantisation import Quantisation
 
 
@@ -138,6 +139,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     renamed: tuple[tuple[str, str], ...] = ()  # starts of the checkpoint's names, and what the decoder calls them
     skipped: tuple[str, ...] = ()  # starts of the names of tensors that generating text does not need
+    libraries: Libraries = field(default_factory=Libraries)
 
     @property
     def moe(self) -> MoeSpec | None:

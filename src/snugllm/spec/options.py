@@ -58,7 +58,9 @@ class Options:
     gpu_experts: int | None = option(None, "Routed experts of each layer that stay on the GPU; the rest are in RAM.")
     stream_threshold: int | None = option(None, "From this many tokens a step, experts in RAM are copied to the GPU.")
     cpu_threads: int | None = option(None, "Threads for work on the CPU; by default one for each usable core.")
-    attention_backend: Literal["auto", "triton", "flashinfer"] = option("auto", "Attention kernels on a GPU.")
+    attention_backend: Literal["auto", "triton", "flashinfer", "cudnn"] = option(
+        "auto", "Attention kernels on a GPU; auto takes the fastest that covers each case."
+    )
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
     skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
@@ -83,8 +85,6 @@ class Options:
         self._check_role()
         tool_syntax(self.tool_call_parser)
         reasoning_syntax(self.reasoning_parser)
-        if self.attention_backend == "flashinfer":
-            raise BadInputError("Snug has no FlashInfer backend. Use --attention-backend auto or triton.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise BadInputError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from snugllm.spec.model import AttentionSpec, LatentSpec, ModelSpec, MoeSpec
 from snugllm.spec.sizes import ceil_div
 
 ALIGNMENT = 16
 """Widths are split at multiples of this, so that kernels keep their wide loads."""
+
+AnyAttention = TypeVar("AnyAttention", bound=AttentionSpec | LatentSpec)
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,13 @@ class Shard:
         members = Cut.evenly(group, turn, len(range(head, ranks, spec.kv_heads)), unit).own
         queries = range(head * group + members.start, head * group + members.stop)
         return Heads(Cut(spec.heads, queries, unit), Cut(spec.kv_heads, range(head, head + bool(members)), 1))
+
+    def attention(self, spec: AnyAttention) -> AnyAttention:
+        """With this rank's heads."""
+        if isinstance(spec, LatentSpec):
+            return replace(spec, heads=len(self.latent_heads(spec)))
+        heads, kv_heads = self.heads(spec)
+        return replace(spec, heads=len(heads), kv_heads=len(kv_heads))
 
     def experts(self, spec: MoeSpec) -> ExpertShare:
         offload = self.placement.offload

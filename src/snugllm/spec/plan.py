@@ -108,6 +108,7 @@ class Plan:
     speeds: Speeds | None = None  # if experts are in host memory
     shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
     graphs: Graphs = field(default_factory=Graphs)
+    attention: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by phase, on a GPU
     backends: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by operation
     launches: Mapping[str, PlannedLaunch] = field(default_factory=dict)  # by `Launch.key`
     rank_launches: tuple[frozenset[str], ...] = ()  # the keys of those that each rank makes
@@ -188,6 +189,7 @@ class Plan:
             "decode_ceiling": self.decode_ceiling,
             "graph_sizes": list(self.graphs.sizes),
             "prefill_graph_sizes": [shape.tokens for shape in self.graphs.mixed],
+            "attention": {phase: backend.name for phase, backend in self.attention.items()},
             "kernels_checked": self.kernels_checked,
             "launches": triton_launches + library_calls,
             "memory": {"device": vars(self.device), "host": vars(self.host)},

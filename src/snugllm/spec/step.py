@@ -8,12 +8,16 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from snugllm.spec.sampling import Sampling
+from snugllm.spec.sizes import ceil_div
 
 PAGE_SIZE = 16
 """Tokens in one page of the KV cache."""
 
 SHORT_SPAN = PAGE_SIZE
 """Up to this many tokens, latent attention does not expand a span's keys. A full cache hit leaves no more."""
+
+SHORT_STEP = 512
+"""Up to this many tokens, a step with prompts may have a graph."""
 
 PENDING = -1
 """Stands for the token last sampled in a span's slot, which the host has not seen yet."""
@@ -57,6 +61,7 @@ class StepShape(NamedTuple):
     short_spans: int  # those of up to SHORT_SPAN tokens, decodes included
     short_tokens: int
     long_pages: range = range(0)  # where the other spans' pages are, in the list of all spans' pages
+    long_sizes: tuple[tuple[int, int], ...] = ()  # the cached and the new tokens of each of those
     scored: range = range(0)  # holds every token inside a span whose follower is to be scored
     padded: bool = False  # whether tokens may follow the last span
 
@@ -71,6 +76,15 @@ class StepShape(NamedTuple):
     @property
     def long_spans(self) -> range:
         return range(self.short_spans, self.spans)
+
+    def pages_before_squares(self, granule: int) -> range:
+        """The part of `long_pages` that holds all the keys that are in no square."""
+        first, needed = self.long_pages.start, []
+        for cached, new in self.long_sizes:
+            if before := cached + new % granule:
+                needed += [first, first + ceil_div(before, PAGE_SIZE)]
+            first += ceil_div(cached + new, PAGE_SIZE)
+        return range(needed[0], needed[-1]) if needed else range(0)
 
 
 class Step(Struct, frozen=True):
@@ -87,7 +101,8 @@ class Step(Struct, frozen=True):
         starts = [0, *accumulate(lengths)]
         asking = [index for index in range(decodes, len(lengths)) if self.spans[index].following]
         scored = range(starts[asking[0]], starts[asking[-1] + 1]) if asking else range(0)
-        return StepShape(decodes, len(lengths) - decodes, starts[-1], short, starts[short], long_pages, scored)
+        long = (long_pages, tuple((span.start, len(span.tokens)) for span in self.spans[short:]))
+        return StepShape(decodes, len(lengths) - decodes, starts[-1], short, starts[short], *long, scored)
 
     @property
     def scores(self) -> bool:

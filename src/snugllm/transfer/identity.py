@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from snugllm.checkpoint.shards import StoredTensor
 from snugllm.spec.handover import Node, Pool
+from snugllm.spec.libraries import Libraries
 from snugllm.spec.plan import Plan
 from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.sizes import KIB, ceil_div
@@ -20,7 +21,7 @@ _SAMPLED_TENSORS, _SAMPLED_BYTES = 127, 4 * KIB  # of each kind, and of each of 
 def identify(plan: Plan, stored: Mapping[str, StoredTensor] | None, pools: list[Pool]) -> Node:
     """A model's path differs between machines, and a fine-tune has its base's config. So the weights are sampled."""
     shape = replace(plan.model, dtype="float32", cache_dtype="float32", max_positions=0, quantisation=Quantisation())
-    digest = hashlib.blake2b(repr((shape, PAGE_SIZE)).encode(), digest_size=8)
+    digest = hashlib.blake2b(repr((replace(shape, libraries=Libraries()), PAGE_SIZE)).encode(), digest_size=8)
     for tensor in _sample(stored or {}):
         digest.update(replace(tensor, size=min(tensor.size, _SAMPLED_BYTES)).read().tobytes())
     return Node(uuid.uuid4().hex, plan.name, digest.hexdigest(), plan.model.cache_dtype, pools)

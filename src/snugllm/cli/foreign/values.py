@@ -71,7 +71,7 @@ def cache_dtype(text: str) -> str:
 def backend(text: str) -> str:
     """Even Triton gives auto: an option is binding, and this is a preference."""
     if not text.lower().startswith(("auto", "triton")):
-        raise NoEffectError(f"Snug has no {text} attention, and uses its own in Triton")
+        raise NoEffectError(f"Snug takes the fastest attention that covers each case, be it {text} or another")
     return "auto"
 
 
