@@ -94,8 +94,8 @@ def _unpage(
     else:
         location = tl.maximum(tl.load(places + entry), 0)
         page, offset = location // PAGE_SIZE, location % PAGE_SIZE
-    dim, dtype = tl.arange(0, BLOCK)[None, :], firsts.dtype.element_ty
+    dim = tl.arange(0, BLOCK)[None, :]
     source = cache + page.to(tl.int64) * PAGE_STRIDE + offset * ENTRY_STRIDE + dim
     first, second = tl.load(source, dim < FIRST), tl.load(source + APART, dim < SECOND)
-    tl.store(firsts + entry.to(tl.int64) * FIRST + dim, widen(first, dtype), dim < FIRST)
-    tl.store(seconds + entry.to(tl.int64) * SECOND + dim, widen(second, dtype), dim < SECOND)
+    tl.store(firsts + entry.to(tl.int64) * FIRST + dim, widen(first, firsts.dtype.element_ty), dim < FIRST)
+    tl.store(seconds + entry.to(tl.int64) * SECOND + dim, widen(second, seconds.dtype.element_ty), dim < SECOND)
