@@ -58,9 +58,11 @@ class Case(ABC):
         limits = Limits(self.context, self.batch, self.batch * self.new, self.batch * self.context)
         model, pages = with_backends(self.model, probe(options), options), range(self.context // PAGE_SIZE)
         shape = Step([Span(0, 0, self.context - self.new, range(self.new), pages, Sampling(), True)] * self.batch).shape
-        libraries = LibraryKernels.of(Setting(self.weights.arena, model, self.spec, limits, table.pages))
+        setting = Setting(self.weights.arena, model, self.spec, limits, torch.zeros_like(table.pages))
+        libraries = LibraryKernels.of(setting)
         for kernel in libraries.kernels:
             kernel.build()
+        setting.pages.copy_(table.pages)
         torch.cuda.synchronize()
         places = (table.query_starts, table.page_starts, table.lengths, table.lengths, table.page_starts)
         libraries.prepare(HostTable(*(each.cpu() for each in places)), shape)

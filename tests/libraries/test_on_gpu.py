@@ -34,9 +34,10 @@ each_step = pytest.mark.parametrize(
         [(2212, 1), (0, 1), (9000, 1), (15, 1), (16, 1), (2212, 5), (0, 300), (0, 1024), (2212, 1100)],
         [(30000, 1)],
         [(20000, 17)],
+        [(100, 1), (0, 300), (0, 1024)],
         [(i, 1) for i in range(250)] + [(0, 16), (0, 2100)],
     ],
-    ids=["mixed", "one-decode", "long-prefix", "many-spans"],
+    ids=["mixed", "one-decode", "long-prefix", "nothing-cached", "many-spans"],
 )
 
 

@@ -32,7 +32,8 @@ def batch_of(run, spec, dtype, table, libraries, chunk_pages=512):
     name = str(dtype).removeprefix("torch.")
     model = ModelSpec("", name, name, 0, 0, table.max_length, 0, False, ())
     limits = Limits(table.max_length, len(spans), max(shape.tokens, len(spans)), sum(lengths))
-    kernels = libraries(Setting(Arena(table.pages.device), model, spec, limits, table.pages))
+    kernels = libraries(Setting(Arena(table.pages.device), model, spec, limits, pages := torch.zeros_like(table.pages)))
+    pages.copy_(table.pages)
     places = (table.query_starts, table.page_starts, table.lengths, positions + 1, first_pages)
     with torch.device("cpu"):
         kernels.prepare(HostTable(*(each.cpu() for each in places)), shape)

@@ -13,7 +13,7 @@ from torch import Tensor
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.matrix import Layout, Matrix, entry_of
 from snugllm.kernels.overlap import take_turn
-from snugllm.kernels.product import Operands, multiply
+from snugllm.kernels.product import Operands, hold_rows, multiply
 from snugllm.kernels.route import Routing
 from snugllm.spec.plan import Tile
 
@@ -37,8 +37,8 @@ def run_grouped(
         Launch(
             _group_pairs,
             grid=lambda _: (experts,),
-            args=(order, groups, routing.experts, slot_of, pairs),
-            constants={},
+            args=(order, groups, routing.experts, slot_of, tokens),
+            constants={"TOP_K": top_k},
             tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=16)}],
             size_class=size,
         )
@@ -85,13 +85,14 @@ def _tiles(operands: Operands, layout: Layout, tokens: int, pairs_per_token: flo
         yield {**tile, "TILES": power_of_two(tokens // 128, most=8) if tile["BLOCK_K"] >= layout.columns else 1}
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["tokens"])
 def _group_pairs(
     order: tl.tensor,
     groups: tl.tensor,
     experts: tl.tensor,
     slot_of: tl.tensor,
-    pairs: int,
+    tokens: int,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
@@ -101,7 +102,7 @@ def _group_pairs(
     """
     expert, count = tl.program_id(0), tl.num_programs(0)
     take_turn(launch_pdl)
-    pairs = tl.where(tl.load(slot_of + expert) < 0, 0, pairs)  # An expert that is elsewhere gets none.
+    pairs = tl.where(tl.load(slot_of + expert) < 0, 0, tokens) * TOP_K  # An expert that is elsewhere gets none.
     earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
@@ -197,6 +198,7 @@ def _multiply_pairs(
     pair = tl.load(order + real_row)
     token = pair // TOP_K if GATED else real_row
     index = tl.arange(0, BLOCK_N)
+    held = hold_rows(x, token, LAYOUT, BLOCK_K) if LAYOUT.columns <= BLOCK_K and x_scales is not None else None
     for tile in range(TILES):
         first_column = (first_tile + tile) * COLUMNS
         matrix_row = first_column + (index // 16 * 8 + index % 8 if GATED else index)
@@ -204,7 +206,7 @@ def _multiply_pairs(
             matrix_row = tl.minimum(matrix_row, N - 1)
         if GATED:
             matrix_row += index // 8 % 2 * N
-        total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K)
+        total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K, held)
         if GATED:
             gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
             total = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, COLUMNS)

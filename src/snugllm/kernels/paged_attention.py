@@ -105,20 +105,23 @@ def attend_keys(
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold one KV head's keys from `start` to `end`. Without MASKED, they are whole blocks that every row sees."""
+    """Fold one KV head's keys from `start`, which begins a page, to `end`.
+
+    Without MASKED, they are whole blocks that every row sees.
+    """
     TOKEN_STRIDE: tl.constexpr = KV_HEADS * HEAD_DIM
-    dim = tl.arange(0, BLOCK_DIM)[None, :]
+    key, dim = tl.arange(0, BLOCK_KEYS), tl.arange(0, BLOCK_DIM)[None, :]
+    in_page = head_cache + (key % PAGE_SIZE * TOKEN_STRIDE)[:, None] + dim
     for first in range(start, end, BLOCK_KEYS):
-        position = first + tl.arange(0, BLOCK_KEYS)
-        # Past the end, read the last key again: unwritten cache may hold NaN, which a zero weight keeps.
-        source = tl.minimum(position, end - 1) if MASKED else position
-        page = tl.load(pages + source // PAGE_SIZE).to(tl.int64)
-        entry = head_cache + ((page * 2 * PAGE_SIZE + source % PAGE_SIZE) * TOKEN_STRIDE)[:, None] + dim
-        keys = widen(tl.load(entry, dim < HEAD_DIM, 0.0), queries.dtype)
-        values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, dim < HEAD_DIM, 0.0), queries.dtype)
+        # Unwritten cache may hold NaN, which a zero weight would keep.
+        written = key < (end - first if MASKED else BLOCK_KEYS)
+        page = tl.load(pages + first // PAGE_SIZE + key // PAGE_SIZE, written, 0).to(tl.int64)
+        entry, inside = in_page + page[:, None] * (2 * PAGE_SIZE * TOKEN_STRIDE), written[:, None] & (dim < HEAD_DIM)
+        keys = widen(tl.load(entry, inside, 0.0), queries.dtype)
+        values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, inside, 0.0), queries.dtype)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
-            products = tl.where(position[None, :] <= last_visible[:, None], products, -float("inf"))
+            products = tl.where(key[None, :] <= (last_visible - first)[:, None], products, -float("inf"))
         total, mass, peak = fold(total, mass, peak, products, scale_log2, values)
     return total, mass, peak

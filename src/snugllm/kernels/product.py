@@ -111,6 +111,7 @@ def multiply(
     row: tl.tensor,
     LAYOUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    held: tl.tuple = None,
 ) -> tl.tensor:
     """These rows of `x` times these rows of the matrix, in float32. All of them must exist.
 
@@ -132,7 +133,7 @@ def multiply(
         PIECE: tl.constexpr = min(BLOCK_K, LAYOUT.group)
         for start in range(0, LAYOUT.columns, BLOCK_K):
             for piece in tl.static_range(0, BLOCK_K, PIECE):
-                a = load_columns(inputs, start + piece, LAYOUT.columns, PIECE)
+                a = load_columns(inputs, start + piece, LAYOUT.columns, PIECE) if held is None else held[piece // PIECE]
                 b = load_columns(rows, start + piece, LAYOUT.pitch, PIECE)
                 if LAYOUT.groups == 1:
                     total = _dot(a, b, total, SWAP)
@@ -146,6 +147,16 @@ def multiply(
         if values.dtype.element_ty == tl.float8e4b8:
             total *= 2  # Read as e4m3fnuz, a weight's byte has half of its value.
     return tl.trans(total) if SWAP else total
+
+
+@triton.jit
+def hold_rows(x: tl.tensor, token: tl.tensor, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
+    """Quantised rows that one step covers, for several calls of `multiply` to share. They wait on the L2 cache."""
+    PIECE: tl.constexpr = min(BLOCK_K, LAYOUT.group)
+    pieces = tl.tuple([])
+    for first in tl.static_range(0, BLOCK_K, PIECE):
+        pieces += (load_columns(x + token.to(tl.int64) * LAYOUT.columns, first, LAYOUT.columns, PIECE),)
+    return pieces
 
 
 @triton.jit

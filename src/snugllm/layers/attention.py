@@ -53,15 +53,18 @@ class Attention:
             prefill = PrefillAttention(*inputs, range(shape.decodes, shape.spans), scale, attended)
             if not isinstance(kernel := libraries.prefill_for(shape), SquareKernel):
                 run(delegated(prefill, kernel))
+            elif shape.long_spans:
+                self._squares_first(batch, prefill, kernel)
             else:
-                run(self._after_squares(batch, prefill, kernel) if shape.long_spans else prefill)
+                run(prefill)
         return attended
 
-    def _after_squares(self, batch: Batch, prefill: PrefillAttention, kernel: SquareKernel) -> PrefillAttention:
+    def _squares_first(self, batch: Batch, prefill: PrefillAttention, kernel: SquareKernel) -> None:
         queries, (kv_heads, head_dim) = prefill.queries, self.cache.shape[3:]
         entries = batch.run(Unpage(self.cache, batch.locations, kv_heads * head_dim, queries.dtype))
         keys, values = (each.view(-1, kv_heads, head_dim) for each in entries)
         log_masses = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         settings = (batch.shape, kernel.granule, prefill.scale)
         batch.run(delegated(SquareAttention(queries, keys, values, *settings, log_masses, prefill.into), kernel))
-        return replace(prefill, granule=kernel.granule, square_log_masses=log_masses)
+        if not batch.shape.all_squares(kernel.granule):
+            batch.run(replace(prefill, granule=kernel.granule, square_log_masses=log_masses))

@@ -41,7 +41,9 @@ class LibraryKernels:
         return [kernel for kernel in (self.decode, self.prefill) if kernel]
 
     def prefill_for(self, shape: StepShape) -> Kernel | None:
-        return self.prefill if shape.prefills and (self.short_steps or shape.tokens > SHORT_STEP) else None
+        if self.prefill and shape.prefills and (self.short_steps or shape.tokens > SHORT_STEP):
+            return self.prefill.for_step(shape)
+        return None
 
     def prepare(self, table: HostTable, shape: StepShape) -> None:
         for kernel in (self.decode, self.prefill_for(shape)):

@@ -22,7 +22,7 @@ from snugllm.spec.graphs import padded_sizes
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import LatentSpec, ModelSpec
 from snugllm.spec.sizes import KIB, ceil_div
-from snugllm.spec.step import PAGE_SIZE, StepShape
+from snugllm.spec.step import PAGE_SIZE, SHORT_STEP, StepShape
 
 RELEASE = "0.6.18"
 _HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of keys, and of values
@@ -154,7 +154,18 @@ class _Prompts(_Prefill):
 
 
 class PagedPrefill(_Prompts, _Paged):
+    """fa3 is a sixth faster without pages, so prompts that have nothing cached are copied out of them."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._unpaged = Squares(setting) if self._family == "fa3" else None
+
+    def for_step(self, shape: StepShape) -> Kernel:
+        return self._unpaged if self._unpaged and shape.tokens > SHORT_STEP and shape.all_squares(1) else self
+
     def build(self) -> None:
+        if self._unpaged:
+            self._unpaged.build()
         self._planned = self._wrapper(_flashinfer().BatchPrefillWithPagedKVCacheWrapper)
         self._plan(self._planned, _ints(0, 2), _ints(0, 1), _ints(2))
         self._try(self._planned, 2)

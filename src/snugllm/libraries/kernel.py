@@ -48,7 +48,7 @@ class Setting:
     model: ModelSpec
     spec: AttentionSpec | LatentSpec  # with one rank's heads
     limits: Limits
-    pages: Tensor  # the device's list of every span's pages
+    pages: Tensor  # the device's list of every span's pages, which holds zeros until the kernels are built
 
     @property
     def dtype(self) -> torch.dtype:
@@ -82,6 +82,10 @@ class Kernel(ABC):
     @abstractmethod
     def build(self) -> None:
         """Compile, load and run all that a step may need."""
+
+    def for_step(self, shape: StepShape) -> "Kernel":
+        """Itself, or one that it built because that is faster for such a step."""
+        return self
 
     def prepare(self, table: HostTable, shape: StepShape) -> None:  # noqa: B027 (not all have plans)
         """Queue the step's plan. The last step's must have reached the device, since they share pinned memory."""

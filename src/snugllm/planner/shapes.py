@@ -6,7 +6,7 @@ from snugllm.kernels.launch import SIZE_CLASSES
 from snugllm.spec.placement import Offload
 from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE, SHORT_SPAN, StepShape
+from snugllm.spec.step import PAGE_SIZE, SHORT_SPAN, SHORT_STEP, StepShape
 
 
 def covering_shapes(limits: Limits, offload: Offload | None = None) -> tuple[StepShape, ...]:
@@ -29,10 +29,11 @@ def largest_shapes(tokens: int, limits: Limits) -> Iterator[StepShape]:
     if tokens > 1:
         yield StepShape(decodes, 1, tokens, decodes + 1, tokens, scored=range(1))
     if tokens > SHORT_SPAN:
-        yield _one_long_span(decodes, tokens)
+        yield _one_long_span(decodes, tokens, cached=tokens)  # as many keys as latent attention expands at once
+    if tokens > SHORT_STEP:
+        yield _one_long_span(decodes, tokens, cached=0)  # A library may have another kernel for this.
 
 
-def _one_long_span(decodes: int, tokens: int) -> StepShape:
-    """With a step's worth of keys in the cache, which is as many as latent attention expands at once."""
+def _one_long_span(decodes: int, tokens: int, cached: int) -> StepShape:
     pages = range(ceil_div(tokens, PAGE_SIZE))
-    return StepShape(decodes, 1, tokens, decodes, decodes, pages, ((tokens, tokens - decodes),), scored=range(1))
+    return StepShape(decodes, 1, tokens, decodes, decodes, pages, ((cached, tokens - decodes),), scored=range(1))

@@ -77,6 +77,10 @@ class StepShape(NamedTuple):
     def long_spans(self) -> range:
         return range(self.short_spans, self.spans)
 
+    def all_squares(self, granule: int) -> bool:
+        """Whether each prefill is whole granules of a long span, with nothing cached."""
+        return self.short_spans == self.decodes and not self.pages_before_squares(granule)
+
     def pages_before_squares(self, granule: int) -> range:
         """The part of `long_pages` that holds all the keys that are in no square."""
         first, needed = self.long_pages.start, []
