@@ -65,7 +65,7 @@ def squares_by_reference(size):
 
     class Squares(SquareKernel):
         library, granule = "reference", size
-        refusal = beats_triton = build = None
+        refusal = drawback = build = None
 
         def run(self, operation, out):
             out[operation.shape.short_tokens :], operation.log_masses[:] = torch.nan, torch.nan

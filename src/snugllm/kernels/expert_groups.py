@@ -82,7 +82,8 @@ def run_grouped(
 def _tiles(operands: Operands, layout: Layout, tokens: int, pairs_per_token: float) -> Iterator[Tile]:
     """Where a tile takes a single step, finding its pairs would take as long, so a program takes several TILES."""
     for tile in operands.tiles(layout, tokens * pairs_per_token, widest=128 if tokens > FEW_TOKENS else 64):
-        yield {**tile, "TILES": power_of_two(tokens // 128, most=8) if tile["BLOCK_K"] >= layout.columns else 1}
+        columns = min(tokens, 1024) if tile["BLOCK_K"] >= layout.columns else 0
+        yield {**tile, "TILES": power_of_two(columns // tile["BLOCK_N"])}
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -192,6 +193,7 @@ def _multiply_pairs(
     """
     N: tl.constexpr = LAYOUT.rows // 2 if GATED else LAYOUT.rows
     COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    PERIOD: tl.constexpr = (16 if GATED else 1) if LAYOUT.scale_rows % COLUMNS == 0 and N % COLUMNS == 0 else None
     row = start + tl.arange(0, BLOCK_M)
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     real_row = tl.minimum(row, end - 1)
@@ -206,7 +208,7 @@ def _multiply_pairs(
             matrix_row = tl.minimum(matrix_row, N - 1)
         if GATED:
             matrix_row += index // 8 % 2 * N
-        total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K, held)
+        total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
         if GATED:
             gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
             total = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, COLUMNS)

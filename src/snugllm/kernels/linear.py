@@ -148,7 +148,8 @@ def _dense_product(
 
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     row = column if N % BLOCK_N == 0 else tl.minimum(column, N - 1)
-    total = multiply(x, x_scales, tl.minimum(token, tokens - 1), values, scales, zeros, row, LAYOUT, BLOCK_K)
+    PERIOD: tl.constexpr = 1 if LAYOUT.scale_rows % BLOCK_N == 0 else None
+    total = multiply(x, x_scales, tl.minimum(token, tokens - 1), values, scales, zeros, row, LAYOUT, BLOCK_K, PERIOD)
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[None, :]
     target = out + token.to(tl.int64)[:, None] * N + column[None, :]

@@ -73,7 +73,7 @@ def _tiles(tokens: int, block_dim: int, item_size: int) -> Iterator[Tile]:
     elif tokens <= 512 or block_dim > 128:
         best = {"BLOCK_ROWS": 64, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}
     else:
-        best = {"BLOCK_ROWS": 128, "BLOCK_KEYS": 128, "num_warps": 8, "num_stages": 3}
+        best = {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 5}
     return shrinking(best, BLOCK_KEYS=16, BLOCK_ROWS=16)
 
 

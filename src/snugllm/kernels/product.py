@@ -77,7 +77,8 @@ class Operands(NamedTuple):
         elif layout.kind == "int4" and tokens <= 32:  # A row's piece should fill a cache line.
             m, n, k, warps, stages = (16, 128, 256, 4, 3) if layout.columns > 256 else (16, 128, 128, 2, 3)
         elif tokens <= 32:  # Memory is fastest for pieces of 256 bytes.
-            m, n, k, warps, stages = 16 if tokens <= 16 else 32, 128, 256 if native else 128, 4, 3
+            m, n, k, warps = 16 if tokens <= 16 else 32, 128, 256 if native else 128, 4
+            stages = 2 if m == 32 and layout.kind == "plain" else 3
         elif tokens <= 64:
             m, n, k, warps, stages = 64, min(128, max(32, widest)), 128 if native else 64, 4, 3
         elif layout.kind == "plain" or (native and layout.groups == 1):
@@ -85,7 +86,7 @@ class Operands(NamedTuple):
         else:  # Programs that decode, or scale each group, wait on that: two must share a multiprocessor.
             m, n, k, warps, stages = (64, 128, 128, 4, 3) if native else (64, 256, 64, 4, 3)
             if native and layout.columns == 256:  # One step takes the whole row.
-                k, stages = 256, 2
+                m, n, k, warps = 128, 64, 256, 8
         k = self._depth(layout, k)
         best = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages}
         return shrinking(best, BLOCK_N=32, BLOCK_K=32, BLOCK_M=16)
@@ -111,12 +112,14 @@ def multiply(
     row: tl.tensor,
     LAYOUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PERIOD: tl.constexpr,
     held: tl.tuple = None,
 ) -> tl.tensor:
     """These rows of `x` times these rows of the matrix, in float32. All of them must exist.
 
     The large matrix instructions take at least 64 rows on the left and few on the right, so few tokens go there.
     Weights that are decoded first stay on the right: on the left, Triton 3.6 gives wrong sums for some tiles.
+    Where the rows' scales repeat after a PERIOD, saying so halves the arithmetic that applies them.
     """
     SWAP: tl.constexpr = token.shape[0] < 64 and row.shape[0] >= 64 and (scales is None or x_scales is not None)
     inputs = x + token.to(tl.int64) * LAYOUT.columns
@@ -127,7 +130,8 @@ def multiply(
             total = _dot(a, decode_tile(values, scales, zeros, row, first, a.dtype, LAYOUT, BLOCK_K), total, SWAP)
     else:
         token_scales = x_scales + token.to(tl.int64) * LAYOUT.groups
-        row_scales = scales + row // LAYOUT.scale_rows
+        scaled_row = row if PERIOD is None else row.reshape(row.shape[0] // PERIOD, PERIOD).min(axis=0)
+        row_scales = scales + scaled_row // LAYOUT.scale_rows
         token_scale, row_scale = tl.load(token_scales), tl.load(row_scales)
         rows = values + row.to(tl.int64) * LAYOUT.pitch
         PIECE: tl.constexpr = min(BLOCK_K, LAYOUT.group)
@@ -166,4 +170,6 @@ def _dot(x: tl.tensor, weights: tl.tensor, total: tl.tensor, SWAP: tl.constexpr)
 
 @triton.jit
 def _scaled(total: tl.tensor, by_token: tl.tensor, by_row: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    return total * by_row[:, None] * by_token[None, :] if SWAP else total * by_token[:, None] * by_row[None, :]
+    ROWS: tl.constexpr = total.shape[0] if SWAP else total.shape[1]
+    by_row = by_row[None, :].broadcast_to(ROWS // by_row.shape[0], by_row.shape[0]).reshape(ROWS)
+    return total * (by_row[:, None] * by_token[None, :] if SWAP else by_token[:, None] * by_row[None, :])

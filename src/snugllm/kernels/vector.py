@@ -33,13 +33,22 @@ def vector_tiles(matrix: Matrix, rows_per_output: int, *, dense: bool = False) -
     row_bytes = columns * item_size
     rows = power_of_two(_WARP_BYTES // row_bytes, least=4 if dense or item_size > 1 else 2, most=64)
     rows = max(rows_per_output, min(rows, power_of_two(_MOST_BYTES // 2 // row_bytes + 1)))
-    loads = rows * row_bytes // _WARP_BYTES
-    warps = power_of_two(loads if item_size > 1 else loads // 2 + 1, least=2, most=16)  # fp8 does better with fewer
-    abreast = warps if dense else max(1, warps // rows)
-    piece = min(abreast * _WARP_LOAD // item_size, power_of_two(columns))
+    warps = _warps(rows * row_bytes, item_size, None if dense else rows)
+    piece = warps * _WARP_LOAD // item_size if dense else max(1, warps // rows) * 256
+    piece = min(piece, power_of_two(columns))
     while piece > 256 and round_up(columns, piece) > columns * 9 / 8:
         piece //= 2
     return [{"BLOCK_N": rows // rows_per_output, "BLOCK_K": piece, "num_warps": warps}]
+
+
+def _warps(program_bytes: int, item_size: int, expert_rows: int | None) -> int:
+    loads = program_bytes // _WARP_BYTES
+    warps = power_of_two(loads if item_size > 1 else loads // 2 + 1, least=2, most=16)  # fp8 does better with fewer
+    if expert_rows is None:
+        return warps
+    if expert_rows >= 8:  # Each warp gets rows of its own.
+        return max(warps, power_of_two(program_bytes // KIB, most=8))
+    return 1 if item_size == 1 and program_bytes <= 4 * _WARP_BYTES else warps
 
 
 def vector_choices(matrix: Matrix) -> Choices:

@@ -36,8 +36,8 @@ class Squares(SquareKernel):
         return None
 
     @classmethod
-    def beats_triton(cls, spec: Any) -> bool:
-        return False
+    def drawback(cls, spec: Any) -> str:
+        return "it takes only a few lengths, and its plans serve only the thread that built them"
 
     def build(self) -> None:
         (heads, kv_heads, key_dim, value_dim), spec, zeros = self.sizes, self.setting.spec, self.setting.zeros

@@ -27,6 +27,7 @@ from snugllm.spec.step import PAGE_SIZE, SHORT_STEP, StepShape
 RELEASE = "0.6.18"
 _HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of keys, and of values
 _LATENT = (512, 64)
+_NO_FASTER = "it is no faster than Triton"
 
 
 def absence() -> str | None:
@@ -111,8 +112,8 @@ class PagedDecode(_Paged):
         self._wrappers: dict[int, Any] = {}
 
     @classmethod
-    def beats_triton(cls, spec: Any) -> bool:
-        return False
+    def drawback(cls, spec: Any) -> str | None:
+        return _NO_FASTER
 
     def build(self) -> None:
         query_starts, page_starts, tails = self._table
@@ -149,8 +150,8 @@ class _Prompts(_Prefill):
         self._tokens = slice(0, 0)  # of the step, that the plan covers
 
     @classmethod
-    def beats_triton(cls, spec: Any) -> bool:
-        return True
+    def drawback(cls, spec: Any) -> None:
+        return None
 
 
 class PagedPrefill(_Prompts, _Paged):
@@ -223,8 +224,8 @@ class Absorbed(Kernel):
         return _cache_refusal(model)
 
     @classmethod
-    def beats_triton(cls, spec: LatentSpec) -> bool:
-        return spec.heads > 32
+    def drawback(cls, spec: LatentSpec) -> str | None:
+        return None if spec.heads > 32 else _NO_FASTER
 
     def build(self) -> None:
         family, zeros = "fa3" if self.setting.model.libraries.hopper else "fa2", self.setting.zeros

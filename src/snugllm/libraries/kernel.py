@@ -76,8 +76,8 @@ class Kernel(ABC):
 
     @classmethod
     @abstractmethod
-    def beats_triton(cls, spec: Any) -> bool:
-        """As measured on Hopper."""
+    def drawback(cls, spec: Any) -> str | None:
+        """Why Triton is the better choice, as measured on Hopper."""
 
     @abstractmethod
     def build(self) -> None:

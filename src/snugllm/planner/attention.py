@@ -70,8 +70,8 @@ def _why_not(
         return reason
     if named == "auto" and not _is_hopper(machine):
         return "it is known to be faster only on sm_90, with all of its shared memory"
-    if named == "auto" and not kind.beats_triton(spec):
-        return "it is no faster than Triton"
+    if named == "auto" and (reason := kind.drawback(spec)):
+        return reason
     return dict(machine.faults).get(kind.library) or (flashinfer.absence() if kind.library == "flashinfer" else None)
 
 
