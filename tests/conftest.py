@@ -1,11 +1,17 @@
 import os
 import shutil
+import signal
 
 import pytest
 import torch
 
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.gpus import RTX_4090
+
+
+def pytest_configure():
+    """A shell's background jobs ignore Ctrl-C, and so would every process that a test interrupts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,14 +1,9 @@
 """Each instruction set's kernels against the references, on awkward shapes."""
 
 import copy
-import multiprocessing
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from threading import Event
 
-import psutil
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -158,30 +153,3 @@ def test_bad_settings_are_refused():
         native.use_path("neon")
     with pytest.raises(BadInputError, match="at least 1"):
         native.set_threads(0)
-
-
-@pytest.mark.skipif("tsan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitiser bars threads in a forked child")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_forked_during_a_job_has_a_pool_of_its_own():
-    operation, stop = linear(torch.float32, 64, 2000, 512, "plain"), Event()
-    native.set_threads(3)
-    operation.native(expected := operation.output())
-
-    def keep_busy():
-        while not stop.is_set():
-            operation.native(operation.output())
-
-    def check():
-        operation.native(out := operation.output())
-        assert (out.numpy() == expected.numpy()).all()  # torch's own threads do not survive a fork.
-        assert psutil.Process().num_threads() >= 3
-
-    child = multiprocessing.get_context("fork").Process(target=check)
-    with ThreadPoolExecutor(1) as other:
-        other.submit(keep_busy)
-        child.start()
-        stop.set()
-    child.join(60)
-    child.kill()
-    native.set_threads()
-    assert child.exitcode == 0

@@ -1,9 +1,12 @@
 """The pool, and the worker that serves a GPU. Here a Python thread plays the GPU."""
 
 import ctypes
+import multiprocessing
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Event
 
 import psutil
 import pytest
@@ -96,6 +99,30 @@ def test_without_the_library_no_operation_is_covered(monkeypatch):
     monkeypatch.setattr(native, "available", lambda: False)
     assert not NATIVE.covers(operation, None)
     assert native.paths() == []
+
+
+@pytest.mark.skipif("tsan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitiser bars threads in a forked child")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_job_has_a_pool_of_its_own():
+    operation, stop = linear(torch.float32, 64, 2000, 512, "plain"), Event()
+    expected = result(operation)
+
+    def keep_busy():
+        while not stop.is_set():
+            result(operation)
+
+    def check():
+        assert (result(operation).numpy() == expected.numpy()).all()  # torch's own threads do not survive a fork.
+        wait_until(lambda: len(threads_now()) >= 3)  # A job does not wait for its helpers to start.
+
+    child = multiprocessing.get_context("fork").Process(target=check)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(keep_busy)
+        child.start()
+        stop.set()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 class Gpu:

@@ -50,9 +50,11 @@ def test_steps_shrink_before_the_context_does():
     def chosen(gib):
         return limits(QWEN3_30B, Machine(replace(H100, free_memory=int(gib * GIB)), 64 * GIB), gpu_experts=128)
 
-    roomy, tight, tighter = chosen(62), chosen(59.1), chosen(58.3)
-    assert roomy.max_num_batched_tokens > tight.max_num_batched_tokens
-    assert tight.max_model_len >= 8192 > tighter.max_model_len
+    sweep = [chosen(gib) for gib in (62, 60, 59.6, 59.3, 59.1, 58.7, 58.3)]
+    useful = {each.max_num_batched_tokens for each in sweep if each.max_model_len >= 8192}
+    cramped = {each.max_num_batched_tokens for each in sweep if each.max_model_len < 8192}
+    assert max(useful) == 8192 > min(useful)
+    assert cramped == {128}
 
 
 @pytest.mark.parametrize("mib", range(3400, 6400, 250))
