@@ -19,6 +19,7 @@ from itertools import cycle
 import msgspec
 import uvloop
 
+from snugllm.checkpoint.source import find_model
 from snugllm.spec import messages
 from snugllm.spec.messages import FRAME_HEADER, Job, Load, Update, Updates, frame
 from snugllm.spec.options import Options
@@ -104,7 +105,7 @@ def main() -> None:
     args = parser.parse_args()
     ours, servers = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {ours})
-    tokenizer = Tokenizer(MODEL, Options())
+    tokenizer = Tokenizer(find_model(MODEL), Options())
     for case in CASES:
         for streams in args.streams:
             measure(case, streams, args.tokens, servers, tokenizer)

@@ -49,7 +49,7 @@ class Startup:
         self, model: str | os.PathLike[str], options: Options, absent: Gpu | None = None, ranks: Ranks | None = None
     ) -> None:
         """With an `absent` GPU, the plan is for that one, and only good for reading."""
-        self.source = find_model(os.fspath(model))
+        self.source = find_model(os.fspath(model), options.revision)
         self.ranks = Followers(ALONE) if ranks is None else ranks
         self._options = options
         spec = self._describe()

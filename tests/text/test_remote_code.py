@@ -5,6 +5,7 @@ import json
 import pytest
 
 from snugllm import BadInputError, SamplingParams, StructuredOutputsParams
+from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
 from snugllm.text.chat import Chat
 from snugllm.text.grammar import compile_grammar
@@ -44,11 +45,11 @@ def folder(request, tmp_path, monkeypatch):
 
 def test_it_asks_for_trust(folder):
     with pytest.raises(BadInputError, match="--trust-remote-code"):
-        Tokenizer(folder, Options())
+        Tokenizer(find_model(folder), Options())
 
 
 def test_with_trust_only_the_tokenisers_code_runs(folder):
-    assert Tokenizer(folder, Options(trust_remote_code=True)).encode("Hi") == [72, 105]
+    assert Tokenizer(find_model(folder), Options(trust_remote_code=True)).encode("Hi") == [72, 105]
 
 
 def test_grammars_and_escaping_work_with_tiktoken(folder):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, normalizers
 
+from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
 from snugllm.text.detokenizer import Detokenizer
 from snugllm.text.stops import StopFilter
@@ -18,7 +19,7 @@ seeded = settings(deadline=None, derandomize=True, max_examples=300)
 
 @cache
 def byte_level():
-    tokenizer = Tokenizer(SMOLLM2, Options())
+    tokenizer = Tokenizer(find_model(SMOLLM2), Options())
     return tokenizer.encode, partial(tokenizer.decode, hidden=tokenizer.special_ids), 2
 
 

@@ -16,9 +16,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class ModelSource(ABC):
-    def __init__(self, name: str, location: str) -> None:
+    def __init__(self, name: str, location: str, revision: str | None = None) -> None:
         self.name = name  # as the user gave it
         self.location = location  # as transformers takes it
+        self.revision = revision  # of a model on the Hub
 
     @abstractmethod
     def file(self, name: str) -> Path | None:
@@ -55,7 +56,7 @@ class LocalSource(ModelSource):
 class HubSource(ModelSource):
     def file(self, name: str) -> Path | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.location, name))
+            return Path(huggingface_hub.hf_hub_download(self.location, name, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError as error:
@@ -87,10 +88,10 @@ class HubSource(ModelSource):
             return None
 
 
-def find_model(name: str) -> ModelSource:
+def find_model(name: str, revision: str | None = None) -> ModelSource:
     path = Path(name).expanduser()
     if name and path.exists():
         return LocalSource(name, str(path))
     if _HUB_ID.fullmatch(name):
-        return HubSource(name, name)
+        return HubSource(name, name, revision)
     raise BadInputError(f"There is no folder {name!r}. Name a model's folder, or a Hugging Face id like owner/model.")

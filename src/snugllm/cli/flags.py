@@ -74,7 +74,10 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _parameter(member: Field[Any]) -> inspect.Parameter:
     kind, metavar = _AS_TYPED.get(member.name, (member.type, None))
-    names = (flag(member.name), *_ALIASES.get(member.name, ()))
+    own = flag(member.name)
+    if member.default is True:
+        own += "/" + flag(f"no_{member.name}")
+    names = (own, *_ALIASES.get(member.name, ()))
     option = typer.Option(*names, help=member.metadata["help"], metavar=metavar)
     return _keyword(member.name, Annotated[kind, option], member.default)
 

@@ -50,7 +50,8 @@ async def _serve(model: str, options: Options, listener: socket.socket) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))  # There is nothing to drain yet.
-    find_model(model)  # A bad name shows before a process starts.
+    # A bad name shows before a process starts, and all processes read the same commit.
+    options = replace(options, revision=find_model(model, options.revision).revision)
     async with engine_process(watched=options.tensor_parallel_size > 1) as process:
         service = await start_service(process, model, options)
         server = Server(service, model, options)
@@ -80,7 +81,8 @@ async def start_service(process: EngineProcess, model: str, options: Options) ->
     if not options.skip_tokenizer_init:  # Spend the import's seconds while the engine plans.
         importlib.import_module("transformers.models.auto.tokenization_auto")
     planned = await process.expect(Planned)
-    frontend = Frontend(find_model(model), options, planned.limits.max_model_len, planned.vocab_size)
+    source = find_model(model, options.revision)
+    frontend = Frontend(source, options, planned.limits.max_model_len, planned.vocab_size)
     process.send(Prepare(frontend.vocabulary() if frontend.grammar_tokenizer else None))
     node = (await process.expect(Ready)).node
     name = options.served_model_name or model

@@ -44,6 +44,7 @@ class Job(Struct, frozen=True, tag=True):
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     grammar: str | None = None
+    cache_salt: str = ""  # Only jobs with the same salt share pages.
     lease: str | None = None  # under which a prefill node holds the prompt's pages
     source: Source | None = None  # where a decode node finds them
 

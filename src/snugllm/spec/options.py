@@ -43,6 +43,7 @@ class Options:
     max_num_seqs: int | None = option(None, "Requests that run at once.")
     max_num_batched_tokens: int | None = option(None, "Tokens in one step; longer prompts go in chunks.")
     kv_cache_tokens: int | None = option(None, "Size of the KV pool that all requests share.")
+    enable_prefix_caching: bool = option(True, "Reuse the KV cache of earlier prompts that begin alike.")
     gpu_memory_utilization: float = option(0.95, "Share of the GPU's memory that Snug may use.")
     gpu_memory: int | None = option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")
     host_memory: int | None = option(None, "Plan as if only this much RAM were free.")
@@ -61,6 +62,7 @@ class Options:
     attention_backend: Literal["auto", "triton", "flashinfer", "cudnn"] = option(
         "auto", "Attention kernels on a GPU; auto takes the fastest that covers each case."
     )
+    revision: str | None = option(None, "A commit, branch or tag of a model on the Hugging Face Hub; main by default.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
     skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
@@ -70,6 +72,8 @@ class Options:
     tool_call_parser: str = option("auto", "The syntax of tool calls, or none; auto goes by the chat template.")
     reasoning_parser: str = option("auto", "The syntax of reasoning, or none; auto goes by the chat template.")
     api_key: str | None = option(None, "The key that the server asks for; SNUG_API_KEY by default.", secret=True)
+    allowed_origins: str | None = option(None, "Web pages that may call the server, between commas; * for all.")
+    allowed_hosts: str | None = option(None, "Names that the server answers to, between commas; * for all.")
     max_queued_requests: int = option(4096, "Requests that the server holds beyond --max-num-seqs; more get 429.")
     shutdown_timeout: float = option(25.0, "Seconds that open requests get to finish when the server stops.")
 

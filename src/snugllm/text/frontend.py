@@ -37,7 +37,7 @@ class Frontend:
         self.max_model_len = max_model_len
         self._vocab_size = vocab_size
         self._ids = itertools.count()
-        self.tokenizer = None if options.skip_tokenizer_init else Tokenizer(source.location, options)
+        self.tokenizer = None if options.skip_tokenizer_init else Tokenizer(source, options)
         self._chat = self.tokenizer and ChatEncoder(self.tokenizer, options)
         if self._chat and self._chat.writes_tools_itself:
             warn("The chat template does not show tools, so Snug describes any in the system message.")

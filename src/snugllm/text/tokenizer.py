@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.messages import Vocabulary
 from snugllm.spec.options import Options
@@ -19,7 +20,8 @@ _NOT_VARIABLES = {
 
 
 class Tokenizer:
-    def __init__(self, location: str, options: Options) -> None:
+    def __init__(self, source: ModelSource, options: Options) -> None:
+        location = source.location
         self._template = _read_template(options.chat_template) if options.chat_template else None
         advice = "Add its files, or use --skip-tokenizer-init and send token ids."
         try:
