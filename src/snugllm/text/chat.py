@@ -49,7 +49,8 @@ class ChatEncoder:
     def writes_tools_itself(self) -> bool:
         return bool(self.syntax and self._tokenizer.template_source and not self._template.shows_tools)
 
-    def encode(self, chat: Chat) -> ChatPrompt:
+    def encode(self, chat: Chat, *, most: int | None = None) -> ChatPrompt:
+        """Render and tokenise a chat. One that has clearly more than `most` tokens is refused."""
         use = chat.tools or ToolUse()
         if use.offered and self.syntax is None:
             raise BadInputError(
@@ -68,15 +69,28 @@ class ChatEncoder:
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
             continue_final_message=chat.continue_final_message,
         )
-        if dropped := [tool.name for tool in use.offered if self._escape(tool.name) not in text]:
-            raise BadInputError(f"The chat template dropped the tool {dropped[0]}. Give another with --chat-template.")
+        tokens = self._tokenizer.encode_escaped(text, most=most)
+        self._require_tools_shown(use, text)
         form = AnswerForm(
             reasoning=None if chat.continue_final_message else self._reasoning_after(text),
             syntax=self.syntax if chat.tools else None,
             tools=use,
             earlier_calls=sum(len(message.get("tool_calls", ())) for message in plain),
         )
-        return ChatPrompt(self._tokenizer.encode_escaped(text), form)
+        return ChatPrompt(tokens, form)
+
+    def _require_tools_shown(self, use: ToolUse, prompt: str) -> None:
+        """Templates list tools in order, so each search starts at the last find, and many tools take one pass."""
+        place = 0
+        for tool in use.offered:
+            name = self._escape(tool.name)
+            place = prompt.find(name, place)
+            if place < 0:
+                place = prompt.find(name)
+            if place < 0:
+                raise BadInputError(
+                    f"The chat template dropped the tool {tool.name}. Give another with --chat-template."
+                )
 
     def _reasoning_after(self, prompt: str) -> Reasoning | None:
         if self.reasoning is None:

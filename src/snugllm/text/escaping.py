@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from snugllm.spec.errors import BadInputError, as_bad_input
@@ -11,10 +11,14 @@ from snugllm.spec.errors import BadInputError, as_bad_input
 BREAK = "\udfff"
 """No token spans this mark. It is a lone surrogate, so no valid text has it."""
 
+_BLOCK = 2**14  # characters
+
 
 class Escaper:
     def __init__(self, control_tokens: Iterable[str]) -> None:
-        rests = _by_first(token for token in control_tokens if len(token) > 1)
+        tokens = [token for token in control_tokens if len(token) > 1]
+        self._longest = max(map(len, tokens), default=0)
+        rests = _by_first(tokens)
         starts = (f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items())
         self._start = re.compile("|".join(starts) or "(?!)")
 
@@ -22,15 +26,27 @@ class Escaper:
         """Any JSON, with a BREAK after the first character of each control token in its strings and keys."""
         if isinstance(value, str):
             require_unicode(value)
-            return self._start.sub(lambda found: found[0] + BREAK, value)
+            return self._mark(value) if len(value) <= _BLOCK else "".join(self._marked_blocks(value))
         if isinstance(value, float) and not math.isfinite(value):
             raise BadInputError("A number in the messages or tools is too large for JSON.")
         if isinstance(value, Mapping):
             return {self(key): self(member) for key, member in value.items()}
         return list(map(self, value)) if isinstance(value, list | tuple) else value
 
+    def _mark(self, text: str) -> str:
+        return self._start.sub(lambda found: found[0] + BREAK, text)
+
+    def _marked_blocks(self, text: str) -> Iterator[str]:
+        """A substitution holds two strings for each match, so a long text is marked a block at a time."""
+        for start in range(0, len(text), _BLOCK):
+            end = start + _BLOCK
+            ahead = text[end : end + self._longest]  # It completes any token that starts in the block.
+            yield self._mark(text[start:end] + ahead).removesuffix(self._mark(ahead))
+
 
 def require_unicode(text: str) -> None:
+    if text.isascii():  # A string knows this without being read, and a conversation may have a million strings.
+        return
     with as_bad_input("The prompt is not valid Unicode", UnicodeEncodeError):
         text.encode()
 

@@ -11,6 +11,7 @@ from snugllm.spec.messages import Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.syntaxes import TAG
 from snugllm.text.escaping import BREAK, require_unicode
+from snugllm.text.length import refuse_if_too_long
 
 # transformers would take these for its own arguments.
 _NOT_VARIABLES = {
@@ -48,14 +49,20 @@ class Tokenizer:
         self.own_template_source: str = "".join(own.values()) if isinstance(own, dict) else own
         self.template_source = self._template or self.own_template_source
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Text that spells a control token becomes that token. Other threads run meanwhile."""
+    def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> list[int]:
+        """Tokenise a text, in which a control token's spelling becomes that token. Other threads run meanwhile.
+
+        A text that has clearly more than `most` tokens is refused, at a cost in proportion to `most`.
+        """
         require_unicode(text)
+        refuse_if_too_long(text, most, self.encode)
         if self._rust:  # transformers would also keep each token's text, and free them all while other threads wait.
             return list(self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def encode_escaped(self, text: str) -> list[int]:
+    def encode_escaped(self, text: str, *, most: int | None = None) -> list[int]:
+        """Tokenise a rendered chat, in which no token spans a BREAK. `most` is as for `encode`."""
+        refuse_if_too_long(text, most, self.encode_escaped)
         first, *others = text.split(BREAK)
         tokens = self.encode(first, add_special_tokens=False)
         # SentencePiece puts a space before a text, so each further part goes behind a line that is then taken off.

@@ -1,0 +1,73 @@
+"""A text that is far too long is refused cheaply, and one that fits is tokenised as ever."""
+
+import random
+
+import pytest
+from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer as RawTokenizer
+from transformers import PreTrainedTokenizerFast
+
+from snugllm import BadInputError
+from snugllm.checkpoint.source import find_model
+from snugllm.spec.options import Options
+from snugllm.text.chat import Chat, ChatEncoder
+from snugllm.text.escaping import BREAK, Escaper
+from snugllm.text.tokenizer import Tokenizer
+from tests.support.tokenisers import END, TEMPLATE
+
+UNITS = {"word": "a", "spaces": " ", "cjk": "漢字", "control": END, "prose": "the answer is ", "digits": "100"}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    """It has long tokens, and groups digits in threes, so that a careless cut changes the count."""
+    raw = RawTokenizer(models.BPE())
+    words = pre_tokenizers.Split(Regex(r"\p{N}{1,3}| ?\p{L}+|\s+"), "isolated")
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    raw.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
+    raw.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(initial_alphabet=letters.alphabet(), show_progress=False)
+    raw.train_from_iterator([" " * 128, "a" * 16, "100", UNITS["prose"]], trainer)
+    raw.add_special_tokens(["<|start|>", END])
+    folder = tmp_path_factory.mktemp("tokeniser")
+    PreTrainedTokenizerFast(tokenizer_object=raw, eos_token=END, chat_template=TEMPLATE).save_pretrained(folder)
+    return Tokenizer(find_model(str(folder)), Options())
+
+
+def chat_of(text):
+    return Chat([{"role": "user", "content": text}])
+
+
+@pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
+def test_a_text_of_4_mb_is_refused_after_a_small_part_of_it(tokenizer, unit, monkeypatch):
+    text = unit * (4_000_000 // len(unit.encode()))
+    lengths = []
+    encode = tokenizer.encode
+
+    def measured(piece, **settings):
+        lengths.append(len(piece))
+        return encode(piece, **settings)
+
+    monkeypatch.setattr(tokenizer, "encode", measured)
+    with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
+        encode(text, most=500)
+    with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
+        ChatEncoder(tokenizer, Options()).encode(chat_of(text), most=500)
+    assert max(lengths) < 20_000
+    assert sum(lengths) < 400_000
+
+
+@pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
+def test_a_text_that_just_fits_has_the_tokens_that_it_has_without_a_limit(tokenizer, unit):
+    text = "xy" + unit * (50_000 // len(unit))
+    tokens = tokenizer.encode(text)
+    assert tokenizer.encode(text, most=len(tokens)) == tokens
+    chats = ChatEncoder(tokenizer, Options())
+    tokens = chats.encode(chat_of(text)).tokens
+    assert chats.encode(chat_of(text), most=len(tokens)).tokens == tokens
+
+
+def test_a_long_text_is_escaped_like_a_short_one():
+    text = "".join(random.Random(0).choices(["<a>", "<<a>>", "<", "a", "<long|one>"], k=100_000))
+    expected = text.replace("<a>", f"<{BREAK}a>").replace("<long|one>", f"<{BREAK}long|one>")
+    assert Escaper(["<a>", "<long|one>"])(text) == expected
