@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from snugllm import BadInputError, SamplingParams
+from snugllm.cli.app import app
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import parse_size
 
@@ -28,6 +29,64 @@ def test_options_take_text_or_python_values():
 
 
 @pytest.mark.parametrize(
+    ("given", "peers"),
+    [
+        ("http://127.0.0.1:8100/v1", ["http://127.0.0.1:8100"]),
+        ("http://a:1/v1/, HTTP://B:2/ http://[::1]:3/v1", ["http://a:1", "http://b:2", "http://[::1]:3"]),
+        ("http://a:1/v1/chat/completions,http://a:1", ["http://a:1"]),
+        ("https://proxy/first/v1,https://proxy/v1/second/", ["https://proxy/first", "https://proxy/v1/second"]),
+        ("http://v1", ["http://v1"]),
+    ],
+    ids=str,
+)
+def test_a_peer_is_the_base_of_the_url_that_was_pasted(given, peers):
+    assert Options.parse(role="decode", prefill_peers=given).peers == peers
+
+
+@pytest.mark.parametrize(
+    ("given", "origins"),
+    [
+        ("*", ["*"]),
+        ('["*"]', ["*"]),
+        ("[]", []),
+        ("HTTPS://Chat.Example:443/, http://localhost:3000,", ["https://chat.example", "http://localhost:3000"]),
+        (' [ "http://a:80", "https://a:80" ]', ["http://a", "https://a:80"]),
+        (("http://[0:0::1]:3000", "app://notes.md,null"), ["http://[::1]:3000", "app://notes.md", "null"]),
+        (["https://bücher.example"], ["https://xn--bcher-kva.example"]),
+    ],
+    ids=str,
+)
+def test_origins_are_spelled_as_browsers_send_them(given, origins):
+    assert Options.parse(allowed_origins=given).origins == origins
+
+
+@pytest.mark.parametrize(
+    ("given", "hosts"),
+    [
+        ('["*"]', ["*"]),
+        ("LLM.Example.:8443, my_service,https://b.example/", ["llm.example", "my_service", "b.example"]),
+        ("[fd00::1]:8000,fd00:0::2", ["fd00::1", "fd00::2"]),
+        (["*.Example.com:443", "10.0.0.1:80"], ["*.example.com", "10.0.0.1"]),
+    ],
+    ids=str,
+)
+def test_hosts_are_names_without_ports(given, hosts):
+    assert Options.parse(allowed_hosts=given).hosts == hosts
+
+
+def test_a_repeated_flag_adds_to_its_list(monkeypatch):
+    served = []
+    monkeypatch.setattr("snugllm.server.serve.serve", lambda model, options, host, port: served.append(options))
+    origins = ["--allowed-origins", '["http://a"]', "--allowed-origins", "http://b,http://c"]
+    peers = ["--role", "decode", "--prefill-peers", "http://d", "--prefill-peers", "http://e"]
+    app(["serve", "model", *origins, *peers], standalone_mode=False)
+    (options,) = served
+    assert options.peers == ["http://d", "http://e"]
+    assert options.origins == ["http://a", "http://b", "http://c"]
+    assert options.hosts == []
+
+
+@pytest.mark.parametrize(
     ("given", "cause"),
     [
         ({"max_model_length": 5}, "Did you mean max_model_len"),
@@ -42,6 +101,20 @@ def test_options_take_text_or_python_values():
         ({"prefill_peers": "http://127.0.0.1:1"}, "Add --role decode"),
         ({"role": "decode", "prefill_peers": "http://127.0.0.1:1,localhost:2"}, "cannot hold 'localhost:2'"),
         ({"role": "decode", "prefill_peers": "http://127.0.0.1:port"}, "cannot hold"),
+        ({"role": "decode", "prefill_peers": "http://127.0.0.1:1/v1?key=a"}, "no query or fragment"),
+        ({"role": "decode", "prefill_peers": "http://127.0.0.1:1#a"}, "no query or fragment"),
+        ({"role": "decode", "prefill_peers": "http://:secret@127.0.0.1:1"}, "as the router has it"),
+        ({"allowed_origins": "localhost:3000"}, "--allowed-origins cannot hold 'localhost:3000'.*scheme"),
+        ({"allowed_origins": "https://a.example/chat"}, "leave out all after host and port"),
+        ({"allowed_origins": "https://*.example"}, "each origin in full"),
+        ({"allowed_origins": "https://a.example:70000"}, "1 to 65535"),
+        ({"allowed_origins": "https://"}, "name or address"),
+        ({"allowed_origins": '["https://a.example"'}, "--allowed-origins cannot be"),
+        ({"allowed_origins": '["https://a.example", 1]'}, "only strings"),
+        ({"allowed_origins": [1]}, "--allowed-origins cannot be"),
+        ({"allowed_hosts": "a.example/v1"}, "--allowed-hosts cannot hold 'a.example/v1'"),
+        ({"allowed_hosts": "10.0.0.0/8"}, "name or address"),
+        ({"allowed_hosts": "a*.example"}, "name or address"),
     ],
     ids=str,
 )

@@ -11,7 +11,7 @@ import typer
 from snugllm.cli.foreign.translate import Translation
 from snugllm.console import warn
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.options import SIZES, Options, flag
+from snugllm.spec.options import LISTS, SIZES, Options, flag
 from snugllm.spec.sampling import SamplingParams
 
 # A command's parameter: the class whose fields it gathers, and what builds it.
@@ -23,6 +23,7 @@ _GROUPS: dict[str, tuple[Any, Callable[..., Any]]] = {
 # Fields that are typed on the command line otherwise than in Python, and what the help calls their values.
 _AS_TYPED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(SIZES, (str | None, "SIZE")),
+    **dict.fromkeys(LISTS, (list[str] | None, "LIST")),
     "hf_overrides": (str | None, "JSON"),
     "stop": (list[str] | None, "TEXT"),
 }

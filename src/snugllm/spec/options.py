@@ -3,12 +3,13 @@
 import difflib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 import msgspec
 
+from snugllm.spec.addresses import read_host, read_origin, read_peer, split_list
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.sizes import parse_size
@@ -19,6 +20,12 @@ _COUNTS = (
     *("tensor_parallel_size", "nnodes", "ranks_per_gpu", "cpu_threads", "stream_threshold"),
 )
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
+# The options that list addresses, and what reads each of their items.
+LISTS: dict[str, Callable[[str], str]] = {
+    "prefill_peers": read_peer,
+    "allowed_origins": read_origin,
+    "allowed_hosts": read_host,
+}
 
 
 def option(default: Any, description: str, *, secret: bool = False) -> Any:
@@ -53,7 +60,9 @@ class Options:
     ranks_per_gpu: int = option(1, "Ranks that share each GPU. That is for testing: it is slow.")
     enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every one.")
     role: Literal["both", "prefill", "decode"] = option("both", "The part of each request that this node does.")
-    prefill_peers: str | None = option(None, "URLs of the nodes that a decode node may pull from, between commas.")
+    prefill_peers: str | list[str] | None = option(
+        None, "URLs of the nodes that a decode node may pull from, between commas."
+    )
     lease_timeout: float = option(30.0, "Seconds for which a prefill node keeps pages that no decode node claims.")
     transfer_devices: str | None = option(None, "Network devices for pages, as in mlx5_0:1,eth0; loopback by default.")
     gpu_experts: int | None = option(None, "Routed experts of each layer that stay on the GPU; the rest are in RAM.")
@@ -72,8 +81,10 @@ class Options:
     tool_call_parser: str = option("auto", "The syntax of tool calls, or none; auto goes by the chat template.")
     reasoning_parser: str = option("auto", "The syntax of reasoning, or none; auto goes by the chat template.")
     api_key: str | None = option(None, "The key that the server asks for; SNUG_API_KEY by default.", secret=True)
-    allowed_origins: str | None = option(None, "Web pages that may call the server, between commas; * for all.")
-    allowed_hosts: str | None = option(None, "Names that the server answers to, between commas; * for all.")
+    allowed_origins: str | list[str] | None = option(
+        None, "Web pages that may call the server, between commas; * for all."
+    )
+    allowed_hosts: str | list[str] | None = option(None, "Names that the server answers to, between commas; * for all.")
     max_queued_requests: int = option(4096, "Requests that the server holds beyond --max-num-seqs; more get 429.")
     shutdown_timeout: float = option(25.0, "Seconds that open requests get to finish when the server stops.")
 
@@ -86,6 +97,8 @@ class Options:
                 raise BadInputError(f"{flag(name)} must be at least 0, not {value}.")
         if self.api_key is not None and not self.api_key.strip():
             raise BadInputError("The API key is empty. Give one, or leave out --api-key and SNUG_API_KEY.")
+        for name in LISTS:
+            self._listed(name)
         self._check_role()
         tool_syntax(self.tool_call_parser)
         reasoning_syntax(self.reasoning_parser)
@@ -99,15 +112,31 @@ class Options:
             raise BadInputError(f"--lease-timeout must be a number of seconds above 0, not {self.lease_timeout}.")
         if self.peers and self.role != "decode":
             raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
-        for url in self.peers:
-            with as_bad_input(f"--prefill-peers cannot hold {url!r}", ValueError):
-                parts = urlsplit(url)
-                if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
-                    raise ValueError("write each as the router has it, like http://10.0.0.1:8000")
 
     @property
     def peers(self) -> list[str]:
-        return (self.prefill_peers or "").replace(",", " ").split()
+        """The base URLs of the prefill nodes."""
+        return self._listed("prefill_peers")
+
+    @property
+    def origins(self) -> list[str]:
+        """The allowed origins, as browsers spell them."""
+        return self._listed("allowed_origins")
+
+    @property
+    def hosts(self) -> list[str]:
+        """The allowed hosts' names, without ports."""
+        return self._listed("allowed_hosts")
+
+    def _listed(self, name: str) -> list[str]:
+        given = getattr(self, name) or []
+        with as_bad_input(f"{flag(name)} cannot be {given!r}", ValueError):
+            texts = split_list(given)
+        items = []
+        for text in texts:
+            with as_bad_input(f"{flag(name)} cannot hold {text!r}", ValueError):
+                items.append(LISTS[name](text))
+        return list(dict.fromkeys(items))
 
     def typed(self, model: ModelSpec) -> ModelSpec:
         """The model, in the types that these options ask for."""
