@@ -62,12 +62,23 @@ def test_format_matches_its_own_reader(originals, tmp_path, capsys, name, model,
     assert plan.device.items["weights"] < 1.1 * (folder / "model.safetensors").stat().st_size
 
 
+def swap_sevens_and_eights(tensors):
+    """Gives symmetric GPTQ the zeros that the other kind of writer stores."""
+    for name, tensor in tensors.items():
+        if name.endswith("qzeros"):
+            assert tensor.view(torch.uint8).unique().tolist() in ([0x77], [0x88])
+            tensors[name] = ~tensor
+
+
 def test_awq_and_gptq_match_their_own_readers(originals, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "tests.support.writers", originals["latent"], tmp_path, *PATCHING_WRITERS], check=True
     )
     for name in PATCHING_WRITERS:
         assert_matches_twin(tmp_path / name)
+
+    for name in ("gptq-symmetric", "gptq-v2-symmetric"):
+        assert_matches_twin(rewrite(tmp_path / name, swap_sevens_and_eights))
 
     module = "model.layers.1.self_attn.q_a_proj"
     with pytest.raises(BadInputError, match=rf"needs the tensor {module}\.scales"):

@@ -80,6 +80,9 @@ def auto_round(method, group, **config):
         low, high = (sign * _block_max(sign * weight.float(), (1, size)) for sign in (-1, 1))
         scales = ((high - low) / 15).to(torch.float8_e5m2).float() * 1.25  # Few bits, so that float16 decodes exactly.
         zeros = (-low / scales).round().clamp(1, 15)
+        if config.get("sym"):
+            zeros.fill_(8)
+            scales = (torch.maximum(-low, high) / 7).to(torch.float8_e5m2).float() * 1.25
         linear = SimpleNamespace(weight=weight.float(), bias=None, in_features=columns, out_features=rows)
         if method == "awq":
             layer = WQLinear_GEMM.from_linear(linear, 4, size, scales=scales.T, zeros=zeros.T, device="cpu")
@@ -113,6 +116,8 @@ PATCHING_WRITERS = {
     "awq": partial(auto_round, "awq", 32, version="gemm", zero_point=True),
     "gptq": partial(auto_round, "gptq", 32, desc_act=False, sym=False),
     "gptq-v2-channel": partial(auto_round, "gptq", -1, desc_act=True, checkpoint_format="gptq_v2"),
+    "gptq-symmetric": partial(auto_round, "gptq", 32, sym=True),
+    "gptq-v2-symmetric": partial(auto_round, "gptq", 32, sym=True, checkpoint_format="gptq_v2"),
 }
 
 

@@ -66,9 +66,11 @@ def _gptq(config: Config) -> Quantisation:
     group = _group(config, group_size)
     if config.get("desc_act", bool, False) and group != WHOLE and not config.get("static_groups", bool, False):
         raise config.unsupported("GPTQ with activation reordering (desc_act)")
-    quantisation = _everywhere(config, formats.gptq(group, zero_offset=int(layout == "gptq")))
+    exceptions = config.get("dynamic", dict[str, dict[str, Any]], {})
+    symmetric = config.get("sym", bool, True) or any(settings.get("sym") for settings in exceptions.values())
+    quantisation = _everywhere(config, formats.gptq(group, zero_offset=int(layout == "gptq"), symmetric=symmetric))
     left_out = []
-    for pattern, settings in config.get("dynamic", dict[str, dict[str, Any]], {}).items():
+    for pattern, settings in exceptions.items():
         if pattern.startswith("-:"):
             left_out.append(f"re:{pattern[2:]}")
             continue

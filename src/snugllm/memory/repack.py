@@ -40,10 +40,18 @@ class Repacker:
         return by_group.float()[:, index.clamp_(max=by_group.shape[1] - 1)]
 
     def zeros(self, stored: Tensor) -> Tensor:
+        """Unpack the rank's zero points.
+
+        Symmetric GPTQ has a zero of 8, which writers store as 7 or as 8, whatever format they declare. A matrix whose
+        zeros vary is asymmetric, as a config may allow for some modules.
+        """
         assert self.stored_as.zeros
         own = self.rows.own
         words = self._by_column(stored, self.stored_as.zeros)[:, own.start // 8 : ceil_div(own.stop, 8)]
-        return self._unpack_rows(words) + self.stored_as.zero_offset
+        zeros = self._unpack_rows(words)
+        if self.stored_as.symmetric and _holds_one_nibble(stored):
+            return torch.full_like(zeros, 8)
+        return zeros + self.stored_as.zero_offset
 
     def _by_column(self, stored: Tensor, part: Part) -> Tensor:
         """The rank's columns, as the first dimension."""
@@ -58,3 +66,9 @@ class Repacker:
         for place, row in enumerate(self.stored_as.nibble_rows):
             nibbles[..., row] = packed[..., place // 2] >> 4 * (place % 2) & 15
         return torch.flatten(nibbles, 1)[:, own.start % 8 : own.start % 8 + len(own)]
+
+
+def _holds_one_nibble(words: Tensor) -> bool:
+    """Tell whether all the nibbles of these words are the same."""
+    pairs = torch.flatten(words).view(torch.uint8)
+    return bool((pairs == (pairs[0] & 15) * 0x11).all())

@@ -61,6 +61,7 @@ class WeightFormat:
     zeros: Part | None = None
     nibble_rows: tuple[int, ...] = tuple(range(8))  # where a word packs eight rows: the row of each nibble
     zero_offset: int = 0  # added to a stored zero
+    symmetric: bool = False  # whether the config says that stored zeros stand for 8
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -89,11 +90,11 @@ def packed_int4(group: int, *, symmetric: bool) -> WeightFormat:
     return WeightFormat("int4", "int4", values, scales, zeros)
 
 
-def gptq(group: int, *, zero_offset: int) -> WeightFormat:
+def gptq(group: int, *, zero_offset: int, symmetric: bool = False) -> WeightFormat:
     values = Part("qweight", ("I32",), (1, 8), transposed=True)
     scales = Part("scales", FLOATS, (1, group), transposed=True)
     zeros = Part("qzeros", ("I32",), (8, group), transposed=True)
-    return WeightFormat("GPTQ int4", "int4", values, scales, zeros, zero_offset=zero_offset)
+    return WeightFormat("GPTQ int4", "int4", values, scales, zeros, zero_offset=zero_offset, symmetric=symmetric)
 
 
 def awq(group: int) -> WeightFormat:
