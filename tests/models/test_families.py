@@ -18,6 +18,13 @@ def test_family_matches_transformers(tmp_path, family, dtype):
         assert_matches(folder, dtype, *exercise(llm, lengths, new_tokens=20))
 
 
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "deepseek_v3"])
+def test_the_latents_norms_take_the_configs_epsilon_in_glm_and_not_in_deepseek(tmp_path, family):
+    folder = save_random(type(SMALL[family])(**SMALL[family].to_dict() | {"rms_norm_eps": 0.1}), tmp_path)
+    with LLM(folder, device="cpu", skip_tokenizer_init=True, max_model_len=256) as llm:
+        assert_matches(folder, "float32", *exercise(llm, [20], new_tokens=2))
+
+
 @pytest.fixture(scope="module", params=REAL_WIDTH)
 def real_width(request):
     with tempfile.TemporaryDirectory() as folder:  # Together, they would fill a disk.

@@ -61,6 +61,10 @@ def exercise(llm, lengths, new_tokens):
 @torch.no_grad()
 def reference_logits(folder, dtype, prompts, answers, device="cpu"):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
+    if model.config.model_type == "glm4_moe_lite":  # transformers gives these norms DeepSeek's epsilon, not GLM's.
+        for name, module in model.named_modules():
+            if name.endswith("_a_layernorm"):
+                module.variance_epsilon = model.config.rms_norm_eps
     rows = []
     for prompt, answer in zip(prompts, answers, strict=True):
         tokens = torch.tensor([prompt + answer[:-1]], device=device)

@@ -26,17 +26,16 @@ from snugllm.memory.weights import Weights
 from snugllm.spec.model import LatentSpec, ModelSpec
 from snugllm.spec.placement import Cut
 
-_LATENT_EPS = 1e-6  # The published code gives these norms its default, and not the config's.
-
 
 class LowRankQueries:
-    def __init__(self, weights: Weights, name: str, hidden: int, rank: int, width: Cut, *, bias: bool) -> None:
-        self.down = Projection(weights, {f"{name}.q_a_proj": rank}, hidden, bias=bias)
+    def __init__(self, weights: Weights, name: str, hidden: int, rank: int, width: Cut, spec: LatentSpec) -> None:
+        self.down = Projection(weights, {f"{name}.q_a_proj": rank}, hidden, bias=spec.bias)
+        self.eps = spec.norm_eps
         self.norm = weights.plain([f"{name}.q_a_layernorm.weight"], (rank,), "norm")
         self.up = Projection(weights, {f"{name}.q_b_proj": width}, rank)
 
     def __call__(self, run: Run, x: Tensor) -> Tensor:
-        return self.up(run, run(AddRmsNorm(self.down(run, x), None, self.norm, _LATENT_EPS)))
+        return self.up(run, run(AddRmsNorm(self.down(run, x), None, self.norm, self.eps)))
 
 
 class LatentAttention:
@@ -48,7 +47,7 @@ class LatentAttention:
         self.rotations, self.cache = rotations, take_cache(weights.arena, spec, model, pages)
         width, entry = heads * (spec.nope_dim + spec.rope.width), spec.rank + spec.rope.width
         self.queries = (
-            LowRankQueries(weights, name, hidden, spec.query_rank, width, bias=spec.bias)
+            LowRankQueries(weights, name, hidden, spec.query_rank, width, spec)
             if spec.query_rank
             else Projection(weights, {f"{name}.q_proj": width}, hidden)
         )
@@ -62,7 +61,7 @@ class LatentAttention:
         queries = self.queries(run, x).view(len(x), spec.heads, -1)
         places = (self.cache, self.rotations, batch.positions, batch.locations)
         rotary = run(
-            LatentRopeAndCache(queries, self.entries(run, x), *places, self.norm, _LATENT_EPS, spec.interleaved)
+            LatentRopeAndCache(queries, self.entries(run, x), *places, self.norm, spec.norm_eps, spec.interleaved)
         )
         return self.out(run, self.attend(batch, queries, rotary).flatten(1))
 

@@ -15,4 +15,9 @@ def read(config: Config) -> ModelSpec:
 
 
 def read_flash(config: Config) -> ModelSpec:
-    return read_decoder(config, read_latent(config), read_sigmoid_blocks(config, scale=1.8, dense=1), eps=1e-5)
+    # The latents' norms take the config's epsilon. Z.ai publishes no model code with these weights, but its training
+    # code does so: THUDM/slime's scripts/models/glm4.7-30B-A3B.sh builds the model on Megatron's latent attention,
+    # which gives those norms the `layernorm_epsilon` of all the others. vLLM and SGLang agree. transformers has 1e-6
+    # only because its Glm4MoeLiteAttention inherits DeepSeek's unchanged.
+    attention = replace(read_latent(config), norm_eps=config.positive("rms_norm_eps", 1e-5))
+    return read_decoder(config, attention, read_sigmoid_blocks(config, scale=1.8, dense=1), eps=1e-5)

@@ -69,6 +69,9 @@ class LatentSpec:
     rope: RopeSpec
     interleaved: bool  # whether a rotary pair is two neighbours
     bias: bool
+    # The epsilon of the two latents' norms. modeling_deepseek.py, which DeepSeek and Kimi publish with their weights,
+    # leaves q_a_layernorm and kv_a_layernorm at this default, even where rms_norm_eps is 1e-5, as in Kimi-K2.5.
+    norm_eps: float = 1e-6
 
     def page_shape(self, page_size: int) -> tuple[int, ...]:
         """Each token's latent, then its rotary key."""
