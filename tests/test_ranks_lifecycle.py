@@ -60,6 +60,15 @@ def assert_all_end(processes):
     eventually(lambda: not any(map(is_alive, processes)))
 
 
+def assert_drains(client, processes):
+    """Sends SIGTERM to each of them while a stream is open."""
+    with client.completions.create(**LONG | {"max_tokens": 60}) as stream:
+        next(stream)
+        for process in processes:
+            process.terminate()
+        assert len(list(stream)) == 59
+
+
 def with_its_rank(folder):
     before = set(psutil.Process().children())
     llm = LLM(folder, tensor_parallel_size=2, **OPTIONS)
@@ -144,17 +153,28 @@ def test_when_a_rank_is_killed_requests_fail_and_all_exit(small_moe, expected):
         assert "Traceback" not in server.process.stderr.read()
 
 
-def test_the_server_ends_a_first_rank_that_stalls(monkeypatch):
+def test_sigterm_to_the_server_and_all_its_ranks_drains(small_moe):
+    with serving(small_moe, *FLAGS) as server:
+        workers = psutil.Process(server.process.pid).children(recursive=True)
+        assert_drains(server.client, [*workers, server.process])
+        assert server.process.wait(PROMISED) == 0
+        assert_all_end(workers)
+
+
+@pytest.mark.parametrize(
+    ("among_ranks", "patience", "cause"), [(True, "STARTING_PATIENCE", "silent"), (False, "PATIENCE", "stopped")]
+)
+def test_the_server_ends_a_first_rank_that_stalls(monkeypatch, among_ranks, patience, cause):
     async def stall():
         before = set(psutil.Process().children())
-        async with engine_process.engine_process(watched=True) as process:
+        async with engine_process.engine_process(among_ranks=among_ranks) as process:
             (rank,) = set(psutil.Process().children()) - before
             rank.suspend()
-            with pytest.raises(SnugError, match="stalled"):
+            with pytest.raises(SnugError, match=f"stalled.*{cause}"):
                 await process.expect(Planned)
         assert not rank.is_running()
 
-    monkeypatch.setattr(engine_process, "STARTING_PATIENCE", 0)
+    monkeypatch.setattr(engine_process, patience, 0)
     asyncio.run(stall())
 
 
@@ -182,12 +202,12 @@ def two_nodes(model):
         yield nodes, stack.enter_context(openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120))
 
 
-def test_two_torchrun_nodes_serve_one_model_and_stop_together(small_moe, expected):
+def test_two_torchrun_nodes_serve_one_model_and_drain_together(small_moe, expected):
     with two_nodes(small_moe) as (nodes, client):
         ours = [each for node in nodes for each in psutil.Process(node.pid).children(recursive=True)]
         assert listening(ours) == {"127.0.0.1"}
         assert served(client) == expected
-        ours[0].terminate()
+        assert_drains(client, ours[1:])  # The other node passes the signal on to the server, which is the first.
         assert [node.wait(PROMISED) for node in nodes] == [0, 0]
         assert_all_end(ours)
 

@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import sys
+import threading
+from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
@@ -17,7 +19,9 @@ from snugllm.spec.site import find_site
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for whatever started it.
+    # systemd signals every process, but these are for whatever started this one, which lets requests finish first.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
     inbox: SimpleQueue[ToEngine] = SimpleQueue()
     server = Link(socket.socket(fileno=int(sys.argv[1])), ToEngine, inbox.put, _die)
     server.open()
@@ -29,7 +33,8 @@ def main() -> None:
 
 
 def _work(server: Link, inbox: SimpleQueue[ToEngine]) -> None:
-    from snugllm.startup import Startup  # here, so that a broken install is reported like any failure
+    # These imports are here so that a broken install is reported like any failure.
+    from snugllm.startup import Startup
     from snugllm.text.grammar import grammar_tokenizer
 
     start = inbox.get()
@@ -38,7 +43,9 @@ def _work(server: Link, inbox: SimpleQueue[ToEngine]) -> None:
         be_quiet()
     startup = Startup.checked(start.model, start.options, partial(_end, server))
     if is_follower:
+        threading.Thread(target=_pass_on_stop, args=(inbox, startup.ranks.ask_to_stop), daemon=True).start()
         startup.follow(lambda: server.send(frame(Ready())))
+    startup.ranks.on_asked_to_stop = lambda: server.send(frame(Stop()))
     server.send(frame(Planned(startup.plan.limits, startup.plan.model.vocab_size)))
     is_whole = start.options.role == "both"
     engine, node = (startup.load(), None) if is_whole else startup.load_role(lambda news: server.send(frame(news)))
@@ -59,6 +66,12 @@ def _work(server: Link, inbox: SimpleQueue[ToEngine]) -> None:
         if updates or load != reported:
             server.send(frame(Updates(updates, load)))
             reported = load
+
+
+def _pass_on_stop(inbox: SimpleQueue[ToEngine], ask_to_stop: Callable[[], None]) -> None:
+    """Under torchrun, a follower's parent sends `Stop` when it gets a signal that is meant for the whole server."""
+    if isinstance(inbox.get(), Stop):
+        ask_to_stop()
 
 
 def _end(server: Link, ending: Ending) -> NoReturn:

@@ -1,6 +1,6 @@
 """Clients that leave, an engine that dies, and a server that is told to stop."""
 
-import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.server import idle_metrics, serving
+from tests.support.server import SNUG, eventually, idle_metrics, serving
 
 # One request can fill the pool, and would then keep the one slot for far longer than a client waits.
 FLAGS = (
@@ -30,7 +30,7 @@ def engine_of(server):
     return engine
 
 
-def test_a_client_that_leaves_frees_its_slot_in_any_state(server):
+def test_a_client_that_leaves_frees_its_slot_and_sigterm_to_all_drains(server):
     def give_up(**fields):
         with pytest.raises(httpx.ReadTimeout):
             httpx.post(f"{server.url}/v1/completions", json=ENDLESS | fields, timeout=0.5)
@@ -47,7 +47,8 @@ def test_a_client_that_leaves_frees_its_slot_in_any_state(server):
     engine = engine_of(server)
     with server.client.completions.create(**SHORT | {"max_tokens": 100}, stream=True) as draining:
         next(draining)
-        server.process.send_signal(signal.SIGTERM)
+        engine.terminate()  # as systemd does
+        server.process.terminate()
         assert len(list(draining)) == 99
     assert server.process.wait(60) == 0
     assert not engine.is_running()
@@ -75,3 +76,17 @@ def test_the_engine_does_not_outlive_a_killed_server(small_moe):
     with serving(small_moe, *FLAGS, "--device", "cpu") as server:
         server.process.kill()
         assert server.process.stderr.read() == ""  # The engine shares this pipe, so its end is the engine's.
+
+
+def test_sigterm_to_all_during_start_up_just_stops(small_moe):
+    command = [*SNUG, "serve", str(small_moe), "--port", "0", *FLAGS, "--device", "cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            (engine,) = eventually(psutil.Process(process.pid).children)
+            engine.terminate()
+            process.terminate()
+            assert process.wait(60) == 0
+            assert not engine.is_running()
+            assert process.stderr.read() == ""
+        finally:
+            process.kill()

@@ -10,6 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
+from msgspec import Struct
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from snugllm.runtime.children import Children
@@ -26,8 +27,15 @@ Reported = TypeVar("Reported", bound=Report)
 Answered = TypeVar("Answered", bound=Answer)
 
 
+class _AskedToStop(Struct, frozen=True, tag=True):
+    """A follower's process was told to stop. It goes on until rank 0 has finished its requests."""
+
+
 class Ranks(ABC):
     """`on_end` is called once, on any thread. It may end the process, whose main thread may be stuck."""
+
+    on_asked_to_stop: Callable[[], None] | None = None
+    """Rank 0 calls it, on a link's thread, when another rank has called `ask_to_stop`."""
 
     _store: Store
 
@@ -73,6 +81,10 @@ class Ranks(ABC):
         self._allow_silence(PATIENCE)
         if self.group:
             self.group.watch(self._fail)
+
+    def ask_to_stop(self) -> None:
+        """Ask rank 0, from another rank and on any thread, to end all ranks when it is ready to."""
+        self._links[0].send(frame(_AskedToStop()))
 
     def check(self) -> None:
         if isinstance(ending := self._ending, Failed):
@@ -160,7 +172,7 @@ class Followers(Ranks):
         self._store, port = open_store(self.site, self.address)
         if start:
             self._children.start(self.site._replace(port=port), start)
-        self._link(accept_followers(self._store, self.site, self.address, self._children.check), Answer)
+        self._link(accept_followers(self._store, self.site, self.address, self._children.check), Answer | _AskedToStop)
 
     def tell(self, command: Command) -> None:
         if self._links:
@@ -204,7 +216,10 @@ class Followers(Ranks):
                     handler(*interrupts[0])
 
     def _deliver(self, rank: int, message: Any) -> None:
-        if self.on_answer and not isinstance(message, Ending):
+        if isinstance(message, _AskedToStop):
+            if self.on_asked_to_stop:
+                self.on_asked_to_stop()
+        elif self.on_answer and not isinstance(message, Ending):
             self.on_answer(message)
         else:
             super()._deliver(rank, message)

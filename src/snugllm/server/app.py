@@ -1,9 +1,10 @@
-"""All the routes, behind the gate."""
+"""All the routes, behind the guard against web pages and the gate."""
 
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from snugllm.server.anthropic.routes import anthropic_routes
+from snugllm.server.browsers import Binding, BrowserGuard
 from snugllm.server.errors import HANDLED, error_response
 from snugllm.server.gate import Gate
 from snugllm.server.handover.prefill import PrefillLink, lease_routes
@@ -13,10 +14,12 @@ from snugllm.server.service import Service
 from snugllm.spec.options import Options
 
 
-def make_app(service: Service, model: str, options: Options) -> ASGIApp:
+def make_app(service: Service, model: str, options: Options, binding: Binding | None = None) -> ASGIApp:
+    """Without a `binding`, the app is for loopback."""
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, error_response))
     for router in (openai_routes(service), anthropic_routes(service), operations_routes(service, model, options)):
         app.include_router(router)
     if isinstance(service.engine, PrefillLink):
         app.include_router(lease_routes(service, service.engine))
-    return Gate(app, options.api_key, service.engine.capacity)
+    gate = Gate(app, options.api_key, service.engine.capacity)
+    return BrowserGuard(gate, options, binding or Binding())

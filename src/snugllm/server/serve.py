@@ -6,9 +6,10 @@ import importlib
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -16,18 +17,21 @@ import uvloop
 from snugllm.checkpoint.source import find_model
 from snugllm.console import notice, restore_cursor
 from snugllm.server.app import make_app
+from snugllm.server.browsers import Binding
 from snugllm.server.connection import Connection
-from snugllm.server.engine_process import EngineProcess, engine_process
+from snugllm.server.crowd import Crowd, allow_all_files
+from snugllm.server.engine_process import STOP_SIGNALS, EngineProcess, engine_process
 from snugllm.server.handover.decode import DecodeLink
 from snugllm.server.handover.prefill import PrefillLink
 from snugllm.server.limits import STALL_SECONDS
 from snugllm.server.link import EngineLink
 from snugllm.server.metrics import Metrics
 from snugllm.server.service import Service
+from snugllm.spec.addresses import Authority
 from snugllm.spec.errors import SnugError
 from snugllm.spec.messages import Planned, Prepare, Ready, Start, Stop
 from snugllm.spec.options import Options
-from snugllm.spec.site import find_site
+from snugllm.spec.site import LOOPBACK, find_site
 from snugllm.text.frontend import Frontend
 
 _STATUS_SECONDS = 10
@@ -36,32 +40,34 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, 
 
 def serve(model: str, options: Options, host: str, port: int) -> None:
     options = replace(options, api_key=options.api_key or os.environ.get("SNUG_API_KEY"))
-    if rank := find_site(options, serving=True).rank:
-        return uvloop.run(_supervise(model, options, rank))
-    with _bind(host, port) as listener:
-        try:
-            with suppress(asyncio.CancelledError):
-                uvloop.run(_serve(model, options, listener))
-        finally:
-            restore_cursor()
+    rank = find_site(options, serving=True).rank
+    try:
+        with suppress(asyncio.CancelledError):  # It was told to stop during start-up.
+            if rank:
+                uvloop.run(_supervise(model, options, rank))
+            else:
+                with _bind(host, port) as listener:
+                    uvloop.run(_serve(model, options, listener, host))
+    finally:
+        restore_cursor()
 
 
-async def _serve(model: str, options: Options, listener: socket.socket) -> None:
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task
-    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))  # There is nothing to drain yet.
+async def _serve(model: str, options: Options, listener: socket.socket, host: str) -> None:
+    _cancel_on_sigterm()
     # A bad name shows before a process starts, and all processes read the same commit.
     options = replace(options, revision=find_model(model, options.revision).revision)
-    async with engine_process(watched=options.tensor_parallel_size > 1) as process:
+    async with engine_process(among_ranks=options.tensor_parallel_size > 1) as process:
+        process.on_stop = partial(signal.raise_signal, signal.SIGTERM)  # Another rank's process has got that signal.
         service = await start_service(process, model, options)
-        server = Server(service, model, options)
-        for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has stopped.
+        server = Server(service, model, options, host)
+        for stop in STOP_SIGNALS:  # uvicorn raises the signal again after it has stopped.
             signal.signal(stop, server.handle_exit)
         gc.freeze()  # Searching the libraries' objects for cycles would pause every stream.
-        host, port = listener.getsockname()[:2]
-        with _listening_on(host, port):  # Another server may have bound it too, and loaded sooner.
+        allow_all_files()
+        address, port = listener.getsockname()[:2]
+        with _listening_on(address, port):  # Another server may have bound it too, and loaded sooner.
             listener.listen()
-        notice(f"Serving {service.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        notice(f"Serving {service.model_name} at http://{Authority(address, port)}/v1")
         await server.answer(listener)
         if find_site(options).port:
             await process.stop()
@@ -69,11 +75,32 @@ async def _serve(model: str, options: Options, listener: socket.socket) -> None:
 
 async def _supervise(model: str, options: Options, rank: int) -> None:
     """Under torchrun, rank 0's process has the server, and each of the others has only its worker."""
-    async with engine_process(watched=True) as process:
+    _cancel_on_sigterm()
+    async with engine_process(among_ranks=True) as process:
         process.send(Start(model, replace(options, api_key=None)))
         await process.expect(Ready)
+        for stop in STOP_SIGNALS:  # Open requests need this rank, so it asks the server to stop, and stays until then.
+            _on_signal(stop, partial(process.send, Stop()))
         notice(f"Rank {rank} is ready.")
         await process.expect(Stop)
+
+
+def _cancel_on_sigterm() -> None:
+    """During start-up there is nothing to drain. asyncio does the same for Ctrl-C."""
+    task = asyncio.current_task()
+    assert task
+    _on_signal(signal.SIGTERM, task.cancel)
+
+
+def _on_signal(number: signal.Signals, act: Callable[[], object]) -> None:
+    """Unlike the loop's own handlers this outlasts the loop, since a signal may come from both systemd and torchrun."""
+    loop = asyncio.get_running_loop()
+
+    def handle(*_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(act)
+
+    signal.signal(number, handle)
 
 
 async def start_service(process: EngineProcess, model: str, options: Options) -> Service:
@@ -93,13 +120,18 @@ async def start_service(process: EngineProcess, model: str, options: Options) ->
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, model: str, options: Options) -> None:
-        self._engine, self._grace = service.engine, options.shutdown_timeout
+    _address: str  # of the listener, which is known by the time that uvicorn makes the app
+
+    def __init__(self, service: Service, model: str, options: Options, host: str = LOOPBACK) -> None:
+        """`host` is the name under which the listener was bound."""
+        self._engine = service.engine
+        self._grace = options.shutdown_timeout
         config = uvicorn.Config(
-            make_app(service, model, options),
+            lambda: make_app(service, model, options, Binding(name=host, address=self._address)),
+            factory=True,
             log_level="warning",
             lifespan="off",
-            http=Connection,
+            http=partial(Connection, Crowd(service.engine.capacity)),  # type: ignore[arg-type]
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
@@ -107,6 +139,7 @@ class Server(uvicorn.Server):
 
     async def answer(self, listener: socket.socket) -> None:
         """Until told to stop. The engine's death is raised."""
+        self._address = listener.getsockname()[0]
         relay = asyncio.create_task(self._engine.relay())
         relay.add_done_callback(lambda _: setattr(self, "should_exit", True))
         status = asyncio.create_task(_report(self._engine.metrics))
