@@ -17,7 +17,7 @@ from snugllm.kernels.sample import Sample, SampleWork
 from snugllm.runtime.staging import SteeringStaging, seen_row
 from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.step import History, Span
+from snugllm.spec.step import NO_TOKEN, History, Span
 from tests.support.latent import by_reference
 from tests.support.operations import planned_launcher
 
@@ -100,8 +100,12 @@ def test_extreme_random_numbers_never_draw_a_dropped_token(draw, uniform):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_overflowed_logits_still_give_a_token(draw, poison):
-    assert 0 <= draw(torch.full((VOCAB,), poison), top_p=0.5).item() < VOCAB
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_no_token(draw, poison, temperature):
+    assert draw(torch.full((VOCAB,), poison), top_p=0.5, temperature=temperature).item() == NO_TOKEN
+    one_bad = torch.zeros(VOCAB)
+    one_bad[[3, 17]] = torch.tensor([50, poison])
+    assert draw(one_bad, temperature=temperature).item() == (3 if poison == -torch.inf else NO_TOKEN)
 
 
 def test_bias_and_mask_come_before_the_cut(draw):

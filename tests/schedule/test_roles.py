@@ -75,7 +75,7 @@ class Pair:
             self.prefill.scheduler.release(str(request_id))
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True)
 @given(
     seed=st.integers(0, 2**32),
     pages=st.integers(1, 14),
@@ -83,8 +83,9 @@ class Pair:
     spare_budget=st.integers(0, 60),
     headroom=st.sampled_from([1, 512]),  # With little, requests are preempted, in their pulls too.
     fault_rate=st.sampled_from([0, 0.05, 0.3]),
+    one_client=st.booleans(),  # Several take turns, and are preempted for that.
 )
-def test_random_traffic(seed, pages, seqs, spare_budget, headroom, fault_rate):
+def test_random_traffic(seed, pages, seqs, spare_budget, headroom, fault_rate, one_client):
     rng = random.Random(seed)
     context = rng.randint(2, min(pages * PAGE_SIZE, 90))
 
@@ -96,7 +97,8 @@ def test_random_traffic(seed, pages, seqs, spare_budget, headroom, fault_rate):
     pair.decode.scheduler.headroom = headroom
     while len(pair.jobs) < 20:
         if rng.random() < 0.5:
-            pair.add(random_job(rng, len(pair.jobs), context, list(pair.jobs.values())))
+            job = random_job(rng, len(pair.jobs), context, list(pair.jobs.values()))
+            pair.add(replace(job, client=0) if one_client else job)
         if pair.jobs and is_unlucky():
             pair.abort(rng.randrange(len(pair.jobs)))
         if is_unlucky():
@@ -110,7 +112,7 @@ def test_random_traffic(seed, pages, seqs, spare_budget, headroom, fault_rate):
     counters = pair.decode.scheduler.counters
     if not fault_rate:
         assert counters.prompt_tokens - counters.cached_tokens - counters.pulled_tokens == len(pair.jobs)
-    if headroom > context:
+    if headroom > context and one_client:
         assert counters.preemptions == 0
 
 

@@ -4,11 +4,12 @@ import random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from snugllm.spec.messages import Job
 from snugllm.spec.plan import Limits
 from snugllm.spec.step import PAGE_SIZE
-from tests.support.simulation import Simulation, answer_alone, random_job
+from tests.support.simulation import POISON, Simulation, answer_alone, random_job
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
@@ -20,8 +21,9 @@ from tests.support.simulation import Simulation, answer_alone, random_job
     arrival_rate=st.floats(0.05, 1),
     abort_rate=st.sampled_from([0, 0.02, 0.3]),
     late_rate=st.sampled_from([0, 0, 0.3]),
+    poison_rate=st.sampled_from([0, 0.3]),
 )
-def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rate, late_rate):
+def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rate, late_rate, poison_rate):
     rng = random.Random(seed)
     context = rng.randint(2, min(pages * PAGE_SIZE, 90))
     limits = Limits(context, seqs, seqs + spare_budget, pages * PAGE_SIZE)
@@ -29,8 +31,11 @@ def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rat
     jobs = []
     while len(jobs) < 20:
         if rng.random() < arrival_rate:
-            jobs.append(random_job(rng, len(jobs), context, jobs))
-            simulation.scheduler.add(jobs[-1])
+            job = random_job(rng, len(jobs), context, jobs)
+            if rng.random() < poison_rate:
+                job = replace(job, prompt=[*job.prompt[:-1], POISON])
+            jobs.append(job)
+            simulation.scheduler.add(job)
         if jobs and rng.random() < abort_rate:
             victim = rng.choice(jobs).request_id
             simulation.scheduler.abort(victim)
@@ -42,7 +47,9 @@ def test_random_traffic(seed, pages, seqs, spare_budget, arrival_rate, abort_rat
 
     for job in jobs:
         answer, expected = simulation.answers[job.request_id], answer_alone(job)
-        if simulation.finished[job.request_id] == "abort":
+        if POISON in job.prompt:
+            assert simulation.finished[job.request_id] in ("error", "abort")
+        elif simulation.finished[job.request_id] == "abort":
             assert answer == expected[: len(answer)]
         else:
             assert answer == expected
@@ -98,3 +105,39 @@ def test_decodes_go_on_while_a_long_prompt_is_chunked():
     for _ in range(10):
         simulation.tick()
         assert simulation.in_flight[0].shape[:3] == (1, 1, 9)
+
+
+def test_a_client_with_many_answers_makes_way_for_a_later_one():
+    simulation = Simulation(Limits(128, 4, 64, 512))
+    many = [Job(i, [1] * 20, 100, client=0) for i in range(128)]
+    for job in many:
+        simulation.scheduler.add(job)
+    for _ in range(5):
+        simulation.tick()
+    simulation.run(later := Job(128, [2] * 20, 5, client=128))
+    assert next(iter(simulation.finished)) == later.request_id
+    assert simulation.scheduler.counters.preemptions == 1
+    assert all(simulation.answers[job.request_id] == answer_alone(job) for job in [*many, later])
+
+
+def test_a_client_with_many_answers_gives_up_pages_too():
+    simulation = Simulation(Limits(128, 8, 256, 12 * PAGE_SIZE))
+    for i in range(3):
+        simulation.scheduler.add(Job(i, [i] * 49, 14, client=0))
+    simulation.tick()
+    simulation.run(Job(3, [9] * 49, 2, client=3))
+    assert next(iter(simulation.finished)) == 3
+
+
+def test_clients_with_many_answers_take_turns():
+    simulation = Simulation(Limits(64, 1, 64, 64))
+    simulation.run(*(Job(10 * client + i, [1], 3, client=client) for client in range(3) for i in range(3)))
+    assert list(simulation.finished) == [0, 10, 20, 1, 11, 21, 2, 12, 22]
+
+
+def test_a_request_that_borrowed_spoilt_pages_computes_them_again():
+    simulation = Simulation(Limits(64, 2, 128, 256))
+    poisoned, innocent = Job(0, [7] * 32 + [POISON], 5), Job(1, [7] * 32 + [1], 5)
+    simulation.run(poisoned, innocent)
+    assert simulation.finished[0] == "error"
+    assert simulation.answers[1] == answer_alone(innocent)

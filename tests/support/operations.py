@@ -140,6 +140,14 @@ def sample(dtype, vocab, rows, work):
     return Sample(logits, settings, SampleWork(penalise=False, steer=False)._replace(**work), None, None, None, None)
 
 
+def spoilt_sample(dtype, work):
+    """Rows with a NaN, with an overflow, with nothing but NaN and with nothing at all, and then a sound one."""
+    operation = sample(dtype, 4099, [{}] * 5, work)
+    operation.logits[0, 4000], operation.logits[1, 7] = torch.nan, torch.inf
+    operation.logits[2], operation.logits[3] = torch.nan, -torch.inf
+    return operation
+
+
 def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False):
     """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
     slots = count if slots is None else slots
@@ -202,6 +210,8 @@ CASES = {
     "sample-greedy": partial(sample, vocab=4099, rows=[{}, {}], work={"draw": False}),
     "sample-uncut": partial(sample, vocab=4099, rows=UNCUT, work={"truncate": False}),
     "sample-cut": partial(sample, vocab=2500, rows=CUT + UNCUT[:2], work={}),
+    "sample-spoilt": partial(spoilt_sample, work={}),
+    "sample-spoilt-greedy": partial(spoilt_sample, work={"draw": False}),
     "experts-few-ragged": partial(experts, tokens=2, count=7, top_k=3, hidden=70, width=21, slots=4, shared=True),
     "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=16),
     "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21, shared=True),

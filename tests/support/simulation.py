@@ -5,9 +5,10 @@ from collections import defaultdict
 from snugllm.schedule.scheduler import Scheduler
 from snugllm.spec.messages import Job
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.step import PAGE_SIZE, PENDING
+from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING
 
 VOCAB = 40
+POISON = VOCAB  # a token whose embedding is NaN
 
 
 def state_after(tokens, state=0):
@@ -33,6 +34,9 @@ class Device:
         for span in step.spans:  # As in a layer, all writes come before any read.
             for position, token in enumerate(span.tokens, span.start):
                 self.cache[_place(span, position)] = self.last_sampled[span.slot] if token == PENDING else token
+        for span in step.spans:  # In a real layer, a NaN among the values reaches earlier tokens of its tile too.
+            if any(self.cache[_place(span, i)] == POISON for i in range(span.end)):
+                self.cache.update({_place(span, i): POISON for i in range(span.start, span.end)})
         sampled = []
         for span in step.spans:
             if span.history:
@@ -40,8 +44,9 @@ class Device:
                 self.counted[span.slot] = span.request_id
             if span.samples and span.sampling.penalised:
                 assert self.counted[span.slot] == span.request_id
-            sampled.append(state_after(self.cache[_place(span, i)] for i in range(span.end)) % VOCAB)
-            self.last_sampled[span.slot] = sampled[-1]
+            read = [self.cache[_place(span, i)] for i in range(span.end)]
+            sampled.append(NO_TOKEN if POISON in read else state_after(read) % VOCAB)
+            self.last_sampled[span.slot] = max(sampled[-1], 0)
         return sampled
 
 
@@ -113,4 +118,5 @@ def random_job(rng, request_id, context, earlier):
     prompt = prefix + [rng.randrange(VOCAB) for _ in range(length - len(prefix))]
     sampling = Sampling(presence_penalty=rng.choice([0.0, 1.0]))
     stops = frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 2])))
-    return Job(request_id, prompt, rng.randint(1, context - length), sampling, stops)
+    client = rng.choice([0, 0, 1, request_id])
+    return Job(request_id, prompt, rng.randint(1, context - length), sampling, stops, client=client)

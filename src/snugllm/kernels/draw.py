@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.overlap import take_turn
+from snugllm.spec.step import NO_TOKEN
 
 
 class SampleSettings(NamedTuple):
@@ -37,6 +38,7 @@ _BITS = tl.constexpr(5)
 _CANDIDATES = tl.constexpr(2**_BITS.value)
 _ROUNDS = tl.constexpr(30 // _BITS.value)  # for one cut
 _LAST_ROUND = tl.constexpr(2 * _ROUNDS.value)  # after those of top-k and top-p, it weighs what is left
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 _BLOCK = 2048
 
 
@@ -97,9 +99,12 @@ def _block_peaks(
     BLOCKS: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
+    """NaN counts as infinity, since a maximum would pass over it."""
     take_turn(launch_pdl)
     block = tl.program_id(0)
-    tl.store(peaks + tl.program_id(1) * BLOCKS + block, tl.max(_load_block(logits, block, VOCAB, BLOCK)))
+    values = _load_block(logits, block, VOCAB, BLOCK)
+    peak = tl.max(tl.where(values == values, values, float("inf")))
+    tl.store(peaks + tl.program_id(1) * BLOCKS + block, peak)
 
 
 @triton.jit(do_not_specialize=["number", "first_number"])
@@ -166,7 +171,7 @@ def _locate(weights: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def _first_of(values: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Or 0, if it is NaN."""
+    """Gives the place of the first value that is `wanted`, or 0 if none is."""
     return tl.min(tl.where(values == wanted, tl.arange(0, values.shape[0]), values.shape[0])) % values.shape[0]
 
 
@@ -184,7 +189,7 @@ def _pick_token(
     BLOCKS: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """First a block, then a token in it. Logits that overflowed leave no weight, and count as greedy."""
+    """Picks a block, and then a token in it. A row whose peak is not finite has no token."""
     USED: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     row, every = tl.program_id(1), tl.arange(0, BLOCKS)
     settings += row * _SETTINGS
@@ -202,4 +207,5 @@ def _pick_token(
     else:
         block = _first_of(block_peaks, peak)
         offset = _first_of(_load_block(logits, block, VOCAB, BLOCK), peak)
-    tl.store(out + row, tl.minimum(block * BLOCK + offset, VOCAB - 1))
+    token = tl.minimum(block * BLOCK + offset, VOCAB - 1)
+    tl.store(out + row, tl.where(tl.abs(peak) < float("inf"), token, _NO_TOKEN))

@@ -13,6 +13,7 @@ from snugllm.kernels.launch import Launcher
 from snugllm.kernels.operation import Operation
 from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import NO_TOKEN
 
 _ROWS = 64  # at once, which bounds the scratch
 _BYTES_PER_LOGIT = 56  # at the peak, inside the sort
@@ -35,7 +36,10 @@ def steering_width(vocab_size: int) -> int:
 
 @dataclass
 class Sample(Operation[Tensor]):
-    """Bias, mask, penalties, temperature, top-k, top-p and min-p, in that order. Tokens that tie at a cut stay."""
+    """Bias, mask, penalties, temperature, top-k, top-p and min-p, in that order. Tokens that tie at a cut stay.
+
+    A row gives NO_TOKEN if it holds NaN, or if its largest logit is infinite.
+    """
 
     logits: Tensor  # [rows, vocab] float32
     settings: Tensor  # [rows, SampleSettings' fields] float32
@@ -90,6 +94,7 @@ def _penalise(logits: Tensor, seen: Tensor, settings: SampleSettings) -> Tensor:
 def _choose(out: Tensor, logits: Tensor, settings: Tensor, work: SampleWork) -> None:
     columns = SampleSettings(*settings.split(1, dim=1))
     out.copy_(_draw(logits, columns, work.truncate) if work.draw else logits.argmax(-1))
+    out.masked_fill_(~logits.amax(-1).isfinite(), NO_TOKEN)
 
 
 def _draw(logits: Tensor, settings: SampleSettings, truncate: bool) -> Tensor:
@@ -101,8 +106,7 @@ def _draw(logits: Tensor, settings: SampleSettings, truncate: bool) -> Tensor:
     running = _running_weights(odds.masked_fill_(odds < least, 0))
     target = (running[:, -1:] * settings.uniform.double()).long()
     drawn = torch.searchsorted(running, target, right=True)
-    # Logits that overflowed leave no weight at all, and the draw would fall past the vocabulary.
-    return torch.where(greedy | (drawn == logits.shape[1]), likeliest, drawn).squeeze(1)
+    return torch.where(greedy, likeliest, drawn).squeeze(1)
 
 
 def _cut(odds: Tensor, settings: SampleSettings) -> Tensor:

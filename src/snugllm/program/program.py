@@ -81,14 +81,14 @@ class Program:
         settings = self.inputs.settings[: spans * width].view(torch.float32).view(spans, width)
         slots, steering = self.inputs.slots[:spans], (self.inputs.steering_rows[:spans], self.steering)
         tokens = run(Sample(self.logits[:spans], settings, work, slots, self.seen, *steering))
-        self.last_sampled[slots] = tokens.int()
+        self.last_sampled[slots] = tokens.int().clamp_(min=0)  # The next step must not look NO_TOKEN up.
         return tokens
 
     def score(self, run: Run, sampled: Tensor) -> None:
         """Fill the row of `scores` for each span's last token. Inside a prompt, the prompt says what follows it."""
         last = self.inputs.last_tokens[: len(sampled)]
         following = self.inputs.following[last]
-        targets, rows = torch.where(following < 0, sampled, following), self.scores[last]
+        targets, rows = torch.where(following < 0, sampled.clamp(min=0), following), self.scores[last]
         self.scores[last] = run(Score(self.logits[: len(sampled)], targets, rows))
 
     def _score_prompt(self, run: Run, hidden: Tensor, rows: slice) -> None:

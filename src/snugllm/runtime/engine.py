@@ -7,7 +7,7 @@ from snugllm.runtime.ranks import Followers
 from snugllm.runtime.runner import Runner, Wait
 from snugllm.schedule.scheduler import Counters, Scheduler
 from snugllm.spec.commands import Run
-from snugllm.spec.messages import Abort, Job, Order, ResetPrefixCache, Update
+from snugllm.spec.messages import Abort, Job, Jobs, Order, ResetPrefixCache, Update
 from snugllm.spec.plan import Plan
 from snugllm.spec.step import Step
 
@@ -29,6 +29,9 @@ class Engine:
         if isinstance(message, Job):
             self.scheduler.add(message)
             self.guides.add(message)
+        elif isinstance(message, Jobs):
+            for job in message.unpack():
+                self.submit(job)
         elif isinstance(message, Abort):
             self.scheduler.abort(message.request_id)
             self.guides.drop(message.request_id)

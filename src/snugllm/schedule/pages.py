@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def root_digest(salt: str) -> bytes:
+    """Stands before a request's first page. It is never a page's own digest, so no salt can pose as a prefix."""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
+
+
 def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and all before them. Nobody can craft a collision."""
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=32).digest()
@@ -57,6 +62,12 @@ class PagePool:
         if digest not in self._page_of:
             self._page_of[digest] = page
             self._digest_of[page] = digest
+
+    def retract(self, pages: Sequence[int]) -> None:
+        """Take pages that a request holds out of the prefix cache."""
+        for page in pages:
+            if (digest := self._digest_of.pop(page, None)) is not None:
+                del self._page_of[digest]
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first, so that eviction shortens a prefix from its end.

@@ -1,13 +1,14 @@
 """One request's progress through the scheduler."""
 
+import math
 import time
 from collections.abc import Sequence
 
-from snugllm.schedule.pages import page_digest
+from snugllm.schedule.pages import page_digest, root_digest
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE, PENDING, History, Span
+from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING, History, Span
 
 
 class Request:
@@ -18,9 +19,10 @@ class Request:
         self.steps_in_flight = 0
         self.cached_tokens: int | None = None  # prefix-cache hits at the first admission
         self.ended = False
+        self.shares_pages = job.prefix_caching  # whether it takes pages from the prefix cache, and offers its own
         self._arrived = time.monotonic()
         self._queued_seconds = 0.0
-        self._digests: list[bytes] = []
+        self._digests = [root_digest(job.cache_salt)]  # and then one for each page
         self._prompt_scores: list[TokenScore] = []
 
         # These start again with each admission.
@@ -28,6 +30,8 @@ class Request:
         self.pages: list[int] = []
         self.scheduled = 0  # positions that are in the cache, or will be after the steps in flight
         self.published = 0  # leading pages that the prefix cache has been offered
+        self.has_borrowed = False  # whether it found pages in the prefix cache
+        self.is_spoilt = False  # whether the steps in flight build on numbers that are not finite
         self._history_sent = False
 
     def admit(self, slot: int, pages: list[int], cached_pages: int) -> None:
@@ -35,6 +39,8 @@ class Request:
         self.pages = pages
         self.scheduled = cached_pages * PAGE_SIZE
         self.published = cached_pages
+        self.has_borrowed = cached_pages > 0
+        self.is_spoilt = False
         self._history_sent = False
         if self.cached_tokens is None:
             self.cached_tokens = self.scheduled
@@ -51,6 +57,8 @@ class Request:
     @property
     def reusable_pages(self) -> int:
         """Logits are not cached, so the last token is always computed, and so is any whose follower lacks a score."""
+        if not self.shares_pages:
+            return 0
         return (len(self._prompt_scores) if self._lacks_scores else self.length - 1) // PAGE_SIZE
 
     @property
@@ -58,10 +66,10 @@ class Request:
         return self.job.sampling.prompt_logprobs is not None and len(self._prompt_scores) < len(self.job.prompt) - 1
 
     def digest(self, page: int) -> bytes:
-        while (done := len(self._digests)) <= page:
-            tokens = self.tokens[done * PAGE_SIZE : (done + 1) * PAGE_SIZE]
-            self._digests.append(page_digest(self._digests[-1] if done else b"", tokens))
-        return self._digests[page]
+        for missing in range(len(self._digests) - 1, page + 1):
+            tokens = self.tokens[missing * PAGE_SIZE : (missing + 1) * PAGE_SIZE]
+            self._digests.append(page_digest(self._digests[-1], tokens))
+        return self._digests[page + 1]
 
     def shares_page(self, other: "Request", page: int) -> bool:
         return page < min(self.reusable_pages, other.reusable_pages) and self.digest(page) == other.digest(page)
@@ -109,6 +117,17 @@ class Request:
         reason = self._finish_reason(token)
         return Update(self.job.request_id, token, reason, self.cached_tokens or 0, *scored, self._queued_seconds)
 
+    def fail(self) -> Update:
+        """Give the error of a request whose logits are not finite."""
+        cause = (
+            f"The model's logits are NaN or infinite, at token {len(self.tokens) - len(self.job.prompt) + 1} of the "
+            "answer. If Snug runs in float16, activations may have overflowed: start it with --dtype bfloat16. "
+            "Otherwise, check that the checkpoint is intact."
+        )
+        return Update(
+            self.job.request_id, token=0, finish_reason="error", cached_tokens=0, error=cause, not_finite=True
+        )
+
     def _finish_reason(self, token: int) -> FinishReason | None:
         if token in self.job.stop_token_ids:
             return "stop"
@@ -120,3 +139,10 @@ class Request:
             return None
         self._history_sent = True
         return History(self.job.prompt, self.tokens[len(self.job.prompt) :])
+
+
+def is_finite(span: Span, token: int, scores: Sequence[TokenScore]) -> bool:
+    """Whether all that a request takes from a span came of finite logits."""
+    if span.samples and token == NO_TOKEN:
+        return False
+    return not any(math.isnan(score.logprob) for score in scores)

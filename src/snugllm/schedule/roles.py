@@ -1,6 +1,7 @@
 """What the scheduler does besides on a prefill node, and on a decode node."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from snugllm.spec.messages import Update
 from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE, Step
+from snugllm.spec.step import PAGE_SIZE, Span, Step
 
 
 class PrefillScheduler(Scheduler):
@@ -22,13 +23,13 @@ class PrefillScheduler(Scheduler):
         self._kept: list[Kept] = []
         self._leases: dict[str, list[int]] = {}
 
-    def complete(self, step: Step, sampled: Sequence[int], scores: Mapping[int, Sequence[TokenScore]]) -> list[Update]:
-        for span in step.spans:
-            job = self._requests[span.request_id].job
-            if job.lease and span.samples and span.end == len(job.prompt):
-                self._leases[job.lease] = pages = self.pool.hold(span.pages[: ceil_div(span.end - 1, PAGE_SIZE)])
-                self._kept.append(Kept(job.request_id, job.lease, pages))
-        return super().complete(step, sampled, scores)
+    def _complete_span(self, request: Request, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
+        update = super()._complete_span(request, span, token, scores)
+        job = request.job
+        if job.lease and update and not update.error and span.end == len(job.prompt):
+            self._leases[job.lease] = pages = self.pool.hold(span.pages[: ceil_div(span.end - 1, PAGE_SIZE)])
+            self._kept.append(Kept(job.request_id, job.lease, pages))
+        return update
 
     def take_kept(self) -> list[Kept]:
         kept, self._kept = self._kept, []
@@ -64,21 +65,25 @@ class DecodeScheduler(Scheduler):
         self._land(request)
 
     def _admit(self) -> Request | None:
-        """The next that can run. On the way, those that pull start, and those that await a pull are passed over."""
-        passed, runnable = [], None
-        while self._waiting and self._slots and runnable is None:
-            request = self._waiting[0]
-            cached, source = self._cached(request), request.job.source if request.cached_tokens is None else None
-            if any(request.shares_page(other, len(cached)) for other in self._pulling.values()):
-                passed.append(self._waiting.popleft())
-            elif not (self._has_room(request, cached) and super()._admit()):
+        """Give the next request that can run. Those that pull their pages start on the way."""
+        while self._slots and (request := self._next_waiting()):
+            source = request.job.source if request.cached_tokens is None else None
+            if super()._admit() is None:
                 break
-            elif source:
-                self._pull(request, source)
-            else:
-                runnable = request
-        self._waiting.extendleft(reversed(passed))
-        return runnable
+            if source is None:
+                return request
+            self._pull(request, source)
+        return None
+
+    def _next_waiting(self) -> Request | None:
+        """Pass over the requests whose next page another is pulling."""
+        return next(filterfalse(self._awaits_pull, self._waiting.in_turn(self._shares)), None)
+
+    def _awaits_pull(self, request: Request) -> bool:
+        if not self._pulling:
+            return False
+        next_page = len(self._cached(request))
+        return any(request.shares_page(other, next_page) for other in self._pulling.values())
 
     def _has_room(self, request: Request, cached: Sequence[int]) -> bool:
         """For it and all that run to go on, since a preempted request is slow to recompute in small steps."""

@@ -1,13 +1,14 @@
-"""Continuous batching under one token budget, first come first served."""
+"""Continuous batching under one token budget, with clients taking turns."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from snugllm.schedule.pages import PagePool
-from snugllm.schedule.request import Request
+from snugllm.schedule.request import Request, is_finite
+from snugllm.schedule.waiting import WaitingLines
 from snugllm.spec.messages import Job, Load, Update
 from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import TokenScore
@@ -38,8 +39,9 @@ class Scheduler:
         self._budget = limits.max_num_batched_tokens
         self._slots = list(reversed(range(limits.max_num_seqs)))
         self._requests: dict[int, Request] = {}
-        self._waiting: deque[Request] = deque()
+        self._waiting = WaitingLines()
         self._running: list[Request] = []  # oldest first
+        self._shares: Counter[int] = Counter()  # of the running requests, by client
         self._draining: set[Request] = set()
 
     @property
@@ -54,7 +56,7 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         self._requests[job.request_id] = request = Request(job)
-        self._waiting.append(request)
+        self._waiting.add(request)
 
     def abort(self, request_id: int) -> None:
         """An abort can cross the request's last token on the way, so an unknown id is no error."""
@@ -64,6 +66,7 @@ class Scheduler:
 
     def schedule(self, held: Collection[int] = ()) -> Step | None:
         """Running requests that are `held` sit this step out."""
+        self._make_way()
         spans: list[Span] = []
         budget = self._budget
         starved = False
@@ -95,13 +98,35 @@ class Scheduler:
         updates = []
         for span, token in zip(step.spans, sampled, strict=True):
             request = self._requests[span.request_id]
-            if not request.ended and (update := request.complete(span, token, scores.get(span.request_id, ()))):
-                updates.append(update)
-                if update.finish_reason:
-                    self._end(request)
+            if not (request.ended or request.is_spoilt):
+                update = self._complete_span(request, span, token, scores.get(span.request_id, ()))
+                if update:
+                    updates.append(update)
+                    if update.finish_reason:
+                        self._end(request)
             self._land(request)
-        self.counters.generated_tokens += len(updates)
         return updates
+
+    def _complete_span(self, request: Request, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
+        if not is_finite(span, token, scores):
+            return self._spoil(request)
+        self.counters.generated_tokens += span.samples
+        return request.complete(span, token, scores)
+
+    def _spoil(self, request: Request) -> Update | None:
+        """Fail a request whose logits are not finite, and let nobody else find its pages.
+
+        Pages are shared before they are computed, and a NaN spreads to earlier tokens of its span. So a request that
+        has borrowed pages may be innocent, and it first gets another try with pages of its own.
+        """
+        self.pool.retract(request.pages)
+        request.shares_pages = False
+        request.is_spoilt = True
+        if not request.has_borrowed:
+            return request.fail()
+        if request in self._running:
+            self._preempt(request)
+        return None
 
     def _land(self, request: Request) -> None:
         request.steps_in_flight -= 1
@@ -116,25 +141,57 @@ class Scheduler:
             elif self._draining or request is self._running[-1]:
                 return False  # Pages are about to come back, or only older requests hold any.
             else:
-                victim = self._running.pop()
-                self._waiting.appendleft(victim)
-                self._drain(victim)
-                self.counters.preemptions += 1
+                self._preempt(self._running[-1])
         return True
 
+    def _make_way(self) -> None:
+        """If a client with nothing running finds no room, take some from the client that runs the most requests."""
+        if self._draining or len(self._shares) == len(self._running):
+            return  # Room is about to come back, or no client has more than one request's.
+        request = self._next_waiting()
+        if request is None or self._shares[request.job.client]:
+            return
+        if self._slots and self._has_room(request, self._cached(request)):
+            return
+        [(client, _)] = self._shares.most_common(1)
+        self._preempt(next(each for each in reversed(self._running) if each.job.client == client))
+
+    def _preempt(self, request: Request) -> None:
+        self._stop_running(request)
+        self._waiting.put_back(request)
+        self._drain(request)
+        self.counters.preemptions += 1
+
+    def _stop_running(self, request: Request) -> None:
+        self._running.remove(request)
+        self._shares[request.job.client] -= 1
+        if not self._shares[request.job.client]:
+            del self._shares[request.job.client]
+
+    def _next_waiting(self) -> Request | None:
+        return next(self._waiting.in_turn(self._shares), None)
+
+    def _has_room(self, request: Request, cached: Sequence[int]) -> bool:
+        """Whether the pool holds all the tokens that a request has."""
+        return self.pool.has_room(cached, new=ceil_div(request.length, PAGE_SIZE) - len(cached))
+
     def _admit(self) -> Request | None:
-        """Start the oldest waiting request, if there is room for all the tokens that it has."""
-        if not self._waiting or not self._slots or (request := self._waiting[0]) in self._draining:
+        """Start the request whose turn it is, if there is room for it."""
+        request = self._next_waiting() if self._slots else None
+        if request is None or request in self._draining:
             return None
         cached = self._cached(request)
-        pages = self.pool.acquire(cached, new=ceil_div(request.length, PAGE_SIZE) - len(cached))
-        if pages is None:
+        if not self._has_room(request, cached):
             return None
+        pages = self.pool.acquire(cached, new=ceil_div(request.length, PAGE_SIZE) - len(cached))
+        assert pages is not None
         if request.cached_tokens is None:
             self.counters.prompt_tokens += request.length
             self.counters.cached_tokens += len(cached) * PAGE_SIZE
         request.admit(self._slots.pop(), pages, len(cached))
-        self._running.append(self._waiting.popleft())
+        self._waiting.remove(request)
+        self._running.append(request)
+        self._shares[request.job.client] += 1
         return request
 
     def _cached(self, request: Request) -> list[int]:
@@ -147,6 +204,8 @@ class Scheduler:
         return span
 
     def _publish(self, request: Request) -> None:
+        if not request.shares_pages:
+            return
         full = min(request.scheduled, len(request.tokens)) // PAGE_SIZE
         for index in range(request.published, full):
             self.pool.publish(request.pages[index], request.digest(index))
@@ -154,7 +213,10 @@ class Scheduler:
 
     def _end(self, request: Request) -> None:
         request.ended = True
-        (self._running if request in self._running else self._waiting).remove(request)
+        if request in self._running:
+            self._stop_running(request)
+        else:
+            self._waiting.remove(request)
         self._drain(request)
 
     def _drain(self, request: Request) -> None:
@@ -162,6 +224,7 @@ class Scheduler:
             self._draining.add(request)
             return
         self._draining.discard(request)
+        request.pending = 0  # The tokens of a spoilt request's last steps never come.
         if request.pages:
             self._publish(request)
             self.pool.release(request.pages)

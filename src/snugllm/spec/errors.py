@@ -29,6 +29,10 @@ class OverloadedError(SnugError):
     """The server holds all that it may. The same request may succeed later."""
 
 
+class NotFiniteError(SnugError):
+    """The model computed NaN or infinity for one request. The others go on."""
+
+
 class OffPlanError(SnugError):
     """The runtime was asked for a launch or an allocation that the plan lacks."""
 

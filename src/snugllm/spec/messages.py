@@ -1,11 +1,14 @@
 """What a front and the engine say to each other, in one process or across two."""
 
 import struct
-from typing import Literal, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Literal, Self, TypeAlias
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from snugllm.spec.errors import BadInputError, NotFiniteError, SnugError
 from snugllm.spec.handover import Kept, Node, Pulled, Release, Settle, Source
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Limits
@@ -44,9 +47,66 @@ class Job(Struct, frozen=True, tag=True):
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     grammar: str | None = None
+    client: int = 0  # The jobs of one HTTP request, or of one call of `LLM`, have the same. Clients take turns.
+    prefix_caching: bool = True
     cache_salt: str = ""  # Only jobs with the same salt share pages.
     lease: str | None = None  # under which a prefill node holds the prompt's pages
     source: Source | None = None  # where a decode node finds them
+
+
+class _JobPart(Struct, frozen=True, array_like=True):
+    """What sets a job apart from the others of its request."""
+
+    request_id: int
+    prompt: int  # its place in `Jobs.prompts`
+    grammar: int  # its place in `Jobs.grammars`
+    max_tokens: int
+    seed: int
+    lease: str | None
+    source: Source | None
+
+
+class Jobs(Struct, frozen=True, tag=True):
+    """The jobs of one request. A prompt, a grammar or a setting is sent and kept once, however many jobs have it."""
+
+    common: Job
+    prompts: list[list[int]]
+    grammars: list[str | None]
+    parts: list[_JobPart]
+
+    @classmethod
+    def pack(cls, jobs: Sequence[Job]) -> Self:
+        prompts: list[list[int]] = []
+        grammars: dict[str | None, int] = {}
+        parts = []
+        for job in jobs:
+            if not prompts or job.prompt is not prompts[-1]:
+                prompts.append(job.prompt)
+            part = _JobPart(
+                request_id=job.request_id,
+                prompt=len(prompts) - 1,
+                grammar=grammars.setdefault(job.grammar, len(grammars)),
+                max_tokens=job.max_tokens,
+                seed=job.sampling.seed,
+                lease=job.lease,
+                source=job.source,
+            )
+            parts.append(part)
+        common = replace(jobs[0], prompt=[], grammar=None, source=None, client=jobs[0].request_id)
+        return cls(common, prompts, list(grammars), parts)
+
+    def unpack(self) -> Iterator[Job]:
+        for part in self.parts:
+            yield replace(
+                self.common,
+                request_id=part.request_id,
+                prompt=self.prompts[part.prompt],
+                grammar=self.grammars[part.grammar],
+                max_tokens=part.max_tokens,
+                sampling=replace(self.common.sampling, seed=part.seed),
+                lease=part.lease,
+                source=part.source,
+            )
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -72,6 +132,10 @@ class Update(Struct, frozen=True, array_like=True):
     prompt_scores: list[TokenScore] | None = None  # with the first token: of all the prompt's but its first
     queued_seconds: float = 0.0
     error: str | None = None
+    not_finite: bool = False  # whether the error is the model's, and not the request's
+
+    def exception(self) -> SnugError:
+        return (NotFiniteError if self.not_finite else BadInputError)(self.error)
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -108,7 +172,7 @@ class Failed(Struct, frozen=True, tag=True):
     bad_input: bool
 
 
-Order: TypeAlias = Job | Abort | ResetPrefixCache | Release | Settle
+Order: TypeAlias = Job | Jobs | Abort | ResetPrefixCache | Release | Settle
 """What an engine takes between its steps."""
 ToEngine: TypeAlias = Start | Prepare | Order | Stop
 FromEngine: TypeAlias = Planned | Ready | Updates | Kept | Pulled | Failed | Stop

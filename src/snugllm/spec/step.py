@@ -22,6 +22,9 @@ SHORT_STEP = 512
 PENDING = -1
 """Stands for the token last sampled in a span's slot, which the host has not seen yet."""
 
+NO_TOKEN = -1
+"""The sampler gives this for a row of logits that holds NaN or has overflowed."""
+
 
 class History(Struct, frozen=True):
     """A request's tokens so far, from which the device starts counting for penalties."""
