@@ -89,7 +89,7 @@ def _taken(flag: Flag, rule: Rule) -> int:
 
 def _is_switch(name: str, rule: Rule) -> bool:
     """vLLM's -ep is a switch, and SGLang's --ep a number."""
-    return rule.read == "switch" or (rule.read == "several" and ("enable" in name or name == "-ep"))
+    return rule.read in ("switch", "off_switch") or (rule.read == "several" and ("enable" in name or name == "-ep"))
 
 
 def _value(flag: Flag) -> str:

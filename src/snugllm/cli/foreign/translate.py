@@ -100,6 +100,9 @@ class Translation:
         models = [each.written for each in self._settings if each.rule.maps_to == "model"]
         return PurePosixPath(setting.written) in map(PurePosixPath, filter(None, [*models, self._given.get("model")]))
 
+    def _is_revision(self, setting: Setting) -> bool:
+        return setting.value() == (self._argument("revision") or "main")
+
     def _experts_are_native(self, setting: Setting) -> bool:
         return setting.value().upper() in _NATIVE_METHODS
 
@@ -115,7 +118,8 @@ class Translation:
         asked = setting.value().lower()
         try:
             overrides = Options.parse(hf_overrides=self._argument("hf_overrides")).hf_overrides
-            model = read_model(find_model(self._argument("model") or "").config(overrides))
+            source = find_model(self._argument("model") or "", self._argument("revision"))
+            model = read_model(source.config(overrides))
         except SnugError:  # The command meets the same error next, and it is no fault of this flag.
             return True
         kinds = {each.kind for scheme in model.quantisation.schemes for each in scheme.formats}

@@ -45,6 +45,10 @@ def switch(text: str) -> bool:
     return text.lower() not in ("false", "0")
 
 
+def off_switch(text: str) -> bool:
+    return not switch(text)
+
+
 def several(text: str) -> bool:
     """A switch in vLLM, and a number of ranks in SGLang."""
     return switch(text) if text.lower() in ("true", "false") else count(text) > 1
@@ -120,6 +124,6 @@ READERS: dict[str, Callable[[str], Any]] = {
     "reasoning_parser": lambda text: _parser(reasoning_syntax, text),
     "rope_scaling": lambda text: {"rope_scaling": json_object(text)},
     "rope_theta": lambda text: {"rope_theta": number(text)},
-    **{each.__name__: each for each in (count, number, port, switch, several, json_object, kv_role)},
+    **{each.__name__: each for each in (count, number, port, switch, off_switch, several, json_object, kv_role)},
     **{each.__name__: each for each in (device, dtype, cache_dtype, backend, load_format, template)},
 }
