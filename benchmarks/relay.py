@@ -21,7 +21,7 @@ import uvloop
 
 from snugllm.checkpoint.source import find_model
 from snugllm.spec import messages
-from snugllm.spec.messages import FRAME_HEADER, Job, Load, Update, Updates, frame
+from snugllm.spec.messages import FRAME_HEADER, Jobs, Load, Update, Updates, frame
 from snugllm.spec.options import Options
 from snugllm.text.tokenizer import Tokenizer
 from tests.support.scripted import LIMITS, serve_through
@@ -59,8 +59,8 @@ def measure(case: str, streams: int, tokens: int, core: int, tokenizer: Tokenize
         jobs, inbox = [], engine.makefile("rb")
         while len(jobs) < streams:
             raw = inbox.read(*FRAME_HEADER.unpack(inbox.read(FRAME_HEADER.size)))
-            if isinstance(message := msgspec.msgpack.decode(raw, type=messages.ToEngine), Job):
-                jobs.append(message.request_id)
+            if isinstance(message := msgspec.msgpack.decode(raw, type=messages.ToEngine), Jobs):
+                jobs += [job.request_id for job in message.unpack()]
 
         def step(token: int) -> None:
             engine.sendall(frame(Updates([Update(job, token, None, 0) for job in jobs], Load())))

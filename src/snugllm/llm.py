@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, TypeAlias
 
+import msgspec
 import torch
 
 from snugllm.console import be_quiet
@@ -27,7 +28,7 @@ from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A mapping may have a `cache_salt` too."""
 
 ParamsInput: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
@@ -100,12 +101,13 @@ class LLM:
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: ParamsInput = None
     ) -> list[RequestOutput]:
         """One result a prompt, in order. `sampling_params` serves all of them, or is a list of one each."""
-        inputs = [_unwrap(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)]
+        given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        inputs = list(map(_unwrap, given))
         if sampling_params is None or isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params or SamplingParams()] * len(inputs)
         if len(sampling_params) != len(inputs):
             raise BadInputError(f"There are {len(inputs)} prompts and {len(sampling_params)} SamplingParams.")
-        choices = list(map(self._frontend.start, inputs, sampling_params))
+        choices = list(map(self._frontend.start, inputs, sampling_params, map(_cache_salt, given)))
         for _ in self._drive([generation for each in choices for generation in each]):
             pass
         return list(map(_result, inputs, choices))
@@ -138,7 +140,8 @@ class LLM:
 
     def stream(self, prompt: PromptInput, sampling_params: SamplingParams | None = None) -> Iterator[str]:
         """The answer's text as it comes. Dropping the iterator ends the request."""
-        generation, *others = self._frontend.start(_unwrap(prompt), sampling_params or SamplingParams())
+        params = sampling_params or SamplingParams()
+        generation, *others = self._frontend.start(_unwrap(prompt), params, _cache_salt(prompt))
         if others:
             raise BadInputError("A stream is one answer. Leave n out, or use generate.")
         shown = 0
@@ -177,7 +180,7 @@ class LLM:
                     self.engine.guides.tokenizer = self._frontend.grammar_tokenizer
                 for generation in generations:
                     self._open[generation.job.request_id] = generation
-                    self.engine.submit(generation.job)
+                    self.engine.submit(msgspec.structs.replace(generation.job, client=generations[0].job.request_id))
             while unfinished:
                 with self._lock:
                     if unfinished[-1].finish_reason is None:
@@ -227,6 +230,13 @@ def _unwrap(prompt: PromptInput) -> Prompt:
             if (value := prompt.get(key)) is not None:
                 return value if isinstance(value, str) else list(value)
     raise BadInputError(f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}.')
+
+
+def _cache_salt(prompt: PromptInput) -> str:
+    salt = None if isinstance(prompt, str) else prompt.get("cache_salt")
+    if salt is not None and not (isinstance(salt, str) and salt):
+        raise BadInputError(f"cache_salt must be a string that is not empty, not {salt!r:.80}.")
+    return salt or ""
 
 
 def _result(prompt: Prompt, choices: list[Generation]) -> RequestOutput:

@@ -149,6 +149,54 @@ def test_a_prompt_that_is_scored_is_computed_by_decode(nodes):
     assert len(post(nodes.decode, leased).json()["choices"][0]["logprobs"]["token_logprobs"]) == 40 + 12
 
 
+@pytest.mark.parametrize("fields", [{"logprobs": 1}, {"logprobs": 1, "echo": True}])
+def test_log_probabilities_come_once_through_the_router(nodes, fields):
+    body = GREEDY | {"prompt": prompt_of(40), "prompt_logprobs": 1} | fields
+    routed, direct = (post(server, body).json()["choices"][0] for server in (nodes.front, nodes.decode))
+    assert routed["logprobs"]["token_logprobs"] == pytest.approx(direct["logprobs"]["token_logprobs"])
+    assert routed["logprobs"]["text_offset"] == direct["logprobs"]["text_offset"]
+    assert len(routed["prompt_logprobs"]) == 40
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/messages"])
+def test_a_salt_keeps_both_nodes_caches_apart(nodes, route):
+    def cached(salt):
+        prompt = {"prompt": [5] * 70} if route == "/v1/completions" else {"messages": CHAT}
+        body = {"model": "m", "max_tokens": 2, "cache_salt": route + salt} | prompt
+        usage = post(nodes.front, body, route).raise_for_status().json()["usage"]
+        return usage.get("cache_read_input_tokens", usage.get("prompt_tokens_details", {}).get("cached_tokens"))
+
+    with counting(nodes.prefill) as at_prefill, counting(nodes.decode) as at_decode:
+        assert (cached("ours"), cached("theirs")) == (0, 0)
+    assert (at_prefill["prefix_cache_hits_total"], at_decode["prefix_cache_hits_total"]) == (0, 0)
+    assert at_decode["computed"] == 2
+    assert cached("ours") > 0
+
+
+def test_a_lease_from_before_a_restart_means_that_the_prompt_is_computed_again(nodes):
+    """The listed node answers as one that started after the lease was given, under an id that decode never saw."""
+    body = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(50)})
+    (lease,) = body["kv_transfer_params"]["leases"]
+    HTTP.delete(f"{nodes.prefill.url}/kv_transfer/leases/{lease}")
+    body["kv_transfer_params"]["remote_engine_id"] = "before"
+    restarted = {"engine_id": "after", "started_at": time.time()}
+    nodes.listed.node = HTTP.get(f"{nodes.prefill.url}/kv_transfer").json() | restarted
+    with counting(nodes.decode) as gained:
+        assert tokens(post(nodes.decode, body)) == alone(nodes.llm, body["prompt"])
+    assert (gained["computed"], gained["failed"]) == (50, 1)
+
+    nodes.listed.node["started_at"] -= 3600
+    assert "--prefill-peers" in post(nodes.decode, body).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("fault", [{"min_tokens": 5}, {"max_tokens": 0}, {"model": "other"}, {"seed": "a"}])
+def test_a_lease_ends_at_once_if_decode_refuses_the_requests_fields(nodes, fault):
+    with counting(nodes.prefill) as gained:
+        body = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(50)})
+        assert post(nodes.decode, body | fault).is_client_error
+    assert gained["nixl_num_kv_expired_reqs_total"] == 0
+
+
 def test_a_lease_outlasts_the_other_prompts_of_its_request(nodes):
     """The second prompt waits for pages that an unclaimed lease holds, which is renewed for longer than one lasts."""
     with counting(nodes.decode) as gained, ThreadPoolExecutor(1) as pool:

@@ -13,7 +13,7 @@ import uvloop
 from snugllm.server.engine_process import EngineProcess
 from snugllm.server.serve import Server, start_service
 from snugllm.spec import messages
-from snugllm.spec.messages import FRAME_HEADER, Abort, Job, Load, Update, frame
+from snugllm.spec.messages import FRAME_HEADER, Abort, Job, Jobs, Load, Update, frame
 from snugllm.spec.plan import Limits
 
 LIMITS = Limits(max_model_len=2_000_000, max_num_seqs=4, max_num_batched_tokens=64, kv_cache_tokens=2_000_000)
@@ -44,7 +44,10 @@ class ScriptedEngine:
                 is_busy = bool(updates)
 
     def _take(self, message):
-        if isinstance(message, Job):
+        if isinstance(message, Jobs):
+            for job in message.unpack():
+                self._take(job)
+        elif isinstance(message, Job):
             self.jobs.append(message)
             self.open[message.request_id] = self._answer(message, self.script(message))
         elif isinstance(message, Abort):

@@ -58,4 +58,4 @@ def _explain(error: ValidationError) -> str:
     own = [problem for problem in problems if problem["loc"][:1] == first[:1]]
     reasons = "; or ".join(dict.fromkeys(problem["msg"].removeprefix("Value error, ") for problem in own[:4]))
     place = ".".join(map(str, first if len(own) == 1 else first[:1]))
-    return f"{place}: {reasons}" if place else reasons
+    return f"{place:.200}: {reasons:.800}" if place else reasons

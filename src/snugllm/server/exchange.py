@@ -11,7 +11,8 @@ from starlette.requests import ClientDisconnect
 from snugllm.server import limits
 from snugllm.server.link import EngineLink
 from snugllm.server.metrics import Timing
-from snugllm.spec.errors import BadInputError, OverloadedError
+from snugllm.server.threads import until_client_leaves
+from snugllm.spec.errors import OverloadedError
 from snugllm.spec.messages import Update
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Piece
@@ -51,7 +52,7 @@ class Exchange:
         self._watcher = asyncio.create_task(self._watch())
         for job in (generation.job for generation in generations):
             self._timings[job.request_id] = Timing(engine.metrics, arrived, len(job.prompt))
-            engine.submit(job, self)
+        engine.submit([generation.job for generation in generations], self)
 
     def deliver(self, update: Update, now: float) -> None:
         self._timings[update.request_id].token(update, now)
@@ -101,14 +102,13 @@ class Exchange:
         if generation.finish_reason:
             self._release(update.request_id, generation.finish_reason)
         if generation.error:
-            self.fail(BadInputError(generation.error))
+            self.fail(update.exception())
             return None
         return Delta(choice, len(generation.token_ids) - 1, pieces, generation.finish_reason is not None)
 
     async def _watch(self) -> None:
         # A write would notice too, but a request that is queued or not streamed makes none.
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
+        await until_client_leaves(self._request)
         self.fail(ClientDisconnect())
 
     def _release(self, request_id: int, reason: str) -> None:

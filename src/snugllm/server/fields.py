@@ -4,10 +4,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from snugllm.server.limits import LONGEST_STOP, MOST_ANSWERS, MOST_STOPS
+from snugllm.server.limits import MOST_ANSWERS
 
-Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
-Stops = Annotated[list[Stop], Field(max_length=MOST_STOPS)]
 Lease = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
@@ -32,8 +30,9 @@ class Fields(BaseModel):
         return self
 
     def _refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported and value not in self.unsupported[name]:
+        extra = self.model_extra or {}
+        for name, idle_values in self.unsupported.items():
+            if name in extra and extra[name] not in idle_values:
                 raise ValueError(f"Snug does not support {name}. Leave it out.")
 
 
@@ -47,16 +46,5 @@ class KvTransferParams(Fields):
     do_remote_decode: bool = False
     do_remote_prefill: bool = False
     remote_engine_id: str | None = None
+    leased_at: float | None = None  # by the prefill node's clock
     leases: list[Lease | None] = Field([], fail_fast=True, max_length=MOST_ANSWERS)  # one for each prompt
-
-
-class GeneratingBody(Body):
-    stream: bool = False
-    kv_transfer_params: KvTransferParams | None = None
-
-    def _refuse_unsupported(self) -> None:
-        if self.kv_transfer_params and self.kv_transfer_params.do_remote_decode:
-            if self.stream:
-                raise ValueError("A stream has no place for kv_transfer_params. Leave stream out.")
-            (self.model_extra or {}).pop("min_tokens", None)  # The router asks for one, and throws it away.
-        super()._refuse_unsupported()

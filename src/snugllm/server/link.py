@@ -9,7 +9,7 @@ from snugllm.server.engine_process import EngineProcess
 from snugllm.server.fields import KvTransferParams
 from snugllm.server.metrics import Metrics
 from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
-from snugllm.spec.messages import Abort, FromEngine, Job, ToEngine, Update, Updates
+from snugllm.spec.messages import Abort, FromEngine, Job, Jobs, ToEngine, Update, Updates
 from snugllm.spec.plan import Limits
 from snugllm.text.generation import Generation
 
@@ -71,9 +71,11 @@ class EngineLink:
     def decline(self, params: KvTransferParams) -> None:
         """The request has been refused, so no other node need keep its pages."""
 
-    def submit(self, job: Job, receiver: Receiver) -> None:
-        self._receivers[job.request_id] = receiver
-        self.send(job)
+    def submit(self, jobs: Sequence[Job], receiver: Receiver) -> None:
+        """Start the jobs of one request."""
+        for job in jobs:
+            self._receivers[job.request_id] = receiver
+        self.send(Jobs.pack(jobs))
 
     def release(self, request_id: int) -> None:
         """Stop a job if it is still running."""

@@ -1,7 +1,7 @@
 """Sending a reply, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from typing import Any, Protocol
 
@@ -39,12 +39,9 @@ async def respond(exchange: Exchange, reply: Reply, *, stream: bool) -> Response
     if stream:
         return _EventStream(exchange, reply)
     await exchange.finish()
-    return await json_response(lambda: reply.whole() | exchange.receipt)
-
-
-async def json_response(make: Callable[[], Any]) -> Response:
-    """Made on a thread, since it may be large."""
-    return Response(await asyncio.to_thread(lambda: msgspec.json.encode(make())), media_type="application/json")
+    # It is made on a thread, since it may be large.
+    whole = await asyncio.to_thread(lambda: msgspec.json.encode(reply.whole() | exchange.receipt))
+    return Response(whole, media_type="application/json")
 
 
 def event(data: dict[str, Any]) -> bytes:

@@ -2,92 +2,65 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from fastapi import HTTPException, Request
-from pydantic_core import from_json
+import msgspec
+from fastapi import HTTPException, Request, Response
 
 from snugllm.server import limits
 from snugllm.server.exchange import Exchange
-from snugllm.server.fields import Body, GeneratingBody
+from snugllm.server.intake import Asked, Intake, Read, parse_json, validate
 from snugllm.server.link import EngineLink
-from snugllm.spec.errors import BadInputError, SnugError, as_bad_input
-from snugllm.spec.sampling import SamplingParams
+from snugllm.server.threads import RequestThreads, run_for
 from snugllm.spec.sizes import format_size
-from snugllm.text.frontend import Frontend, Prompt
-from snugllm.text.generation import Generation
-from snugllm.text.schemas import require_depth
-
-Read = TypeVar("Read", bound=Body)
-
-_SMALL_BODY = 2**14  # bytes, which take less time to check than to hand to a thread
+from snugllm.text.frontend import Frontend
 
 
 class Service:
     def __init__(self, engine: EngineLink, frontend: Frontend, model_name: str) -> None:
         self.engine, self.frontend, self.model_name = engine, frontend, model_name
+        self.most_counted = frontend.max_model_len + limits.MOST_TOKENISED  # by the routes that only tokenise
         self._largest_body = limits.BODY_BASE + limits.BODY_PER_TOKEN * frontend.max_model_len
+        self._threads = RequestThreads()
 
     async def read(self, request: Request, kind: type[Read]) -> Read:
         raw = await self._receive(request)
-        body = _parse(raw, kind) if len(raw) < _SMALL_BODY else await asyncio.to_thread(_parse, raw, kind)
-        self.require_served(body.model or self.model_name)
-        return body
+        return await run_for(request, self._threads.for_body(len(raw)), partial(self._parse, raw, kind))
 
-    async def exchange(
-        self,
-        request: Request,
-        body: GeneratingBody,
-        prompts: Callable[[], Iterable[Prompt]],
-        params: SamplingParams,
-        *,
-        may_shorten: bool = False,
-    ) -> Exchange:
-        """With `may_shorten`, an answer that would overrun the context is cut there, and not refused."""
-        arrived, transfer = time.monotonic(), body.kv_transfer_params
+    async def answer(self, request: Request, kind: type[Read], reply: Callable[[Read], Any]) -> Response:
+        """Answer a request that needs no engine, with the JSON that `reply` gives for its body."""
+        raw = await self._receive(request)
+
+        def work() -> bytes:
+            return msgspec.json.encode(reply(self._parse(raw, kind)))
+
+        return Response(await run_for(request, self._threads.for_body(len(raw)), work), media_type="application/json")
+
+    async def exchange(self, request: Request, kind: type[Asked]) -> tuple[Asked, Exchange]:
+        """Read a generating request, and submit its jobs."""
+        raw = await self._receive(request)
+        arrived = time.monotonic()
+        intake = Intake(self.frontend, kind, self.model_name)
         try:
-            generations = await asyncio.to_thread(self._start, prompts, params)
-            if not may_shorten:
-                self._require_whole(generations, params.max_tokens)
-            # A prompt's other answers find its pages in the prefix cache.
-            receipt = await self.engine.hand_over(generations[:: params.n], transfer) if transfer else {}
-            return Exchange(request, self.engine, generations, arrived, receipt)
-        except SnugError:
-            if transfer:
-                self.engine.decline(transfer)
+            threads = self._threads.for_body(len(raw))
+            await run_for(request, threads, partial(intake.read, raw))
+            if intake.needs_grammar:
+                threads = self._threads.for_grammar(len(raw))
+            generations = await run_for(request, threads, intake.start)
+            receipt = {}
+            if intake.transfer:  # A prompt's other answers find its pages in the prefix cache.
+                receipt = await self.engine.hand_over(generations[:: intake.params.n], intake.transfer)
+            return intake.body, Exchange(request, self.engine, generations, arrived, receipt)
+        except Exception:
+            intake.abandon()
+            if intake.transfer:
+                self.engine.decline(intake.transfer)
             raise
 
-    def require_served(self, name: str) -> None:
-        if name != self.model_name:
-            raise HTTPException(404, f"The model {name!r:.200} is not served here. Ask for {self.model_name!r}.")
-
-    def _require_whole(self, generations: Iterable[Generation], max_tokens: int | None) -> None:
-        for job in (generation.job for generation in generations):
-            if max_tokens and job.max_tokens < max_tokens:
-                raise BadInputError(
-                    f"This model's maximum context length is {self.frontend.max_model_len} tokens, and the "
-                    f"request has {len(job.prompt)} in the prompt and asks for {max_tokens} more. "
-                    f"Shorten the prompt, or lower max_tokens to {job.max_tokens}."
-                )
-
-    def _start(self, prompts: Callable[[], Iterable[Prompt]], params: SamplingParams) -> list[Generation]:
-        generations: list[Generation] = []
-        tokens = 0
-        for prompt in prompts():
-            generations += self.frontend.start(prompt, params)
-            tokens += params.n * len(generations[-1].job.prompt)
-            if len(generations) > limits.MOST_ANSWERS or tokens > limits.MOST_PROMPT_TOKENS:
-                raise BadInputError(
-                    f"A request may ask for {limits.MOST_ANSWERS:,} answers, whose prompts have "
-                    f"{limits.MOST_PROMPT_TOKENS:,} tokens in all. Send fewer prompts at once, or lower n."
-                )
-            if params.prompt_logprobs is not None and tokens * (1 + params.prompt_logprobs) > limits.MOST_PROMPT_SCORES:
-                raise BadInputError(
-                    f"A request may ask for {limits.MOST_PROMPT_SCORES:,} log-probabilities of its prompts. "
-                    "Send fewer prompts at once, or list fewer of the likeliest tokens."
-                )
-        return generations
+    def _parse(self, raw: bytes, kind: type[Read]) -> Read:
+        return validate(parse_json(raw), kind, self.model_name)
 
     async def _receive(self, request: Request) -> bytes:
         declared, raw = int(request.headers.get("content-length", 0)), bytearray()
@@ -102,10 +75,3 @@ class Service:
         except TimeoutError:
             raise HTTPException(408, f"Nothing of the request's body came for {limits.STALL_SECONDS} s.") from None
         raise HTTPException(413, f"The request is over {format_size(self._largest_body)}. Send less at once.")
-
-
-def _parse(raw: bytes, kind: type[Read]) -> Read:
-    with as_bad_input("The request is not valid JSON", ValueError):
-        fields = from_json(raw, allow_inf_nan=False)
-    require_depth(fields, limits.DEEPEST_JSON, "The request's JSON")
-    return kind.model_validate(fields)

@@ -5,7 +5,9 @@ job its `Source`. On admission, every rank carries out a `Pull`. Once all have `
 tells the engine to `Settle` the request. Prefill's engine then gets a `Release`.
 """
 
-from msgspec import Struct
+import time
+
+from msgspec import Struct, field
 
 
 class Slab(Struct, frozen=True, array_like=True):
@@ -30,6 +32,7 @@ class Node(Struct, frozen=True):
     fingerprint: str  # of the architecture and the weights, whatever their name
     cache_dtype: str
     pools: list[Pool]  # by rank, on a prefill node
+    started_at: float = field(default_factory=time.time)
 
 
 class Offer(Struct, frozen=True):

@@ -31,6 +31,11 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 }
 
 
+def require_few_biases(biases: Mapping[Any, Any]) -> None:
+    if len(biases) > MOST_BIASES:
+        raise BadInputError(f"logit_bias may have {MOST_BIASES} tokens, not {len(biases)}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """What the answer must be, after any reasoning. Give one of these."""
@@ -85,8 +90,8 @@ class SamplingParams:
                 raise BadInputError(f"{name} must be between {least:g} and {most:g}, not {value}.")
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise BadInputError(f"stop must hold strings that are not empty, not {self.stop!r}.")
-        if len(biases := self.logit_bias or {}) > MOST_BIASES:
-            raise BadInputError(f"logit_bias may have {MOST_BIASES} tokens, not {len(biases)}.")
+        biases = self.logit_bias or {}
+        require_few_biases(biases)
         if not all(isinstance(bias, int | float) and -100 <= bias <= 100 for bias in biases.values()):
             raise BadInputError("Each value of logit_bias must be a number between -100 and 100.")
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
@@ -37,6 +37,7 @@ class Frontend:
         self.max_model_len = max_model_len
         self._vocab_size = vocab_size
         self._ids = itertools.count()
+        self._prefix_caching = options.enable_prefix_caching
         self.tokenizer = None if options.skip_tokenizer_init else Tokenizer(source, options)
         self._chat = self.tokenizer and ChatEncoder(self.tokenizer, options)
         if self._chat and self._chat.writes_tools_itself:
@@ -76,49 +77,72 @@ class Frontend:
             return self.grammar_tokenizer.decode_bytes([token])
         return (self.tokenizer.decode([token]) if self.tokenizer else f"token_id:{token}").encode()
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self._require_tokenizer("A text prompt").encode(text, add_special_tokens=add_special_tokens)
+    def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> list[int]:
+        """Tokenise a text, unless it has clearly more than `most` tokens."""
+        return self._require_tokenizer("A text prompt").encode(text, add_special_tokens=add_special_tokens, most=most)
 
     def decode(self, tokens: Iterable[Any]) -> str:
         return self._require_tokenizer("Text").decode(self._checked(tokens, "tokens"))
 
-    def encode_chat(self, chat: Chat) -> ChatPrompt:
+    def encode_chat(self, chat: Chat, *, most: int | None = None) -> ChatPrompt:
         self._require_tokenizer("Chat")
         assert self._chat
-        return self._chat.encode(chat)
+        return self._chat.encode(chat, most=most)
 
-    def start(self, prompt: Prompt, params: SamplingParams) -> list[Generation]:
-        """One for each of `n`. An answer ends at the end of the context, if `max_tokens` does not end it sooner."""
-        form = AnswerForm()
-        if isinstance(prompt, ChatPrompt):
-            form, prompt = prompt.form, prompt.tokens
-        elif isinstance(prompt, str):
-            prompt = self.encode(prompt)
+    def start(self, prompt: Prompt, params: SamplingParams, cache_salt: str = "") -> list[Generation]:
+        """Make a prompt's `n` answers. Each ends at the end of the context, if `max_tokens` does not end it sooner."""
+        return next(self.start_all([prompt], params, cache_salt))
+
+    def start_all(
+        self, prompts: Iterable[Prompt], params: SamplingParams, cache_salt: str = ""
+    ) -> Iterator[list[Generation]]:
+        """Make the answers of each of one request's prompts. They share their settings and their grammar."""
         if params.stop_strings:
             self._require_tokenizer("A stop string")
+        params = replace(self._defaults, **{name: value for name, value in vars(params).items() if value is not None})
+        own_stops = frozenset(self._checked(params.stop_token_ids or (), "stop_token_ids"))
+        all_stops = own_stops | self._eos
+        sampling = self._sampling(params)
+        grammars: list[tuple[AnswerForm, str]] = []
+        for prompt in prompts:
+            tokens = self._prompt_tokens(prompt)
+            form = _form_of(prompt)
+            grammar = self._grammar(tokens, form, params, grammars) if is_constrained(prompt, params) else None
+            room = self.max_model_len - len(tokens)
+            jobs = (
+                Job(
+                    request_id=next(self._ids),
+                    prompt=tokens,
+                    max_tokens=min(int(params.max_tokens or room), room),
+                    sampling=msgspec.structs.replace(sampling, seed=seed, masked=grammar is not None),
+                    # A grammar that is complete allows nothing but the end.
+                    stop_token_ids=own_stops if params.ignore_eos and not grammar else all_stops,
+                    grammar=grammar,
+                    prefix_caching=self._prefix_caching,
+                    cache_salt=cache_salt,
+                )
+                for seed in _seeds(params)
+            )
+            yield [Generation(job, params, self.tokenizer, form) for job in jobs]
+
+    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, ChatPrompt):
+            prompt = prompt.tokens
+        elif isinstance(prompt, str):
+            prompt = self.encode(prompt, most=self.max_model_len)
         if len(prompt) == 0:
             raise BadInputError("The prompt is empty.")
-        if (room := self.max_model_len - len(prompt)) < 1:
+        if len(prompt) >= self.max_model_len:
             raise BadInputError(
                 f"The prompt has {len(prompt)} tokens, and this model's maximum context length is "
                 f"{self.max_model_len} tokens with the answer. Shorten it, or raise --max-model-len."
             )
-        params = replace(self._defaults, **{name: value for name, value in vars(params).items() if value is not None})
-        stop_token_ids = self._checked(params.stop_token_ids or (), "stop_token_ids")
-        tokens = self._checked(prompt, "The prompt")
-        grammar = self._grammar(tokens, form, params)
-        sampling = self._sampling(params, masked=grammar is not None)
-        # A grammar that is complete allows nothing but the end.
-        stops = frozenset(stop_token_ids).union(() if params.ignore_eos and not grammar else self._eos)
-        max_tokens = min(int(params.max_tokens or room), room)
-        seeds = ((sampling.seed + choice * _SEED_STRIDE) % 2**64 for choice in range(1, params.n))
-        samplings = [sampling, *(msgspec.structs.replace(sampling, seed=seed) for seed in seeds)]
-        jobs = [Job(next(self._ids), tokens, max_tokens, each, stops, grammar) for each in samplings]
-        return [Generation(job, params, self.tokenizer, form) for job in jobs]
+        return self._checked(prompt, "The prompt")
 
-    def _grammar(self, prompt: list[int], form: AnswerForm, params: SamplingParams) -> str | None:
-        if not needs_grammar(form, params.structured_outputs):
-            return None
+    def _grammar(
+        self, prompt: list[int], form: AnswerForm, params: SamplingParams, written: list[tuple[AnswerForm, str]]
+    ) -> str:
+        """Write a prompt's grammar, unless it is among those `written` for the request's other prompts."""
         tokenizer = self._require_tokenizer("Constrained output")
         if self.grammar_tokenizer is None:
             raise BadInputError(
@@ -127,9 +151,14 @@ class Frontend:
             )
         if form.reasoning is None and tokenizer.decode(prompt[-_ENDING:]).rstrip().endswith(THINK):
             form = replace(form, reasoning="open" if self._chat and self._chat.reasoning else None)
-        return GrammarWriter(self.grammar_tokenizer, tokenizer.added_tokens).write(form, params.structured_outputs)
+        for other_form, grammar in written:
+            if other_form == form:
+                return grammar
+        grammar = GrammarWriter(self.grammar_tokenizer, tokenizer.added_tokens).write(form, params.structured_outputs)
+        written.append((form, grammar))
+        return grammar
 
-    def _sampling(self, params: SamplingParams, *, masked: bool) -> Sampling:
+    def _sampling(self, params: SamplingParams) -> Sampling:
         biases = params.logit_bias or {}
         temperature = 1.0 if params.temperature is None else float(params.temperature)
         top_k = int(params.top_k or 0)
@@ -141,11 +170,9 @@ class Frontend:
             repetition_penalty=float(params.repetition_penalty or 1),
             presence_penalty=float(params.presence_penalty or 0),
             frequency_penalty=float(params.frequency_penalty or 0),
-            seed=secrets.randbits(63) if params.seed is None else int(params.seed),
             logprobs=None if params.logprobs is None else int(params.logprobs),
             prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
             logit_bias=dict(zip(self._checked(biases, "logit_bias"), map(float, biases.values()), strict=True)) or None,
-            masked=masked,
         )
 
     def _checked(self, tokens: Iterable[Any], what: str) -> list[int]:
@@ -160,3 +187,18 @@ class Frontend:
         if self.tokenizer is None:
             raise BadInputError(f"{what} needs the tokeniser, which --skip-tokenizer-init turned off.")
         return self.tokenizer
+
+
+def is_constrained(prompt: Prompt, params: SamplingParams) -> bool:
+    """Whether the prompt's answers need a grammar."""
+    return needs_grammar(_form_of(prompt), params.structured_outputs)
+
+
+def _form_of(prompt: Prompt) -> AnswerForm:
+    return prompt.form if isinstance(prompt, ChatPrompt) else AnswerForm()
+
+
+def _seeds(params: SamplingParams) -> list[int]:
+    """Give a seed to each of a prompt's answers."""
+    first = secrets.randbits(63) if params.seed is None else int(params.seed)
+    return [first, *((first + choice * _SEED_STRIDE) % 2**64 for choice in range(1, params.n))]

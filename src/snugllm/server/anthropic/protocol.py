@@ -5,11 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from snugllm.server.fields import Body, Fields, GeneratingBody, Stops
+from snugllm.server.fields import Body, Fields
+from snugllm.server.generating import GeneratingBody
+from snugllm.server.thinking import Thinking, ThinkingFields
+from snugllm.server.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
+from snugllm.spec.sampling import SamplingParams
 from snugllm.text.chat import Chat
 from snugllm.text.conversation import text_of
+from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.tools import ToolUse
 
 
@@ -33,7 +37,7 @@ class Use(Fields):
 class Result(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[dict[str, Any]] = ""
+    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
     is_error: bool = False
 
 
@@ -87,8 +91,10 @@ class ToolChoice(Fields):
         return {"any": "required", "tool": {"function": {"name": self.name}}}.get(self.type, self.type)
 
 
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+class BudgetedThinking(Thinking):
+    """This API requires `budget_tokens` of its clients, so it is taken, although it is not applied."""
+
+    unsupported: ClassVar = {}
 
 
 class Format(Fields):
@@ -101,16 +107,15 @@ class OutputConfig(Fields):
     format: Format | None = None
 
 
-class CountRequest(Body):
+class CountRequest(Body, ThinkingFields):
     unsupported: ClassVar = {"mcp_servers": ([],), "container": ()}
 
     messages: list[Message] = Field(fail_fast=True, min_length=1)
     system: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(_as_blocks)] = Field(default_factory=list)
     tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking()
+    thinking: BudgetedThinking = BudgetedThinking()
     output_config: OutputConfig = OutputConfig()
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def chat(self) -> Chat:
         system = "\n".join(block.text for block in self.system)
@@ -120,22 +125,33 @@ class CountRequest(Body):
         return Chat(
             messages=messages,
             tools=ToolUse.parse(tools, choice.as_openai(), parallel=not choice.disable_parallel_tool_use),
-            variables=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
-            thinking=self.thinking.type != "disabled",
+            variables=({"reasoning_effort": effort} if effort else {}) | self.template_variables(),
+            thinking=bool(self.thinks()),
             continue_final_message=messages[-1]["role"] == "assistant" and bool(messages[-1]["content"]),
         )
 
 
 class MessagesRequest(CountRequest, GeneratingBody):
+    unsupported: ClassVar = UNSUPPORTED | {
+        "parallel_tool_calls": (True,),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "add_special_tokens": (False,),
+    }
+    may_shorten: ClassVar = (
+        True  # max_tokens is required here, so agents send a large one whatever the prompt's length.
+    )
+
     max_tokens: int
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    stop_sequences: Stops | None = None
     output_format: Format | None = None  # the older place of output_config.format
 
+    def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
+        yield frontend.encode_chat(self.chat(), most=frontend.max_model_len)
+
     def sampling_params(self) -> SamplingParams:
-        given = self.model_dump(include={"max_tokens", "temperature", "top_k", "top_p"})
-        wanted = self.output_config.format or self.output_format
-        output = StructuredOutputsParams(json=wanted.schema_) if wanted else None
-        return SamplingParams(**given, stop=self.stop_sequences, structured_outputs=output)
+        return self._params()
+
+    def _constraints(self) -> Iterator[dict[str, Any]]:
+        yield from super()._constraints()
+        if wanted := self.output_config.format or self.output_format:
+            yield {"json": wanted.schema_}

@@ -43,7 +43,7 @@ class DecodeLink(EngineLink):
             self.decline(params)
         elif leased := {lease: prompt for lease, prompt in zip(params.leases, prompts, strict=True) if lease}:
             try:
-                await self._claim(*await self._find(params.remote_engine_id), leased)
+                await self._claim(*await self._find(params), leased)
             except PeerError as error:
                 self._give_up(error, len(leased))
         return {}
@@ -51,17 +51,18 @@ class DecodeLink(EngineLink):
     def decline(self, params: KvTransferParams) -> None:
         async def return_all() -> None:
             with suppress(BadInputError):
-                peer, _ = await self._find(params.remote_engine_id)
+                peer, _ = await self._find(params)
                 for lease in filter(None, params.leases):
                     self._return(peer, lease)
 
         if any(params.leases):
             self._spawn(return_all())
 
-    def submit(self, job: Job, receiver: Receiver) -> None:
-        if job.source and job.lease:
-            self._claims[job.request_id] = self._peers[job.source.peer], job.lease
-        super().submit(job, receiver)
+    def submit(self, jobs: Sequence[Job], receiver: Receiver) -> None:
+        for job in jobs:
+            if job.source and job.lease:
+                self._claims[job.request_id] = self._peers[job.source.peer], job.lease
+        super().submit(jobs, receiver)
 
     def release(self, request_id: int) -> None:
         super().release(request_id)
@@ -74,8 +75,9 @@ class DecodeLink(EngineLink):
         else:
             super()._deliver(message)
 
-    async def _find(self, engine_id: str | None) -> tuple[Peer, Node]:
+    async def _find(self, params: KvTransferParams) -> tuple[Peer, Node]:
         """A stranger may be a listed node that has started since, so all are asked who they are."""
+        engine_id = params.remote_engine_id
         is_known = any(peer.node and peer.node.engine_id == engine_id for peer in self._peers)
         meetings = {self._spawn(peer.meet()) for peer in self._peers if not is_known}
         silence = None
@@ -84,12 +86,19 @@ class DecodeLink(EngineLink):
                 if peer.node and peer.node.engine_id == engine_id:
                     return peer, peer.node
             if not meetings:
-                raise silence or BadInputError(
-                    "The prompt's pages are on a prefill node that this decode node does not list. "
-                    "Add that node's URL to --prefill-peers."
-                )
+                raise silence or self._not_found(params)
             done, meetings = await asyncio.wait(meetings, return_when=asyncio.FIRST_COMPLETED)
             silence = next(filter(None, (meeting.exception() for meeting in done)), silence)
+
+    def _not_found(self, params: KvTransferParams) -> Exception:
+        """Explain a lease of no listed node. One that started after the lease was given may have given it before."""
+        for peer in self._peers:
+            if peer.node and params.leased_at is not None and peer.node.started_at > params.leased_at:
+                return PeerError(f"{peer.url} has restarted since the prompt's pages were leased")
+        return BadInputError(
+            "The prompt's pages are on a prefill node that this decode node does not list. "
+            "Add that node's URL to --prefill-peers."
+        )
 
     async def _claim(self, peer: Peer, node: Node, leased: dict[str, Generation]) -> None:
         require_alike(self._node, node, peer.url)
@@ -97,8 +106,8 @@ class DecodeLink(EngineLink):
         for lease, prompt in leased.items():
             if lease not in offer.pages:
                 self._give_up(PeerError(f"a lease on {peer.url} ran out before it was claimed"))
-            elif not is_for(lease, prompt.job.prompt):
-                self._give_up(PeerError(f"{peer.url} made other tokens of the prompt"))
+            elif not is_for(lease, prompt.job):
+                self._give_up(PeerError(f"{peer.url} made other tokens of the prompt, or had another cache_salt"))
                 self._return(peer, lease)
             else:
                 source = Source(self._peers.index(peer), node.pools, offer.pages[lease])

@@ -2,19 +2,25 @@
 
 import hashlib
 import secrets
-from array import array
+
+import msgspec
+
+from snugllm.spec.messages import Job
 
 NODE_ROUTE, LEASES_ROUTE = "/kv_transfer", "/kv_transfer/leases"
 
 
-def new_lease(prompt: list[int]) -> str:
-    return secrets.token_hex(16) + _digest(prompt)
+def new_lease(job: Job) -> str:
+    return secrets.token_hex(16) + _digest(job)
 
 
-def is_for(lease: str, prompt: list[int]) -> bool:
-    """Another prompt's pages would spoil the answer, and the prefix cache after it."""
-    return lease.endswith(_digest(prompt))
+def is_for(lease: str, job: Job) -> bool:
+    """Another prompt's pages would spoil the answer, and the prefix cache after it.
+
+    Pages of another salt would show, through prefill's count of cached tokens, what others have sent.
+    """
+    return lease.endswith(_digest(job))
 
 
-def _digest(prompt: list[int]) -> str:
-    return hashlib.blake2b(array("i", prompt), digest_size=16).hexdigest()
+def _digest(job: Job) -> str:
+    return hashlib.blake2b(msgspec.msgpack.encode([job.cache_salt, job.prompt]), digest_size=16).hexdigest()

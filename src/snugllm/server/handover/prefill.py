@@ -41,9 +41,11 @@ class PrefillLink(EngineLink):
         pages = sum(ceil_div(len(each.job.prompt) + each.job.max_tokens, PAGE_SIZE) for each in prompts)
         if pages < self.limits.pages and prompts[0].job.sampling.prompt_logprobs is None:
             for each in prompts:
-                each.job = replace(each.job, lease=new_lease(each.job.prompt))
+                each.job = replace(each.job, lease=new_lease(each.job))
         leases = [each.job.lease for each in prompts]
-        receipt = KvTransferParams(do_remote_prefill=True, remote_engine_id=self.node.engine_id, leases=leases)
+        receipt = KvTransferParams(
+            do_remote_prefill=True, remote_engine_id=self.node.engine_id, leased_at=time.time(), leases=leases
+        )
         return {"kv_transfer_params": receipt.model_dump()}
 
     def claim(self, leases: Sequence[str]) -> Offer:

@@ -51,7 +51,8 @@ class _Reply(ABC, Generic[Asked]):
         choices = []
         for index, generation in enumerate(self._generations):
             choice = self._choice(index, slice(0, len(generation.token_ids)), generation.pieces, is_last=True)
-            if self._body.prompt_logprobs is not None:
+            # A router puts any scores of prefill's before decode's, which are whole without them.
+            if self._body.prompt_logprobs is not None and not self._body.is_for_prefill:
                 scored = (generation.job.prompt, generation.prompt_scores)
                 choice["prompt_logprobs"] = logprobs.for_prompt(self._frontend.token_bytes, *scored)
             choices.append(choice)
@@ -140,6 +141,8 @@ class ChatReply(_Reply[ChatRequest]):
             yield event({**self._head, "choices": [{"index": index, **start}]})
 
     def _content(self, choice: int, tokens: slice, pieces: list[Piece]) -> dict[str, Any]:
+        if not self._body.include_reasoning:
+            pieces = [piece for piece in pieces if piece.kind != "reasoning"]
         content = {"delta": _delta(pieces)} if self._body.stream else {"message": Answer.of(pieces).message()}
         if self._body.logprobs:
             generation = self._generations[choice]

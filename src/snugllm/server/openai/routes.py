@@ -1,16 +1,16 @@
 """The routes."""
 
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from snugllm.server.intake import require_served
 from snugllm.server.openai.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from snugllm.server.openai.replies import ChatReply, CompletionReply
-from snugllm.server.responses import json_response, respond
+from snugllm.server.responses import respond
 from snugllm.server.service import Service
-from snugllm.text.frontend import Prompt
+from snugllm.spec.errors import BadInputError
 
 
 def openai_routes(service: Service) -> APIRouter:
@@ -22,48 +22,41 @@ def openai_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        service.require_served(name)
+        require_served(name, service.model_name)
         card = {"id": name, "object": "model", "created": started, "owned_by": "snug"}
         return {**card, "max_model_len": frontend.max_model_len}
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = await service.read(request, ChatRequest)
-        exchange = await service.exchange(
-            request, body, lambda: [frontend.encode_chat(body.chat())], body.sampling_params()
-        )
+        body, exchange = await service.exchange(request, ChatRequest)
         return await respond(exchange, ChatReply(service, body, exchange.generations), stream=body.stream)
 
     @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        body = await service.read(request, CompletionRequest)
-
-        def prompts() -> Iterator[Prompt]:
-            special = body.add_special_tokens
-            for each in body.prompts():
-                yield frontend.encode(each, add_special_tokens=special) if isinstance(each, str) else each
-
-        exchange = await service.exchange(request, body, prompts, body.sampling_params())
+        body, exchange = await service.exchange(request, CompletionRequest)
         return await respond(exchange, CompletionReply(service, body, exchange.generations), stream=body.stream)
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = await service.read(request, TokenizeRequest)
-
-        def reply() -> dict[str, Any]:
+        def reply(body: TokenizeRequest) -> dict[str, Any]:
+            most = service.most_counted
             if body.prompt is None:
-                tokens = frontend.encode_chat(body.chat()).tokens
+                tokens = frontend.encode_chat(body.chat(), most=most).tokens
             else:
-                tokens = frontend.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+                tokens = frontend.encode(body.prompt, add_special_tokens=body.add_special_tokens, most=most)
             texts = [frontend.decode([token]) for token in tokens] if body.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": frontend.max_model_len}
             return {**counts, "tokens": tokens, "token_strs": texts}
 
-        return await json_response(reply)
+        return await service.answer(request, TokenizeRequest, reply)
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await service.read(request, DetokenizeRequest)
-        return await json_response(lambda: {"prompt": frontend.decode(body.tokens)})
+        def reply(body: DetokenizeRequest) -> dict[str, str]:
+            if len(body.tokens) > service.most_counted:
+                raise BadInputError(f"tokens may hold {service.most_counted:,} tokens. Send fewer at once.")
+            return {"prompt": frontend.decode(body.tokens)}
+
+        return await service.answer(request, DetokenizeRequest, reply)
 
     return router

@@ -1,0 +1,172 @@
+"""The fields that say how to generate, which all the generating routes share. SamplingParams checks their ranges."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
+
+from snugllm.server.fields import Body, Fields, KvTransferParams
+from snugllm.server.limits import LONGEST_SALT, LONGEST_STOP, MOST_STOP_TOKENS, MOST_STOPS
+from snugllm.server.unsupported import UNSUPPORTED
+from snugllm.spec.errors import BadInputError
+from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams, require_few_biases
+from snugllm.text.frontend import Frontend, Prompt
+
+
+def _as_list(stops: Any) -> Any:
+    if isinstance(stops, str):
+        return [stops] if stops else []
+    return stops
+
+
+def _counted(biases: Any) -> Any:
+    """Count before the entries are checked, since each wrong one would get a complaint of its own."""
+    if isinstance(biases, dict):
+        require_few_biases(biases)
+    return biases
+
+
+_Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+_Stops = Annotated[list[_Stop], Field(fail_fast=True, max_length=MOST_STOPS), BeforeValidator(_as_list)]
+_StopTokens = Annotated[list[StrictInt], Field(fail_fast=True, max_length=MOST_STOP_TOKENS)]
+_Biases = Annotated[dict[int, float], BeforeValidator(_counted)]
+_Choices = Annotated[list[str], Field(fail_fast=True)]
+_Schema = dict[str, Any]
+
+
+class JsonSchema(Fields):
+    schema_: _Schema = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def constraint(self) -> dict[str, Any]:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else {}
+        if self.json_schema is None or "schema_" not in self.json_schema.model_fields_set:
+            raise BadInputError("A response_format of type json_schema needs json_schema.schema.")
+        return {"json": self.json_schema.schema_}
+
+
+class StructuredOutputs(Fields):
+    unsupported: ClassVar = {
+        **dict.fromkeys(("grammar", "structural_tag", "whitespace_pattern"), ()),
+        **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+    }
+
+    json_: _Schema | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: _Choices | None = None
+
+    def constraint(self) -> dict[str, Any]:
+        return {"json": self.json_, "json_object": self.json_object, "regex": self.regex, "choice": self.choice}
+
+
+class Sampled(Fields):
+    """These fields mean the same in SamplingParams."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    stop: _Stops = Field(default_factory=list)
+    stop_token_ids: _StopTokens | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logit_bias: _Biases | None = None
+
+
+class GeneratingBody(Body, Sampled):
+    unsupported: ClassVar = UNSUPPORTED
+
+    # Whether an answer that would overrun the context is cut there, and not refused.
+    may_shorten: ClassVar[bool] = False
+
+    stream: bool = False
+    kv_transfer_params: KvTransferParams | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=LONGEST_SALT)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    # Other servers' names for the same things.
+    max_completion_tokens: int | None = None
+    max_output_tokens: int | None = None
+    max_new_tokens: int | None = None
+    n_predict: int = -1
+    stop_sequences: _Stops = Field(default_factory=list)
+    extra_key: str = Field("", max_length=LONGEST_SALT)
+    guided_json: _Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    json_schema: _Schema | str | None = None
+    regex: str | None = None
+
+    @abstractmethod
+    def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
+        """Give the request's prompts as tokens. A text that is far too long is refused before it is tokenised."""
+
+    @abstractmethod
+    def sampling_params(self) -> SamplingParams: ...
+
+    @property
+    def is_for_prefill(self) -> bool:
+        """Whether a router asks only for the prompt's pages, and will throw the answer away."""
+        return self.kv_transfer_params is not None and self.kv_transfer_params.do_remote_decode
+
+    @property
+    def salt(self) -> str:
+        """Requests share pages only if they agree in both `cache_salt` and SGLang's `extra_key`."""
+        return json.dumps([self.cache_salt, self.extra_key]) if self.extra_key else self.cache_salt or ""
+
+    @model_validator(mode="after")
+    def _merge_other_names(self) -> Self:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        n_predict = self.n_predict if self.n_predict >= 0 else None
+        caps = [self.max_tokens, self.max_output_tokens, self.max_new_tokens, n_predict]
+        self.max_tokens = min((cap for cap in caps if cap is not None), default=None)
+        self.stop = list(dict.fromkeys([*self.stop, *self.stop_sequences]))
+        if len(self.stop) > MOST_STOPS:
+            raise ValueError(f"stop and stop_sequences may have {MOST_STOPS} items between them.")
+        return self
+
+    def _refuse_unsupported(self) -> None:
+        if self.is_for_prefill:
+            if self.stream:
+                raise ValueError("A stream has no place for kv_transfer_params. Leave stream out.")
+            (self.model_extra or {}).pop("min_tokens", None)  # The router asks for one, and throws it away.
+        super()._refuse_unsupported()
+
+    def _params(self, **changes: Any) -> SamplingParams:
+        constraints = list(self._constraints())
+        if len(constraints) > 1:
+            raise BadInputError("Give only one of response_format, structured_outputs and their other names.")
+        output = StructuredOutputsParams(**constraints[0]) if constraints else None
+        given = {name: getattr(self, name) for name in Sampled.model_fields}
+        return SamplingParams(**given | changes, structured_outputs=output)
+
+    def _constraints(self) -> Iterator[dict[str, Any]]:
+        """Give each format that the request asks for, as arguments of StructuredOutputsParams."""
+        for kind, value in (
+            ("json", self.guided_json),
+            ("json", self.json_schema),
+            ("regex", self.guided_regex),
+            ("regex", self.regex),
+            ("choice", self.guided_choice),
+        ):
+            if value is not None:
+                yield {kind: value}
+        if self.response_format and self.response_format.type != "text":
+            yield self.response_format.constraint()
+        if self.structured_outputs:
+            yield self.structured_outputs.constraint()

@@ -1,0 +1,100 @@
+"""A costly request is refused before it is worked on, or holds up only its like. The engine is scripted."""
+
+import json
+import socket
+import threading
+import tracemalloc
+from contextlib import ExitStack
+
+import pytest
+
+from snugllm.spec.messages import Job, frame
+from tests.support.server import eventually
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+WRONG = [0] * 200_000
+
+
+def sent(scripted, body):
+    """A client that has sent a request, and leaves when it is closed."""
+    client = socket.create_connection(("127.0.0.1", scripted.port))
+    raw = json.dumps(body)
+    head = f"Host: localhost\r\nx-api-key: {scripted.openai.api_key}\r\nContent-Length: {len(raw)}"
+    client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{raw}".encode())
+    return client
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("chat/completions", {"messages": [{"role": "user", "content": WRONG}]}),
+        ("chat/completions", {"guided_choice": WRONG}),
+        ("chat/completions", {"structured_outputs": {"choice": WRONG}}),
+        ("chat/completions", {"stop": WRONG}),
+        ("chat/completions", {"stop_token_ids": WRONG}),
+        ("chat/completions", {"logit_bias": dict.fromkeys(map("x{}".format, range(20_000)), "a")}),
+        ("messages", {"stop_sequences": WRONG}),
+        (
+            "messages",
+            {"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "", "content": WRONG}]}]},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_a_long_list_of_wrong_items_gets_one_complaint(scripted, route, fields):
+    """A complaint for each item would take a kilobyte, and be made on the event loop."""
+    raw = json.dumps(CHAT | fields).encode()
+    tracemalloc.start()
+    try:
+        reply = scripted.http.post(f"/v1/{route}", content=raw)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert reply.status_code == 400
+    assert peak < 20 * len(raw)
+
+
+def test_a_body_of_nothing_but_brackets_is_not_parsed(scripted):
+    reply = scripted.http.post("/v1/chat/completions", json=CHAT | {"metadata": [[]] * 500_000})
+    assert "500,000 opening brackets" in reply.json()["error"]["message"]
+
+
+def test_a_requests_prompt_and_grammar_are_written_and_sent_once(scripted, monkeypatch):
+    sizes = []
+    send = scripted.service.engine.send
+    monkeypatch.setattr(
+        scripted.service.engine, "send", lambda message: (sizes.append(len(frame(message))), send(message))
+    )
+    choices = [f"choice number {i}" for i in range(300)]
+    body = {"prompt": [[300] * 5000, [301] * 5000], "n": 4, "max_tokens": 1, "guided_choice": choices, "seed": 1}
+    scripted.http.post("/v1/completions", json=body).raise_for_status()
+    jobs = scripted.engine.jobs[-8:]
+    assert [job.prompt[0] for job in jobs] == [300] * 4 + [301] * 4
+    assert len({job.sampling.seed for job in jobs}) == 4
+    assert sum(sizes) < 2 * len(frame(Job(0, jobs[0].prompt, 1, grammar=jobs[0].grammar)))
+
+
+def test_slow_grammars_hold_up_no_plain_request_and_are_dropped_when_their_clients_leave(scripted, monkeypatch):
+    may_finish = threading.Event()
+    begun = []
+
+    def slowly(*_):
+        begun.append(None)
+        assert may_finish.wait(60)
+        return "start: /a/"
+
+    monkeypatch.setattr("snugllm.text.grammar.GrammarWriter.write", slowly)
+    gate = scripted.server.config.app
+    jobs = len(scripted.engine.jobs)
+    try:
+        with ExitStack() as clients:
+            for _ in range(7):
+                clients.enter_context(sent(scripted, {"prompt": "Hi", "guided_regex": "a"}))
+            eventually(lambda: len(begun) >= 2 and gate._open == 7)
+            assert scripted.http.post("/v1/completions", json={"prompt": "Hi"}, timeout=20).status_code == 200
+        eventually(lambda: gate._open == 0)
+    finally:
+        may_finish.set()
+    assert scripted.http.post("/v1/completions", json={"prompt": "Hi", "guided_regex": "a"}).status_code == 200
+    assert len(begun) == 3
+    assert len(scripted.engine.jobs) == jobs + 2
