@@ -65,7 +65,11 @@ def test_one_nan_among_the_logits_fails_the_request(tmp_path):
     weights["lm_head.weight"][POISON, 0] = torch.nan
     save_file(weights, tmp_path / "model.safetensors")
     with LLM(tmp_path, device="cpu", skip_tokenizer_init=True) as llm:
-        for params in (SamplingParams(temperature=0), SamplingParams(max_tokens=1, prompt_logprobs=0), SamplingParams(top_p=0.5)):
+        for params in (
+            SamplingParams(temperature=0),
+            SamplingParams(max_tokens=1, prompt_logprobs=0),
+            SamplingParams(top_p=0.5),
+        ):
             with pytest.raises(SnugError, match="NaN or infinite"):
                 generate(llm, [[1, 2, 3]], params)
 

@@ -84,15 +84,15 @@ def test_slow_grammars_hold_up_no_plain_request_and_are_dropped_when_their_clien
         return "start: /a/"
 
     monkeypatch.setattr("snugllm.text.grammar.GrammarWriter.write", slowly)
-    gate = scripted.server.config.app
+    open_requests = scripted.server.server_state.tasks
     jobs = len(scripted.engine.jobs)
     try:
         with ExitStack() as clients:
             for _ in range(7):
                 clients.enter_context(sent(scripted, {"prompt": "Hi", "guided_regex": "a"}))
-            eventually(lambda: len(begun) >= 2 and gate._open == 7)
+            eventually(lambda: len(begun) >= 2 and len(open_requests) == 7)
             assert scripted.http.post("/v1/completions", json={"prompt": "Hi"}, timeout=20).status_code == 200
-        eventually(lambda: gate._open == 0)
+        eventually(lambda: not open_requests)
     finally:
         may_finish.set()
     assert scripted.http.post("/v1/completions", json={"prompt": "Hi", "guided_regex": "a"}).status_code == 200
