@@ -47,7 +47,8 @@ def read_until_closed(client, drip=b""):
         while True:
             assert time.monotonic() < deadline, "The server kept the connection."
             if not select.select([client], [], [], 0.01)[0]:
-                client.sendall(drip)
+                with suppress(ConnectionError):  # A last reply may still be there to read.
+                    client.sendall(drip)
             elif data := client.recv(MIB):
                 received += data
             else:

@@ -124,7 +124,7 @@ async def engine_process(*, among_ranks: bool = False) -> AsyncIterator[EnginePr
 
 
 def _start_worker(connection: socket.socket) -> subprocess.Popen[bytes]:
-    """It inherits the signals as blocked, so that none ends it before it has begun to ignore them."""
+    """The worker inherits the signals to stop as blocked, so that none ends it even while Python starts."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(
