@@ -10,11 +10,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.hub import NotCachedError
 from snugllm.checkpoint.source import HubSource, ModelSource
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import MIB
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_COMPARED = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class StoredTensor:
                 raise OSError("it has been cut short since it was checked")
         return raw
 
+    def equals(self, other: "StoredTensor") -> bool:
+        """Compare two tensors byte for byte, a piece at a time, and only as far as their first difference."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        starts = range(0, self.size, _COMPARED)
+        return all(np.array_equal(self._piece(start), other._piece(start)) for start in starts)
+
+    def _piece(self, start: int) -> np.ndarray:
+        return replace(self, offset=self.offset + start, size=min(_COMPARED, self.size - start)).read()
+
     def read_columns(self, columns: range) -> np.ndarray:
         """A matrix's bytes there, by row. They are too many runs for a call each, so the file is mapped briefly."""
         height, width = self.shape
@@ -65,12 +78,31 @@ def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
 
 
 def tensor_names(source: ModelSource) -> Collection[str] | None:
-    """The names alone, with no download of weights. None if the model has no weights, or they are out of reach."""
-    if isinstance(source, HubSource) and not source.has_cached(_SINGLE):
-        return _read_index(index) if (index := source.file(_INDEX)) else source.remote_tensor_names(_SINGLE)
-    if single := source.file(_SINGLE):
-        return _read_header(single)
-    return _read_index(index) if (index := source.file(_INDEX)) else None
+    """Return the names, with no download of weights, or None if there are none or the offline cache lacks them."""
+    try:
+        if source.is_on_disk(_SINGLE):
+            return list_tensors(source)
+        if _SINGLE not in source.names() and (index := source.file(_INDEX)):
+            return _read_index(index)
+        return source.remote_tensor_names(_SINGLE) if isinstance(source, HubSource) else None
+    except NotCachedError:
+        return None
+
+
+def has_weights(source: ModelSource) -> bool:
+    """Tell whether the model is known to have weights, in any format, or only files that describe them."""
+    return any(name.endswith(_WEIGHTS) for name in source.names())
+
+
+def needs_download(source: ModelSource) -> bool:
+    """Tell whether some of the weights are only on the Hub. Shards that the commit is known to lack are refused."""
+    if not isinstance(source, HubSource) or source.is_on_disk(_SINGLE):
+        return False
+    if not source.lacks(_SINGLE) and (_SINGLE in source.names() or source.file(_INDEX) is None):
+        return True
+    shards = _indexed_shards(source)
+    _require_shards(source, shards, missing=list(filter(source.lacks, shards)))
+    return not all(map(source.is_on_disk, shards))
 
 
 def _read_header(shard: Path) -> dict[str, StoredTensor]:
@@ -99,16 +131,25 @@ def _shards(source: ModelSource) -> list[Path]:
     # Saving a model whole over a sharded one can leave the old index behind, so the single file wins.
     if single := source.file(_SINGLE):
         return [single]
+    names = _indexed_shards(source)
+    paths = list(map(source.file, names))
+    _require_shards(source, names, missing=[name for name, path in zip(names, paths, strict=True) if path is None])
+    return [path for path in paths if path]
+
+
+def _indexed_shards(source: ModelSource) -> list[str]:
     if (index := source.file(_INDEX)) is None:
         source.refuse_gguf()
         raise BadInputError(
             f"{source.name} has no {_SINGLE} and no {_INDEX}. Snug reads only safetensors: download or "
             "convert the weights, or use --load-format dummy for random ones."
         )
-    shards = {name: source.file(name) for name in sorted(set(_read_index(index).values()))}
-    if missing := [name for name, path in shards.items() if path is None]:
+    return sorted(set(_read_index(index).values()))
+
+
+def _require_shards(source: ModelSource, shards: list[str], missing: list[str]) -> None:
+    if missing:
         raise BadInputError(
             f"{source.name} is missing {len(missing)} of the {len(shards)} shards that its index lists, "
             f"first {missing[0]}. Finish the download or the copy."
         )
-    return [path for path in shards.values() if path]

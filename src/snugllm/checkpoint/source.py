@@ -4,26 +4,32 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
-
-import huggingface_hub
-from huggingface_hub import errors
+from typing import Any, NoReturn
 
 from snugllm.checkpoint.config import Config
-from snugllm.spec.errors import BadInputError, SnugError
+from snugllm.checkpoint.hub import Commit, NoConfigError
+from snugllm.spec.errors import BadInputError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class ModelSource(ABC):
-    def __init__(self, name: str, location: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, location: str) -> None:
         self.name = name  # as the user gave it
         self.location = location  # as transformers takes it
-        self.revision = revision  # of a model on the Hub
+        self.revision: str | None = None  # the commit, of a model on the Hub
 
     @abstractmethod
     def file(self, name: str) -> Path | None:
         """One of the model's files on this machine's disk, or None if the model has no such file."""
+
+    @abstractmethod
+    def names(self) -> Collection[str]:
+        """Return the names of the files that the model is known to have. This downloads none."""
+
+    def is_on_disk(self, name: str) -> bool:
+        """Tell whether a file can be read without a download."""
+        return self.file(name) is not None
 
     def refuse_gguf(self) -> None:
         """For a model that lacks the usual files."""
@@ -33,14 +39,22 @@ class ModelSource(ABC):
 
     def config(self, overrides: Mapping[str, Any] | None) -> Config:
         if (path := self.file("config.json")) is None or path.suffix == ".gguf":
-            self.refuse_gguf()
-            raise BadInputError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
+            self._refuse_without_config()
         origin = self.name if Path(self.location).is_file() else f"{self.name.rstrip('/')}/config.json"
         return Config.read(path, origin).overridden(overrides or {})
 
     def generation_config(self) -> Config:
-        path, origin = self.file("generation_config.json"), f"{self.name.rstrip('/')}/generation_config.json"
+        return self.settings("generation_config.json")
+
+    def settings(self, name: str) -> Config:
+        """Read a JSON file that a model may do without."""
+        path = self.file(name)
+        origin = f"{self.name.rstrip('/')}/{name}"
         return Config.read(path, origin) if path else Config({}, origin)
+
+    def _refuse_without_config(self) -> NoReturn:
+        self.refuse_gguf()
+        raise BadInputError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
 
 
 class LocalSource(ModelSource):
@@ -52,46 +66,48 @@ class LocalSource(ModelSource):
             return path if name == "config.json" else None
         return path / name if (path / name).is_file() else None
 
+    def names(self) -> Collection[str]:
+        path = Path(self.location)
+        return {"config.json"} if path.is_file() else {each.name for each in path.iterdir()}
+
 
 class HubSource(ModelSource):
-    def file(self, name: str) -> Path | None:
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.location, name, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.GatedRepoError as error:
-            raise BadInputError(
-                f"{self.name} is gated. Accept its terms on the Hugging Face Hub, then run `hf auth login`."
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise BadInputError(
-                f"{self.name} is neither a folder nor a model on the Hugging Face Hub. "
-                "Check the spelling, or run `hf auth login` if the model is private."
-            ) from error
-        except Exception as error:  # The network and the disk fail in the types of several libraries.
-            # Offline, the cache is all there is: a model that is in it lacks the files that are not.
-            if isinstance(error, errors.LocalEntryNotFoundError) and self.has_cached("config.json"):
-                return None
-            raise SnugError(
-                f"Cannot fetch {name} of {self.name} from the Hugging Face Hub: {error}\n"
-                "Check the name, the connection and the free disk space, or name a folder that holds the model."
-            ) from error
+    """A model on the Hub, all of whose files come from one commit."""
 
-    def has_cached(self, name: str) -> bool:
-        return isinstance(huggingface_hub.try_to_load_from_cache(self.location, name), str)
+    def __init__(self, name: str, revision: str | None) -> None:
+        super().__init__(name, name)
+        try:
+            self._commit = Commit(name, revision)
+        except NoConfigError:
+            self._refuse_without_config()
+        self.revision = self._commit.hash
+
+    def file(self, name: str) -> Path | None:
+        return self._commit.fetch(name)
+
+    def names(self) -> Collection[str]:
+        return self._commit.names()
+
+    def is_on_disk(self, name: str) -> bool:
+        return self._commit.is_cached(name)
+
+    def lacks(self, name: str) -> bool:
+        return self._commit.lacks(name)
 
     def remote_tensor_names(self, name: str) -> Collection[str] | None:
-        """From the header of a safetensors file, which is all that this fetches."""
-        try:
-            return huggingface_hub.parse_safetensors_file_metadata(self.location, name).tensors
-        except Exception:  # Whatever stopped this will stop the download too, which reports it.
-            return None
+        return self._commit.tensor_names(name)
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:
+    """Open a folder, a bare config, or the commit that `revision` names of a model on the Hub."""
     path = Path(name).expanduser()
     if name and path.exists():
+        if revision:
+            raise BadInputError(
+                f"--revision chooses a commit on the Hugging Face Hub, and {name} is on this machine's disk. "
+                "Leave out --revision, or give the model's Hugging Face id."
+            )
         return LocalSource(name, str(path))
     if _HUB_ID.fullmatch(name):
-        return HubSource(name, name, revision)
+        return HubSource(name, revision or None)
     raise BadInputError(f"There is no folder {name!r}. Name a model's folder, or a Hugging Face id like owner/model.")

@@ -1,0 +1,144 @@
+"""One commit of a model on the Hugging Face Hub, through the Hub's own client and cache."""
+
+import json
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from snugllm.spec.errors import BadInputError, SnugError
+
+# Folders of a model's cache that list each commit's files: Snug's, and the one that `hf download` fills.
+_OWN_LISTS, _CLIENTS_LISTS = "file_lists", "trees"
+
+
+class NotCachedError(SnugError):
+    """HF_HUB_OFFLINE is set, and the cache lacks a file."""
+
+
+class NoConfigError(SnugError):
+    """The repository has no config.json."""
+
+
+class Commit:
+    """The commit that a revision names when this is made. A branch that moves afterwards changes nothing."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        self._repository = repository
+        with _fetching("config.json", repository, revision):
+            try:
+                config = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision)
+            except errors.RemoteEntryNotFoundError as error:
+                raise NoConfigError from error
+        # The cache keeps it in snapshots/COMMIT/. While the Hub is out of reach, that is the last commit seen.
+        self._snapshot = Path(config).parent
+        self.hash = self._snapshot.name
+
+    def names(self) -> Collection[str]:
+        """Return the commit's files or, if no list of them can be had, those that are cached."""
+        if self._listed is not None:
+            return self._listed
+        return {str(path.relative_to(self._snapshot)) for path in self._snapshot.rglob("*") if path.is_file()}
+
+    def is_cached(self, name: str) -> bool:
+        return (self._snapshot / name).is_file()
+
+    def fetch(self, name: str) -> Path | None:
+        """Return a file, downloading it if need be, or None if the commit has none."""
+        path = self._ask(huggingface_hub.hf_hub_download, name)
+        return None if path is None else Path(path)
+
+    def tensor_names(self, name: str) -> Collection[str] | None:
+        """Fetch only the header of a safetensors file, and return its names, or None if there is no such file."""
+        header = self._ask(huggingface_hub.HfApi().parse_safetensors_file_metadata, name)
+        return None if header is None else header.tensors
+
+    def _ask(self, request: Callable[..., Any], name: str) -> Any:
+        """Make one of the client's requests for a file. None means that there is no such file, and never a failure."""
+        if self.lacks(name):
+            return None
+        with _fetching(name, self._repository, self.hash):
+            try:
+                return request(self._repository, name, revision=self.hash)
+            except errors.RemoteEntryNotFoundError:
+                if name in self.names():
+                    raise
+                return None
+
+    def lacks(self, name: str) -> bool:
+        """Tell whether the commit is known to have no such file."""
+        if self.is_cached(name):
+            return False
+        if self._listed is not None:
+            return name not in self._listed
+        # With no list, the client's record of an earlier 404 counts, and so does the user's word that the cache is all.
+        record = huggingface_hub.try_to_load_from_cache(self._repository, name, revision=self.hash)
+        return record is huggingface_hub._CACHED_NO_EXIST or constants.HF_HUB_OFFLINE
+
+    @cached_property
+    def _listed(self) -> frozenset[str] | None:
+        """The commit's files never change, so the Hub is asked once, and the list is kept beside them."""
+        for folder in (_OWN_LISTS, _CLIENTS_LISTS):
+            with suppress(OSError, ValueError, KeyError):
+                return frozenset(json.loads(self._list_file(folder).read_bytes())["files"])
+        try:
+            api = huggingface_hub.HfApi()
+            info = api.model_info(self._repository, revision=self.hash, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception:  # The Hub is out of reach, or is a mirror without lists. Each file must then be asked for.
+            return None
+        if not info.siblings:
+            return None
+        names = sorted(sibling.rfilename for sibling in info.siblings)
+        with suppress(OSError):  # The cache may be read-only.
+            self._list_file(_OWN_LISTS).parent.mkdir(exist_ok=True)
+            self._list_file(_OWN_LISTS).write_text(json.dumps({"files": names}))
+        return frozenset(names)
+
+    def _list_file(self, folder: str) -> Path:
+        return self._snapshot.parents[1] / folder / f"{self.hash}.json"
+
+
+@contextmanager
+def _fetching(name: str, repository: str, revision: str | None) -> Iterator[None]:
+    """Turn the client's failures into messages that give the cause and the fix."""
+    try:
+        yield
+    except SnugError:
+        raise
+    except errors.GatedRepoError as error:
+        raise BadInputError(
+            f"{repository} is gated. Accept its terms on the Hugging Face Hub, then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise BadInputError(
+            f"{repository} is neither a folder nor a model on the Hugging Face Hub. "
+            "Check the spelling, or run `hf auth login` if the model is private."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise _unknown_revision(repository, revision) from error
+    except Exception as error:  # The network and the disk fail in the types of several libraries.
+        failure = f"Cannot fetch {name} of {repository}{f' at revision {revision}' if revision else ''}"
+        if constants.HF_HUB_OFFLINE:
+            raise NotCachedError(
+                f"{failure}: it is not in the cache, and HF_HUB_OFFLINE is set. "
+                "Unset that, or name a folder that holds the model."
+            ) from error
+        cause = error.__cause__ or error
+        is_not_found = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+        if is_not_found and revision and name == "config.json":  # Unlike the Hub, a mirror may not say what it lacks.
+            raise _unknown_revision(repository, revision) from error
+        reason = " ".join(str(cause).split())
+        raise SnugError(
+            f"{failure} from the Hugging Face Hub: {reason}\nCheck the name, the connection and the free disk space, "
+            "or name a folder that holds the model. If the cache holds all of it, set HF_HUB_OFFLINE=1."
+        ) from error
+
+
+def _unknown_revision(repository: str, revision: str | None) -> BadInputError:
+    return BadInputError(
+        f"{repository} has no commit, branch or tag {revision or 'main'!r} on the Hugging Face Hub. Check --revision."
+    )
