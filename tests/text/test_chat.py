@@ -92,11 +92,18 @@ def test_published_templates_choose_their_syntax_and_show_the_history(published,
 
 
 @pytest.mark.hub
+def test_no_published_template_of_a_supported_family_is_refused(published, tmp_path):
+    save_tokeniser(tmp_path)
+    for name in ("deepseek_r1_distill", "deepseekv3_v6", "glm4_7", "llama3", "llama3_2", "mistral", "qwen2", "smollm2"):
+        assert frontend_of(tmp_path, chat_template=published(name)).tokenizer.template_source == published(name)
+
+
+@pytest.mark.hub
 def test_granite_gets_its_calls_back_and_otherwise_the_prompt_of_transformers():
     frontend = frontend_of(GRANITE)
     frontend._vocab_size = 49155
     assert_shows_history(frontend, "granite")
-    expected = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
+    expected = AutoTokenizer.from_pretrained(GRANITE, local_files_only=True).apply_chat_template(
         HISTORY[:2], TOOLS, add_generation_prompt=True
     )
     assert frontend.encode_chat(Chat(HISTORY[:2], USE)).tokens == expected["input_ids"]
@@ -142,7 +149,9 @@ def test_a_clients_text_never_becomes_a_control_token(tmp_path):
 
 @pytest.mark.parametrize(("template", "role"), [("", "system"), ("{% if 'developer' %}{% endif %}", "developer")])
 def test_the_developer_is_the_system_unless_the_template_knows_it(tmp_path, template, role):
-    frontend = frontend_of(save_tokeniser(tmp_path, template + "{{ messages[0].role }} {{ mood }}"))
+    frontend = frontend_of(
+        save_tokeniser(tmp_path, template + "{{ messages[0].role }} {{ mood }}{{ messages[0].content }}")
+    )
     assert render(frontend, [{"role": "developer", "content": ""}], variables={"mood": "calm"})[0] == f"{role} calm"
 
 
@@ -158,3 +167,41 @@ def test_earlier_answers_go_back_even_if_unparsed_or_cut_off(tmp_path):
     messages = [*HELLO, {"role": "assistant", "content": "<think>\nHm\n</think>\n\nWait", "tool_calls": [cut_off]}]
     expected = '<think>Hm</think> Wait<tool_call>{"name": "find_train", "arguments": {"to": "Os"}}'
     assert expected in render(frontend, messages)[0]
+
+
+USELESS = {
+    "": "is empty",
+    " \n": "is empty",
+    "Entry not found": "does not show",
+    "{% for m in messages %}{{ m.role }}: {{ m.text }}{% endfor %}": "does not show",
+    "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}": "does not show",
+    "{% for m in messages %}{{ m.content }}": "is not valid Jinja",
+}
+
+
+@pytest.mark.parametrize("template", USELESS)
+def test_a_given_template_that_shows_no_message_is_refused_by_name(tmp_path, template):
+    save_tokeniser(tmp_path)
+    (tmp_path / "mine.jinja").write_text(template)
+    with pytest.raises(BadInputError, match=rf"mine\.jinja {USELESS[template]}"):
+        frontend_of(tmp_path, chat_template=str(tmp_path / "mine.jinja"))
+    with pytest.raises(BadInputError, match="--chat-template"):
+        frontend_of(tmp_path, chat_template=template)
+
+
+@pytest.mark.parametrize("template", USELESS)
+def test_a_models_own_template_that_shows_no_message_refuses_only_chats(tmp_path, template, capsys):
+    (save_tokeniser(tmp_path) / "chat_template.jinja").write_text(template)
+    frontend = frontend_of(tmp_path)
+    assert "Chats will be refused" in capsys.readouterr().err
+    with pytest.raises(BadInputError, match=f"The chat template of .* {USELESS[template]}"):
+        render(frontend, HELLO)
+    assert frontend.decode(frontend.encode("Hello")) == "Hello"
+    assert render(frontend_of(tmp_path, chat_template="{{ messages[0].content }}"), HELLO)[0] == "Hello"
+
+
+@pytest.mark.parametrize("condition", ["messages | length != 1", "messages[0].role != 'system'", "mood is undefined"])
+def test_a_template_may_refuse_some_conversations(tmp_path, condition):
+    template = "{% if " + condition + " %}{{ raise_exception('No') }}{% endif %}{{ messages[-1].content | upper }}"
+    frontend = frontend_of(save_tokeniser(tmp_path), chat_template=template)
+    assert render(frontend, [{"role": "system", "content": "Hi"}], variables={"mood": "calm"})[0] == "HI"

@@ -42,15 +42,15 @@ def chat_of(text):
 def test_a_text_of_4_mb_is_refused_after_a_small_part_of_it(tokenizer, unit, monkeypatch):
     text = unit * (4_000_000 // len(unit.encode()))
     lengths = []
-    encode = tokenizer.encode
+    encode = tokenizer._encode
 
     def measured(piece, **settings):
         lengths.append(len(piece))
         return encode(piece, **settings)
 
-    monkeypatch.setattr(tokenizer, "encode", measured)
+    monkeypatch.setattr(tokenizer, "_encode", measured)
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
-        encode(text, most=500)
+        tokenizer.encode(text, most=500)
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
         ChatEncoder(tokenizer, Options()).encode(chat_of(text), most=500)
     assert max(lengths) < 20_000

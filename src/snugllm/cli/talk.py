@@ -5,11 +5,13 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+from snugllm.checkpoint.source import find_model
 from snugllm.console import notice
 from snugllm.llm import LLM
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
+from snugllm.text.tokenizer import Tokenizer
 
 
 def answer_once(
@@ -25,6 +27,8 @@ def answer_once(
         with LLM(model, **vars(options)) as llm:
             print(*llm.generate({"prompt_token_ids": tokens}, params)[0].outputs[0].token_ids)
         return
+    if not raw:
+        _check_template(model, options, required=bool(system))
     with LLM(model, **vars(options)) as llm:
         as_chat = system or (llm.has_chat_template and not raw)
         messages = [*_opening(system), {"role": "user", "content": prompt}]
@@ -38,9 +42,8 @@ def converse(model: str, options: Options, params: SamplingParams, system: str |
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  (It gives `input` line editing and history.)
+    _check_template(model, options, required=True)
     with LLM(model, **vars(options)) as llm:
-        if not llm.has_chat_template:
-            raise BadInputError(f"{model} has no chat template. Give one with --chat-template.")
         if interactive:
             notice("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
         messages = _opening(system)
@@ -49,6 +52,16 @@ def converse(model: str, options: Options, params: SamplingParams, system: str |
                 messages = _opening(system)
             elif line:
                 messages = _take_turn(llm, [*messages, {"role": "user", "content": line}], params)
+
+
+def _check_template(model: str, options: Options, *, required: bool) -> None:
+    """Refuse a chat that the model's template cannot hold, before the weights load for nothing."""
+    try:
+        template = Tokenizer(find_model(model, options.revision), options).template
+    except BadInputError:  # `LLM` reports that, unless it first finds a fault in the model itself.
+        return
+    if required or template.exists:
+        template.require_usable()
 
 
 def _take_turn(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) -> list[dict[str, str]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from snugllm.console import warn
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
 from snugllm.spec.syntaxes import THINK, THINK_END, reasoning_syntax, tool_syntax
@@ -38,6 +39,8 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
         self._tokenizer = tokenizer
         self._escape = Escaper(tokenizer.control_tokens)
+        if tokenizer.template.fault:
+            warn(f"{tokenizer.template.fault} Chats will be refused, unless --chat-template gives another.")
         # A template of the operator's may say less about the model than its own does.
         given, own = tokenizer.template_source, tokenizer.own_template_source
         self.syntax = tool_syntax(options.tool_call_parser, given) or tool_syntax(options.tool_call_parser, own)
@@ -47,10 +50,11 @@ class ChatEncoder:
 
     @property
     def writes_tools_itself(self) -> bool:
-        return bool(self.syntax and self._tokenizer.template_source and not self._template.shows_tools)
+        return bool(self.syntax and self._tokenizer.template.is_usable and not self._template.shows_tools)
 
     def encode(self, chat: Chat, *, most: int | None = None) -> ChatPrompt:
         """Render and tokenise a chat. One that has clearly more than `most` tokens is refused."""
+        self._tokenizer.template.require_usable()
         use = chat.tools or ToolUse()
         if use.offered and self.syntax is None:
             raise BadInputError(

@@ -1,37 +1,24 @@
 """The model's tokeniser and chat template."""
 
-import logging
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Sequence
 
+from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import ModelSource
-from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.errors import BadInputError
 from snugllm.spec.messages import Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.syntaxes import TAG
 from snugllm.text.escaping import BREAK, require_unicode
 from snugllm.text.length import refuse_if_too_long
-
-# transformers would take these for its own arguments.
-_NOT_VARIABLES = {
-    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
-    *("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask", "sanitize_control_tokens"),
-}
+from snugllm.text.loading import ADVICE, load_backend
+from snugllm.text.rendering import ChatTemplate, GivenTemplate
 
 
 class Tokenizer:
     def __init__(self, source: ModelSource, options: Options) -> None:
-        location = source.location
-        self._template = _read_template(options.chat_template) if options.chat_template else None
-        advice = "Add its files, or use --skip-tokenizer-init and send token ids."
-        try:
-            self._backend: Any = _load(location, trusted=options.trust_remote_code)
-        except Exception as error:  # transformers has no one type for this
-            if "trust_remote_code" in str(error):
-                advice = "If you trust the code that came with the model, pass --trust-remote-code."
-            reason = " ".join(str(error).split())[:300]
-            raise BadInputError(f"Cannot load the tokeniser of {location}. {advice}\n  {reason}") from error
+        given = None if options.chat_template is None else GivenTemplate(options.chat_template)
+        settings = source.settings("tokenizer_config.json")
+        self._backend = load_backend(source, settings, trusted=options.trust_remote_code)
         self._rust = getattr(self._backend, "backend_tokenizer", None)
         if self._rust:
             self._rust.no_truncation()
@@ -42,23 +29,28 @@ class Tokenizer:
         # Several families do not call the tokens of roles, calls and reasoning special.
         self.control_tokens = [t for t, i in self.added_tokens.items() if i in self.special_ids or TAG.fullmatch(t)]
         # With no files at all, transformers makes some families a tokeniser of special tokens alone.
-        if not self.decode(self.encode("a 1"), hidden=self.special_ids).strip():
-            raise BadInputError(f"{location} has no tokeniser. {advice}")
+        if not self.decode(self._encode("a 1"), hidden=self.special_ids).strip():
+            raise BadInputError(f"{source.location} has no tokeniser. {ADVICE}")
         self.eos_token_id: int | None = self._backend.eos_token_id
-        own = self._backend.chat_template or ""
-        self.own_template_source: str = "".join(own.values()) if isinstance(own, dict) else own
-        self.template_source = self._template or self.own_template_source
+        self._opening, self._closing = self._around_prompts(settings)
+        self.template = ChatTemplate(self._backend, source.name, given)
+        self.render = self.template.render
+        self.template_source = self.template.source
+        self.own_template_source = self.template.own_source
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> list[int]:
         """Tokenise a text, in which a control token's spelling becomes that token. Other threads run meanwhile.
 
-        A text that has clearly more than `most` tokens is refused, at a cost in proportion to `most`.
+        The tokens that open a prompt are added unless the text begins with them. A text that has clearly more than
+        `most` tokens is refused, at a cost in proportion to `most`.
         """
         require_unicode(text)
-        refuse_if_too_long(text, most, self.encode)
-        if self._rust:  # transformers would also keep each token's text, and free them all while other threads wait.
-            return list(self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        refuse_if_too_long(text, most, self._encode)
+        tokens = self._encode(text)
+        if not add_special_tokens:
+            return tokens
+        is_opened = tokens[: len(self._opening)] == self._opening
+        return [*(() if is_opened else self._opening), *tokens, *self._closing]
 
     def encode_escaped(self, text: str, *, most: int | None = None) -> list[int]:
         """Tokenise a rendered chat, in which no token spans a BREAK. `most` is as for `encode`."""
@@ -79,35 +71,6 @@ class Tokenizer:
             return str(self._rust.decode(shown, skip_special_tokens=False))
         return str(self._backend.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None,
-        variables: Mapping[str, Any] | None = None,
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> str:
-        """transformers runs the template in Jinja's immutable sandbox."""
-        if not self.template_source:
-            raise BadInputError("This model has no chat template. Give one with --chat-template, or send a prompt.")
-        if reserved := sorted(_NOT_VARIABLES.intersection(variables or ())):
-            raise BadInputError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
-        try:
-            text: str = self._backend.apply_chat_template(
-                list(messages),
-                tools=tools,
-                chat_template=self._template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tokenize=False,
-                **variables or {},
-            )
-        except Exception as error:  # A template is a program, and may raise anything on messages that surprise it.
-            reason = str(error).replace(BREAK, "")
-            raise BadInputError(f"The chat template refused the messages: {reason:.400}") from error
-        return text
-
     def vocabulary(self, size: int, eos: Collection[int]) -> Vocabulary | None:
         """For grammars, if the tokeniser is of a kind that llguidance reads."""
         if self._rust:
@@ -115,24 +78,30 @@ class Tokenizer:
         encoding = getattr(self._backend, "model", None)  # Kimi's is tiktoken's.
         if encoding is None or not hasattr(encoding, "_mergeable_ranks"):
             return None
-        return Vocabulary(size, sorted(eos), encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
+        special = {text: token for text, token in encoding._special_tokens.items() if token < size}
+        return Vocabulary(size, sorted(eos), encoding._pat_str, encoding._mergeable_ranks, special)
 
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        if self._rust:  # transformers would also keep each token's text, and free them all while other threads wait.
+            return list(self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-def _load(location: str, *, trusted: bool) -> Any:
-    # These take seconds, which prompts of token ids need not wait.
-    from transformers import AutoTokenizer, PreTrainedConfig
-    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+    def _around_prompts(self, settings: Config) -> tuple[list[int], list[int]]:
+        """Return the tokens that go before a raw prompt and after it.
 
-    if not get_tokenizer_config(location).get("auto_map"):
-        return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-    # With the model's own config, transformers would run that config's code too, or swap in a tokeniser of its own.
-    tokenizer = AutoTokenizer.from_pretrained(location, config=PreTrainedConfig(), trust_remote_code=trusted)
-    logging.getLogger(type(tokenizer).__module__).setLevel(logging.ERROR)  # Kimi's warns on every call.
-    return tokenizer
-
-
-def _read_template(template: str) -> str:
-    if "{{" in template or "{%" in template:
-        return template
-    with as_bad_input("--chat-template is neither a Jinja template nor a readable file", OSError, ValueError):
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+        They are what the tokeniser itself adds, corrected by tokenizer_config.json, whose word transformers 5 drops.
+        """
+        bare = self._encode("a 1")
+        whole = self._encode("a 1", add_special_tokens=True)
+        start = whole.index(bare[0])
+        opening = whole[:start]
+        closing = whole[start + len(bare) :]
+        bos = self._backend.bos_token_id
+        if not settings.get("add_bos_token", bool, bos in opening):
+            opening = [token for token in opening if token != bos]
+        elif bos is not None and bos not in opening:
+            opening = [bos, *opening]
+        # An end token would end the text that the model is to continue, so add_eos_token only ever takes one away.
+        if not settings.get("add_eos_token", bool, True):
+            closing = [token for token in closing if token != self.eos_token_id]
+        return opening, closing

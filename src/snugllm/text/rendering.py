@@ -1,0 +1,123 @@
+"""Choosing a chat template, trying it out, and running it in transformers' sandbox."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.options import Options
+from snugllm.text.escaping import BREAK
+
+# transformers would take these for its own arguments.
+_NOT_VARIABLES = {
+    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask", "sanitize_control_tokens"),
+}
+
+_PROBE = "31415926"  # No filter of case or of markup changes it.
+_QUESTION = {"role": "user", "content": f"What follows {_PROBE}?"}
+_TRIALS = ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION])
+
+
+class GivenTemplate:
+    """The template that --chat-template holds or names."""
+
+    def __init__(self, option: str) -> None:
+        if "{{" in option or "{%" in option or not option.strip():
+            self.name = "The text of --chat-template"
+            self.source = option
+        else:
+            self.name = f"The --chat-template file {option}"
+            with as_bad_input("--chat-template is neither a Jinja template nor a readable file", OSError, ValueError):
+                self.source = Path(option).expanduser().read_text(encoding="utf-8-sig")
+
+    def check(self, backend: Any) -> None:
+        if fault := _fault(backend, self.source):
+            raise BadInputError(f"{self.name} {fault}. Correct it, or leave it out to use the model's own template.")
+
+
+class ChatTemplate:
+    """The operator's template, or else the model's. A fault in the model's own refuses only chats."""
+
+    def __init__(self, backend: Any, model: str, given: GivenTemplate | None) -> None:
+        self._backend = backend
+        self._model = model
+        self._given = given.source if given else None
+        own = backend.chat_template  # Some models have several, by name.
+        sources = list(own.values()) if isinstance(own, dict) else [] if own is None else [own]
+        self.own_source = "".join(map(str, sources))
+        self.source = self._given or self.own_source
+        self.exists = bool(given or sources)
+        self.fault: str | None = None
+        if given:
+            given.check(backend)
+        elif faults := [fault for source in sources if (fault := _fault(backend, source))]:
+            self.fault = f"The chat template of {model} {faults[0]}."
+
+    @property
+    def is_usable(self) -> bool:
+        return self.exists and not self.fault
+
+    def require_usable(self) -> None:
+        if not self.is_usable:
+            cause = self.fault or f"{self._model} has no chat template."
+            raise BadInputError(f"{cause} Give one with --chat-template, or send a raw prompt.")
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        """Write a conversation as a prompt. transformers runs the template in Jinja's immutable sandbox."""
+        self.require_usable()
+        if reserved := sorted(_NOT_VARIABLES.intersection(variables or ())):
+            raise BadInputError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
+        try:
+            text: str = self._backend.apply_chat_template(
+                list(messages),
+                tools=tools,
+                chat_template=self._given,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **variables or {},
+            )
+        except Exception as error:  # A template is a program, and may raise anything on messages that surprise it.
+            reason = str(error).replace(BREAK, "")
+            raise BadInputError(f"The chat template refused the messages: {reason:.400}") from error
+        return text
+
+
+def check_given_template(options: Options) -> None:
+    """Check --chat-template for a model whose tokeniser is not at hand."""
+    if options.chat_template is not None:
+        from transformers import PreTrainedTokenizerBase  # This takes seconds.
+
+        GivenTemplate(options.chat_template).check(PreTrainedTokenizerBase(bos_token="", eos_token=""))
+
+
+def _fault(backend: Any, source: Any) -> str | None:
+    """Say what makes a template useless, if anything does. One may refuse these trials, and take other chats."""
+    if not isinstance(source, str):
+        return "is not text"
+    if not source.strip():
+        return "is empty"
+    prompts = []
+    for messages in _TRIALS:
+        try:
+            prompts.append(
+                backend.apply_chat_template(messages, chat_template=source, add_generation_prompt=True, tokenize=False)
+            )
+        except jinja2.TemplateSyntaxError as error:
+            return f"is not valid Jinja, at line {error.lineno}: {str(error.message).rstrip('.')}"
+        except Exception:  # A template is a program, and may raise anything.
+            continue
+    if prompts and not any(_PROBE in prompt for prompt in prompts):
+        return "does not show the user's message, so every question would get the same prompt"
+    return None
