@@ -1,35 +1,30 @@
 """The steps from a model's name to a running engine, ordered so that mistakes show before anything slow."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import NoReturn
 
 import torch
 
-from snugllm.checkpoint.quantisation import refuse_undeclared
-from snugllm.checkpoint.shards import StoredTensor, list_tensors, tensor_names
-from snugllm.checkpoint.source import LocalSource, find_model
+from snugllm.checkpoint.hub import NotCachedError
+from snugllm.checkpoint.shards import StoredTensor, has_weights
+from snugllm.checkpoint.source import ModelSource, find_model
 from snugllm.console import warn
 from snugllm.kernels import native
-from snugllm.memory.arena import Arena
-from snugllm.memory.sources import Parameter
-from snugllm.models import read_model
 from snugllm.planner.planner import make_plan, plan_memory
 from snugllm.planner.probe import least, probe, suppose
 from snugllm.planner.speeds import expert_costs
-from snugllm.program.program import Program
 from snugllm.quotas import usable_cores
 from snugllm.runtime.building import load_runner
 from snugllm.runtime.engine import Engine
 from snugllm.runtime.follower import follow
-from snugllm.runtime.matching import leftovers, match, require_names
+from snugllm.runtime.inspection import Checkpoint
 from snugllm.runtime.ranks import Followers, Leader, Ranks
 from snugllm.runtime.roles import DecodeEngine, PrefillEngine, Tell
 from snugllm.runtime.runner import Runner
 from snugllm.runtime.transfers import Transfers
-from snugllm.spec.commands import Ending, Hashed, Probed
+from snugllm.spec.commands import Ending, Hashed, Probed, Sampled
 from snugllm.spec.errors import BadInputError, SnugError
 from snugllm.spec.handover import Node
 from snugllm.spec.machine import Gpu
@@ -38,8 +33,11 @@ from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Plan
 from snugllm.spec.site import ALONE, find_site
+from snugllm.text.frontend import Frontend
+from snugllm.text.loading import has_tokeniser
+from snugllm.text.rendering import check_given_template
 from snugllm.transfer.agent import require_nixl
-from snugllm.transfer.identity import identify
+from snugllm.transfer.identity import hash_weights, identify
 
 
 class Startup:
@@ -51,8 +49,10 @@ class Startup:
         """With an `absent` GPU, the plan is for that one, and only good for reading."""
         self.source = find_model(os.fspath(model), options.revision)
         self.ranks = Followers(ALONE) if ranks is None else ranks
-        self._options = options
-        spec = self._describe()
+        self._options = options = replace(options, revision=self.source.revision)  # Other ranks take this commit.
+        self._is_elsewhere = absent is not None
+        self._checkpoint = Checkpoint(self.source, options)
+        spec = self._checkpoint.describe()
         if self.ranks.site.ranks == 1:
             machine = suppose(absent, options) if absent else probe(options)
             self.plan = make_plan(self.source.name, spec, machine, options)
@@ -74,21 +74,59 @@ class Startup:
                 options = replace(options, nnodes=site.nodes)
             startup = cls(model, options, ranks=ranks)
             if site.rank == 0:
-                startup._check()
+                for warning in (*startup._check(), *startup.plan.warnings):
+                    warn(warning)
+                startup._checkpoint.require_weights()
             ranks.meet()
         return startup
 
-    def _check(self) -> None:
-        """Refuse a model that does not fit, and what shows of a bad checkpoint without a download."""
+    def review(self) -> Plan:
+        """Refuse what `snug serve` would before it reads weights, and return the plan with notes on what is unchecked.
+
+        A plan that does not fit is returned as it is, since it says so itself.
+        """
+        if not self.plan.fits:
+            return self.plan
+        notes = [*self._check(), *self._review_files(), *self._review_machine()]
+        return replace(self.plan, warnings=(*self.plan.warnings, *notes))
+
+    def _check(self) -> list[str]:
+        """Refuse a model that does not fit, and what shows of a bad checkpoint without a download. Return warnings."""
         self.plan.require_fit()
-        if isinstance(self.source, LocalSource):
-            _ = self._stored
-        elif self._options.load_format != "dummy" and self._names:
-            require_names(self._parameters(), set(map(self.plan.model.own_name, self._names)))
-        for warning in self.plan.warnings:
-            warn(warning)
+        warnings = self._checkpoint.check(self.plan)
         if self.plan.role == "decode" and not self._options.peers:
-            warn("This decode node will pull pages from no other. List the prefill nodes' URLs in --prefill-peers.")
+            warnings.append(
+                "This decode node will pull pages from no other. List the prefill nodes' URLs in --prefill-peers."
+            )
+        return warnings
+
+    def _review_files(self) -> Iterator[str]:
+        """Make the `Frontend` that the server and `LLM` make, as far as the model's files are at hand."""
+        options = self._options
+        unchecked = self._checkpoint.unchecked
+        if unchecked:
+            yield unchecked
+        try:
+            if not (options.skip_tokenizer_init or has_weights(self.source) or has_tokeniser(self.source)):
+                check_given_template(options)
+                options = replace(options, skip_tokenizer_init=True)
+                yield "There is no tokeniser to check. Serving needs one, or --skip-tokenizer-init."
+            Frontend(self.source, options, self.plan.limits.max_model_len, self.plan.model.vocab_size)
+        except NotCachedError:
+            if not unchecked:  # The weights are cached, so this cache is meant to serve.
+                raise
+            yield "The tokeniser and the generation config are unchecked, since the offline cache lacks some files."
+
+    def _review_machine(self) -> Iterator[str]:
+        if self.plan.placement.nodes > 1:
+            yield f"Ranks on {self.plan.placement.nodes} nodes need torchrun to start the command on each."
+        if self.plan.role == "both":
+            return
+        if self._is_elsewhere:
+            yield "That machine needs NIXL, which is Snug's extra `nixl`."
+        else:
+            require_nixl()
+            Transfers(self._options)  # It refuses network devices that UCX cannot use.
 
     def load(self) -> Engine:
         assert isinstance(self.ranks, Followers)
@@ -99,7 +137,7 @@ class Startup:
         assert isinstance(self.ranks, Followers)
         parts = (self.plan, self._load_runner(), self.ranks, tell)
         engine = PrefillEngine(*parts) if self.plan.role == "prefill" else DecodeEngine(*parts, self._transfers.lanes)
-        return engine, identify(self.plan, self._stored, self._transfers.pools)
+        return engine, identify(self.plan, self._checkpoint.tensors(self.plan), self._transfers.pools)
 
     def follow(self, on_ready: Callable[[], None] = lambda: None) -> NoReturn:
         """What the other ranks do in place of `load`."""
@@ -116,7 +154,10 @@ class Startup:
         with self.ranks.together():
             try:
                 self._transfers = Transfers(self._options)
-                runner = load_runner(self.plan, self._stored, self.ranks)
+                stored = self._checkpoint.tensors(self.plan)
+                if self.ranks.site.ranks > 1:
+                    agree_on_weights(self.source, stored, self.ranks)
+                runner = load_runner(self.plan, stored, self.ranks)
                 self._transfers.open(runner.program, self.plan, self.ranks)
                 return runner
             except torch.OutOfMemoryError as error:
@@ -124,37 +165,6 @@ class Startup:
                     "The GPU ran out of memory during start-up, although the plan fitted. If another program took "
                     "memory meanwhile, stop it or lower --gpu-memory-utilization."
                 ) from error
-
-    def _describe(self) -> ModelSpec:
-        """From the config and, if that speaks of quantisation, the names of the checkpoint's tensors."""
-        model = read_model(self.source.config(self._options.hf_overrides))
-        if self._options.load_format == "dummy":
-            return model
-        if not model.quantisation.schemes:
-            refuse_undeclared(self.source)
-        elif self._names:
-            tensors = frozenset(map(model.own_name, self._names))
-            return replace(model, quantisation=replace(model.quantisation, tensors=tensors))
-        return model
-
-    @cached_property
-    def _names(self) -> Collection[str] | None:
-        return tensor_names(self.source)
-
-    def _parameters(self) -> list[Parameter]:
-        return Program(self.plan.model, self.plan.limits, Arena(torch.device("meta"))).weights.parameters
-
-    @cached_property
-    def _stored(self) -> dict[str, StoredTensor] | None:
-        if self._options.load_format == "dummy":
-            return None
-        model = self.plan.model
-        stored = {model.own_name(name): tensor for name, tensor in list_tensors(self.source).items()}
-        parameters = self._parameters()
-        match(parameters, stored)
-        if unused := leftovers(model, parameters, stored):
-            warn(f"The model has no use for {len(unused)} of the checkpoint's tensors, such as {unused[0]}.")
-        return stored
 
 
 def agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -> Plan:
@@ -184,3 +194,16 @@ def agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -
                 "options, packages and tuned tiles."
             )
     return plan
+
+
+def agree_on_weights(source: ModelSource, stored: Mapping[str, StoredTensor] | None, ranks: Ranks) -> None:
+    """Refuse ranks whose weights differ. Their plans do not show that, since a fine-tune has its base's config."""
+    name = f"{source.name} at {source.revision}" if source.revision else source.name
+    first, *others = ranks.exchange(Sampled(name if stored else "--load-format dummy", hash_weights(stored)))
+    for rank, other in enumerate(others, 1):
+        if not ranks.site.rank and other.weights != first.weights:
+            raise BadInputError(
+                f"The weights of ranks 0 and {rank} differ: one has {first.model}, and the other {other.model}, "
+                "each on its own node. Give every node a copy of the same checkpoint, or the same --revision."
+            )
+    ranks.meet()  # No rank loads before rank 0 has compared.

@@ -1,6 +1,9 @@
 """Several ranks over Gloo, against one rank and against transformers."""
 
+import shutil
+
 import pytest
+from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.spec.placement import Offload, Shard
@@ -112,6 +115,19 @@ def test_penalties_biases_scores_and_preemption_are_those_of_one_rank(load, smal
 def test_ranks_that_disagree_load_nothing(load, small_moe, capsys, theirs, cause):
     with pytest.raises(BadInputError, match=cause):
         load(small_moe, 2, theirs=theirs, **OPTIONS)
+    assert "Loading" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("changed", ["model.layers.1.mlp.experts.6.up_proj.weight", "lm_head.weight"])
+def test_ranks_with_one_config_and_different_weights_load_nothing(load, small_moe, tmp_path, capsys, changed):
+    tuned = shutil.copytree(small_moe, tmp_path / "tuned")
+    load(small_moe, 2, theirs={"folder": str(tuned)}, **OPTIONS).close()
+    weights = load_file(small_moe / "model.safetensors")
+    weights[changed][-1] *= 2
+    save_file(weights, tuned / "model.safetensors")
+    capsys.readouterr()
+    with pytest.raises(BadInputError, match=r"The weights of ranks 0 and 1 differ.*tuned"):
+        load(small_moe, 2, theirs={"folder": str(tuned)}, **OPTIONS).close()
     assert "Loading" not in capsys.readouterr().err
 
 

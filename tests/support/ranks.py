@@ -26,13 +26,15 @@ def launcher(most_ranks):
     launches = count()
 
     def load(folder, ranks, theirs=None, offload=None, **options):
-        """The other ranks' options are changed by `theirs`."""
+        """The other ranks' options are changed by `theirs`, which may give them another `folder` too."""
+        theirs = {"folder": str(folder)} | (theirs or {})
+        their_folder = theirs.pop("folder")
         options["tensor_parallel_size"] = ranks
         launch = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": str(next(launches))}
         ours, *others = (launch | Site(n, ranks, n, ranks, port=port).environment() for n in range(ranks))
         for process, environment in zip(processes, others, strict=False):
             print(
-                json.dumps([str(folder), options | (theirs or {}), environment, offload and vars(offload)]),
+                json.dumps([their_folder, options | theirs, environment, offload and vars(offload)]),
                 file=process.stdin,
                 flush=True,
             )

@@ -24,7 +24,13 @@ def read_quantisation(config: Config) -> Quantisation:
     if method not in _METHODS:
         algorithm = section.get("quant_algo", str, "")
         raise config.unsupported(f"{method} quantisation" + (f" ({algorithm})" if algorithm else ""))
-    return _METHODS[method](section)
+    return replace(_METHODS[method](section), scales_cache=_scales_cache(section))
+
+
+def _scales_cache(config: Config) -> bool:
+    """compressed-tensors describes the cache's scheme in a section, and AutoFP8 with one word."""
+    scheme = config.only("kv_cache_scheme").get("kv_cache_scheme")
+    return not scheme.get("dynamic") if isinstance(scheme, dict) else scheme == "static"
 
 
 def refuse_undeclared(source: ModelSource) -> None:

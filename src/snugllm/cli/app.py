@@ -53,13 +53,13 @@ def plan(
     ] = None,
     explained: Annotated[bool, typer.Option("--explain", help="Give the reason for each backend and tile.")] = False,
 ) -> None:
-    """Say whether and how a model fits this machine or another, without its weights."""
+    """Say whether and how a model fits this machine or another, without its weights, and check its files."""
     absent = None if gpu is None else find_gpu(gpu)
 
     gc.set_threshold(200_000)  # Searching torch's objects for cycles would take a third of the time.
     from snugllm.startup import Startup
 
-    made = Startup(model, options, absent).plan
+    made = Startup(model, options, absent).review()
     gc.freeze()  # and a second more at exit
     made = replace(made, warnings=(*made.warnings, *warnings))
     if as_json:

@@ -7,18 +7,14 @@ from snugllm.kernels.linear import Linear
 from snugllm.kernels.matrix import Matrix
 from snugllm.kernels.operation import Run
 from snugllm.memory.weights import Weights
-from snugllm.spec.model import ModelSpec
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from snugllm.spec.model import EMBEDDING, HEAD, ModelSpec
 
 
 class Vocabulary:
     def __init__(self, weights: Weights, model: ModelSpec) -> None:
         rows, tied = weights.shard.vocabulary(model.vocab_size), model.tied_embeddings
-        self.table = weights.plain(
-            [_EMBEDDING, _HEAD] if tied else [_EMBEDDING], (rows, model.hidden_size), "embedding"
-        )
-        self.head = Matrix.plain(self.table) if tied else weights.scorer([_HEAD], rows, model.hidden_size, "head")
+        self.table = weights.plain([EMBEDDING, HEAD] if tied else [EMBEDDING], (rows, model.hidden_size), "embedding")
+        self.head = Matrix.plain(self.table) if tied else weights.scorer([HEAD], rows, model.hidden_size, "head")
         self._own, self._split = rows.own, len(rows) < rows.whole
         self._logit_scale = model.logit_scale
 

@@ -43,8 +43,13 @@ def match(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -
     ]
 
 
-def leftovers(model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> list[str]:
-    """The tensors that nothing explains. One that would change the meaning of a weight is refused."""
+def leftovers(
+    model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor | None]
+) -> list[str]:
+    """Return the tensors that nothing explains. One that would change the meaning of a weight is refused.
+
+    A tensor that is None is known only by its name, so what depends on its values goes unchecked.
+    """
     known = {source.name for parameter in parameters for layout in parameter.layouts() for source in layout}
     modules = {name.rpartition(".")[0] for name in known}
     layers = tuple(f"model.layers.{index}." for index in range(len(model.layers)))
@@ -53,17 +58,16 @@ def leftovers(model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping
         if name in known or name.startswith(model.skipped):
             continue
         module, _, suffix = name.rpartition(".")
-        if suffix.endswith("g_idx") and not _counts_groups(tensor):
+        if suffix.endswith("g_idx") and tensor and not _counts_groups(tensor):
             raise BadInputError(
                 f"The tensor {name} asks for activation reordering, which Snug does not support. "
                 "Use a checkpoint without it."
             )
-        if model.cache_dtype != model.dtype and _CACHE_SCALES.search(name):
-            raise BadInputError(
-                f"The checkpoint calibrates its fp8 KV cache with scales, such as {name}, and Snug's has none. "
-                "Leave out --kv-cache-dtype."
-            )
-        if _REDUNDANT.search(name) or (suffix == "bias" and not tensor.read().any()):  # GPTQ writers add zeros.
+        if _CACHE_SCALES.search(name):
+            refuse_cache_scales(model, f"such as {name}")
+        if _REDUNDANT.search(name):
+            continue
+        if suffix == "bias" and (tensor is None or not tensor.read().any()):  # GPTQ writers add zeros.
             continue
         if (module in modules or name.startswith(layers)) and re.search("scale|zero|^bias$", suffix):
             raise BadInputError(
@@ -72,6 +76,15 @@ def leftovers(model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping
             )
         unexplained.append(name)
     return unexplained
+
+
+def refuse_cache_scales(model: ModelSpec, evidence: str) -> None:
+    """Refuse an fp8 KV cache, for a checkpoint that has scales for one."""
+    if model.cache_dtype != model.dtype:
+        raise BadInputError(
+            f"The checkpoint calibrates its fp8 KV cache with scales, {evidence}, and Snug's has none. "
+            "Leave out --kv-cache-dtype."
+        )
 
 
 def _checked(source: Source, tensor: StoredTensor) -> StoredTensor:

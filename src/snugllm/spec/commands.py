@@ -27,11 +27,16 @@ class Hashed(Struct, frozen=True, tag=True):
     parts: dict[str, bytes]  # of the rank's plan
 
 
+class Sampled(Struct, frozen=True, tag=True):
+    model: str  # as the rank was given it, with any commit
+    weights: bytes  # the hash of a sample
+
+
 class Arrived(Struct, frozen=True, tag=True):
     pass
 
 
-Report: TypeAlias = Probed | Hashed | Arrived | Pool
+Report: TypeAlias = Probed | Hashed | Sampled | Arrived | Pool
 
 
 class Reports(Struct, frozen=True, tag=True):

@@ -7,6 +7,9 @@ from snugllm.spec.formats import ITEM_SIZE, CacheType, DType
 from snugllm.spec.libraries import Libraries
 from snugllm.spec.quantisation import Quantisation
 
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
 
 @dataclass(frozen=True)
 class Yarn:

@@ -23,6 +23,7 @@ class Quantisation:
     schemes: tuple[Scheme, ...] = ()
     ignored: re.Pattern[str] | None = None
     tensors: frozenset[str] | None = field(default=None, repr=False)  # the checkpoint's names, if they are at hand
+    scales_cache: bool = False  # whether the config says that the checkpoint has scales for an fp8 KV cache
 
     @property
     def block(self) -> int:

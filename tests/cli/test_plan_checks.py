@@ -1,0 +1,123 @@
+"""`snug plan` refuses what `snug serve` would refuse before it reads weights, and in the same words."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from snugllm import LLM, BadInputError
+from snugllm.spec.options import flag
+from tests.support.checkpoints import SMALL, save_random
+from tests.support.published import FORMATS
+from tests.support.tokenisers import save_tokeniser
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_tokeniser(save_random(SMALL["llama"], tmp_path_factory.mktemp("original")))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture
+def plan(command, folder):
+    return lambda *flags: command("plan", folder, "--device", "cpu", "--max-model-len", 64, *flags)
+
+
+def tensors(changes):
+    def edit(folder):
+        changed = load_file(folder / "model.safetensors") | changes
+        save_file({name: each for name, each in changed.items() if each is not None}, folder / "model.safetensors")
+
+    return edit
+
+
+def write(name, content):
+    return lambda folder: (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+def remove(pattern):
+    return lambda folder: [path.unlink() for path in folder.glob(pattern)]
+
+
+def lose_a_shard(folder):
+    (folder / "model.safetensors").rename(folder / "one.safetensors")
+    write("model.safetensors.index.json", {"weight_map": {NORM: "one.safetensors", "b": "two.safetensors"}})(folder)
+
+
+FAULTS = {
+    "k_scale": (tensors({"model.layers.0.self_attn.k_scale": torch.ones(1)}), {"kv_cache_dtype": "fp8"}),
+    "lacks it": (tensors({NORM: None}), {}),
+    "has the shape": (tensors({NORM: torch.ones(1)}), {}),
+    "would be wrong": (tensors({"lm_head.weight_scale": torch.ones(1)}), {}),
+    "truncated": (write("model.safetensors", "cut short"), {}),
+    "two.safetensors": (lose_a_shard, {}),
+    "only safetensors": (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), {}),
+    "--trust-remote-code": (write("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["own.Own", None]}}), {}),
+    "Cannot load the tokeniser": (write("tokenizer.json", "{"), {}),
+    "--skip-tokenizer-init": (remove("tokenizer*"), {}),
+    "generation_config.json": (write("generation_config.json", {"top_p": 7}), {}),
+    "same prompt": (remove("nothing"), {"chat_template": "{{ 'Hello' }}"}),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_what_cannot_start_gets_no_command(plan, folder, cause, capsys):
+    edit, options = FAULTS[cause]
+    edit(folder)
+    with pytest.raises(BadInputError, match=cause) as refusal:
+        LLM(folder, device="cpu", max_model_len=64, **options)
+    assert "Loading" not in capsys.readouterr().err
+    status, out, err = plan(*(word for name, value in options.items() for word in (flag(name), value)))
+    assert (status, out) == (2, "")
+    assert str(refusal.value) in err
+
+
+def test_a_whole_checkpoint_has_no_notes(plan):
+    status, out, _ = plan("--json")
+    assert (status, json.loads(out)["warnings"]) == (0, [])
+
+
+def test_a_config_alone_plans_and_says_what_is_unchecked(plan, folder):
+    for pattern in ("model.*", "tokenizer*", "chat*"):
+        remove(pattern)(folder)
+    status, out, _ = plan()
+    assert status == 0
+    assert all(part in out for part in ("tensors are unchecked", "no tokeniser", "snug serve"))
+    assert plan("--chat-template", "{{ 'Hello' }}")[0] == 2
+
+    scheme = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}}
+    overrides = ("--hf-overrides", json.dumps({"quantization_config": FORMATS["fp8-channel"] | scheme}))
+    assert plan(*overrides)[0] == 0
+    status, _, err = plan(*overrides, "--kv-cache-dtype", "fp8")
+    assert status == 2
+    assert "kv_cache_scheme" in err
+
+
+def test_a_role_needs_nixl_and_its_network_devices(plan, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")  # NIXL's agent changes it.
+    status, _, err = plan("--role", "prefill", "--transfer-devices", "no-such-device")
+    assert status == 2
+    assert "--transfer-devices" in err
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    status, _, err = plan("--role", "prefill")
+    assert status == 2
+    assert "pip install nixl" in err
+
+
+@pytest.mark.parametrize("arguments", [("generate", "--prompt", "Hi"), ("chat",)], ids=str)
+@pytest.mark.parametrize("template", ["", "Entry not found"])
+def test_a_chat_with_a_models_useless_template_ends_before_the_load(command, folder, template, arguments):
+    write("chat_template.jinja", template)(folder)
+    status, out, err = command(arguments[0], folder, *arguments[1:], "--device", "cpu")
+    assert (status, out) == (2, "")
+    assert "The chat template of" in err
+    assert "Loading" not in err
