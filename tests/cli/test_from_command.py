@@ -35,6 +35,20 @@ def served(monkeypatch):
     return calls
 
 
+@pytest.mark.parametrize(
+    ("flags", "values"),
+    [
+        ("--no-enable-prefix-caching", {"enable_prefix_caching": False}),
+        ("--enable-prefix-caching", {"enable_prefix_caching": True}),
+        ("--disable-radix-cache", {"enable_prefix_caching": False}),
+        ("--revision v2 --tokenizer-revision v2", {"revision": "v2"}),
+        ("""--allowed-origins '["https://a.example"]'""", {"allowed_origins": '["https://a.example"]'}),
+    ],
+)
+def test_flags_that_keep_clients_apart_or_pin_the_model_are_obeyed(flags, values):
+    assert Translation(f"vllm serve org/model {flags}", {}, serving=True).values == {"model": "org/model", **values}
+
+
 def test_a_ktransformers_line_is_served_and_each_unused_flag_is_named(command, served):
     status, _, errors = command("serve", "--from-command", GLM)
     options = Options(

@@ -200,7 +200,7 @@ def test_a_client_that_leaves_with_a_request_pipelined_stops_the_running_one(scr
 
 
 def test_idle_connections_make_way_and_busy_ones_stay(start_scripted, monkeypatch):
-    monkeypatch.setattr("snugllm.server.crowd.MOST_SPARE_CONNECTIONS", 0)
+    monkeypatch.setattr("snugllm.server.limits.MOST_SPARE_CONNECTIONS", 0)
     with start_scripted(max_queued_requests=0) as server, ExitStack() as stack:
         server.say("", end=False)
 

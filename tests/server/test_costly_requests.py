@@ -59,6 +59,18 @@ def test_a_body_of_nothing_but_brackets_is_not_parsed(scripted):
     assert "500,000 opening brackets" in reply.json()["error"]["message"]
 
 
+def test_large_bodies_share_a_limit_that_spares_small_ones(scripted, monkeypatch):
+    monkeypatch.setattr("snugllm.server.limits.ALL_BODIES", 150_000)
+    large = {"prompt": "Hi", "metadata": "a" * 100_000}
+    scripted.say("", end=False)
+    with sent(scripted, large):
+        eventually(lambda: scripted.engine.open)
+        scripted.say("Hello")
+        assert scripted.http.post("/v1/completions", json=large).status_code == 429
+        assert scripted.http.post("/v1/completions", json=large | {"metadata": "a" * 60_000}).status_code == 200
+    eventually(lambda: scripted.http.post("/v1/completions", json=large).status_code == 200)
+
+
 def test_a_requests_prompt_and_grammar_are_written_and_sent_once(scripted, monkeypatch):
     sizes = []
     send = scripted.service.engine.send

@@ -16,11 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from snugllm.server import limits
 from snugllm.server.crowd import Crowd
 from snugllm.server.errors import Failure
-from snugllm.spec.sizes import KIB, MIB, format_size
-
-MOST_HEADERS = 1000
-# Many clients send all of a body before they look for the reply, and would miss it if the connection closed.
-LONGEST_UNREAD_BODY = 64 * MIB
+from snugllm.spec.sizes import KIB, format_size
 
 _FRAMING_PER_BYTE = 16  # what a byte of the body may bring with it, which is enough for a chunk of its own
 _SLICE = 4 * KIB  # The parser cannot be paused, so the limits are checked between slices.
@@ -113,10 +109,10 @@ class Connection(HttpToolsProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._awaited is _Awaited.BODY:  # It is a trailer, which must not pass for a header.
             return
-        if len(self.headers) < MOST_HEADERS:
+        if len(self.headers) < limits.MOST_HEADERS:
             super().on_header(name, value)
         else:
-            self._refuse(431, f"The request has more than {MOST_HEADERS:,} headers. Send fewer.")
+            self._refuse(431, f"The request has more than {limits.MOST_HEADERS:,} headers. Send fewer.")
 
     def on_headers_complete(self) -> None:
         if self.transport.is_closing():
@@ -166,7 +162,7 @@ class Connection(HttpToolsProtocol):
         if self._overhead >= limits.LONGEST_HEAD:
             what = "chunk extensions and trailers" if self._awaited is _Awaited.BODY else "line and headers"
             self._refuse(431, f"The request's {what} are over {format_size(limits.LONGEST_HEAD)}. Send less in them.")
-        elif self._unread > LONGEST_UNREAD_BODY:
+        elif self._unread > limits.LONGEST_UNREAD_BODY:
             self.transport.close()
 
     def _begin_head(self) -> None:

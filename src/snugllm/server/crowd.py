@@ -4,7 +4,8 @@ import asyncio
 import resource
 from collections import OrderedDict
 
-MOST_SPARE_CONNECTIONS = 4096  # beyond one for each request that the server may hold
+from snugllm.server import limits
+
 _OTHER_FILES = 128  # descriptors for the engine, a decode node's peers, imports, and connections on their way in or out
 
 
@@ -45,4 +46,4 @@ class Crowd:
     def _most_connections(self) -> int:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         files_for_connections = max(files - _OTHER_FILES, files // 2)
-        return min(self._most_requests + MOST_SPARE_CONNECTIONS, files_for_connections)
+        return min(self._most_requests + limits.MOST_SPARE_CONNECTIONS, files_for_connections)

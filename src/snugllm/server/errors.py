@@ -13,7 +13,7 @@ from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError,
 HANDLED = (SnugError, ValidationError, HTTPException, ClientDisconnect)
 
 _STATUSES: dict[type, int] = {BadInputError: 400, ClientDisconnect: 400, OverloadedError: 429, EngineDeadError: 503}
-_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = {**_KINDS, 404: "not_found_error", 413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -3,9 +3,12 @@
 import secrets
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from snugllm.server import limits
 from snugllm.server.errors import Failure
+from snugllm.spec.errors import OverloadedError
+from snugllm.spec.sizes import format_size
 
 HEALTH_ROUTES = ("/health", "/health_generate")
 
@@ -17,6 +20,7 @@ class Gate:
         self._app, self._capacity = app, capacity
         self._key = api_key.strip().encode() if api_key else None
         self._open = 0
+        self._body_bytes = 0  # of the open requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         counts = scope["method"] == "POST"
@@ -29,9 +33,29 @@ class Gate:
             app = Failure(429, message).response(scope["path"])
         self._open += counts
         try:
-            await app(scope, receive, send)
+            await self._call_within_room(app, scope, receive, send)
         finally:
             self._open -= counts
+
+    async def _call_within_room(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Count a body as it comes, and until its reply ends, since a request keeps its fields that long."""
+        size = 0
+
+        async def receive_counted() -> Message:
+            nonlocal size
+            message = await receive()
+            if chunk := message.get("body"):
+                size += len(chunk)
+                self._body_bytes += len(chunk)
+                if size > limits.SMALL_BODY and self._body_bytes > limits.ALL_BODIES:
+                    room = format_size(limits.ALL_BODIES)
+                    raise OverloadedError(f"The open requests fill the server's limit of {room}. Try again shortly.")
+            return message
+
+        try:
+            await app(scope, receive_counted, send)
+        finally:
+            self._body_bytes -= size
 
     def _has_key(self, scope: Scope) -> bool:
         if self._key is None:

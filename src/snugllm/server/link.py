@@ -10,6 +10,7 @@ from snugllm.server.fields import KvTransferParams
 from snugllm.server.metrics import Metrics
 from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
 from snugllm.spec.messages import Abort, FromEngine, Job, Jobs, ToEngine, Update, Updates
+from snugllm.spec.options import Options
 from snugllm.spec.plan import Limits
 from snugllm.text.generation import Generation
 
@@ -23,9 +24,9 @@ class Receiver(Protocol):
 
 
 class EngineLink:
-    def __init__(self, process: EngineProcess, model_name: str, limits: Limits, most_queued: int) -> None:
-        self.limits, self.capacity = limits, limits.max_num_seqs + most_queued
-        self.metrics = Metrics(model_name, limits)
+    def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options) -> None:
+        self.limits, self.capacity = limits, limits.max_num_seqs + options.max_queued_requests
+        self.metrics = Metrics(model_name, limits, prefix_caching=options.enable_prefix_caching)
         self.latest_token = float("-inf")  # when it came
         self._process = process
         self._receivers: dict[int, Receiver] = {}

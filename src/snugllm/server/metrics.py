@@ -16,8 +16,9 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str, limits: Limits) -> None:
+    def __init__(self, model_name: str, limits: Limits, *, prefix_caching: bool = True) -> None:
         self.load = Load()
+        self._prefix_caching = prefix_caching
         self._model_name, self._limits = model_name, limits
         self._registry = registry = CollectorRegistry()
         self._shown, self._shown_at = self.load, time.monotonic()
@@ -57,7 +58,11 @@ class Metrics(Collector):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)
             yield family
-        cache = {"block_size": PAGE_SIZE, "num_gpu_blocks": self._limits.pages, "enable_prefix_caching": True}
+        cache = {
+            "block_size": PAGE_SIZE,
+            "num_gpu_blocks": self._limits.pages,
+            "enable_prefix_caching": self._prefix_caching,
+        }
         info = gauge("vllm:cache_config_info", "The KV pool's shape.", labels=["model_name", *cache])
         info.add_metric([self._model_name, *map(str, cache.values())], 1)
         yield info

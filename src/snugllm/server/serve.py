@@ -114,7 +114,7 @@ async def start_service(process: EngineProcess, model: str, options: Options) ->
     node = (await process.expect(Ready)).node
     name = options.served_model_name or model
     if node is None:
-        return Service(EngineLink(process, name, planned.limits, options.max_queued_requests), frontend, name)
+        return Service(EngineLink(process, name, planned.limits, options), frontend, name)
     link = PrefillLink if options.role == "prefill" else DecodeLink
     return Service(link(process, name, planned.limits, options, node), frontend, name)
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from snugllm.spec.sizes import KIB, MIB
+from snugllm.server.limits import SMALL_BODY
+from snugllm.spec.sizes import MIB
 
 Result = TypeVar("Result")
 
@@ -24,13 +25,13 @@ class RequestThreads:
         self._large_grammars = ThreadPoolExecutor(1, "large-grammars")
 
     def for_body(self, size: int) -> Executor:
-        if size < 64 * KIB:
+        if size < SMALL_BODY:
             return self._small
         return self._medium if size < MIB else self._large
 
     def for_grammar(self, body_size: int) -> Executor:
         """A few bytes can make a grammar that is slow to compile, so none shares a thread with plain requests."""
-        return self._small_grammars if body_size < 64 * KIB else self._large_grammars
+        return self._small_grammars if body_size < SMALL_BODY else self._large_grammars
 
 
 async def run_for(request: Request, threads: Executor, work: Callable[[], Result]) -> Result:

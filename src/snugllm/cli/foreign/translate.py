@@ -1,6 +1,5 @@
 """Turning a launch line into Snug's arguments. Each flag is mapped, named in a warning, or refused."""
 
-import ipaddress
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 from snugllm.cli.foreign.line import read_line
 from snugllm.cli.foreign.settings import Setting, settings
 from snugllm.cli.foreign.values import READERS, NoEffectError
+from snugllm.spec.addresses import is_loopback
 from snugllm.spec.errors import BadInputError, SnugError
 from snugllm.spec.options import Options, flag
 
@@ -36,7 +36,7 @@ class Translation:
         if refusals := [refusal for setting in ordered if (refusal := self._refusal(setting))]:
             raise BadInputError("\n".join(refusals))
         self._reconcile()
-        if "host" in self.values and not _is_loopback(self.values["host"]) and not self._has_key():
+        if "host" in self.values and not is_loopback(self.values["host"]) and not self._has_key():
             self.warnings.append(
                 f"The line's host, {self.values['host']}, may let other machines in, and Snug asks them for no key. "
                 "--host 127.0.0.1 or --api-key keeps them out."
@@ -124,10 +124,3 @@ class Translation:
             return True
         kinds = {each.kind for scheme in model.quantisation.schemes for each in scheme.formats}
         return any(word in asked for kind in kinds for word in _FORMAT_WORDS[kind])
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -26,7 +26,7 @@ _SIZES = [4**power for power in range(7, 19)]
 
 class DecodeLink(EngineLink):
     def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options, node: Node) -> None:
-        super().__init__(process, model_name, limits, options.max_queued_requests)
+        super().__init__(process, model_name, limits, options)
         self._node, self._peers = node, [Peer(url, options.api_key) for url in options.peers]
         self._claims: dict[int, tuple[Peer, str]] = {}  # by request, until its pages have been read
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -27,7 +27,7 @@ from snugllm.text.generation import Generation
 
 class PrefillLink(EngineLink):
     def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options, node: Node) -> None:
-        super().__init__(process, model_name, limits, options.max_queued_requests)
+        super().__init__(process, model_name, limits, options)
         self.node, self._seconds = node, options.lease_timeout
         self._pages: dict[str, list[int]] = {}  # by lease
         self._expiries: dict[str, asyncio.TimerHandle] = {}
