@@ -1,4 +1,4 @@
-"""Every kernel compiles and fits, and no step that the scheduler can send leaves the plan."""
+"""Every kernel compiles and fits."""
 
 import importlib
 import pkgutil
@@ -7,25 +7,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from triton.runtime import JITFunction
 
 from snugllm import kernels
-from snugllm.kernels.sample import SampleWork
-from snugllm.memory.arena import Arena
-from snugllm.planner.graphs import plan_graphs
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.planner import make_plan
-from snugllm.planner.trace import Tracer, trace_launches, trace_memory
-from snugllm.program.program import Program
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
-from snugllm.spec.placement import Offload, Placement, Shard
-from snugllm.spec.plan import Limits
-from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import GIB
-from snugllm.spec.step import PAGE_SIZE, Span, Step
 from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100, RTX_4090
 from tests.support.published import FORMATS
@@ -87,56 +76,6 @@ def test_a_kernel_with_no_tile_that_fits_is_named():
     made = plan(AWKWARD, replace(H100, shared_memory=512), max_num_batched_tokens=5)
     assert not made.fits
     assert any("expert_product" in p.message and "limit is 512" in p.message for p in made.problems)
-
-
-def any_shape(data, limits, graphs):
-    """Of a step that the scheduler could send, as the runner pads it."""
-    spans, budget = [], limits.max_num_batched_tokens
-    for most in data.draw(st.lists(st.sampled_from([1, 16, 40, budget]), min_size=1, max_size=3)):
-        tokens, cached = data.draw(st.integers(1, most)), data.draw(st.just(0) | st.integers(0, 4096))
-        scored = data.draw(st.booleans())
-        for _ in range(data.draw(st.integers(1, 3) | st.integers(1, limits.max_num_seqs))):
-            if len(spans) < limits.max_num_seqs and (taken := min(tokens, budget, limits.max_model_len)):
-                pages = -(-min(cached + taken, limits.max_model_len) // PAGE_SIZE)
-                spans.append(Span(0, 0, cached, range(taken), range(pages), Sampling(), True, None, range(scored)))
-                budget -= taken
-    step = Step(sorted(spans, key=lambda span: len(span.tokens)))
-    return graphs.holding(step) or step.shape
-
-
-@pytest.mark.parametrize(
-    ("model", "shard"),
-    [
-        (WIDE, Shard()),
-        (LATENT, Shard()),
-        (WIDE, Shard(Placement(offload=Offload(0, 100, 2**29)))),
-        (LATENT, Shard(Placement(3, block=128, whole_experts=True, offload=Offload(9, 3, 2**26)), rank=2)),
-    ],
-    ids=["grouped", "latent", "offloaded", "one-of-three-ranks"],
-)
-@settings(max_examples=30, deadline=None, derandomize=True)
-@given(data=st.data(), seqs=st.integers(1, 600), spare=st.sampled_from([0, 1, 3, 61, 500, 4000]))
-def test_any_step_is_within_the_traced_launches_and_peak(model, shard, data, seqs, spare):
-    limits = Limits(4096, seqs, seqs + spare, 4096)
-    graphs = plan_graphs(model, limits, shard.placement, H100, "both")
-    shape = any_shape(data, limits, graphs)
-    traced = trace_memory(model, limits, H100, shard, graphs.mixed[-1:])
-    _, planned = trace_launches(model, limits, H100, [shard])
-    program = Program(model, limits, Arena(torch.device("meta"), traced.lasting), shard)
-    recorder = Tracer(H100, keep_launches=True)
-    program.forward(recorder, shape)
-    for key, launch in recorder.launcher.launches.items():
-        assert list(launch.tiles) == list(planned[key].tiles)
-        assert all(arg.data_ptr() % 16 == 0 for arg in launch.args if isinstance(arg, torch.Tensor))
-        integers = {name for name, arg in zip(launch.kernel.arg_names, launch.args, strict=False) if type(arg) is int}
-        assert integers <= set(launch.kernel.do_not_specialize)
-    with PeakMemory() as memory:
-        program.forward(Tracer(H100, keep_launches=False), shape)
-    assert memory.peak <= (traced.graph_peak if shape in graphs.shapes else traced.step_peak)
-    with PeakMemory() as memory:
-        tracer = Tracer(H100, keep_launches=False)
-        program.score(tracer, program.sample(tracer, shape.spans, SampleWork()))
-    assert memory.peak <= traced.step_peak
 
 
 def test_peak_follows_frees_and_ignores_views():

@@ -79,7 +79,7 @@ def check_kernels(plan: Plan) -> Plan:
     planned, refused = choose_tiles(launches, plan.gpu) if plan.gpu else ({}, [])
     return replace(
         plan,
-        shapes=covering_shapes(plan.limits, plan.placement.offload),
+        shapes=covering_shapes(plan.limits, plan.placement.offload, plan.model.libraries),
         graphs=plan_graphs(plan.model, plan.limits, plan.placement, plan.gpu, plan.role),
         backends=backends,
         launches=planned,

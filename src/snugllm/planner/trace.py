@@ -92,7 +92,7 @@ def trace_memory(
     arena = Arena(_META)
     program, tracer = _abridged(Program(model, limits, arena, shard)), Tracer(gpu, keep_launches=False)
     decodes = StepShape.decoding(limits.max_num_seqs)
-    sizes = peak_sizes(limits, shard.placement.offload)
+    sizes = peak_sizes(limits, shard.placement.offload, model.libraries)
     with PeakMemory() as graph:
         for shape in (decodes, *mixed):
             program.forward(tracer, shape)
@@ -123,7 +123,7 @@ def trace_launches(
     for shard in shards:
         arena = Arena(_META, trace_memory(model, limits, gpu, shard).lasting)
         program = _abridged(Program(model, limits, arena, shard))
-        for shape in covering_shapes(limits, shard.placement.offload):
+        for shape in covering_shapes(limits, shard.placement.offload, model.libraries):
             program.forward(tracer, shape)
             program.score(tracer, program.sample(tracer, shape.spans, SampleWork()))
     return tracer.backends, tracer.launcher.launches

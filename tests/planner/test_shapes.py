@@ -1,0 +1,130 @@
+"""No step that the scheduler can send leaves the plan, whoever computes its attention."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snugllm.kernels.sample import SampleWork
+from snugllm.memory.arena import Arena
+from snugllm.planner.graphs import plan_graphs
+from snugllm.planner.peak import PeakMemory
+from snugllm.planner.trace import Tracer, trace_launches, trace_memory
+from snugllm.program.program import Program
+from snugllm.spec.libraries import Libraries
+from snugllm.spec.placement import UNSHARDED, Offload, Placement, Shard
+from snugllm.spec.plan import Limits
+from snugllm.spec.sampling import Sampling
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE, Span, Step
+from tests.support.checkpoints import REAL_WIDTH, spec_of
+from tests.support.gpus import H100
+from tests.support.published import FORMATS
+
+GROUPED = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
+LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-block"])
+DEEPSEEK_V3 = spec_of(REAL_WIDTH["deepseek_v3"], quantization_config=FORMATS["fp8-block"])
+NARROW = spec_of(REAL_WIDTH["llama"], vocab_size=2048)  # Attention's scratch is much of its peak.
+OFFLOADED = Shard(Placement(offload=Offload(0, 100, 2**29)))
+THIRD_RANK = Shard(Placement(3, block=128, whole_experts=True, offload=Offload(9, 3, 2**26)), rank=2)
+
+
+def using(model, decode=None, prefill=None, *, named=False, hopper=True):
+    """The model with these libraries, which take short steps too if the user has `named` them."""
+    return replace(model, libraries=Libraries(decode, prefill, named, hopper, H100.multiprocessors))
+
+
+def span(tokens, cached=0, scored=False):
+    pages = range(ceil_div(cached + tokens, PAGE_SIZE))
+    return Span(0, 0, cached, range(tokens), pages, Sampling(), True, None, range(scored))
+
+
+class Planned:
+    """What the planner traces for these limits, and a program to run steps on."""
+
+    def __init__(self, model, limits, shard=UNSHARDED, role="both"):
+        self.graphs = plan_graphs(model, limits, shard.placement, H100, role)
+        self.memory = trace_memory(model, limits, H100, shard, self.graphs.mixed[-1:])
+        self.backends, launches = trace_launches(model, limits, H100, [shard])
+        self.tiles = {key: list(launch.tiles) for key, launch in launches.items()}
+        self.program = Program(model, limits, Arena(torch.device("meta"), self.memory.lasting), shard)
+
+    def assert_holds(self, spans):
+        step = Step(sorted(spans, key=lambda span: len(span.tokens)))
+        shape = self.graphs.holding(step) or step.shape
+        tracer = Tracer(H100, keep_launches=True)
+        self.program.forward(tracer, shape)
+        assert tracer.backends.keys() <= self.backends.keys()
+        for key, launch in tracer.launcher.launches.items():
+            assert list(launch.tiles) == self.tiles.get(key), f"{key} is not as planned"
+            assert all(arg.data_ptr() % 16 == 0 for arg in launch.args if isinstance(arg, torch.Tensor))
+            arguments = zip(launch.kernel.arg_names, launch.args, strict=False)
+            assert {name for name, arg in arguments if type(arg) is int} <= set(launch.kernel.do_not_specialize)
+        tracer = Tracer(H100, keep_launches=False)
+        with PeakMemory() as memory:
+            self.program.forward(tracer, shape)
+        assert memory.peak <= (self.memory.graph_peak if shape in self.graphs.shapes else self.memory.step_peak)
+        assert memory.largest <= self.memory.largest_tensor
+        with PeakMemory() as memory:
+            self.program.score(tracer, self.program.sample(tracer, shape.spans, SampleWork()))
+        assert memory.peak <= self.memory.step_peak
+
+
+@st.composite
+def steps(draw, limits):
+    """The spans of a step that the scheduler could send. Some steps end just past a size where launches change."""
+    edges = st.builds(int.__add__, st.sampled_from([4, 64, 256, 512, 1024]), st.sampled_from([0, 1, 5, 64]))
+    budget = min(limits.max_num_batched_tokens, draw(st.just(limits.max_num_batched_tokens) | edges))
+    spans = []
+    for most in draw(st.lists(st.sampled_from([1, 16, 40, budget]), min_size=1, max_size=3)):
+        tokens = draw(st.just(most) | st.integers(1, most))
+        cached = draw(st.just(0) | st.integers(0, limits.max_model_len))
+        scored = draw(st.booleans())
+        for _ in range(draw(st.integers(1, 3) | st.just(limits.max_num_seqs) | st.integers(1, limits.max_num_seqs))):
+            taken = min(tokens, budget, limits.max_model_len)
+            if taken and len(spans) < limits.max_num_seqs:
+                spans.append(span(taken, min(cached, limits.max_model_len - taken), scored))
+                budget -= taken
+    return spans
+
+
+CASES = {
+    "grouped": (GROUPED, UNSHARDED),
+    "latent": (LATENT, UNSHARDED),
+    "offloaded": (GROUPED, OFFLOADED),
+    "one-of-three-ranks": (LATENT, THIRD_RANK),
+    "grouped-flashinfer-by-default": (using(NARROW, prefill="flashinfer"), UNSHARDED),
+    "grouped-flashinfer-named": (using(GROUPED, "flashinfer", "flashinfer", named=True, hopper=False), UNSHARDED),
+    "grouped-cudnn": (using(GROUPED, prefill="cudnn"), OFFLOADED),
+    "latent-flashinfer-by-default": (using(DEEPSEEK_V3, "flashinfer", "flashinfer"), UNSHARDED),
+    "latent-flashinfer-named": (using(LATENT, "flashinfer", "flashinfer", named=True), THIRD_RANK),
+    "latent-cudnn": (using(LATENT, prefill="cudnn"), UNSHARDED),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(data=st.data(), seqs=st.integers(1, 600), spare=st.sampled_from([4000, 500, 61, 3, 1, 0]))
+def test_any_step_is_within_the_traced_launches_and_peak(case, data, seqs, spare):
+    model, shard = CASES[case]
+    limits = Limits(4096, seqs, seqs + spare, 4096)
+    planned = Planned(model, limits, shard, role=data.draw(st.sampled_from(["both", "prefill"])))
+    for _ in range(6):
+        planned.assert_holds(data.draw(steps(limits)))
+
+
+@pytest.mark.parametrize("budget", [258, 300, 321, 8192])
+def test_short_spans_beyond_those_that_a_library_takes_are_planned(budget):
+    planned = Planned(using(DEEPSEEK_V3, "flashinfer", "flashinfer"), Limits(4096, 256, budget, 4096))
+    for tokens in (256, 257, 260, 261, 17 * 16, 320, 321, 513, 530):
+        if tokens <= budget:
+            planned.assert_holds([span(end - start) for start, end in pairwise([*range(0, tokens, 16), tokens])])
+
+
+def test_a_step_that_triton_takes_is_planned_where_larger_ones_go_to_a_library():
+    """A prefill node has no graph whose trace would show such a step."""
+    planned = Planned(using(NARROW, prefill="flashinfer"), Limits(4096, 1, 513, 4096), role="prefill")
+    planned.assert_holds([span(512)])
