@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from snugllm.console import progress_bar, warn
+from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.kernels.sample import SampleWork
 from snugllm.program.program import Program
 from snugllm.runtime.groups import Group
@@ -36,8 +37,8 @@ class GpuRunner(Runner):
             for shape in graphed:
                 self._capture(shape, pool)
                 advance(1)
-            if not graphed:  # cuBLAS takes its workspace at its first use, which would pin the block below.
-                self._rehearse_forward(plan.shapes[0])
+            # cuBLAS takes its workspace at its first use, which would pin the block below. The smallest steps skip it.
+            self._rehearse_forward(next((shape for shape in plan.shapes if shape.tokens > FEW_TOKENS), plan.shapes[0]))
             # Without it, large steps would scatter their tensors and pass the plan.
             self._reserve_workspace(plan.devices[program.weights.shard.rank])
             for shape in plan.shapes:
