@@ -17,7 +17,10 @@ _SLOWER = 1.5
 
 def caveats(plan: Plan, machine: Machine, options: Options) -> Iterator[str]:
     if plan.gpu and not plan.servable:
-        yield f"Kernels for {plan.gpu.name} are unchecked, and serving on it is not supported. Only memory is planned."
+        yield (
+            f"Triton has no backend for {plan.gpu.arch}, so kernels for {plan.gpu.name} are unchecked, and serving on "
+            "it is not supported. Only memory is planned."
+        )
     if plan.placement.shares_gpus:
         yield "Ranks share a GPU, so they add up through host memory and without graphs. That is slower than one rank."
     if plan.model.dtype == "float16" and isinstance(plan.model.layers[0].attention, LatentSpec):
