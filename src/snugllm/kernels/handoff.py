@@ -17,7 +17,7 @@ from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.route import Routing
 
-# Words of `Mailbox.signals`. Each side polls a cache line of its own.
+# Words of `Mailbox.signals`. Each side polls a cache line of its own, and the GPU reads DONE and STALLED as one.
 POSTED, TOKENS, DONE, STALLED = 0, 1, 16, 17
 SIGNALS = 32
 
@@ -148,13 +148,24 @@ def _raise_flag(signals: tl.tensor, value: int) -> None:
     tl.store(signals + _POSTED, value)
 
 
+@triton.jit
+def _poll(signals: tl.tensor) -> tl.tensor:
+    """Read DONE and STALLED in one trip over the bus. The result is 0 while neither is set.
+
+    Triton drops `volatile` on AMD, and then the loop around such a load. Adding 0 compiles to an atomic load on both
+    NVIDIA and AMD, so nothing is written, and the bus need not support atomic updates.
+    """
+    both = (signals + _DONE).to(tl.pointer_type(tl.int64))
+    return tl.atomic_add(both, 0, sem="acquire", scope="sys")
+
+
 @triton.jit(do_not_specialize=["polls"])
 def _await_flag(signals: tl.tensor, polls: int) -> None:
-    done = tl.load(signals + _DONE, volatile=True)
-    while (done == 0) & (polls > 0):
-        done = tl.load(signals + _DONE, volatile=True) | tl.load(signals + _STALLED, volatile=True)
+    answer = _poll(signals)
+    while (answer == 0) & (polls > 0):
+        answer = _poll(signals)
         polls -= 1
-    if done == 0:
+    if answer == 0:
         tl.store(signals + _STALLED, 1)
 
 
@@ -164,7 +175,8 @@ def _collect_rows(
 ) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = tl.program_id(0).to(tl.int64) * HIDDEN + column
-    row = tl.load(result + place, column < HIDDEN, 0.0, volatile=True)
+    # The poll's acquire orders this load after the CPU's stores. An atomic on a row would be an update across the bus.
+    row = tl.load(result + place, column < HIDDEN, 0.0, cache_modifier=".cv")
     if total is not None:
         row += tl.load(total + place, column < HIDDEN, 0.0).to(tl.float32)
     tl.store(out + place, row, column < HIDDEN)

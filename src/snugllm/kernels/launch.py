@@ -1,13 +1,15 @@
 """A Triton launch that still lacks its tile.
 
-A kernel's model sizes are constants, its varying integers are not specialised, and its tensors are aligned.
-So a launch's key decides its binary, and a model has few keys.
+A kernel's model sizes are constants, its varying integers are not specialised, and its tensors are aligned and may
+be of any size. So a launch's key decides its binary, and a model has few keys.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol, TypeAlias
+
+from torch import Tensor
 
 from snugllm.spec.machine import Gpu
 from snugllm.spec.plan import Tile
@@ -39,6 +41,13 @@ class Launch:
     size_class: int | None = None
     choices: Choices = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # On AMD, Triton compiles another binary, with 32-bit offsets, for each tensor whose storage is under 2 GiB.
+        # One launch meets both kinds. Triton takes the size from an argument's `ptr_range`, where it has one.
+        for arg in self.args:
+            if isinstance(arg, Tensor):
+                arg.ptr_range = _any_size  # type: ignore[attr-defined]
+
     @property
     def name(self) -> str:
         return str(self.kernel.__name__).removeprefix("_")
@@ -57,6 +66,10 @@ class Launch:
     def start(self, tile: Tile) -> Any:
         """Run the kernel, and return the binary that ran."""
         return self.kernel[self.grid(tile)](*self.args, **self.constants, **tile)
+
+
+def _any_size() -> int:
+    return 2**63
 
 
 @cache
