@@ -8,6 +8,7 @@ import torch
 from snugllm.libraries import flashinfer
 from snugllm.planner import attention, planner
 from snugllm.planner.planner import plan_memory, plan_with_working_libraries
+from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
@@ -19,6 +20,8 @@ from tests.support.latent import by_reference, latent_error
 
 GROUPED, LATENT = spec_of(REAL_WIDTH["qwen3_moe"]), spec_of(REAL_WIDTH["deepseek_v3"])
 ODD_HEADS = spec_of(REAL_WIDTH["qwen3_moe"], head_dim=80)
+WIDE_HEADS = spec_of(REAL_WIDTH["qwen3_moe"], head_dim=192)
+B200 = find_gpu("b200")
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,7 @@ def chosen(made):
         (LATENT, H100, {"attention_backend": "cudnn"}, ("triton", "cudnn")),
         (LATENT, replace(H100, shared_memory=101376), {}, ("triton", "triton")),
         (GROUPED, H100, {"dtype": "float32"}, ("triton", "triton")),
+        (LATENT, B200, {"attention_backend": "cudnn"}, ("triton", "cudnn")),
         (GROUPED, RTX_4090, {}, ("triton", "triton")),
         (GROUPED, RTX_4090, {"attention_backend": "flashinfer"}, ("flashinfer", "flashinfer")),
         (GROUPED, MI300X, {}, ("triton", "triton")),
@@ -68,6 +72,7 @@ def test_each_phase_goes_to_the_fastest_that_covers_it(model, gpu, options, expe
         (GROUPED, H100, {"attention_backend": "flashinfer", "kv_cache_dtype": "fp8"}, "fp8 cache"),
         (GROUPED, MI300X, {"attention_backend": "cudnn"}, "NVIDIA"),
         (LATENT, RTX_4090, {"attention_backend": "cudnn"}, "at most 128 wide on sm_89"),
+        (WIDE_HEADS, B200, {"attention_backend": "cudnn"}, "at most 128 wide on sm_100"),
         (GROUPED, None, {"attention_backend": "cudnn"}, "needs a GPU"),
     ],
 )

@@ -15,6 +15,8 @@ from snugllm.spec.sizes import MIB, round_up
 
 _LEAST_GRANULE, _MOST_PLANS = 1024, 8
 _WORKSPACE = MIB  # that PyTorch takes for a call, at most
+_DATA_CENTRE_BLACKWELL = ("sm_100", "sm_103")
+_DEEPSEEK_WIDTHS = (192, 128)  # of keys, and of values
 
 
 class Squares(SquareKernel):
@@ -30,7 +32,11 @@ class Squares(SquareKernel):
 
     @classmethod
     def refusal(cls, model: ModelSpec, spec: Any, gpu: Gpu) -> str | None:
-        widths, widest = HeadSizes.of(spec)[2:], 256 if gpu.arch == "sm_90" else 128
+        """These are the limits of PyTorch's `check_cudnn_tensor_shapes`."""
+        widths = HeadSizes.of(spec)[2:]
+        if gpu.arch in _DATA_CENTRE_BLACKWELL and widths == _DEEPSEEK_WIDTHS:
+            return None
+        widest = 256 if gpu.arch == "sm_90" else 128
         if any(width % 8 or width > widest for width in widths):
             return f"its heads are multiples of 8 and at most {widest} wide on {gpu.arch}"
         return None
