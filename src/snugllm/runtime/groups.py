@@ -85,8 +85,7 @@ class NcclGroup(Group):
         if ipaddress.ip_address(address).is_loopback:
             settings["NCCL_SOCKET_IFNAME"] = "lo"
         with _defaults(settings):
-            self._nccl: Any = dist.ProcessGroupNCCL(store, site.rank, site.ranks, dist.ProcessGroupNCCL.Options())
-            self._nccl.eager_connect_single_device(self._device)
+            self._nccl = _connect_nccl(store, site, self._device)
         self._summing, self._broadcasting = dist.AllreduceOptions(), dist.BroadcastOptions()
         self._summing.asyncOp = self._broadcasting.asyncOp = False
         self._queued: deque[torch.cuda.Event] | None = None
@@ -129,6 +128,17 @@ class NcclGroup(Group):
                 stuck = 0
             if stuck > _PATIENCE:
                 fail(_STUCK)
+
+
+def _connect_nccl(store: Store, site: Site, device: torch.device) -> Any:
+    """Make torch's NCCL backend, on this rank's GPU."""
+    backend: Any = dist.ProcessGroupNCCL
+    if dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None):
+        # From torch 2.16 on, it connects as it is made, and guesses the GPU from the rank unless it is given one.
+        return backend(store, site.rank, site.ranks, backend.Options(), device)
+    nccl = backend(store, site.rank, site.ranks, backend.Options())
+    nccl.eager_connect_single_device(device)
+    return nccl
 
 
 @contextmanager
