@@ -8,6 +8,7 @@ import torch
 from snugllm import LLM, SamplingParams, SnugError
 from snugllm.experts import mover, popularity
 from snugllm.kernels import handoff, native
+from snugllm.memory import arena
 from snugllm.spec.placement import Offload
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
 from tests.support.offload import planning_with
@@ -134,6 +135,16 @@ def test_on_a_gpu_experts_move_while_the_host_runs_ahead(small_moe, restless):
     with offloaded(small_moe, Offload(2, 20, 30_000, follows_routing=True), "cuda") as llm:
         assert generate(llm, prompts, params) == expected
         assert swaps(llm) > 20
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_experts_that_are_pinned_in_pieces_stream_and_move(small_moe, restless, monkeypatch):
+    monkeypatch.setattr(arena, "_PINNED_PIECE", 1)  # So each tensor is a piece.
+    with offloaded(small_moe, Offload(2, 20, 30_000, follows_routing=True), "cuda") as llm:
+        program = llm.engine.runner.program
+        assert len(program.weights.arena.experts._pinned) > 1
+        assert_matches(small_moe, "float32", *exercise(llm, [1, 40], new_tokens=8))
+        assert swaps(llm) > 0
 
 
 @pytest.mark.gpu

@@ -1,7 +1,9 @@
 """Host memory of an exact size that a GPU can copy from. torch's pinned allocator rounds up to a power of two."""
 
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,11 +12,12 @@ from torch import Tensor
 class Region(mmap.mmap):
     """It lasts as long as any tensor over it."""
 
-    _pinned_at: int | None = None
+    _pinned: list[int]  # the address of each piece that the driver has registered
 
     @classmethod
     def of(cls, size: int) -> "Region":
         region = cls(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        region._pinned = []
         with suppress(OSError):  # Huge pages are only faster.
             region.madvise(mmap.MADV_HUGEPAGE)
         return region
@@ -22,19 +25,28 @@ class Region(mmap.mmap):
     def tensor(self) -> Tensor:
         return torch.frombuffer(self, dtype=torch.uint8)
 
-    def pin(self) -> bool:
-        """Before it is filled. The result is whether the driver allowed it."""
+    def pin(self, starts: Sequence[int] = (0,)) -> bool:
+        """Pin the region before it is filled, in pieces that begin at these offsets. Say whether the driver allowed it.
+
+        If it refuses one piece, all are let go. Such a driver has little to give, and a step's inputs need some.
+        """
         # The driver would take the pages from one thread, and these come from all.
         address = self.tensor()[:: mmap.PAGESIZE].zero_().data_ptr()
-        if int(torch.cuda.cudart().cudaHostRegister(address, len(self), 0)) == 0:
-            self._pinned_at = address
-            return True
-        with suppress(RuntimeError):  # The driver keeps the error for the next launch to report.
-            torch.zeros(1, device="cuda")
-        return False
+        for start, end in pairwise([*starts, len(self)]):
+            if int(torch.cuda.cudart().cudaHostRegister(address + start, end - start, 0)) != 0:
+                with suppress(RuntimeError):  # The driver keeps the error for the next launch to report.
+                    torch.zeros(1, device="cuda")
+                self._unpin()
+                return False
+            self._pinned.append(address + start)
+        return True
+
+    def _unpin(self) -> None:
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())
 
     def __del__(self) -> None:
-        if self._pinned_at is not None:
-            with suppress(Exception):  # At exit, the driver may have gone first.
+        with suppress(Exception):  # At exit, the driver may have gone first.
+            if self._pinned:
                 torch.cuda.synchronize()
-                torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
+                self._unpin()

@@ -14,6 +14,7 @@ from snugllm.kernels.moe import FusedExperts
 from snugllm.kernels.route import Routing
 from snugllm.memory.arena import Arena, torch_dtype
 from snugllm.memory.weights import Weights
+from snugllm.quotas import pins_little
 from snugllm.spec.machine import Machine, Speeds
 from snugllm.spec.model import ModelSpec, MoeSpec
 from snugllm.spec.options import Options
@@ -81,7 +82,8 @@ def _measure(model: ModelSpec, experts: int, weights: int) -> Speeds:
     _sample(model, sizes := Arena(torch.device("meta")), experts)
     bank = _sample(model, arena := Arena(torch.device("cpu"), sizes.taken), experts)
     assert arena.experts
-    arena.experts.pin()
+    if not pins_little():  # There the sample would be pinned, and so copied faster than a model's experts will be.
+        arena.pin_experts()
     memory = arena.experts.tensor()
 
     def on_cpu(tokens: int) -> float:

@@ -8,6 +8,7 @@ from snugllm.checkpoint.shards import StoredTensor
 from snugllm.console import warn
 from snugllm.memory.arena import Arena
 from snugllm.program.program import Program
+from snugllm.runtime.file_cache import release_shards
 from snugllm.runtime.gpu_runner import GpuRunner, check_allowances
 from snugllm.runtime.loader import load, load_dummy
 from snugllm.runtime.matching import match
@@ -22,11 +23,13 @@ def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ra
     """With nothing `stored`, the weights are random."""
     rank = ranks.site.rank
     device = torch.device("cuda", torch.cuda.current_device()) if plan.gpu else torch.device("cpu")
+    if plan.gpu and plan.gpu.unified and stored:  # A download or an earlier run may have filled the pool with them.
+        release_shards(stored.values())
     free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
     ranks.connect(plan)
     arena = Arena(device, {**plan.host.items, **plan.devices[rank].items})
     program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
-    if plan.gpu and arena.experts and not arena.experts.pin():
+    if plan.gpu and arena.experts and not arena.pin_experts():
         warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
     if stored is None:
         load_dummy(program.weights.parameters)

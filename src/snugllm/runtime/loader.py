@@ -11,6 +11,7 @@ from snugllm.checkpoint.shards import StoredTensor
 from snugllm.console import progress_bar
 from snugllm.kernels.fp8 import FP8
 from snugllm.memory.sources import MOST_READ, READERS, Parameter, Role, Source
+from snugllm.runtime.file_cache import release_piece, release_shards
 from snugllm.runtime.matching import Match
 from snugllm.spec.machine import Gpu
 
@@ -31,10 +32,13 @@ _DUMMY_SCALES = {FP8: 0.01 / 0.6, torch.uint8: 0.01 / 4.6}  # over the deviation
 def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
     """Stream the checkpoint in the order of its files, a piece for each reader at a time."""
     unsigned_zero = gpu is not None and gpu.fp8 == "e4m3fnuz"  # There, the byte of -0 means NaN.
+    unified = gpu is not None and gpu.unified
 
     @torch.inference_mode()  # It holds for one thread only.
     def fill(target: Tensor, piece: StoredTensor, source: Source) -> None:
         values = _read(piece, source.columns)
+        if unified:
+            release_piece(piece)
         if unsigned_zero and values.dtype == FP8:
             values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
         target.copy_(source.convert(values) if source.convert else values)
@@ -51,6 +55,8 @@ def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
                 advance(match.stored.size // len(pieces))
         for each in queued:
             each.result()
+    if unified:  # The system has also read ahead, into parts that this rank has no use for.
+        release_shards(match.stored for match in matches)
 
 
 def _read(piece: StoredTensor, columns: range | None) -> Tensor:
