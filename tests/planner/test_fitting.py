@@ -8,6 +8,7 @@ import pytest
 from snugllm import BadInputError
 from snugllm.planner import speeds
 from snugllm.planner.planner import plan_memory
+from snugllm.planner.probe import suppose
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
@@ -58,6 +59,29 @@ def test_unified_memory_offloads_nothing_and_has_a_node_for_each_rank():
     assert not plan(QWEN3_30B, spark, ram=48).fits
     made = plan(QWEN3_30B, spark, ram=48, tensor_parallel_size=2)
     assert (made.fits, made.placement.nodes, made.gpu_experts) == (True, 2, 128)
+
+
+def test_a_real_and_a_described_unified_machine_get_the_same_80_percent():
+    spark = find_gpu("dgx-spark")
+    described = suppose(spark, Options())
+    idle = Machine(spark, spark.memory - 4 * GIB, gpus=1)
+    for machine in (described, idle):
+        assert plan_memory("model", QWEN3_30B, machine, Options()).device.capacity == int(0.8 * spark.memory)
+    assert plan(QWEN3_30B, spark, ram=80).device.capacity == 76 * GIB
+
+
+@pytest.mark.parametrize("total", [64, 120])
+def test_too_little_unified_memory_is_named_with_amounts_that_work(total):
+    gpu = replace(find_gpu("dgx-spark"), memory=total * GIB, free_memory=total * GIB)
+    (problem,) = plan(QWEN3_30B, gpu, ram=48).problems
+    free, larger = re.search(r"(\d+) GiB of free unified memory(?: in a total of (\d+) GiB)?", problem.fix).groups()
+    assert bool(larger) == (total == 64)
+    memory = int(larger or total) * GIB
+    assert plan(QWEN3_30B, replace(gpu, memory=memory, free_memory=memory), ram=int(free)).fits
+
+
+def test_nccl_is_allowed_the_most_that_it_is_reported_to_take():
+    assert plan(QWEN3_30B, tensor_parallel_size=2).device.items["collectives_allowance"] >= 1.6 * GIB
 
 
 @pytest.mark.parametrize(

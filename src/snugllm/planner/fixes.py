@@ -6,6 +6,7 @@ from typing import Any
 
 from snugllm.planner.attention import with_backends
 from snugllm.planner.fitting import Fitted, fit_memory
+from snugllm.planner.ledger import UNIFIED_SHARE
 from snugllm.planner.ranks import RANKS_PER_NODE, most_ranks
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Machine
@@ -73,11 +74,15 @@ class _Replanner:
         """In whole GiB, of each memory that is short."""
         machine, gpu, ledgers = self.machine, self.machine.gpu, self.fitted.ledgers
         share, sizes = self.options.gpu_memory_utilization, []
-        if ledgers.device.spare < 0 and gpu:
-            memory = _gib(ledgers.device.total / share + 1)
-            gpu = replace(gpu, memory=memory, free_memory=memory)
-            machine = replace(machine, gpu=gpu, host_memory=memory if gpu.unified else machine.host_memory)
-            sizes.append(f"{memory // GIB:,} GiB of free {'unified' if gpu.unified else 'GPU'} memory")
+        free = _gib(ledgers.device.total / share + 1)
+        if ledgers.device.spare < 0 and gpu and gpu.unified:
+            total = max(free, _gib(ledgers.device.total / UNIFIED_SHARE + 1))
+            machine = replace(machine, gpu=replace(gpu, memory=total, free_memory=total), host_memory=free)
+            of_total = f" in a total of {total // GIB:,} GiB" if total > gpu.memory else ""
+            sizes.append(f"{free // GIB:,} GiB of free unified memory{of_total}")
+        elif ledgers.device.spare < 0 and gpu:
+            machine = replace(machine, gpu=replace(gpu, memory=free, free_memory=free))
+            sizes.append(f"{free // GIB:,} GiB of free GPU memory")
         if ledgers.host.spare < 0 or gpu is None:
             ram = _gib(ledgers.host.total if gpu else ledgers.device.total * len(self.fitted.placement.ranks_on(0)))
             machine = replace(machine, host_memory=ram)

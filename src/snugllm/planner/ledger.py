@@ -20,8 +20,11 @@ from snugllm.spec.plan import Ledger, Limits, fullest
 from snugllm.spec.sizes import GIB, KIB, MIB, round_up
 from snugllm.spec.step import PAGE_SIZE
 
+UNIFIED_SHARE = 0.8
+"""The most that Snug takes of a unified memory's total. Such machines hang when it is nearly full."""
+
 _DRIVER = GIB  # the CUDA context, library code, cuBLAS's workspace and the allocator's small blocks
-_COLLECTIVES = GIB  # NCCL's code and channels
+_COLLECTIVES = 1664 * MIB  # NCCL's code and channels, of which the largest reports are 1.6 GiB
 _LIBRARY = 128 * MIB  # the code of FlashInfer or cuDNN, and what it allocates itself
 _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB.
 _GRAPH_LAYER = 128 * KIB  # what the driver keeps of one layer in one graph
@@ -68,18 +71,25 @@ def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Mach
         if options.role == "decode":
             devices[rank]["kv_transfer"] = _transfer_buffer(model, options)
 
-    if gpu is None:
-        capacity = machine.host_memory // neighbours
-    else:
-        capacity = min(int(gpu.memory * options.gpu_memory_utilization), gpu.free_memory)
+    capacity = _capacity(machine, options, neighbours)
     if gpu is None or gpu.unified:  # one pool
-        if gpu:  # Such a machine resets when it runs out, so the margin is kept of what is free.
-            capacity = min(capacity, int(machine.host_memory * options.gpu_memory_utilization))
         pooled = tuple(Ledger(capacity, device | host) for device, host in zip(devices, hosts, strict=True))
         return Ledgers(pooled, traced, Ledger(machine.host_memory, {"experts": 0}))
     nodes = [sum((Counter(hosts[rank]) for rank in placement.ranks_on(n)), Counter()) for n in range(placement.nodes)]
     host = fullest(Ledger(machine.host_memory, {"experts": 0, **lines}) for lines in nodes)
     return Ledgers(tuple(Ledger(capacity, device) for device in devices), traced, host)
+
+
+def _capacity(machine: Machine, options: Options, neighbours: int) -> int:
+    """The bytes that one rank may hold on its device, where `neighbours` ranks share the node."""
+    gpu = machine.gpu
+    if gpu is None:
+        return machine.host_memory // neighbours
+    capacity = min(int(gpu.memory * options.gpu_memory_utilization), gpu.free_memory)
+    if not gpu.unified:
+        return capacity
+    usable = int(machine.host_memory * options.gpu_memory_utilization)  # Other programs may hold much of the pool.
+    return min(capacity, usable, int(gpu.memory * UNIFIED_SHARE))
 
 
 def _device_lines(traced: Footprints, placement: Placement, machine: Machine, graph_layers: int) -> dict[str, int]:

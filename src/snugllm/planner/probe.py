@@ -6,20 +6,17 @@ from dataclasses import replace
 import torch
 import triton
 
+from snugllm.planner.presence import uses_gpu
 from snugllm.quotas import own_ram, usable_ram
 from snugllm.spec.errors import BadInputError, DoesNotFitError
 from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.options import Options, flag
 from snugllm.spec.site import ALONE, Site
 
-_UNIFIED_FREE = 0.8  # of the pool, once the system has booted
-
 
 def probe(options: Options, site: Site = ALONE) -> Machine:
     """The machine, under the caps in `options`. One of several ranks takes its GPU here."""
-    if options.device == "cuda" and not torch.cuda.is_available():
-        raise BadInputError("--device cuda was given, and PyTorch finds no GPU. Check the driver, or use --device cpu.")
-    on_gpu = options.device != "cpu" and torch.cuda.is_available()
+    on_gpu = uses_gpu(options.device)
     for name in ("gpu_memory", "shared_memory"):
         if not on_gpu and getattr(options, name):
             raise BadInputError(f"{flag(name)} caps a GPU, and the model would run on the CPU. Leave it out.")
@@ -53,7 +50,7 @@ def suppose(gpu: Gpu, options: Options) -> Machine:
     gpu.require_recent()
     memory, shared_memory = options.gpu_memory or gpu.memory, options.shared_memory or gpu.shared_memory
     gpu = replace(gpu, memory=memory, free_memory=memory, shared_memory=shared_memory)
-    ram = options.host_memory or (int(memory * _UNIFIED_FREE) if gpu.unified else usable_ram())
+    ram = options.host_memory or (memory if gpu.unified else usable_ram())
     return Machine(_share(gpu, options), ram)
 
 
