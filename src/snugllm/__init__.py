@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from snugllm.spec.errors import BadInputError, DoesNotFitError, SnugError
+from snugllm.spec.errors import BadInputError, DoesNotFitError, NotFiniteError, SnugError
 from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
 from snugllm.spec.version import __version__
 
@@ -13,6 +13,7 @@ __all__ = [
     "LLM",
     "BadInputError",
     "DoesNotFitError",
+    "NotFiniteError",
     "SamplingParams",
     "SnugError",
     "StructuredOutputsParams",

@@ -47,10 +47,10 @@ def _work(server: Link, inbox: SimpleQueue[ToEngine]) -> None:
         startup.follow(lambda: server.send(frame(Ready())))
     startup.ranks.on_asked_to_stop = lambda: server.send(frame(Stop()))
     server.send(frame(Planned(startup.plan.limits, startup.plan.model.vocab_size)))
+    prepare = inbox.get()  # No weights load until the server has accepted the tokeniser and the template.
+    assert isinstance(prepare, Prepare)
     is_whole = start.options.role == "both"
     engine, node = (startup.load(), None) if is_whole else startup.load_role(lambda news: server.send(frame(news)))
-    prepare = inbox.get()
-    assert isinstance(prepare, Prepare)
     engine.guides.tokenizer = grammar_tokenizer(prepare.vocabulary) if prepare.vocabulary else None
     del prepare
     server.send(frame(Ready(node)))

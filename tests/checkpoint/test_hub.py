@@ -1,11 +1,13 @@
 """Models on a Hub of the tests' own."""
 
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams, SnugError
@@ -14,6 +16,7 @@ from snugllm.spec.options import Options
 from snugllm.startup import Startup
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.hub import MODEL, running_hub
+from tests.support.server import SNUG
 from tests.support.tokenisers import TEMPLATE, save_talker, save_tokeniser
 
 OPTIONS = {"device": "cpu", "max_model_len": 64}
@@ -141,3 +144,14 @@ def test_a_head_that_may_differ_is_planned_for_until_it_can_be_compared(hub, tmp
     for is_tied in (False, True):
         with LLM(MODEL, skip_tokenizer_init=True, **OPTIONS) as llm:
             assert llm.plan.model.tied_embeddings == is_tied
+
+
+def test_a_server_refuses_a_bad_template_before_it_downloads_weights(hub, versions, tmp_path):
+    hub.commit(versions[0])
+    environment = os.environ | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path / "cache")}
+    command = [*SNUG, "serve", MODEL, "--device", "cpu", "--port", "0", "--chat-template", "{{ 'Not found' }}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2
+    assert "--chat-template" in done.stderr
+    assert list(tmp_path.rglob("config.json"))
+    assert not list(tmp_path.rglob("*.safetensors"))

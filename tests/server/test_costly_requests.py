@@ -59,6 +59,17 @@ def test_a_body_of_nothing_but_brackets_is_not_parsed(scripted):
     assert "500,000 opening brackets" in reply.json()["error"]["message"]
 
 
+def test_only_so_many_tokens_are_counted_for_a_client(scripted, monkeypatch):
+    monkeypatch.setattr(scripted.service, "most_counted", 1000)
+    text = "1 2 3 " * 10_000
+    for route, body in (
+        ("/tokenize", {"prompt": text}),
+        ("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": text}]}),
+        ("/detokenize", {"tokens": [1] * 1001}),
+    ):
+        assert "1,000 tokens" in scripted.http.post(route, json=body).json()["error"]["message"]
+
+
 def test_large_bodies_share_a_limit_that_spares_small_ones(scripted, monkeypatch):
     monkeypatch.setattr("snugllm.server.limits.ALL_BODIES", 150_000)
     large = {"prompt": "Hi", "metadata": "a" * 100_000}

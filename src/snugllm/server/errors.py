@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError, SnugError
+from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError, SnugError, TooLongError
 
 HANDLED = (SnugError, ValidationError, HTTPException, ClientDisconnect)
 
@@ -22,6 +22,7 @@ class Failure(NamedTuple):
     status: int
     message: str
     param: str | None = None
+    code: str | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
@@ -30,13 +31,13 @@ class Failure(NamedTuple):
             return cls(400, _explain(error), str(place[0]) if place else None)
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
+        if isinstance(error, TooLongError):  # Agents shorten their conversation when they see this code.
+            return cls(400, str(error), code="context_length_exceeded")
         return cls(next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500), str(error))
 
     def for_openai(self) -> dict[str, Any]:
         kind = _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        # Agents shorten their conversation when they see this code.
-        code = "context_length_exceeded" if "maximum context length" in self.message else None
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from snugllm.server import limits
 from snugllm.server.fields import Body, KvTransferParams
 from snugllm.server.generating import GeneratingBody
-from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.errors import BadInputError, TooLongError, as_bad_input
 from snugllm.spec.sampling import SamplingParams
 from snugllm.text.frontend import Frontend, Prompt, is_constrained
 from snugllm.text.generation import Generation
@@ -110,7 +110,7 @@ class Intake(Generic[Asked]):
         job = generation.job
         wanted = self.params.max_tokens
         if wanted and job.max_tokens < wanted and not self.body.may_shorten:
-            raise BadInputError(
+            raise TooLongError(
                 f"This model's maximum context length is {self._frontend.max_model_len} tokens, and the "
                 f"request has {len(job.prompt)} in the prompt and asks for {wanted} more. "
                 f"Shorten the prompt, or lower max_tokens to {job.max_tokens}."

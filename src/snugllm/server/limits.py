@@ -14,6 +14,7 @@ LONGEST_UNREAD_BODY = 64 * MIB
 DEEPEST_JSON = 100
 MOST_BRACKETS = 500_000  # in a body, that open an object or an array
 MOST_TOKENISED = 2**18  # tokens that are counted for a client beyond the context's; each takes about 400 bytes of RAM
+MOST_MESSAGES = 50_000
 LONGEST_SALT = 1024
 MOST_STOP_TOKENS = 1024
 MOST_STOPS = 64

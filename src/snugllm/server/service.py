@@ -14,6 +14,7 @@ from snugllm.server.exchange import Exchange
 from snugllm.server.intake import Asked, Intake, Read, parse_json, validate
 from snugllm.server.link import EngineLink
 from snugllm.server.threads import RequestThreads, run_for
+from snugllm.spec.errors import TooLongError
 from snugllm.spec.sizes import format_size
 from snugllm.text.frontend import Frontend
 
@@ -34,7 +35,13 @@ class Service:
         raw = await self._receive(request)
 
         def work() -> bytes:
-            return msgspec.json.encode(reply(self._parse(raw, kind)))
+            try:
+                return msgspec.json.encode(reply(self._parse(raw, kind)))
+            except TooLongError as error:
+                raise TooLongError(
+                    f"This route takes up to {self.most_counted:,} tokens, and the request has more. This model's "
+                    f"maximum context length is {self.frontend.max_model_len} tokens."
+                ) from error
 
         return Response(await run_for(request, self._threads.for_body(len(raw)), work), media_type="application/json")
 

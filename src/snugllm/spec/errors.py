@@ -17,6 +17,10 @@ class BadInputError(SnugError, ValueError):
     exit_status = 2
 
 
+class TooLongError(BadInputError):
+    """A prompt, with the answer that it asks for, exceeds the context."""
+
+
 class DoesNotFitError(SnugError):
     """The model, with these options, is too large for the machine."""
 

@@ -13,7 +13,7 @@ from llguidance import LLTokenizer
 
 from snugllm.checkpoint.source import ModelSource
 from snugllm.console import warn
-from snugllm.spec.errors import BadInputError
+from snugllm.spec.errors import BadInputError, TooLongError
 from snugllm.spec.messages import Job, Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, SamplingParams
@@ -133,7 +133,7 @@ class Frontend:
         if len(prompt) == 0:
             raise BadInputError("The prompt is empty.")
         if len(prompt) >= self.max_model_len:
-            raise BadInputError(
+            raise TooLongError(
                 f"The prompt has {len(prompt)} tokens, and this model's maximum context length is "
                 f"{self.max_model_len} tokens with the answer. Shorten it, or raise --max-model-len."
             )

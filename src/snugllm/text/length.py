@@ -3,7 +3,7 @@
 import string
 from collections.abc import Callable, Sized
 
-from snugllm.spec.errors import BadInputError
+from snugllm.spec.errors import TooLongError
 
 _SLICE = 2**14  # characters that are tokenised at once
 _OVERLAP = 2**9  # more characters than any token has
@@ -24,7 +24,7 @@ def refuse_if_too_long(text: str, most: int | None, encode: Callable[[str], Size
         overlap = text[cut : cut + _OVERLAP]
         counted += len(encode(text[start:cut] + overlap)) - len(encode(overlap))
         if counted > clearly_more:
-            raise BadInputError(
+            raise TooLongError(
                 f"The prompt has about {counted * len(text) // min(cut, len(text))} tokens, and this model's maximum "
                 f"context length is {most} tokens with the answer. Shorten it, or raise --max-model-len."
             )

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from snugllm.server.fields import Body, Fields
 from snugllm.server.generating import GeneratingBody
+from snugllm.server.limits import MOST_MESSAGES
 from snugllm.server.thinking import Thinking, ThinkingFields
 from snugllm.server.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
@@ -110,7 +111,7 @@ class OutputConfig(Fields):
 class CountRequest(Body, ThinkingFields):
     unsupported: ClassVar = {"mcp_servers": ([],), "container": ()}
 
-    messages: list[Message] = Field(fail_fast=True, min_length=1)
+    messages: list[Message] = Field(fail_fast=True, min_length=1, max_length=MOST_MESSAGES)
     system: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(_as_blocks)] = Field(default_factory=list)
     tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()

@@ -7,7 +7,7 @@ from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from snugllm.server.fields import Body, Fields
 from snugllm.server.generating import GeneratingBody
-from snugllm.server.limits import MOST_ANSWERS
+from snugllm.server.limits import MOST_ANSWERS, MOST_MESSAGES
 from snugllm.server.thinking import ThinkingFields
 from snugllm.server.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
@@ -92,7 +92,7 @@ class ChatMessage(Fields):
 
 
 class Conversation(ThinkingFields):
-    messages: list[ChatMessage] = Field(fail_fast=True)
+    messages: list[ChatMessage] = Field(fail_fast=True, max_length=MOST_MESSAGES)
     tools: list[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
@@ -128,7 +128,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
 
 class TokenizeRequest(Body, Conversation):
-    messages: list[ChatMessage] = Field([], fail_fast=True)
+    messages: list[ChatMessage] = Field([], fail_fast=True, max_length=MOST_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
