@@ -35,7 +35,6 @@ class ToolSyntax:
     section: tuple[str, str] = ("", "")  # around all the calls of a turn
     numbered: bool = False  # the name is followed by a colon and the call's number in the conversation
     other_openers: tuple[str, ...] = ()
-    other_value_ends: tuple[str, ...] = ()  # for models that forget to close a value
 
     @property
     def is_json(self) -> bool:
@@ -46,6 +45,29 @@ class ToolSyntax:
     def openers(self) -> tuple[str, ...]:
         firsts = (word for text in (self.section[0], self.call.head) for word in words(text)[:1])
         return (*filter(TAG.fullmatch, firsts), *self.other_openers)
+
+    @cached_property
+    def after_arguments(self) -> tuple[str, ...]:
+        """These words end a call, not counting JSON's own brace."""
+        return words(self.call.tail.removeprefix("}"))
+
+    @cached_property
+    def closers(self) -> tuple[str, ...]:
+        """These markers end a call."""
+        return tuple(TAG.findall(self.call.tail))
+
+    @cached_property
+    def may_lack_opener(self) -> bool:
+        """Whether the other markers show where a call begins and ends, if the model leaves out all its openers."""
+        return not self.section[0]
+
+    @cached_property
+    def call_starts(self) -> tuple[str, ...]:
+        """A call may begin at any of these. A line break stands for the start of the next line."""
+        if not self.may_lack_opener:
+            return self.openers
+        inner_openers = [word for word in words(self.call.head)[1:] if word.startswith("<")]
+        return (*self.openers, *(inner_openers or ["\n"]))
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
@@ -117,7 +139,6 @@ TOOL_SYNTAXES = {
         call=Frame("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
         argument=Frame("<parameter=", ">\n", "\n</parameter>\n"),
         between="\n",
-        other_value_ends=("\n<parameter=", "\n</function>"),
     ),
     "granite": ToolSyntax(
         sign=r"<\|tool_call\|>",

@@ -1,170 +1,162 @@
 """Reading tool calls in any of the syntaxes."""
 
-import re
-import secrets
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
 
-import msgspec
+from snugllm.spec.syntaxes import TAG, ToolSyntax, words
+from snugllm.text.heads import Head, HeadReader
+from snugllm.text.pairs import Doubts, PairReader
+from snugllm.text.repair import JsonReader, collect_json
+from snugllm.text.scanner import Lookahead, Reading, Scanner, Sink, ignore
+from snugllm.text.tools import Tool
 
-from snugllm.spec.syntaxes import THINK_END, Frame, ToolSyntax, words
-from snugllm.text.pieces import Piece
-from snugllm.text.scanner import Reading, Scanner, Sink
-from snugllm.text.tools import TOOL_NAME, Tool, ToolUse, read_arguments, to_json
-from snugllm.text.values import ValueWriter
+Begin: TypeAlias = Callable[[str], Sink]
+"""It is given a call's name, and returns the sink for that call's arguments."""
+
+
+@dataclass
+class Calls:
+    """It tells how calls that follow one another were written."""
+
+    are_whole: bool = True  # Otherwise the last one's JSON is left unclosed, so that no client takes it for complete.
+    are_closed: bool = True  # The last one had its closing marker.
+    are_exact: bool = True  # Each bare value had its closing marker.
+    end: int = 0  # the position after them
 
 
 class CallReader:
-    """A call that is cut off keeps its arguments unclosed, so that no client takes them for complete."""
+    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, Tool], *, forced: bool) -> None:
+        """Calls are `forced` if a grammar holds them to the syntax."""
+        self._scanner = scanner
+        self._syntax = syntax
+        self._tools = tools
+        self._forced = forced
+        self._heads = HeadReader(scanner, syntax, tools)
+        self._to_heads = Lookahead(scanner)
+        self._to_ends = Lookahead(scanner)
+        self._past_values = Lookahead(scanner)
 
-    def __init__(
-        self, scanner: Scanner, syntax: ToolSyntax, use: ToolUse, earlier: int, emit: Callable[[Piece], None]
-    ) -> None:
-        self.count = 0
-        self.overflowed = False  # The model began a call more than it may.
-        self._scanner, self._syntax, self._emit = scanner, syntax, emit
-        self._tools = {tool.name: tool for tool in use.offered}
-        self._most, self._earlier = use.most_calls, earlier
+    def may_begin_line(self, character: str) -> bool:
+        """Say whether a call that lacks its opener could begin so, where no other marker would announce it."""
+        return character == "{" if self._syntax.is_json else self._heads.may_begin_name(character)
 
-    def read(self, opener: str, otherwise: Sink) -> Reading[bool]:
-        """From an opener on. What turns out to be no call goes to `otherwise`, without its markers."""
-        scanner, syntax, before = self._scanner, self._syntax, self.count
-        scanner.take(len(opener))
-        if not syntax.is_json and opener == syntax.section[0]:
-            return True
-        scanner.tape = []
-        yield from self._objects() if syntax.is_json else self._named()
-        tape, scanner.tape = scanner.tape, None
-        if tape and not scanner.cut_off:
-            otherwise(re.sub("|".join(map(re.escape, syntax.markers)), "", "".join(tape)))
-        return self.count > before
+    def begins(self) -> Reading[bool]:
+        """Say whether a call begins here. One that lacks its opener is known only by its closer."""
+        head = yield from self._to_heads(self._heads.read())
+        if head is None or head.has_opener:
+            return head is not None
+        if self._forced:
+            return False
+        calls = yield from self._to_ends(self._read_one(_unheard, self._doubts(may_be_example=False)))
+        return bool(calls and calls.are_whole and calls.are_closed)
 
-    def _begin(self, name: str) -> None:
-        self._scanner.tape = None
-        if self.count == self._most:
-            self.overflowed = True
-            return
-        number = self._earlier + self.count
-        call_id = self._syntax.call_id(name, number) if self._syntax.numbered else f"call_{secrets.token_hex(12)}"
-        self._emit(Piece("call", name, self.count, call_id))
-        self.count += 1
+    def rehearse(self) -> Reading[Calls | None]:
+        """Find how far the calls that begin here go, which may be an example, and take nothing."""
+        return (yield from self._to_ends(self.read(_unheard, may_be_example=True)))
 
-    def _write(self, arguments: str) -> None:
-        self._emit(Piece("arguments", arguments, self.count - 1))
+    def read(self, begin: Begin, *, may_be_example: bool = False) -> Reading[Calls]:
+        """Read the call that begins here, and any that follow at once."""
+        scanner = self._scanner
+        doubts = self._doubts(may_be_example=may_be_example)
+        calls = Calls()
+        head = yield from scanner.attempt(self._heads.read())
+        while head:
+            yield from self._read_rest(head, begin, doubts, calls)
+            head = (yield from scanner.attempt(self._next_head())) if calls.are_whole else None
+        if calls.are_whole:
+            yield from self._close_section()
+        calls.end = scanner.position
+        return calls
 
-    def _named(self) -> Reading[None]:
-        """A name, and then the arguments."""
-        scanner, syntax = self._scanner, self._syntax
-        head, middle, tail = map(words, syntax.call)
-        if not (yield from scanner.skip(*head[1:])) and syntax.argument and head[1:]:
-            return
+    def _read_one(self, begin: Begin, doubts: Doubts) -> Reading[Calls | None]:
+        head = yield from self._heads.read()
+        if head is None:
+            return None
+        calls = Calls()
+        yield from self._read_rest(head, begin, doubts, calls)
+        return calls
+
+    def _doubts(self, *, may_be_example: bool) -> Doubts:
+        if self._forced:
+            return Doubts.NONE
+        return Doubts.FEW if may_be_example else Doubts.ALL
+
+    def _next_head(self) -> Reading[Head | None]:
+        scanner = self._scanner
+        if self._syntax.is_json:
+            head = yield from scanner.attempt(self._next_in_array())
+            if head:
+                return head
+        yield from self._close_section()
         yield from scanner.space()
-        followers = (*middle, *tail, words(syntax.argument.head)[0] if syntax.argument else "{")
-        name = yield from scanner.collect((*followers, THINK_END, " ", "\n"))
-        if not TOOL_NAME.fullmatch(name) or not (yield from self._is_followed_by(followers)):
-            return
-        yield from scanner.skip(*middle)
-        if syntax.numbered and name.isdecimal() and name not in self._tools:
-            yield from self._nameless()
+        return (yield from self._heads.read()) if (yield from self.begins()) else None
+
+    def _next_in_array(self) -> Reading[Head | None]:
+        has_comma = yield from self._scanner.skip(",")
+        return (yield from self._heads.in_object(is_doubtful=not has_comma))
+
+    def _read_rest(self, head: Head, begin: Begin, doubts: Doubts, calls: Calls) -> Reading[None]:
+        """Read a call's arguments and closers, and note in `calls` how that went."""
+        scanner = self._scanner
+        syntax = self._syntax
+        sink = begin(head.name)
+        tool = self._tools.get(head.name)
+        if head.arguments is not None:
+            sink(head.arguments)
+        elif syntax.argument:
+            pairs = PairReader(scanner, syntax, tool, heads=self._heads, lookahead=self._past_values, doubts=doubts)
+            calls.are_whole = yield from pairs.read(sink)
+            calls.are_exact &= pairs.is_exact
         else:
-            self._begin(re.sub(r":\d+$", "", name) if syntax.numbered else name)
-            yield from self._pairs(syntax.argument, self._tools.get(name)) if syntax.argument else self._json()
-        yield from scanner.skip(*tail)
+            calls.are_whole = yield from self._read_json(tool, sink)
+        if calls.are_whole:
+            calls.are_closed = yield from self._close_call()
 
-    def _is_followed_by(self, followers: tuple[str, ...]) -> Reading[bool]:
-        """Prose may mention an opener too."""
-        if not (yield from self._scanner.peek()):
-            return not self._scanner.cut_off
-        for follower in followers:
-            if (yield from self._scanner.sees(follower)):
-                return True
-        return False
-
-    def _nameless(self) -> Reading[None]:
-        """Kimi sometimes writes only the call's number. The tool is then the one that the arguments suit best."""
-        arguments = yield from self._scanner.collect_json()
-        keys = read_arguments(arguments).keys()
-
-        def misfit(tool: Tool) -> tuple[int, int]:
-            return len(keys - tool.properties.keys()), len(tool.properties.keys() - keys)
-
-        if self._tools and not self._scanner.cut_off:
-            self._begin(min(self._tools.values(), key=misfit).name)
-            self._write(_unquoted(arguments))
-
-    def _objects(self) -> Reading[None]:
-        """One JSON object for each call, in an array or not."""
+    def _close_call(self) -> Reading[bool]:
+        """Take the call's closers, which may be missing or doubled. Say whether it had any that it should have."""
         scanner = self._scanner
-        in_array = yield from scanner.skip("[")
-        while (yield from scanner.skip("{")):
-            yield from self._object()
-            if not in_array or not (yield from scanner.skip(",")):
-                break
-        if in_array:
+        syntax = self._syntax
+        scanner.ran_out = False
+        while not syntax.argument and (yield from scanner.skip("}")):
+            pass
+        if syntax.is_json and syntax.closers:
             yield from scanner.skip("]")
+        yield from scanner.skip(*(word for word in syntax.after_arguments if word not in syntax.closers))
+        is_closed = False
+        while (yield from scanner.skip(*syntax.closers)):
+            is_closed = True
+        scanner.drop_unfinished()
+        return is_closed or not syntax.closers
 
-    def _object(self) -> Reading[None]:
+    def _read_json(self, tool: Tool | None, sink: Sink) -> Reading[bool]:
         scanner = self._scanner
-        is_named, early, written = False, "", False
-        while (yield from scanner.peek()) == '"':
-            key = _decoded((yield from scanner.collect_json()))
-            yield from scanner.skip(":")
-            holds_arguments = key in ("arguments", "parameters") and not written
-            if holds_arguments and is_named:
-                yield from self._json()
-                written = True
-            elif holds_arguments:
-                early = yield from scanner.collect_json()
-            else:
-                value = _decoded((yield from scanner.collect_json()))
-                if key == "name" and not is_named and isinstance(value, str) and value:
-                    self._begin(value)
-                    is_named = True
-            yield from scanner.skip(",")
-        yield from scanner.skip("}")
-        if is_named and not written and (early or not scanner.cut_off):
-            self._write(_unquoted(early))
+        syntax = self._syntax
+        scanner.ran_out = False
+        enders = (*syntax.after_arguments, *TAG.findall(syntax.section[1]), *syntax.openers)
+        if not (yield from JsonReader(scanner, sink, enders).read()):
+            scanner.drop_unfinished()
+            return False
+        while key := (yield from scanner.attempt(self._further_member())):
+            if tool and key in tool.properties:  # The model closed the arguments too soon.
+                return False
+        return True
 
-    def _json(self) -> Reading[None]:
-        if (yield from self._scanner.peek()) == "{":
-            yield from self._scanner.json(self._write)
-            return
-        other = yield from self._scanner.collect_json()
-        if not self._scanner.cut_off:
-            self._write(_unquoted(other))
-
-    def _pairs(self, frame: Frame, tool: Tool | None) -> Reading[None]:
+    def _further_member(self) -> Reading[str | None]:
         scanner = self._scanner
-        head, middle, tail = map(words, frame)
-        # White space that the frame puts around a value is not part of it. Any more is.
-        padding = frame.middle[len(frame.middle.rstrip()) :]
-        ends = (frame.tail.rstrip(), *tail, *self._syntax.other_value_ends)
-        separator = "{"
-        while (yield from scanner.skip(*head)):
-            key = (yield from scanner.collect((*middle, *self._syntax.markers))).strip()
-            if not (yield from scanner.skip(*middle)):
-                break
-            if padding and (yield from scanner.sees(padding)):
-                scanner.take(len(padding))
-            self._write(f"{separator}{to_json(key)}: ")
-            separator = ", "
-            value = ValueWriter(tool.types_of(key) if tool else set(), self._write)
-            if (yield from scanner.until(ends, value.write)) or not scanner.cut_off:
-                value.close()
-            yield from scanner.skip(*tail)
-        if not scanner.cut_off:
-            self._write("{}" if separator == "{" else "}")
+        key = (yield from self._heads.member_key()) if (yield from scanner.skip(",")) else None
+        return key if key and (yield from collect_json(scanner, self._syntax.closers)) else None
+
+    def _close_section(self) -> Reading[None]:
+        self._scanner.ran_out = False
+        if not (yield from self._scanner.attempt(self._section_closer())):
+            self._scanner.drop_unfinished()
+
+    def _section_closer(self) -> Reading[bool]:
+        if self._syntax.is_json:
+            yield from self._scanner.skip(",")
+        return (yield from self._scanner.skip(*words(self._syntax.section[1])))
 
 
-def _decoded(text: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return msgspec.json.decode(text)
-    return None
-
-
-def _unquoted(arguments: str) -> str:
-    """Models also write their arguments as a string that holds JSON, as null, or not at all."""
-    if isinstance(inner := _decoded(arguments), str):
-        arguments = inner
-    return "{}" if arguments.strip() in ("", "null") else arguments.strip()
+def _unheard(name: str) -> Sink:
+    return ignore

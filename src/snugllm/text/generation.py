@@ -7,6 +7,7 @@ from snugllm.spec.sampling import SamplingParams, TokenScore
 from snugllm.text.detokenizer import Detokenizer
 from snugllm.text.parser import AnswerForm, Parser
 from snugllm.text.pieces import Piece
+from snugllm.text.scanner import as_token
 from snugllm.text.stops import StopFilter
 from snugllm.text.tokenizer import Tokenizer
 
@@ -20,15 +21,25 @@ class Generation:
         self.cached_tokens = 0
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []
-        self.texts: list[str] = []  # one a token, before parsing
+        self.texts: list[str] = []  # one for each token, which join to the unparsed answer
         self.pieces: list[Piece] = []
-        self._stops = StopFilter(params.stop_strings)
-        self._parser = Parser(form, verbatim=params.structured_outputs is not None) if form.markers else None
+
+        added = tokenizer.added_tokens if tokenizer else {}
+        self._markers = {added[marker]: marker for marker in form.markers if marker in added}
+        self._parser = None
+        if form.markers:
+            self._parser = Parser(
+                form,
+                verbatim=params.structured_outputs is not None,
+                tokens=frozenset(self._markers.values()),
+                stops=params.stop_strings,
+            )
+        self._stops = self._parser.stops if self._parser else StopFilter(params.stop_strings)
         self._detokenizer = None
         if tokenizer:
             hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
-            if markers := hidden.intersection(map(tokenizer.added_tokens.get, form.markers)):
-                hidden -= markers
+            if not hidden.isdisjoint(self._markers):
+                hidden = hidden.difference(self._markers)
             self._detokenizer = Detokenizer(partial(tokenizer.decode, hidden=hidden), job.prompt)
 
     @property
@@ -38,8 +49,9 @@ class Generation:
 
     @property
     def ends_in_calls(self) -> bool:
-        """Not if it was cut off, since the last call may then be incomplete."""
-        return bool(self._parser and self._parser.has_calls and self.finish_reason == "stop" and not self.stop_string)
+        """Whether the answer has calls, and none of them was cut off or broken beyond repair."""
+        is_ended_by_model = self.finish_reason == "stop" and not self.stop_string
+        return is_ended_by_model and self._parser is not None and self._parser.has_whole_calls
 
     def advance(self, update: Update) -> list[Piece]:
         """What is new. The engine knows nothing of text: abort the job once `finish_reason` is set."""
@@ -50,8 +62,10 @@ class Generation:
         self.cached_tokens = update.cached_tokens
         self.scores += [update.score] if update.score else []
         self.prompt_scores += update.prompt_scores or []
-        self.texts.append(self._text_of(update))
-        pieces = self._parse(self.texts[-1])
+        text = self._text_of(update)
+        pieces = self._parse(self._parser, text) if self._parser else self._pass_on(text)
+        if self.stop_string:
+            self.finish_reason = "stop"
         self.pieces += pieces
         return pieces
 
@@ -59,20 +73,24 @@ class Generation:
         if self._detokenizer is None:
             return ""
         text = "" if update.finish_reason == "stop" else self._detokenizer.push(update.token)
-        if update.finish_reason:
-            text = self._stops.push(text + self._detokenizer.flush()) + self._stops.flush()
-        else:
-            text = self._stops.push(text)
-        if self.stop_string:
-            self.finish_reason = "stop"
-        return text
+        marker = self._markers.get(update.token)
+        if marker and marker in text:
+            before, _, after = text.rpartition(marker)
+            text = before + as_token(marker) + after
+        return text + self._detokenizer.flush() if update.finish_reason else text
 
-    def _parse(self, text: str) -> list[Piece]:
-        if self._parser is None:
-            return [Piece("content", text)] if text else []
-        pieces = self._parser.push(text)
-        if self._parser.is_full:
-            self.finish_reason = "stop"
+    def _pass_on(self, text: str) -> list[Piece]:
+        text = self._stops.push(text)
         if self.finish_reason:
-            pieces += self._parser.finish(cut_off=self.finish_reason == "length" or bool(self.stop_string))
+            text += self._stops.flush()
+        self.texts.append(text)
+        return [Piece("content", text)] if text else []
+
+    def _parse(self, parser: Parser, text: str) -> list[Piece]:
+        pieces = parser.push(text)
+        if self.finish_reason or parser.is_full:
+            pieces += parser.finish(cut_off=self.finish_reason == "length")
+        if parser.is_full:
+            self.finish_reason = "stop"
+        self.texts.append(parser.take_text())
         return pieces

@@ -1,13 +1,18 @@
 """Splitting an answer into reasoning, content and tool calls as it comes. Whole replies take the same path."""
 
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from snugllm.spec.syntaxes import THINK, THINK_END, ToolSyntax
 from snugllm.text.calls import CallReader
 from snugllm.text.pieces import Kind, Piece, merged
-from snugllm.text.scanner import Reading, Scanner, Sink
-from snugllm.text.tools import ToolUse
+from snugllm.text.prose import Ending, ProseReader
+from snugllm.text.scanner import Reading, Scanner, Sink, as_text, ignore
+from snugllm.text.stops import StopFilter
+from snugllm.text.tools import Tool, ToolUse
 
 Reasoning = Literal["open", "possible", "closed"]
 
@@ -25,56 +30,129 @@ class AnswerForm:
     def markers(self) -> tuple[str, ...]:
         return (*((THINK, THINK_END) if self.reasoning else ()), *(self.syntax.markers if self.syntax else ()))
 
+    @cached_property
+    def tools_by_name(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.tools.offered}
+
+    @cached_property
+    def forces_calls(self) -> bool:
+        """Whether the tools ask for a grammar, which holds every call to the syntax."""
+        return self.tools.required or any(tool.strict for tool in self.tools.allowed)
+
 
 class Parser:
-    def __init__(self, form: AnswerForm, *, verbatim: bool = False) -> None:
-        """`verbatim` content obeys a grammar, so nothing in it is a stray marker."""
-        self._form, self._verbatim = form, verbatim
-        self._scanner = scanner = Scanner()
-        self._pieces: list[Piece] = []
-        self._calls = form.syntax and CallReader(scanner, form.syntax, form.tools, form.earlier_calls, self._emit)
-        self._openers = form.syntax.openers if form.syntax else ()
+    """It also ends the answer at a stop string, since only it knows where the reasoning is over."""
+
+    def __init__(
+        self,
+        form: AnswerForm,
+        *,
+        verbatim: bool = False,
+        tokens: frozenset[str] = frozenset(),
+        stops: Sequence[str] = (),
+    ) -> None:
+        """`verbatim` content obeys a grammar. Markers that are among `tokens` count only when pushed `as_token`."""
+        self.stops = StopFilter(stops)
+        self.is_full = False  # The model began a call more than it may, so the answer should end here.
+        self._form = form
+        self._verbatim = verbatim
+        self._has_grammar = verbatim or form.forces_calls
+        self._scanner = Scanner(tokens)
+        self._calls = None
+        if form.syntax:
+            self._calls = CallReader(self._scanner, form.syntax, form.tools_by_name, forced=self._has_grammar)
+        self._prose = ProseReader(self._scanner, self._calls, quotes_think_end=not self._has_grammar)
         self._content = _Trimmer(self._writer("content"))
+        self._pieces: list[Piece] = []
+        self._unparsed: list[str] = []
+        self._call_count = 0
+        self._are_calls_whole = True
+        self._is_answering = False
         self._reading = self._read()
 
     @property
-    def has_calls(self) -> bool:
-        return bool(self._calls and self._calls.count)
-
-    @property
-    def is_full(self) -> bool:
-        """Whether the answer should end here, with all the calls that it may have."""
-        return bool(self._calls and self._calls.overflowed)
+    def has_whole_calls(self) -> bool:
+        return self._call_count > 0 and self._are_calls_whole
 
     def push(self, text: str) -> list[Piece]:
-        self._scanner.feed(text)
+        if self._is_answering:
+            self._feed_answer(text)
+        else:
+            self._scanner.feed(text)
         next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return merged(pieces) if len(pieces) > 1 else pieces
 
     def finish(self, *, cut_off: bool) -> list[Piece]:
         """An answer is `cut_off` unless the model ended it."""
+        if self._scanner.ended:
+            return []
         self._scanner.end(cut_off=cut_off)
         return self.push("")
 
+    def take_text(self) -> str:
+        """Return the text, markers and all, that has newly been found to come before any stop string."""
+        text = "".join(self._unparsed)
+        self._unparsed.clear()
+        return text
+
     def _read(self) -> Reading[None]:
-        scanner, reasoning = self._scanner, self._form.reasoning
-        if reasoning is None or (reasoning == "closed" and self._verbatim):
-            self._content.begun = True
-        else:
-            space = yield from scanner.space()
-            if (yield from scanner.skip(THINK)) or reasoning == "open":
-                yield from self._reason()
-            elif reasoning == "possible":
-                self._content.begun = True
-                self._write_content(space)
-        markers = self._openers if self._verbatim else self._form.markers
-        while marker := (yield from scanner.until(markers, self._write_content)):
-            yield from self._take(marker, self._write_content)
-        if not self.has_calls:
+        ending = yield from self._read_reasoning()
+        self._is_answering = True
+        self._feed_answer(self._scanner.withdraw())
+        if ending == "call":
+            yield from self._read_calls()
+            yield from self._scanner.skip(THINK_END)
+        yield from self._read_answer()
+        if not self._call_count:
             self._content.flush()
 
-    def _reason(self) -> Reading[None]:
+    def _feed_answer(self, text: str) -> None:
+        text = self.stops.push(text)
+        if self._scanner.ended:
+            text += self.stops.flush()
+        self._unparsed.append(as_text(text))
+        self._scanner.feed(text)
+        if self.stops.found:
+            self._scanner.end(cut_off=True)
+
+    def _read_reasoning(self) -> Reading[Ending | None]:
+        """Read all that comes before the answer, and say what ended the reasoning if there was any."""
+        scanner = self._scanner
+        state = self._form.reasoning
+        if state is None or (state == "closed" and self._verbatim):
+            self._content.begun = True
+            return None
+        is_opened = yield from scanner.ahead(self._opens_reasoning())
+        if state == "possible" and not is_opened:
+            self._content.begun = True
+            return None
+
+        ending = None
+        self._unparsed.append((yield from scanner.space()))
+        if is_opened:
+            self._unparsed.append(scanner.take(len(THINK)))
+        if is_opened or state == "open":
+            ending = yield from self._read_thoughts()
+        if ending == "end of reasoning":
+            # The white space that follows is no part of the answer, so a line break that is a stop string spares it.
+            self._unparsed.append(scanner.take(len(THINK_END)))
+            self._unparsed.append((yield from scanner.space()))
+        return ending
+
+    def _opens_reasoning(self) -> Reading[bool]:
+        """After a prompt that closed the reasoning, THINK is a word of the answer unless it begins a whole block."""
+        scanner = self._scanner
+        if not (yield from scanner.skip(THINK)):
+            return False
+        if self._form.reasoning != "closed":
+            return True
+        if self._has_grammar or (yield from scanner.peek()) == " ":
+            return False
+        return bool((yield from scanner.until((THINK_END,), ignore)))
+
+    def _read_thoughts(self) -> Reading[Ending]:
         thoughts: list[str] = []
         show = self._writer("reasoning")
 
@@ -82,31 +160,64 @@ class Parser:
             thoughts.append(text)
             show(text)
 
-        write = _Trimmer(keep).write
-        while marker := (yield from self._scanner.until(self._form.markers, write)):
-            if (yield from self._take(marker, write)) or marker == THINK_END:
-                return
-        if not self._scanner.cut_off:  # The model has finished without closing the block, so that was its answer.
-            self._write_content("".join(thoughts))
+        trimmer = _Trimmer(keep)
 
-    def _take(self, marker: str, otherwise: Sink) -> Reading[bool]:
-        """Whether the marker began calls. Any other is dropped."""
-        if self._calls and marker in self._openers:
-            return (yield from self._calls.read(marker, otherwise))
-        self._scanner.take(len(marker))
-        return False
+        def write(text: str) -> None:
+            self._unparsed.append(text)
+            trimmer.write(text)
+
+        ending = yield from self._prose.read((*self._call_starts(), THINK_END), write)
+        if ending == "end of text" and not self._scanner.cut_off:
+            # The model has finished without closing the block, so that was its answer.
+            self._write_content(self.stops.push("".join(thoughts)) + self.stops.flush())
+        return ending
+
+    def _read_answer(self) -> Reading[None]:
+        if self._calls and self._verbatim:  # The answer is either calls or content in the format.
+            if (yield from self._calls.begins()):
+                yield from self._read_calls()
+        elif self._calls:
+            while (yield from self._prose.read(self._call_starts(), self._write_content)) == "call":
+                yield from self._read_calls()
+        yield from self._scanner.until((), self._write_content)
+
+    def _call_starts(self) -> tuple[str, ...]:
+        """A grammar binds the model to the schemas only at an opener, so under one a call must have its opener."""
+        syntax = self._form.syntax
+        if syntax is None:
+            return ()
+        return syntax.call_starts if self._form.tools.offered and not self._has_grammar else syntax.openers
+
+    def _read_calls(self) -> Reading[None]:
+        assert self._calls
+        calls = yield from self._calls.read(self._begin_call)
+        if not calls.are_whole and not self.is_full:
+            self._are_calls_whole = False
+
+    def _begin_call(self, name: str) -> Sink:
+        form = self._form
+        index = self._call_count
+        if index == form.tools.most_calls:
+            self.is_full = True
+            return ignore
+        call_id = f"call_{secrets.token_hex(12)}"
+        if form.syntax and form.syntax.numbered:
+            call_id = form.syntax.call_id(name, form.earlier_calls + index)
+        self._pieces.append(Piece("call", name, index, call_id))
+        self._call_count += 1
+        return self._writer("arguments", index)
 
     def _write_content(self, text: str) -> None:
         self._content.write(text)
         if not self._calls:
             self._content.flush()
 
-    def _writer(self, kind: Kind) -> Sink:
-        return lambda text: self._emit(Piece(kind, text))
+    def _writer(self, kind: Kind, call: int = 0) -> Sink:
+        def write(text: str) -> None:
+            if text and not self.is_full:
+                self._pieces.append(Piece(kind, text, call))
 
-    def _emit(self, piece: Piece) -> None:
-        if piece.text and not self.is_full:
-            self._pieces.append(piece)
+        return write
 
 
 class _Trimmer:

@@ -1,7 +1,6 @@
 """Reading text that arrives in pieces, with code that looks as if it had all of it.
 
-A reader is a generator that yields when it needs more text. What it reads never depends on how the text was cut,
-and each character is looked at a bounded number of times.
+A reader is a generator that yields when it needs more text. What it reads never depends on how the text was cut.
 """
 
 import re
@@ -13,114 +12,230 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
+_TOKEN_END = "\udffe"  # It is a lone surrogate, so no decoded text has it.
 _SPACE = re.compile(r"\s*")
-_JSON_MARKS = tuple('"{}[],<`')
+_MOST_PASSES = 6  # A Lookahead reads a text about this many times at most.
+
+
+def as_token(marker: str) -> str:
+    """Spell a marker that came as the vocabulary's own token, in a way that no plain tokens can."""
+    return marker.removesuffix(">") + _TOKEN_END
+
+
+def as_text(text: str) -> str:
+    """Undo `as_token`. The length stays the same."""
+    return text.replace(_TOKEN_END, ">")
+
+
+def ignore(text: str) -> None:
+    """Be the sink of text that nobody needs."""
 
 
 class Scanner:
-    def __init__(self) -> None:
+    """A marker that is among `tokens` is recognised only where it was fed `as_token`. All that is taken is plain."""
+
+    def __init__(self, tokens: frozenset[str] = frozenset()) -> None:
         self.ended = False
-        self.cut_off = False  # the text ended before its writer had finished
-        self.tape: list[str] | None = None  # While this is a list, it gets all that is taken.
-        self._text, self._at = "", 0
+        self.cut_off = False  # The text ended before its writer had finished.
+        self.ran_out = False  # A reader met the end where more text could have mattered. Clear it to find out.
+        self._tokens = tokens
+        self._text = ""
+        self._at = 0
+        self._offset = 0  # the position at which `_text` starts
+        self._earlier: list[str] = []  # the text before that, as far back as a reader may return
+        self._open_attempts = 0
+
+    @property
+    def position(self) -> int:
+        return self._offset + self._at
 
     def feed(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        if self._open_attempts:
+            self._earlier.append(self._text[: self._at])
+        elif self._earlier:
+            self._earlier.clear()
+        self._offset += self._at
+        self._text = self._text[self._at :] + text
+        self._at = 0
+
+    def withdraw(self) -> str:
+        """Take back the unread text, as it was fed."""
+        unread = self._text[self._at :]
+        self._text = self._text[: self._at]
+        return unread
 
     def end(self, *, cut_off: bool) -> None:
         """From now on, no reader waits."""
-        self.ended, self.cut_off = True, cut_off
-        if cut_off:  # All that waits here is the start of a marker or of an escape.
-            self._at = len(self._text)
+        self.ended = True
+        self.cut_off = cut_off
 
     def take(self, count: int) -> str:
         taken = self._text[self._at : self._at + count]
         self._at += len(taken)
-        if self.tape is not None:
-            self.tape.append(taken)
-        return taken
+        return as_text(taken)
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """Pass on the text before the next marker, and say which that is. The marker is not taken."""
-        pattern = _whole_or_begun(markers)
+    def take_to(self, position: int) -> str:
+        """Take the text before a position that was reached while looking ahead."""
+        return self.take(position - self.position)
+
+    def look_to(self, position: int) -> str:
+        """Return what `take_to` would, and leave it unread."""
+        return as_text(self._text[self._at : position - self._offset])
+
+    def until(self, markers: tuple[str, ...], sink: Sink, *, unsure: Sink | None = None) -> Reading[str | None]:
+        """Pass on the text before the next marker, and say which that is. The marker is not taken.
+
+        No marker may begin with another. If the text is cut off in what may be the start of a marker, that goes to
+        `unsure`, where one is given.
+        """
+        pattern = _whole_or_begun(markers, self._tokens)
         while True:
             found = pattern.search(self._text, self._at)
             if text := self.take((found.start() if found else len(self._text)) - self._at):
                 sink(text)
             if found and found["whole"]:
-                return found["whole"]
+                return as_text(found["whole"])
             if self.ended:
-                sink(self.take(len(self._text)))
+                self.ran_out = True
+                (unsure if unsure and self.cut_off else sink)(self.take(len(self._text)))
                 return None
             yield
 
-    def collect(self, markers: tuple[str, ...]) -> Reading[str]:
-        parts: list[str] = []
-        yield from self.until(markers, parts.append)
-        return "".join(parts)
-
-    def space(self) -> Reading[str]:
+    def run(self, characters: re.Pattern[str], most: int = 2**62) -> Reading[str]:
+        """Take a run of characters. The pattern is one class with a star."""
         parts = []
         while True:
-            found = _SPACE.match(self._text, self._at)
+            found = characters.match(self._text, self._at, self._at + most)
             parts.append(self.take(len(found[0]) if found else 0))
-            if self._at < len(self._text) or self.ended:
+            most -= len(parts[-1])
+            if self._at < len(self._text) or not most:
+                return "".join(parts)
+            if self.ended:
+                self.ran_out = True
                 return "".join(parts)
             yield
 
+    def drop_unfinished(self) -> bool:
+        """Drop the rest of a text that was cut off, if a reader has run out in it. Say whether one has."""
+        is_unfinished = self.cut_off and self.ran_out
+        if is_unfinished:
+            self._at = len(self._text)
+        return is_unfinished
+
+    def space(self) -> Reading[str]:
+        return self.run(_SPACE)
+
     def peek(self) -> Reading[str]:
-        """The next character after any white space, or nothing at the end."""
+        """Return the next character, or nothing at the end."""
+        while self._at == len(self._text):
+            if self.ended:
+                self.ran_out = True
+                return ""
+            yield
+        return as_text(self._text[self._at])
+
+    def peek_past_space(self) -> Reading[str]:
+        """Return the next character that is not white space, or nothing at the end."""
+        start = self._open_attempt()
         yield from self.space()
-        return self._text[self._at : self._at + 1]
+        character = yield from self.peek()
+        self._close_attempt(return_to=start)
+        return character
 
     def sees(self, word: str) -> Reading[bool]:
+        word = _spelt(word, self._tokens)
         while not self._text.startswith(word, self._at):
-            if self.ended or not word.startswith(self._text[self._at : self._at + len(word)]):
+            if not word.startswith(self._text[self._at : self._at + len(word)]):
+                return False
+            if self.ended:
+                self.ran_out = True
                 return False
             yield
         return True
 
+    def accept(self, word: str) -> Reading[bool]:
+        """Take the word, if it comes next."""
+        is_next = yield from self.sees(word)
+        if is_next:
+            self.take(len(word))
+        return is_next
+
     def skip(self, *words: str) -> Reading[bool]:
-        """Take each word that is there, and the white space before it. True if any was."""
+        """Take each word that is there, with the white space before it. Say whether any was."""
         any_seen = False
         for word in words:
+            start = self._open_attempt()
             yield from self.space()
-            if (yield from self.sees(word)):
-                self.take(len(word))
-                any_seen = True
+            is_seen = yield from self.accept(word)
+            self._close_attempt(return_to=self.position if is_seen else start)
+            any_seen |= is_seen
         return any_seen
 
-    def json(self, sink: Sink) -> Reading[None]:
-        """Pass on one JSON value. A marker or a fence outside its strings ends it, whatever is still open."""
-        depth = 0
-        yield from self.space()
-        while mark := (yield from self.until(_JSON_MARKS, sink)):
-            if mark in "<`" or (depth == 0 and mark in ",]}"):
-                return
-            sink(self.take(1))
-            if mark == '"':
-                yield from self._rest_of_string(sink)
-            depth += (mark in "[{") - (mark in "]}")
-            if depth == 0:
-                return
+    def attempt(self, reading: Reading[T]) -> Reading[T]:
+        """Run a reader, and put back what it took unless its result is true."""
+        start = self._open_attempt()
+        result = yield from reading
+        self._close_attempt(return_to=self.position if result else start)
+        return result
 
-    def collect_json(self) -> Reading[str]:
-        parts: list[str] = []
-        yield from self.json(parts.append)
-        return "".join(parts)
+    def ahead(self, reading: Reading[T]) -> Reading[T]:
+        """Run a reader, and put back what it took."""
+        start = self._open_attempt()
+        result = yield from reading
+        self._close_attempt(return_to=start)
+        return result
 
-    def _rest_of_string(self, sink: Sink) -> Reading[None]:
-        while (yield from self.until(('"', "\\"), sink)) == "\\":
-            while self._at + 2 > len(self._text) and not self.ended:
-                yield
-            sink(self.take(2))
-        sink(self.take(1))
+    def _open_attempt(self) -> int:
+        self._open_attempts += 1
+        return self.position
+
+    def _close_attempt(self, *, return_to: int) -> None:
+        self._open_attempts -= 1
+        if return_to < self._offset:
+            parts = [self._text]
+            while return_to < self._offset:
+                parts.append(self._earlier.pop())
+                self._offset -= len(parts[-1])
+            self._text = "".join(reversed(parts))
+        self._at = return_to - self._offset
+
+
+class Lookahead:
+    """It looks ahead for readers that may go far, and declines once they have read the text too many times over.
+
+    A model that repeats a marker without end therefore costs linear time.
+    """
+
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+        self._furthest = 0
+        self._spent = 0
+
+    def __call__(self, reading: Reading[T]) -> Reading[T | None]:
+        """Run a reader, and put back what it took. The result is None if it was declined."""
+        self._furthest = max(self._furthest, self._scanner.position)
+        if self._spent > _MOST_PASSES * self._furthest:
+            return None
+        return (yield from self._scanner.ahead(self._metered(reading)))
+
+    def _metered(self, reading: Reading[T]) -> Reading[T]:
+        start = self._scanner.position
+        result = yield from reading
+        self._spent += self._scanner.position - start
+        self._furthest = max(self._furthest, self._scanner.position)
+        return result
+
+
+def _spelt(word: str, tokens: frozenset[str]) -> str:
+    """Return a word as it is fed. It may have a line break before its marker."""
+    return as_token(word) if word.lstrip("\n") in tokens else word
 
 
 @cache
-def _whole_or_begun(markers: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches a marker, or the start of one at the end of the text."""
-    whole = "|".join(map(re.escape, markers)) or "(?!)"
-    begun = "|".join({re.escape(marker[:end]) for marker in markers for end in range(1, len(marker))}) or "(?!)"
-    firsts = "|".join({re.escape(marker[0]) for marker in markers})  # This spares most characters the long lists.
+def _whole_or_begun(markers: tuple[str, ...], tokens: frozenset[str]) -> re.Pattern[str]:
+    """Return a pattern that matches a marker, or the start of one at the end of the text."""
+    spelt = [_spelt(marker, tokens) for marker in markers]
+    whole = "|".join(map(re.escape, spelt)) or "(?!)"
+    begun = "|".join({re.escape(marker[:end]) for marker in spelt for end in range(1, len(marker))}) or "(?!)"
+    firsts = "|".join({re.escape(marker[0]) for marker in spelt}) or "(?!)"  # Most characters are spared the lists.
     return re.compile(rf"(?={firsts})(?:(?P<whole>{whole})|(?:{begun})\Z)")

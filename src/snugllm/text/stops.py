@@ -1,35 +1,81 @@
 """Ending streamed text at a stop string, without showing any part of it."""
 
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
+
+from snugllm.text.scanner import as_text
 
 
 class StopFilter:
+    """Each character costs about two binary searches, however many stop strings nearly match."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
-        self._stops = stops
-        self._held = ""
+        self._index = _index_of(tuple(stops)) if stops else None
+        self._held = ""  # the longest ending of the text that could grow into a stop string
 
     def push(self, text: str) -> str:
-        """The text that is now known to come before any stop string."""
-        if not self._stops:
+        """Return the text that is now known to come before any stop string."""
+        if self._index is None:
             return text
+        if self.found:
+            return ""
+        searched = len(self._held)
         text = self._held + text
-        # The first to end wins, so that the result does not depend on how the text was cut.
-        if hits := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            _, start, self.found = min(hits)
+        plain = as_text(text)
+        if match := self._index.first_match(plain, after=searched):
+            start, self.found = match
             self._held = ""
-            return text[:start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
-        self._held = text[safe:]
-        return text[:safe]
+        else:
+            start = self._index.start_of_partial_match(plain)
+            self._held = text[start:]
+        return text[:start]
 
     def flush(self) -> str:
-        return self._held
+        held = self._held
+        self._held = ""
+        return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` begins."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+class _Index:
+    """It holds stop strings sorted by their beginnings and by their endings."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = sorted(stops)
+        self._longest = max(map(len, stops))
+        self._first_character = _any_of({stop[0] for stop in stops})
+        self._last_character = _any_of({stop[-1] for stop in stops})
+        # A string that ends in another is left out, so that only its neighbour in this order can match a text.
+        self._reversed: list[str] = []
+        for backwards in sorted(stop[::-1] for stop in stops):
+            if not self._reversed or not backwards.startswith(self._reversed[-1]):
+                self._reversed.append(backwards)
+
+    def first_match(self, text: str, *, after: int) -> tuple[int, str] | None:
+        """Return a stop string and its start. The first to end wins, however the text was cut, and then the longest."""
+        for last in self._last_character.finditer(text, after):
+            end = last.end()
+            backwards = text[max(0, end - self._longest) : end][::-1]
+            place = bisect_right(self._reversed, backwards)
+            if place and backwards.startswith(self._reversed[place - 1]):
+                stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                return end - len(stop), stop
+        return None
+
+    def start_of_partial_match(self, text: str) -> int:
+        """Return where the longest ending of the text that could grow into a stop string begins."""
+        for first in self._first_character.finditer(text, max(0, len(text) - self._longest)):
+            ending = text[first.start() :]
+            place = bisect_left(self._stops, ending)
+            if place < len(self._stops) and self._stops[place].startswith(ending):
+                return first.start()
+        return len(text)
+
+
+_index_of = lru_cache(maxsize=16)(_Index)  # All the answers of a request share one.
+
+
+def _any_of(characters: set[str]) -> re.Pattern[str]:
+    return re.compile(f"[{re.escape(''.join(sorted(characters)))}]")

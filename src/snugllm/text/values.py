@@ -7,54 +7,54 @@ from contextlib import suppress
 
 import msgspec
 
+from snugllm.text.repair import escaped, repaired
 from snugllm.text.scanner import Sink
 from snugllm.text.schemas import type_name
 from snugllm.text.tools import to_json
 
-_GLANCE = 64  # characters that tell what a long value is
+GLANCE = 64  # characters that tell what a long value is
 _LONGEST_LITERAL = 2**16  # Python's parser takes a hundred times a text's size in RAM.
 
 
 class ValueWriter:
-    """Strings, and long arrays and objects, go on as they come. Anything else waits for its end."""
+    """A string goes on as it comes, once it is known to be one. Anything else waits for its end."""
 
     def __init__(self, types: set[str], sink: Sink) -> None:
-        self._types, self._sink = types, sink
+        self._types = types
+        self._sink = sink
         self._held: list[str] = []
         self._length = 0
-        self._passing: str | None = None
+        self._is_string = False
         if types == {"string"}:
-            self._pass_as("string")
+            self._begin_string()
 
     def write(self, text: str) -> None:
-        if self._passing:
-            self._sink(to_json(text)[1:-1] if self._passing == "string" else text)
+        if self._is_string:
+            self._sink(escaped(text))
             return
         self._held.append(text)
-        before, self._length = self._length, self._length + len(text)
-        if before < _GLANCE <= self._length and (kind := self._kind("".join(self._held)[:_GLANCE].lstrip())):
-            self._pass_as(kind)
+        had_glance = self._length >= GLANCE
+        self._length += len(text)
+        if not had_glance and self._length >= GLANCE and self._can_only_be_string("".join(self._held)[:GLANCE]):
+            self._begin_string()
 
     def close(self) -> None:
-        if self._passing is None:
-            self._sink(_typed("".join(self._held), self._types))
-        elif self._passing == "string":
-            self._sink('"')
+        self._sink('"' if self._is_string else _typed("".join(self._held), self._types))
 
-    def _kind(self, start: str) -> str | None:
-        if not start or re.fullmatch(r"[-+.\deE]+\s*|(?i:true|false|null|none)\s*", start):
-            return None
-        container = {"[": "array", "{": "object"}.get(start[0])
-        if container is None or (self._types and container not in self._types):
-            return "string"
-        is_python = "'" in start.partition('"')[0]
-        return container if self._types and "string" not in self._types and not is_python else None
+    def _can_only_be_string(self, start: str) -> bool:
+        if re.fullmatch(r"\s*(?:[-+.\deE]*|(?i:true|false|null|none))\s*", start):
+            return False
+        container = container_begun_by(start.lstrip()[0])
+        return container is None or (bool(self._types) and container not in self._types)
 
-    def _pass_as(self, kind: str) -> None:
-        self._passing = kind
-        if kind == "string":
-            self._sink('"')
+    def _begin_string(self) -> None:
+        self._is_string = True
+        self._sink('"')
         self.write("".join(self._held))
+
+
+def container_begun_by(character: str) -> str | None:
+    return {"[": "array", "{": "object"}.get(character)
 
 
 def _typed(text: str, types: set[str]) -> str:
@@ -63,7 +63,7 @@ def _typed(text: str, types: set[str]) -> str:
     spellings = [bare]
     if types:
         spellings += [bare.lower()] if bare.lower() in ("true", "false", "null") else []
-        spellings += [] if "string" in types else _from_python(bare)
+        spellings += [] if "string" in types else _from_python(bare) or [repaired(bare) or bare]
     for spelling in spellings:
         with suppress(ValueError, RecursionError):
             kind = type_name(msgspec.json.decode(spelling))

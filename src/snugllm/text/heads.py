@@ -1,0 +1,215 @@
+"""Reading the head of a call: all that comes before its arguments, and shows that it is a call at all."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from snugllm.spec.syntaxes import ToolSyntax, words
+from snugllm.text.keys import KeyReader
+from snugllm.text.naming import name_before_key, name_in_id, only_tool_for
+from snugllm.text.repair import JsonReader, collect_json, repaired
+from snugllm.text.scanner import Reading, Scanner, ignore
+from snugllm.text.tools import Tool, to_json
+
+_NAME = re.compile(r'[^\s<>"\\{}`]*')
+_LONGEST_NAME = 320  # with the prefix and the number of an id
+_PLAUSIBLE_NAME = re.compile(r"\w[\w.:/-]{0,255}")  # for a tool that was not offered
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")
+_IDLE_KEYS = ("id", "type", "index")
+
+
+class Head(NamedTuple):
+    name: str
+    arguments: str | None = None  # as JSON, if they had to be read to understand the head
+    has_opener: bool = True
+
+
+class HeadReader:
+    """Its readers return None for text that is no call, and leave it to the caller to put that text back."""
+
+    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, Tool]) -> None:
+        self._scanner = scanner
+        self._syntax = syntax
+        self._tools = tools
+
+    def read(self) -> Reading[Head | None]:
+        """Read a head. One that lacks its opener must name a tool that was offered."""
+        syntax = self._syntax
+        has_opener = yield from self._scanner.skip(*syntax.openers)
+        if not has_opener and not (syntax.may_lack_opener and self._tools):
+            return None
+        if syntax.is_json:
+            yield from self._scanner.skip("[")
+            head = yield from self.in_object(is_doubtful=not has_opener)
+        elif syntax.argument:
+            head = yield from self._before_pairs(is_doubtful=not has_opener)
+        else:
+            head = yield from self._before_json()
+        return head and head._replace(has_opener=has_opener)
+
+    def in_object(self, *, is_doubtful: bool = False) -> Reading[Head | None]:
+        """Read an object that holds the name, up to its arguments if they follow the name and else to its end."""
+        scanner = self._scanner
+        if not (yield from scanner.skip("{", "{")):  # Some templates show doubled braces.
+            return None
+        members: dict[str, Any] = {}
+        while (key := (yield from scanner.attempt(self.member_key()))) is not None:
+            if is_doubtful and not members and key not in ("name", "arguments"):
+                return None
+            is_arguments = key in _ARGUMENTS_KEYS[:2] and "name" in members
+            if is_arguments and (yield from scanner.ahead(self._begins_object())):
+                return Head(members["name"])
+            value = yield from collect_json(scanner, self._syntax.closers)
+            if value is None:
+                return None
+            members.setdefault(key, _decoded(value))
+            if key == "name" and not self._is_name(members["name"], is_doubtful=is_doubtful):
+                return None
+            yield from scanner.skip(",")
+        is_closed = yield from scanner.ahead(scanner.skip("}", *self._syntax.closers))
+        if not is_closed and not (yield from self._ends_turn()):
+            return None
+        return self._from_members(members)
+
+    def member_key(self) -> Reading[str | None]:
+        """Read the key of an object's next member, and its colon."""
+        parts: list[str] = []
+        yield from self._scanner.space()
+        if not (yield from JsonReader(self._scanner, parts.append).key()):
+            return None
+        return str(json.loads("".join(parts).rpartition(":")[0])) or None
+
+    def may_begin_name(self, character: str) -> bool:
+        return character in self._initials
+
+    @cached_property
+    def _initials(self) -> set[str]:
+        return {name[0] for name in self._tools}
+
+    def _from_members(self, members: dict[str, Any]) -> Head | None:
+        if "name" not in members and isinstance(members.get("function"), dict):  # This is OpenAI's form.
+            members = members["function"]
+        name = members.pop("name", None)
+        if not self._is_name(name):
+            return None
+        listed = self._tools[name].properties if name in self._tools else {}
+        others = {key: value for key, value in members.items() if key in listed or key not in _IDLE_KEYS}
+        if others.keys() <= listed.keys() - {"arguments"}:  # The arguments stand beside the name, or there are none.
+            arguments = _as_arguments(others)
+        else:
+            arguments = next((_as_arguments(others[key]) for key in _ARGUMENTS_KEYS if key in others), None)
+        return None if arguments is None else Head(name, arguments)
+
+    def _before_json(self) -> Reading[Head | None]:
+        scanner = self._scanner
+        syntax = self._syntax
+        head, middle, _ = map(words, syntax.call)
+        if not syntax.numbered and len(head) > 1:
+            yield from scanner.attempt(self._words_then_marker(head[1:]))
+        yield from scanner.space()
+        word = yield from scanner.run(_NAME, most=_LONGEST_NAME)
+        name = name_in_id(word, self._tools) if syntax.numbered else word
+        is_parted = yield from scanner.skip(*middle)
+        if not is_parted and "```json" in middle:
+            is_parted = yield from scanner.skip("```")
+        yield from scanner.space()
+        has_object = yield from scanner.ahead(self._begins_object())
+        if name is None:
+            return (yield from self._nameless()) if is_parted and has_object else None
+        if not self._is_name(name, is_doubtful=not (is_parted and has_object)):
+            return None
+        if has_object:
+            return Head(name)
+        arguments = yield from self._whole_arguments()
+        return None if arguments is None else Head(name, arguments)
+
+    def _nameless(self) -> Reading[Head | None]:
+        arguments = yield from self._whole_arguments()
+        tool = only_tool_for(json.loads(arguments), self._tools.values()) if arguments else None
+        return Head(tool.name, arguments) if tool else None
+
+    def _words_then_marker(self, expected: tuple[str, ...]) -> Reading[bool]:
+        """Skip words only along with the marker that ends them, since a name may begin as they do."""
+        yield from self._scanner.skip(*expected[:-1])
+        return (yield from self._scanner.skip(expected[-1]))
+
+    def _whole_arguments(self) -> Reading[str | None]:
+        scanner = self._scanner
+        closers = self._syntax.after_arguments
+        if (yield from scanner.ahead(scanner.skip(*closers))):
+            return "{}"
+        value = yield from collect_json(scanner, closers)
+        return None if value is None else _as_arguments(_decoded(value))
+
+    def _before_pairs(self, *, is_doubtful: bool) -> Reading[Head | None]:
+        scanner = self._scanner
+        syntax = self._syntax
+        head, middle, _ = map(words, syntax.call)
+        if head[1:] and not (yield from scanner.skip(*head[1:])):
+            return None
+        space = yield from scanner.space()
+        word = yield from scanner.ahead(scanner.run(_NAME, most=_LONGEST_NAME))
+        joined = name_before_key(word, self._tools)
+        for name in (word, joined):
+            # Prose may name an opener and then a closer, with a word between.
+            if name and self._is_name(name, is_doubtful=is_doubtful or bool(space)):
+                is_call = yield from scanner.attempt(self._name_then_pairs(name, middle, is_joined=name == joined))
+                if is_call:
+                    return Head(name)
+        return None
+
+    def _name_then_pairs(self, name: str, middle: tuple[str, ...], *, is_joined: bool) -> Reading[bool]:
+        """Take a name, and say whether an argument or the end of the call follows."""
+        scanner = self._scanner
+        scanner.take(len(name))
+        yield from scanner.skip(*middle)
+        tool = self._tools.get(name)
+        if (yield from scanner.ahead(KeyReader(scanner, self._syntax, tool).read())):
+            return True
+        return not is_joined and (yield from scanner.ahead(self._ends_call(is_offered=tool is not None)))
+
+    def _ends_call(self, *, is_offered: bool) -> Reading[bool]:
+        """Say whether a call without arguments ends here. In prose, one of an unknown tool only shows the syntax."""
+        scanner = self._scanner
+        is_closed = yield from scanner.skip(*self._syntax.closers)
+        if is_offered:
+            return is_closed or (yield from self._ends_turn())
+        return is_closed and ((yield from self._ends_turn()) or (yield from scanner.skip(*self._syntax.openers)))
+
+    def _begins_object(self) -> Reading[bool]:
+        scanner = self._scanner
+        if not (yield from scanner.skip("{")):
+            return False
+        yield from scanner.space()
+        if (yield from scanner.peek()) in ('"', "'", "}"):
+            return True
+        return (yield from JsonReader(scanner, ignore).key())
+
+    def _ends_turn(self) -> Reading[bool]:
+        return not (yield from self._scanner.peek_past_space()) and not self._scanner.cut_off
+
+    def _is_name(self, name: object, *, is_doubtful: bool = False) -> bool:
+        if not isinstance(name, str):
+            return False
+        return name in self._tools or (not is_doubtful and bool(_PLAUSIBLE_NAME.fullmatch(name)))
+
+
+def _decoded(text: str) -> Any:
+    """Decode valid JSON. A value that is too deep or too long a number for Python stays text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
+
+
+def _as_arguments(value: Any) -> str | None:
+    """Models also write their arguments as a string that holds JSON, or as something empty."""
+    if isinstance(value, str) and value.strip():
+        value = _decoded(repaired(value) or '"beyond repair"')
+    if value is None or value == [] or value == "":
+        return "{}"
+    with suppress(ValueError, RecursionError):  # A number may be too large, or a string no valid Unicode.
+        return to_json(value).encode().decode() if isinstance(value, dict) else None
+    return None

@@ -1,0 +1,79 @@
+"""Reading an argument's key, with the markers around it, in the syntaxes whose values are bare."""
+
+import re
+from typing import NamedTuple
+
+from snugllm.spec.syntaxes import ToolSyntax, words
+from snugllm.text.scanner import Reading, Scanner
+from snugllm.text.tools import Tool
+
+_LONGEST_KEY = 1024
+_WORD = re.compile(r"[^\s<>]*")
+
+
+class Key(NamedTuple):
+    name: str
+    is_exact: bool  # No marker around it is missing or doubled.
+
+
+class KeyReader:
+    """It serves one call. A slip is forgiven only around a key that the call still lacks."""
+
+    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tool: Tool | None) -> None:
+        assert syntax.argument
+        self.given: set[str] = set()
+        self._scanner = scanner
+        self._listed = tool.properties if tool else {}
+        self._opener = syntax.argument.head
+        self._middle = words(syntax.argument.middle)
+        self._is_spaced = "\n" in syntax.argument.middle
+        self._is_padded = syntax.argument.middle.endswith("\n")
+        self._characters = re.compile(r"[^<>\n]*" if self._middle[0] == ">" else r"[^<\n]*")
+
+    def lacks(self, key: str) -> bool:
+        """Say whether the tool lists this key, and the call has not given it yet."""
+        return key in self._listed and key not in self.given
+
+    def is_foreign(self, key: str) -> bool:
+        return bool(self._listed) and not self.lacks(key)
+
+    def read(self) -> Reading[Key | None]:
+        """Read up to the start of the value. The caller puts the text back if there is no key."""
+        scanner = self._scanner
+        scanner.ran_out = False
+        counts = [(yield from self._count(self._opener))]
+        if not counts[0]:
+            if not self._listed:
+                return None
+            yield from scanner.space()
+        name = yield from self._name(self._characters if counts[0] else _WORD)
+        for word in self._middle:
+            counts.append((yield from self._count(word)))
+        is_exact = all(count == 1 for count in counts)
+        if not is_exact and (counts.count(0) > 1 or not self.lacks(name)):
+            return None
+        if not is_exact and scanner.cut_off and scanner.ran_out:
+            return None
+        # The line break that the syntax puts before a value is not part of it. Any more white space is.
+        if self._is_padded or (self._is_spaced and not counts[-1]):
+            yield from scanner.accept("\n")
+        return Key(name, is_exact)
+
+    def _name(self, characters: re.Pattern[str]) -> Reading[str]:
+        scanner = self._scanner
+        name = yield from scanner.ahead(scanner.run(characters, most=_LONGEST_KEY))
+        if name not in self._listed:
+            for key in self._listed:  # A schema may list a key that holds brackets or white space.
+                if key.startswith(name) and (yield from scanner.sees(key + self._middle[0][0])):
+                    return scanner.take(len(key))
+        scanner.take(len(name))
+        return name if name in self._listed else name.strip()
+
+    def _count(self, word: str) -> Reading[int]:
+        """Take a word, and any repeats of it unless those could be the start of the value."""
+        count = 0
+        while (yield from self._scanner.skip(word)):
+            count += 1
+            if word == self._middle[-1] or count > 1:
+                break
+        return count

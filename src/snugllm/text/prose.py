@@ -1,0 +1,159 @@
+"""Reading reasoning or content up to the next marker that counts. One in a code fence or span is only an example."""
+
+import re
+from typing import Literal, NamedTuple, TypeAlias
+
+from snugllm.spec.syntaxes import THINK_END
+from snugllm.text.calls import CallReader
+from snugllm.text.quotes import Quotes
+from snugllm.text.scanner import Lookahead, Reading, Scanner, Sink, ignore
+
+Ending: TypeAlias = Literal["call", "end of reasoning", "end of text"]
+
+_BACKTICKS = re.compile("`*")
+_LINE_START = ""  # It is treated as a marker, since a call that lacks its opener may begin there.
+
+
+class _Quoted(NamedTuple):
+    """Text that has turned out to be quoted goes up to `end`, and leaves Markdown in the state `quotes`."""
+
+    end: int
+    quotes: Quotes
+
+
+class ProseReader:
+    """Text goes on as it comes, up to a quoted marker. That waits until it is known whether its quote is closed."""
+
+    def __init__(self, scanner: Scanner, calls: CallReader | None, *, quotes_think_end: bool) -> None:
+        """Under a grammar, nothing `quotes_think_end`: the first one starts the part that the grammar holds."""
+        self._scanner = scanner
+        self._calls = calls
+        self._quotes_think_end = quotes_think_end
+        self._quotes = Quotes()
+        self._lookahead = Lookahead(scanner)
+
+    def read(self, markers: tuple[str, ...], sink: Sink) -> Reading[Ending]:
+        """Pass on text, and leave the marker that ends it unread.
+
+        `markers` are those at which a call may begin, a line break if one may begin any line, and THINK_END.
+        """
+        scanner = self._scanner
+
+        def write(text: str) -> None:
+            self._quotes.write(text)
+            sink(text)
+
+        self._quotes.start_line()
+        marker: str | None = _LINE_START
+        while marker is not None:
+            if marker == THINK_END:
+                quoted = yield from self._quoted_think_end(markers)
+            elif (yield from self._begins_call(marker, markers)):
+                quoted = yield from self._quoted_call(marker, markers)
+            else:
+                marker = yield from self._next_marker(marker, markers, write)
+                continue
+            if quoted is None:
+                # An answer that was cut off might still have closed the fence that the reasoning left open.
+                if not scanner.cut_off:
+                    self._quotes = Quotes()
+                return "end of reasoning" if marker == THINK_END else "call"
+            sink(scanner.take_to(quoted.end))
+            self._quotes = quoted.quotes
+            marker = _LINE_START
+        return "end of text"
+
+    def _next_marker(self, marker: str, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
+        """Pass on a marker as text, and all up to the next one."""
+        sink(self._scanner.take(len(marker)))
+        return _LINE_START if marker == "\n" else (yield from self._scanner.until(markers, sink))
+
+    def _begins_call(self, marker: str, markers: tuple[str, ...]) -> Reading[bool]:
+        if self._calls is None or marker == "\n":
+            return False
+        if marker == _LINE_START:
+            may_begin = "\n" in markers and self._calls.may_begin_line((yield from self._scanner.peek()))
+            if not may_begin:
+                return False
+        return (yield from self._calls.begins())
+
+    def _quoted_call(self, marker: str, markers: tuple[str, ...]) -> Reading[_Quoted | None]:
+        if not self._quotes.opened_by():
+            return None
+        quoted = yield from self._lookahead(self._rest_of_quote(marker, markers))
+        if quoted is None:  # The lookahead was declined, and it is safer to run nothing.
+            return _Quoted(self._scanner.position + 1, self._quotes)
+        if quoted == "never closed":
+            self._quotes.forget()
+            return None
+        return quoted
+
+    def _rest_of_quote(self, first: str, markers: tuple[str, ...]) -> Reading[_Quoted | Literal["never closed"]]:
+        """Read from a call to the end of the quote that it stands in, or to the end of the reasoning."""
+        scanner = self._scanner
+        quotes = self._quotes.branch()
+        # A fence in an argument closes nothing. But if more text follows, that call may have been a mere sketch.
+        held_fence = False
+        may_be_sketch = False
+
+        def write(text: str) -> None:
+            nonlocal may_be_sketch
+            quotes.write(text)
+            may_be_sketch |= held_fence and bool(text.strip())
+
+        marker: str | None = first
+        while marker is not None and quotes.is_still_open():
+            if marker == THINK_END:
+                return _Quoted(scanner.position, quotes)
+            if (yield from self._begins_call(marker, markers)):
+                end, holds_fence = yield from self._extent_of_calls(quotes)
+                if end > scanner.position:
+                    scanner.take_to(end)
+                    quotes.start_line()
+                    held_fence |= holds_fence
+                    marker = _LINE_START
+            marker = yield from self._next_marker(marker, (*markers, "\n"), write)
+        if (quotes.is_still_open() and scanner.cut_off) or quotes.has_closed() or may_be_sketch:
+            return _Quoted(scanner.position, quotes)
+        return "never closed"
+
+    def _extent_of_calls(self, quotes: Quotes) -> Reading[tuple[int, bool]]:
+        """Return how far the calls here are no Markdown, and whether they hold what would have closed the quote."""
+        assert self._calls
+        calls = yield from self._calls.rehearse()
+        if calls is None or not calls.are_whole:
+            return 0, False
+        as_markdown = quotes.branch()
+        as_markdown.write(self._scanner.look_to(calls.end))
+        holds_fence = as_markdown.has_closed()
+        if holds_fence and not (calls.are_closed and calls.are_exact):
+            return 0, False
+        return calls.end, holds_fence
+
+    def _quoted_think_end(self, markers: tuple[str, ...]) -> Reading[_Quoted | None]:
+        if not self._quotes_think_end or not self._quotes.opened_by():
+            return None
+        return (yield from self._lookahead(self._past_think_end(markers)))
+
+    def _past_think_end(self, markers: tuple[str, ...]) -> Reading[_Quoted | None]:
+        """Read from THINK_END to the end of its quote.
+
+        The answer's own code could seem to close a quote that the reasoning left open, so another THINK_END must come.
+        """
+        scanner = self._scanner
+        quotes = self._quotes.branch()
+        ends_span = yield from scanner.ahead(self._ends_span())
+        marker: str | None = THINK_END
+        while marker is not None and quotes.is_still_open():
+            marker = yield from self._next_marker(marker, (*markers, "\n"), quotes.write)
+        if not quotes.has_closed():
+            return None
+        quoted = _Quoted(scanner.position, quotes)
+        if ends_span or (yield from scanner.until((THINK_END,), ignore)) or scanner.cut_off:
+            return quoted
+        return None
+
+    def _ends_span(self) -> Reading[bool]:
+        """Say whether the backtick that closes a span comes straight after THINK_END, as when a model mentions it."""
+        self._scanner.take(len(THINK_END))
+        return self._quotes.opened_by() == (yield from self._scanner.run(_BACKTICKS)) == "`"
