@@ -103,7 +103,7 @@ def test_chat_gives_a_required_call_after_the_reasoning(llm):
     close_thinking = llm._frontend.tokenizer.added_tokens["</think>"]
     (result,) = llm.chat(
         [{"role": "user", "content": "Go"}],
-        SamplingParams(seed=0, logit_bias={close_thinking: 5, llm._frontend.tokenizer.added_tokens["<tool_call>"]: -9}),
+        SamplingParams(seed=0, logit_bias={close_thinking: 3, llm._frontend.tokenizer.added_tokens["<tool_call>"]: -9}),
         chat_template_kwargs={"thinking": True},
         tools=[tool("set", ["open"], open={"type": "boolean"})],
         tool_choice={"type": "function", "function": {"name": "set"}},

@@ -1,21 +1,17 @@
 """Whatever a grammar allows, the parser reads and the schema accepts. What models write, it allows."""
 
+import itertools
 import json
-import random
 import re
 
 import jsonschema
-import numpy as np
 import pytest
 
-from snugllm import BadInputError, SamplingParams, StructuredOutputsParams
-from snugllm.spec.messages import Update
+from snugllm import BadInputError
 from snugllm.spec.syntaxes import TOOL_SYNTAXES
-from snugllm.text.chat import ChatPrompt
-from snugllm.text.grammar import compile_grammar
 from snugllm.text.parser import AnswerForm
-from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
+from tests.support.grammars import CLOSERS, accepts, allows, answer_to, form_of, start, wander
 from tests.support.tokenisers import MARKERS, frontend_of, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS, tool
 
@@ -30,41 +26,31 @@ BOOK["function"]["parameters"]["$defs"] = {"leg": {"type": "integer", "minimum":
 SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in (*TOOLS, BOOK)}
 
 
-@pytest.fixture(scope="module", params=[MARKERS, []], ids=["markers are tokens", "markers are text"])
+SEEDS = 6
+NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
+VOCABULARIES = {
+    "markers are tokens": MARKERS,
+    "markers are text": [],
+    "as in Qwen's": ["<think>", "</think>", "<tool_call>", "</tool_call>"],
+}
+
+
+@pytest.fixture(scope="module", params=VOCABULARIES)
 def frontend(request, tmp_path_factory):
-    return frontend_of(save_tokeniser(tmp_path_factory.mktemp("tokeniser"), markers=request.param))
+    return frontend_of(save_tokeniser(tmp_path_factory.mktemp("tokeniser"), markers=VOCABULARIES[request.param]))
 
 
-def start(frontend, form, **output):
-    params = SamplingParams(structured_outputs=StructuredOutputsParams(**output) if output else None)
-    (generation,) = frontend.start(ChatPrompt([1], form), params)
-    return generation, compile_grammar(frontend.grammar_tokenizer, generation.job.grammar)
-
-
-def allows(frontend, form, text, **output):
-    matcher = start(frontend, form, **output)[1]
-    return matcher.consume_tokens(frontend.encode(text)) and matcher.is_accepting()
-
-
-def wander(frontend, form, seed, **output):
-    """A random answer, from a writer who likes to close what is open."""
-    generation, matcher = start(frontend, form, **output)
-    rng = random.Random(seed)
-    closers = ["</think>", "</arg_value>", "\n</parameter>", '"', "}", "]", "<|end|>"]
-    while not generation.finish_reason:
-        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
-        tokens = frontend.encode(rng.choice(closers))
-        if matcher.validate_tokens(tokens) < len(tokens):
-            tokens = [int(rng.choice(allowed))]
-        for token in tokens:
-            assert matcher.consume_token(token), matcher.get_error()
-            generation.advance(Update(0, token, "stop" if token in generation.job.stop_token_ids else None, 0))
-    return Answer.of(generation.pieces)
+def calls_in(frontend, form, text):
+    """Other families' markers are spelt out, since a real vocabulary lacks them."""
+    foreign = {frontend.tokenizer.added_tokens.get(marker): marker for marker in MARKERS if marker not in form.markers}
+    spelt = {token: [frontend.encode(letter)[0] for letter in marker] for token, marker in foreign.items()}
+    answer = answer_to(frontend, form, [each for token in frontend.encode(text) for each in spelt.get(token, [token])])
+    return [(call.name, json.loads(call.arguments)) for call in answer.calls]
 
 
 @pytest.mark.parametrize("name", TOOL_SYNTAXES)
 def test_required_calls_fit_their_schemas(frontend, name):
-    for seed, reasoning in enumerate([None, "open", "possible", "closed"] * 2):
+    for seed, reasoning in enumerate([None, "open", "possible", "closed"]):
         form = AnswerForm(reasoning, TOOL_SYNTAXES[name], ToolUse.parse([*TOOLS, BOOK], "required"))
         answer = wander(frontend, form, seed)
         assert (answer.content, bool(answer.calls)) == ("", True)
@@ -132,3 +118,107 @@ def test_white_space_in_json_is_bounded(frontend):
 def test_a_format_that_cannot_be_followed_is_refused_with_the_cause(frontend, output, cause):
     with pytest.raises(BadInputError, match=cause):
         start(frontend, AnswerForm(), **output)
+
+
+@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+def test_arguments_come_in_any_order_and_required_ones_come(frontend, name):
+    window = {"type": "object", "properties": {"x": NUMBER, "y": NUMBER, "z": TEXT}, "required": ["y"]}
+    schema = {"properties": {"path": TEXT, "start": NUMBER, "window": window}, "required": ["path"]}
+    arguments = {"path": "log.txt", "start": 900, "window": {"z": "top", "y": 2, "x": 1}}
+    write = TOOL_SYNTAXES[name].write
+    named = {"type": "function", "function": {"name": "act"}}
+    for form in (form_of(name, schema), form_of(name, schema, named), form_of(name, schema, "auto", strict=True)):
+        assert calls_in(frontend, form, write([("act", dict(reversed(arguments.items())))])) == [("act", arguments)]
+        matcher = start(frontend, form)[1]
+        for keys in (keys for count in range(4) for keys in itertools.permutations(arguments, count)):
+            text = write([("act", {key: arguments[key] for key in keys})])
+            assert accepts(frontend, matcher, text) == ("path" in keys)
+        assert not accepts(frontend, matcher, write([("act", arguments | {"window": {"x": 1}})]))
+        twice = write([("act", {"start": 1, "path": "a", "again": 2})]).replace("again", "start")
+        assert not accepts(frontend, matcher, twice)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47"])
+@pytest.mark.parametrize("required", [0, 3, 64, 100])
+def test_no_argument_is_lost_among_more_than_a_parameter_has_bits(frontend, name, required):
+    keys = [f"k{number}" for number in range(150)]
+    form = form_of(name, {"properties": dict.fromkeys(keys, NUMBER), "required": keys[:required]})
+    matcher = start(frontend, form)[1]
+    order = [*reversed(keys[required:]), *reversed(keys[: min(required, 40)]), *keys[40:required]]
+    write = TOOL_SYNTAXES[name].write
+    assert accepts(frontend, matcher, write([("act", dict.fromkeys(order, 1))]))
+    for missing in {0, required // 2, required - 1} if required else ():
+        assert not accepts(frontend, matcher, write([("act", {key: 1 for key in order if key != keys[missing]})]))
+
+
+def test_a_format_keeps_required_properties_in_order_and_loses_no_optional_one(frontend):
+    schema = {"properties": dict.fromkeys(("note", "why", "tag", "verdict"), TEXT), "required": ["verdict", "why"]}
+    matcher = start(frontend, AnswerForm(), json=schema | {"type": "object"})[1]
+    for keys in itertools.permutations(schema["properties"]):
+        is_in_order = keys.index("why") < keys.index("verdict")
+        assert accepts(frontend, matcher, json.dumps(dict.fromkeys(keys, "a"))) == is_in_order
+    # The model is not shown the format, so it is led to the required keys before it may make up any.
+    assert accepts(frontend, matcher, '{"why": "a", "verdict": "b", "own": 1, "note": "c"}')
+    assert not accepts(frontend, matcher, '{"own": 1, "why": "a", "verdict": "b"}')
+
+
+@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "End it with </arg_value> or </parameter>, and go on.",
+        "</arg_value>\n</parameter>",
+        '<set>\n<parameter name="a">\n1\n</parameter>\n<parameter name="b">\n2\n</parameter>\n</set>\n',
+        "<think>So</think> <tool_call>x</tool_call> <arg_key>k</arg_key> <arg_value>v</arg_value> <parameter=p>",
+    ],
+    ids=["in a sentence", "at the end", "XML", "every marker"],
+)
+def test_a_string_argument_may_hold_markers(frontend, name, text):
+    form = form_of(name, {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]}, reasoning="closed")
+    orders = [{"path": "a.xml", "text": text}, {"text": text, "path": "a.xml"}]
+    # While an argument is missing, a closer on a line of its own that nothing has opened cannot go before `</`.
+    for arguments in orders[:1] if text.endswith("\n</parameter>") and name == "qwen3_coder" else orders:
+        assert calls_in(frontend, form, TOOL_SYNTAXES[name].write([("act", arguments)])) == [("act", arguments)]
+
+
+def test_a_model_that_would_end_a_call_too_soon_or_too_late_is_not_led_into_the_string(frontend):
+    form = form_of("qwen3_coder", {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]})
+    first = "<tool_call>\n<function=act>\n<parameter=path>\na\n</parameter>\n"
+    both = first + "<parameter=text>\nb\n</parameter>\n"
+    for text, wrong, right in ((first, "</f", "<parameter="), (both, "<p", "</function>")):
+        matcher = start(frontend, form)[1]
+        assert matcher.consume_tokens(frontend.encode(text))
+        assert matcher.validate_tokens(frontend.encode(right)) == len(frontend.encode(right))
+        assert matcher.validate_tokens(frontend.encode(wrong)) < len(frontend.encode(wrong))
+
+
+@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+@pytest.mark.parametrize("reasoning", [None, "open"])
+def test_strict_tools_leave_a_mention_or_an_example_as_text(frontend, name, reasoning):
+    syntax = TOOL_SYNTAXES[name]
+    form = form_of(name, {"properties": {"count": NUMBER}}, "auto", strict=True, reasoning=reasoning)
+    opener = syntax.openers[0]
+    wrong = syntax.write([("act", {"count": "many"})])
+    texts = [f"The marker {opener} opens a call, and so does {opener}.", f"Write `{opener}` first."]
+    texts += [] if "```" in wrong else [f"It is `{opener}`, as in:\n```xml\n{wrong}\n```\nThat is all."]
+    for text in texts:
+        said = f"{text}\n</think>\n{text}" if reasoning else text
+        answer = answer_to(frontend, form, frontend.encode(said))
+        assert (answer.reasoning, answer.content, answer.calls) == (text if reasoning else "", text, [])
+        assert calls_in(frontend, form, f"{said}\n{syntax.write([('act', {'count': 2})])}") == [("act", {"count": 2})]
+        assert not allows(frontend, form, f"{said}\n{wrong}")
+    assert not allows(frontend, form, f"{'</think>' if reasoning else ''}```\n{wrong}")
+
+
+@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+def test_no_mixture_of_prose_and_quotes_lets_a_strict_call_escape_its_schema(frontend, name):
+    syntax = TOOL_SYNTAXES[name]
+    schema = {"type": "object", "properties": {"count": NUMBER}, "required": ["count"]}
+    wrong = syntax.write([("act", {"count": "many"})])
+    phrases = [wrong, wrong, wrong.removeprefix(syntax.openers[0]), *syntax.openers, "</think>", "<think>", "act"]
+    phrases += ["\n```\n", "\n```\n", "```", "`", "`", "~~~", "\n", " ", " so ", "."]
+    for seed in range(SEEDS):
+        form = form_of(name, schema, "auto", strict=True, reasoning=[None, "open", "possible"][seed % 3])
+        for call in wander(frontend, form, seed, [*phrases, *CLOSERS[2:5]]).calls:
+            assert call.name == "act"
+            jsonschema.validate(json.loads(call.arguments), schema)

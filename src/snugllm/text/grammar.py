@@ -1,22 +1,28 @@
 """Writing what an answer must look like as one grammar, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLTokenizer, regex_to_lark
 
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.messages import Vocabulary
 from snugllm.spec.sampling import StructuredOutputsParams
-from snugllm.spec.syntaxes import TAG, THINK, THINK_END, Frame, ToolSyntax, words
+from snugllm.spec.syntaxes import THINK, THINK_END
 from snugllm.text import schemas
+from snugllm.text.constraints import limits
+from snugllm.text.constraints.calls import CallWriter
+from snugllm.text.constraints.json_values import FORMAT_STYLE, JsonRules, JsonWriter
+from snugllm.text.constraints.limits import CannotFollowError
+from snugllm.text.constraints.markers import Markers
+from snugllm.text.constraints.patterns import require_cheap
+from snugllm.text.constraints.prose import Ending, ProseWriter
+from snugllm.text.constraints.rules import Rules, compile_grammar, explain
+from snugllm.text.constraints.scalars import Scalars
 from snugllm.text.parser import AnswerForm
-from snugllm.text.tools import Tool, to_json
 
-# With no bound on white space, a model that is denied its favourite token may write it until the context ends.
-_LOOSE_JSON = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
-_CALL_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+__all__ = ["GrammarWriter", "compile_grammar", "explain", "grammar_tokenizer", "needs_grammar"]
 
 
 def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
@@ -30,144 +36,88 @@ def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     return tokenizer
 
 
-def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Other threads run meanwhile. A fault leaves the matcher in its error state."""
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-
-
-def explain(matcher: LLMatcher) -> str:
-    lines = matcher.get_error().strip().splitlines()
-    return " ".join(line.strip() for line in lines if " | " not in line[:8] and line.strip(" ^"))[:400]
-
-
 def needs_grammar(form: AnswerForm, output: StructuredOutputsParams | None) -> bool:
     return bool(output or form.tools.required or any(tool.strict for tool in form.tools.allowed))
 
 
 class GrammarWriter:
-    """Good for one grammar. Its methods give expressions."""
+    """It is good for one grammar. Its private methods give expressions."""
 
     def __init__(self, tokenizer: LLTokenizer, added_tokens: Mapping[str, int]) -> None:
-        self._tokenizer, self._added = tokenizer, added_tokens
-        self._rules: dict[str, str] = {}  # names, by what follows them
+        self._tokenizer = tokenizer
+        self._budget = limits.Budget()
+        self._rules = Rules(self._budget)
+        self._markers = Markers(self._rules, tokenizer, added_tokens)
+        self._scalars = Scalars(self._budget)
 
     def write(self, form: AnswerForm, output: StructuredOutputsParams | None) -> str:
-        with as_bad_input("Snug cannot follow the requested format", ValueError, TypeError, RecursionError):
-            start = self._start(form, output)
-            rules = (name + rest for rest, name in self._rules.items())
-            lark = "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules])
-            # llguidance would force text that spells a control token as that token, and then refuse it.
-            spells_token = any(map(self._token, TAG.findall(lark.replace("\\", ""))))
-            grammar = LLMatcher.grammar_from_lark(f"%llguidance {to_json({'no_forcing': spells_token})}\n{lark}")
+        """Return a grammar that is known to compile, or refuse the request."""
+        with as_bad_input(
+            "Snug cannot follow the requested format", ValueError, TypeError, OverflowError, RecursionError
+        ):
+            grammar = self._rules.grammar(self._start(form, output))
             matcher = compile_grammar(self._tokenizer, grammar)
             matcher.compute_bitmask()
         if matcher.is_error():
-            raise BadInputError(f"Snug cannot follow the requested format: {explain(matcher)}")
+            raise CannotFollowError(explain(matcher))
         return grammar
 
     def _start(self, form: AnswerForm, output: StructuredOutputsParams | None) -> str:
-        syntax, tools = form.syntax, form.tools
-        answers = [] if tools.required else [self._output(output) if output else "TEXT"]
-        interrupted = []
+        rules = self._rules
+        markers = self._markers
+        syntax = form.syntax
+        tools = form.tools
         if syntax and tools.allowed:
-            opener = syntax.openers[0]
-            calls = self._after_opener(syntax, tools.allowed, several=tools.most_calls is None)
-            answers.append(f"{self._literal(opener) if output or tools.required else self._up_to(opener)} {calls}")
-            if self._token(opener):  # A call may also end the reasoning.
-                interrupted = [f"{self._up_to(opener)} {calls}"]
-        answer = self._rule(_either(answers))
+            writer = CallWriter(rules, markers, self._scalars, syntax, form.markers)
+            calls = writer.after_opener(tools.allowed, several=tools.most_calls is None)
+            prose = ProseWriter(rules, markers, syntax, tools.offered, form.markers)
+            only_calls = f"{markers.literal(syntax.openers[0])} {calls}"
+            if tools.required:
+                answer = rules.rule(only_calls)
+            else:
+                answer = rules.rule(f"{self._output(output, form)} | {only_calls}") if output else prose.write(calls)
+        else:
+            prose = None
+            answer = rules.rule(self._output(output, form)) if output else markers.without([])
         if form.reasoning not in ("open", "possible"):
             return answer
-        reasoned = _either([rf"{self._up_to(THINK_END)} /\n{{1,2}}/? {answer}", *interrupted])
-        opening = rf'"\n"? {self._literal(THINK)}'
+
+        line_breaks = rules.terminal(r"/\n{1,2}/")
+        after_reasoning = rules.rule(f"{line_breaks}? {answer}")
+        if prose:  # A call may also end the reasoning.
+            reasoned = prose.write(calls, Ending(THINK_END, after_reasoning))
+        else:
+            reasoned = f"{markers.then(markers.without([THINK_END]), THINK_END)} {after_reasoning}"
+        opening = rf'"\n"? {markers.literal(THINK)}'
         if form.reasoning == "possible":
             return f"{opening} {reasoned} | {answer}"
-        return f"({opening})? {reasoned}" if self._token(THINK) else reasoned
+        return f"({opening})? {reasoned}" if markers.token(THINK) else reasoned
 
-    def _output(self, output: StructuredOutputsParams) -> str:
+    def _output(self, output: StructuredOutputsParams, form: AnswerForm) -> str:
         if output.regex is not None:
-            return f"/{regex_to_lark(output.regex, 'dw')}/" if output.regex else '""'
+            require_cheap(output.regex, self._budget)
+            return self._rules.terminal(f"/{regex_to_lark(output.regex, 'dw')}/") if output.regex else '""'
         if output.choice is not None:
-            return self._one_of(output.choice)
-        schema = json.loads(output.json) if isinstance(output.json, str) else output.json
-        if not isinstance(schema, Mapping | None):
-            raise BadInputError("A JSON schema must be an object.")
-        schemas.require_depth(schema, schemas.DEEPEST_SCHEMA, "The schema")
-        return self._json({"type": "object"} if schema is None else schema, _LOOSE_JSON)
-
-    def _after_opener(self, syntax: ToolSyntax, tools: Iterable[Tool], *, several: bool) -> str:
-        head, middle, tail = syntax.call
-        number = '":" /[0-9]{1,6}/' if syntax.numbered else ""
-        named = (
-            f"{to_json(tool.name)} {number} {self._literal(middle)} {self._arguments(tool, syntax.argument)}"
-            for tool in tools
-        )
-        call = self._rule(f"{_either(named)} {self._literal(tail)}")
-        first = self._literal((syntax.section[0] + head).removeprefix(syntax.openers[0]))
-        more = f"({self._literal(syntax.between + head)} {call})*" if several else ""
-        return self._rule(f"{first} {call} {more} {self._literal(syntax.section[1])}")
-
-    def _arguments(self, tool: Tool, frame: Frame | None) -> str:
-        # Clients write tools' schemas for models to read, so only a strict one must be followed in every keyword.
-        options = _CALL_JSON | {"lenient": not tool.strict, "coerce_one_of": not tool.strict}
-        root = tool.parameters
-        if frame is None:
-            # Arguments that the tool does not list are of no use to it, unless it says so.
-            lists_all = "properties" in root and len(list(schemas.alternatives(root, root))) == 1
-            closed = {"additionalProperties": False} if lists_all else {}
-            return self._json({"type": "object", **closed, **root}, options)
-        required = schemas.listed(root.get("required"))
-        pairs = []
-        for key, schema in tool.properties.items():
-            pair = f"{self._literal(frame.head + key + frame.middle)} {self._value(schema, root, frame.tail, options)}"
-            pairs.append(pair if key in required else f"({pair})?")
-        if not tool.properties and root.get("additionalProperties", "properties" not in root):
-            key = rf"{self._literal(frame.head)} /[\w.-]{{1,64}}/ {self._literal(frame.middle)}"
-            pairs.append(f"({key} {self._value({}, root, frame.tail, options)})*")
-        return " ".join(pairs)
-
-    def _value(self, schema: Any, root: Mapping[str, Any], tail: str, options: Mapping[str, Any]) -> str:
-        """A bare value, and the text that closes it."""
-        if (types := schemas.types(schema, root)) and "string" not in types:
-            definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
-            return f"{self._json({**definitions, **schema}, options)} {self._literal(tail)}"
-        stated = [each for each in schemas.alternatives(schema, root) if {"type", "enum", "const"} & each.keys()]
-        values = [[None] if each.get("type") == "null" else schemas.constants(each) for each in stated]
-        if values and all(values):
-            texts = (value if isinstance(value, str) else to_json(value) for each in values for value in each)
-            return self._one_of(text + tail.partition("<")[0] for text in texts) + self._literal(tail.lstrip())
-        closer = words(tail)[0]
-        return f"{self._up_to(closer)} {self._literal(tail.partition(closer)[2])}"
-
-    def _json(self, schema: Mapping[str, Any], options: Mapping[str, Any]) -> str:
-        return self._rule(f"%json {to_json({**schema, 'x-guidance': options})}")
-
-    def _one_of(self, texts: Iterable[str]) -> str:
-        """As one lexeme, which may have far more alternatives than a rule."""
-        return self._rules.setdefault(": " + _either(map(to_json, texts)), f"CHOICE_{len(self._rules)}") + " "
-
-    def _up_to(self, marker: str) -> str:
-        """Any text, and then the marker."""
-        if token := self._token(marker):
-            return f"TEXT {token}"
-        return self._rules.setdefault(f"[lazy]: TEXT {to_json(marker)}", f"rule_{len(self._rules)}")
-
-    def _literal(self, text: str) -> str:
-        parts, start = [], 0
-        for tag in TAG.finditer(text):
-            if token := self._token(tag[0]):
-                parts += [to_json(text[start : tag.start()]), token]
-                start = tag.end()
-        return " ".join(part for part in (*parts, to_json(text[start:])) if part != '""')
-
-    def _token(self, marker: str) -> str | None:
-        """llguidance never takes a control token for the text that it spells."""
-        token = self._added.get(marker)
-        return f"<[{token}]>" if token is not None and self._tokenizer.is_special_token(token) else None
-
-    def _rule(self, expression: str) -> str:
-        return self._rules.setdefault(f": {expression}", f"rule_{len(self._rules)}")
+            self._budget.spend(limits.CHOICES, len(output.choice))
+            return self._rules.terminal(self._rules.choice(output.choice))
+        schema = _schema_of(output)
+        reasoning_tokens = self._markers.tokens([THINK, THINK_END] if form.reasoning else [])
+        writer = JsonWriter(JsonRules(self._rules, self._scalars, FORMAT_STYLE, reasoning_tokens), schema, strict=True)
+        value = writer.value([schema])
+        writer.brancher.require_exclusive()
+        if value is None:
+            raise CannotFollowError("Unsatisfiable schema: no value fits it. Correct it.")
+        return value
 
 
-def _either(expressions: Iterable[str]) -> str:
-    return "(" + " | ".join(expressions) + ")"
+def _schema_of(output: StructuredOutputsParams) -> Mapping[str, Any]:
+    schema: Any = output.json
+    if isinstance(schema, str):
+        limits.SCHEMA_TEXT.require(len(schema))
+        schema = json.loads(schema)
+    if schema is None:
+        return {"type": "object"}
+    if not isinstance(schema, Mapping):
+        raise BadInputError("A JSON schema must be an object.")
+    schemas.require_depth(schema, schemas.DEEPEST_SCHEMA, "The schema")
+    return schema

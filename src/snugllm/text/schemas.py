@@ -1,11 +1,17 @@
 """What Snug reads from a JSON schema itself. It may be any JSON at all, since clients' schemas are often loose."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, compress
 from typing import Any
+from urllib.parse import unquote
 
 from snugllm.spec.errors import BadInputError
 
 DEEPEST_SCHEMA = 64
+
+# An argument's type is looked up while an answer streams, so a schema of any size gets only this much reading.
+_MOST_ALTERNATIVES = 2048
 
 _TYPE_NAMES = {
     str: "string",
@@ -16,41 +22,83 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+TYPES = frozenset(_TYPE_NAMES.values())
 
 
 def require_depth(value: Any, most: int, what: str) -> None:
-    """Every object and array is a level."""
+    """Refuse JSON that nests too deeply. Every object and array is a level.
+
+    This runs on every request's body, so no loop over a level's members is written in Python.
+    """
     level = [value]
     for _ in range(most + 1):
-        if not (containers := [each for each in level if isinstance(each, dict | list)]):
+        kinds = set(map(type, level))
+        arrays = _instances(level, {kind for kind in kinds if issubclass(kind, list)})
+        objects = _instances(level, {kind for kind in kinds if issubclass(kind, dict)})
+        if not arrays and not objects:
             return
-        level = [member for each in containers for member in (each.values() if isinstance(each, dict) else each)]
+        level = [*chain.from_iterable(arrays), *chain.from_iterable(map(dict.values, objects))]
     raise BadInputError(f"{what} is nested more than {most} levels deep. Flatten it.")
+
+
+def _instances(values: list[Any], kinds: set[Any]) -> list[Any]:
+    return list(compress(values, map(kinds.__contains__, map(type, values)))) if kinds else []
 
 
 def type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "")
 
 
+def follow(pointer: str, root: Any) -> Any:
+    """Return what a JSON pointer such as `/$defs/a` names, or None."""
+    target = root
+    for escaped in unquote(pointer).split("/", DEEPEST_SCHEMA)[1:]:
+        step = escaped.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, Mapping):
+            target = target.get(step)
+        elif isinstance(target, list) and step.isdecimal() and len(step) < 10 and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            return None
+    return target
+
+
 def alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The schema, and those that it refers to or combines."""
-    waiting, seen = [schema], set()
+    """Yield the schema, and those that it refers to or combines, nearest first."""
+    waiting = deque([schema])
+    seen: set[int] = set()
+    room = _MOST_ALTERNATIVES
     while waiting:
-        if not isinstance(schema := waiting.pop(), Mapping) or id(schema) in seen:
+        schema = waiting.popleft()
+        if not isinstance(schema, Mapping) or id(schema) in seen:
             continue
         seen.add(id(schema))
         yield schema
-        waiting += [each for keyword in ("anyOf", "oneOf", "allOf") for each in listed(schema.get(keyword))]
-        if isinstance(reference := schema.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, Mapping) else None
-            waiting.append(target)
+        reference = schema.get("$ref")
+        targets = [follow(reference, root)] if isinstance(reference, str) else []
+        for others in (targets, *(listed(schema.get(keyword)) for keyword in ("anyOf", "oneOf", "allOf"))):
+            waiting += others[:room]
+            room = max(0, room - len(others))
 
 
 def properties(root: Mapping[str, Any]) -> dict[str, Any]:
-    found = (each.get("properties") for each in alternatives(root, root))
-    return {key: schema for each in found if isinstance(each, Mapping) for key, schema in each.items()}
+    """Return each property's schema. One that several alternatives list may fit any of theirs."""
+    found = defaultdict(list)
+    for alternative in alternatives(root, root):
+        if isinstance(alternative.get("properties"), Mapping):
+            for key, schema in alternative["properties"].items():
+                found[key].append(schema)
+    return {key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in found.items()}
+
+
+def other_properties(root: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a schema for the properties that are not listed by name."""
+    found = []
+    for alternative in alternatives(root, root):
+        found.append(alternative.get("additionalProperties"))
+        if isinstance(alternative.get("patternProperties"), Mapping):
+            found += alternative["patternProperties"].values()
+    return {"anyOf": found}
 
 
 def constants(schema: Mapping[str, Any]) -> list[Any]:
@@ -58,13 +106,19 @@ def constants(schema: Mapping[str, Any]) -> list[Any]:
 
 
 def types(schema: Any, root: Mapping[str, Any]) -> set[str]:
-    """The JSON types that a value may have, with integers as numbers. Empty if the schema does not say."""
+    """Return the JSON types that a value may have, with integers as numbers. None are given if the schema has none."""
     names: set[str] = set()
     for each in alternatives(schema, root):
-        names.update(name for name in listed(each.get("type")) if isinstance(name, str))
-        names.update(map(type_name, constants(each)))
-        names.update(["null"] if each.get("nullable") is True else [])
-    return {"number" if name == "integer" else name for name in names} & set(_TYPE_NAMES.values())
+        names.update(named_types(listed(each.get("type"))))
+        names.update(_TYPE_NAMES.get(kind, "") for kind in set(map(type, constants(each))))
+        if each.get("nullable") is True:
+            names.add("null")
+    return names & TYPES
+
+
+def named_types(names: Iterable[Any]) -> set[str]:
+    """Return the types that a `type` keyword names, with integers as numbers."""
+    return {"number" if name == "integer" else name for name in names if isinstance(name, str)}
 
 
 def listed(value: Any) -> list[Any]:

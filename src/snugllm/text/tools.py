@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
     strict: bool = False
+    _types: dict[str | None, set[str]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def parse(cls, given: Any) -> Self:
@@ -46,7 +47,12 @@ class Tool:
         return schemas.properties(self.parameters)
 
     def types_of(self, key: str) -> set[str]:
-        return schemas.types(self.properties.get(key, self.parameters.get("additionalProperties")), self.parameters)
+        """Return the JSON types that an argument may have. None are given if the schema has none."""
+        listed = key if key in self.properties else None
+        if listed not in self._types:
+            schema = schemas.other_properties(self.parameters) if listed is None else self.properties[listed]
+            self._types[listed] = schemas.types(schema, self.parameters)
+        return self._types[listed]
 
     def for_template(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}

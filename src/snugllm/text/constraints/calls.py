@@ -1,0 +1,110 @@
+"""Rules for tool calls whose arguments fit their schemas."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from snugllm.spec.syntaxes import ToolSyntax
+from snugllm.text import schemas
+from snugllm.text.constraints.bare_values import BareText
+from snugllm.text.constraints.branches import Branch
+from snugllm.text.constraints.json_values import CALL_STYLE, JsonRules, JsonWriter
+from snugllm.text.constraints.keywords import values_of
+from snugllm.text.constraints.limits import CannotFollowError
+from snugllm.text.constraints.markers import Markers
+from snugllm.text.constraints.members import Member, Members, write_object
+from snugllm.text.constraints.objects import Properties
+from snugllm.text.constraints.rules import Rules
+from snugllm.text.constraints.scalars import Scalars
+from snugllm.text.tools import Tool, to_json
+
+_NOT_STRINGS = sorted(schemas.TYPES - {"string"})
+
+
+class CallWriter:
+    def __init__(
+        self, rules: Rules, markers: Markers, scalars: Scalars, syntax: ToolSyntax, all_markers: tuple[str, ...]
+    ) -> None:
+        """Arguments may hold `all_markers`, which are the syntax's and those of reasoning."""
+        self._rules = rules
+        self._markers = markers
+        self._syntax = syntax
+        self._json = JsonRules(rules, scalars, CALL_STYLE, markers.tokens(all_markers))
+        self._bare = BareText(rules, markers, syntax, all_markers) if syntax.argument else None
+
+    def after_opener(self, tools: Sequence[Tool], *, several: bool) -> str:
+        """Write all of a turn's calls but the marker that opens the first."""
+        syntax = self._syntax
+        literal = self._markers.literal
+        head, middle, _ = syntax.call
+        number = f'":" {self._rules.terminal("/[0-9]{1,6}/")}' if syntax.numbered else ""
+        # Strict tools go first, so that no others can use up the limits that they need.
+        ordered = sorted(tools, key=lambda tool: not tool.strict)
+        named = [f"{to_json(tool.name)} {number} {literal(middle)} {self._rest_of_call(tool)}" for tool in ordered]
+        call = self._rules.rule(" | ".join(named))
+        first = literal((syntax.section[0] + head).removeprefix(syntax.openers[0]))
+        more = f"({literal(syntax.between + head)} {call})*" if several else ""
+        return self._rules.rule(f"{first} {call} {more} {literal(syntax.section[1])}")
+
+    def _rest_of_call(self, tool: Tool) -> str:
+        writer = JsonWriter(self._json, tool.parameters, strict=tool.strict)
+        rest = self._arguments(writer, tool.parameters)
+        writer.brancher.require_exclusive()
+        if rest is None and tool.strict:
+            raise CannotFollowError(f"Unsatisfiable schema: no arguments fit that of the tool {tool.name}. Correct it.")
+        if rest is None:  # The schema contradicts itself, so each argument is held to what is left of its own.
+            properties = {key: each if writer.value([each]) else True for key, each in tool.properties.items()}
+            required = [key for key in schemas.listed(tool.parameters.get("required")) if isinstance(key, str)]
+            rest = self._arguments(writer, {"properties": properties, "required": required} if properties else {})
+        assert rest
+        return rest
+
+    def _arguments(self, writer: JsonWriter, schema: Any) -> str | None:
+        """Write the arguments and the end of the call."""
+        branches = [branch for each in writer.brancher.of([schema]) for branch in writer.objects_of(each)]
+        forms = []
+        for branch in branches:
+            closed = len(branches) == 1 and _lists_all(branch)
+            properties = writer.properties(branch, bare_keys=self._bare is not None, closed=closed)
+            forms.append(self._pairs(writer, branch, properties) if self._bare else writer.object(branch, properties))
+        possible = [form for form in forms if form]
+        if not possible:
+            return None
+        arguments = self._rules.rule(" | ".join(possible))
+        return arguments if self._bare else f"{arguments} {self._markers.literal(self._syntax.call.tail)}"
+
+    def _pairs(self, writer: JsonWriter, branch: Branch, properties: Properties) -> str | None:
+        assert self._bare
+        named = []
+        for key, conjunction in properties.named.items():
+            member = self._pair(writer, key, conjunction)
+            if member:
+                named.append(member._replace(required=key in branch.required))
+            elif key in branch.required:
+                return None
+        keyed = (*properties.matching, *properties.rest)
+        others = (self._pair(writer, keys.named(self._rules), conjunction) for keys, conjunction in keyed)
+        members = Members(named, [member for member in others if member], *branch.bounds("Properties"))
+        return write_object(self._rules, members, self._bare.punctuation)
+
+    def _pair(self, writer: JsonWriter, key: str, conjunction: Iterable[Any]) -> Member | None:
+        """Write an argument from its key to its closer. One that may be any string is held to nothing more."""
+        bare = self._bare
+        assert bare
+        assert self._syntax.argument
+        middle = self._markers.literal(self._syntax.argument.middle)
+        branches = writer.brancher.of(conjunction)
+        if any("string" in branch.types and branch.constants is None for branch in branches):
+            return Member(key, f"{middle} {bare.plain}", doubtful_value=bare.doubtful and f"{middle} {bare.doubtful}")
+        forms = []
+        if texts := [text for branch in branches for text in writer.constants(branch, ["string"])]:
+            choice = self._rules.choice(texts)
+            forms.append(self._markers.then(f"{choice} {to_json(bare.gap)}", bare.closer))
+        if other := writer.value_of(branches, _NOT_STRINGS):
+            forms.append(f"{other} {self._markers.literal(bare.gap + bare.closer)}")
+        return Member(key, f"{middle} {self._rules.rule(' | '.join(forms))}") if forms else None
+
+
+def _lists_all(branch: Branch) -> bool:
+    """Arguments that a tool does not list are of no use to it, unless it says so."""
+    says_so = values_of(branch.parts, "additionalProperties") or values_of(branch.parts, "propertyNames")
+    return bool(values_of(branch.parts, "properties")) and not says_so

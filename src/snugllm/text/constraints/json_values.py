@@ -1,0 +1,268 @@
+"""Rules for the JSON that fits a schema.
+
+llguidance has a compiler of its own for this, but it fixes the order of properties. A model that writes one out of
+turn then cannot go back to those that it passed over, and they are lost.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from snugllm.text import schemas
+from snugllm.text.constraints import limits
+from snugllm.text.constraints.branches import Branch, Brancher
+from snugllm.text.constraints.keywords import Part, values_of
+from snugllm.text.constraints.limits import CannotFollowError
+from snugllm.text.constraints.members import Member, Members, Punctuation, repeated, write_object
+from snugllm.text.constraints.objects import Properties, PropertyFinder
+from snugllm.text.constraints.rules import NOTHING, Rules
+from snugllm.text.constraints.scalars import Lexeme, Scalars, has_conditions
+from snugllm.text.tools import to_json
+
+_TEXT = r'(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u00[01][0-9a-fA-F])*'
+_INTEGER = "-?(?:0|[1-9][0-9]*)"
+_NUMBER = rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+_KINDS = sorted(schemas.TYPES)
+_MOST_UNIQUE = 50  # Each needs a bit of a rule's parameter.
+
+
+@dataclass(frozen=True)
+class JsonStyle:
+    """How JSON is laid out. The first three are regular expressions."""
+
+    space: str  # inside brackets
+    comma: str
+    colon: str
+    keep_order: bool  # of the required properties
+
+
+# With no bound on white space, a model that is denied its favourite token may write it until the context ends.
+_SPACE = r"[ \n\r\t]{0,40}"
+# The model is not shown a format, so its author may rely on the order: reasons, say, before a verdict.
+FORMAT_STYLE = JsonStyle(_SPACE, f"{_SPACE},{_SPACE}", f"{_SPACE}:{_SPACE}", keep_order=True)
+CALL_STYLE = JsonStyle("", ", ", ": ", keep_order=False)
+
+
+class JsonRules:
+    """What all the schemas of one style share within a grammar."""
+
+    def __init__(self, rules: Rules, scalars: Scalars, style: JsonStyle, marker_tokens: Sequence[str]) -> None:
+        """A string that has no conditions may hold `marker_tokens`, which llguidance never takes for text."""
+        self.rules = rules
+        self.scalars = scalars
+        self.keep_order = style.keep_order
+        self.comma = rules.terminal(f"/{style.comma}/")
+        self.colon = rules.terminal(f"/{style.colon}/")
+        self.braces = self._brackets(r"\{", r"\}", style)
+        self.brackets = self._brackets(r"\[", r"\]", style)
+        self.string = rules.terminal(f'/"{_TEXT}"/')
+        if marker_tokens:
+            marker = rules.either(marker_tokens)
+            start, middle, end = (rules.terminal(f"/{each}/") for each in (f'"{_TEXT}', f"{_TEXT[:-1]}+", f'{_TEXT}"'))
+            self.string = rules.rule(f"{self.string} | {start} ({marker} {middle}?)* {marker} {end}")
+
+    def _brackets(self, opener: str, closer: str, style: JsonStyle) -> Punctuation:
+        opening = self.rules.terminal(f"/{opener}{style.space}/")
+        closing = self.rules.terminal(f"/{style.space}{closer}/")
+        return Punctuation(opening, self.comma, closing, empty=f"{opening} {closing}")
+
+
+class JsonWriter:
+    """Writes the rules of one schema. Its methods give an expression, or None if no value fits.
+
+    Clients write tools' schemas for models to read. So unless it is `strict`, what cannot be followed is left out.
+    """
+
+    def __init__(self, shared: JsonRules, root: Mapping[str, Any], *, strict: bool) -> None:
+        self._shared = shared
+        self._rules = shared.rules
+        self._scalars = shared.scalars
+        self._budget = shared.rules.budget
+        self._strict = strict
+        self.brancher = Brancher(root, self._budget, strict=strict)
+        self._containers: dict[tuple[Branch, str], str | None] = {}
+        self._depth = 0
+
+    def value(self, conjunction: Iterable[Any]) -> str | None:
+        """Write the values that fit all of these schemas."""
+        return self.value_of(self.brancher.of(conjunction), _KINDS)
+
+    def value_of(self, branches: Iterable[Branch], kinds: Sequence[str]) -> str | None:
+        forms: list[str | None] = []
+        literals = []
+        for branch in branches:
+            if branch.constants is None:
+                for kind in kinds:
+                    if kind in branch.types:
+                        is_container = kind in ("array", "object")
+                        forms.append(self._container(branch, kind) if is_container else self._scalar(branch, kind))
+                continue
+            for constant in self.constants(branch, kinds):
+                if isinstance(constant, dict | list):
+                    exact = branch.with_part(_spelt_out(constant))
+                    forms.append(self._container(exact, schemas.type_name(constant)))
+                elif isinstance(constant, float) and constant.is_integer():
+                    literals += [str(int(constant)), *([] if branch.is_whole else [to_json(constant)])]
+                else:
+                    literals.append(to_json(constant))
+        if literals:
+            forms.append(self._rules.terminal(self._rules.choice(literals)))
+        possible = [form for form in forms if form]
+        return self._rules.either(possible) if possible else None
+
+    def constants(self, branch: Branch, kinds: Sequence[str]) -> list[Any]:
+        """Return those of a branch's constants that fit its other keywords too."""
+        listed = branch.constants or {}
+        self._budget.spend(limits.CONSTANTS, len(listed))
+        conditional = {kind for kind in kinds if has_conditions(branch, kind)}
+        return [
+            constant
+            for (kind, _), constant in listed.items()
+            if kind in kinds and (kind not in conditional or self._fits(constant, branch, kind))
+        ]
+
+    def objects_of(self, branch: Branch) -> list[Branch]:
+        """Return branches for the objects that fit a branch, with each constant spelt out as properties."""
+        if branch.constants is None:
+            return [branch] if "object" in branch.types else []
+        return [branch.with_part(_spelt_out(constant)) for constant in self.constants(branch, ["object"])]
+
+    def properties(self, branch: Branch, *, bare_keys: bool = False, closed: bool = False) -> Properties:
+        finder = PropertyFinder(self.brancher, self._scalars, self._rules, bare_keys=bare_keys)
+        try:
+            return finder.find(branch, closed=closed)
+        except CannotFollowError:
+            if self._strict:
+                raise
+        parts = tuple(map(_without_key_patterns, branch.parts))
+        return finder.find(Branch(parts, self._budget), closed=closed)
+
+    def object(self, branch: Branch, properties: Properties) -> str | None:
+        shared = self._shared
+        named = []
+        for key, conjunction in properties.named.items():
+            value = self.value_of(self.brancher.of(conjunction), _KINDS)
+            if value:
+                named.append(Member(to_json(key), f"{shared.colon} {value}", key in branch.required))
+            elif key in branch.required:
+                return None
+        others = []
+        for keys, conjunction in (*properties.matching, *properties.rest):
+            value = self.value_of(self.brancher.of(conjunction), _KINDS)
+            if value:
+                others.append(Member(keys.named(self._rules), f"{shared.colon} {value}"))
+        members = Members(named, others, *branch.bounds("Properties"))
+        return write_object(self._rules, members, shared.braces, keep_order=shared.keep_order)
+
+    def _container(self, branch: Branch, kind: str) -> str | None:
+        if (branch, kind) not in self._containers:
+            name = self._containers[branch, kind] = self._rules.reserve()  # Its members may lead back to it.
+            self._depth += 1
+            limits.CHAIN.require(self._depth)
+            expression = self._array(branch) if kind == "array" else self.object(branch, self.properties(branch))
+            self._depth -= 1
+            self._rules.define(name, expression or self._rules.terminal(NOTHING))
+            if not expression:
+                self._containers[branch, kind] = None
+        return self._containers[branch, kind]
+
+    def _array(self, branch: Branch) -> str | None:
+        least, most = branch.bounds("Items")
+        leading = max(map(len, values_of(branch.parts, "prefixItems")), default=0)
+        limits.PROPERTIES.require(leading)
+        self._budget.spend(limits.SUBSCHEMAS, leading * len(branch.parts) // 4)
+        items = []  # The last stands for all further ones.
+        for place in range(leading + 1):
+            item = self.value_of(self.brancher.of(_item_schemas(branch, place)), _KINDS) if place != most else None
+            if not item:
+                most = place
+                break
+            items.append(item)
+        if most is not None and most < least:
+            return None
+
+        marks = self._shared.brackets
+        forms = [] if least else [marks.empty]
+        if items:
+            is_unique = any(values_of(branch.parts, "uniqueItems")) and most != 1
+            unique = self._unique_items(branch, least, most) if is_unique else None
+            sequence = self._sequence(items, least, most) if unique is None else unique
+            forms += [f"{marks.opening} {sequence} {marks.closing}"] if sequence else []
+        return " | ".join(forms)
+
+    def _sequence(self, items: list[str], least: int, most: int | None) -> str:
+        """Write one item or more."""
+        comma = self._shared.comma
+        rest = repeated(
+            f"({comma} {items[-1]})", max(0, least - len(items)), None if most is None else most - len(items)
+        )
+        for place in reversed(range(1, len(items))):
+            rest = f"{comma} {items[place]} {rest}"
+            if place >= least:
+                rest = f"{self._rules.rule(rest)}?"
+        return f"{items[0]} {rest}"
+
+    def _unique_items(self, branch: Branch, least: int, most: int | None) -> str | None:
+        """Write one item or more, all different. A grammar can do that only for a short list of constants."""
+        item_branches = self.brancher.of(values_of(branch.parts, "items"))
+        is_listed = all(each.constants is not None for each in item_branches)
+        constants = [each for item in item_branches for each in self.constants(item, _KINDS)]
+        is_simple = is_listed and not any(isinstance(each, dict | list) for each in constants)
+        if not is_simple or len(constants) > _MOST_UNIQUE or values_of(branch.parts, "prefixItems"):
+            if self._strict:
+                raise CannotFollowError(
+                    f"uniqueItems can be kept only among an enum of up to {_MOST_UNIQUE} values. Use a plain list."
+                )
+            return None
+        distinct = {(schemas.type_name(each), each): to_json(each) for each in constants}
+        members = Members([Member(literal, '""') for literal in distinct.values()], [], max(1, least), most)
+        marks = Punctuation(opening="", separator=self._shared.comma, closing='""', empty="")
+        return write_object(self._rules, members, marks) or ""
+
+    def _scalar(self, branch: Branch, kind: str) -> str | None:
+        if has_conditions(branch, kind):
+            try:
+                lexeme = self._lexeme_maker(kind)(branch)
+                return lexeme.named(self._rules) if lexeme else None
+            except CannotFollowError:
+                if self._strict:
+                    raise
+        if kind == "string":
+            return self._shared.string
+        number = _INTEGER if branch.is_whole else _NUMBER
+        return self._rules.terminal({"null": '"null"', "boolean": "/true|false/", "number": f"/{number}/"}[kind])
+
+    def _fits(self, constant: Any, branch: Branch, kind: str) -> bool:
+        try:
+            lexeme = self._lexeme_maker(kind)(branch)
+            plain = int(constant) if kind == "number" and constant % 1 == 0 else constant
+            return lexeme is not None and self._scalars.accepts(lexeme, to_json(plain))
+        except CannotFollowError:
+            if self._strict:
+                raise
+        return True
+
+    def _lexeme_maker(self, kind: str) -> Callable[[Branch], Lexeme | None]:
+        return self._scalars.string if kind == "string" else self._scalars.number
+
+
+def _item_schemas(branch: Branch, place: int) -> list[Any]:
+    return [
+        part["prefixItems"][place] if place < len(part.get("prefixItems", ())) else part["items"]
+        for part in branch.parts
+        if place < len(part.get("prefixItems", ())) or "items" in part
+    ]
+
+
+def _spelt_out(constant: dict[str, Any] | list[Any]) -> Part:
+    """Return keywords that only this value fits."""
+    limits.PROPERTIES.require(len(constant))
+    if isinstance(constant, list):
+        return {"prefixItems": [{"const": each} for each in constant], "items": False, "minItems": len(constant)}
+    properties = {key: {"const": each} for key, each in constant.items()}
+    return {"properties": properties, "required": list(constant), "additionalProperties": False}
+
+
+def _without_key_patterns(part: Part) -> Part:
+    dropped = {"propertyNames", "patternProperties", *(["additionalProperties"] if "patternProperties" in part else [])}
+    return {keyword: value for keyword, value in part.items() if keyword not in dropped}

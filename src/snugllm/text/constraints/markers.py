@@ -1,0 +1,61 @@
+"""Writing a syntax's markers, each of which is either a token of the vocabulary or plain text."""
+
+from collections.abc import Iterable, Mapping
+
+from llguidance import LLTokenizer
+
+from snugllm.spec.syntaxes import TAG
+from snugllm.text.constraints.rules import Rules, either
+from snugllm.text.tools import to_json
+
+ANY_TEXT = "/(?s:.*)/"
+SPACE = r"/[\s\x1c-\x1f]*/"  # what the parser skips between markers
+
+
+class Markers:
+    """llguidance never takes a control token for the text that it spells, and neither does the parser.
+
+    A token cannot be part of a terminal, so text that may hold one is cut into lexemes wherever one stands.
+    """
+
+    def __init__(self, rules: Rules, tokenizer: LLTokenizer, added_tokens: Mapping[str, int]) -> None:
+        self._rules = rules
+        self._tokenizer = tokenizer
+        self._added = added_tokens
+
+    def token(self, marker: str) -> str | None:
+        token = self._added.get(marker)
+        return f"<[{token}]>" if token is not None and self._tokenizer.is_special_token(token) else None
+
+    def tokens(self, markers: Iterable[str]) -> list[str]:
+        """Return the tokens of those markers that have one."""
+        return [token for token in map(self.token, markers) if token]
+
+    def literal(self, text: str) -> str:
+        """Write a text of the syntax's own, in which each marker ends a lexeme or is its token."""
+        parts = []
+        start = 0
+        for tag in TAG.finditer(text):
+            token = self.token(tag[0])
+            parts += [to_json(text[start : tag.start()]), token] if token else [to_json(text[start : tag.end()])]
+            start = tag.end()
+        parts.append(to_json(text[start:]))
+        return " ".join(part for part in parts if part != '""') or '""'
+
+    def spellings(self, markers: Iterable[str]) -> list[str]:
+        """Return the literals of those markers that are plain text."""
+        return [to_json(marker) for marker in markers if not self.token(marker)]
+
+    def without(self, markers: Iterable[str]) -> str:
+        """Name a terminal for any text that spells none of those markers that are plain text."""
+        spellings = self.spellings(markers)
+        return self._rules.terminal(
+            f"{ANY_TEXT} & ~({ANY_TEXT} {either(spellings)} {ANY_TEXT})" if spellings else ANY_TEXT
+        )
+
+    def then(self, text: str, marker: str, condition: str = ANY_TEXT) -> str:
+        """Write `text` and then a marker. The lexeme, which holds a plain marker too, meets the `condition`."""
+        token = self.token(marker)
+        lexeme = f"({text})" if token else f"({text}) {to_json(marker)}"
+        name = self._rules.terminal(lexeme if condition == ANY_TEXT else f"{lexeme} & {condition}")
+        return f"{name} {token}" if token else name

@@ -1,0 +1,189 @@
+"""Turning a schema's `pattern`, which is in JavaScript's syntax, into a terminal for the inside of a JSON string.
+
+llguidance reads most patterns itself. This is for the rest, and above all for look-ahead, which Zod and pydantic
+write. A terminal may use "and" and "not", so `(?=A)B` is the texts that match B and begin with A.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+from snugllm.text.constraints import limits
+from snugllm.text.constraints.limits import CannotFollowError
+from snugllm.text.constraints.rules import NOTHING
+
+_UNESCAPED = r'[^"\\\x00-\x1f]'
+_ESCAPED = {'"': r"\\\x22", "\\": r"\\\\", "\n": r"\\n", "\r": r"\\r", "\t": r"\\t", "\b": r"\\b", "\f": r"\\f"}
+CHARACTER = rf'(?:{_UNESCAPED}|\\["\\nrtbf])'
+"""One character of a JSON string. Each has one spelling here, so that "not" cannot be evaded by another."""
+
+_ANY = f"/{CHARACTER}*/"
+_LONGEST_TERMINAL = 2**16
+
+_ESCAPE = r"\\(?:[pP]\{[\w=]+\}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|u\{[0-9a-fA-F]{1,5}\}|.)"
+_TOKEN = re.compile(rf"\((?:\?(?:[:=!]|P?<\w+>|<?.))?|\[(?:\\.|[^\]\\])*+\]|{_ESCAPE}|.", re.DOTALL)
+_QUANTIFIER = re.compile(r"([*+?]|\{\d+(?:,\d*)?\})\??")
+_IN_CLASS = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
+_CLASSES = {"d": "[0-9]", "D": "[^0-9]", "w": "[0-9A-Za-z_]", "W": "[^0-9A-Za-z_]", "s": r"\s", "S": r"\S"}
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0"}
+
+
+class _Group(NamedTuple):
+    """A group that is a look-ahead, or has one or an anchor inside it."""
+
+    opener: str
+    alternatives: list[list["_Item"]]
+
+
+_Item: TypeAlias = str | _Group  # "^", "$", a group, or a regular expression in Rust's syntax
+
+
+def require_cheap(regex: str, budget: limits.Budget) -> None:
+    """Count what makes a regular expression costly. A run of parts that may be empty costs its length squared."""
+    budget.spend(limits.REGEX_TEXT, len(regex))
+    syntax = re.sub(r"\\.", "_", regex, flags=re.DOTALL)
+    repetitions = re.findall(r"[*{]|(?<!\()\?|[(:>|][\s^$]*(?=[|)])", syntax)
+    limits.REPETITIONS.require(len(repetitions))
+    unicode_classes = len(re.findall(r"\\[pP]", regex))
+    budget.spend(limits.UNICODE_CLASSES, unicode_classes)
+    if re.search(r"\(\?[a-zA-Z]{0,8}i", syntax):
+        budget.spend(limits.CASELESS_CLASSES, syntax.count("[") + unicode_classes)
+
+
+class PatternReader:
+    def __init__(self, pattern: str, class_holds: Callable[[str, str], bool]) -> None:
+        """`class_holds` says whether a class, in Rust's syntax, holds a character."""
+        self._pattern = pattern
+        self._class_holds = cache(class_holds)
+        self._position = 0
+
+    def terminal(self) -> str:
+        """Return an expression for the texts that have a match anywhere in them."""
+        whole = _Group("(", self._read_alternatives(depth=0))
+        if self._position < len(self._pattern):
+            raise self._refusal("a bracket that closes nothing")
+        from_start = self._then([whole], _ANY, at_start=True)
+        if all(items[:1] == ["^"] for items in whole.alternatives):
+            return from_start
+        return f"({from_start} | /{CHARACTER}+/ {self._then([whole], _ANY, at_start=False)})"
+
+    def _then(self, items: list[_Item], rest: str, *, at_start: bool | None) -> str:
+        """Return an expression for the items and then the `rest`. `at_start` is None where it may be either."""
+        leading = next((index for index, item in enumerate(items) if not _is_assertion(item)), len(items))
+        for index, item in reversed(list(enumerate(items))):
+            is_at_start = None if at_start and index > leading else at_start
+            if isinstance(item, _Group):
+                rest = self._group_then(item, rest, at_start=is_at_start)
+            elif item == "$":
+                rest = '""' if rest == _ANY else f'({rest} & "")'
+            elif item != "^":
+                rest = f"/{item}/ {rest}"
+            elif is_at_start is None:
+                raise self._refusal("a ^ after its start")
+            elif not is_at_start:
+                rest = NOTHING
+            if len(rest) > _LONGEST_TERMINAL:
+                raise self._refusal("too many parts")
+        return rest
+
+    def _group_then(self, group: _Group, rest: str, *, at_start: bool | None) -> str:
+        after = _ANY if _is_assertion(group) else rest
+        if len(after) * len(group.alternatives) > _LONGEST_TERMINAL:
+            raise self._refusal("too many parts")
+        inside = " | ".join(self._then(items, after, at_start=at_start) for items in group.alternatives)
+        if not _is_assertion(group):
+            return f"({inside})"
+        return f"({'~' if group.opener == '(?!' else ''}({inside}) & {rest})"
+
+    def _read_alternatives(self, depth: int) -> list[list[_Item]]:
+        limits.GROUPS.require(depth)
+        alternatives: list[list[_Item]] = [[]]
+        while (found := _TOKEN.match(self._pattern, self._position)) and found[0] != ")":
+            self._position = found.end()
+            if found[0] == "|":
+                alternatives.append([])
+                continue
+            item = self._read_group(found[0], depth) if found[0].startswith("(") else self._atom(found[0])
+            alternatives[-1].append(self._read_quantifier(item))
+        return alternatives
+
+    def _read_group(self, opener: str, depth: int) -> _Item:
+        if not re.fullmatch(r"\((\?([:=!]|P?<\w+>))?", opener):
+            raise self._refusal("a look-behind" if opener.startswith("(?<") else f"the group {opener}")
+        group = _Group(opener, self._read_alternatives(depth + 1))
+        if self._position == len(self._pattern):
+            raise self._refusal("an unclosed group")
+        self._position += 1
+        plain = [[item for item in items if _is_plain(item) and isinstance(item, str)] for items in group.alternatives]
+        if _is_assertion(group) or plain != group.alternatives:
+            return group
+        return f"(?:{'|'.join(map(''.join, plain))})"
+
+    def _read_quantifier(self, item: _Item) -> _Item:
+        found = _QUANTIFIER.match(self._pattern, self._position)
+        if not found:
+            return item
+        self._position = found.end()
+        if _is_plain(item):
+            return f"{item}{found[1]}"
+        if found[1] != "?":
+            raise self._refusal("a look-ahead or an anchor that repeats")
+        return _Group("(", [[item], []])
+
+    def _atom(self, token: str) -> str:
+        if token in ("^", "$"):
+            return token
+        if token in ("[", "*", "+", "?", "\\"):
+            raise self._refusal(f"a stray {token}")
+        if token == ".":
+            return self._in_json(r"[^\n\r\u2028\u2029]")
+        if token.startswith("["):
+            return self._in_json(self._class(token[1:-1]))
+        if named := _named_class(token):
+            return self._in_json(named)
+        character = self._character(token)
+        return f"(?:{_ESCAPED[character]})" if character in _ESCAPED else _spelt(character, in_json=True)
+
+    def _class(self, inside: str) -> str:
+        members = []
+        for first, last in _IN_CLASS.findall(inside.removeprefix("^")):
+            ends = ["\b" if end == r"\b" else end for end in (first, last) if end]
+            is_range = not any(map(_named_class, ends))
+            spelt = (_named_class(end) or _spelt(self._character(end)) for end in ends)
+            members.append(("-" if is_range else r"\-").join(spelt))
+        return f"[{'^' if inside.startswith('^') else ''}{''.join(members) or '[a&&b]'}]"
+
+    def _in_json(self, members: str) -> str:
+        escapes = (escape for character, escape in _ESCAPED.items() if self._class_holds(members, character))
+        return f"(?:{'|'.join([f'[{members}&&{_UNESCAPED}]', *escapes])})"
+
+    def _character(self, token: str) -> str:
+        if len(token) == 1:
+            return token
+        if len(token) > 2:
+            return chr(int(token[2:].strip("{}"), 16))
+        if token[1] not in _CONTROLS and token[1].isascii() and token[1].isalnum():
+            raise self._refusal(f"the escape {token}")
+        return _CONTROLS.get(token[1], token[1])
+
+    def _refusal(self, what: str) -> CannotFollowError:
+        return CannotFollowError(f"the pattern {self._pattern!r:.80} has {what}. Simplify it, or leave it out.")
+
+
+def _named_class(token: str) -> str | None:
+    return token if token.startswith((r"\p{", r"\P{")) else _CLASSES.get(token[1:]) if token[0] == "\\" else None
+
+
+def _spelt(character: str, *, in_json: bool = False) -> str:
+    if in_json and character < " ":
+        return "[a&&b]"
+    return character if character.isalnum() else rf"\x{{{ord(character):x}}}"
+
+
+def _is_assertion(item: _Item) -> bool:
+    return item.opener in ("(?=", "(?!") if isinstance(item, _Group) else item in ("^", "$")
+
+
+def _is_plain(item: _Item) -> bool:
+    return isinstance(item, str) and not _is_assertion(item)

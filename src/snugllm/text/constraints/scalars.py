@@ -1,0 +1,193 @@
+"""Lexemes for strings and numbers that have patterns, formats, lengths or ranges. llguidance makes most of them."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLTokenizer
+
+from snugllm.text.constraints import limits
+from snugllm.text.constraints.branches import Branch
+from snugllm.text.constraints.keywords import values_of
+from snugllm.text.constraints.limits import CannotFollowError
+from snugllm.text.constraints.patterns import CHARACTER, PatternReader, require_cheap
+from snugllm.text.constraints.rules import Rules, compile_grammar, explain
+from snugllm.text.tools import to_json
+
+_LONGEST = 2**24  # characters, which no answer reaches
+_WIDEST = 10**18  # llguidance's ranges end soon after this.
+
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+_CONDITIONS = {
+    "string": {"minLength", "maxLength", "pattern"},
+    "number": {*_LOWER_BOUNDS, *_UPPER_BOUNDS, "multipleOf"},
+}
+
+# To JSON Schema, any format that a reader does not know is an annotation.
+_FORMATS: dict[str, dict[str, Any]] = {
+    **{name: {"format": name} for name in ("date-time", "date", "time", "duration", "email", "hostname")},
+    **{name: {"format": name} for name in ("ipv4", "ipv6", "uuid", "uri")},
+    **{f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89abAB]"} for version in range(1, 9)},
+    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+}
+
+
+class Lexeme(NamedTuple):
+    """The texts that match either a JSON schema or a terminal's expression."""
+
+    schema: str | None = None
+    terminal: str | None = None
+
+    def named(self, rules: Rules) -> str:
+        names = [rules.rule(f"%json {self.schema}")] if self.schema else []
+        return rules.either([*names, rules.terminal(self.terminal)] if self.terminal else names)
+
+
+class Scalars:
+    """A lexeme that may fail is tried alone, so that the fault is known to be its own. None stands for no value."""
+
+    def __init__(self, budget: limits.Budget) -> None:
+        self._budget = budget
+        self._matchers: dict[Lexeme, LLMatcher] = {}
+        self._untried: set[Lexeme] = set()
+        self._counted_patterns: set[str] = set()
+        self._terminals: dict[str, str] = {}
+
+    def string(self, branch: Branch) -> Lexeme | None:
+        least, most = _lengths(branch)
+        if most is not None and most < least:
+            return None
+        schema = {"type": "string", "minLength": least} | ({} if most is None else {"maxLength": most})
+        patterns = _distinct(branch, "pattern")
+        formats = [_FORMATS[name] for name in _distinct(branch, "format") if name in _FORMATS]
+        if not patterns and not formats:
+            return self._without_trial(_json_lexeme(schema))
+        with self._budget.trial():
+            conditions = [{"pattern": self._counted(pattern)} for pattern in patterns]
+            whole = _json_lexeme(schema | {"allOf": [*conditions, *formats]})
+            if patterns and self._matcher(whole).is_error():
+                # The format is left out. Zod writes a pattern beside each, and means that where the two differ.
+                return self.tried(quoted(self.string_terminal(branch)))
+            return self.tried(whole)
+
+    def string_terminal(self, branch: Branch) -> str:
+        """Return a string's lengths and patterns as an expression for what stands between its quotes."""
+        patterns = _distinct(branch, "pattern")
+        formats = _FORMATS.keys() & _distinct(branch, "format")
+        if formats and not patterns:
+            raise CannotFollowError(f"the format {min(formats)} cannot apply to these keys. Use a pattern.")
+        least, most = _lengths(branch)
+        length = f"/{CHARACTER}{{{least},{'' if most is None else most}}}/"
+        return " & ".join([length, *(f"({self.pattern_terminal(pattern)})" for pattern in patterns)])
+
+    def pattern_terminal(self, pattern: str) -> str:
+        if pattern not in self._terminals:
+            with self._budget.trial():
+                self._terminals[pattern] = PatternReader(self._counted(pattern), self._class_holds).terminal()
+        return self._terminals[pattern]
+
+    def number(self, branch: Branch) -> Lexeme | None:
+        lower = {key: max(values) for key in _LOWER_BOUNDS if (values := values_of(branch.parts, key))}
+        upper = {key: min(values) for key in _UPPER_BOUNDS if (values := values_of(branch.parts, key))}
+        steps = [{"multipleOf": step} for step in _distinct(branch, "multipleOf")]
+        lowest = max(lower.values(), default=-_WIDEST)
+        highest = min(upper.values(), default=_WIDEST)
+
+        # Past llguidance's ranges, up to a bound such as the largest double, only whole numbers are written.
+        outer: list[str] = []
+        if lowest < -_WIDEST <= highest:
+            outer += (f"-{each}" for each in _wide_integers(int(-lowest) - (lower.get("exclusiveMinimum") == lowest)))
+            lower = {"minimum": -_WIDEST}
+        if lowest <= _WIDEST < highest:
+            outer += _wide_integers(int(highest) - (upper.get("exclusiveMaximum") == highest))
+            upper = {"maximum": _WIDEST}
+
+        lexeme = _json_lexeme({"type": "integer" if branch.is_whole else "number", **lower, **upper, "allOf": steps})
+        if outer and not steps:
+            lexeme = lexeme._replace(terminal=f"/{'|'.join(outer)}/")
+        is_short = all(len(repr(bound)) < 12 and "e" not in repr(bound) for bound in (lower | upper).values())
+        is_ordinary = is_short and not steps and lowest + 2 < highest
+        return self._without_trial(lexeme) if is_ordinary else self.tried(lexeme)
+
+    def tried(self, lexeme: Lexeme) -> Lexeme | None:
+        matcher = self._matcher(lexeme)
+        if not matcher.is_error():
+            return lexeme
+        if "Unsatisfiable" in matcher.get_error() or "NoExtension" in matcher.get_error():
+            return None
+        raise CannotFollowError(explain(matcher))
+
+    def accepts(self, lexeme: Lexeme, text: str) -> bool:
+        with self._budget.trial():
+            limits.TRIED_TEXT.require(len(text))
+            tokens = [*text.encode(), _bytes().eos_token]
+            return self._matcher(lexeme).validate_tokens(tokens) == len(tokens)
+
+    def _without_trial(self, lexeme: Lexeme) -> Lexeme:
+        if lexeme not in self._untried:
+            self._budget.spend(limits.RANGES)
+            self._untried.add(lexeme)
+        return lexeme
+
+    def _class_holds(self, members: str, character: str) -> bool:
+        return self.accepts(Lexeme(terminal=f"/{members}/"), character)
+
+    def _counted(self, pattern: str) -> str:
+        if pattern not in self._counted_patterns:
+            require_cheap(pattern, self._budget)
+            self._counted_patterns.add(pattern)
+        return pattern
+
+    def _matcher(self, lexeme: Lexeme) -> LLMatcher:
+        if lexeme not in self._matchers:
+            with self._budget.trial():
+                rules = Rules(limits.Budget())
+                self._matchers[lexeme] = compile_grammar(_bytes(), rules.grammar(lexeme.named(rules)))
+                self._matchers[lexeme].compute_bitmask()
+        return self._matchers[lexeme]
+
+
+def quoted(inside: str) -> Lexeme:
+    return Lexeme(terminal=rf'"\"" ({inside}) "\""')
+
+
+def has_conditions(branch: Branch, kind: str) -> bool:
+    """Say whether any keyword but `type`, `enum` and `const` binds a value of this type."""
+    return kind in _CONDITIONS and any(
+        not _CONDITIONS[kind].isdisjoint(part) or (kind == "string" and part.get("format") in _FORMATS)
+        for part in branch.parts
+    )
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte", slices=[])
+
+
+def _json_lexeme(schema: dict[str, Any]) -> Lexeme:
+    return Lexeme(schema=to_json(schema | {"x-guidance": {"whitespace_flexible": False}}))
+
+
+def _distinct(branch: Branch, keyword: str) -> list[Any]:
+    values = list(dict.fromkeys(values_of(branch.parts, keyword)))
+    limits.CONDITIONS.require(len(values))
+    return values
+
+
+def _lengths(branch: Branch) -> tuple[int, int | None]:
+    least, most = branch.bounds("Length")
+    return min(least, _LONGEST), None if most is None or most >= _LONGEST else most
+
+
+def _wide_integers(most: int) -> Iterator[str]:
+    """Yield regular expressions for the integers from `_WIDEST` to `most`, which is exact to its first 20 digits."""
+    digits = str(most)
+    shortest = len(str(_WIDEST))
+    if len(digits) > shortest:
+        yield f"[1-9][0-9]{{{shortest - 1},{len(digits) - 2}}}"
+    for place, digit in enumerate(digits[:20]):
+        lowest = 0 if place else 1
+        if int(digit) > lowest:
+            yield f"{digits[:place]}[{lowest}-{int(digit) - 1}][0-9]{{{len(digits) - place - 1}}}"
+    yield digits

@@ -1,0 +1,204 @@
+"""Schemas as pydantic and Zod write them. jsonschema is the judge of what fits."""
+
+import decimal
+import enum
+import ipaddress
+import json
+import pathlib
+import random
+import re
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from snugllm import BadInputError
+from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.parser import AnswerForm
+from tests.support.grammars import accepts, answer_to, form_of, start, wander
+from tests.support.tokenisers import frontend_of, save_tokeniser
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = 9
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    good: bool = True
+
+
+class Tree(pydantic.BaseModel):
+    name: str
+    branches: list["Tree"] = []
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+    BLUE = "blue"
+
+
+def of_pydantic(kind):
+    return pydantic.create_model("Answer", v=(kind, ...)).model_json_schema()
+
+
+def of_zod(schema):
+    root = {"type": "object", "properties": {"v": schema}, "required": ["v"], "additionalProperties": False}
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **root}
+
+
+def text(**keywords):
+    return {"type": "string", **keywords}
+
+
+def record(keys, **keywords):
+    return {"type": "object", "propertyNames": keys, "additionalProperties": {"type": "number"}, **keywords}
+
+
+EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+MONEY = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
+UUID = "123e4567-e89b-42d3-a456-426614174000"
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
+
+# A schema, values of its property v that fit, and values that do not.
+CASES = {
+    "union with tags": (
+        of_pydantic(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]),
+        [{"lives": 3, "kind": "cat"}, {"kind": "dog"}],
+        [{}, {"kind": "cat", "lives": "x"}],
+    ),
+    "recursion": (of_pydantic(Tree), [{"branches": [{"name": "b"}], "name": "a"}], [{"name": "a", "branches": [{}]}]),
+    "set of an enum": (of_pydantic(set[Colour]), [[], ["blue", "red"]], [["red", "red"], ["green"]]),
+    "keys of an enum": (of_pydantic(dict[Colour, int]), [{}, {"blue": 1, "red": 2}], [{"green": 1}]),
+    "tuple": (of_pydantic(tuple[int, str]), [[1, "a"]], [[1], ["a", 1], [1, "a", 2]]),
+    "path": (of_pydantic(pathlib.Path), ["/a/b"], [1]),
+    "network": (of_pydantic(ipaddress.IPv4Network), ["10.0.0.0/8"], [1]),
+    "any address": (of_pydantic(pydantic.IPvAnyAddress), ["10.0.0.1", "::1"], ["here"]),
+    "UUID 4": (of_pydantic(pydantic.UUID4), [UUID], [UUID.replace("42d3", "12d3")]),
+    "decimal": (of_pydantic(decimal.Decimal), [1.5, "1.50"], [[]]),
+    "64 bits": (of_pydantic(pydantic.conint(ge=-(2**63), lt=2**64)), [-(2**63), 0, 2**64 - 1], [2**64, -(2**63) - 1]),
+    "multiples": (of_pydantic(pydantic.confloat(multiple_of=0.25, gt=0)), [0.75, 2], [0, 0.3]),
+    "decimal's pattern": (of_zod(text(pattern=MONEY)), ["-123.45", "7"], ["-.", ""]),
+    "record": (of_zod(record(text())), [{"a b": 1.5, "c": 2}], [{"a": "x"}]),
+    "record of long keys": (of_zod(record({"minLength": 2}, maxProperties=2)), [{"ab": 1}], [{"a": 1}]),
+    "record of UUIDs": (of_zod(record(text(format="uuid"))), [{UUID: 1}], [{"a": 1}]),
+    "whole record": (of_zod(record(text(enum=["a", "b"]), required=["a", "b"])), [{"a": 1, "b": 2}], [{"a": 1}]),
+    "email": (of_zod(text(format="email", pattern=EMAIL)), ["a.b@c.org"], [".a@c.org", "a..b@c.org", "a"]),
+    "duration": (of_zod(text(format="duration", pattern=DURATION)), ["P1W", "P1DT2.5S"], ["P", "P1DT", "P1D2W"]),
+    "password": (of_zod(text(pattern=r"^(?=.*[A-Z])(?=.*\d).{4,}$", maxLength=6)), ['A"\\1'], ["abc1", "Abcdef1"]),
+    "own format": (of_zod(text(format="e164", pattern=r"^\+[1-9]\d{6,14}$")), ["+4712345678"], ["12"]),
+    "needless escapes": (of_zod(text(pattern=r"^a\<b\>\_\é")), ["a<b>_é!"], ["ab"]),
+    "optional": (of_zod({"anyOf": [{"anyOf": [{"not": {}}, text()]}, {"type": "null"}]}), ["a", None], [1]),
+    "any double": (of_zod({"type": "number", "minimum": -1.79e308, "maximum": 1.79e308}), [-0.5, 10**30], ["a"]),
+    "old tuple": (of_zod({"type": "array", "items": [text()], "additionalItems": POINT}), [["a", {"x": 1}]], [[1]]),
+    "reuse": (
+        of_zod({"type": "object", "properties": {"a": POINT, "b": {"$ref": "#/properties/v/properties/a"}}}),
+        [{"b": {"x": 1}, "a": {"x": 2}}],
+        [{"b": {}}],
+    ),
+    "one or two": (
+        of_zod({"type": "object", "properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 1, "maxProperties": 2}),
+        [{"c": 1}, {"d": 1, "a": 2}],
+        [{}, {"a": 1, "b": 2, "d": 3}],
+    ),
+    "patterns for keys": (
+        of_zod({**POINT, "patternProperties": {"^x": {"type": "integer", "maximum": 5}, "^y": text()}}),
+        [{"x": 1, "yes": "a", "x2": 5}],
+        [{"x": 6}, {"x": 1, "y": 1}, {"x": 1, "z": 1}],
+    ),
+    "anchors": (
+        of_zod({"type": "array", "items": {"$ref": "#point"}}) | {"definitions": {"p": {"$id": "#point", **POINT}}},
+        [[{"x": 1}]],
+        [[1]],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def frontend(tmp_path_factory):
+    return frontend_of(save_tokeniser(tmp_path_factory.mktemp("tokeniser")))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_format_allows_what_fits_and_nothing_else(frontend, case):
+    schema, right, wrong = CASES[case]
+    matcher = start(frontend, AnswerForm(), json=schema)[1]
+    for value in (*right, *wrong):
+        assert accepts(frontend, matcher, json.dumps({"v": value}, ensure_ascii=False)) == (value in right), value
+    for seed in range(3):
+        answer = wander(frontend, AnswerForm(), seed, ['"', "}", "]", "@a.bc", "A1"], json=schema)
+        jsonschema.validate(json.loads(answer.content), schema)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47", "qwen3_coder"])
+@pytest.mark.parametrize("case", CASES)
+def test_a_strict_tool_takes_the_same_schemas(frontend, name, case):
+    schema, right, wrong = CASES[case]
+    form = form_of(name, schema, strict=True)
+    write = TOOL_SYNTAXES[name].write
+    (call,) = answer_to(frontend, form, frontend.encode(write([("act", {"v": right[0]})]))).calls
+    assert json.loads(call.arguments) == {"v": right[0]}
+    if name == "hermes" or isinstance(right[0], dict | list):
+        matcher = start(frontend, form)[1]
+        assert not any(accepts(frontend, matcher, write([("act", {"v": value})])) for value in wrong)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47"])
+def test_a_tool_may_be_a_reference(frontend, name):
+    form = form_of(name, Tree.model_json_schema(), strict=True)
+    matcher = start(frontend, form)[1]
+    assert accepts(frontend, matcher, form.syntax.write([("act", {"branches": [{"name": "b"}], "name": "a"})]))
+    assert not accepts(frontend, matcher, form.syntax.write([("act", {"branches": []})]))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("schema", "value", "cause"),
+    [
+        ({"type": "array", "items": text(), "uniqueItems": True}, ["a", "b"], "uniqueItems"),
+        ({"type": "array", "items": text(pattern=r"(?<!x)y")}, ["y"], "look-behind"),
+        ({"type": "array", "items": text(pattern=r"(a)\1")}, ["aa"], "escape"),
+        ({"type": "array", "items": text(pattern="a?" * 30_000)}, ["a"], "32,768"),
+        ({"type": "object", "patternProperties": {r"\bx": {}}, "additionalProperties": False}, {"x": 1}, "escape"),
+        ({"type": "integer", "not": {"const": 1}}, 2, "not"),
+        ({"type": "integer", "if": {"minimum": 1}, "then": {"maximum": 5}}, 2, "if"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, "oneOf"),
+        ({"type": "integer", "multipleOf": 999_999_937, "minimum": 5}, 999_999_937, "fuel"),
+        ({"type": "int", "required": True}, 1, "type"),
+        ({"$ref": "https://example.com/other.json"}, 1, "other.json"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, 1, "Unsatisfiable"),
+        ({"enum": []}, 1, "Unsatisfiable"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword(frontend, name, schema, value, cause):
+    parameters = {"type": "object", "properties": {"v": schema, "n": {"type": "integer"}}, "required": ["v"]}
+    with pytest.raises(BadInputError, match=cause):
+        start(frontend, form_of(name, parameters, strict=True))
+    form = form_of(name, parameters)
+    matcher = start(frontend, form)[1]
+    assert accepts(frontend, matcher, form.syntax.write([("act", {"n": 1, "v": value})]))
+    assert not accepts(frontend, matcher, form.syntax.write([("act", {"n": "x", "v": value})]))
+    assert not accepts(frontend, matcher, form.syntax.write([("act", {"n": 1})]))
+
+
+def test_random_patterns_with_look_ahead_match_as_in_python(frontend):
+    rng = random.Random(0)
+
+    def sequence(depth):
+        atoms = ["a", "b", ".", "[^a]", r"[\w-]", r"\d", '"', r"\\"]
+        items = [rng.choice(atoms) + rng.choice(["", "", "*", "+?", "?", "{1,2}"]) for _ in range(rng.randint(1, 2))]
+        if depth:
+            group = f"({rng.choice(['?=', '?!', '?:'])}{sequence(depth - 1)}|{sequence(0)})"
+            items.insert(rng.randint(0, len(items)), group)
+        return "".join(items) + rng.choice(["", "", "$"])
+
+    for _ in range(60):
+        pattern = rng.choice(["", "^"]) + "(?=.|$)" + sequence(2)
+        schema = {"anyOf": [text(pattern=pattern), {"type": "null"}]}
+        matcher = start(frontend, AnswerForm(), json=schema)[1]
+        for _ in range(40):
+            sample = "".join(rng.choices('aab1-"\\', k=rng.randint(0, 5)))
+            assert accepts(frontend, matcher, json.dumps(sample)) == bool(re.search(pattern, sample)), (pattern, sample)
