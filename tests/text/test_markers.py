@@ -1,5 +1,7 @@
 """A marker counts only as its own token, where the syntax allows one, and outside code that quotes it."""
 
+import json
+
 import pytest
 
 from snugllm import StructuredOutputsParams
@@ -67,6 +69,13 @@ def test_a_file_that_is_cut_off_after_a_closer_does_not_look_complete(name):
     assert (content, arguments.endswith("\\nand")) == ("", True)
 
 
+@pytest.mark.parametrize("name", [name for name, each in TOOL_SYNTAXES.items() if not each.argument])
+@pytest.mark.parametrize("placeholder", ["{...}", '{"to": <city>}', "<arguments>"])
+def test_a_call_with_a_placeholder_is_text(name, placeholder):
+    text = CALLS[name].replace(json.dumps(OSLO), placeholder)
+    assert read(name, text) == ("", text, [])
+
+
 @each_syntax
 def test_markers_in_prose_are_given_back(name):
     markers = (*TOOL_SYNTAXES[name].markers, "<think>", "</think>")
@@ -114,6 +123,7 @@ QUOTES = [
     "```py\nif x:\n    ```\nprint('```')\n{}\n```",
     "Like so: ```xml\n{}\n```",
     "```\n{}```\nDone.",
+    "```\n{}\n``` That is one.",
     "```{}``` is one.",
     "```\n{0}\nor\n{0}\n```\nand\n```\n{0}\n```",
     "Write `{}` for that.",

@@ -58,7 +58,7 @@ def is_ambiguous(name, value):
     call_end = "|".join(map(re.escape, words(syntax.call.tail)))
     key = rf"{head}[^<\n]*\s*{middle}"
     more_arguments = rf"{tail}\s*{key}"
-    more_calls = rf"(?s:(?:{call_end}).*{re.escape(words(syntax.call.head)[-1])}[^<]*{key})"
+    more_calls = rf"(?s:(?:{call_end}|WHOLE).*{re.escape(words(syntax.call.head)[-1])}[^<]*{key})"
     then_a_whole_call = rf"{tail}\s*(?:(?:{call_end})\s*)+WHOLE"
     return bool(re.search(f"{more_arguments}|{more_calls}|{then_a_whole_call}", value.replace(CALLS[name], "WHOLE")))
 

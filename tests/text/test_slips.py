@@ -49,6 +49,7 @@ def kimi(call_id, arguments=JSON):
         ("qwen3_coder", "=find_train>", "=find_train"),
         ("qwen3_coder", "=seats>", "=seats"),
         ("qwen3_coder", "\n", ""),
+        ("hermes", "<tool_call>", "<tool_call>\n<tool_call>"),
         ("hermes", "}}", "}"),
         ("hermes", "}}", "}}}"),
         ("hermes", '{"name"', '{{"name"'),
@@ -71,7 +72,10 @@ def test_a_marker_may_be_missing_or_doubled(name, right, slip):
 def test_without_its_opener_only_a_closed_call_of_an_offered_tool_counts(name):
     call = CALLS[name].removeprefix("<tool_call>").lstrip()
     assert read(name, f"{CALLS[name]}And:\n{call}") == ("", "And:", TRAIN * 2)
-    for text in (call.replace("find_train", "find_bus"), call.partition("2")[0] + "2", f"```\n{call}\n```"):
+    if not name.startswith("glm"):
+        assert read(name, f"So: {call}") == ("", "So:", TRAIN)
+    other = call.replace("find_train", "find_bus")
+    for text in (other, call.partition("2")[0] + "2", f"```\n{call}\n```", f"{call} is how it looks."):
         assert read(name, text) == ("", text, [])
     strict = ToolUse.parse([{**each, "function": each["function"] | {"strict": True}} for each in TOOLS])
     assert read(name, call, use=strict) == ("", call, [])
@@ -96,8 +100,6 @@ def test_without_its_opener_only_a_closed_call_of_an_offered_tool_counts(name):
 )
 def test_json_is_put_right(name, written, meant):
     text = CALLS[name].replace(JSON, written)
-    if written.endswith("[1"):
-        text = text.replace("[1}", "[1")
     assert read(name, text) == ("", "", [("find_train", meant)])
 
 

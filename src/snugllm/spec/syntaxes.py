@@ -66,8 +66,9 @@ class ToolSyntax:
         """A call may begin at any of these. A line break stands for the start of the next line."""
         if not self.may_lack_opener:
             return self.openers
-        inner_openers = [word for word in words(self.call.head)[1:] if word.startswith("<")]
-        return (*self.openers, *(inner_openers or ["\n"]))
+        after_opener = words(self.call.head)[1:2]
+        is_announced = any(word.startswith("<") for word in after_opener)
+        return (*self.openers, *after_opener, *(() if is_announced else ("\n",)))
 
     @cached_property
     def markers(self) -> tuple[str, ...]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from snugllm.spec.syntaxes import TAG, ToolSyntax, words
+from snugllm.text.bare import BareReader, Doubts
 from snugllm.text.heads import Head, HeadReader
-from snugllm.text.pairs import Doubts, PairReader
+from snugllm.text.keys import KeyReader
+from snugllm.text.pairs import PairReader
 from snugllm.text.repair import JsonReader, collect_json
 from snugllm.text.scanner import Lookahead, Reading, Scanner, Sink, ignore
 from snugllm.text.tools import Tool
@@ -48,8 +50,7 @@ class CallReader:
             return head is not None
         if self._forced:
             return False
-        calls = yield from self._to_ends(self._read_one(_unheard, self._doubts(may_be_example=False)))
-        return bool(calls and calls.are_whole and calls.are_closed)
+        return bool((yield from self._to_ends(self._is_closed_call())))
 
     def rehearse(self) -> Reading[Calls | None]:
         """Find how far the calls that begin here go, which may be an example, and take nothing."""
@@ -69,13 +70,16 @@ class CallReader:
         calls.end = scanner.position
         return calls
 
-    def _read_one(self, begin: Begin, doubts: Doubts) -> Reading[Calls | None]:
+    def _is_closed_call(self) -> Reading[bool]:
+        """Say whether a whole call with its closer comes next, and no sentence goes on after it."""
         head = yield from self._heads.read()
-        if head is None:
-            return None
+        assert head
         calls = Calls()
-        yield from self._read_rest(head, begin, doubts, calls)
-        return calls
+        yield from self._read_rest(head, _unheard, Doubts.ALL, calls)
+        if not (calls.are_whole and calls.are_closed):
+            return False
+        space = yield from self._scanner.space()
+        return "\n" in space or (yield from self._scanner.peek()) in ("", "<")
 
     def _doubts(self, *, may_be_example: bool) -> Doubts:
         if self._forced:
@@ -105,9 +109,12 @@ class CallReader:
         if head.arguments is not None:
             sink(head.arguments)
         elif syntax.argument:
-            pairs = PairReader(scanner, syntax, tool, heads=self._heads, lookahead=self._past_values, doubts=doubts)
-            calls.are_whole = yield from pairs.read(sink)
-            calls.are_exact &= pairs.is_exact
+            keys = KeyReader(scanner, syntax, tool)
+            values = BareReader(
+                scanner, syntax, keys=keys, heads=self._heads, lookahead=self._past_values, doubts=doubts
+            )
+            calls.are_whole = yield from PairReader(scanner, syntax, tool, keys=keys, values=values).read(sink)
+            calls.are_exact &= values.is_exact
         else:
             calls.are_whole = yield from self._read_json(tool, sink)
         if calls.are_whole:

@@ -38,7 +38,7 @@ class HeadReader:
     def read(self) -> Reading[Head | None]:
         """Read a head. One that lacks its opener must name a tool that was offered."""
         syntax = self._syntax
-        has_opener = yield from self._scanner.skip(*syntax.openers)
+        has_opener = yield from self._scanner.skip(*syntax.openers, *syntax.openers)  # It may be doubled.
         if not has_opener and not (syntax.may_lack_opener and self._tools):
             return None
         if syntax.is_json:
@@ -180,13 +180,16 @@ class HeadReader:
         return is_closed and ((yield from self._ends_turn()) or (yield from scanner.skip(*self._syntax.openers)))
 
     def _begins_object(self) -> Reading[bool]:
+        """Say whether an object follows, rather than a placeholder such as `{...}` or `{"city": <name>}`."""
         scanner = self._scanner
         if not (yield from scanner.skip("{")):
             return False
-        yield from scanner.space()
-        if (yield from scanner.peek()) in ('"', "'", "}"):
+        if (yield from scanner.skip("}")):
             return True
-        return (yield from JsonReader(scanner, ignore).key())
+        yield from scanner.space()
+        has_key = yield from JsonReader(scanner, ignore).key()
+        first = yield from scanner.peek()
+        return (has_key and first not in "<.,}") or (scanner.cut_off and not first)
 
     def _ends_turn(self) -> Reading[bool]:
         return not (yield from self._scanner.peek_past_space()) and not self._scanner.cut_off

@@ -9,7 +9,7 @@ from snugllm.text.tools import Tool
 
 # Models copy the ids that clients gave to earlier calls: a counter or a random string, often after a prefix.
 _NAMELESS_ID = re.compile(
-    r"functions\.[\d:]*"
+    r"functions\.(?:call(?=\d{4}))?[\d:]*"
     r"|(?:chatcmpl-tool|tool_?call|tool_?use|toolu|tool|call|functions?|fc)?[-_:\d]*"
     r"(?:(?=\D*\d)(?:[0-9a-f-]{8,}|[0-9a-z]{20,})(?::\d+)?)?",
     re.IGNORECASE,

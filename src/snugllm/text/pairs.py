@@ -1,69 +1,29 @@
-"""Reading arguments whose values are bare, so that any marker may also be part of a value.
-
-A marker ends a value only if what may follow a value does follow. Where the text fits either way, the reader looks
-further for a closer that nothing else has opened: such a stray one shows that the value goes on.
-"""
+"""Reading arguments that are written as pairs of a key and a bare value, and making a JSON object of them."""
 
 import re
-import sys
-from enum import Enum, auto
 
-from snugllm.spec.syntaxes import ToolSyntax, words
-from snugllm.text.heads import HeadReader
-from snugllm.text.keys import Key, KeyReader
+from snugllm.spec.syntaxes import ToolSyntax
+from snugllm.text.bare import BareReader
+from snugllm.text.keys import KeyReader
 from snugllm.text.repair import JsonReader, may_begin_json
-from snugllm.text.scanner import Lookahead, Reading, Scanner, Sink, ignore
+from snugllm.text.scanner import Reading, Scanner, Sink
 from snugllm.text.tools import Tool, to_json
 from snugllm.text.values import GLANCE, ValueWriter, container_begun_by
 
-_NAME = re.compile(r"[^\s<>]*")
 _ANYTHING = re.compile(r".*", re.DOTALL)
 
 
-class Doubts(Enum):
-    """How far to look when it is not plain whether a value has ended."""
-
-    NONE = auto()  # A grammar holds the call, so it has no slips, and no value holds what would end it.
-    FEW = auto()  # The call may be an example, and the prose after it may mention markers.
-    ALL = auto()
-
-
 class PairReader:
-    """It reads the arguments of one call, and writes them as a JSON object."""
+    """It reads the arguments of one call."""
 
     def __init__(
-        self,
-        scanner: Scanner,
-        syntax: ToolSyntax,
-        tool: Tool | None,
-        *,
-        heads: HeadReader,
-        lookahead: Lookahead,
-        doubts: Doubts,
+        self, scanner: Scanner, syntax: ToolSyntax, tool: Tool | None, *, keys: KeyReader, values: BareReader
     ) -> None:
-        assert syntax.argument
-        self.is_exact = True  # Each value had its closer, and held no call that was left open.
         self._scanner = scanner
         self._syntax = syntax
         self._tool = tool
-        self._heads = heads
-        self._lookahead = lookahead
-        self._doubts = doubts
-        self._keys = KeyReader(scanner, syntax, tool)
-        self._key_opener = syntax.argument.head
-        self._closer = words(syntax.argument.tail)[0]
-        self._call_opener = words(syntax.call.head)[-1]
-        # The line break that the syntax puts before a marker is not part of the value.
-        gap = "\n" if syntax.argument.tail.endswith("\n") else ""
-        self._next_key = gap + self._key_opener
-        followers = (self._key_opener, *syntax.closers)
-        self._markers = (
-            syntax.argument.tail.rstrip(),
-            self._closer,
-            self._call_opener,
-            *(gap + follower for follower in followers),
-            *followers,
-        )
+        self._keys = keys
+        self._values = values
 
     def read(self, sink: Sink) -> Reading[bool]:
         """Say whether the object is whole. The call's own closers are left unread."""
@@ -86,7 +46,7 @@ class PairReader:
         if not may_be_text and (yield from self._is_json(types)):
             return (yield from self._json(sink))
         writer = ValueWriter(types, sink)
-        is_whole = yield from self._bare(writer.write, may_be_text=may_be_text)
+        is_whole = yield from self._values.read(writer.write, may_be_text=may_be_text)
         if is_whole:
             writer.close()
         return is_whole
@@ -100,140 +60,9 @@ class PairReader:
         return "'" not in start.partition('"')[0] and may_begin_json(start)
 
     def _json(self, sink: Sink) -> Reading[bool]:
+        """Read an array or object, after which only spare brackets may come before the closer."""
+        if not (yield from JsonReader(self._scanner, sink, self._syntax.markers).read()):
+            return False
         rest: list[str] = []
-        return (
-            (yield from JsonReader(self._scanner, sink, (self._closer, *self._syntax.closers)).read())
-            and (yield from self._bare(rest.append, may_be_text=False))
-            and not "".join(rest).strip("]} \t\r\n")
-        )
-
-    def _bare(self, sink: Sink, *, may_be_text: bool) -> Reading[bool]:
-        """Pass on a value up to its closer. Say whether it is sure to be whole."""
-        scanner = self._scanner
-        holds_closer = False
-        holds_key = False
-        while marker := (yield from scanner.until(self._markers, sink, unsure=ignore)):
-            is_closer = marker.endswith(self._closer)
-            end: int | None
-            if marker == self._call_opener:
-                end = yield from self._end_of_example()
-            else:
-                end = yield from scanner.ahead(self._end_of_text(marker, may_be_text=may_be_text, holds_key=holds_key))
-            if end is None:
-                self.is_exact &= is_closer
-                while (yield from scanner.skip(self._closer)):
-                    pass
-                return is_closer or not holds_closer
-            holds_closer |= is_closer
-            holds_key |= marker.endswith(self._key_opener)
-            sink(scanner.take_to(max(end, scanner.position + len(marker))))
-        self.is_exact = False
-        return not scanner.cut_off and not holds_closer
-
-    def _end_of_text(self, marker: str, *, may_be_text: bool, holds_key: bool) -> Reading[int | None]:
-        """Return None if the value ends at this marker, and otherwise a position up to which it surely goes on."""
-        scanner = self._scanner
-        here = scanner.position
-        scanner.ran_out = False
-        is_closed = yield from scanner.skip(self._closer)
-        if not is_closed and self._doubts is Doubts.NONE:
-            return here
-        while is_closed and not may_be_text and (yield from scanner.skip(self._closer)):
-            pass
-
-        key = yield from scanner.attempt(self._keys.read())
-        if key is None:
-            return (yield from self._end_before_call_ends(here, is_closed=is_closed))
-        if is_closed and key.is_exact:
-            # A value that has opened a pair of its own may go on to a second, for which the tool has no use.
-            goes_on = holds_key and self._keys.is_foreign(key.name) and self._doubts is not Doubts.NONE
-            return here if goes_on else None
-        may_be_slip = self._keys.lacks(key.name) and (is_closed or (marker == self._next_key and key.is_exact))
-        if not may_be_slip or self._doubts is Doubts.NONE:
-            return here
-        return here if (yield from self._lookahead(self._comes_again(key))) else None
-
-    def _end_before_call_ends(self, here: int, *, is_closed: bool) -> Reading[int | None]:
-        """Do the same where no key follows, so that the value ends only if the call does."""
-        scanner = self._scanner
-        closers = []
-        for closer in self._syntax.closers:
-            closers.append((yield from scanner.skip(closer)))
-        ends_call = any(closers)
-        is_last = not (yield from scanner.peek_past_space())
-        if scanner.cut_off and scanner.ran_out:
-            return None if is_closed else here
-        if is_last:
-            return None if is_closed or ends_call else here
-        if is_closed and ends_call and self._doubts is not Doubts.ALL:
-            return None
-        if self._doubts is Doubts.NONE or not (is_closed or ends_call):
-            return here
-
-        is_before_call = yield from self._lookahead(self._heads.read())
-        if is_before_call and is_closed and all(closers):
-            return None
-        if not is_before_call and not ends_call:
-            return here
-        stray = yield from self._lookahead(self._stray_closer())
-        if stray is None and scanner.cut_off and not is_closed:
-            return here
-        return stray
-
-    def _end_of_example(self) -> Reading[int]:
-        """Return a position up to which a value surely goes on, from a call's opener in it."""
-        scanner = self._scanner
-        if self._doubts is Doubts.NONE or not (yield from self._lookahead(self._opens_pairs())):
-            return scanner.position
-        stray = yield from self._lookahead(self._stray_closer())
-        if stray is None and scanner.cut_off:
-            return sys.maxsize
-        self.is_exact &= stray is not None
-        return stray or scanner.position
-
-    def _stray_closer(self) -> Reading[int | None]:
-        """Return a position just before the next closer of a value that belongs to no call that begins from here on."""
-        scanner = self._scanner
-        open_calls = 0
-        while marker := (yield from scanner.until((self._closer, self._call_opener, "\n"), ignore)):
-            position = scanner.position - len("\n")  # A line break may belong to the closer.
-            if marker != self._closer:
-                open_calls += yield from scanner.ahead(self._opens_pairs())
-                scanner.take(len(marker))
-                continue
-            scanner.take(len(marker))
-            ends_call = yield from scanner.skip(*self._syntax.closers)
-            if open_calls:
-                open_calls -= ends_call
-            elif ends_call or (yield from scanner.ahead(self._keys.read())):
-                return position
-        return None
-
-    def _opens_pairs(self) -> Reading[bool]:
-        """Say whether a call with arguments begins here, at its opener or after a line break."""
-        scanner = self._scanner
-        if (yield from scanner.attempt(self._opens_exactly())):
-            return True
-        if (yield from scanner.accept("\n")) and not self._heads.may_begin_name((yield from scanner.peek())):
-            return False
-        return bool((yield from self._heads.read())) and not (yield from scanner.skip(*self._syntax.closers))
-
-    def _opens_exactly(self) -> Reading[bool]:
-        """Say whether the opener, any name and a key come next. An example need not name a tool that was offered."""
-        scanner = self._scanner
-        if not (yield from scanner.accept(self._call_opener)) or not (yield from scanner.run(_NAME)):
-            return False
-        yield from scanner.skip(*words(self._syntax.call.middle))
-        return bool((yield from self._keys.read()))
-
-    def _comes_again(self, key: Key) -> Reading[bool]:
-        """Say whether the call gives this key later, after a closer."""
-        scanner = self._scanner
-        while (yield from scanner.until((self._closer, *self._syntax.closers), ignore)):
-            is_closed = yield from scanner.accept(self._closer)
-            if (yield from scanner.skip(*self._syntax.closers)):
-                if is_closed or (yield from scanner.ahead(self._heads.read())):
-                    return False
-            elif (yield from scanner.attempt(self._keys.read())) == Key(key.name, is_exact=True):
-                return True
-        return False
+        is_whole = yield from self._values.read(rest.append, may_be_text=False)
+        return is_whole and not "".join(rest).strip("]} \t\r\n")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 _OPENING = re.compile(r"(?:[\s>]|[-*+]\s|\d{1,9}[.)]\s)*+(?P<run>```+|~~~+)")  # also in a list or a block quote
-_CLOSING = re.compile(r"[\s>]*+(?P<run>```+|~~~+)\s*")
+_CLOSING = re.compile(r"[\s>]*+(?P<run>```+|~~~+)(?:\s*| +\w+[ ,.]+\w[^`]*)")  # Models may go on with a sentence.
 _BACKTICKS = re.compile("`+")
 _LANGUAGE = re.compile(r"[\w+#-]*\s*")
 _MOST_INDENT = 3  # A closing fence may stand this much further in than the opening one.
