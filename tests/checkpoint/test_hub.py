@@ -1,13 +1,12 @@
 """Models on a Hub of the tests' own."""
 
 import json
-import os
 import shutil
 import subprocess
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams, SnugError
@@ -148,9 +147,8 @@ def test_a_head_that_may_differ_is_planned_for_until_it_can_be_compared(hub, tmp
 
 def test_a_server_refuses_a_bad_template_before_it_downloads_weights(hub, versions, tmp_path):
     hub.commit(versions[0])
-    environment = os.environ | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path / "cache")}
     command = [*SNUG, "serve", MODEL, "--device", "cpu", "--port", "0", "--chat-template", "{{ 'Not found' }}"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2
     assert "--chat-template" in done.stderr
     assert list(tmp_path.rglob("config.json"))
