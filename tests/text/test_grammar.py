@@ -26,18 +26,32 @@ BOOK["function"]["parameters"]["$defs"] = {"leg": {"type": "integer", "minimum":
 SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in (*TOOLS, BOOK)}
 
 
-SEEDS = 6
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
-VOCABULARIES = {
-    "markers are tokens": MARKERS,
-    "markers are text": [],
-    "as in Qwen's": ["<think>", "</think>", "<tool_call>", "</tool_call>"],
-}
+VOCABULARIES = {"tokens": MARKERS, "text": [], "Qwen": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
+
+# Each syntax with the vocabulary that its models have, and the bare ones with the other extreme too.
+real_syntaxes = pytest.mark.parametrize(
+    ("frontend", "name"),
+    [
+        *(("tokens", name) for name in TOOL_SYNTAXES if name != "granite"),
+        *(("text", name) for name in ("granite", "glm47")),
+        ("Qwen", "qwen3_coder"),
+    ],
+    indirect=["frontend"],
+)
 
 
-@pytest.fixture(scope="module", params=VOCABULARIES)
-def frontend(request, tmp_path_factory):
-    return frontend_of(save_tokeniser(tmp_path_factory.mktemp("tokeniser"), markers=VOCABULARIES[request.param]))
+@pytest.fixture(scope="module")
+def frontends(tmp_path_factory):
+    return {
+        name: frontend_of(save_tokeniser(tmp_path_factory.mktemp("tokeniser"), markers=markers))
+        for name, markers in VOCABULARIES.items()
+    }
+
+
+@pytest.fixture(params=["tokens", "text"])
+def frontend(request, frontends):
+    return frontends[request.param]
 
 
 def calls_in(frontend, form, text):
@@ -50,7 +64,7 @@ def calls_in(frontend, form, text):
 
 @pytest.mark.parametrize("name", TOOL_SYNTAXES)
 def test_required_calls_fit_their_schemas(frontend, name):
-    for seed, reasoning in enumerate([None, "open", "possible", "closed"]):
+    for seed, reasoning in enumerate([None, "open", "possible", "closed"] * 2):
         form = AnswerForm(reasoning, TOOL_SYNTAXES[name], ToolUse.parse([*TOOLS, BOOK], "required"))
         answer = wander(frontend, form, seed)
         assert (answer.content, bool(answer.calls)) == ("", True)
@@ -120,7 +134,7 @@ def test_a_format_that_cannot_be_followed_is_refused_with_the_cause(frontend, ou
         start(frontend, AnswerForm(), **output)
 
 
-@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+@real_syntaxes
 def test_arguments_come_in_any_order_and_required_ones_come(frontend, name):
     window = {"type": "object", "properties": {"x": NUMBER, "y": NUMBER, "z": TEXT}, "required": ["y"]}
     schema = {"properties": {"path": TEXT, "start": NUMBER, "window": window}, "required": ["path"]}
@@ -162,7 +176,7 @@ def test_a_format_keeps_required_properties_in_order_and_loses_no_optional_one(f
     assert not accepts(frontend, matcher, '{"own": 1, "why": "a", "verdict": "b"}')
 
 
-@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+@real_syntaxes
 @pytest.mark.parametrize(
     "text",
     [
@@ -181,6 +195,7 @@ def test_a_string_argument_may_hold_markers(frontend, name, text):
         assert calls_in(frontend, form, TOOL_SYNTAXES[name].write([("act", arguments)])) == [("act", arguments)]
 
 
+@pytest.mark.parametrize("frontend", ["Qwen"], indirect=True)
 def test_a_model_that_would_end_a_call_too_soon_or_too_late_is_not_led_into_the_string(frontend):
     form = form_of("qwen3_coder", {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]})
     first = "<tool_call>\n<function=act>\n<parameter=path>\na\n</parameter>\n"
@@ -192,7 +207,7 @@ def test_a_model_that_would_end_a_call_too_soon_or_too_late_is_not_led_into_the_
         assert matcher.validate_tokens(frontend.encode(wrong)) < len(frontend.encode(wrong))
 
 
-@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+@real_syntaxes
 @pytest.mark.parametrize("reasoning", [None, "open"])
 def test_strict_tools_leave_a_mention_or_an_example_as_text(frontend, name, reasoning):
     syntax = TOOL_SYNTAXES[name]
@@ -208,16 +223,17 @@ def test_strict_tools_leave_a_mention_or_an_example_as_text(frontend, name, reas
         assert calls_in(frontend, form, f"{said}\n{syntax.write([('act', {'count': 2})])}") == [("act", {"count": 2})]
         assert not allows(frontend, form, f"{said}\n{wrong}")
     assert not allows(frontend, form, f"{'</think>' if reasoning else ''}```\n{wrong}")
+    assert not allows(frontend, form, f"`{wrong}</think>So.")
 
 
-@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+@real_syntaxes
 def test_no_mixture_of_prose_and_quotes_lets_a_strict_call_escape_its_schema(frontend, name):
     syntax = TOOL_SYNTAXES[name]
     schema = {"type": "object", "properties": {"count": NUMBER}, "required": ["count"]}
     wrong = syntax.write([("act", {"count": "many"})])
     phrases = [wrong, wrong, wrong.removeprefix(syntax.openers[0]), *syntax.openers, "</think>", "<think>", "act"]
     phrases += ["\n```\n", "\n```\n", "```", "`", "`", "~~~", "\n", " ", " so ", "."]
-    for seed in range(SEEDS):
+    for seed in range(6):
         form = form_of(name, schema, "auto", strict=True, reasoning=[None, "open", "possible"][seed % 3])
         for call in wander(frontend, form, seed, [*phrases, *CLOSERS[2:5]]).calls:
             assert call.name == "act"

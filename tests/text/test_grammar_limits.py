@@ -1,4 +1,4 @@
-"""Large and hostile formats. They are tried in a child with little memory and stack, since some used to kill it."""
+"""Large and hostile formats. They are tried in a child with little memory and stack, which a fault may kill."""
 
 import json
 import multiprocessing

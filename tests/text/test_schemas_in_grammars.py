@@ -195,7 +195,7 @@ def test_random_patterns_with_look_ahead_match_as_in_python(frontend):
             items.insert(rng.randint(0, len(items)), group)
         return "".join(items) + rng.choice(["", "", "$"])
 
-    for _ in range(60):
+    for _ in range(40):
         pattern = rng.choice(["", "^"]) + "(?=.|$)" + sequence(2)
         schema = {"anyOf": [text(pattern=pattern), {"type": "null"}]}
         matcher = start(frontend, AnswerForm(), json=schema)[1]

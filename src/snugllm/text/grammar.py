@@ -1,7 +1,7 @@
 """Writing what an answer must look like as one grammar, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from llguidance import LLTokenizer, regex_to_lark
@@ -63,35 +63,37 @@ class GrammarWriter:
         return grammar
 
     def _start(self, form: AnswerForm, output: StructuredOutputsParams | None) -> str:
-        rules = self._rules
         markers = self._markers
         syntax = form.syntax
         tools = form.tools
-        if syntax and tools.allowed:
-            writer = CallWriter(rules, markers, self._scalars, syntax, form.markers)
-            calls = writer.after_opener(tools.allowed, several=tools.most_calls is None)
-            prose = ProseWriter(rules, markers, syntax, tools.offered, form.markers)
-            only_calls = f"{markers.literal(syntax.openers[0])} {calls}"
-            if tools.required:
-                answer = rules.rule(only_calls)
-            else:
-                answer = rules.rule(f"{self._output(output, form)} | {only_calls}") if output else prose.write(calls)
+        if not syntax or not tools.allowed:
+            answer = self._rules.rule(self._output(output, form)) if output else markers.without([])
+            thoughts = markers.then(markers.without([THINK_END]), THINK_END)
+            return self._after_reasoning(form, answer, lambda then: f"{thoughts} {then}")
+
+        writer = CallWriter(self._rules, markers, self._scalars, syntax, form.markers)
+        calls = writer.after_opener(tools.allowed, several=tools.most_calls is None)
+        prose = ProseWriter(self._rules, markers, syntax, tools.offered, form.markers)
+        only_calls = f"{markers.literal(syntax.openers[0])} {calls}"
+        if tools.required:
+            answer = self._rules.rule(only_calls)
+        elif output:
+            answer = self._rules.rule(f"{self._output(output, form)} | {only_calls}")
         else:
-            prose = None
-            answer = rules.rule(self._output(output, form)) if output else markers.without([])
+            answer = prose.write(calls, not_first=[THINK] if form.reasoning == "possible" else [])
+        # A call may also end the reasoning.
+        return self._after_reasoning(form, answer, lambda then: prose.write(calls, Ending(THINK_END, then)))
+
+    def _after_reasoning(self, form: AnswerForm, answer: str, reasoning: Callable[[str], str]) -> str:
+        """Put any reasoning before the answer. `reasoning` writes thoughts, their closer and then its argument."""
         if form.reasoning not in ("open", "possible"):
             return answer
-
-        line_breaks = rules.terminal(r"/\n{1,2}/")
-        after_reasoning = rules.rule(f"{line_breaks}? {answer}")
-        if prose:  # A call may also end the reasoning.
-            reasoned = prose.write(calls, Ending(THINK_END, after_reasoning))
-        else:
-            reasoned = f"{markers.then(markers.without([THINK_END]), THINK_END)} {after_reasoning}"
-        opening = rf'"\n"? {markers.literal(THINK)}'
+        line_breaks = self._rules.terminal(r"/\n{1,2}/")
+        reasoned = reasoning(self._rules.rule(f"{line_breaks}? {answer}"))
+        opening = rf'"\n"? {self._markers.literal(THINK)}'
         if form.reasoning == "possible":
             return f"{opening} {reasoned} | {answer}"
-        return f"({opening})? {reasoned}" if markers.token(THINK) else reasoned
+        return f"({opening})? {reasoned}" if self._markers.token(THINK) else reasoned
 
     def _output(self, output: StructuredOutputsParams, form: AnswerForm) -> str:
         if output.regex is not None:

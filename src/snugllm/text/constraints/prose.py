@@ -58,8 +58,11 @@ class ProseWriter:
         self._all_markers = all_markers
         self._mention = rules.terminal(_mention(syntax, tools))
 
-    def write(self, calls: str, ending: Ending | None = None) -> str:
-        """Write text that ends in an opener and the `calls`, or else in the `ending` or with the answer."""
+    def write(self, calls: str, ending: Ending | None = None, *, not_first: Sequence[str] = ()) -> str:
+        """Write text that ends in an opener and the `calls`, or else in the `ending` or with the answer.
+
+        It begins with no marker's token but an opener's or the ending's, and with none of `not_first`.
+        """
         rules = self._rules
         markers = self._markers
         syntax = self._syntax
@@ -69,25 +72,27 @@ class ProseWriter:
         going_on = {place: rules.reserve() for place in _WAYS_TO}
         mentioned = {place: rules.reserve() for place in _WAYS_TO if place not in _QUOTES}
 
-        def ways_on(place: str, condition: str) -> str:
+        def ways_on(place: str, condition: str, before_idle: str = ANY_TEXT) -> str:
             ways = []
             for target, regex in _ways_from(place).items():
                 lexeme = f"{rules.terminal(f'/{regex}/')} & {condition}"
                 if idle_tokens:
-                    ways.append(f"{rules.terminal(lexeme)} {rules.either(idle_tokens)} {going_on[target]}")
+                    before = rules.terminal(f"{lexeme} & {before_idle}")
+                    ways.append(f"{before} {rules.either(idle_tokens)} {going_on[target]}")
                 for opener in syntax.openers if target in _QUOTES else (syntax.openers[0], *syntax.other_openers):
                     after = going_on[target] if target in _QUOTES else mentioned[target]
                     after = f"({calls} | {after})" if target == "unknown" else after
                     ways.append(f"{markers.then(lexeme, opener)} {after}")
-            if ending:
-                return " | ".join([*ways, f"{markers.then(condition, ending.marker)} {ending.then}"])
-            return " | ".join([*ways, rules.terminal(f"/{_way_out(place)}/ & {condition}")])
+            last = f"/{_way_out(place)}/ & {condition}"
+            ways.append(f"{markers.then(last, ending.marker)} {ending.then}" if ending else rules.terminal(last))
+            return " | ".join(ways)
 
         for place, name in going_on.items():
             rules.define(name, ways_on(place, text))
         for place, name in mentioned.items():
             rules.define(name, ways_on(place, f"{text} & {self._mention}"))
-        return going_on["outside"]
+        unwanted = (f"~({SPACE} {spelling} {ANY_TEXT})" for spelling in markers.spellings(not_first))
+        return rules.rule(ways_on("outside", " & ".join([text, *unwanted]), before_idle=f"~{SPACE}"))
 
 
 def _ways_from(place: str) -> dict[str, str]:
@@ -102,7 +107,7 @@ def _ways_from(place: str) -> dict[str, str]:
 
 
 def _way_out(place: str) -> str:
-    """A quote that is still open when the turn ends quotes nothing, so the turn must not end in one."""
+    """A quote that is never closed quotes nothing, so the text must not end in one."""
     if place not in _QUOTES:
         return _WAYS_TO["unknown"]
     inside, end, after = _QUOTES[place]
