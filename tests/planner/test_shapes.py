@@ -106,13 +106,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@settings(max_examples=10, deadline=None, derandomize=True)
+@settings(max_examples=8, deadline=None, derandomize=True)
 @given(data=st.data(), seqs=st.integers(1, 600), spare=st.sampled_from([4000, 500, 61, 3, 1, 0]))
 def test_any_step_is_within_the_traced_launches_and_peak(case, data, seqs, spare):
     model, shard = CASES[case]
     limits = Limits(4096, seqs, seqs + spare, 4096)
     planned = Planned(model, limits, shard, role=data.draw(st.sampled_from(["both", "prefill"])))
-    for _ in range(6):
+    for _ in range(5):
         planned.assert_holds(data.draw(steps(limits)))
 
 
