@@ -187,7 +187,7 @@ class LLM:
                         self._step(unfinished[-1])
                 while unfinished and unfinished[-1].finish_reason:
                     if error := unfinished.pop().error:
-                        raise BadInputError(error)
+                        raise error
                 yield
         finally:
             self._abandoned.extend(generation.job.request_id for generation in unfinished)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from snugllm import LLM, SamplingParams, SnugError
+from snugllm import LLM, NotFiniteError, SamplingParams
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.parity import generate, random_prompts
 from tests.support.server import HTTP, idle_metrics, serving
@@ -54,7 +54,7 @@ def test_others_are_untouched_in_the_same_steps_and_on_the_same_pages(tmp_path, 
         assert in_one_batch(llm, [*shared, POISON], others) == expected
 
         for prompt in ([POISON], [1, POISON] * 60):  # The pages that are freed last are taken first.
-            with pytest.raises(SnugError, match="NaN or infinite"):
+            with pytest.raises(NotFiniteError, match="NaN or infinite"):
                 generate(llm, [prompt], SamplingParams(max_tokens=3, logprobs=2, presence_penalty=1))
         assert generate(llm, others, GREEDY) == expected
 
@@ -70,7 +70,7 @@ def test_one_nan_among_the_logits_fails_the_request(tmp_path):
             SamplingParams(max_tokens=1, prompt_logprobs=0),
             SamplingParams(top_p=0.5),
         ):
-            with pytest.raises(SnugError, match="NaN or infinite"):
+            with pytest.raises(NotFiniteError, match="NaN or infinite"):
                 generate(llm, [[1, 2, 3]], params)
 
 

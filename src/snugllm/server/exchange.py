@@ -102,7 +102,7 @@ class Exchange:
         if generation.finish_reason:
             self._release(update.request_id, generation.finish_reason)
         if generation.error:
-            self.fail(update.exception())
+            self.fail(generation.error)
             return None
         return Delta(choice, len(generation.token_ids) - 1, pieces, generation.finish_reason is not None)
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from snugllm.spec.errors import SnugError
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import SamplingParams, TokenScore
 from snugllm.text.detokenizer import Detokenizer
@@ -17,7 +18,7 @@ class Generation:
         self.job = job
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self.error: str | None = None
+        self.error: SnugError | None = None
         self.cached_tokens = 0
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []
@@ -55,8 +56,9 @@ class Generation:
 
     def advance(self, update: Update) -> list[Piece]:
         """What is new. The engine knows nothing of text: abort the job once `finish_reason` is set."""
-        self.finish_reason, self.error = update.finish_reason, update.error
-        if self.error:
+        self.finish_reason = update.finish_reason
+        if update.error:
+            self.error = update.exception()
             return []
         self.token_ids.append(update.token)
         self.cached_tokens = update.cached_tokens
