@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 import torch
 
-from snugllm import LLM
+from snugllm import LLM, SamplingParams
 from snugllm.libraries import flashinfer
 from tests.support.batches import built
 from tests.support.checkpoints import REAL_WIDTH, save_random
 from tests.support.latent import DEEPSEEK, latent_error
 from tests.support.operations import grouped_error, planned_launcher
-from tests.support.parity import assert_matches, exercise
+from tests.support.parity import assert_matches, exercise, generate, generate_beside_failure, random_prompts
 
 pytestmark = pytest.mark.gpu
 
@@ -72,3 +72,30 @@ def test_each_backend_matches_transformers(tmp_path, family, backend):
         run = exercise(llm, [1, 2, 17, 33, 130, 1100, 3300], new_tokens=24)
         assert llm.engine.runner.replays >= 48
     assert_matches(folder, "bfloat16", *run, device="cuda")
+
+
+def dummy(folder, family, backend):
+    REAL_WIDTH[family].save_pretrained(folder)
+    options = {"max_num_batched_tokens": 4096, "max_num_seqs": 32, "kv_cache_tokens": 8192, "max_model_len": 4096}
+    return LLM(folder, load_format="dummy", skip_tokenizer_init=True, attention_backend=backend, **options)
+
+
+@installed
+def test_short_spans_beyond_what_the_library_takes_stay_within_the_plan(tmp_path):
+    with dummy(tmp_path, "deepseek_v3", "flashinfer") as llm:
+        for count in (16, 17, 20, 21, 32):
+            answers = generate(llm, random_prompts([16] * count, 1000, seed=count), SamplingParams(max_tokens=1))
+            assert [len(answer) for answer in answers] == [1] * count
+
+
+@pytest.mark.parametrize("backend", ["triton", pytest.param("flashinfer", marks=installed), "cudnn"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v2"])
+def test_a_prompt_of_nans_harms_none_of_its_steps_others(tmp_path, family, backend):
+    poison = 1000
+    params = SamplingParams(max_tokens=4, ignore_eos=True, logit_bias={poison: -100})
+    with dummy(tmp_path, family, backend) as llm:
+        llm.engine.runner.program.decoder.vocabulary.table[poison] = torch.inf
+        for seed, lengths in enumerate([(333, 1100), (20, 70), (5, 9)]):
+            others = random_prompts(lengths, poison, seed)
+            answers = generate_beside_failure(llm, [poison] * (lengths[0] + 3), others, params)
+            assert [len(answer) for answer in answers] == [4, 4]

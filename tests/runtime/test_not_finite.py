@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, NotFiniteError, SamplingParams
 from tests.support.checkpoints import SMALL, save_random
-from tests.support.parity import generate, random_prompts
+from tests.support.parity import generate, generate_beside_failure, random_prompts
 from tests.support.server import HTTP, idle_metrics, serving
 
 POISON = 200
@@ -21,17 +21,6 @@ def save_poisoned(family, folder, value=torch.inf):
     weights["model.embed_tokens.weight"][POISON] = value
     save_file(weights, folder / "model.safetensors")
     return folder
-
-
-def in_one_batch(llm, poisoned, others):
-    """The answers to the others, which share the steps of a request that fails."""
-    prompts = [{"prompt_token_ids": prompt} for prompt in others]
-    jobs = llm._frontend.start(poisoned, GREEDY)
-    llm._open.update({each.job.request_id: each for each in jobs})
-    llm.engine.submit(jobs[0].job)
-    results = llm.generate(prompts, GREEDY)
-    assert jobs[0].finish_reason == "error"
-    return [result.outputs[0].token_ids for result in results]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
@@ -51,7 +40,7 @@ def test_others_are_untouched_in_the_same_steps_and_on_the_same_pages(tmp_path, 
     with LLM(folder, dtype="float32", skip_tokenizer_init=True, **limits, **options) as llm:
         expected = generate(llm, others, GREEDY)
         llm.engine.reset()
-        assert in_one_batch(llm, [*shared, POISON], others) == expected
+        assert generate_beside_failure(llm, [*shared, POISON], others, GREEDY) == expected
 
         for prompt in ([POISON], [1, POISON] * 60):  # The pages that are freed last are taken first.
             with pytest.raises(NotFiniteError, match="NaN or infinite"):

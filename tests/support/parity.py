@@ -22,6 +22,16 @@ def generate(llm, prompts, params):
     return [result.outputs[0].token_ids for result in results]
 
 
+def generate_beside_failure(llm, failing_prompt, prompts, params):
+    """The answers to prompts that share their steps with one whose logits are not finite."""
+    (failing,) = llm._frontend.start(failing_prompt, params)
+    llm._open[failing.job.request_id] = failing
+    llm.engine.submit(failing.job)
+    answers = generate(llm, prompts, params)
+    assert failing.finish_reason == "error"
+    return answers
+
+
 def generate_with_logits(llm, prompts, new_tokens):
     """Each prompt's answer, and one row of logits for each token of each answer."""
     runner, rows = llm.engine.runner, {}
