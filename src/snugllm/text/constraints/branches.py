@@ -49,6 +49,7 @@ class Branch:
     def required(self) -> dict[str, None]:
         lists = values_of(self.parts, "required")
         limits.PROPERTIES.require(sum(map(len, lists)))
+        self._budget.spend(limits.CONSTANTS, sum(map(len, lists)))
         return dict.fromkeys(key for keys in lists for key in keys)
 
     def bounds(self, what: str) -> tuple[int, int | None]:

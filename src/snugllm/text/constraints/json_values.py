@@ -4,7 +4,9 @@ llguidance has a compiler of its own for this, but it fixes the order of propert
 turn then cannot go back to those that it passed over, and they are lost.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,14 +82,23 @@ class JsonWriter:
         self._budget = shared.rules.budget
         self._strict = strict
         self.brancher = Brancher(root, self._budget, strict=strict)
-        self._containers: dict[tuple[Branch, str], str | None] = {}
+        self._written: dict[tuple[Branch, str], str | None] = {}
+        self._constants: dict[Branch, dict[str, list[Any]]] = {}
+        self._values: dict[tuple[object, ...], str | None] = {}
         self._depth = 0
 
     def value(self, conjunction: Iterable[Any]) -> str | None:
         """Write the values that fit all of these schemas."""
         return self.value_of(self.brancher.of(conjunction), _KINDS)
 
-    def value_of(self, branches: Iterable[Branch], kinds: Sequence[str]) -> str | None:
+    def value_of(self, branches: Sequence[Branch], kinds: Sequence[str]) -> str | None:
+        """Write the values of these JSON types that fit any of the branches."""
+        key = (*branches, *kinds)
+        if key not in self._values:
+            self._values[key] = self._write_value(branches, kinds)
+        return self._values[key]
+
+    def _write_value(self, branches: Sequence[Branch], kinds: Sequence[str]) -> str | None:
         forms: list[str | None] = []
         literals = []
         for branch in branches:
@@ -101,10 +112,10 @@ class JsonWriter:
                 if isinstance(constant, dict | list):
                     exact = branch.with_part(_spelt_out(constant))
                     forms.append(self._container(exact, schemas.type_name(constant)))
-                elif isinstance(constant, float) and constant.is_integer():
-                    literals += [str(int(constant)), *([] if branch.is_whole else [to_json(constant)])]
                 else:
-                    literals.append(to_json(constant))
+                    literals.append(_spelling(constant))
+                    if isinstance(constant, float) and not branch.is_whole:
+                        literals.append(to_json(constant))
         if literals:
             forms.append(self._rules.terminal(self._rules.choice(literals)))
         possible = [form for form in forms if form]
@@ -112,14 +123,14 @@ class JsonWriter:
 
     def constants(self, branch: Branch, kinds: Sequence[str]) -> list[Any]:
         """Return those of a branch's constants that fit its other keywords too."""
-        listed = branch.constants or {}
-        self._budget.spend(limits.CONSTANTS, len(listed))
-        conditional = {kind for kind in kinds if has_conditions(branch, kind)}
-        return [
-            constant
-            for (kind, _), constant in listed.items()
-            if kind in kinds and (kind not in conditional or self._fits(constant, branch, kind))
-        ]
+        if branch not in self._constants:
+            by_kind = defaultdict(list)
+            for (kind, _), constant in (branch.constants or {}).items():
+                by_kind[kind].append(constant)
+            self._constants[branch] = {kind: self._fitting(each, branch, kind) for kind, each in by_kind.items()}
+        constants = [constant for kind in kinds for constant in self._constants[branch].get(kind, ())]
+        self._budget.spend(limits.CONSTANTS, len(constants))
+        return constants
 
     def objects_of(self, branch: Branch) -> list[Branch]:
         """Return branches for the objects that fit a branch, with each constant spelt out as properties."""
@@ -129,11 +140,8 @@ class JsonWriter:
 
     def properties(self, branch: Branch, *, bare_keys: bool = False, closed: bool = False) -> Properties:
         finder = PropertyFinder(self.brancher, self._scalars, self._rules, bare_keys=bare_keys)
-        try:
+        with self._if_possible():
             return finder.find(branch, closed=closed)
-        except CannotFollowError:
-            if self._strict:
-                raise
         parts = tuple(map(_without_key_patterns, branch.parts))
         return finder.find(Branch(parts, self._budget), closed=closed)
 
@@ -155,16 +163,16 @@ class JsonWriter:
         return write_object(self._rules, members, shared.braces, keep_order=shared.keep_order)
 
     def _container(self, branch: Branch, kind: str) -> str | None:
-        if (branch, kind) not in self._containers:
-            name = self._containers[branch, kind] = self._rules.reserve()  # Its members may lead back to it.
+        if (branch, kind) not in self._written:
+            name = self._written[branch, kind] = self._rules.reserve()  # Its members may lead back to it.
             self._depth += 1
             limits.CHAIN.require(self._depth)
             expression = self._array(branch) if kind == "array" else self.object(branch, self.properties(branch))
             self._depth -= 1
             self._rules.define(name, expression or self._rules.terminal(NOTHING))
             if not expression:
-                self._containers[branch, kind] = None
-        return self._containers[branch, kind]
+                self._written[branch, kind] = None
+        return self._written[branch, kind]
 
     def _array(self, branch: Branch) -> str | None:
         least, most = branch.bounds("Items")
@@ -220,30 +228,39 @@ class JsonWriter:
         return write_object(self._rules, members, marks) or ""
 
     def _scalar(self, branch: Branch, kind: str) -> str | None:
+        if (branch, kind) not in self._written:
+            self._written[branch, kind] = self._write_scalar(branch, kind)
+        return self._written[branch, kind]
+
+    def _write_scalar(self, branch: Branch, kind: str) -> str | None:
         if has_conditions(branch, kind):
-            try:
-                lexeme = self._lexeme_maker(kind)(branch)
+            with self._if_possible():
+                lexeme = self._lexeme(branch, kind)
                 return lexeme.named(self._rules) if lexeme else None
-            except CannotFollowError:
-                if self._strict:
-                    raise
         if kind == "string":
             return self._shared.string
         number = _INTEGER if branch.is_whole else _NUMBER
         return self._rules.terminal({"null": '"null"', "boolean": "/true|false/", "number": f"/{number}/"}[kind])
 
-    def _fits(self, constant: Any, branch: Branch, kind: str) -> bool:
-        try:
-            lexeme = self._lexeme_maker(kind)(branch)
-            plain = int(constant) if kind == "number" and constant % 1 == 0 else constant
-            return lexeme is not None and self._scalars.accepts(lexeme, to_json(plain))
-        except CannotFollowError:
-            if self._strict:
-                raise
-        return True
+    def _fitting(self, constants: list[Any], branch: Branch, kind: str) -> list[Any]:
+        if has_conditions(branch, kind):
+            with self._if_possible():
+                lexeme = self._lexeme(branch, kind)
+                return [each for each in constants if lexeme and self._scalars.accepts(lexeme, _spelling(each))]
+        return constants
 
-    def _lexeme_maker(self, kind: str) -> Callable[[Branch], Lexeme | None]:
-        return self._scalars.string if kind == "string" else self._scalars.number
+    def _lexeme(self, branch: Branch, kind: str) -> Lexeme | None:
+        return self._scalars.string(branch) if kind == "string" else self._scalars.number(branch)
+
+    def _if_possible(self) -> suppress:
+        """Give up a block that meets what cannot be followed, unless the schema is strict."""
+        forgiven = () if self._strict else (CannotFollowError,)
+        return suppress(*forgiven)
+
+
+def _spelling(constant: Any) -> str:
+    """A whole number is written without a fraction, which an integer must not have."""
+    return to_json(int(constant) if isinstance(constant, float) and constant.is_integer() else constant)
 
 
 def _item_schemas(branch: Branch, place: int) -> list[Any]:

@@ -46,7 +46,7 @@ GROUPS = Limit(32, "levels of groups in a pattern", _SIMPLER)
 # Of a whole grammar.
 SUBSCHEMAS = Limit(20_000, "subschemas, with each combination of anyOf, oneOf and allOf counted", _SMALLER)
 CHOICES = Limit(50_000, "choices and values of enum", "List fewer.")
-CONSTANTS = Limit(4 * CHOICES.most, "values of enum, with each use counted", "List fewer.")
+CONSTANTS = Limit(4 * CHOICES.most, "uses of keys and of values of enum", "List fewer.")
 COMPARISONS = Limit(200_000, "comparisons between the alternatives of oneOf", "Use anyOf.")
 RANGES = Limit(2_000, "different ranges and lengths", _SMALLER)
 TRIALS = Limit(400_000, "microseconds of processor time in its patterns and ranges", _SMALLER)

@@ -94,10 +94,11 @@ class PropertyFinder:
     def _fits(self, key: str, names: Branch) -> bool:
         if names.constants is not None and ("string", key) not in names.constants:
             return False
-        if not has_conditions(names, "string"):
-            return True
-        lexeme = self._scalars.string(names)
-        return lexeme is not None and self._scalars.accepts(lexeme, to_json(key))
+        with self._budget.trial():
+            if not has_conditions(names, "string"):
+                return True
+            lexeme = self._scalars.string(names)
+            return lexeme is not None and self._scalars.accepts(lexeme, to_json(key))
 
 
 def _schemas_of(branch: Branch, key: str | None, patterns: list[str]) -> list[Any]:
