@@ -15,6 +15,7 @@ from snugllm.kernels import handoff
 from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
 from snugllm.kernels.route import Route, Routing
 from snugllm.spec.model import RouterSpec
+from snugllm.spec.step import NO_TOKEN
 from tests.support.batches import squares_by_reference
 from tests.support.gpus import A100, H100, MI300X, RTX_4090
 from tests.support.latent import latent_error
@@ -171,10 +172,10 @@ def test_routing_stays_in_range_when_activations_overflow(poison, settings):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_overflowed_logits_still_give_a_token(poison):
+def test_logits_that_are_not_finite_give_no_token(poison):
     operation = sample(None, 50, [{"top_p": 0.5}, {"temperature": 0}], {})
     operation.logits.fill_(poison)
-    assert all(0 <= token < 50 for token in best().run(operation).tolist())
+    assert best().run(operation).tolist() == [NO_TOKEN, NO_TOKEN]
 
 
 def test_extreme_random_numbers_never_draw_a_dropped_token():

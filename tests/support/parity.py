@@ -28,6 +28,8 @@ def generate_beside_failure(llm, failing_prompt, prompts, params):
     llm._open[failing.job.request_id] = failing
     llm.engine.submit(failing.job)
     answers = generate(llm, prompts, params)
+    while not failing.finish_reason:
+        llm._step(failing)
     assert failing.finish_reason == "error"
     return answers
 

@@ -34,9 +34,12 @@ class Device:
         for span in step.spans:  # As in a layer, all writes come before any read.
             for position, token in enumerate(span.tokens, span.start):
                 self.cache[_place(span, position)] = self.last_sampled[span.slot] if token == PENDING else token
-        for span in step.spans:  # In a real layer, a NaN among the values reaches earlier tokens of its tile too.
-            if any(self.cache[_place(span, i)] == POISON for i in range(span.end)):
-                self.cache.update({_place(span, i): POISON for i in range(span.start, span.end)})
+        # At worst, a NaN among the values reaches earlier tokens of its span, and the step's other prompts.
+        spoilt = [span for span in step.spans if any(self.cache[_place(span, i)] == POISON for i in range(span.end))]
+        if any(len(span.tokens) > 1 for span in spoilt):
+            spoilt += [span for span in step.spans if len(span.tokens) > 1]
+        for span in spoilt:
+            self.cache.update({_place(span, i): POISON for i in range(span.start, span.end)})
         sampled = []
         for span in step.spans:
             if span.history:

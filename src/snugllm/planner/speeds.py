@@ -81,10 +81,9 @@ def _sample(model: ModelSpec, arena: Arena, experts: int) -> Bank:
 def _measure(model: ModelSpec, experts: int, weights: int) -> Speeds:
     _sample(model, sizes := Arena(torch.device("meta")), experts)
     bank = _sample(model, arena := Arena(torch.device("cpu"), sizes.taken), experts)
-    assert arena.experts
     if not pins_little():  # There the sample would be pinned, and so copied faster than a model's experts will be.
         arena.pin_experts()
-    memory = arena.experts.tensor()
+    memory = bank.gate_up.values.flatten().view(torch.uint8)  # A copy may not straddle tensors, which are pinned apart.
 
     def on_cpu(tokens: int) -> float:
         x = torch.zeros(tokens, model.hidden_size, dtype=torch_dtype(model.dtype))

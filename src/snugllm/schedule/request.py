@@ -19,7 +19,7 @@ class Request:
         self.steps_in_flight = 0
         self.cached_tokens: int | None = None  # prefix-cache hits at the first admission
         self.ended = False
-        self.shares_pages = job.prefix_caching  # whether it takes pages from the prefix cache, and offers its own
+        self.is_suspect = False  # whether its logits have once been NaN or infinite
         self._arrived = time.monotonic()
         self._queued_seconds = 0.0
         self._digests = [root_digest(job.cache_salt)]  # and then one for each page
@@ -30,7 +30,6 @@ class Request:
         self.pages: list[int] = []
         self.scheduled = 0  # positions that are in the cache, or will be after the steps in flight
         self.published = 0  # leading pages that the prefix cache has been offered
-        self.has_borrowed = False  # whether it found pages in the prefix cache
         self.is_spoilt = False  # whether the steps in flight build on numbers that are not finite
         self._history_sent = False
 
@@ -39,7 +38,6 @@ class Request:
         self.pages = pages
         self.scheduled = cached_pages * PAGE_SIZE
         self.published = cached_pages
-        self.has_borrowed = cached_pages > 0
         self.is_spoilt = False
         self._history_sent = False
         if self.cached_tokens is None:
@@ -53,6 +51,11 @@ class Request:
     @property
     def has_all_tokens(self) -> bool:
         return self.length - len(self.job.prompt) >= self.job.max_tokens
+
+    @property
+    def shares_pages(self) -> bool:
+        """Whether it takes pages from the prefix cache, and offers its own."""
+        return self.job.prefix_caching and not self.is_suspect
 
     @property
     def reusable_pages(self) -> int:

@@ -79,7 +79,7 @@ class Scheduler:
                 continue
             spans.append(self._next_span(request, budget))
             budget -= len(spans[-1].tokens)
-        while budget > 0 and not starved and (admitted := self._admit()):
+        while budget > 0 and not starved and self._may_join(spans) and (admitted := self._admit()):
             spans.append(self._next_span(admitted, budget))
             budget -= len(spans[-1].tokens)
         if not spans:
@@ -114,16 +114,16 @@ class Scheduler:
         return request.complete(span, token, scores)
 
     def _spoil(self, request: Request) -> Update | None:
-        """Fail a request whose logits are not finite, and let nobody else find its pages.
+        """Deal with a request whose logits are not finite, and let nobody else find its pages.
 
-        Pages are shared before they are computed, and a NaN spreads to earlier tokens of its span. So a request that
-        has borrowed pages may be innocent, and it first gets another try with pages of its own.
+        It may be innocent. A NaN spreads to earlier tokens of its span, whose pages may be shared already, and a
+        library's kernel may read on into the next prompt of a step. So it gets a second try, alone, before it fails.
         """
         self.pool.retract(request.pages)
-        request.shares_pages = False
         request.is_spoilt = True
-        if not request.has_borrowed:
+        if request.is_suspect:
             return request.fail()
+        request.is_suspect = True
         if request in self._running:
             self._preempt(request)
         return None
@@ -142,6 +142,16 @@ class Scheduler:
                 return False  # Pages are about to come back, or only older requests hold any.
             else:
                 self._preempt(self._running[-1])
+        return True
+
+    def _may_join(self, spans: Sequence[Span]) -> bool:
+        """Whether the next waiting request may join these spans. A suspect's prompt shares its steps with no other."""
+        request = self._next_waiting() if self._slots else None
+        if request is None:
+            return False
+        for span in reversed(spans):
+            if len(span.tokens) > 1:
+                return not (request.is_suspect or self._requests[span.request_id].is_suspect)
         return True
 
     def _make_way(self) -> None:

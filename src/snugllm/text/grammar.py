@@ -37,7 +37,7 @@ def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 
 def needs_grammar(form: AnswerForm, output: StructuredOutputsParams | None) -> bool:
-    return bool(output or form.tools.required or any(tool.strict for tool in form.tools.allowed))
+    return bool(output) or form.forces_calls
 
 
 class GrammarWriter:
