@@ -54,7 +54,9 @@ def measure(case: str, streams: int, tokens: int, core: int, tokenizer: Tokenize
         body, clients = json.dumps(fields), selectors.DefaultSelector()
         for _ in range(streams):
             client = socket.create_connection(listener.getsockname())
-            client.sendall(f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            client.sendall(
+                f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
             clients.register(client, selectors.EVENT_READ)
         jobs, inbox = [], engine.makefile("rb")
         while len(jobs) < streams:
