@@ -63,6 +63,10 @@ def wrong_items(count: int) -> Body:
     return CHAT | {"messages": [{"role": "user", "content": [0] * count}]}
 
 
+def scored_answers(tokens: int) -> Body:
+    return CHAT | {"n": 128, "max_tokens": tokens, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+
+
 # Each kind's request, and its full size.
 KINDS: dict[str, tuple[Callable[[int], Body], int]] = {
     "chain of definitions": (chain, 50_000),
@@ -73,6 +77,7 @@ KINDS: dict[str, tuple[Callable[[int], Body], int]] = {
     "optional properties": (optional_properties, 10_000),
     "wrong items": (wrong_items, 1_000_000),
     "stop strings": (nearly_matching_stops, 1024),
+    "log-probabilities": (scored_answers, 400),
     "answers": (lambda n: CHAT | {"n": n, "max_tokens": 64, "ignore_eos": True}, 128),
 }
 

@@ -5,10 +5,12 @@ import socket
 import threading
 import tracemalloc
 from contextlib import ExitStack
+from itertools import repeat
 
 import pytest
 
-from snugllm.spec.messages import Job, frame
+from snugllm.spec.messages import Job, Update, frame
+from snugllm.spec.sampling import TokenScore
 from tests.support.server import eventually
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
@@ -68,6 +70,16 @@ def test_only_so_many_tokens_are_counted_for_a_client(scripted, monkeypatch):
         ("/detokenize", {"tokens": [1] * 1001}),
     ):
         assert "1,000 tokens" in scripted.http.post(route, json=body).json()["error"]["message"]
+
+
+def test_a_request_ends_when_its_answers_have_too_many_log_probabilities(scripted, monkeypatch):
+    def endlessly(job, _):
+        return repeat(Update(job.request_id, 65, None, 0, TokenScore(-1.0, 1, {65: -1.0})))
+
+    monkeypatch.setattr("snugllm.server.limits.MOST_ANSWER_SCORES", 100)
+    monkeypatch.setattr(scripted.engine, "_answer", endlessly)
+    reply = scripted.http.post("/v1/completions", json={"prompt": "Hi", "logprobs": 1, "max_tokens": 1000, "n": 2})
+    assert "100 log-probabilities" in reply.json()["error"]["message"]
 
 
 def test_large_bodies_share_a_limit_that_spares_small_ones(scripted, monkeypatch):

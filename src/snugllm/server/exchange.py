@@ -12,7 +12,7 @@ from snugllm.server import limits
 from snugllm.server.link import EngineLink
 from snugllm.server.metrics import Timing
 from snugllm.server.threads import until_client_leaves
-from snugllm.spec.errors import OverloadedError
+from snugllm.spec.errors import BadInputError, OverloadedError
 from snugllm.spec.messages import Update
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Piece
@@ -47,6 +47,7 @@ class Exchange:
         self._choices = {generation.job.request_id: choice for choice, generation in enumerate(generations)}
         self._timings: dict[int, Timing] = {}  # of the jobs that have not ended
         self._backlog: list[Update] = []
+        self._scores = 0  # log-probabilities so far, all of which are kept
         self._failure: Exception | None = None
         self._news = asyncio.Event()
         self._watcher = asyncio.create_task(self._watch())
@@ -61,6 +62,8 @@ class Exchange:
         if len(self._backlog) > limits.LONGEST_BACKLOG:
             self._backlog.clear()
             self.fail(OverloadedError(f"The client fell {limits.LONGEST_BACKLOG:,} tokens behind. Read faster."))
+        elif update.score:
+            self._count_scores(1 + len(update.score.likeliest))
 
     def fail(self, error: Exception) -> None:
         self._failure = self._failure or error
@@ -105,6 +108,15 @@ class Exchange:
             self.fail(generation.error)
             return None
         return Delta(choice, len(generation.token_ids) - 1, pieces, generation.finish_reason is not None)
+
+    def _count_scores(self, count: int) -> None:
+        self._scores += count
+        if self._scores > limits.MOST_ANSWER_SCORES:
+            message = (
+                f"A request's answers may have {limits.MOST_ANSWER_SCORES:,} log-probabilities. "
+                "Lower n or max_tokens, or list fewer of the likeliest tokens."
+            )
+            self.fail(BadInputError(message))
 
     async def _watch(self) -> None:
         # A write would notice too, but a request that is queued or not streamed makes none.

@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import msgspec
+
 from snugllm.spec.sampling import TokenScore
 
 TokenBytes: TypeAlias = Callable[[int], bytes]
@@ -17,7 +19,7 @@ def for_chat(token_bytes: TokenBytes, tokens: Sequence[int], scores: Sequence[To
         return {"token": _name(spelt), "logprob": max(_LEAST, logprob), "bytes": list(spelt)}
 
     content = [
-        entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.likeliest.items()]}
+        _encoded(entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.likeliest.items()]})
         for token, score in zip(tokens, scores, strict=True)
     ]
     return {"content": content, "refusal": None}
@@ -29,8 +31,8 @@ def for_prompt(token_bytes: TokenBytes, prompt: Sequence[int], scores: Sequence[
     def entry(token: int, logprob: float, rank: int) -> dict[str, Any]:
         return {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": _name(token_bytes(token))}
 
-    def entries(token: int, score: TokenScore) -> dict[int, Any]:
-        return {each: entry(each, *place) for each, place in score.ranked(token).items()}
+    def entries(token: int, score: TokenScore) -> msgspec.Raw:
+        return _encoded({each: entry(each, *place) for each, place in score.ranked(token).items()})
 
     return [None, *map(entries, prompt[1:], scores)]
 
@@ -60,6 +62,11 @@ class CompletionLogprobs:
         for each, logprob in (*score.likeliest.items(), (token, score.logprob)):
             top.setdefault(_name(self._token_bytes(each)), max(_LEAST, logprob))
         return top
+
+
+def _encoded(entries: object) -> msgspec.Raw:
+    """Encode one token's entries at once. As objects they take many times the room, and pause the collector."""
+    return msgspec.Raw(msgspec.json.encode(entries))
 
 
 def _name(spelt: bytes) -> str:
