@@ -1,15 +1,17 @@
 """`snug plan` refuses what `snug serve` would refuse before it reads weights, and in the same words."""
 
 import json
+import shlex
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError
-from snugllm.spec.options import flag
+from snugllm.spec.options import Options, flag
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.published import FORMATS
 from tests.support.tokenisers import save_tokeniser
@@ -79,6 +81,40 @@ def test_what_cannot_start_gets_no_command(plan, folder, cause, capsys):
     status, out, err = plan(*(word for name, value in options.items() for word in (flag(name), value)))
     assert (status, out) == (2, "")
     assert str(refusal.value) in err
+
+
+def test_the_printed_command_gives_the_server_the_plans_options(plan, command, monkeypatch):
+    given = {
+        "role": "decode",
+        "prefill_peers": "http://127.0.0.1:8001,http://127.0.0.1:8002",
+        "allowed_origins": "https://a.example,https://b.example",
+        "allowed_hosts": "*",
+        "hf_overrides": '{"rms_norm_eps": 1e-05}',
+        "served_model_name": "my model",
+        "gpu_memory_utilization": 0.5,
+    }
+    flags = [word for name, value in given.items() for word in (flag(name), value)]
+    _, out, _ = plan(*flags, "--no-enable-prefix-caching", "--trust-remote-code")
+    served = []
+    monkeypatch.setattr("snugllm.server.serve.serve", lambda _, options, *__: served.append(options))
+    assert command(*shlex.split(out.partition("To run it:")[2].replace("\\\n", ""))[1:])[0] == 0
+    expected = Options.parse(
+        **given, device="cpu", max_model_len=64, enable_prefix_caching=False, trust_remote_code=True
+    )
+    (options,) = served
+    assert (options.peers, options.origins, options.hosts) == (expected.peers, expected.origins, expected.hosts)
+    lists = dict.fromkeys(("prefill_peers", "allowed_origins", "allowed_hosts"))
+    assert replace(options, **lists) == replace(expected, **lists)
+
+
+def test_an_fp8_cache_is_not_advised_where_it_would_be_refused(plan, folder):
+    def advice(pool):
+        return plan("--kv-cache-tokens", pool, "--host-memory", "3GiB", "--dtype", "float32")[1]
+
+    pool = next(2**power for power in range(18, 26) if "--kv-cache-dtype fp8" in advice(2**power))
+    FAULTS["k_scale"][0](folder)
+    assert "does not fit" in advice(pool)
+    assert "--kv-cache-dtype" not in advice(pool)
 
 
 def test_a_whole_checkpoint_has_no_notes(plan):

@@ -80,6 +80,13 @@ def test_awq_and_gptq_match_their_own_readers(originals, tmp_path):
     for name in ("gptq-symmetric", "gptq-v2-symmetric"):
         assert_matches_twin(rewrite(tmp_path / name, swap_sevens_and_eights))
 
+    def mix_sevens_and_eights(tensors):
+        for name in tensors:
+            if name.endswith("qzeros"):
+                tensors[name].fill_(0x78787878)
+
+    assert_matches_twin(rewrite(tmp_path / "gptq-symmetric", mix_sevens_and_eights))
+
     module = "model.layers.1.self_attn.q_a_proj"
     with pytest.raises(BadInputError, match=rf"needs the tensor {module}\.scales"):
         load(rewrite(tmp_path / "awq", lambda tensors: tensors.pop(f"{module}.scales")))

@@ -105,6 +105,7 @@ def test_an_architecture_is_read_as_tools_print_it(card, arch, spellings):
     "arch",
     [
         *("", 9, "12", "942", "8.6.0", "sm_8", "sm_86x", "gfx9", "ms_86", "gxf942"),
+        *("12.8", "sm_99", "sm_85", "gfx999"),
         *("Ampere", "Ada Lovelace", "CDNA3", "RTX 3060", "H100", "GA106", "MI300X", "cuda"),
     ],
 )

@@ -205,3 +205,15 @@ def test_a_template_may_refuse_some_conversations(tmp_path, condition):
     template = "{% if " + condition + " %}{{ raise_exception('No') }}{% endif %}{{ messages[-1].content | upper }}"
     frontend = frontend_of(save_tokeniser(tmp_path), chat_template=template)
     assert render(frontend, [{"role": "system", "content": "Hi"}], variables={"mood": "calm"})[0] == "HI"
+
+
+def test_a_template_that_shows_only_the_first_message_takes_no_longer_chat(tmp_path):
+    frontend = frontend_of(save_tokeniser(tmp_path, "{{ messages[0].content }}"))
+    assert render(frontend, HELLO)[0] == "Hello"
+    with pytest.raises(BadInputError, match="drops a question"):
+        render(frontend, [{"role": "system", "content": "Be brief."}, *HELLO])
+
+
+def test_a_named_template_that_chats_never_use_may_show_no_message(tmp_path):
+    templates = {"default": "{{ messages[-1].content }}", "rag": "{{ documents }}"}
+    assert render(frontend_of(save_tokeniser(tmp_path, templates)), HELLO)[0] == "Hello"

@@ -121,9 +121,7 @@ def _command(plan: Plan, options: Options, probed: bool) -> Iterator[str]:
     for option in fields(options):
         value = getattr(options, option.name)
         if value != option.default and (probed or option.name not in SIZES):
-            text = msgspec.json.encode(value).decode() if isinstance(value, dict) else str(value)
-            text = text if option.repr else "YOUR_KEY"
-            words.append(flag(option.name) + ("" if value is True else f" {shlex.quote(text)}"))
+            words += _as_flags(option.name, value if option.repr else "YOUR_KEY")
     yield "To run it:"
     line = "  " + words[0]
     for word in words[1:]:
@@ -136,3 +134,13 @@ def _command(plan: Plan, options: Options, probed: bool) -> Iterator[str]:
 
 def _row(name: str, value: str) -> str:
     return f"  {name:<30}{value:>18}"
+
+
+def _as_flags(name: str, value: object) -> list[str]:
+    """Write an option as a shell must get it. A list is a flag for each item."""
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    if isinstance(value, dict):
+        value = msgspec.json.encode(value).decode()
+    items = value if isinstance(value, list | tuple) else [value]
+    return [f"{flag(name)} {shlex.quote(str(item))}" for item in items]

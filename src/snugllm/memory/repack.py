@@ -43,13 +43,13 @@ class Repacker:
         """Unpack the rank's zero points.
 
         Symmetric GPTQ has a zero of 8, which writers store as 7 or as 8, whatever format they declare. A matrix whose
-        zeros vary is asymmetric, as a config may allow for some modules.
+        zeros vary further is asymmetric, as a config may allow for some modules.
         """
         assert self.stored_as.zeros
         own = self.rows.own
         words = self._by_column(stored, self.stored_as.zeros)[:, own.start // 8 : ceil_div(own.stop, 8)]
         zeros = self._unpack_rows(words)
-        if self.stored_as.symmetric and _holds_one_nibble(stored):
+        if self.stored_as.symmetric and _are_alike(stored):
             return torch.full_like(zeros, 8)
         return zeros + self.stored_as.zero_offset
 
@@ -68,7 +68,8 @@ class Repacker:
         return torch.flatten(nibbles, 1)[:, own.start % 8 : own.start % 8 + len(own)]
 
 
-def _holds_one_nibble(words: Tensor) -> bool:
-    """Tell whether all the nibbles of these words are the same."""
+def _are_alike(words: Tensor) -> bool:
+    """Tell whether the nibbles of these words differ by at most one."""
     pairs = torch.flatten(words).view(torch.uint8)
-    return bool((pairs == (pairs[0] & 15) * 0x11).all())
+    nibbles = torch.cat([pairs & 15, pairs >> 4])
+    return bool(nibbles.max() - nibbles.min() <= 1)

@@ -58,7 +58,8 @@ class _Replanner:
 
     def _other_options(self) -> Iterator[str]:
         options, model = self.options, self.model
-        if options.kv_cache_dtype == "auto" and self._replanned(kv_cache_dtype="fp8"):
+        may_halve_cache = options.kv_cache_dtype == "auto" and not model.quantisation.scales_cache
+        if may_halve_cache and self._replanned(kv_cache_dtype="fp8"):
             yield "--kv-cache-dtype fp8"
         if model.dtype == "float32" and self._replanned(dtype="bfloat16"):
             yield "--dtype bfloat16"

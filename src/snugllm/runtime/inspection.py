@@ -14,7 +14,7 @@ from snugllm.memory.arena import Arena
 from snugllm.memory.sources import Parameter
 from snugllm.models import read_model
 from snugllm.program.program import Program
-from snugllm.runtime.matching import leftovers, match, refuse_cache_scales, require_names
+from snugllm.runtime.matching import CACHE_SCALES, leftovers, match, refuse_cache_scales, require_names
 from snugllm.spec.model import EMBEDDING, HEAD, ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.plan import Plan
@@ -39,6 +39,8 @@ class Checkpoint:
             refuse_undeclared(self._source)
         elif self._names:
             model = replace(model, quantisation=replace(model.quantisation, tensors=frozenset(self._names)))
+        if self._has_cache_scales(model):
+            model = replace(model, quantisation=replace(model.quantisation, scales_cache=True))
         if model.tied_embeddings and self._has_own_head(model):
             model = replace(model, tied_embeddings=False)
         return model
@@ -89,6 +91,12 @@ class Checkpoint:
         if unused:
             return [f"The model has no use for {len(unused)} of the checkpoint's tensors, such as {unused[0]}."]
         return []
+
+    def _has_cache_scales(self, model: ModelSpec) -> bool:
+        """Look among the names where they are at hand. A Hub's index is not fetched for this alone."""
+        if isinstance(self._source, HubSource) and not model.quantisation.schemes:
+            return False
+        return any(map(CACHE_SCALES.search, self._names or ()))
 
     def _has_own_head(self, model: ModelSpec) -> bool:
         """Tell whether a head is stored beside the embedding, and may differ. transformers would then use it."""

@@ -16,7 +16,7 @@ _ADVICE = "Check that config.json, and any --hf-overrides, belong to these weigh
 
 # What follows from the config, and calibrated scales of activations, which Snug measures as it goes.
 _REDUNDANT = re.compile(r"\.(weight_shape|(weight_)?g_idx|inv_freq|(input|activation|[qkv]|kv|prob)_scale)$")
-_CACHE_SCALES = re.compile(r"\.(k|v|kv)_scale$")
+CACHE_SCALES = re.compile(r"\.(k|v|kv)_scale$")
 
 
 class Match(NamedTuple):
@@ -63,7 +63,7 @@ def leftovers(
                 f"The tensor {name} asks for activation reordering, which Snug does not support. "
                 "Use a checkpoint without it."
             )
-        if _CACHE_SCALES.search(name):
+        if CACHE_SCALES.search(name):
             refuse_cache_scales(model, f"such as {name}")
         if _REDUNDANT.search(name):
             continue

@@ -30,6 +30,9 @@ _NVIDIA_ARCH = re.compile(
     r"[(\[]?(?P<major>[3-9]|1[0-9])(?:[._]|, ?)?(?P<minor>[0-9])[)\]]?"
     r"[af]?(?:\+ptx)?"
 )
+_EXISTING_ARCH = re.compile(
+    r"sm_([2-7]\d|8[06789]|90|10[0137]|110|12[01])|gfx(90[0-9ac]|94[012]|950|10[13]\d|11[057]\d|12[05]\d)"
+)
 _AMD_ARCH = re.compile(r"(?:amdgcn-amd-amdhsa--)?gfx[ _-]?(?P<target>(?:[6-9]|1[0-9])[0-9][0-9a-f])(?::\w+[+-])*")
 # These name NVIDIA's and AMD's cards, chips and generations, but not one architecture that Triton compiles for.
 _VENDOR_WORDS = re.compile(
@@ -114,9 +117,16 @@ def _read_arch(written: str) -> str:
     """Triton's name for an NVIDIA or AMD architecture. Another maker's stays as it is written."""
     lower = written.lower()
     if nvidia := _NVIDIA_ARCH.fullmatch(lower):
-        return f"sm_{nvidia['major']}{nvidia['minor']}"
+        return _existing(f"sm_{nvidia['major']}{nvidia['minor']}", written)
     if amd := _AMD_ARCH.fullmatch(lower):
-        return f"gfx{amd['target']}"
+        return _existing(f"gfx{amd['target']}", written)
     if not re.search("[a-z]", lower) or _VENDOR_WORDS.search(lower) or _MISSPELT_ARCH.fullmatch(lower):
         raise ValueError(f"its arch {written!r} names no architecture. {_ARCH_ADVICE}.")
     return written
+
+
+def _existing(arch: str, written: str) -> str:
+    """Refuse a number that is no architecture, such as a version of CUDA. Triton's compiler would abort on it."""
+    if not _EXISTING_ARCH.fullmatch(arch):
+        raise ValueError(f"its arch {written!r} names no architecture that Snug knows. {_ARCH_ADVICE}.")
+    return arch

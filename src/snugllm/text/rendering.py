@@ -18,7 +18,8 @@ _NOT_VARIABLES = {
 
 _PROBE = "31415926"  # No filter of case or of markup changes it.
 _QUESTION = {"role": "user", "content": f"What follows {_PROBE}?"}
-_TRIALS = ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION])
+_AFTER_SYSTEM = [{"role": "system", "content": "Be brief."}, _QUESTION]
+_CHOSEN_NAMES = ("default", "tool_use")  # transformers takes no other of a model's named templates by itself.
 
 
 class GivenTemplate:
@@ -51,10 +52,16 @@ class ChatTemplate:
         self.source = self._given or self.own_source
         self.exists = bool(given or sources)
         self.fault: str | None = None
+        if isinstance(own, dict):
+            sources = [own[name] for name in _CHOSEN_NAMES if name in own]
         if given:
             given.check(backend)
+            sources = [given.source]
         elif faults := [fault for source in sources if (fault := _fault(backend, source))]:
             self.fault = f"The chat template of {model} {faults[0]}."
+        self._shows_only_first = not self.fault and any(
+            _shows_question(backend, source, _AFTER_SYSTEM) is False for source in sources
+        )
 
     @property
     def is_usable(self) -> bool:
@@ -76,6 +83,11 @@ class ChatTemplate:
     ) -> str:
         """Write a conversation as a prompt. transformers runs the template in Jinja's immutable sandbox."""
         self.require_usable()
+        if self._shows_only_first and len(messages) > 1:
+            raise BadInputError(
+                "The chat template drops a question that follows another message. "
+                "Send one message alone, or give another template with --chat-template."
+            )
         if reserved := sorted(_NOT_VARIABLES.intersection(variables or ())):
             raise BadInputError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
         try:
@@ -108,16 +120,21 @@ def _fault(backend: Any, source: Any) -> str | None:
         return "is not text"
     if not source.strip():
         return "is empty"
-    prompts = []
-    for messages in _TRIALS:
-        try:
-            prompts.append(
-                backend.apply_chat_template(messages, chat_template=source, add_generation_prompt=True, tokenize=False)
-            )
-        except jinja2.TemplateSyntaxError as error:
-            return f"is not valid Jinja, at line {error.lineno}: {str(error.message).rstrip('.')}"
-        except Exception:  # A template is a program, and may raise anything.
-            continue
-    if prompts and not any(_PROBE in prompt for prompt in prompts):
+    try:
+        verdicts = {_shows_question(backend, source, messages) for messages in ([_QUESTION], _AFTER_SYSTEM)}
+    except jinja2.TemplateSyntaxError as error:
+        return f"is not valid Jinja, at line {error.lineno}: {str(error.message).rstrip('.')}"
+    if False in verdicts and True not in verdicts:
         return "does not show the user's message, so every question would get the same prompt"
     return None
+
+
+def _shows_question(backend: Any, source: str, messages: list[dict[str, str]]) -> bool | None:
+    """Say whether the prompt for these messages holds their question, or give None if the template refuses them."""
+    try:
+        prompt = backend.apply_chat_template(messages, chat_template=source, add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateSyntaxError:
+        raise
+    except Exception:  # A template is a program, and may raise anything.
+        return None
+    return _PROBE in prompt
