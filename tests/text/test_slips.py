@@ -121,7 +121,11 @@ def test_a_call_beyond_repair_does_not_look_finished(name, written):
 
 @pytest.mark.parametrize(
     "call_id",
-    ["call00012", "7", "functions.7", "call_12", "", "call_9f2c1b7e4d", "toolu_01A09q90qw90lq917835lq9", "call_0:1"],
+    [
+        *("call00012", "7", "functions.7", "call_12", "", "call_9f2c1b7e4d", "toolu_01A09q90qw90lq917835lq9"),
+        *("call_0:1", "call_abc123", "functions.call_1", "chatcmpl-tool-9a8b", "call_function_123_1", "call_x7Kp2q"),
+        *("call_abcdefghijklmnopqrstuvwx", "call_00_AbCdEf1234567890abcdEFGH"),
+    ],
 )
 def test_an_id_without_a_name_means_the_only_tool_that_takes_the_arguments(call_id):
     assert read("kimi_k2", kimi(call_id)) == ("", "", TRAIN)
@@ -140,6 +144,12 @@ def test_a_nameless_call_that_suits_several_tools_or_none_is_not_guessed(call_id
 @pytest.mark.parametrize("other", ["find_bus", "find_train2", "find_trainto", "call_home", "call_911", "s3_get"])
 def test_a_call_that_names_another_tool_is_never_rerouted(name, other):
     assert read(name, CALLS[name].replace("find_train", other)) == ("", "", [(other, OSLO)])
+
+
+@pytest.mark.parametrize("other", ["call_user", "call_ec2", "call_api_v2", "call_s3_bucket", "call_function_by_name"])
+def test_a_name_that_begins_like_an_id_is_still_a_name(other):
+    for call_id in (other, f"functions.{other}"):
+        assert read("kimi_k2", kimi(call_id)) == ("", "", [(other, OSLO)])
 
 
 def test_a_name_is_parted_from_its_key_only_in_one_way():

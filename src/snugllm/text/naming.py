@@ -8,8 +8,11 @@ from snugllm.text import schemas
 from snugllm.text.tools import Tool
 
 # Models copy the ids that clients gave to earlier calls: a counter or a random string, often after a prefix.
+# A word with one short number in it, as in `call_ec2`, is more likely a name.
+_RANDOM = r"(?=(?:[a-z]*\d){3}|[a-z]*\d[a-z]+\d|(?=[a-f]*\d)[0-9a-f]{4}|[0-9a-z]{20})[0-9a-z]+"
 _NAMELESS_ID = re.compile(
     r"functions\.(?:call(?=\d{4}))?[\d:]*"
+    rf"|(?:functions\.)?(?:chatcmpl-tool|call_function|call|toolu)[-_](?:\d+_)?(?:\d+|{_RANDOM})(?:_\d+)?"
     r"|(?:chatcmpl-tool|tool_?call|tool_?use|toolu|tool|call|functions?|fc)?[-_:\d]*"
     r"(?:(?=\D*\d)(?:[0-9a-f-]{8,}|[0-9a-z]{20,})(?::\d+)?)?",
     re.IGNORECASE,
