@@ -4,11 +4,14 @@ import json
 
 import pytest
 
-from snugllm import StructuredOutputsParams
+from snugllm import SamplingParams, StructuredOutputsParams
+from snugllm.spec.messages import Update
 from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.chat import ChatPrompt
+from snugllm.text.parser import AnswerForm
 from snugllm.text.tools import ToolUse
-from tests.support.answers import SAVE, calls_made_by, generate, plainly, read, result_of, whole
-from tests.support.tokenisers import MARKERS
+from tests.support.answers import SAVE, USE, calls_made_by, generate, plainly, read, result_of, whole
+from tests.support.tokenisers import END, MARKERS, frontend_of, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS
 
 each_syntax = pytest.mark.parametrize("name", TOOL_SYNTAXES)
@@ -124,6 +127,13 @@ QUOTES = [
     "Like so: ```xml\n{}\n```",
     "```\n{}```\nDone.",
     "```\n{}\n``` That is one.",
+    "```\n{}\n``` Done.",
+    "```\n{}\n``` done",
+    "```\n{}\n```Done!",
+    "```\n{}\n```.",
+    "~~~\n{}\n~~~, and so on",
+    "```\n{}\n``` (an example)",
+    "```md\n{0}\n``` xml\n{0}\n```",
     "```{}``` is one.",
     "```\n{0}\nor\n{0}\n```\nand\n```\n{0}\n```",
     "Write `{}` for that.",
@@ -138,6 +148,19 @@ def test_an_example_is_no_call(name, quote):
     assert read(name, example) == ("", example, [])
     assert read(name, f"{example}\n{CALLS[name]}") == ("", example.rstrip(), TRAIN)
     assert read(name, f"{example}</think>Yes.", reasoning="open") == (example.strip(), "Yes.", [])
+
+
+@each_syntax
+def test_a_call_of_an_unknown_tool_is_text_only_if_its_sentence_goes_on(name):
+    unknown = [("NAME", {"KEY": "VALUE"})]
+    call = write(name, unknown)
+    for text in (f"Write {call} to call.", f"Write {call}.", f"{write(name, unknown * 2)} makes two."):
+        assert read(name, text) == ("", text, [])
+        assert read(name, f"{text}\n{CALLS[name]}") == ("", text, TRAIN)
+        assert read(name, f"{text}</think>Yes.", reasoning="open") == (text, "Yes.", [])
+    assert read(name, f"One moment. {call}") == ("", "One moment.", unknown)
+    assert read(name, f"{call}\nDone.").calls == unknown
+    assert read(name, f"{write(name, unknown + TRAIN)} Done.").calls == unknown + TRAIN
 
 
 @each_syntax
@@ -157,6 +180,27 @@ def test_an_open_fence_quotes_only_in_an_answer_that_was_cut_off(name, opening):
     assert read(name, text, reasoning="open") == (opening.rstrip(), "", TRAIN)
     assert read(name, text, ending="length") == ("", text, [])
     assert read(name, text + "END", stop="END") == ("", text, [])
+    assert read(name, text, stop_token_ids=[0]) == ("", text, [])
+
+
+@each_syntax
+def test_a_stop_token_of_the_request_cuts_a_call_off(name):
+    text = write(name, saving("half a file")).partition(" a file")[0]
+    [(_, arguments)] = read(name, text, stop_token_ids=[0]).calls
+    assert arguments == '{"text": "half'
+    assert generate(name, CALLS[name], stop_token_ids=[0]).ends_in_calls
+
+
+def test_a_request_may_list_the_end_of_sequence_among_its_stop_tokens(tmp_path):
+    frontend = frontend_of(save_tokeniser(tmp_path))
+    prompt = ChatPrompt([1], AnswerForm(None, TOOL_SYNTAXES["hermes"], USE))
+    stops = frontend.encode(f"{END}<|start|>")
+    for last, calls in zip(stops, (TRAIN, []), strict=True):
+        (generation,) = frontend.start(prompt, SamplingParams(stop_token_ids=stops))
+        for token in frontend.encode(f"```\n{CALLS['hermes']}"):
+            generation.advance(Update(0, token, None, 0))
+        generation.advance(Update(0, last, "stop", 0))
+        assert result_of(generation).calls == calls
 
 
 @each_syntax

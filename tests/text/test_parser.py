@@ -170,6 +170,6 @@ def test_liberties_that_models_take(name, text):
 
 def test_kimis_ids_count_across_the_conversation():
     parser = Parser(AnswerForm(None, TOOL_SYNTAXES["kimi_k2"], USE, earlier_calls=3))
-    answer = Answer.of(parser.push(_KIMI.format("functions.a.b-c:0", "{}") * 2))
+    answer = Answer.of(parser.push(_KIMI.format("functions.a.b-c:0", "{}") * 2) + parser.finish(cut_off=False))
     assert [call.id for call in answer.calls] == ["functions.a.b-c:3", "functions.a.b-c:4"]
     assert answer.calls[0].name == "a.b-c"

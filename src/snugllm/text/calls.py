@@ -38,6 +38,7 @@ class CallReader:
         self._to_heads = Lookahead(scanner)
         self._to_ends = Lookahead(scanner)
         self._past_values = Lookahead(scanner)
+        self._past_unknown = Lookahead(scanner)
 
     def may_begin_line(self, character: str) -> bool:
         """Say whether a call that lacks its opener could begin so, where no other marker would announce it."""
@@ -51,6 +52,12 @@ class CallReader:
         if self._forced:
             return False
         return bool((yield from self._to_ends(self._is_closed_call())))
+
+    def only_shows_syntax(self) -> Reading[bool]:
+        """Say whether the calls that begin here name no tool that was offered, and a sentence goes on after them."""
+        if self._forced:
+            return False
+        return bool((yield from self._past_unknown(self._are_unknown_in_sentence())))
 
     def rehearse(self) -> Reading[Calls | None]:
         """Find how far the calls that begin here go, which may be an example, and take nothing."""
@@ -78,8 +85,24 @@ class CallReader:
         yield from self._read_rest(head, _unheard, Doubts.ALL, calls)
         if not (calls.are_whole and calls.are_closed):
             return False
+        return not (yield from self._sentence_goes_on())
+
+    def _are_unknown_in_sentence(self) -> Reading[bool]:
+        calls = Calls()
+        head = yield from self._heads.read()
+        while head:
+            if head.name in self._tools:
+                return False
+            yield from self._read_rest(head, _unheard, Doubts.ALL, calls)
+            if not calls.are_whole:
+                return False
+            head = yield from self._scanner.attempt(self._next_head())
+        yield from self._close_section()
+        return (yield from self._sentence_goes_on())
+
+    def _sentence_goes_on(self) -> Reading[bool]:
         space = yield from self._scanner.space()
-        return "\n" in space or (yield from self._scanner.peek()) in ("", "<")
+        return "\n" not in space and (yield from self._scanner.peek()) not in ("", "<")
 
     def _doubts(self, *, may_be_example: bool) -> Doubts:
         if self._forced:

@@ -123,7 +123,7 @@ class Frontend:
                 )
                 for seed in _seeds(params)
             )
-            yield [Generation(job, params, self.tokenizer, form) for job in jobs]
+            yield [Generation(job, params, self.tokenizer, form, eos=self._eos) for job in jobs]
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, ChatPrompt):

@@ -1,5 +1,6 @@
 """One request as a front sees it: a job goes out, tokens come back, and text comes of them."""
 
+from collections.abc import Container
 from functools import partial
 
 from snugllm.spec.errors import SnugError
@@ -14,7 +15,16 @@ from snugllm.text.tokenizer import Tokenizer
 
 
 class Generation:
-    def __init__(self, job: Job, params: SamplingParams, tokenizer: Tokenizer | None, form: AnswerForm) -> None:
+    def __init__(
+        self,
+        job: Job,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        form: AnswerForm,
+        *,
+        eos: Container[int] = (),
+    ) -> None:
+        """The request's own stop tokens cut the answer off, unless they are among the model's `eos` tokens."""
         self.job = job
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -25,6 +35,8 @@ class Generation:
         self.texts: list[str] = []  # one for each token, which join to the unparsed answer
         self.pieces: list[Piece] = []
 
+        self._own_stops = params.stop_token_ids or ()
+        self._eos = eos
         added = tokenizer.added_tokens if tokenizer else {}
         self._markers = {added[marker]: marker for marker in form.markers if marker in added}
         self._parser = None
@@ -51,8 +63,8 @@ class Generation:
     @property
     def ends_in_calls(self) -> bool:
         """Whether the answer has calls, and none of them was cut off or broken beyond repair."""
-        is_ended_by_model = self.finish_reason == "stop" and not self.stop_string
-        return is_ended_by_model and self._parser is not None and self._parser.has_whole_calls
+        is_ended_by_token = self.finish_reason == "stop" and not self.stop_string
+        return is_ended_by_token and self._parser is not None and self._parser.has_whole_calls
 
     def advance(self, update: Update) -> list[Piece]:
         """What is new. The engine knows nothing of text: abort the job once `finish_reason` is set."""
@@ -91,8 +103,13 @@ class Generation:
     def _parse(self, parser: Parser, text: str) -> list[Piece]:
         pieces = parser.push(text)
         if self.finish_reason or parser.is_full:
-            pieces += parser.finish(cut_off=self.finish_reason == "length")
+            pieces += parser.finish(cut_off=self._is_cut_off())
         if parser.is_full:
             self.finish_reason = "stop"
         self.texts.append(parser.take_text())
         return pieces
+
+    def _is_cut_off(self) -> bool:
+        """Say whether it was the request that ended the answer, with its length or with a stop token of its own."""
+        last = self.token_ids[-1]
+        return self.finish_reason == "length" or (last in self._own_stops and last not in self._eos)

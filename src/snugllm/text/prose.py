@@ -50,6 +50,9 @@ class ProseReader:
                 quoted = yield from self._quoted_think_end(markers)
             elif (yield from self._begins_call(marker, markers)):
                 quoted = yield from self._quoted_call(marker, markers)
+                if quoted is None and self._calls and (yield from self._calls.only_shows_syntax()):
+                    marker = yield from self._next_marker(marker, markers, write)
+                    continue
             else:
                 marker = yield from self._next_marker(marker, markers, write)
                 continue
@@ -95,6 +98,7 @@ class ProseReader:
         # A fence in an argument closes nothing. But if more text follows, that call may have been a mere sketch.
         held_fence = False
         may_be_sketch = False
+        doubtful_end = None
 
         def write(text: str) -> None:
             nonlocal may_be_sketch
@@ -113,9 +117,11 @@ class ProseReader:
                     held_fence |= holds_fence
                     marker = _LINE_START
             marker = yield from self._next_marker(marker, (*markers, "\n"), write)
+            if doubtful_end is None and quotes.may_have_closed():
+                doubtful_end = _Quoted(scanner.position, Quotes())
         if (quotes.is_still_open() and scanner.cut_off) or quotes.has_closed() or may_be_sketch:
             return _Quoted(scanner.position, quotes)
-        return "never closed"
+        return doubtful_end or "never closed"
 
     def _extent_of_calls(self, quotes: Quotes) -> Reading[tuple[int, bool]]:
         """Return how far the calls here are no Markdown, and whether they hold what would have closed the quote."""

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 _OPENING = re.compile(r"(?:[\s>]|[-*+]\s|\d{1,9}[.)]\s)*+(?P<run>```+|~~~+)")  # also in a list or a block quote
-_CLOSING = re.compile(r"[\s>]*+(?P<run>```+|~~~+)(?:\s*| +\w+[ ,.]+\w[^`]*)")  # Models may go on with a sentence.
+_CLOSING = re.compile(r"[\s>]*+(?P<run>```++|~~~++)(?P<rest>[^`]*)")
+# Models may go on with a sentence after a closing fence. But a word that touches the fence names a language.
+_SENTENCE = re.compile(r"\s*$|\s|[.,;:!?)\]*\"'…—。]|\w+[.,;:!?…。](?:\s|$)")
+_ONE_WORD = re.compile(r"\s+\w[\w+#-]*\s*")  # It may be either.
 _BACKTICKS = re.compile("`+")
 _LANGUAGE = re.compile(r"[\w+#-]*\s*")
 _MOST_INDENT = 3  # A closing fence may stand this much further in than the opening one.
@@ -16,6 +19,7 @@ class Quotes:
     """A span lasts to the end of its line at most. Ask about the state only where no run of backticks is cut in two."""
 
     _has_closed: bool = False  # A quote has been closed since `branch` made this one.
+    _may_have_closed: bool = False  # Since then, a line has come that either closes the fence or opens an inner one.
     _run: str = ""  # the backticks or tildes that opened the present one
     _column: int = 0  # where they stood
     _is_fence: bool = False
@@ -41,6 +45,11 @@ class Quotes:
         self._read(ends_line=False)
         return self._has_closed
 
+    def may_have_closed(self) -> bool:
+        """Say whether a fence and one word have come since `branch`. They close the quote if nothing else does."""
+        self._read(ends_line=False)
+        return self._may_have_closed
+
     def is_still_open(self) -> bool:
         """Say whether the quote that was open at `branch` has neither been closed nor ended with its line."""
         return not self.has_closed() and bool(self._run)
@@ -58,7 +67,7 @@ class Quotes:
     def branch(self) -> Self:
         """Return a copy with which to look ahead."""
         self._read(ends_line=False)
-        return replace(self, _has_closed=False, _unread=[])
+        return replace(self, _has_closed=False, _may_have_closed=False, _unread=[])
 
     def _end_line(self) -> None:
         self._read(ends_line=True)
@@ -80,7 +89,15 @@ class Quotes:
 
     def _read_in_fence(self, text: str) -> None:
         closing = _CLOSING.fullmatch(text) if self._is_line_start else None
-        if closing and closing["run"].startswith(self._run) and closing.start("run") <= self._column + _MOST_INDENT:
+        if (
+            not closing
+            or not closing["run"].startswith(self._run)
+            or closing.start("run") > self._column + _MOST_INDENT
+        ):
+            return
+        if _ONE_WORD.fullmatch(closing["rest"]):
+            self._may_have_closed = True
+        elif _SENTENCE.match(closing["rest"]):
             self._close()
 
     def _read_in_prose(self, text: str, *, ends_line: bool) -> None:
