@@ -3,7 +3,9 @@
 import decimal
 import enum
 import ipaddress
+import itertools
 import json
+import math
 import pathlib
 import random
 import re
@@ -92,6 +94,7 @@ CASES = {
     "own format": (of_zod(text(format="e164", pattern=r"^\+[1-9]\d{6,14}$")), ["+4712345678"], ["12"]),
     "needless escapes": (of_zod(text(pattern=r"^a\<b\>\_\é")), ["a<b>_é!"], ["ab"]),
     "optional": (of_zod({"anyOf": [{"anyOf": [{"not": {}}, text()]}, {"type": "null"}]}), ["a", None], [1]),
+    "positive": (of_pydantic(pydantic.PositiveFloat), [1e-05, 0.5, 2.5e30], [0, -1e-05]),
     "any double": (of_zod({"type": "number", "minimum": -1.79e308, "maximum": 1.79e308}), [-0.5, 10**30], ["a"]),
     "old tuple": (of_zod({"type": "array", "items": [text()], "additionalItems": POINT}), [["a", {"x": 1}]], [[1]]),
     "reuse": (
@@ -144,6 +147,38 @@ def test_a_strict_tool_takes_the_same_schemas(frontend, name, case):
     if name == "hermes" or isinstance(right[0], dict | list):
         matcher = start(frontend, form)[1]
         assert not any(accepts(frontend, matcher, write([("act", {"v": value})])) for value in wrong)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"exclusiveMinimum": 0},
+        {"minimum": 0, "maximum": 1},
+        {"exclusiveMinimum": -1, "exclusiveMaximum": 1},
+        {"exclusiveMinimum": 1e-5, "maximum": 0.05},
+        {"minimum": -3000, "exclusiveMaximum": -2e-7},
+        {"minimum": 20, "maximum": 10**25},
+        {"maximum": 0},
+    ],
+    ids=str,
+)
+def test_a_number_in_a_range_may_have_an_exponent(frontend, keywords):
+    schema = {"type": "number", **keywords}
+    matcher = start(frontend, AnswerForm(), json=schema)[1]
+    validator = jsonschema.Draft202012Validator(schema)
+    exponents = ["e-300", "e-100", "e-19", "e-07", "e-05", "E-5", "e-2", "e-1", "e0", "e1", "e3", "e+25", "e+120"]
+    for sign, digits, exponent in itertools.product(["", "-"], ["1", "1.0", "1.5", "2", "3", "5", "9.99"], exponents):
+        number = sign + digits + exponent
+        assert accepts(frontend, matcher, number) == validator.is_valid(float(number)), number
+    for number in ("1e-999", "1e999", "-1e999", "9.99999999999999999e-1", "1.00000000000000001e-5"):
+        is_right = math.isfinite(float(number)) and validator.is_valid(float(number))
+        assert is_right or not accepts(frontend, matcher, number), number
+
+
+@pytest.mark.parametrize("keywords", [{"type": "integer"}, {"type": "number", "multipleOf": 0.5}], ids=str)
+def test_an_exponent_makes_no_fraction_of_a_whole_number_or_a_multiple(frontend, keywords):
+    matcher = start(frontend, AnswerForm(), json={"minimum": 0, **keywords})[1]
+    assert (accepts(frontend, matcher, "2"), accepts(frontend, matcher, "2e-1")) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["hermes", "glm47"])

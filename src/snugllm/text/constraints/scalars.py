@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from snugllm.text.constraints import limits
 from snugllm.text.constraints.branches import Branch
+from snugllm.text.constraints.exponents import scientific
 from snugllm.text.constraints.keywords import values_of
 from snugllm.text.constraints.limits import CannotFollowError
 from snugllm.text.constraints.patterns import CHARACTER, PatternReader, require_cheap
@@ -93,8 +94,9 @@ class Scalars:
         steps = [{"multipleOf": step} for step in _distinct(branch, "multipleOf")]
         lowest = max(lower.values(), default=-_WIDEST)
         highest = min(upper.values(), default=_WIDEST)
+        exponents = [] if branch.is_whole else list(scientific(lower, upper))
 
-        # Past llguidance's ranges, up to a bound such as the largest double, only whole numbers are written.
+        # Past llguidance's ranges, up to a bound such as the largest double, only whole numbers are written out.
         outer: list[str] = []
         if lowest < -_WIDEST <= highest:
             outer += (f"-{each}" for each in _wide_integers(int(-lowest) - (lower.get("exclusiveMinimum") == lowest)))
@@ -104,8 +106,8 @@ class Scalars:
             upper = {"maximum": _WIDEST}
 
         lexeme = _json_lexeme({"type": "integer" if branch.is_whole else "number", **lower, **upper, "allOf": steps})
-        if outer and not steps:
-            lexeme = lexeme._replace(terminal=f"/{'|'.join(outer)}/")
+        if (outer or exponents) and not steps:
+            lexeme = lexeme._replace(terminal=f"/{'|'.join([*outer, *exponents])}/")
         is_short = all(len(repr(bound)) < 12 and "e" not in repr(bound) for bound in (lower | upper).values())
         is_ordinary = is_short and not steps and lowest + 2 < highest
         return self._without_trial(lexeme) if is_ordinary else self.tried(lexeme)
