@@ -18,7 +18,7 @@ CLOSERS = [
     *("</think>", '"', "}", "]", END),
     *("</arg_value>", "</arg_value><arg_key>", "</arg_value></tool_call>"),
     *("</arg_value>\n<arg_key>", "</arg_value>\n</tool_call>"),
-    *("\n</parameter>", "\n</parameter>\n<parameter=", "\n</parameter>\n</function>"),
+    *("\n</parameter>", "\n</parameter>\n<parameter=", "\n</parameter>\n</function>\n</tool_call>"),
 ]
 
 
@@ -28,8 +28,9 @@ def form_of(syntax, parameters, choice="required", *, strict=False, reasoning=No
     return AnswerForm(reasoning, TOOL_SYNTAXES[syntax], ToolUse.parse([{"function": function}], choice))
 
 
-def start(frontend, form, **output):
-    params = SamplingParams(structured_outputs=StructuredOutputsParams(**output) if output else None)
+def start(frontend, form, logit_bias=None, **output):
+    structured_outputs = StructuredOutputsParams(**output) if output else None
+    params = SamplingParams(structured_outputs=structured_outputs, logit_bias=logit_bias)
     (generation,) = frontend.start(ChatPrompt([1], form), params)
     return generation, compile_grammar(frontend.grammar_tokenizer, generation.job.grammar)
 

@@ -12,7 +12,7 @@ from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.parser import AnswerForm
 from snugllm.text.tools import ToolUse
 from tests.support.grammars import CLOSERS, accepts, allows, answer_to, form_of, start, wander
-from tests.support.tokenisers import MARKERS, frontend_of, save_tokeniser
+from tests.support.tokenisers import END, MARKERS, frontend_of, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS, tool
 
 BOOK = tool(
@@ -27,6 +27,7 @@ SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in 
 
 
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
+FILE = {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]}
 VOCABULARIES = {"tokens": MARKERS, "text": [], "Qwen": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
 
 # Each syntax with the vocabulary that its models have, and the bare ones with the other extreme too.
@@ -37,6 +38,11 @@ real_syntaxes = pytest.mark.parametrize(
         *(("text", name) for name in ("granite", "glm47")),
         ("Qwen", "qwen3_coder"),
     ],
+    indirect=["frontend"],
+)
+bare_syntaxes = pytest.mark.parametrize(
+    ("frontend", "name"),
+    [("tokens", "glm45"), ("tokens", "glm47"), ("text", "glm47"), ("Qwen", "qwen3_coder"), ("text", "qwen3_coder")],
     indirect=["frontend"],
 )
 
@@ -188,16 +194,68 @@ def test_a_format_keeps_required_properties_in_order_and_loses_no_optional_one(f
     ids=["in a sentence", "at the end", "XML", "every marker"],
 )
 def test_a_string_argument_may_hold_markers(frontend, name, text):
-    form = form_of(name, {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]}, reasoning="closed")
+    form = form_of(name, FILE, reasoning="closed")
     orders = [{"path": "a.xml", "text": text}, {"text": text, "path": "a.xml"}]
     # While an argument is missing, a closer on a line of its own that nothing has opened cannot go before `</`.
     for arguments in orders[:1] if text.endswith("\n</parameter>") and name == "qwen3_coder" else orders:
         assert calls_in(frontend, form, TOOL_SYNTAXES[name].write([("act", arguments)])) == [("act", arguments)]
 
 
+@real_syntaxes
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_a_forced_file_may_hold_whole_calls(frontend, name, choice):
+    syntax = TOOL_SYNTAXES[name]
+    form = form_of(name, FILE, choice, strict=True, reasoning="closed")
+    examples = syntax.write([("sh", {"cmd": "ls", "in": "/"}), ("act", {"path": "b", "text": "rm x"})])
+    files = [f"Example:\n{examples}\nEnd.", examples]
+    if "</function>" not in frontend.tokenizer.added_tokens:  # as in Qwen3-Coder's own vocabulary
+        files.append('<function name="f">\n  <parameter name="x">1</parameter>\n</function>\n<other/>')
+        files.append("<function>\n<parameter>\na\n</parameter>\n</function>")
+    for file in files:
+        calls = [("act", {"text": file, "path": "a"}), ("act", {"path": "a", "text": file})]
+        assert calls_in(frontend, form, syntax.write(calls)) == calls
+
+
+@bare_syntaxes
+def test_the_grammar_and_the_parser_end_a_string_at_the_same_place(frontend, name):
+    syntax = TOOL_SYNTAXES[name]
+    head, middle, tail = syntax.argument
+    start_of_call = f"{syntax.call.head}act{syntax.call.middle}"
+    phrases = [*syntax.markers, start_of_call, start_of_call + head, tail, tail + syntax.call.tail, " ", "\n", END]
+    phrases += [f"{before}{head}{key}{middle}" for key in ("path", "text") for before in ("", tail)]
+    form = form_of(name, FILE | {"additionalProperties": False})
+    for seed in range(12):
+        answer = wander(frontend, form, seed, phrases)
+        assert (answer.content, bool(answer.calls)) == ("", True)
+        for call in answer.calls:
+            assert (call.name, sorted(json.loads(call.arguments))) == ("act", ["path", "text"])
+
+
+@bare_syntaxes
+def test_a_closer_that_the_request_favours_ends_the_string(frontend, name):
+    syntax = TOOL_SYNTAXES[name]
+    closer = frontend.encode(syntax.argument.tail.strip())
+    written = syntax.write([("act", {"path": "a", "text": "b"})])
+    for bias, may_repeat in ((5, False), (-5, True)):
+        matcher = start(frontend, form_of(name, FILE), logit_bias=dict.fromkeys(closer, bias))[1]
+        assert accepts(frontend, matcher, written)
+        assert matcher.consume_tokens(frontend.encode(written.partition(syntax.argument.tail)[0]) + closer)
+        assert (matcher.validate_tokens(closer) == len(closer)) == may_repeat
+
+
+@pytest.mark.parametrize("frontend", ["tokens"], indirect=True)
+@pytest.mark.parametrize("name", ["glm47", "hermes"])
+@pytest.mark.parametrize("marker", ["</think>", "<tool_call>", "</tool_call>"])
+def test_no_string_holds_a_marker_that_the_request_favours(frontend, name, marker):
+    form = form_of(name, FILE, reasoning="closed")
+    matcher = start(frontend, form, logit_bias=dict.fromkeys(frontend.encode(marker), 100))[1]
+    for text, is_allowed in (("a b", True), (f"a {marker} b", False)):
+        assert accepts(frontend, matcher, form.syntax.write([("act", {"path": "a", "text": text})])) == is_allowed
+
+
 @pytest.mark.parametrize("frontend", ["Qwen"], indirect=True)
 def test_a_model_that_would_end_a_call_too_soon_or_too_late_is_not_led_into_the_string(frontend):
-    form = form_of("qwen3_coder", {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]})
+    form = form_of("qwen3_coder", FILE)
     first = "<tool_call>\n<function=act>\n<parameter=path>\na\n</parameter>\n"
     both = first + "<parameter=text>\nb\n</parameter>\n"
     for text, wrong, right in ((first, "</f", "<parameter="), (both, "<p", "</function>")):
@@ -227,12 +285,29 @@ def test_strict_tools_leave_a_mention_or_an_example_as_text(frontend, name, reas
 
 
 @real_syntaxes
+def test_strict_tools_leave_an_example_in_any_fence_as_text(frontend, name):
+    form = form_of(name, {"properties": {"count": NUMBER}}, "auto", strict=True, reasoning="possible")
+    right, wrong = (form.syntax.write([("act", {"count": count})]) for count in (2, "many"))
+    plain = ["~~~\n{}\n~~~", "So:\n~~~xml\n{}\n~~~\nDone.", "````md\n```\n{}\n```\n````"]
+    less_plain = ["1. So:\n    ~~~~\n    {}\n    ~~~~\n2. Done.", "`````\n{}\n````` Done."]
+    for text in [*(quote.format(wrong) for quote in plain), *(quote.format(right) for quote in less_plain)]:
+        answer = answer_to(frontend, form, frontend.encode(f"{text}\n{right}"))
+        assert (answer.content, len(answer.calls)) == (text, 1)
+    thought = plain[1].format(wrong)
+    answer = answer_to(frontend, form, frontend.encode(f"<think>{thought}</think>Yes."))
+    assert (answer.reasoning, answer.content, answer.calls) == (thought, "Yes.", [])
+    matcher = start(frontend, form)[1]
+    for text in (f"~~~\n{wrong}", f"So ~~~\n{wrong}\n~~~", f"````\n{wrong}\n```", f"{right}\n```"):
+        assert not accepts(frontend, matcher, text)
+
+
+@real_syntaxes
 def test_no_mixture_of_prose_and_quotes_lets_a_strict_call_escape_its_schema(frontend, name):
     syntax = TOOL_SYNTAXES[name]
     schema = {"type": "object", "properties": {"count": NUMBER}, "required": ["count"]}
     wrong = syntax.write([("act", {"count": "many"})])
     phrases = [wrong, wrong, wrong.removeprefix(syntax.openers[0]), *syntax.openers, "</think>", "<think>", "act"]
-    phrases += ["\n```\n", "\n```\n", "```", "`", "`", "~~~", "\n", " ", " so ", "."]
+    phrases += ["\n```\n", "\n```\n", "```", "`", "`", "~~~", "\n~~~\n", "\n````\n", "\n", " ", " so ", "."]
     for seed in range(6):
         form = form_of(name, schema, "auto", strict=True, reasoning=[None, "open", "possible"][seed % 3])
         for call in wander(frontend, form, seed, [*phrases, *CLOSERS[2:5]]).calls:

@@ -19,7 +19,7 @@ _NAME = re.compile(r"[^\s<>]*")
 class Doubts(Enum):
     """How far to look when it is not plain whether a value has ended."""
 
-    NONE = auto()  # A grammar holds the call, so it has no slips, and no value holds what would end it.
+    NONE = auto()  # A grammar holds the call, so it has no slips, and only a call in a value holds what would end it.
     FEW = auto()  # The call may be an example, and the prose after it may mention markers.
     ALL = auto()
 
@@ -66,6 +66,9 @@ class BareReader:
         holds_closer = False
         holds_key = False
         while marker := (yield from scanner.until(self._markers, sink, unsure=ignore)):
+            if marker == self._call_opener and self._doubts is Doubts.NONE:
+                yield from self._pass_inner_call(sink)
+                continue
             is_closer = marker.endswith(self._closer)
             end: int | None
             if marker == self._call_opener:
@@ -82,6 +85,21 @@ class BareReader:
             sink(scanner.take_to(max(end, scanner.position + len(marker))))
         self.is_exact = False
         return not scanner.cut_off and not holds_closer
+
+    def _pass_inner_call(self, sink: Sink) -> Reading[None]:
+        """Pass on an opener in a forced value. If a name and a key follow, go on to the end of that call."""
+        scanner = self._scanner
+        sink(scanner.take(len(self._call_opener)))
+        if (yield from scanner.ahead(self._name_then_key())):
+            yield from scanner.until(self._syntax.closers[:1], sink)
+            sink(scanner.take(len(self._syntax.closers[0])))
+
+    def _name_then_key(self) -> Reading[bool]:
+        scanner = self._scanner
+        if not (yield from scanner.run(_NAME)):
+            return False
+        yield from scanner.skip(*words(self._syntax.call.middle))
+        return (yield from scanner.skip(self._key_opener))
 
     def _end_of_text(self, marker: str, *, may_be_text: bool, holds_key: bool) -> Reading[int | None]:
         """Return None if the value ends at this marker, and otherwise a position up to which it surely goes on."""
@@ -118,9 +136,11 @@ class BareReader:
             return None if is_closed else here
         if is_last:
             return None if is_closed or ends_call else here
-        if is_closed and ends_call and self._doubts is not Doubts.ALL:
+        if self._doubts is Doubts.NONE:
+            return None if all(closers) else here
+        if is_closed and ends_call and self._doubts is Doubts.FEW:
             return None
-        if self._doubts is Doubts.NONE or not (is_closed or ends_call):
+        if not (is_closed or ends_call):
             return here
 
         is_before_call = yield from self._lookahead(self._heads.read())
@@ -136,7 +156,7 @@ class BareReader:
     def _end_of_example(self) -> Reading[int]:
         """Return a position up to which a value surely goes on, from a call's opener in it."""
         scanner = self._scanner
-        if self._doubts is Doubts.NONE or not (yield from self._lookahead(self._opens_pairs())):
+        if not (yield from self._lookahead(self._opens_pairs())):
             return scanner.position
         stray = yield from self._lookahead(self._stray_closer())
         if stray is None and scanner.cut_off:

@@ -154,7 +154,9 @@ class Frontend:
         for other_form, grammar in written:
             if other_form == form:
                 return grammar
-        grammar = GrammarWriter(self.grammar_tokenizer, tokenizer.added_tokens).write(form, params.structured_outputs)
+        favoured = {int(token) for token, bias in (params.logit_bias or {}).items() if bias > 0}
+        writer = GrammarWriter(self.grammar_tokenizer, tokenizer.added_tokens, favoured=favoured)
+        grammar = writer.write(form, params.structured_outputs)
         written.append((form, grammar))
         return grammar
 

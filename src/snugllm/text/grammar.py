@@ -1,7 +1,7 @@
 """Writing what an answer must look like as one grammar, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from llguidance import LLTokenizer, regex_to_lark
@@ -43,11 +43,14 @@ def needs_grammar(form: AnswerForm, output: StructuredOutputsParams | None) -> b
 class GrammarWriter:
     """It is good for one grammar. Its private methods give expressions."""
 
-    def __init__(self, tokenizer: LLTokenizer, added_tokens: Mapping[str, int]) -> None:
+    def __init__(
+        self, tokenizer: LLTokenizer, added_tokens: Mapping[str, int], *, favoured: Set[int] = frozenset()
+    ) -> None:
+        """The `favoured` tokens are those to which the request gives a positive bias."""
         self._tokenizer = tokenizer
         self._budget = limits.Budget()
         self._rules = Rules(self._budget)
-        self._markers = Markers(self._rules, tokenizer, added_tokens)
+        self._markers = Markers(self._rules, tokenizer, added_tokens, favoured)
         self._scalars = Scalars(self._budget)
 
     def write(self, form: AnswerForm, output: StructuredOutputsParams | None) -> str:
@@ -103,7 +106,7 @@ class GrammarWriter:
             self._budget.spend(limits.CHOICES, len(output.choice))
             return self._rules.terminal(self._rules.choice(output.choice))
         schema = _schema_of(output)
-        reasoning_tokens = self._markers.tokens([THINK, THINK_END] if form.reasoning else [])
+        reasoning_tokens = self._markers.tokens(self._markers.unfavoured([THINK, THINK_END] if form.reasoning else []))
         writer = JsonWriter(JsonRules(self._rules, self._scalars, FORMAT_STYLE, reasoning_tokens), schema, strict=True)
         value = writer.value([schema])
         writer.brancher.require_exclusive()

@@ -28,7 +28,7 @@ class CallWriter:
         self._rules = rules
         self._markers = markers
         self._syntax = syntax
-        self._json = JsonRules(rules, scalars, CALL_STYLE, markers.tokens(all_markers))
+        self._json = JsonRules(rules, scalars, CALL_STYLE, markers.tokens(markers.unfavoured(all_markers)))
         self._bare = BareText(rules, markers, syntax, all_markers) if syntax.argument else None
 
     def after_opener(self, tools: Sequence[Tool], *, several: bool) -> str:

@@ -1,6 +1,6 @@
 """Writing a syntax's markers, each of which is either a token of the vocabulary or plain text."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from llguidance import LLTokenizer
 
@@ -18,10 +18,24 @@ class Markers:
     A token cannot be part of a terminal, so text that may hold one is cut into lexemes wherever one stands.
     """
 
-    def __init__(self, rules: Rules, tokenizer: LLTokenizer, added_tokens: Mapping[str, int]) -> None:
+    def __init__(
+        self, rules: Rules, tokenizer: LLTokenizer, added_tokens: Mapping[str, int], favoured: Set[int]
+    ) -> None:
+        """The `favoured` tokens are those to which the request gives a positive bias."""
         self._rules = rules
         self._tokenizer = tokenizer
         self._added = added_tokens
+        self._favoured = favoured
+
+    def is_favoured(self, marker: str) -> bool:
+        """Say whether the bias is for all of a marker's tokens. A string that may hold it might repeat it for ever."""
+        if not self._favoured:
+            return False
+        spelling = [self._added[marker]] if marker in self._added else self._tokenizer.tokenize_str(marker)
+        return all(token in self._favoured for token in spelling)
+
+    def unfavoured(self, markers: Iterable[str]) -> list[str]:
+        return [marker for marker in markers if not self.is_favoured(marker)]
 
     def token(self, marker: str) -> str | None:
         token = self._added.get(marker)

@@ -2,7 +2,8 @@
 
 Whatever the parser would take for a call must be held to its schema. So an opener is left free only where the parser
 is sure to read it as text: before what no call begins with, or in plain Markdown's code spans and fences. After
-any Markdown that is less plain, quotes are not followed.
+any Markdown that is less plain, quotes are not followed: an example must fit its schema, and the parser tells it
+from a call.
 """
 
 from collections.abc import Sequence
@@ -15,30 +16,32 @@ from snugllm.text.tools import Tool, to_json
 
 _PLAIN = r"(?:[^`~\n]|~[^`~\n])"
 _IN_SPAN = r"[^`\n]*"
-_IN_FENCE = "(?:`{0,2}[^`])*`{0,2}"
 _SPANS = rf"{_PLAIN}*(?:`[^`\n]+`{_PLAIN}+)*"
 _LINE = rf"{_SPANS}(?:`[^`\n]+`)?"
-_FENCE_START = rf"{_PLAIN}*```[0-9A-Za-z_+#-]*\n"
-_FENCE_END = r"\n {0,3}```"
-_LINES = rf"(?:{_LINE}\n|{_FENCE_START}{_IN_FENCE}{_FENCE_END}\n)*"
+_LANGUAGE = r"[0-9A-Za-z_+#-]*\n"
+_ANYTHING = "(?s:.*)"
+_UNFOLLOWED = f"{_ANYTHING}(?:``|~~~){_ANYTHING}"
+_QUOTE_END = rf"/[\s>]*[`~]{_ANYTHING}/"
 _NAME_TEXT = 1024  # characters
-
-# From outside any quote to each place.
-_WAYS_TO = {
-    "unknown": "(?s:.*)",
-    "outside": f"{_LINES}{_LINE}",
-    "span": f"{_LINES}{_SPANS}`{_IN_SPAN}",
-    "fence": f"{_LINES}{_FENCE_START}{_IN_FENCE}",
-}
 
 
 class _Quote(NamedTuple):
+    start: str  # from the start of a line
     inside: str
     end: str
-    after: str  # the character that shows that the run of backticks has ended
+    after: str  # the character that shows that the run has ended
 
 
-_QUOTES = {"span": _Quote(_IN_SPAN, "`", "[^`]"), "fence": _Quote(_IN_FENCE, _FENCE_END, r"\n")}
+def _fence(before: str, run: str) -> _Quote:
+    shorter_run = f"{run[0]}{{0,{len(run) - 1}}}"
+    return _Quote(before + run + _LANGUAGE, f"(?:{shorter_run}[^{run[0]}])*{shorter_run}", rf"\n {{0,3}}{run}", r"\n")
+
+
+_TILDES = "~~~"  # Unlike backticks, they open a fence only at the start of a line.
+_FENCES = {run: _fence(f"{_PLAIN}*", run) for run in ("```", "````")} | {_TILDES: _fence(" {0,3}", _TILDES)}
+_QUOTES = {"span": _Quote(f"{_SPANS}`", _IN_SPAN, "`", "[^`]"), **_FENCES}
+# Any text leads to the place "unknown". In the place "unfollowed", a quote that is less plain may be open.
+_PLACES = ("unknown", "unfollowed", "outside", *_QUOTES)
 
 
 class Ending(NamedTuple):
@@ -69,19 +72,27 @@ class ProseWriter:
         stops = (*syntax.openers, *([ending.marker] if ending else []))
         text = markers.without(stops)
         idle_tokens = markers.tokens(marker for marker in self._all_markers if marker not in stops)
-        going_on = {place: rules.reserve() for place in _WAYS_TO}
-        mentioned = {place: rules.reserve() for place in _WAYS_TO if place not in _QUOTES}
+        places = [place for place in _PLACES if place != "unfollowed" or not ending]
+        going_on = {place: rules.reserve() for place in places}
+        mentioned = {place: rules.reserve() for place in places if place not in _QUOTES}
+        # A call in the answer may turn out to be an example, so the model may go on to close its quote.
+        after_example = None if ending else rules.reserve()
 
         def ways_on(place: str, condition: str, before_idle: str = ANY_TEXT) -> str:
             ways = []
-            for target, regex in _ways_from(place).items():
-                lexeme = f"{rules.terminal(f'/{regex}/')} & {condition}"
+            for target, way in _ways_from(rules, place).items():
+                if target not in places:
+                    continue
+                lexeme = f"{rules.terminal(way)} & {condition}"
                 if idle_tokens:
                     before = rules.terminal(f"{lexeme} & {before_idle}")
                     ways.append(f"{before} {rules.either(idle_tokens)} {going_on[target]}")
                 for opener in syntax.openers if target in _QUOTES else (syntax.openers[0], *syntax.other_openers):
                     after = going_on[target] if target in _QUOTES else mentioned[target]
-                    after = f"({calls} | {after})" if target == "unknown" else after
+                    if target == "unknown":
+                        after = f"({calls} | {after})"
+                    elif target == "unfollowed":
+                        after = f"({calls} {after_example} | {after})"
                     ways.append(f"{markers.then(lexeme, opener)} {after}")
             last = f"/{_way_out(place)}/ & {condition}"
             ways.append(f"{markers.then(last, ending.marker)} {ending.then}" if ending else rules.terminal(last))
@@ -91,27 +102,52 @@ class ProseWriter:
             rules.define(name, ways_on(place, text))
         for place, name in mentioned.items():
             rules.define(name, ways_on(place, f"{text} & {self._mention}"))
+        if after_example:
+            rules.define(after_example, ways_on("unfollowed", f"{text} & {_QUOTE_END}"))
         unwanted = (f"~({SPACE} {spelling} {ANY_TEXT})" for spelling in markers.spellings(not_first))
-        return rules.rule(ways_on("outside", " & ".join([text, *unwanted]), before_idle=f"~{SPACE}"))
+        return rules.rule(ways_on("start", " & ".join([text, *unwanted]), before_idle=f"~{SPACE}"))
 
 
-def _ways_from(place: str) -> dict[str, str]:
-    """Return a regular expression for the text that leads to each place that can be reached."""
+def _ways_from(rules: Rules, place: str) -> dict[str, str]:
+    """Return an expression for the text that leads to each place that can be reached."""
+    if place == "unfollowed":
+        return {"unknown": ANY_TEXT, "unfollowed": ANY_TEXT}
     if place == "unknown":
-        return {place: _WAYS_TO[place]}
-    if place == "outside":
-        return _WAYS_TO
-    inside, end, after = _QUOTES[place]
-    ways = {target: f"{inside}{end}{after}{regex}" for target, regex in _WAYS_TO.items()}
-    return ways | {place: f"{inside}|{ways[place]}"}
+        return {"unknown": ANY_TEXT, "unfollowed": _named(rules, _UNFOLLOWED)}
+    if place in ("start", "outside"):
+        return _ways_from_outside(rules, at_line_start=place == "start")
+    _, inside, end, after = _QUOTES[place]
+    leaving = _named(rules, inside + end + after)
+    onward = _ways_from_outside(rules, at_line_start=place != "span")
+    ways = {target: f"{leaving} {way}" for target, way in onward.items()}
+    return ways | {place: f"{_named(rules, inside)} | {ways[place]}"}
+
+
+def _ways_from_outside(rules: Rules, *, at_line_start: bool) -> dict[str, str]:
+    line = _named(rules, _LINE)
+    into = {place: _named(rules, quote.start + quote.inside) for place, quote in _QUOTES.items()}
+    fences = {run: f"{into[run]} {_named(rules, fence.end)}" for run, fence in _FENCES.items()}
+    lines = rules.terminal(rf'({either([line, *fences.values()])} "\n")*')
+    if not at_line_start:
+        first = either([line, *(fence for run, fence in fences.items() if run != _TILDES)])
+        lines = rules.terminal(rf'{first} "\n" {lines}')
+    ways = {"unknown": ANY_TEXT, "unfollowed": _named(rules, _UNFOLLOWED)}
+    for place, way in {"outside": line, **into}.items():
+        ways[place] = rules.terminal(f"{lines} {way}" if at_line_start or place == _TILDES else f"{lines}? {way}")
+    return ways
+
+
+def _named(rules: Rules, regex: str) -> str:
+    """llguidance reads a regular expression anew wherever it is written out, so each is written once."""
+    return rules.terminal(f"/{regex}/")
 
 
 def _way_out(place: str) -> str:
     """A quote that is never closed quotes nothing, so the text must not end in one."""
     if place not in _QUOTES:
-        return _WAYS_TO["unknown"]
-    inside, end, after = _QUOTES[place]
-    return f"{inside}{end}(?:{after}(?s:.*))?"
+        return _ANYTHING
+    _, inside, end, after = _QUOTES[place]
+    return f"{inside}{end}(?:{after}{_ANYTHING})?"
 
 
 def _mention(syntax: ToolSyntax, tools: Sequence[Tool]) -> str:
