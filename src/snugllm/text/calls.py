@@ -97,6 +97,8 @@ class CallReader:
             if not calls.are_whole:
                 return False
             head = yield from self._scanner.attempt(self._next_head())
+            if head and not self._tools:  # Calls are forbidden, so a model that repeats one must be ended now.
+                return False
         yield from self._close_section()
         return (yield from self._sentence_goes_on())
 
