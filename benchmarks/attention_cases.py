@@ -6,22 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugllm.kernels.absorbed_attention import AbsorbedAttention
+from snugllm.engine.startup.probe import probe
+from snugllm.kernels.attention.absorbed import AbsorbedAttention
+from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.operation import Run
-from snugllm.kernels.paged_attention import PageTable
-from snugllm.layers.attention import Attention
-from snugllm.layers.batch import Batch
-from snugllm.layers.latent_attention import LatentAttention
-from snugllm.libraries.chosen import LibraryKernels
-from snugllm.libraries.kernel import HostTable, Setting, delegated
-from snugllm.memory.arena import Arena
-from snugllm.memory.weights import Weights
+from snugllm.model.blocks.attention import Attention
+from snugllm.model.blocks.batch import Batch
+from snugllm.model.blocks.latent_attention import LatentAttention
+from snugllm.model.libraries.chosen import LibraryKernels
+from snugllm.model.libraries.kernel import HostTable, Setting, delegated
+from snugllm.model.memory.arena import Arena
+from snugllm.model.weights.loader import load_dummy
+from snugllm.model.weights.parameters import Weights
 from snugllm.planner.attention import with_backends
-from snugllm.planner.probe import probe
-from snugllm.runtime.loader import load_dummy
+from snugllm.spec.limits import Limits
 from snugllm.spec.model import AttentionSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 from snugllm.spec.options import Options
-from snugllm.spec.plan import Limits
 from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import PAGE_SIZE, Span, Step

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from results import SNUG, Row
 from torch import Tensor
 
-from snugllm.bench.replays import microseconds
+from snugllm.cli.bench.replays import microseconds
 
 
 class Entry(NamedTuple):

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels import native
+from snugllm.kernels.codecs.matrix import Layout, Matrix
+from snugllm.kernels.experts.fused import FusedExperts
+from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.fp8 import FP8
-from snugllm.kernels.matrix import Layout, Matrix
-from snugllm.kernels.moe import FusedExperts
-from snugllm.kernels.route import Routing
-from snugllm.quotas import usable_cores
 from snugllm.spec.formats import WHOLE
+from snugllm.system.quotas import usable_cores
 
 Layer = Callable[[Tensor, Routing], Tensor]
 

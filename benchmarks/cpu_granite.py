@@ -13,9 +13,9 @@ import subprocess
 from pathlib import Path
 
 from snugllm import LLM
-from snugllm.bench.stopwatch import Stopwatch, generator
+from snugllm.cli.bench.stopwatch import Stopwatch, generator
 from snugllm.kernels import native
-from snugllm.quotas import usable_cores
+from snugllm.system.quotas import usable_cores
 
 Rates = tuple[float, float]  # tokens a second, of prefill and of decode
 

@@ -23,10 +23,10 @@ from results import SNUG, Results, Row, arguments
 from shapes import MODELS, save_config
 
 from snugllm import LLM
-from snugllm.bench.floors import Demands
-from snugllm.bench.profile import watching
-from snugllm.bench.stopwatch import generator
-from snugllm.kernels.moe import FusedExperts
+from snugllm.cli.bench.floors import Demands
+from snugllm.cli.bench.profile import watching
+from snugllm.cli.bench.stopwatch import generator
+from snugllm.kernels.experts.fused import FusedExperts
 
 PEERS = {"sglang": "SGLang", "transformers": "transformers"}
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from snugllm import LLM, SamplingParams
-from snugllm.bench.profile import watching
-from snugllm.experts.popularity import PERIOD, Popularity
-from snugllm.kernels.route import Route
+from snugllm.cli.bench.profile import watching
+from snugllm.kernels.experts.route import Route
+from snugllm.model.experts.popularity import PERIOD, Popularity
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = (

@@ -9,9 +9,9 @@ import torch
 from shapes import MODELS
 from torch import Tensor
 
-from snugllm.bench.floors import Demands
-from snugllm.bench.roofline import Roofline
-from snugllm.bench.stopwatch import Generate, Stopwatch
+from snugllm.cli.bench.floors import Demands
+from snugllm.cli.bench.roofline import Roofline
+from snugllm.cli.bench.stopwatch import Generate, Stopwatch
 
 Times = dict[str, float]  # seconds, by case
 

@@ -14,12 +14,12 @@ from contest import contest
 from results import Results, Row, arguments
 from unplanned import Unplanned
 
-from snugllm.bench.roofline import Roofline
-from snugllm.kernels.moe import FusedExperts
-from snugllm.kernels.route import Routing
-from snugllm.memory.arena import Arena
-from snugllm.memory.weights import Stack, Weights
-from snugllm.runtime.loader import load_dummy
+from snugllm.cli.bench.roofline import Roofline
+from snugllm.kernels.experts.fused import FusedExperts
+from snugllm.kernels.experts.route import Routing
+from snugllm.model.memory.arena import Arena
+from snugllm.model.weights.loader import load_dummy
+from snugllm.model.weights.parameters import Stack, Weights
 from snugllm.spec.formats import PLAIN, WHOLE, WeightFormat, fp8, packed_int4
 from snugllm.spec.placement import Cut
 from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme

@@ -17,8 +17,8 @@ import torch
 from shapes import MODELS, save_config
 
 from snugllm import LLM
-from snugllm.bench.roofline import least_seconds
-from snugllm.bench.stopwatch import Stopwatch, generator
+from snugllm.cli.bench.roofline import least_seconds
+from snugllm.cli.bench.stopwatch import Stopwatch, generator
 from snugllm.kernels import native
 from snugllm.spec.sizes import GIB, format_size
 

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from snugllm.kernels.launch import Launch
+from snugllm.engine.startup.probe import probe
+from snugllm.kernels.backend import Target
+from snugllm.kernels.launch import Launch, Tile
 from snugllm.kernels.operation import Operation, Out
-from snugllm.planner.probe import probe
+from snugllm.planner.plan import PlannedLaunch
 from snugllm.planner.tiles import choose_tile
 from snugllm.planner.winners import load_winners
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import Options
-from snugllm.spec.plan import PlannedLaunch, Tile
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Unplanned:
     tiles: dict[str, Tile] = field(default_factory=dict)
 
     def run(self, operation: Operation[Out]) -> Out:
-        backend = next(each for each in operation.backends if each.covers(operation, self.gpu))
+        backend = next(each for each in operation.backends if not each.refusal(operation, Target(self.gpu)))
         backend.run(operation, out := operation.output(), self)
         return out
 

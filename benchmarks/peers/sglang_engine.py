@@ -12,7 +12,7 @@ from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.model_loader import loader
 
-from snugllm.bench.stopwatch import Generate, Tokens
+from snugllm.cli.bench.stopwatch import Generate, Tokens
 
 SETTINGS = {
     "load_format": "dummy",

@@ -15,7 +15,7 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.runtime_context import get_context, get_parallel
 from torch import Tensor
 
-from snugllm.kernels.moe import FusedExperts
+from snugllm.kernels.experts.fused import FusedExperts
 
 Tiles = tuple[dict[str, int], dict[str, int]]  # of the two products
 

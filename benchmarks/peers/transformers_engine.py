@@ -7,7 +7,7 @@ import torch
 from generations import GREEDY, Decode, Times, draw_weights, measure
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from snugllm.bench.stopwatch import Generate, Tokens
+from snugllm.cli.bench.stopwatch import Generate, Tokens
 
 
 def _generator(model: PreTrainedModel, **sampling: float) -> Generate:

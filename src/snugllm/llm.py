@@ -11,15 +11,15 @@ from typing import Any, NoReturn, Self, TypeAlias
 import msgspec
 import torch
 
-from snugllm.console import be_quiet
-from snugllm.runtime.engine import Counters, Engine
+from snugllm.engine.loop import Counters, Engine
+from snugllm.engine.startup.sequence import Startup
 from snugllm.spec.commands import Ending
 from snugllm.spec.errors import BadInputError, EngineDeadError
 from snugllm.spec.messages import Abort, Failed, FinishReason
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams, TokenScore
-from snugllm.spec.site import find_site
-from snugllm.startup import Startup
+from snugllm.system.console import be_quiet
+from snugllm.system.site import find_site
 from snugllm.text.chat import Chat, ChatPrompt
 from snugllm.text.conversation import Message
 from snugllm.text.frontend import Frontend, Prompt
@@ -177,7 +177,7 @@ class LLM:
         try:
             with self._lock:
                 if any(generation.job.grammar for generation in generations):
-                    self.engine.guides.tokenizer = self._frontend.grammar_tokenizer
+                    self.engine.grammars.tokenizer = self._frontend.grammar_tokenizer
                 for generation in generations:
                     self._open[generation.job.request_id] = generation
                     self.engine.submit(msgspec.structs.replace(generation.job, client=generations[0].job.request_id))

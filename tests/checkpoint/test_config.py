@@ -5,7 +5,7 @@ from huggingface_hub import constants
 
 from snugllm import BadInputError, SnugError
 from snugllm.checkpoint.source import find_model
-from snugllm.models import read_model
+from snugllm.model.families import read_model
 from tests.support.checkpoints import SMALL, SMOLLM2, spec_of
 
 CONFIG = SMALL["qwen3_moe"]

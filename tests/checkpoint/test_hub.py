@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams, SnugError
 from snugllm.checkpoint.source import find_model
+from snugllm.engine.startup.sequence import Startup
 from snugllm.spec.options import Options
-from snugllm.startup import Startup
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.hub import MODEL, running_hub
 from tests.support.server import SNUG

@@ -6,15 +6,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from snugllm import LLM
-from snugllm.bench.floors import Demands
-from snugllm.bench.profile import share_out
-from snugllm.bench.roofline import Roofline
+from snugllm.cli.bench.floors import Demands
+from snugllm.cli.bench.profile import share_out
+from snugllm.cli.bench.roofline import Roofline
+from snugllm.engine.startup.probe import suppose
+from snugllm.engine.startup.sequence import Startup
 from snugllm.planner.planner import plan_memory
-from snugllm.planner.probe import suppose
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB
-from snugllm.startup import Startup
 from tests.support.checkpoints import REAL_WIDTH
 
 QUICK = ("--device", "cpu", "--prompt-tokens", 40, "--decode-from", 1, "--steps", 24, "--repeats", 1)

@@ -8,10 +8,10 @@ import triton
 
 from snugllm.fit import compiler
 from snugllm.kernels.activation import GatedSilu
-from snugllm.kernels.handoff import SIGNALS, Collect, Mailbox
+from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox
 from snugllm.planner.trace import Tracer, trace_launches
 from snugllm.spec.catalogue import find_gpu
-from snugllm.spec.plan import Limits
+from snugllm.spec.limits import Limits
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100, MI300X, RTX_4090
 
@@ -33,7 +33,7 @@ def launches_of(operation, gpu):
 def specialised(launch, gpu):
     """The source and options that Triton's own binder makes of the launch."""
     keywords = {**launch.constants, **next(iter(launch.tiles))}
-    return compiler._specialise(launch.kernel, launch.args, keywords, compiler._target(gpu.arch))
+    return compiler._specialise(launch.kernel, (), {**launch.args, **keywords}, compiler._target(gpu.arch))
 
 
 def assembly(name, gpu):

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from snugllm.kernels import handoff
+from snugllm.kernels.experts import handoff
+from snugllm.kernels.experts.route import Route, Routing
 from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
-from snugllm.kernels.route import Route, Routing
 from snugllm.spec.model import RouterSpec
 from snugllm.spec.step import NO_TOKEN
 from tests.support.batches import squares_by_reference

@@ -9,10 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from snugllm.kernels import native
+from snugllm.kernels.backend import NATIVE
+from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import FP8, saturated
-from snugllm.kernels.linear import Linear
-from snugllm.kernels.matrix import Layout, Matrix
-from snugllm.kernels.operation import NATIVE
+from snugllm.kernels.matmul.linear import Linear
 from snugllm.spec.errors import BadInputError, OffPlanError
 from snugllm.spec.formats import WHOLE
 from tests.support import operations

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from snugllm.kernels import native
-from snugllm.kernels.cpu_worker import Worker
-from snugllm.kernels.handoff import DONE, POSTED, SIGNALS, TOKENS, Mailbox
-from snugllm.kernels.linear import Linear
-from snugllm.kernels.moe import FusedExperts
-from snugllm.kernels.operation import NATIVE
-from snugllm.kernels.route import Routing
+from snugllm.kernels.backend import NATIVE, Target
+from snugllm.kernels.experts.cpu_worker import Worker
+from snugllm.kernels.experts.fused import FusedExperts
+from snugllm.kernels.experts.handoff import DONE, POSTED, SIGNALS, TOKENS, Mailbox
+from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.matmul.linear import Linear
 from snugllm.spec.errors import OffPlanError
 from tests.support.matrices import matrix
 from tests.support.operations import experts, linear
@@ -95,9 +95,9 @@ def test_placing_a_stack_keeps_its_contents():
 
 def test_without_the_library_no_operation_is_covered(monkeypatch):
     operation = Linear(torch.ones(1, 8), matrix("plain", torch.float32, 8, 8))
-    assert NATIVE.covers(operation, None)
+    assert not NATIVE.refusal(operation, Target(None, has_native=native.available()))
     monkeypatch.setattr(native, "available", lambda: False)
-    assert not NATIVE.covers(operation, None)
+    assert NATIVE.refusal(operation, Target(None, has_native=native.available()))
     assert native.paths() == []
 
 

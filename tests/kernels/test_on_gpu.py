@@ -4,9 +4,9 @@ from functools import partial
 import pytest
 import torch
 
+from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import FP8
-from snugllm.kernels.linear import CUBLAS, Linear
-from snugllm.kernels.matrix import Matrix
+from snugllm.kernels.matmul.linear import CUBLAS, Linear
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.batches import ints
 from tests.support.latent import DEEPSEEK, latent_error

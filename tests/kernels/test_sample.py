@@ -12,10 +12,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from snugllm.kernels.draw import SampleSettings
-from snugllm.kernels.sample import Sample, SampleWork
-from snugllm.runtime.staging import SteeringStaging, seen_row
-from snugllm.spec.plan import Limits
+from snugllm.engine.runner.staging import SteeringStaging, seen_row
+from snugllm.kernels.sampling.draw import SampleSettings
+from snugllm.kernels.sampling.sample import Sample, SampleWork
+from snugllm.spec.limits import Limits
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import NO_TOKEN, History, Span
 from tests.support.latent import by_reference

@@ -7,8 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from snugllm.kernels.fp8 import FP8
-from snugllm.kernels.sample import Sample, SampleWork, steering_width
-from snugllm.kernels.score import SCORE_WIDTH, Score
+from snugllm.kernels.sampling.sample import Sample, SampleWork, steering_width
+from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from tests.support.latent import DEEPSEEK, latent_error
 from tests.support.operations import activation, attention, experts, latent_rope, linear, norm, rope, route
 

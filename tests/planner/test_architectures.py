@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from snugllm.checkpoint.source import find_model
-from snugllm.models import read_model
+from snugllm.model.families import read_model
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches
-from snugllm.spec.plan import Limits
+from snugllm.spec.limits import Limits
 from tests.support.gpus import EACH_ARCHITECTURE
 from tests.support.published import FORMATS, save_config
 

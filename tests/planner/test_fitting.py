@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from snugllm import BadInputError
+from snugllm.engine.startup.probe import suppose
 from snugllm.planner import speeds
 from snugllm.planner.planner import plan_memory
-from snugllm.planner.probe import suppose
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options

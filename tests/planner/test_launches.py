@@ -31,7 +31,7 @@ def plan(model, gpu, **options):
 
 def all_kernels():
     """The Triton functions that no other one calls."""
-    modules = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
+    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")]
     functions = [value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)]
     calls = set(re.findall(r"(?<!def )\b(\w+)\(", "".join(each.src for each in functions)))
     return {each.__name__.removeprefix("_") for each in functions if each.__name__ not in calls}

@@ -8,15 +8,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugllm.kernels.sample import SampleWork
-from snugllm.memory.arena import Arena
+from snugllm.kernels.sampling.sample import SampleWork
+from snugllm.model.memory.arena import Arena
+from snugllm.model.program import Program
 from snugllm.planner.graphs import plan_graphs
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.trace import Tracer, trace_launches, trace_memory
-from snugllm.program.program import Program
 from snugllm.spec.libraries import Libraries
+from snugllm.spec.limits import Limits
 from snugllm.spec.placement import UNSHARDED, Offload, Placement, Shard
-from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, Span, Step
@@ -60,8 +60,8 @@ class Planned:
         assert tracer.backends.keys() <= self.backends.keys()
         for key, launch in tracer.launcher.launches.items():
             assert list(launch.tiles) == self.tiles.get(key), f"{key} is not as planned"
-            assert all(arg.data_ptr() % 16 == 0 for arg in launch.args if isinstance(arg, torch.Tensor))
-            arguments = zip(launch.kernel.arg_names, launch.args, strict=False)
+            assert all(arg.data_ptr() % 16 == 0 for arg in launch.args.values() if isinstance(arg, torch.Tensor))
+            arguments = launch.args.items()
             assert {name for name, arg in arguments if type(arg) is int} <= set(launch.kernel.do_not_specialize)
         tracer = Tracer(H100, keep_launches=False)
         with PeakMemory() as memory:

@@ -5,12 +5,12 @@ import weakref
 import pytest
 import torch
 
-from snugllm.memory.arena import Arena
+from snugllm.model.memory.arena import Arena
+from snugllm.model.program import Program
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.planner import plan_memory
 from snugllm.planner.shapes import largest_shapes
 from snugllm.planner.trace import Tracer
-from snugllm.program.program import Program
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Shard

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from snugllm.layers.batch import Batch
-from snugllm.libraries.chosen import LibraryKernels
-from snugllm.libraries.kernel import HostTable, Setting, SquareKernel
-from snugllm.memory.arena import Arena
+from snugllm.model.blocks.batch import Batch
+from snugllm.model.libraries.chosen import LibraryKernels
+from snugllm.model.libraries.kernel import HostTable, RaggedKernel, Setting
+from snugllm.model.memory.arena import Arena
 from snugllm.spec.libraries import Libraries
+from snugllm.spec.limits import Limits
 from snugllm.spec.model import ModelSpec
-from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, Span, Step
@@ -63,12 +63,12 @@ def built(**chosen):
 def squares_by_reference(size):
     """In a library's place, so that what Snug does around one is tested without a GPU."""
 
-    class Squares(SquareKernel):
+    class Squares(RaggedKernel):
         library, granule = "reference", size
         refusal = drawback = build = None
 
         def run(self, operation, out):
-            out[operation.shape.short_tokens :], operation.log_masses[:] = torch.nan, torch.nan
+            out[operation.shape.short_tokens :], operation.lse[:] = torch.nan, torch.nan
             operation.reference(out)
 
     return lambda setting: LibraryKernels(prefill=Squares(setting), short_steps=True)

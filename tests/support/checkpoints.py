@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from snugllm.checkpoint.config import Config
-from snugllm.models import read_model
+from snugllm.model.families import read_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

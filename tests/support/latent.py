@@ -2,9 +2,9 @@
 
 import torch
 
+from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.fp8 import saturated
-from snugllm.kernels.paged_attention import PageTable
-from snugllm.layers.latent_attention import LatentAttention
+from snugllm.model.blocks.latent_attention import LatentAttention
 from snugllm.spec.model import LatentSpec, RopeSpec
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE

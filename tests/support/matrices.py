@@ -2,8 +2,8 @@
 
 import torch
 
+from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import FP8
-from snugllm.kernels.matrix import Layout, Matrix
 from snugllm.spec.formats import WHOLE
 
 # Kind, rows and columns that share a scale, and whether there are zeros.

@@ -7,24 +7,25 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves
 
+from snugllm.engine.startup.probe import probe
 from snugllm.kernels.activation import GatedSilu
-from snugllm.kernels.decode_attention import DecodeAttention
-from snugllm.kernels.draw import SampleSettings
+from snugllm.kernels.attention.decode import DecodeAttention
+from snugllm.kernels.attention.gather import GatherKv
+from snugllm.kernels.attention.join_rotary import JoinRotary
+from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
+from snugllm.kernels.attention.paged import PageTable
+from snugllm.kernels.attention.prefill import PrefillAttention
+from snugllm.kernels.attention.rope import RopeAndCache
+from snugllm.kernels.backend import Target
+from snugllm.kernels.experts.fused import FusedExperts
+from snugllm.kernels.experts.route import Route, Routing
 from snugllm.kernels.fp8 import FP8
-from snugllm.kernels.head_product import HeadProduct
-from snugllm.kernels.join_rotary import JoinRotary
-from snugllm.kernels.latent_rope import LatentRopeAndCache
-from snugllm.kernels.linear import CUBLAS, Linear
-from snugllm.kernels.moe import FusedExperts
+from snugllm.kernels.matmul.linear import CUBLAS, Linear
+from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
-from snugllm.kernels.paged_attention import PageTable
-from snugllm.kernels.prefill_attention import PrefillAttention
-from snugllm.kernels.rope import RopeAndCache
-from snugllm.kernels.route import Route, Routing
-from snugllm.kernels.sample import Sample, SampleWork
-from snugllm.kernels.unpage import Unpage
-from snugllm.layers.attention import Attention
-from snugllm.planner.probe import probe
+from snugllm.kernels.sampling.draw import SampleSettings
+from snugllm.kernels.sampling.sample import Sample, SampleWork
+from snugllm.model.blocks.attention import Attention
 from snugllm.planner.tiles import choose_tile
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import AttentionSpec, RopeSpec, RouterSpec
@@ -81,7 +82,7 @@ def linear(dtype, tokens, rows, columns, kind, bias=True):
 
 def head_product(dtype, tokens, kind, absorb, heads=2, run=70, rows=range(30, 70), rank=150):
     x = torch.randn(tokens, heads, len(rows) + 6 if absorb else rank, dtype=dtype)
-    return HeadProduct(x, matrix(kind, dtype, heads * run, rank), rows, absorb)
+    return PerHeadMatmul(x, matrix(kind, dtype, heads * run, rank), rows, absorb)
 
 
 def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None):
@@ -119,7 +120,7 @@ def grouped_error(run, dtype, heads, kv_heads, head_dim, spans, libraries, cache
 
 def unpage(dtype, page_shape, first_width, pages=None, cache_dtype=None):
     cache = torch.randn(4, *page_shape).to(cache_dtype or dtype)
-    return Unpage(cache, ints([3, 0, 2, 1] if pages else [47, 0, -1, 17, 63]), first_width, dtype, pages)
+    return GatherKv(cache, ints([3, 0, 2, 1] if pages else [47, 0, -1, 17, 63]), first_width, dtype, pages)
 
 
 def join_rotary(dtype, tokens, heads, nope, turned, value):
@@ -262,7 +263,7 @@ class TestLauncher:
         out = operation.output()
         if not hasattr(operation, "triton"):
             operation.backends[0].run(operation, out, self)
-        elif isinstance(operation, Linear) and CUBLAS.covers(operation, self.gpu) and out.is_cuda:
+        elif isinstance(operation, Linear) and not CUBLAS.refusal(operation, Target(self.gpu)) and out.is_cuda:
             operation.cublas(out)
         else:
             operation.triton(out, self)

@@ -10,12 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 from snugllm import LLM, SnugError
-from snugllm.console import be_quiet
-from snugllm.runtime.rendezvous import open_store
+from snugllm.engine.ranks.rendezvous import open_store
+from snugllm.engine.startup.sequence import Startup
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Offload
-from snugllm.spec.site import ALONE, LOOPBACK, Site
-from snugllm.startup import Startup
+from snugllm.system.console import be_quiet
+from snugllm.system.site import ALONE, LOOPBACK, Site
 from tests.support.offload import planning_with
 
 

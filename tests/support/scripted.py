@@ -13,8 +13,8 @@ import uvloop
 from snugllm.server.engine_process import EngineProcess
 from snugllm.server.serve import Server, start_service
 from snugllm.spec import messages
+from snugllm.spec.limits import Limits
 from snugllm.spec.messages import FRAME_HEADER, Abort, Job, Jobs, Load, Update, frame
-from snugllm.spec.plan import Limits
 
 LIMITS = Limits(max_model_len=2_000_000, max_num_seqs=4, max_num_batched_tokens=64, kv_cache_tokens=2_000_000)
 

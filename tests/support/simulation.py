@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from snugllm.schedule.scheduler import Scheduler
+from snugllm.scheduler.scheduler import Scheduler
 from snugllm.spec.messages import Job
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING

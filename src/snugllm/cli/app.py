@@ -13,11 +13,11 @@ from snugllm import __version__
 from snugllm.cli.explain import explain
 from snugllm.cli.flags import with_flags
 from snugllm.cli.report import gpu_table, report
-from snugllm.console import notice, traceback_if_asked
 from snugllm.spec.catalogue import find_gpu, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
+from snugllm.system.console import notice, traceback_if_asked
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder. --from-command may name it instead.")
@@ -57,7 +57,7 @@ def plan(
     absent = None if gpu is None else find_gpu(gpu)
 
     gc.set_threshold(200_000)  # Searching torch's objects for cycles would take a third of the time.
-    from snugllm.startup import Startup
+    from snugllm.engine.startup.sequence import Startup
 
     made = Startup(model, options, absent).review()
     gc.freeze()  # and a second more at exit
@@ -129,7 +129,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Each time is the median of this many.")] = 3,
 ) -> None:
     """Measure prefill and decode beside this machine's floor, and show where the time goes."""
-    from snugllm.bench.session import Workload, measure
+    from snugllm.cli.bench.session import Workload, measure
     from snugllm.cli.speeds import speed_report
 
     measured = measure(model, options, Workload(prompt_tokens, batch, decode_from, steps), repeats)
@@ -140,9 +140,9 @@ def bench(
 @with_flags
 def tune(model: Model, options: Options) -> None:
     """Time the tiles that fit this GPU, without the model's weights. Later plans take the winners."""
+    from snugllm.cli.tune.session import tune
     from snugllm.cli.tuned import tuning_report
     from snugllm.planner.winners import winners_file
-    from snugllm.tuning.session import tune
 
     print(tuning_report(tune(model, options).values(), winners_file()))
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from snugllm.cli.report import wrapped
-from snugllm.spec.plan import Plan, PlannedLaunch, Tile
+from snugllm.kernels.launch import Tile
+from snugllm.planner.plan import Plan, PlannedLaunch
 
 
 def explain(plan: Plan) -> str:

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from snugllm.cli.foreign.translate import Translation
-from snugllm.console import warn
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import LISTS, SIZES, Options, flag
 from snugllm.spec.sampling import SamplingParams
+from snugllm.system.console import warn
 
 # A command's parameter: the class whose fields it gathers, and what builds it.
 _GROUPS: dict[str, tuple[Any, Callable[..., Any]]] = {

@@ -8,10 +8,10 @@ from itertools import accumulate
 
 import msgspec
 
+from snugllm.planner.plan import Ledger, Plan
 from snugllm.spec.formats import PLAIN
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import SIZES, Options, flag
-from snugllm.spec.plan import Ledger, Plan
 from snugllm.spec.sizes import format_size
 
 WIDTH = 80

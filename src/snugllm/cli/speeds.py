@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from snugllm.bench.session import Measured, Phase
+from snugllm.cli.bench.session import Measured, Phase
 from snugllm.cli.report import wrapped
 
 _LEAST_SHARE = 0.01

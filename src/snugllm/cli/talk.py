@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from snugllm.checkpoint.source import find_model
-from snugllm.console import notice
 from snugllm.llm import LLM
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
+from snugllm.system.console import notice
 from snugllm.text.tokenizer import Tokenizer
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from snugllm.cli.explain import launch_title, tile_text
 from snugllm.cli.report import wrapped
-from snugllm.tuning.session import Tuned
+from snugllm.cli.tune.session import Tuned
 
 
 def tuning_report(results: Collection[Tuned], file: Path) -> str:

@@ -1,5 +1,5 @@
 """One file an operation: its Triton source, tile candidates and torch reference."""
 
-from snugllm.spec.requirements import require_triton
+from snugllm.system.requirements import require_triton
 
 require_triton()

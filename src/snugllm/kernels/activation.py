@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels import native
+from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.launch import Launch, Launcher
-from snugllm.kernels.operation import NATIVE, TORCH_ON_CPU, TRITON, Operation
+from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 
 

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from snugllm.kernels.operation import Operation, torch_backend
+from snugllm.kernels.backend import TORCH_ANYWHERE
+from snugllm.kernels.operation import Operation
 
 
 class Group(Protocol):
@@ -19,7 +20,7 @@ class SumOverRanks(Operation[Tensor]):
     part: Tensor
     group: Group | None = None  # The dispatcher fills it in.
 
-    backends = (torch_backend("work on any device", covers=lambda *_: True),)
+    backends = (TORCH_ANYWHERE,)
 
     def output(self) -> Tensor:
         return self.part

@@ -12,7 +12,9 @@ from typing import Any, Protocol, TypeAlias
 from torch import Tensor
 
 from snugllm.spec.machine import Gpu
-from snugllm.spec.plan import Tile
+
+Tile: TypeAlias = Mapping[str, int]
+"""A tile is a launch's block sizes, with its `num_warps` and `num_stages`."""
 
 FEW_TOKENS = 4
 SIZE_CLASSES = (FEW_TOKENS, 64, 512)
@@ -35,16 +37,18 @@ def size_class(tokens: int) -> int:
 class Launch:
     kernel: Any  # a triton.jit function
     grid: Callable[[Tile], tuple[int, ...]]
-    args: Sequence[Any]
+    args: Mapping[str, Any] | Sequence[Any]  # by name, without the optional ones that it does not use
     constants: Mapping[str, Any]
     tiles: Iterable[Tile]  # best first; only the planner reads them
     size_class: int | None = None
     choices: Choices = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.args, Mapping):
+            object.__setattr__(self, "args", dict(zip(self.kernel.arg_names, self.args, strict=False)))
         # On AMD, Triton compiles another binary, with 32-bit offsets, for each tensor whose storage is under 2 GiB.
         # One launch meets both kinds. Triton takes the size from an argument's `ptr_range`, where it has one.
-        for arg in self.args:
+        for arg in self.args.values():
             if isinstance(arg, Tensor):
                 arg.ptr_range = _any_size  # type: ignore[attr-defined]
 
@@ -60,12 +64,14 @@ class Launch:
 
     @property
     def key(self) -> str:
-        dtypes = tuple(getattr(arg, "dtype", None) for arg in self.args if not isinstance(arg, int | float))
+        """The key names the binary. It has the types of the tensors, in the order of the kernel's parameters."""
+        given = [self.args[name] for name in self.kernel.arg_names if name in self.args]
+        dtypes = tuple(getattr(arg, "dtype", None) for arg in given if not isinstance(arg, int | float))
         return _key(self.name, self.size_label, tuple(self.constants.items()), dtypes)
 
     def start(self, tile: Tile) -> Any:
         """Run the kernel, and return the binary that ran."""
-        return self.kernel[self.grid(tile)](*self.args, **self.constants, **tile)
+        return self.kernel[self.grid(tile)](**self.args, **self.constants, **tile)
 
 
 def _any_size() -> int:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from snugllm import kernels
-from snugllm.kernels.matrix import Layout, Matrix
-from snugllm.quotas import usable_cores
+from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.spec.errors import BadInputError, OffPlanError
 from snugllm.spec.sizes import round_up
+from snugllm.system.quotas import usable_cores
 
 Argument: TypeAlias = Tensor | Matrix | int | float | None
 

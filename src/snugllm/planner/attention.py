@@ -6,11 +6,11 @@ from typing import get_args
 
 import torch
 
-from snugllm.console import notice, traceback_if_asked
-from snugllm.libraries import flashinfer
-from snugllm.libraries.chosen import KERNELS, LibraryKernels
-from snugllm.libraries.kernel import Kernel, Setting
-from snugllm.memory.arena import Arena
+from snugllm.model.libraries import flashinfer
+from snugllm.model.libraries.chosen import KERNELS, LibraryKernels
+from snugllm.model.libraries.kernel import Kernel, Setting
+from snugllm.model.memory.arena import Arena
+from snugllm.planner.plan import Plan, PlannedBackend
 from snugllm.planner.ranks import place_ranks
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.libraries import Libraries, Phase
@@ -18,7 +18,7 @@ from snugllm.spec.machine import Machine
 from snugllm.spec.model import AttentionSpec, LatentSpec, ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement, Shard
-from snugllm.spec.plan import Plan, PlannedBackend
+from snugllm.system.console import notice, traceback_if_asked
 
 _HOPPER_SHARED_MEMORY = 227 * 1024  # Its fast kernels take all of it.
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from snugllm.kernels import native
 from snugllm.planner.fitting import step_sizes
+from snugllm.planner.plan import Plan
 from snugllm.planner.speeds import expert_costs
-from snugllm.quotas import usable_cores
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import LatentSpec
 from snugllm.spec.options import Options
-from snugllm.spec.plan import Plan
 from snugllm.spec.sizes import format_size
+from snugllm.system.quotas import usable_cores
 
 _SLOWER = 1.5
 

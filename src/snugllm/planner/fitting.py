@@ -9,11 +9,11 @@ from snugllm.planner.bounds import MOST_POOL_TOKENS
 from snugllm.planner.ledger import Ledgers, add_up
 from snugllm.planner.ranks import place_ranks
 from snugllm.planner.speeds import expert_costs
+from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Offload, Placement
-from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import GIB, KIB, ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE
 

@@ -7,12 +7,12 @@ from typing import Any
 from snugllm.planner.attention import with_backends
 from snugllm.planner.fitting import Fitted, fit_memory
 from snugllm.planner.ledger import UNIFIED_SHARE
+from snugllm.planner.plan import Problem
 from snugllm.planner.ranks import RANKS_PER_NODE, most_ranks
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options, flag
-from snugllm.spec.plan import Problem
 from snugllm.spec.sizes import GIB, ceil_div, format_size
 
 _RANK_COUNTS = (2, 4, 8, 16, 32, 64)

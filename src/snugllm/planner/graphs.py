@@ -1,10 +1,10 @@
 """Which steps get a CUDA graph: those that the GPU would finish before the host had launched them."""
 
 from snugllm.spec.graphs import Graphs, padded_sizes
+from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import LatentSpec, ModelSpec
 from snugllm.spec.placement import Placement
-from snugllm.spec.plan import Limits
 from snugllm.spec.step import SHORT_STEP, StepShape
 
 _MIXED_DECODES, _MIXED_PREFILLS = 16, 4  # at most

@@ -5,18 +5,19 @@ from collections import Counter
 from dataclasses import dataclass
 
 from snugllm.kernels.launch import power_of_two
-from snugllm.kernels.score import SCORE_WIDTH
-from snugllm.memory.arena import HOST_LINES
+from snugllm.kernels.sampling.score import SCORE_WIDTH
+from snugllm.model.inputs import inputs_length
+from snugllm.model.memory.arena import HOST_LINES
 from snugllm.planner.graphs import plan_graphs
+from snugllm.planner.plan import Ledger, fullest
 from snugllm.planner.ranks import stand_ins
 from snugllm.planner.trace import Footprints, trace_memory
-from snugllm.program.inputs import inputs_length
 from snugllm.spec.formats import ITEM_SIZE
+from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement
-from snugllm.spec.plan import Ledger, Limits, fullest
 from snugllm.spec.sizes import GIB, KIB, MIB, round_up
 from snugllm.spec.step import PAGE_SIZE
 

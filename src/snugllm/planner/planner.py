@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 
 from snugllm import fit
-from snugllm.console import notice
 from snugllm.planner.attention import build_faults, choose_attention, with_backends
 from snugllm.planner.bounds import check_bounds
 from snugllm.planner.caveats import caveats
 from snugllm.planner.fitting import fit_memory, nearest_miss
 from snugllm.planner.fixes import shortfalls
 from snugllm.planner.graphs import plan_graphs
+from snugllm.planner.plan import Plan, Problem, Reads
 from snugllm.planner.ranks import stand_ins
 from snugllm.planner.shapes import covering_shapes
 from snugllm.planner.speeds import expert_costs
@@ -20,8 +20,8 @@ from snugllm.planner.trace import trace_launches
 from snugllm.spec.machine import Machine
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
-from snugllm.spec.plan import Plan, Problem, Reads
 from snugllm.spec.sizes import ceil_div, format_size
+from snugllm.system.console import notice
 
 
 def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:

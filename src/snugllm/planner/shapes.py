@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from snugllm.kernels.attention.splits import MOST_TOKENS
 from snugllm.kernels.launch import SIZE_CLASSES
-from snugllm.kernels.splits import MOST_TOKENS
 from snugllm.spec.libraries import Libraries
+from snugllm.spec.limits import Limits
 from snugllm.spec.placement import Offload
-from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, SHORT_SPAN, SHORT_STEP, StepShape
 

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import torch
 
-from snugllm.experts.bank import Bank
 from snugllm.kernels import native
-from snugllm.kernels.moe import FusedExperts
-from snugllm.kernels.route import Routing
-from snugllm.memory.arena import Arena, torch_dtype
-from snugllm.memory.weights import Weights
-from snugllm.quotas import pins_little
+from snugllm.kernels.experts.fused import FusedExperts
+from snugllm.kernels.experts.route import Routing
+from snugllm.model.experts.bank import Bank
+from snugllm.model.memory.arena import Arena, torch_dtype
+from snugllm.model.weights.parameters import Weights
 from snugllm.spec.machine import Machine, Speeds
 from snugllm.spec.model import ModelSpec, MoeSpec
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Offload, Placement, Shard
 from snugllm.spec.sizes import MIB, ceil_div
+from snugllm.system.quotas import pins_little
 
 _SUPPOSED = Speeds(bus=25e9, ram=100e9, arithmetic=0.5e12)  # PCIe 4 by 16, and a desktop's 16 cores
 _SAMPLE = 512 * MIB  # of experts, which is more than a CPU's caches hold

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from snugllm import fit
-from snugllm.console import progress_bar
-from snugllm.kernels.launch import Choices, Launch
+from snugllm.kernels.launch import Choices, Launch, Tile
+from snugllm.planner.plan import PlannedLaunch, Problem
 from snugllm.planner.winners import load_winners
-from snugllm.quotas import usable_cores
 from snugllm.spec.machine import Gpu
-from snugllm.spec.plan import PlannedLaunch, Problem, Tile
+from snugllm.system.console import progress_bar
+from snugllm.system.quotas import usable_cores
 
 _MOST_THREADS = 8
 _HARMLESS_SPILLS = 256  # bytes a thread. Fewer are mostly addresses, which a loop seldom reads.
@@ -55,7 +55,7 @@ def _compilers() -> ThreadPoolExecutor:
 
 
 def _measure(launch: Launch, tile: Tile, gpu: Gpu) -> fit.Footprint:
-    return fit.measure(launch.kernel, launch.args, {**launch.constants, **tile}, gpu)
+    return fit.measure(launch.kernel, (), {**launch.args, **launch.constants, **tile}, gpu)
 
 
 def _is_good(footprint: fit.Footprint) -> bool:

@@ -6,19 +6,22 @@ from functools import lru_cache
 
 import torch
 
+from snugllm.kernels import native
+from snugllm.kernels.backend import Target
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
-from snugllm.kernels.sample import SampleWork
-from snugllm.memory.arena import Arena
-from snugllm.memory.sources import READERS
+from snugllm.kernels.sampling.sample import SampleWork
+from snugllm.model.memory.arena import Arena
+from snugllm.model.program import Program
+from snugllm.model.weights.sources import READERS
 from snugllm.planner.peak import PeakMemory
+from snugllm.planner.plan import PlannedBackend, Reads
 from snugllm.planner.shapes import covering_shapes, largest_shapes, peak_sizes
-from snugllm.program.program import Program
 from snugllm.spec.errors import DoesNotFitError
+from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import ModelSpec
 from snugllm.spec.placement import UNSHARDED, Shard
-from snugllm.spec.plan import Limits, PlannedBackend, Reads
 from snugllm.spec.step import StepShape
 
 _META = torch.device("meta")
@@ -45,24 +48,24 @@ class Tracer:
     def __init__(self, gpu: Gpu | None, *, keep_launches: bool) -> None:
         self.backends: dict[str, PlannedBackend] = {}
         self.launcher = LaunchRecorder(gpu, keep=keep_launches)
-        self._gpu = gpu
+        self._target = Target(gpu, native.available(), torch.get_num_threads())
 
     def __call__(self, operation: Operation[Out]) -> Out:
-        covering = [backend for backend in operation.backends if backend.covers(operation, self._gpu)]
+        covering = [backend for backend in operation.backends if not backend.refusal(operation, self._target)]
         if not covering:
             raise DoesNotFitError(f"No backend covers {operation.case} on this machine.")
         backend = covering[0]
         if (case := operation.case) not in self.backends:
             others = tuple(
-                (other.name, "it is slower" if other in covering else f"it takes only {other.domain}")
+                (other.name, other.refusal(operation, self._target) or "it is slower")
                 for other in operation.backends
                 if other is not backend
             )
             self.backends[case] = PlannedBackend(backend.name, others)
         assert self.backends[case].name == backend.name, f"{case} leaves out something that backends depend on"
         out = operation.output()
-        if backend.scratch:
-            torch.empty(backend.scratch(operation), dtype=torch.uint8, device=_META)
+        if (scratch := backend.scratch(operation, self._target)) is not None:
+            torch.empty(scratch, dtype=torch.uint8, device=_META)
         else:
             backend.run(operation, out, self.launcher)
         return out

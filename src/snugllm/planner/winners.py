@@ -10,10 +10,10 @@ from typing import TypeAlias
 import msgspec
 
 from snugllm import fit
-from snugllm.console import warn
+from snugllm.kernels.launch import Tile
 from snugllm.spec.errors import as_bad_input
 from snugllm.spec.machine import Gpu
-from snugllm.spec.plan import Tile
+from snugllm.system.console import warn
 
 _Stored: TypeAlias = dict[str, dict[str, dict[str, dict[str, bool | int]]]]
 """Tiles by architecture, Triton's version and `Launch.key`."""

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from snugllm.server.errors import Failure
 from snugllm.spec.addresses import ANY, DEFAULT_PORTS, Authority, is_loopback
 from snugllm.spec.options import Options
-from snugllm.spec.site import LOOPBACK
+from snugllm.system.site import LOOPBACK
 
 
 class Binding(NamedTuple):

@@ -128,7 +128,7 @@ def _start_worker(connection: socket.socket) -> subprocess.Popen[bytes]:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "snugllm.worker", str(connection.fileno())],
+            [sys.executable, "-P", "-m", "snugllm.engine.worker", str(connection.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[connection.fileno()],
             start_new_session=True,  # Whatever it starts is then in its process group.

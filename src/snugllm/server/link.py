@@ -9,9 +9,9 @@ from snugllm.server.engine_process import EngineProcess
 from snugllm.server.fields import KvTransferParams
 from snugllm.server.metrics import Metrics
 from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
+from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Abort, FromEngine, Job, Jobs, ToEngine, Update, Updates
 from snugllm.spec.options import Options
-from snugllm.spec.plan import Limits
 from snugllm.text.generation import Generation
 
 _STEPS_AT_ONCE = 8

@@ -15,7 +15,6 @@ import uvicorn
 import uvloop
 
 from snugllm.checkpoint.source import find_model
-from snugllm.console import notice, restore_cursor
 from snugllm.server.app import make_app
 from snugllm.server.browsers import Binding
 from snugllm.server.connection import Connection
@@ -31,7 +30,8 @@ from snugllm.spec.addresses import Authority
 from snugllm.spec.errors import SnugError
 from snugllm.spec.messages import Planned, Prepare, Ready, Start, Stop
 from snugllm.spec.options import Options
-from snugllm.spec.site import LOOPBACK, find_site
+from snugllm.system.console import notice, restore_cursor
+from snugllm.system.site import LOOPBACK, find_site
 from snugllm.text.frontend import Frontend
 
 _STATUS_SECONDS = 10

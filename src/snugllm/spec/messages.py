@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from snugllm.spec.errors import BadInputError, NotFiniteError, SnugError
 from snugllm.spec.handover import Kept, Node, Pulled, Release, Settle, Source
+from snugllm.spec.limits import Limits
 from snugllm.spec.options import Options
-from snugllm.spec.plan import Limits
 from snugllm.spec.sampling import Sampling, TokenScore
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugllm.console import warn
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
 from snugllm.spec.syntaxes import THINK, THINK_END, reasoning_syntax, tool_syntax
+from snugllm.system.console import warn
 from snugllm.text.conversation import Message, plain_messages
 from snugllm.text.escaping import Escaper
 from snugllm.text.parser import AnswerForm, Reasoning

@@ -12,12 +12,12 @@ import msgspec
 from llguidance import LLTokenizer
 
 from snugllm.checkpoint.source import ModelSource
-from snugllm.console import warn
 from snugllm.spec.errors import BadInputError, TooLongError
 from snugllm.spec.messages import Job, Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, SamplingParams
 from snugllm.spec.syntaxes import THINK
+from snugllm.system.console import warn
 from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
 from snugllm.text.generation import Generation
 from snugllm.text.grammar import GrammarWriter, grammar_tokenizer, needs_grammar

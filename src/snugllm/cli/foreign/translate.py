@@ -113,7 +113,7 @@ class Translation:
 
     def _checkpoint_has_format(self, setting: Setting) -> bool:
         from snugllm.checkpoint.source import find_model
-        from snugllm.models import read_model
+        from snugllm.model.families import read_model
 
         asked = setting.value().lower()
         try:

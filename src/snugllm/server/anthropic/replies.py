@@ -6,7 +6,7 @@ from typing import Any
 
 from snugllm.server.errors import Failure
 from snugllm.server.exchange import Delta
-from snugllm.server.responses import event
+from snugllm.server.streaming import event
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Piece, merged
 from snugllm.text.tools import read_arguments

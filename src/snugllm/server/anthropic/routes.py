@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from snugllm.server.anthropic.protocol import CountRequest, MessagesRequest
 from snugllm.server.anthropic.replies import MessageReply
-from snugllm.server.responses import respond
 from snugllm.server.service import Service
+from snugllm.server.streaming import respond
 
 
 def anthropic_routes(service: Service) -> APIRouter:

@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from snugllm.console import warn
 from snugllm.server.engine_process import EngineProcess
 from snugllm.server.fields import KvTransferParams
 from snugllm.server.handover.leases import is_for
@@ -15,9 +14,10 @@ from snugllm.server.handover.peer import Peer, PeerError, require_alike
 from snugllm.server.link import EngineLink, Receiver
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.handover import Node, Pulled, Settle, Source
+from snugllm.spec.limits import Limits
 from snugllm.spec.messages import FromEngine, Job
 from snugllm.spec.options import Options
-from snugllm.spec.plan import Limits
+from snugllm.system.console import warn
 from snugllm.text.generation import Generation
 
 _RENEWALS = 3  # in the time that a lease lasts

@@ -17,9 +17,9 @@ from snugllm.server.limits import MOST_ANSWERS
 from snugllm.server.link import EngineLink, Receiver
 from snugllm.server.service import Service
 from snugllm.spec.handover import Kept, Node, Offer, Release
+from snugllm.spec.limits import Limits
 from snugllm.spec.messages import FromEngine
 from snugllm.spec.options import Options
-from snugllm.spec.plan import Limits
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
 from snugllm.text.generation import Generation

@@ -10,8 +10,8 @@ from snugllm.server.errors import Failure
 from snugllm.server.exchange import Delta
 from snugllm.server.openai import logprobs
 from snugllm.server.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
-from snugllm.server.responses import event
 from snugllm.server.service import Service
+from snugllm.server.streaming import event
 from snugllm.spec.sampling import TokenScore
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Answer, Piece

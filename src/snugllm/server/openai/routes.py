@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from snugllm.server.intake import require_served
 from snugllm.server.openai.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from snugllm.server.openai.replies import ChatReply, CompletionReply
-from snugllm.server.responses import respond
 from snugllm.server.service import Service
+from snugllm.server.streaming import respond
 from snugllm.spec.errors import BadInputError
 
 

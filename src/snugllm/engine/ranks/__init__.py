@@ -1,0 +1,1 @@
+"""The processes that share a model, and the links between them."""

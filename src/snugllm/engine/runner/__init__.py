@@ -1,0 +1,1 @@
+"""Running steps on the device, as the plan says."""

@@ -1,0 +1,44 @@
+"""From a plan to one rank's runner: its memory, its slice of the weights, and its graphs."""
+
+from collections.abc import Mapping
+
+import torch
+
+from snugllm.checkpoint.shards import StoredTensor
+from snugllm.engine.ranks.membership import Ranks
+from snugllm.engine.runner.base import Runner
+from snugllm.engine.runner.gpu import GpuRunner, check_allowances
+from snugllm.model.memory.arena import Arena
+from snugllm.model.program import Program
+from snugllm.model.weights.file_cache import release_shards
+from snugllm.model.weights.loader import load, load_dummy
+from snugllm.model.weights.matching import match
+from snugllm.planner.plan import Plan
+from snugllm.spec.placement import Shard
+from snugllm.system.console import warn
+
+
+@torch.inference_mode()
+def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ranks) -> Runner:
+    """With nothing `stored`, the weights are random."""
+    rank = ranks.site.rank
+    device = torch.device("cuda", torch.cuda.current_device()) if plan.gpu else torch.device("cpu")
+    if plan.gpu and plan.gpu.unified and stored:  # A download or an earlier run may have filled the pool with them.
+        release_shards(stored.values())
+    free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
+    ranks.connect(plan)
+    arena = Arena(device, {**plan.host.items, **plan.devices[rank].items})
+    program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
+    if plan.gpu and arena.experts and not arena.pin_experts():
+        warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
+    if stored is None:
+        load_dummy(program.weights.parameters)
+    else:
+        load(match(program.weights.parameters, stored), plan.gpu)
+    ranks.meet()  # Disks differ by minutes, which is longer than a collective waits.
+    runner = (GpuRunner if plan.gpu else Runner)(program, plan, ranks.group)
+    if plan.gpu and not plan.placement.shares_gpus:
+        check_allowances(plan.devices[rank], free_before)
+    ranks.meet()
+    ranks.begin()
+    return runner

@@ -1,0 +1,1 @@
+"""Moving a prompt's cache between nodes, through NIXL."""

@@ -1,0 +1,1 @@
+"""Attention kernels, with the rotary positions and the cache writes that come before them."""

@@ -1,0 +1,131 @@
+"""What decode and prefill attention share: their arguments, their definition and their inner loop."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.attention.softmax import fold
+from snugllm.kernels.fp8 import widen
+from snugllm.kernels.launch import power_of_two
+from snugllm.kernels.operation import Operation
+
+_REFERENCE_QUERIES = 256
+
+
+@dataclass
+class PageTable:
+    """Where each span of a step has its queries and its keys. The tensors are int32."""
+
+    query_starts: Tensor  # [spans + 1] into the step's tokens
+    lengths: Tensor  # [spans] cached and new tokens together; 0 for padding
+    page_starts: Tensor  # [spans + 1] into `pages`
+    pages: Tensor
+    max_length: int  # of any span that the scheduler may send
+
+
+@dataclass
+class PagedAttention(Operation[Tensor]):
+    """Causal attention for some of a step's spans, whose new keys are in the cache already."""
+
+    queries: Tensor  # [tokens, heads, head_dim]
+    cache: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
+    table: PageTable
+    spans: range
+    scale: float
+    into: Tensor  # like `queries`; only these spans' rows are written
+
+    def output(self) -> Tensor:
+        return self.into
+
+    def reference(self, out: Tensor) -> None:
+        for span in self.spans:
+            first, last = self.table.query_starts[span : span + 2].tolist()
+            if length := int(self.table.lengths[span]):
+                self._attend(out[first:last], self.queries[first:last], span, length)
+            else:
+                out[first:last] = 0
+
+    def _attend(self, out: Tensor, queries: Tensor, span: int, length: int) -> None:
+        first, last = self.table.page_starts[span : span + 2].tolist()
+        pages = self.table.pages[first:last]
+        keys, values = (self.cache[pages, i].flatten(0, 1)[:length].float().transpose(0, 1) for i in (0, 1))
+        key_positions = torch.arange(length, device=out.device)
+        query_positions = key_positions[length - len(queries) :]
+        for start in range(0, len(queries), _REFERENCE_QUERIES):
+            chunk = slice(start, start + _REFERENCE_QUERIES)
+            out[chunk] = torch.nn.functional.scaled_dot_product_attention(
+                queries[chunk].float().transpose(0, 1)[None],
+                keys[None],
+                values[None],
+                attn_mask=key_positions <= query_positions[chunk, None],
+                scale=self.scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+
+    def reference_scratch(self) -> int:
+        _, _, page_size, kv_heads, head_dim = self.cache.shape
+        length = self.table.max_length + page_size
+        queries = min(len(self.queries), _REFERENCE_QUERIES)
+        gathered = 3 * length * kv_heads * head_dim
+        masks = 2 * length * (queries + 1)
+        return 4 * (gathered + masks + 3 * queries * self.queries[0].numel())
+
+    def scratch_per_thread(self) -> int:
+        """Each thread has one block of scores, and its running sums."""
+        queries = min(len(self.queries), _REFERENCE_QUERIES)
+        return 4 * (queries * (512 + self.queries.shape[2] + 2) + 512)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        _, _, page_size, kv_heads, head_dim = self.cache.shape
+        return {
+            "GROUP": self.queries.shape[1] // kv_heads,
+            "KV_HEADS": kv_heads,
+            "HEAD_DIM": head_dim,
+            "PAGE_SIZE": page_size,
+            "BLOCK_DIM": power_of_two(head_dim, least=16),
+        }
+
+
+@triton.jit
+def attend_keys(
+    total: tl.tensor,
+    mass: tl.tensor,
+    peak: tl.tensor,
+    queries: tl.tensor,
+    last_visible: tl.tensor,
+    head_cache: tl.tensor,
+    pages: tl.tensor,
+    start: int,
+    end: int,
+    scale_log2: float,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold one KV head's keys from `start`, which begins a page, to `end`.
+
+    Without MASKED, they are whole blocks that every row sees.
+    """
+    TOKEN_STRIDE: tl.constexpr = KV_HEADS * HEAD_DIM
+    key, dim = tl.arange(0, BLOCK_KEYS), tl.arange(0, BLOCK_DIM)[None, :]
+    in_page = head_cache + (key % PAGE_SIZE * TOKEN_STRIDE)[:, None] + dim
+    for first in range(start, end, BLOCK_KEYS):
+        # Unwritten cache may hold NaN, which a zero weight would keep.
+        written = key < (end - first if MASKED else BLOCK_KEYS)
+        page = tl.load(pages + first // PAGE_SIZE + key // PAGE_SIZE, written, 0).to(tl.int64)
+        entry, inside = in_page + page[:, None] * (2 * PAGE_SIZE * TOKEN_STRIDE), written[:, None] & (dim < HEAD_DIM)
+        keys = widen(tl.load(entry, inside, 0.0), queries.dtype)
+        values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, inside, 0.0), queries.dtype)
+
+        products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if MASKED:
+            products = tl.where(key[None, :] <= (last_visible - first)[:, None], products, -float("inf"))
+        total, mass, peak = fold(total, mass, peak, products, scale_log2, values)
+    return total, mass, peak

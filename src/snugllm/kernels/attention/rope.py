@@ -1,0 +1,165 @@
+"""Rotary positions, with the optional QK norm before them and the cache write after."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels import native
+from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
+from snugllm.kernels.fp8 import as_bytes, narrow, saturated
+from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.norm import rms_norm
+from snugllm.kernels.operation import Operation
+from snugllm.kernels.overlap import take_turn
+
+
+def rotated(x: Tensor, rotations: Tensor) -> Tensor:
+    """Turn the start of each head of [tokens, heads, head_dim]: a pair is half of the rotary width apart."""
+    cos, sin = rotations.unsqueeze(1).chunk(2, dim=-1)
+    low, high, rest = x.tensor_split([cos.shape[2], rotations.shape[1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+@dataclass
+class RopeAndCache(Operation[Tensor]):
+    """Writes keys and values to the cache. The result is the queries, [tokens, heads, head_dim]."""
+
+    qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
+    cache: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
+    rotations: Tensor  # [max positions, rotary width] float32: cosines, then sines
+    positions: Tensor  # [tokens]
+    locations: Tensor  # [tokens] page * page_size + offset, or -1 for padding
+    norm_weights: Tensor | None = None  # [2, head_dim] for queries and keys
+    eps: float = 0.0
+
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
+    def output(self) -> Tensor:
+        tokens, all_heads, head_dim = self.qkv.shape
+        return self.qkv.new_empty(tokens, all_heads - 2 * self.cache.shape[3], head_dim)
+
+    def reference(self, out: Tensor) -> None:
+        _, _, page_size, kv_heads, _ = self.cache.shape
+        queries, keys, values = self.qkv.split([out.shape[1], kv_heads, kv_heads], dim=1)
+        out.copy_(self._rotate(queries, norm=0))
+        real = self.locations >= 0
+        page, offset = self.locations[real] // page_size, self.locations[real] % page_size
+        self.cache[page, 0, offset] = saturated(self._rotate(keys, norm=1)[real], self.cache.dtype)
+        self.cache[page, 1, offset] = saturated(values[real], self.cache.dtype)
+
+    def _rotate(self, x: Tensor, norm: int) -> Tensor:
+        x = x.float() if self.norm_weights is None else rms_norm(x, self.norm_weights[norm], self.eps)
+        return rotated(x, self.rotations[self.positions])
+
+    def reference_scratch(self) -> int:
+        return 4 * 4 * self.qkv.numel()
+
+    @property
+    def suits_native(self) -> bool:
+        return self.qkv.shape[2] <= native.WIDEST_HEAD
+
+    def native(self, out: Tensor) -> None:
+        inputs = (self.qkv, self.norm_weights, self.rotations, self.positions, self.locations)
+        sizes = (*self.cache.shape[2:], *out.shape[:2], self.rotations.shape[1])
+        native.call("rope_and_cache", out, *inputs, self.cache, *sizes, float(self.eps))
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, all_heads, head_dim = self.qkv.shape
+        _, _, page_size, kv_heads, _ = self.cache.shape
+        inputs = (self.qkv, as_bytes(self.cache), self.rotations, self.positions, self.locations, self.norm_weights)
+        half = self.rotations.shape[1] // 2
+        blocks = {"BLOCK_HALF": power_of_two(half), "BLOCK_REST": power_of_two(head_dim - 2 * half)}
+        launcher(
+            Launch(
+                _rope_and_cache,
+                grid=lambda tile: (tokens, triton.cdiv(all_heads, tile["BLOCK_HEADS"])),
+                args=(out, *inputs, float(self.eps)),
+                constants={
+                    "HEADS": out.shape[1],
+                    "KV_HEADS": kv_heads,
+                    "HEAD_DIM": head_dim,
+                    "HALF": half,
+                    "PAGE_SIZE": page_size,
+                },
+                tiles=[{"BLOCK_HEADS": 8, **blocks, "num_warps": 2}],
+            )
+        )
+
+
+@triton.jit
+def _rope_and_cache(
+    queries: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    locations: tl.tensor,
+    norm_weights: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """A program takes some of one token's heads, be they queries, keys or values, each in three pieces."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    dim, rest_dim = tl.arange(0, BLOCK_HALF)[None, :], 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
+    in_half = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
+    in_rest = (head < HEADS + 2 * KV_HEADS) & (rest_dim < HEAD_DIM)
+
+    location = tl.load(locations + token).to(tl.int64)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + dim
+    cos, sin = tl.load(rotation, dim < HALF, 0.0), tl.load(rotation + HALF, dim < HALF, 0.0)
+    if norm_weights is not None:
+        gains = _load_pieces(norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM, dim, rest_dim, in_half, in_rest, HALF)
+    take_turn(launch_pdl)
+
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    low, high, rest = _load_pieces(source, dim, rest_dim, in_half, in_rest, HALF)
+    if norm_weights is not None:
+        squares = tl.sum(low * low + high * high, axis=1) + tl.sum(rest * rest, axis=1)
+        scale = tl.rsqrt(squares[:, None] / HEAD_DIM + eps)
+        low *= tl.where(is_value, 1.0, scale * gains[0])
+        high *= tl.where(is_value, 1.0, scale * gains[1])
+        rest *= tl.where(is_value, 1.0, scale * gains[2])
+    low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
+
+    row = (location // PAGE_SIZE * 2 + is_value.to(tl.int64)) * PAGE_SIZE + location % PAGE_SIZE
+    entry = cache + (row * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM
+    query = queries + (token * HEADS + head) * HEAD_DIM
+    is_cached = (head >= HEADS) & (location >= 0)
+    _store_piece(query, is_query, entry, is_cached, dim, in_half, low)
+    _store_piece(query, is_query, entry, is_cached, HALF + dim, in_half, high)
+    _store_piece(query, is_query, entry, is_cached, rest_dim, in_rest, rest)
+
+
+@triton.jit
+def _load_pieces(
+    heads: tl.tensor, dim: tl.tensor, rest_dim: tl.tensor, in_half: tl.tensor, in_rest: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    low, high = tl.load(heads + dim, in_half, 0.0), tl.load(heads + HALF + dim, in_half, 0.0)
+    return low.to(tl.float32), high.to(tl.float32), tl.load(heads + rest_dim, in_rest, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_piece(
+    query: tl.tensor,
+    is_query: tl.tensor,
+    entry: tl.tensor,
+    is_cached: tl.tensor,
+    dim: tl.tensor,
+    inside: tl.tensor,
+    piece: tl.tensor,
+) -> None:
+    tl.store(query + dim, piece, inside & is_query)
+    tl.store(entry + dim, narrow(piece, entry.dtype.element_ty), inside & is_cached)

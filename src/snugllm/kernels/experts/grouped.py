@@ -1,0 +1,243 @@
+"""The routed experts of many tokens.
+
+A *pair* is one token's use of one expert. Pairs are grouped by expert, go through both products as one ragged
+batch, and are summed back by token.
+"""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.codecs.matrix import Layout, Matrix, entry_of
+from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
+from snugllm.kernels.matmul.gemm import Operands, hold_rows, multiply
+from snugllm.kernels.overlap import take_turn
+
+
+def run_grouped(
+    out: Tensor,
+    x: Tensor,
+    routing: Routing,
+    slot_of: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    shared: Tensor | None,
+    launcher: Launcher,
+) -> None:
+    (tokens, top_k), experts, hidden = routing.experts.shape, len(slot_of), down.layout.rows
+    pairs, size = tokens * top_k, size_class(tokens)
+    order = slot_of.new_empty(pairs)  # pairs, by expert
+    groups = slot_of.new_empty(2, experts)  # where each expert's pairs start in `order`, and their count
+    block = power_of_two(size * top_k // 2, least=128, most=4096)
+    launcher(
+        Launch(
+            _group_pairs,
+            grid=lambda _: (experts,),
+            args=(order, groups, routing.experts, slot_of, tokens),
+            constants={"TOP_K": top_k},
+            tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=16)}],
+            size_class=size,
+        )
+    )
+
+    def product(inputs: Tensor, matrix: Matrix, width: int) -> Tensor:
+        results, layout = x.new_empty(pairs, width), matrix.layout
+        operands = Operands.prepare(inputs, matrix, launcher)
+
+        def grid(tile: Tile) -> tuple[int]:
+            # Each slot in use may end in one partial block.
+            blocks = min(pairs, pairs // tile["BLOCK_M"] + len(matrix.values))
+            return (blocks * triton.cdiv(layout.rows, tile["BLOCK_N"] * tile["TILES"]),)
+
+        constants = {"TOP_K": top_k, "GATED": matrix is gate_up, "EXPERTS": experts}
+        launcher(
+            Launch(
+                _expert_product,
+                grid,
+                args=(results, *operands, order, groups, slot_of),
+                constants={"LAYOUT": layout, **constants, "BLOCK_EXPERTS": power_of_two(experts)},
+                tiles=_tiles(operands, layout, size, top_k / experts),
+                size_class=size,
+                choices=operands.choices(layout),
+            )
+        )
+        return results
+
+    results = product(product(x, gate_up, down.layout.columns), down, hidden)
+    launcher(
+        Launch(
+            _sum_pairs,
+            grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
+            args=(out, results, *routing, slot_of, shared),
+            constants={"HIDDEN": hidden, "TOP_K": top_k},
+            tiles=[{"BLOCK": 256, "num_warps": 1}],
+        )
+    )
+
+
+def _tiles(operands: Operands, layout: Layout, tokens: int, pairs_per_token: float) -> Iterator[Tile]:
+    """Where a tile takes a single step, finding its pairs would take as long, so a program takes several TILES."""
+    for tile in operands.tiles(layout, tokens * pairs_per_token, widest=128 if tokens > FEW_TOKENS else 64):
+        columns = min(tokens, 1024) if tile["BLOCK_K"] >= layout.columns else 0
+        yield {**tile, "TILES": power_of_two(columns // tile["BLOCK_N"])}
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _group_pairs(
+    order: tl.tensor,
+    groups: tl.tensor,
+    experts: tl.tensor,
+    slot_of: tl.tensor,
+    tokens: int,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """A counting sort without atomics: each expert's program counts the pairs before its own, then lists its own.
+
+    Each lane has a run of the list to itself, so lanes wait for each other only between the two loops.
+    """
+    expert, count = tl.program_id(0), tl.num_programs(0)
+    take_turn(launch_pdl)
+    pairs = tl.where(tl.load(slot_of + expert) < 0, 0, tokens) * TOP_K  # An expert that is elsewhere gets none.
+    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        chosen = tl.load(experts + pair, pair < pairs, count)
+        earlier, own = earlier + (chosen < expert).to(tl.int32), own + (chosen == expert).to(tl.int32)
+    start = tl.sum(earlier)
+    cursor = start + tl.cumsum(own, axis=0) - own
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = tl.load(experts + pair, pair < pairs, count) == expert
+        tl.store(order + cursor, pair, mine)
+        cursor += mine.to(tl.int32)
+    tl.store(groups + expert, start)
+    tl.store(groups + count + expert, tl.sum(own))
+
+
+@triton.jit
+def _expert_product(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    groups: tl.tensor,
+    slot_of: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
+    ACROSS: tl.constexpr = (LAYOUT.rows + BLOCK_N * TILES - 1) // (BLOCK_N * TILES)
+    block, first_tile = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * TILES
+    every = tl.arange(0, BLOCK_EXPERTS)
+    blocks = tl.cdiv(tl.load(groups + EXPERTS + every, every < EXPERTS, 0), BLOCK_M)
+    passed = tl.cumsum(blocks, axis=0) <= block
+    expert = tl.sum(passed.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    slot, start = tl.load(slot_of + expert), tl.load(groups + expert)
+    end = start + tl.load(groups + EXPERTS + expert)
+    start += (block - tl.sum(tl.where(passed, blocks, 0))) * BLOCK_M
+    values += slot.to(tl.int64) * (LAYOUT.rows * LAYOUT.pitch)
+    if scales is not None:
+        scales = entry_of(scales, slot, LAYOUT)
+    if zeros is not None:
+        zeros = entry_of(zeros, slot, LAYOUT)
+    arguments = (out, x, x_scales, values, scales, zeros, order, start, end, first_tile)
+    if BLOCK_M >= 64 and (scales is None or x_scales is not None):  # noqa: SIM102 (the first is decided at compile time)
+        if end - start <= BLOCK_M // 4:  # An expert's last block is often nearly empty.
+            _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M // 4, BLOCK_N, BLOCK_K, TILES)
+            return
+    _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M, BLOCK_N, BLOCK_K, TILES)
+
+
+@triton.jit
+def _multiply_pairs(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    first_tile: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """GATED is the first product: it gathers tokens, applies the activation and writes by expert.
+
+    Its tile takes turns between 8 gate rows and 8 up rows, which puts each two in one thread. The second product
+    reads by expert and scatters to pairs.
+    """
+    N: tl.constexpr = LAYOUT.rows // 2 if GATED else LAYOUT.rows
+    COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    PERIOD: tl.constexpr = (16 if GATED else 1) if LAYOUT.scale_rows % COLUMNS == 0 and N % COLUMNS == 0 else None
+    row = start + tl.arange(0, BLOCK_M)
+    # Ragged rows and columns read the last real one, which spares the loop its masks.
+    real_row = tl.minimum(row, end - 1)
+    pair = tl.load(order + real_row)
+    token = pair // TOP_K if GATED else real_row
+    index = tl.arange(0, BLOCK_N)
+    held = hold_rows(x, token, LAYOUT, BLOCK_K) if LAYOUT.columns <= BLOCK_K and x_scales is not None else None
+    for tile in range(TILES):
+        first_column = (first_tile + tile) * COLUMNS
+        matrix_row = first_column + (index // 16 * 8 + index % 8 if GATED else index)
+        if N % (COLUMNS * TILES) != 0:
+            matrix_row = tl.minimum(matrix_row, N - 1)
+        if GATED:
+            matrix_row += index // 8 % 2 * N
+        total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
+        if GATED:
+            gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
+            total = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, COLUMNS)
+        column = first_column + tl.arange(0, COLUMNS)
+        target = out + (row if GATED else pair).to(tl.int64)[:, None] * N + column[None, :]
+        tl.store(target, total, (row < end)[:, None] & (column < N)[None, :])
+
+
+@triton.jit
+def _sum_pairs(
+    out: tl.tensor,
+    results: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    slot_of: tl.tensor,
+    shared: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    take_turn(launch_pdl)
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        computed = tl.load(slot_of + tl.load(experts + pair)) >= 0
+        result = tl.load(results + pair * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+        total += tl.where(computed, tl.load(weights + pair) * result, 0.0)
+    if shared is not None:
+        total += tl.load(shared + token * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

@@ -1,0 +1,182 @@
+"""Handing a layer's tokens to the CPU and taking back the result, in launches that a CUDA graph can hold.
+
+Both sides read and write one mailbox in pinned memory. The GPU fills it and sets POSTED. The CPU's worker clears
+that, computes, and sets DONE, which the GPU polls.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.operation import Operation
+
+# Words of `Mailbox.signals`. Each side polls a cache line of its own, and the GPU reads DONE and STALLED as one.
+POSTED, TOKENS, DONE, STALLED = 0, 1, 16, 17
+SIGNALS = 32
+
+MOST_POLLS = 2**26
+"""Then the GPU sets STALLED and waits no more. A poll crosses the bus, so this is about a minute."""
+
+_BLOCK = 1024
+_POSTED, _TOKENS, _DONE, _STALLED = map(tl.constexpr, (POSTED, TOKENS, DONE, STALLED))
+
+
+class Mailbox(NamedTuple):
+    signals: Tensor  # [SIGNALS] int32; POSTED holds the layer's index plus 1
+    x: Tensor  # [rows, hidden]
+    slots: Tensor  # [rows, top_k] int32; -1 for an expert that is elsewhere
+    weights: Tensor  # [rows, top_k] float32
+    out: Tensor  # [rows, hidden] float32
+
+
+@dataclass
+class Post(Operation[None]):
+    x: Tensor  # [tokens, hidden]
+    routing: Routing
+    slot_of: Tensor  # [experts] int32
+    visible: Tensor  # [tokens] 0 for padding, which is given no experts
+    layer: int
+    mailbox: Mailbox
+    uses: Tensor | None = None  # [experts] int32, which counts each one's tokens
+
+    def output(self) -> None:
+        return None
+
+    def reference(self, out: None) -> None:
+        box, tokens = self.mailbox, len(self.x)
+        box.x[:tokens], box.weights[:tokens] = self.x, self.routing.weights
+        box.slots[:tokens] = self.slot_of[self.routing.experts].masked_fill_(self.visible[:, None] == 0, -1)
+        if self.uses is not None:
+            self.uses += torch.bincount(self.routing.experts[self.visible > 0].flatten(), minlength=len(self.uses))
+        box.signals[TOKENS], box.signals[DONE] = tokens, 0
+        box.signals[POSTED] = self.layer + 1
+
+    def reference_scratch(self) -> int:
+        return 16 * (self.routing.experts.numel() + len(self.slot_of))
+
+    def triton(self, out: None, launcher: Launcher) -> None:
+        (tokens, hidden), top_k, box = self.x.shape, self.routing.experts.shape[1], self.mailbox
+        launcher(
+            Launch(
+                _post_rows,
+                grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
+                args=(*box[:4], self.uses, self.x, *self.routing, self.slot_of, self.visible),
+                constants={"HIDDEN": hidden, "TOP_K": top_k},
+                tiles=[{"BLOCK": _BLOCK, "BLOCK_TOP": power_of_two(top_k), "num_warps": 4}],
+            )
+        )
+        # A launch of its own, so that all the rows have landed before the flag does.
+        launcher(Launch(_raise_flag, lambda _: (1,), (box.signals, self.layer + 1), {}, [{"num_warps": 1}]))
+
+
+@dataclass
+class Collect(Operation[Tensor]):
+    """Waits for the CPU's result of the last `Post`, and adds `total` to it."""
+
+    mailbox: Mailbox
+    tokens: int
+    total: Tensor | None
+    device: torch.device
+
+    def output(self) -> Tensor:
+        return torch.empty_like(self.mailbox.x[: self.tokens], device=self.device)
+
+    def reference(self, out: Tensor) -> None:
+        signals, result = self.mailbox.signals, self.mailbox.out[: self.tokens]
+        while not signals[DONE] and not signals[STALLED]:
+            time.sleep(0)
+        out.copy_(result if self.total is None else result + self.total)
+
+    def reference_scratch(self) -> int:
+        return 8 * self.mailbox.out[: self.tokens].numel()
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        box, hidden = self.mailbox, out.shape[1]
+        launcher(Launch(_await_flag, lambda _: (1,), (box.signals, MOST_POLLS), {}, [{"num_warps": 1}]))
+        launcher(
+            Launch(
+                _collect_rows,
+                grid=lambda tile: (self.tokens, triton.cdiv(hidden, tile["BLOCK"])),
+                args=(out, box.out, self.total),
+                constants={"HIDDEN": hidden},
+                tiles=[{"BLOCK": _BLOCK, "num_warps": 4}],
+            )
+        )
+
+
+@triton.jit
+def _post_rows(
+    signals: tl.tensor,
+    box_x: tl.tensor,
+    box_slots: tl.tensor,
+    box_weights: tl.tensor,
+    uses: tl.tensor,
+    x: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    slot_of: tl.tensor,
+    visible: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_TOP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(box_x + token * HIDDEN + column, tl.load(x + token * HIDDEN + column, column < HIDDEN), column < HIDDEN)
+    if tl.program_id(1) == 0:
+        pair, real = token * TOP_K + tl.arange(0, BLOCK_TOP), tl.arange(0, BLOCK_TOP) < TOP_K
+        expert, shown = tl.load(experts + pair, real, 0), tl.load(visible + token) > 0
+        tl.store(box_slots + pair, tl.where(shown, tl.load(slot_of + expert), -1), real)
+        if uses is not None:
+            tl.atomic_add(uses + expert, 1, real & shown, sem="relaxed")
+        tl.store(box_weights + pair, tl.load(weights + pair, real), real)
+        if token == 0:
+            tl.store(signals + _TOKENS, tl.num_programs(0))
+            tl.store(signals + _DONE, 0)
+
+
+@triton.jit(do_not_specialize=["value"])
+def _raise_flag(signals: tl.tensor, value: int) -> None:
+    tl.store(signals + _POSTED, value)
+
+
+@triton.jit
+def _poll(signals: tl.tensor) -> tl.tensor:
+    """Read DONE and STALLED in one trip over the bus. The result is 0 while neither is set.
+
+    Triton drops `volatile` on AMD, and then the loop around such a load. Adding 0 compiles to an atomic load on both
+    NVIDIA and AMD, so nothing is written, and the bus need not support atomic updates.
+    """
+    both = (signals + _DONE).to(tl.pointer_type(tl.int64))
+    return tl.atomic_add(both, 0, sem="acquire", scope="sys")
+
+
+@triton.jit(do_not_specialize=["polls"])
+def _await_flag(signals: tl.tensor, polls: int) -> None:
+    answer = _poll(signals)
+    while (answer == 0) & (polls > 0):
+        answer = _poll(signals)
+        polls -= 1
+    if answer == 0:
+        tl.store(signals + _STALLED, 1)
+
+
+@triton.jit
+def _collect_rows(
+    out: tl.tensor, result: tl.tensor, total: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place = tl.program_id(0).to(tl.int64) * HIDDEN + column
+    # The poll's acquire orders this load after the CPU's stores. An atomic on a row would be an update across the bus.
+    row = tl.load(result + place, column < HIDDEN, 0.0, cache_modifier=".cv")
+    if total is not None:
+        row += tl.load(total + place, column < HIDDEN, 0.0).to(tl.float32)
+    tl.store(out + place, row, column < HIDDEN)

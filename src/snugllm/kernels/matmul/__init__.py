@@ -1,0 +1,1 @@
+"""Dense matrix multiplication, in every codec."""

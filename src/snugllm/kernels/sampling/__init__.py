@@ -1,0 +1,1 @@
+"""Choosing tokens from logits, and scoring them."""

@@ -1,1 +1,0 @@
-"""Tensors that last as long as the model: where they come from, and what fills them."""

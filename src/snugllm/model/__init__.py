@@ -1,0 +1,1 @@
+"""What a step computes on the device. The planner traces it and the engine runs it."""

@@ -1,0 +1,1 @@
+"""The blocks that families compose their layers from."""

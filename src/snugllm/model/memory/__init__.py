@@ -1,0 +1,1 @@
+"""Memory that lasts as long as the model."""

@@ -1,0 +1,1 @@
+"""Readers of the config fields that several families share."""

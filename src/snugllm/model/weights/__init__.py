@@ -1,0 +1,1 @@
+"""A rank's parameters, and how a checkpoint's tensors fill them."""

@@ -1,0 +1,109 @@
+"""Pairing a checkpoint's tensors with a model's parameters, and refusing what would not load as it was meant."""
+
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from snugllm.checkpoint.shards import StoredTensor
+from snugllm.model.weights.sources import Parameter, Source
+from snugllm.spec.errors import BadInputError
+from snugllm.spec.model import ModelSpec
+
+_ADVICE = "Check that config.json, and any --hf-overrides, belong to these weights."
+
+# What follows from the config, and calibrated scales of activations, which Snug measures as it goes.
+_REDUNDANT = re.compile(r"\.(weight_shape|(weight_)?g_idx|inv_freq|(input|activation|[qkv]|kv|prob)_scale)$")
+CACHE_SCALES = re.compile(r"\.(k|v|kv)_scale$")
+
+
+class Match(NamedTuple):
+    stored: StoredTensor
+    source: Source
+    tensor: Tensor
+
+
+def require_names(parameters: Sequence[Parameter], names: Container[str]) -> list[tuple[Source, Tensor]]:
+    """The sources of the layout that the checkpoint has for each parameter."""
+    found = []
+    for parameter in parameters:
+        for source in max(parameter.layouts(), key=lambda sources: sum(source.name in names for source in sources)):
+            if source.name not in names:
+                raise BadInputError(f"The model needs the tensor {source.name}, and the checkpoint lacks it. {_ADVICE}")
+            found.append((source, parameter.tensor))
+    return found
+
+
+def match(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> list[Match]:
+    """Where each of the checkpoint's tensors goes. This reads no weights."""
+    return [
+        Match(_checked(source, stored[source.name]), source, to) for source, to in require_names(parameters, stored)
+    ]
+
+
+def leftovers(
+    model: ModelSpec, parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor | None]
+) -> list[str]:
+    """Return the tensors that nothing explains. One that would change the meaning of a weight is refused.
+
+    A tensor that is None is known only by its name, so what depends on its values goes unchecked.
+    """
+    known = {source.name for parameter in parameters for layout in parameter.layouts() for source in layout}
+    modules = {name.rpartition(".")[0] for name in known}
+    layers = tuple(f"model.layers.{index}." for index in range(len(model.layers)))
+    unexplained = []
+    for name, tensor in stored.items():
+        if name in known or name.startswith(model.skipped):
+            continue
+        module, _, suffix = name.rpartition(".")
+        if suffix.endswith("g_idx") and tensor and not _counts_groups(tensor):
+            raise BadInputError(
+                f"The tensor {name} asks for activation reordering, which Snug does not support. "
+                "Use a checkpoint without it."
+            )
+        if CACHE_SCALES.search(name):
+            refuse_cache_scales(model, f"such as {name}")
+        if _REDUNDANT.search(name):
+            continue
+        if suffix == "bias" and (tensor is None or not tensor.read().any()):  # GPTQ writers add zeros.
+            continue
+        if (module in modules or name.startswith(layers)) and re.search("scale|zero|^bias$", suffix):
+            raise BadInputError(
+                f"The checkpoint has {name}, which its config does not account for, and the results would be "
+                f"wrong without it. {_ADVICE}"
+            )
+        unexplained.append(name)
+    return unexplained
+
+
+def refuse_cache_scales(model: ModelSpec, evidence: str) -> None:
+    """Refuse an fp8 KV cache, for a checkpoint that has scales for one."""
+    if model.cache_dtype != model.dtype:
+        raise BadInputError(
+            f"The checkpoint calibrates its fp8 KV cache with scales, {evidence}, and Snug's has none. "
+            "Leave out --kv-cache-dtype."
+        )
+
+
+def _checked(source: Source, tensor: StoredTensor) -> StoredTensor:
+    if tensor.dtype not in source.dtypes:
+        raise BadInputError(
+            f"The tensor {source.name} in {tensor.shard} is {tensor.dtype}, and the config and the scales beside it "
+            f"call for {' or '.join(source.dtypes)}. {_ADVICE}"
+        )
+    if tensor.shape not in source.shapes:
+        raise BadInputError(
+            f"The tensor {source.name} in {tensor.shard} has the shape {list(tensor.shape)}, "
+            f"and the config calls for {list(source.shapes[0])}. {_ADVICE}"
+        )
+    return tensor
+
+
+def _counts_groups(tensor: StoredTensor) -> bool:
+    """Whether columns go to groups of one size, in order."""
+    if tensor.dtype not in ("I32", "I64"):
+        return False
+    groups = tensor.read().view(np.int32 if tensor.dtype == "I32" else np.int64)
+    return np.array_equal(groups, np.arange(len(groups)) // max(1, int(np.sum(groups == 0))))

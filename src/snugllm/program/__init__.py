@@ -1,1 +1,0 @@
-"""What a step computes on the device. The planner traces it and the runtime runs it."""

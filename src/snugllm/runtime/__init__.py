@@ -1,1 +1,0 @@
-"""Carries out a plan: loads weights, captures graphs and runs steps."""

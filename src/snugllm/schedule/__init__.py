@@ -1,1 +1,0 @@
-"""Requests, KV pages, the prefix cache and the scheduler. No torch."""

@@ -1,1 +1,0 @@
-"""Moving KV pages between nodes, through NIXL."""

@@ -1,1 +1,0 @@
-"""`snug tune`: timing the tiles that fit, on the GPU at hand."""

@@ -1,0 +1,37 @@
+"""The runtime refuses what the plan lacks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from snugllm import LLM
+from snugllm.engine.runner.dispatch import Dispatcher
+from snugllm.kernels.activation import GatedSilu
+from snugllm.model.memory.arena import Arena
+from snugllm.planner.plan import PlannedBackend
+from snugllm.spec.errors import OffPlanError
+
+
+@pytest.fixture(scope="module")
+def plan(small_moe):
+    with LLM(small_moe, device="cpu", skip_tokenizer_init=True, max_model_len=16) as llm:
+        return llm.plan
+
+
+def test_an_unplanned_operation_does_not_run(plan):
+    with pytest.raises(OffPlanError, match="GatedSilu"):
+        Dispatcher(replace(plan, backends={}))(GatedSilu(torch.ones(1, 2)))
+
+
+def test_an_unplanned_launch_does_not_run(plan):
+    with pytest.raises(OffPlanError, match="gated_silu"):
+        Dispatcher(replace(plan, backends={"GatedSilu": PlannedBackend("triton", ())}))(GatedSilu(torch.ones(1, 2)))
+
+
+def test_memory_beyond_the_ledger_is_not_given():
+    arena = Arena(torch.device("cpu"), {"weights": 1024})
+    arena.take("weights", (256,), torch.float32)
+    for line in ("weights", "other"):
+        with pytest.raises(OffPlanError, match=line):
+            arena.take(line, (1,), torch.float32)

@@ -1,0 +1,111 @@
+"""The plan's promises, on a GPU. These measure free memory, so nothing else may be using the card."""
+
+import pytest
+import torch
+import triton
+
+from snugllm import LLM, SamplingParams
+from snugllm.engine.startup.probe import probe
+from snugllm.spec.catalogue import known_gpus
+from snugllm.spec.options import Options
+from tests.support.checkpoints import REAL_WIDTH
+from tests.support.parity import generate, random_prompts
+from tests.support.published import FORMATS
+
+pytestmark = pytest.mark.gpu
+
+HEAVY = SamplingParams(top_k=50, top_p=0.9, repetition_penalty=1.2, max_tokens=12, ignore_eos=True)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Names of the kernels that a launch had to build, or to fetch from the cache on disk."""
+    events = {"built": [], "fetched": []}
+
+    def listen(*, src, cache_hit, **_):
+        events["fetched" if cache_hit else "built"].append(src.name)
+
+    monkeypatch.setattr(triton.knobs.compilation, "listener", listen)
+    return events
+
+
+@pytest.fixture
+def dummy(tmp_path, request):
+    REAL_WIDTH[getattr(request, "param", "qwen3_moe")].save_pretrained(tmp_path)
+    return lambda **options: LLM(tmp_path, load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16", **options)
+
+
+@pytest.mark.parametrize(
+    ("dummy", "weights", "cache"),
+    [("qwen3_moe", "bf16", "auto"), ("deepseek_v3", "fp8-block", "fp8")],
+    indirect=["dummy"],
+)
+def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, weights, cache, shared_memory, compiles):
+    formats = {"hf_overrides": {"quantization_config": FORMATS[weights]}, "kv_cache_dtype": cache}
+    with dummy(gpu_memory="8GiB", shared_memory=shared_memory, **formats) as llm:
+        assert compiles["fetched"]
+        compiles["built"].clear()
+        compiles["fetched"].clear()
+        torch.cuda.reset_peak_memory_stats()
+        limits, items = llm.plan.limits, llm.plan.device.items
+        resident = torch.cuda.memory_allocated()
+        for lengths in (
+            [limits.max_model_len - 12] * 5 + [30] * 300,
+            [2],
+            [5, 1],
+            [40],
+            [300],
+            [513],
+            [1] * 70,
+            [15] * 256,
+            [17] * 256,
+        ):
+            answers = generate(llm, random_prompts(lengths, 1000, seed=len(lengths)), HEAVY)
+            assert [len(answer) for answer in answers] == [12] * len(lengths)
+
+        assert compiles == {"built": [], "fetched": []}
+        assert torch.cuda.max_memory_allocated() - resident <= items["workspace"]
+        free, total = torch.cuda.mem_get_info()
+        print(
+            dict(items),
+            torch.cuda.max_memory_allocated() - resident,
+            torch.cuda.memory_reserved(),
+            total - free,
+        )
+        assert total - free <= llm.plan.device.total <= 0.95 * 8 * 2**30
+
+
+def test_runtime_runs_the_binaries_that_the_planner_built(dummy, compiles, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    with dummy(kv_cache_tokens=256, max_num_batched_tokens=4, hf_overrides={"moe_intermediate_size": 64}) as llm:
+        assert len(compiles["built"]) == len(llm.plan.launches)
+
+
+def test_the_probe_agrees_with_the_catalogue():
+    gpu = probe(Options()).gpu
+    twins = [
+        each for each in known_gpus().values() if abs(each.memory / gpu.memory - 1) < 0.02 and each.arch == gpu.arch
+    ]
+    if not twins:
+        pytest.skip("the catalogue lacks this card")
+    assert any((each.shared_memory, each.unified) == (gpu.shared_memory, gpu.unified) for each in twins)
+    assert any(0.5 < gpu.bandwidth / each.bandwidth < 1.2 for each in twins)  # PCIe cards are slower.
+
+
+def test_steps_never_wait_for_the_gpu(dummy):
+    with dummy(kv_cache_tokens=4096) as llm:
+        torch.cuda.set_sync_debug_mode("error")  # Waiting on an event, as the engine does a step late, is allowed.
+        try:
+            assert len(generate(llm, random_prompts([3, 200], 1000), HEAVY)[0]) == 12
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def test_dropping_an_llm_frees_its_memory(dummy):
+    dummy(kv_cache_tokens=4096).close()
+    before = torch.cuda.memory_reserved()
+    llm = dummy(kv_cache_tokens=4096)
+    generate(llm, [[1, 2, 3]], HEAVY)
+    assert torch.cuda.memory_reserved() > before + 2**30
+    del llm
+    assert torch.cuda.memory_reserved() <= before
