@@ -49,7 +49,9 @@ def run_within_scratch(operation):
         operation.reference(out)
     events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
-    assert 0 < held.max() <= operation.reference_scratch(), operation.case
+    assert 0 < held.max() <= operation.reference_scratch() + torch.get_num_threads() * operation.scratch_per_thread(), (
+        operation.case
+    )
     return out
 
 

@@ -37,7 +37,7 @@ def size_class(tokens: int) -> int:
 class Launch:
     kernel: Any  # a triton.jit function
     grid: Callable[[Tile], tuple[int, ...]]
-    args: Mapping[str, Any] | Sequence[Any]  # by name, without the optional ones that it does not use
+    args: Any  # by name, without the optional ones that it does not use
     constants: Mapping[str, Any]
     tiles: Iterable[Tile]  # best first; only the planner reads them
     size_class: int | None = None

@@ -23,9 +23,14 @@ from snugllm.system.console import notice, traceback_if_asked
 _HOPPER_SHARED_MEMORY = 227 * 1024  # Its fast kernels take all of it.
 
 
+def typed(model: ModelSpec, options: Options) -> ModelSpec:
+    dtype = model.dtype if options.dtype == "auto" else options.dtype
+    return replace(model, dtype=dtype, cache_dtype=dtype if options.kv_cache_dtype == "auto" else "float8_e4m3fn")
+
+
 def with_backends(model: ModelSpec, machine: Machine, options: Options) -> ModelSpec:
     """The model, in the options' types and with the libraries that it will use."""
-    model, gpu = options.typed(model), machine.gpu
+    model, gpu = typed(model, options), machine.gpu
     chosen = {phase: choice.name for phase, choice in choose_attention(model, machine, options).items()}
     decode, prefill = (None if chosen.get(phase) == "triton" else chosen.get(phase) for phase in get_args(Phase))
     if not gpu or not (decode or prefill):

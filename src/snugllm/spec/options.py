@@ -11,7 +11,6 @@ import msgspec
 
 from snugllm.spec.addresses import read_host, read_origin, read_peer, split_list
 from snugllm.spec.errors import BadInputError, as_bad_input
-from snugllm.spec.model import ModelSpec
 from snugllm.spec.sizes import parse_size
 from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
 
@@ -50,6 +49,7 @@ class Options:
     max_num_seqs: int | None = option(None, "Requests that run at once.")
     max_num_batched_tokens: int | None = option(None, "Tokens in one step; longer prompts go in chunks.")
     kv_cache_tokens: int | None = option(None, "Size of the KV pool that all requests share.")
+    max_snapshots: int | None = option(None, "Saved states of sliding windows, from which a cached prefix can go on.")
     enable_prefix_caching: bool = option(True, "Reuse the KV cache of earlier prompts that begin alike.")
     gpu_memory_utilization: float = option(0.95, "Share of the GPU's memory that Snug may use.")
     gpu_memory: int | None = option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")
@@ -92,7 +92,7 @@ class Options:
         for name in _COUNTS + SIZES:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise BadInputError(f"{flag(name)} must be at least 1, not {value}.")
-        for name in ("gpu_experts", "max_queued_requests", "shutdown_timeout"):
+        for name in ("gpu_experts", "max_snapshots", "max_queued_requests", "shutdown_timeout"):
             if (value := getattr(self, name)) is not None and not value >= 0:
                 raise BadInputError(f"{flag(name)} must be at least 0, not {value}.")
         if self.api_key is not None and not self.api_key.strip():
@@ -138,10 +138,9 @@ class Options:
                 items.append(LISTS[name](text))
         return list(dict.fromkeys(items))
 
-    def typed(self, model: ModelSpec) -> ModelSpec:
-        """The model, in the types that these options ask for."""
-        dtype = model.dtype if self.dtype == "auto" else self.dtype
-        return replace(model, dtype=dtype, cache_dtype=dtype if self.kv_cache_dtype == "auto" else "float8_e4m3fn")
+    def for_engine(self) -> "Options":
+        """Leave out what only the HTTP process may know."""
+        return replace(self, api_key=None)
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":

@@ -17,20 +17,16 @@ from snugllm.engine.roles import DecodeEngine, PrefillEngine, Tell
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.startup.building import load_runner
 from snugllm.engine.startup.inspection import Checkpoint
-from snugllm.engine.startup.probe import least, probe, suppose
+from snugllm.engine.startup.planning import plan_here
 from snugllm.engine.transfer.agent import require_nixl
 from snugllm.engine.transfer.identity import hash_weights, identify
 from snugllm.engine.transfer.transfers import Transfers
 from snugllm.kernels import native
 from snugllm.planner.plan import Plan
-from snugllm.planner.planner import make_plan, plan_memory
-from snugllm.planner.speeds import expert_costs
-from snugllm.spec.commands import Ending, Hashed, Probed, Sampled
+from snugllm.spec.commands import Ending, Sampled
 from snugllm.spec.errors import BadInputError, SnugError
 from snugllm.spec.handover import Node
 from snugllm.spec.machine import Gpu
-from snugllm.spec.messages import Start
-from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.system.console import warn
 from snugllm.system.quotas import usable_cores
@@ -53,11 +49,7 @@ class Startup:
         self._is_elsewhere = absent is not None
         self._checkpoint = Checkpoint(self.source, options)
         spec = self._checkpoint.describe()
-        if self.ranks.site.ranks == 1:
-            machine = suppose(absent, options) if absent else probe(options)
-            self.plan = make_plan(self.source.name, spec, machine, options)
-        else:
-            self.plan = agree_on_plan(self.source.name, spec, options, self.ranks)
+        self.plan = plan_here(self.source.name, spec, options, absent, self.ranks)
 
     @classmethod
     def checked(
@@ -165,35 +157,6 @@ class Startup:
                     "The GPU ran out of memory during start-up, although the plan fitted. If another program took "
                     "memory meanwhile, stop it or lower --gpu-memory-utilization."
                 ) from error
-
-
-def agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -> Plan:
-    """Each rank plans from its own config and options, for what all their machines have."""
-    site = ranks.site
-    machine = probe(options, site if site.port else site._replace(local_ranks=1))
-    if site.rank == 0 and machine.gpu and not machine.gpu.unified and model.moe:
-        machine = replace(machine, speeds=expert_costs(options.typed(model), machine, options).speeds)
-    if isinstance(ranks, LeadingRank) and site.port is None:
-        alone = plan_memory(name, model, machine, options)
-        if (nodes := alone.placement.nodes) > 1:
-            raise BadInputError(f"Ranks on {nodes} nodes need torchrun to start them. For this one, give --nnodes 1.")
-        alone.require_fit()  # before a process starts
-        ranks.join(Start(name, replace(options, api_key=None)))
-    machine = least([each.machine for each in ranks.exchange(Probed(machine))])
-    if site.rank and machine.gpu:
-        ranks.meet()  # Rank 0 compiles, and its node's other ranks find the binaries on disk.
-    plan = make_plan(name, model, machine, options)
-    if not site.rank and machine.gpu:
-        ranks.meet()
-    hashes = plan.hashes() | {"prefill_peers": ",".join(options.peers).encode()}  # Each rank has a lane for each.
-    first, *others = (each.parts for each in ranks.exchange(Hashed(hashes)))
-    for rank, parts in enumerate(others, 1):
-        if not site.rank and (differing := [part for part in first if first[part] != parts.get(part)]):
-            raise BadInputError(
-                f"The plans of ranks 0 and {rank} differ in: {', '.join(differing)}. Give each node the same model, "
-                "options, packages and tuned tiles."
-            )
-    return plan
 
 
 def agree_on_weights(source: ModelSource, stored: Mapping[str, StoredTensor] | None, ranks: Ranks) -> None:
