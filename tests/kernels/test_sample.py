@@ -12,10 +12,9 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from snugllm.engine.runner.staging import SteeringStaging, seen_row
+from snugllm.engine.runner.sampling import SteeringStaging, seen_row
 from snugllm.kernels.sampling.draw import SampleSettings
-from snugllm.kernels.sampling.sample import Sample, SampleWork
-from snugllm.spec.limits import Limits
+from snugllm.kernels.sampling.sample import Sample, SampleWork, steering_width
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import NO_TOKEN, History, Span
 from tests.support.latent import by_reference
@@ -33,7 +32,7 @@ def draw(request):
         seen = seen_row(History(PROMPT, OUTPUT), len(logits)).repeat(rows, 1)
         inputs = (logits.repeat(rows, 1), torch.arange(rows, dtype=torch.int32), seen)
         span = Span(0, 0, 0, [0], [0], Sampling(logit_bias=bias, masked=True), samples=True)
-        table = SteeringStaging(Limits(1, 1, 1, 1), len(logits), pinned=False).write([span], {0: mask})
+        table = SteeringStaging(torch.zeros(2, steering_width(len(logits)), dtype=torch.int32)).write([span], {0: mask})
         inputs += (torch.ones(rows, dtype=torch.int32), table)
         logits, *state = (tensor.to(request.param) for tensor in inputs)
         operation = Sample(logits, torch.cat(values, dim=1).to(request.param), SampleWork(), *state)

@@ -8,38 +8,49 @@ from torch import Tensor
 
 from snugllm.kernels.sampling.draw import SampleSettings
 from snugllm.spec.limits import Limits
-from snugllm.spec.sizes import ceil_div, round_up
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.sizes import round_up
 
 Array = TypeVar("Array", Tensor, np.ndarray)
+
+_BY_TOKEN = ("tokens", "positions", "locations", "visible", "first_pages", "token_spans", "following")
+_BY_SPAN = ("query_starts", "page_starts", "new_starts", "lengths", "span_slots", "last_tokens", "slots")
 
 
 @dataclass(frozen=True)
 class Inputs(Generic[Array]):
-    """Views of one int32 buffer. The host fills its copy through numpy, and the device reads its own."""
+    """These are views of one int32 buffer. The host fills its copy through numpy, and the device reads its own."""
 
     buffer: Array
-    # By token.
+
+    # These have an entry for each token.
     tokens: Array  # ~slot stands for the token last sampled in that slot
     positions: Array
-    locations: Array
-    visible: Array
-    first_pages: Array
+    locations: Array  # page * PAGE_SIZE + offset, or -1 for padding
+    visible: Array  # how many keys it attends to; 0 for padding
+    first_pages: Array  # where its span's pages start in the list of all spans' pages
+    token_spans: Array
     following: Array  # the prompt's next token where its score is wanted, or else -1
-    # By span.
+
+    # These have an entry for each span of the step's shape, in which padding may follow the decodes.
     query_starts: Array
     page_starts: Array
+    new_starts: Array  # into `new_pages`
     lengths: Array
-    last_tokens: Array  # index of the span's last token in the step
+    span_slots: Array
+
+    # These have an entry for each real span, which is a row of the sampler.
+    last_tokens: Array  # the index of the span's last token in the step
     slots: Array
     steering_rows: Array  # 0 for a span with no bias or mask
     settings: Array  # float32 bits: a row of SampleSettings' fields a span
-    # Last, because only the part in use is copied.
-    pages: Array
+
+    # This comes last, because only the part in use is copied.
+    new_pages: Array
 
     @classmethod
     def over(cls, buffer: Array, limits: Limits) -> "Inputs[Array]":
-        views, start = {}, 0
+        views = {}
+        start = 0
         for name, length in _lengths(limits).items():
             views[name] = buffer[start : start + length]
             start += length
@@ -51,13 +62,11 @@ def inputs_length(limits: Limits) -> int:
 
 
 def _lengths(limits: Limits) -> dict[str, int]:
-    tokens, spans = limits.max_num_batched_tokens, limits.max_num_seqs
-    lengths = {
-        **dict.fromkeys(("tokens", "positions", "locations", "visible", "first_pages", "following"), tokens),
-        **dict.fromkeys(("query_starts", "page_starts", "lengths", "last_tokens", "slots"), spans + 1),
-        "steering_rows": spans,
-        "settings": spans * len(SampleSettings._fields),
-        "pages": spans * ceil_div(limits.max_model_len, PAGE_SIZE),  # A shared page is listed by each span.
-    }
+    spans = limits.max_num_seqs
+    lengths = dict.fromkeys(_BY_TOKEN, limits.max_num_batched_tokens)
+    lengths |= dict.fromkeys(_BY_SPAN, spans + 1)
+    lengths["steering_rows"] = spans
+    lengths["settings"] = spans * len(SampleSettings._fields)
+    lengths["new_pages"] = spans * limits.request_pages  # Each span may be the first of a request with a long hit.
     # Kernels are compiled for pointers that are aligned to 16 bytes.
     return {name: round_up(length, 4) for name, length in lengths.items()}

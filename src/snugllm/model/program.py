@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from snugllm.kernels.attention.page_table import ListPages
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.operation import Run
 from snugllm.kernels.sampling.draw import SampleSettings
@@ -11,14 +12,16 @@ from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from snugllm.model.blocks.batch import Batch
 from snugllm.model.decoder import Decoder
 from snugllm.model.experts.host import HostExperts
+from snugllm.model.host_buffers import HostBuffers
 from snugllm.model.inputs import Inputs, inputs_length
 from snugllm.model.libraries.chosen import LibraryKernels
 from snugllm.model.libraries.kernel import Setting
 from snugllm.model.memory.arena import Arena
+from snugllm.model.stores import HeldStore, Store
 from snugllm.model.weights.parameters import Weights
 from snugllm.spec.limits import Limits
 from snugllm.spec.model import ModelSpec
-from snugllm.spec.placement import UNSHARDED, Shard
+from snugllm.spec.placement import UNSHARDED, Cut, Shard
 from snugllm.spec.step import StepShape
 
 SCORED_AT_ONCE = 128
@@ -39,12 +42,27 @@ class Program:
         buffer = arena.take("tables", (inputs_length(limits),), torch.int32).zero_()
         self.inputs = inputs = Inputs.over(buffer, limits)
         spec = shard.attention(model.layers[0].attention)
-        setting = Setting(arena, model, spec, limits, inputs.pages)
+        self._page_table = arena.take("tables", (limits.max_num_seqs, limits.request_pages), torch.int32).zero_()
+        pages = arena.take("tables", (self._page_table.numel(),), torch.int32).zero_()
+        self.stores = {
+            f"model.layers.{index}": HeldStore(
+                Store(
+                    "token",
+                    tuple(layer.attention.cache.shape[1:]),
+                    layer.attention.cache.dtype,
+                    shard.heads(each.attention).kv if hasattr(each.attention, "kv_heads") else Cut.of(1),
+                ),
+                layer.attention.cache,
+            )
+            for index, (layer, each) in enumerate(zip(self.decoder.layers, model.layers, strict=True))
+            if layer.attention
+        }
+        setting = Setting(arena, model, spec, limits, pages)
         self.libraries = LibraryKernels.of(setting) if spec.heads else LibraryKernels()
         if arena.device.type != "meta":
             for kernel in self.libraries.kernels:
                 kernel.build()
-        self._chunk_pages = limits.chunk_pages
+        self._chunk_pages = -(-limits.max_num_batched_tokens // 16)
         by_slot = (limits.max_num_seqs, model.vocab_size)
         self.logits = arena.take("logits", by_slot, torch.float32).zero_()
         self.seen = arena.take("penalties", by_slot, torch.int32).zero_()
@@ -54,8 +72,9 @@ class Program:
         # Of the token that follows each of a step's.
         self.scores = arena.take("logits", (limits.max_num_batched_tokens, SCORE_WIDTH), torch.float32).zero_()
         self.last_sampled = arena.take("tables", (limits.max_num_seqs,), torch.int32).zero_()
-        self._table = PageTable(
-            inputs.query_starts, inputs.lengths, inputs.page_starts, inputs.pages, limits.max_model_len
+        self._table = PageTable(inputs.query_starts, inputs.lengths, inputs.page_starts, pages, limits.max_model_len)
+        self.host_buffers = HostBuffers(
+            arena, inputs=buffer, steering=self.steering, scores=self.scores, slots=limits.max_num_seqs
         )
 
     def forward(self, run: Run, shape: StepShape) -> None:
@@ -63,6 +82,17 @@ class Program:
         inputs, used = self.inputs, slice(shape.tokens)
         if self.host:
             self.host.begin(shape)
+        starts = slice(shape.spans + 1)
+        run(
+            ListPages(
+                self._page_table,
+                inputs.span_slots[: shape.spans],
+                inputs.new_starts[starts],
+                inputs.new_pages,
+                inputs.page_starts[starts],
+                self._table.pages,
+            )
+        )
         tokens = inputs.tokens[used]
         tokens = torch.where(tokens < 0, self.last_sampled.index_select(0, (~tokens).clamp_(min=0)), tokens)
         places = (inputs.positions[used], inputs.locations[used], inputs.visible[used], inputs.first_pages[used])

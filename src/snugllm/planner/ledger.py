@@ -5,8 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 from snugllm.kernels.launch import power_of_two
-from snugllm.kernels.sampling.score import SCORE_WIDTH
-from snugllm.model.inputs import inputs_length
 from snugllm.model.memory.arena import HOST_LINES
 from snugllm.planner.graphs import plan_graphs
 from snugllm.planner.plan import Ledger, fullest
@@ -122,7 +120,5 @@ def _host_lines(traced: Footprints, limits: Limits, options: Options) -> dict[st
         lines["mailbox"] = power_of_two(traced.lasting["mailbox"])
         lines["expert_workspace"] = traced.lasting["expert_workspace"]
     lines["loading"] = 0 if options.load_format == "dummy" else traced.loading
-    words = (inputs_length(limits), 2 * limits.max_num_batched_tokens * SCORE_WIDTH, 4 * limits.max_num_seqs)
-    lines["staging"] = sum(power_of_two(4 * count) for count in words)
-    lines["staging"] += power_of_two(traced.lasting["masks_and_biases"])
+    lines["staging"] = power_of_two(traced.lasting["staging"])
     return lines

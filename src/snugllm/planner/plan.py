@@ -84,6 +84,7 @@ class Plan:
     triton_version: str
     weight_formats: tuple[str, ...]
     reads: Reads
+    budgets: tuple[Mapping[str, int], ...]  # the bytes that each rank's arena holds, by line
     speeds: Speeds | None = None  # if experts are in host memory
     shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
     graphs: Graphs = field(default_factory=Graphs)

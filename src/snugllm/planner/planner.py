@@ -51,6 +51,9 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
         placement=placement,
         devices=ledgers.devices,
         host=ledgers.host,
+        budgets=tuple(
+            {**device.items, **traced.lasting} for device, traced in zip(ledgers.devices, ledgers.traced, strict=True)
+        ),
         triton_version=fit.TRITON_VERSION,
         attention=choose_attention(model, machine, options),
         weight_formats=tuple(dict.fromkeys(name for traced in ledgers.traced for name in traced.weight_formats)),

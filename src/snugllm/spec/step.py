@@ -1,17 +1,16 @@
 """What the scheduler asks of the device: a list of token spans under one token budget."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from snugllm.spec.copies import Copy
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div
 
 PAGE_SIZE = 16
-"""Tokens in one page of the KV cache."""
+"""One page of the KV cache holds this many tokens."""
 
 SHORT_SPAN = PAGE_SIZE
 """Up to this many tokens, latent attention does not expand a span's keys. A full cache hit leaves no more."""
@@ -20,35 +19,41 @@ SHORT_STEP = 512
 """Up to this many tokens, a step with prompts may have a graph."""
 
 PENDING = -1
-"""Stands for the token last sampled in a span's slot, which the host has not seen yet."""
+"""This stands for the token last sampled in a span's slot, which the host has not seen yet."""
 
 NO_TOKEN = -1
 """The sampler gives this for a row of logits that holds NaN or has overflowed."""
 
 
 class History(Struct, frozen=True):
-    """A request's tokens so far, from which the device starts counting for penalties."""
+    """The device starts counting for penalties from these tokens of a request."""
 
     prompt: Sequence[int]
     output: Sequence[int]
 
 
 class Span(Struct, frozen=True):
-    """Consecutive tokens of one request. The device samples a token to follow them."""
+    """A span is some consecutive tokens of one request. The device samples a token to follow them."""
 
     request_id: int
-    slot: int  # the request's row in the sampler's state
-    start: int  # position of the first token; all before it are in the cache
+    slot: int  # the request's row in the page table, in the stores per request and in the sampler's state
+    start: int  # the position of the first token; all before it are in the cache
     tokens: Sequence[int]
-    pages: Sequence[int]  # the request's pages in order, up to the span's end
+    pages: Sequence[int]  # the request's pages, from `first_page` to the span's end
     sampling: Sampling
     samples: bool  # False inside a prompt, where the sampled token is thrown away
     history: History | None = None
     following: Sequence[int] = ()  # the prompt's next token after each of the first tokens, if those are to be scored
+    first_page: int = 0  # The device's page table has the pages before this one, and none of them is written.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def page_count(self) -> int:
+        """This many of the request's pages hold its tokens up to the span's end."""
+        return ceil_div(self.end, PAGE_SIZE)
 
     @property
     def steered(self) -> bool:
@@ -56,7 +61,7 @@ class Span(Struct, frozen=True):
 
 
 class StepShape(NamedTuple):
-    """All that launches and allocations may depend on."""
+    """A step's launches and allocations may depend on its shape, and on nothing else."""
 
     decodes: int  # spans of one token
     prefills: int  # longer spans
@@ -70,7 +75,7 @@ class StepShape(NamedTuple):
 
     @classmethod
     def decoding(cls, spans: int) -> "StepShape":
-        return cls(spans, 0, spans, spans, spans)
+        return cls(decodes=spans, prefills=0, tokens=spans, short_spans=spans, short_tokens=spans)
 
     @property
     def spans(self) -> int:
@@ -80,37 +85,56 @@ class StepShape(NamedTuple):
     def long_spans(self) -> range:
         return range(self.short_spans, self.spans)
 
-    def all_squares(self, granule: int) -> bool:
-        """Whether each prefill is whole granules of a long span, with nothing cached."""
-        return self.short_spans == self.decodes and not self.pages_before_squares(granule)
+    def is_all_ragged(self, multiple: int) -> bool:
+        """Tell whether a ragged kernel that takes lengths in this `multiple` leaves nothing of any prefill."""
+        return self.short_spans == self.decodes and not self.pages_before_ragged(multiple)
 
-    def pages_before_squares(self, granule: int) -> range:
-        """The part of `long_pages` that holds all the keys that are in no square."""
-        first, needed = self.long_pages.start, []
+    def pages_before_ragged(self, multiple: int) -> range:
+        """Return the part of `long_pages` that holds all the keys that such a kernel does not read."""
+        first = self.long_pages.start
+        needed = []
         for cached, new in self.long_sizes:
-            if before := cached + new % granule:
-                needed += [first, first + ceil_div(before, PAGE_SIZE)]
+            before = cached + new % multiple
+            if before:
+                needed.append(range(first, first + ceil_div(before, PAGE_SIZE)))
             first += ceil_div(cached + new, PAGE_SIZE)
-        return range(needed[0], needed[-1]) if needed else range(0)
+        return range(needed[0].start, needed[-1].stop) if needed else range(0)
 
 
 class Step(Struct, frozen=True):
-    """A step needs nothing from earlier ones but the cache, pending tokens and penalty counts."""
+    """A step needs nothing from earlier ones but the stores, the page table, pending tokens and penalty counts."""
 
     spans: Sequence[Span]  # shortest first
+    copies: Sequence[Copy] = ()  # They come before the spans are computed.
 
     @property
     def shape(self) -> StepShape:
-        lengths = [len(span.tokens) for span in self.spans]
-        decodes, short = lengths.count(1), bisect_right(lengths, SHORT_SPAN)
-        pages = [len(span.pages) for span in self.spans]
-        long_pages = range(sum(pages[:short]), sum(pages))
-        starts = [0, *accumulate(lengths)]
-        asking = [index for index in range(decodes, len(lengths)) if self.spans[index].following]
-        scored = range(starts[asking[0]], starts[asking[-1] + 1]) if asking else range(0)
-        long = (long_pages, tuple((span.start, len(span.tokens)) for span in self.spans[short:]))
-        return StepShape(decodes, len(lengths) - decodes, starts[-1], short, starts[short], *long, scored)
+        short = [span for span in self.spans if len(span.tokens) <= SHORT_SPAN]
+        long = self.spans[len(short) :]
+        decodes = sum(len(span.tokens) == 1 for span in short)
+        short_tokens = sum(len(span.tokens) for span in short)
+        short_pages = sum(span.page_count for span in short)
+        return StepShape(
+            decodes=decodes,
+            prefills=len(self.spans) - decodes,
+            tokens=short_tokens + sum(len(span.tokens) for span in long),
+            short_spans=len(short),
+            short_tokens=short_tokens,
+            long_pages=range(short_pages, short_pages + sum(span.page_count for span in long)),
+            long_sizes=tuple((span.start, len(span.tokens)) for span in long),
+            scored=self._scored_tokens(decodes),
+        )
 
     @property
     def scores(self) -> bool:
         return any(span.following or (span.samples and span.sampling.logprobs is not None) for span in self.spans)
+
+    def _scored_tokens(self, decodes: int) -> range:
+        """Return the step's tokens from the first prefill that asks for scores to the last."""
+        first = decodes
+        asking = []
+        for span in self.spans[decodes:]:
+            if span.following:
+                asking.append(range(first, first + len(span.tokens)))
+            first += len(span.tokens)
+        return range(asking[0].start, asking[-1].stop) if asking else range(0)

@@ -5,72 +5,76 @@ from itertools import cycle
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
+from snugllm.engine.copies import carry_out
 from snugllm.engine.ranks.groups import Group
 from snugllm.engine.runner.dispatch import Dispatcher
 from snugllm.engine.runner.offloading import Offloading
+from snugllm.engine.runner.sampling import SteeringStaging, sample_work, seen_row
 from snugllm.engine.runner.scores import read_scores
-from snugllm.engine.runner.staging import Staging, SteeringStaging, sample_work, seen_row
+from snugllm.engine.runner.staging import Staging
+from snugllm.kernels.operation import Run
 from snugllm.model.program import Program
 from snugllm.planner.plan import Plan
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.step import Span, Step, StepShape
 
 Wait: TypeAlias = Callable[[], tuple[list[int], dict[int, list[TokenScore]]]]
-"""Waits for a step, and gives the token sampled after each span, and any scores by request."""
+"""It waits for a step, and returns the token sampled after each span, and any scores by request."""
 
 
 class Runner:
-    """On the CPU, events do nothing and a step is done when `launch` returns."""
+    """This runner is the CPU's, where events do nothing and a step is done when `launch` returns."""
+
+    on_logits: Callable[[int, int, Tensor], None] | None = None
+    """If set, it gets a request's id, the position that is about to be sampled, and a copy of the logits for it."""
 
     def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
         self.program = program
         self.dispatcher = Dispatcher(plan, program.weights.shard.rank, group)
+        self.run: Run = self.dispatcher  # A profiler may wrap it.
+        self.offloading = Offloading(program.host) if program.host else None
         self._group = group
-        pinned = plan.gpu is not None
-        self._staging = Staging(plan.limits, pinned=pinned)
-        self._steering = SteeringStaging(plan.limits, plan.model.vocab_size, pinned=pinned)
+        self._vocab_size = plan.model.vocab_size
         self._device = torch.get_device_module(program.logits.device)
         self._uploaded: Any = self._event()
-        # One of each for the step that the host is reading, and one for the step in flight.
-        self._results = cycle(torch.empty(2, plan.limits.max_num_seqs, dtype=torch.int64, pin_memory=pinned))
-        self._scores = cycle(torch.empty(2, *program.scores.shape, pin_memory=pinned))
-        self.offloading = Offloading(program.host) if program.host else None
+        buffers = program.host_buffers
+        self._staging = Staging(buffers.inputs, plan.limits)
+        self._steering = SteeringStaging(buffers.steering)
+        self._tokens = cycle(buffers.tokens)
+        self._scores = cycle(buffers.scores)
 
     def launch(self, step: Step) -> Wait:
-        """Queue a step that has no steered span."""
+        """Queue the whole of a step that has no steered span."""
         self.start(step)
         return self.sample(step, {})
 
     def start(self, step: Step) -> None:
-        """Queue a step's forward pass."""
-        program, shape = self.program, self._padded(step)
-        self._upload(list(step.spans), shape)
+        """Queue a step's copies, and then its forward pass."""
+        carry_out(step.copies, self.program.stores)
+        if not step.spans:
+            return
+        shape = self._padded(step)
+        self._upload(step.spans, shape)
         for span in step.spans:
             if span.history:
-                program.seen[span.slot].copy_(seen_row(span.history, program.seen.shape[1]), non_blocking=True)
+                self.program.seen[span.slot].copy_(seen_row(span.history, self._vocab_size), non_blocking=True)
         if self.offloading:
             self.offloading.rebalance(shape)
         self._expect(shape)
         self._forward(shape)
 
     def is_busy(self) -> bool:
-        """Whether the device still has queued work."""
+        """Tell whether the device still has queued work."""
         return False
 
     def sample(self, step: Step, masks: Mapping[int, bytes]) -> Wait:
         """Queue the rest of a step. If any span is steered, the step before it must have been waited for."""
-        program, work = self.program, sample_work(step.spans)
-        if work.steer:
-            self._steer(step.spans, masks)
-        tokens = program.sample(self.dispatcher, len(step.spans), work)
-        self._share_tokens()
-        result: torch.Tensor = next(self._results)[: len(tokens)].copy_(tokens, non_blocking=True)
-        scores = None
-        if step.scores:
-            program.score(self.dispatcher, tokens)
-            rows = slice(step.shape.tokens)
-            scores = next(self._scores)[rows].copy_(program.scores[rows], non_blocking=True)
+        tokens = next(self._tokens)[: len(step.spans)]
+        scores = next(self._scores)[: step.shape.tokens] if step.scores else None
+        if step.spans:
+            self._sample_into(tokens, scores, step.spans, masks)
         done = self._event()
         done.record()
 
@@ -78,25 +82,48 @@ class Runner:
             done.synchronize()
             if self.offloading:
                 self.offloading.check()
-            return result.tolist(), {} if scores is None else read_scores(step, scores.numpy(), program.seen.shape[1])
+            if scores is None:
+                return tokens.tolist(), {}
+            return tokens.tolist(), read_scores(step, scores.numpy(), self._vocab_size)
 
         return wait
 
     def follow(self, step: Step) -> None:
         """Queue a step on a rank that does not sample. So ranks need no masks, and cannot draw different tokens."""
         self.start(step)
-        self._share_tokens()
+        if step.spans:
+            self._share_tokens()
         if self.offloading:
             self.offloading.check()
 
     def close(self) -> None:
-        """Before its group is closed."""
+        """Let go of all that uses the ranks' group, which is about to be closed."""
 
     def reset(self) -> None:
+        """Recover from an exception in the middle of a step."""
         if self.offloading:
             self._device.synchronize()
             self.offloading.reset()
             self._device.synchronize()
+
+    def _sample_into(
+        self, tokens: Tensor, scores: Tensor | None, spans: Sequence[Span], masks: Mapping[int, bytes]
+    ) -> None:
+        """Queue the sampler, and the copies of its results to the host."""
+        program = self.program
+        if self.on_logits:
+            for span, logits in zip(spans, program.logits, strict=False):
+                if span.samples:
+                    self.on_logits(span.request_id, span.end, logits.to("cpu", copy=True))
+        work = sample_work(spans)
+        if work.steer:
+            self._steer(spans, masks)
+        sampled = program.sample(self.run, len(spans), work)
+        self._share_tokens()
+        tokens.copy_(sampled, non_blocking=True)
+        if scores is not None:
+            program.score(self.run, sampled)
+            scores.copy_(program.scores[: len(scores)], non_blocking=True)
 
     def _share_tokens(self) -> None:
         if self._group:
@@ -105,11 +132,11 @@ class Runner:
     def _event(self) -> Any:
         return self._device.Event()
 
-    def _upload(self, spans: list[Span], shape: StepShape) -> None:
+    def _upload(self, spans: Sequence[Span], shape: StepShape) -> None:
         self._uploaded.synchronize()  # The last step's copy was queued behind a step that has been read by now.
         staged = self._staging.write(spans, shape)
         self.program.inputs.buffer[: len(staged)].copy_(staged, non_blocking=True)
-        self.program.libraries.prepare(self._staging.table, shape)
+        self.program.libraries.prepare(self._staging.tensors, shape)
         self._uploaded.record()
 
     def _steer(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> None:
@@ -124,4 +151,4 @@ class Runner:
         return step.shape
 
     def _forward(self, shape: StepShape) -> None:
-        self.program.forward(self.dispatcher, shape)
+        self.program.forward(self.run, shape)

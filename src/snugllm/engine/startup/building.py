@@ -27,7 +27,7 @@ def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ra
         release_shards(stored.values())
     free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
     ranks.connect(plan)
-    arena = Arena(device, {**plan.host.items, **plan.devices[rank].items})
+    arena = Arena(device, plan.budgets[rank])
     program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
     if plan.gpu and arena.experts and not arena.pin_experts():
         warn("The driver would not pin the experts in host memory, so long prompts will be slower.")

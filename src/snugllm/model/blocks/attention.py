@@ -66,5 +66,5 @@ class Attention:
         lse = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         settings = (batch.shape, kernel.granule, prefill.scale)
         batch.run(delegated(RaggedAttention(queries, keys, values, *settings, lse, prefill.into), kernel))
-        if not batch.shape.all_squares(kernel.granule):
+        if not batch.shape.is_all_ragged(kernel.granule):
             batch.run(replace(prefill, granule=kernel.granule, ragged_lse=lse))

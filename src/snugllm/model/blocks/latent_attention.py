@@ -89,7 +89,7 @@ class LatentAttention:
         lse = attended.new_empty(attended.shape[:2], dtype=torch.float32)
         if isinstance(kernel := batch.libraries.prefill_for(shape), RaggedKernel):
             self._squares(batch, queries, rotary, lse, attended, kernel)
-            pages, granule = shape.pages_before_squares(kernel.granule), kernel.granule
+            pages, granule = shape.pages_before_ragged(kernel.granule), kernel.granule
         carried = (torch.empty_like(attended, dtype=torch.float32), lse, attended)
 
         def attend_to(chunk: range) -> None:

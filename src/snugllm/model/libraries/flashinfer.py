@@ -162,7 +162,7 @@ class PagedPrefill(_Prompts, _Paged):
         self._unpaged = Squares(setting) if self._family == "fa3" else None
 
     def for_step(self, shape: StepShape) -> Kernel:
-        return self._unpaged if self._unpaged and shape.tokens > SHORT_STEP and shape.all_squares(1) else self
+        return self._unpaged if self._unpaged and shape.tokens > SHORT_STEP and shape.is_all_ragged(1) else self
 
     def build(self) -> None:
         if self._unpaged:

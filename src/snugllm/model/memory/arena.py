@@ -12,8 +12,11 @@ from snugllm.spec.errors import OffPlanError
 from snugllm.spec.formats import CacheType
 from snugllm.spec.sizes import GIB, KIB, round_up
 
-HOST_LINES = ("experts", "mailbox", "expert_workspace")
-"""These are in host memory, whatever the device."""
+HOST_LINES = ("experts", "mailbox", "expert_workspace", "staging")
+"""These lines are in host memory, whatever the device."""
+
+PINNED_LINES = ("mailbox", "staging")
+"""Beside a GPU, torch pins these, and rounds each up to a power of two. Experts are pinned otherwise."""
 
 _ALIGNMENT = 256
 _PINNED_PIECE = 64 * GIB  # NVIDIA's drivers from 580 on refuse to pin 512 GiB or more in one call.
@@ -77,4 +80,4 @@ class Arena:
         if line == "experts":
             self.experts = Region.of(size)
             return self.experts.tensor()
-        return torch.empty(size, dtype=torch.uint8, pin_memory=line == "mailbox" and self.device.type == "cuda")
+        return torch.empty(size, dtype=torch.uint8, pin_memory=line in PINNED_LINES and self.device.type == "cuda")
