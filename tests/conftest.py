@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import signal
@@ -5,6 +6,7 @@ import signal
 import pytest
 import torch
 
+from snugllm.system.console import StderrHandler
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.gpus import RTX_4090
 
@@ -12,6 +14,9 @@ from tests.support.gpus import RTX_4090
 def pytest_configure():
     """A shell's background jobs ignore Ctrl-C, and so would every process that a test interrupts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # pytest configures logging, so notices would reach `caplog` alone, and not standard error.
+    logging.getLogger("snugllm").addHandler(StderrHandler())
+    logging.getLogger("snugllm").setLevel(logging.INFO)
 
 
 def pytest_collection_modifyitems(items):
@@ -35,6 +40,12 @@ def untuned(own_cache):
     """No test sees the tiles that the user or another test has tuned."""
     yield
     shutil.rmtree(own_cache, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def propagating_logs():
+    """A command that ran in this process has cut Snug's loggers off from the root's handlers."""
+    logging.getLogger("snugllm").propagate = True
 
 
 @pytest.fixture(params=[None, RTX_4090.shared_memory], ids=["uncapped", "capped"])

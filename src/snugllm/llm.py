@@ -18,7 +18,8 @@ from snugllm.spec.errors import BadInputError, EngineDeadError
 from snugllm.spec.messages import Abort, Failed, FinishReason
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams, TokenScore
-from snugllm.system.console import be_quiet
+from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
+from snugllm.system.console import be_quiet, notices_by_default
 from snugllm.system.site import find_site
 from snugllm.text.chat import Chat, ChatPrompt
 from snugllm.text.conversation import Message
@@ -65,8 +66,11 @@ class LLM:
 
     _engine: Engine | None = None
 
+    @notices_by_default()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         parsed = Options.parse(**options)
+        tool_syntax(parsed.tool_call_parser)
+        reasoning_syntax(parsed.reasoning_parser)
         if parsed.role != "both":
             raise BadInputError(f"Only `snug serve` runs a {parsed.role} node. Leave out --role.")
         if find_site(parsed).rank:

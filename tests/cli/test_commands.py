@@ -107,3 +107,11 @@ def test_serve_finds_a_port_in_use_before_loading(snug, small_moe):
         status, _, err = snug("serve", small_moe, "--port", taken.getsockname()[1])
     assert status == 1
     assert "in use" in err
+
+
+@pytest.mark.parametrize("words", ["plan", "serve", "generate --prompt Hi", "chat", "bench", "tune"])
+@pytest.mark.parametrize("flag", ["--tool-call-parser", "--reasoning-parser"])
+def test_an_unknown_parser_is_refused_before_the_model_is_looked_for(command, words, flag):
+    status, _, err = command(*words.split(), "./absent", flag, "nonesuch")
+    assert status == 2
+    assert f"{flag} cannot be 'nonesuch'. Choose auto, none" in err

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import os
 import sys
 from dataclasses import replace
@@ -17,7 +18,9 @@ from snugllm.spec.catalogue import find_gpu, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
-from snugllm.system.console import notice, traceback_if_asked
+from snugllm.system.console import show_notices, traceback_if_asked
+
+logger = logging.getLogger(__name__)
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder. --from-command may name it instead.")
@@ -149,9 +152,10 @@ def tune(model: Model, options: Options) -> None:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    show_notices()
     try:
         app(prog_name="snug")
     except Exception as error:
         traceback_if_asked()
-        notice(describe(error))
+        logger.error(describe(error))
         sys.exit(error.exit_status if isinstance(error, SnugError) else 1)

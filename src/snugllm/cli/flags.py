@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import Field, fields
 from typing import Annotated, Any
@@ -12,7 +13,9 @@ from snugllm.cli.foreign.translate import Translation
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import LISTS, SIZES, Options, flag
 from snugllm.spec.sampling import SamplingParams
-from snugllm.system.console import warn
+from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
+
+logger = logging.getLogger(__name__)
 
 # A command's parameter: the class whose fields it gathers, and what builds it.
 _GROUPS: dict[str, tuple[Any, Callable[..., Any]]] = {
@@ -55,9 +58,11 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             values["warnings"] = warnings
         else:
             for warning in warnings:
-                warn(warning)
+                logger.warning(warning)
         for name, members in groups.items():
             values[name] = _GROUPS[name][1](**{member.name: values.pop(member.name) for member in members})
+        tool_syntax(values["options"].tool_call_parser)
+        reasoning_syntax(values["options"].reasoning_parser)
         command(**values)
 
     parameters = [_keyword("context", typer.Context), _keyword("model", own["model"].annotation, None)]

@@ -19,6 +19,12 @@ from snugllm.spec.messages import FRAME_HEADER, Failed, FromEngine, Ready, Stop,
 
 Expected = TypeVar("Expected", bound=FromEngine)
 
+_WORKER = """
+from snugllm.engine.worker import main
+from snugllm.system.console import show_notices
+show_notices()
+main()
+"""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _GRACE = 3  # seconds
@@ -128,7 +134,7 @@ def _start_worker(connection: socket.socket) -> subprocess.Popen[bytes]:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "snugllm.engine.worker", str(connection.fileno())],
+            [sys.executable, "-P", "-c", _WORKER, str(connection.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[connection.fileno()],
             start_new_session=True,  # Whatever it starts is then in its process group.

@@ -12,7 +12,6 @@ import msgspec
 from snugllm.spec.addresses import read_host, read_origin, read_peer, split_list
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import parse_size
-from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
 
 _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
@@ -100,8 +99,6 @@ class Options:
         for name in LISTS:
             self._listed(name)
         self._check_role()
-        tool_syntax(self.tool_call_parser)
-        reasoning_syntax(self.reasoning_parser)
         if not 0 < self.gpu_memory_utilization <= 1:
             raise BadInputError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
