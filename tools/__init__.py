@@ -1,0 +1,1 @@
+"""These scripts are for people who work on Snug."""
