@@ -12,7 +12,7 @@ extern "C" {
 // Operations return whether they ran.
 int snug_linear(const Linear* op) { return path().linear(*op); }
 int snug_fused_experts(const FusedExperts* op) { return path().fused_experts(*op); }
-int snug_gated_silu(const GatedSilu* op) { return path().gated_silu(*op), true; }
+int snug_gated_activation(const GatedActivation* op) { return path().gated_activation(*op), true; }
 int snug_add_rms_norm(const AddRmsNorm* op) { return path().add_rms_norm(*op), true; }
 int snug_rope_and_cache(const RopeAndCache* op) { return path().rope_and_cache(*op), true; }
 int snug_decode_attention(const DecodeAttention* op) { return path().decode_attention(*op), true; }

@@ -67,6 +67,9 @@ struct Matrix {
     }
 };
 
+// As in spec/activation.py.
+enum class Activation : Index { silu = 0, gelu_tanh = 1 };
+
 // Memory that the planner counted.
 struct Scratch {
     Tensor<Byte> memory;
@@ -88,12 +91,14 @@ struct FusedExperts {
     Tensor<float> weights;
     Matrix gate_up, down;
     Index tokens, top_k;
+    Activation activation;
     Scratch scratch;
 };
 
-struct GatedSilu {
+struct GatedActivation {
     Array out, gate_up;
     Index tokens, width;
+    Activation activation;
 };
 
 struct AddRmsNorm {

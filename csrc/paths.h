@@ -12,7 +12,7 @@ struct Path {
     const char* name;
     bool (*linear)(const Linear&);
     bool (*fused_experts)(const FusedExperts&);
-    void (*gated_silu)(const GatedSilu&);
+    void (*gated_activation)(const GatedActivation&);
     void (*add_rms_norm)(const AddRmsNorm&);
     void (*rope_and_cache)(const RopeAndCache&);
     void (*decode_attention)(const DecodeAttention&);

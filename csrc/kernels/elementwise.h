@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "../pool.h"
+#include "activation.h"
 #include "numbers.h"
 
 namespace snug {
@@ -41,12 +42,13 @@ inline void add_rms_norm(const AddRmsNorm& op) {
     });
 }
 
-inline void gated_silu(const GatedSilu& op) {
+inline void gated_activation(const GatedActivation& op) {
     const Index width = op.width;
     for_each_token(op.tokens, [&](Index token) {
         const Array gate = op.gate_up + 2 * token * width, up = gate + width;
         for (Index i = 0; i < width; i += kLanes) {
-            store(op.out + token * width, i, width, silu(load(gate, i, width)) * load(up, i, width));
+            const Floats gated = activate(op.activation, load(gate, i, width), load(up, i, width));
+            store(op.out + token * width, i, width, gated);
         }
     });
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "activation.h"
 #include "product.h"
 
 namespace snug {
@@ -85,7 +86,7 @@ class ExpertLayer {
         wave_.multiply(batch, inputs_, matrix, width_ + first, rows, ups);
         for (Index i = 0; i < batch.tokens; ++i) {
             for (Index row = 0; row < rows; row += kLanes) {
-                const Floats gated = silu(read<Floats>(&gates[i][row])) * read<Floats>(&ups[i][row]);
+                const Floats gated = activate(op_.activation, read<Floats>(&gates[i][row]), read<Floats>(&ups[i][row]));
                 store(activation(batch, i) + first, row, rows, gated);
             }
         }

@@ -10,5 +10,5 @@
 #define NAME(path) QUOTE(path)
 
 const snug::Path snug::SNUG_PATH = {
-    NAME(SNUG_PATH), linear, fused_experts, gated_silu, add_rms_norm, rope_and_cache, decode_attention,
+    NAME(SNUG_PATH), linear, fused_experts, gated_activation, add_rms_norm, rope_and_cache, decode_attention,
 };

@@ -113,7 +113,5 @@ INLINE Floats exp(Floats x) {
     return series * Floats((Words(rounded) + 127) << 23);
 }
 
-INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
-
 }  // namespace
 }  // namespace snug

@@ -19,6 +19,7 @@ from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.handoff import DONE, POSTED, SIGNALS, TOKENS, Mailbox
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.matmul.linear import Linear
+from snugllm.spec.activation import GELU_TANH, SILU
 from snugllm.spec.errors import OffPlanError
 from tests.support.matrices import matrix
 from tests.support.operations import experts, linear
@@ -130,7 +131,8 @@ class Gpu:
 
     atomics = ctypes.CDLL("libatomic.so.1")
 
-    def __init__(self, scratch_shortfall=0):
+    def __init__(self, scratch_shortfall=0, activation=SILU):
+        self.activation = activation
         self.signals = torch.zeros(SIGNALS, dtype=torch.int32)
         self.x, self.out = torch.empty(MAX_TOKENS, HIDDEN, dtype=torch.bfloat16), torch.empty(MAX_TOKENS, HIDDEN)
         self.slots, self.weights = torch.empty(MAX_TOKENS, TOP_K, dtype=torch.int32), torch.empty(MAX_TOKENS, TOP_K)
@@ -141,7 +143,7 @@ class Gpu:
         ]
         mailbox = Mailbox(self.signals, self.x, self.slots, self.weights, self.out)
         scratch = torch.empty(Worker.scratch_bytes(mailbox, self.layers) - scratch_shortfall, dtype=torch.uint8)
-        self.worker = Worker(mailbox, self.layers, scratch)
+        self.worker = Worker(mailbox, self.layers, scratch, activation)
 
     def request(self, layer, tokens):
         self.x.normal_()
@@ -157,7 +159,9 @@ class Gpu:
         assert self.load(POSTED) == 0
         slot_of = torch.tensor([*range(SLOTS), -1])
         operation = FusedExperts(self.x, Routing(self.slots, self.weights), slot_of, *self.layers[layer])
-        replace(operation, x=self.x.float()).reference(expected := torch.empty_like(self.out))
+        replace(operation, x=self.x.float(), activation=self.activation).reference(
+            expected := torch.empty_like(self.out)
+        )
         assert torch.dist(self.out[:tokens], expected[:tokens]) <= 1e-2 * expected[:tokens].norm()
         assert not self.out[1:tokens][:1].any()
         assert self.out[tokens:].isnan().all()
@@ -188,6 +192,17 @@ def test_the_worker_answers_each_layer(gpu):
         for layer in range(len(gpu.layers)):
             gpu.request(layer, tokens)
             gpu.check_answer(layer, tokens)
+
+
+@pytest.mark.parametrize("has_native", [True, False], ids=["native", "python"])
+def test_the_worker_applies_its_activation(has_native, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "available", lambda: has_native)
+        gpu = Gpu(activation=GELU_TANH)
+    gpu.worker.expect(1)
+    gpu.request(0, 3)
+    gpu.check_answer(0, 3)
+    gpu.worker.close()
 
 
 def test_the_worker_looks_only_for_expected_jobs(gpu):

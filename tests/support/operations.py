@@ -27,6 +27,7 @@ from snugllm.kernels.sampling.draw import SampleSettings
 from snugllm.kernels.sampling.sample import Sample, SampleWork
 from snugllm.model.blocks.attention import Attention
 from snugllm.planner.tiles import choose_tile
+from snugllm.spec.activation import GELU_TANH, SILU
 from snugllm.spec.machine import Gpu
 from snugllm.spec.model import AttentionSpec, RopeSpec, RouterSpec
 from snugllm.spec.options import Options
@@ -45,8 +46,8 @@ def norm(dtype, tokens, width, alone=False):
     return AddRmsNorm(x, None if alone else residual, weight, eps=0.1, scale=0.22)
 
 
-def activation(dtype, tokens, width):
-    return GatedSilu(torch.randn(tokens, 2 * width, dtype=dtype))
+def activation(dtype, tokens, width, function=SILU):
+    return GatedSilu(torch.randn(tokens, 2 * width, dtype=dtype), function)
 
 
 def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=None):
@@ -149,7 +150,7 @@ def spoilt_sample(dtype, work):
     return operation
 
 
-def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False):
+def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False, function=SILU):
     """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
     slots = count if slots is None else slots
     weights, chosen = (torch.rand(tokens, count) + torch.linspace(1, 0, count)).topk(top_k)
@@ -161,6 +162,7 @@ def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain"
         gate_up=matrix(kind, dtype, 2 * width, hidden, stack=(slots,)),
         down=matrix(kind, dtype, hidden, width, stack=(slots,)),
         shared=torch.randn(tokens, hidden, dtype=dtype) if shared else None,
+        activation=function,
     )
 
 
@@ -177,6 +179,7 @@ CASES = {
     "norm-odd": partial(norm, tokens=3, width=577),
     "norm-one": partial(norm, tokens=1, width=2048),
     "activation": partial(activation, tokens=3, width=1031),
+    "activation-gelu": partial(activation, tokens=3, width=1031, function=GELU_TANH),
     "rope-9x3": partial(rope, heads=9, kv_heads=3, head_dim=64, qk_norm=False),
     "rope-5x1-norm": partial(rope, heads=5, kv_heads=1, head_dim=22, qk_norm=True),
     "rope-partial": partial(rope, heads=6, kv_heads=2, head_dim=22, qk_norm=True, turned=10),
@@ -214,6 +217,8 @@ CASES = {
     "sample-spoilt": partial(spoilt_sample, work={}),
     "sample-spoilt-greedy": partial(spoilt_sample, work={"draw": False}),
     "experts-few-ragged": partial(experts, tokens=2, count=7, top_k=3, hidden=70, width=21, slots=4, shared=True),
+    "experts-few-gelu": partial(experts, tokens=2, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),
+    "experts-gelu": partial(experts, tokens=9, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),
     "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=16),
     "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21, shared=True),
     "experts-some-local": partial(experts, tokens=70, count=6, top_k=2, hidden=48, width=40, slots=3),

@@ -1,5 +1,6 @@
-"""The gated SiLU between a dense MLP's two products."""
+"""The gated activation between an MLP's two matmuls is defined here, once in torch and once in Triton."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,17 +13,47 @@ from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.launch import Launch, Launcher
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
+from snugllm.spec.activation import SILU, Activation
+
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
-    """In float32."""
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
+    """Return the activation of each row's first half times its second half, in float32."""
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return torch.nn.functional.silu(gate).mul_(up)
+    match activation.function:
+        case "silu":
+            activated = torch.nn.functional.silu(gate)
+        case "gelu_tanh":
+            activated = torch.nn.functional.gelu(gate, approximate="tanh")
+    return activated.mul_(up)
+
+
+@triton.jit
+def activate_tile(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Return the activation of `gate` times `up`. Both are float32."""
+    if ACTIVATION.function == "silu":
+        activated = gate * tl.sigmoid(gate)
+    else:
+        tl.static_assert(ACTIVATION.function == "gelu_tanh")
+        # (1 + tanh(z)) / 2 is sigmoid(2 * z).
+        activated = gate * tl.sigmoid((gate + 0.044715 * gate * gate * gate) * _GELU_SLOPE)
+    return activated * up
+
+
+def activation_constants(activation: Activation) -> dict[str, Activation]:
+    """Return the constants that give a kernel this activation. SiLU is the default, and so stays out of keys."""
+    if activation == SILU:
+        return {}
+    return {"ACTIVATION": activation}
 
 
 @dataclass
 class GatedSilu(Operation[Tensor]):
+    """The result is `activation(gate) * up`, for a dense MLP."""
+
     gate_up: Tensor  # [tokens, 2 * width]
+    activation: Activation = SILU
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -30,13 +61,13 @@ class GatedSilu(Operation[Tensor]):
         return self.gate_up.new_empty(len(self.gate_up), self.gate_up.shape[1] // 2)
 
     def reference(self, out: Tensor) -> None:
-        out.copy_(gated_silu(self.gate_up))
+        out.copy_(activate(self.gate_up, self.activation))
 
     def reference_scratch(self) -> int:
         return 6 * self.gate_up.numel()
 
     def native(self, out: Tensor) -> None:
-        native.call("gated_silu", out, self.gate_up, *out.shape)
+        native.call("gated_activation", out, self.gate_up, *out.shape, self.activation)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, width = out.shape
@@ -44,8 +75,8 @@ class GatedSilu(Operation[Tensor]):
             Launch(
                 _gated_silu,
                 grid=lambda tile: (tokens, triton.cdiv(width, tile["BLOCK"])),
-                args=(out, self.gate_up),
-                constants={"WIDTH": width},
+                args={"out": out, "gate_up": self.gate_up},
+                constants={"WIDTH": width, **activation_constants(self.activation)},
                 tiles=[{"BLOCK": 1024, "num_warps": 4}],
             )
         )
@@ -53,7 +84,12 @@ class GatedSilu(Operation[Tensor]):
 
 @triton.jit
 def _gated_silu(
-    out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr = False
+    out: tl.tensor,
+    gate_up: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr = SILU,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -61,4 +97,4 @@ def _gated_silu(
     take_turn(launch_pdl)
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + token * WIDTH + columns, activate_tile(gate, up, ACTIVATION), inside)

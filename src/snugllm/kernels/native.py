@@ -13,17 +13,19 @@ from torch import Tensor
 
 from snugllm import kernels
 from snugllm.kernels.codecs.matrix import Layout, Matrix
+from snugllm.spec.activation import Activation
 from snugllm.spec.errors import BadInputError, OffPlanError
 from snugllm.spec.sizes import round_up
 from snugllm.system.quotas import usable_cores
 
-Argument: TypeAlias = Tensor | Matrix | int | float | None
+Argument: TypeAlias = Tensor | Matrix | Activation | int | float | None
 
 WIDEST_HEAD = 1024
 
 # In the order of `Type` in arguments.h.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.uint8, torch.int32)
 _TYPES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+_ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 _CACHE_LINE = 64
 
 
@@ -124,6 +126,8 @@ def pack(arguments: Iterable[Argument]) -> bytes:
             words.append(argument)
         elif isinstance(argument, float):
             words += struct.unpack("q", struct.pack("d", argument))
+        elif isinstance(argument, Activation):
+            words.append(_ACTIVATIONS[argument.function])
         elif isinstance(argument, Matrix):
             layout = argument.layout
             words += _array(argument.values) + _array(argument.scales) + _array(argument.zeros)

@@ -14,6 +14,7 @@ from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.handoff import DONE, POSTED, STALLED, TOKENS, Mailbox
 from snugllm.kernels.experts.route import Routing
+from snugllm.spec.activation import SILU, Activation
 from snugllm.spec.errors import OffPlanError
 from snugllm.system.console import traceback_if_asked
 
@@ -26,10 +27,16 @@ _PAUSE = 50e-6
 class Worker:
     """A thread that polls the mailbox while jobs are expected, and sleeps otherwise. It is the pool's first."""
 
-    def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks], scratch: Tensor) -> None:
+    def __init__(
+        self, mailbox: Mailbox, layers: Sequence[Stacks], scratch: Tensor, activation: Activation = SILU
+    ) -> None:
         if scratch.nbytes < self.scratch_bytes(mailbox, layers):
             raise OffPlanError("The CPU's worker was given too little scratch")
-        self._thread = _NativeThread(mailbox, layers, scratch) if native.available() else _SlowThread(mailbox, layers)
+        self._thread: _NativeThread | _SlowThread
+        if native.available():
+            self._thread = _NativeThread(mailbox, layers, scratch, activation)
+        else:
+            self._thread = _SlowThread(mailbox, layers, activation)
         self._close = weakref.finalize(self, _stop, self._thread, mailbox.signals)
 
     @staticmethod
@@ -55,18 +62,21 @@ def _stop(thread: "_NativeThread | _SlowThread", signals: Tensor) -> None:
     thread.close()
 
 
-def _job(mailbox: Mailbox, stacks: Stacks, tokens: int) -> FusedExperts:
+def _job(mailbox: Mailbox, stacks: Stacks, tokens: int, activation: Activation = SILU) -> FusedExperts:
     """The mailbox names slots, so the table maps each to itself, and -1 to -1."""
     x, slots, weights, out = (rows[:tokens] for rows in mailbox[1:])
     identity = torch.tensor([*range(len(stacks[0].values)), -1], dtype=torch.int32)
-    return FusedExperts(x, Routing(slots, weights), identity, *stacks, into=out)
+    return FusedExperts(x, Routing(slots, weights), identity, *stacks, into=out, activation=activation)
 
 
 class _NativeThread:
-    def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks], scratch: Tensor) -> None:
+    def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks], scratch: Tensor, activation: Activation) -> None:
         self._in_use = (mailbox, layers, scratch)  # The thread has only their addresses.
         signals, x, slots, weights, out = mailbox
-        jobs = [(out, x, None, slots, None, weights, *each, *slots.shape, scratch, scratch.nbytes) for each in layers]
+        jobs = [
+            (out, x, None, slots, None, weights, *each, *slots.shape, activation, scratch, scratch.nbytes)
+            for each in layers
+        ]
         native.threads()
         self._handle = native.library().snug_worker_open(
             signals.data_ptr(), b"".join(map(native.pack, jobs)), len(jobs)
@@ -82,8 +92,10 @@ class _NativeThread:
 class _SlowThread:
     """Where Snug was installed without a compiler."""
 
-    def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks]) -> None:
-        self._mailbox, self._layers = mailbox, layers
+    def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks], activation: Activation) -> None:
+        self._mailbox = mailbox
+        self._layers = layers
+        self._activation = activation
         self._outstanding = threading.Semaphore(0)
         self._closing = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -108,7 +120,7 @@ class _SlowThread:
                 return
             stacks, signals[POSTED] = self._layers[signals[POSTED] - 1], 0
             try:
-                job = _job(self._mailbox, stacks, int(signals[TOKENS]))
+                job = _job(self._mailbox, stacks, int(signals[TOKENS]), self._activation)
                 job.reference(job.output())
             except Exception:  # The runner reports it, and the GPU must not go on waiting.
                 traceback_if_asked()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels import native
-from snugllm.kernels.activation import gated_silu
+from snugllm.kernels.activation import activate
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.experts.gemv import run_ungrouped
@@ -16,6 +16,7 @@ from snugllm.kernels.launch import Launcher
 from snugllm.kernels.matmul.gemm import product, product_scratch
 from snugllm.kernels.matmul.gemv import by_token
 from snugllm.kernels.operation import Operation
+from snugllm.spec.activation import SILU, Activation
 
 
 @dataclass
@@ -29,6 +30,7 @@ class FusedExperts(Operation[Tensor]):
     down: Matrix  # and of [hidden, width]
     shared: Tensor | None = None  # [tokens, hidden], added to the sum
     into: Tensor | None = None  # It may be `shared` itself. Either may be float32, which is then not rounded.
+    activation: Activation = SILU
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -40,7 +42,7 @@ class FusedExperts(Operation[Tensor]):
         total = torch.zeros_like(self.x, dtype=torch.float32)
         for slot in slots[slots >= 0].unique().tolist():
             tokens, ranks = torch.where(slots == slot)
-            hidden = gated_silu(product(self.x[tokens], self.gate_up[slot]))
+            hidden = activate(product(self.x[tokens], self.gate_up[slot]), self.activation)
             result = product(hidden, self.down[slot]).mul_(self.routing.weights[tokens, ranks, None])
             total.index_add_(0, tokens, result)
         out.copy_(total if self.shared is None else total.add_(self.shared))
@@ -53,7 +55,7 @@ class FusedExperts(Operation[Tensor]):
     def native(self, out: Tensor) -> None:
         experts, weights = self.routing
         inputs = (self.x, self.shared, experts, self.slot_of, weights, self.gate_up, self.down, *experts.shape)
-        native.call("fused_experts", out, *inputs, *native.scratch(self.native_scratch()))
+        native.call("fused_experts", out, *inputs, self.activation, *native.scratch(self.native_scratch()))
 
     def native_scratch(self) -> int:
         tokens, top_k = self.routing.experts.shape
@@ -64,4 +66,6 @@ class FusedExperts(Operation[Tensor]):
             out.zero_() if self.shared is None else out.copy_(self.shared)
         else:
             run = run_ungrouped if by_token(len(out), self.gate_up, self.down) else run_grouped
-            run(out, self.x, self.routing, self.slot_of, self.gate_up, self.down, self.shared, launcher)
+            run(
+                out, self.x, self.routing, self.slot_of, self.gate_up, self.down, self.shared, self.activation, launcher
+            )

@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
 from snugllm.kernels.matmul.gemv import multiply_vector, vector_choices, vector_tiles
 from snugllm.kernels.overlap import await_earlier, let_next_start
+from snugllm.spec.activation import SILU, Activation
 
 
 def run_ungrouped(
@@ -20,6 +22,7 @@ def run_ungrouped(
     gate_up: Matrix,
     down: Matrix,
     shared: Tensor | None,
+    activation: Activation,
     launcher: Launcher,
 ) -> None:
     (tokens, top_k), hidden, width = routing.experts.shape, down.layout.rows, down.layout.columns
@@ -29,7 +32,7 @@ def run_ungrouped(
             _gated_vector,
             grid=lambda tile: (tokens * top_k * triton.cdiv(width, tile["BLOCK_N"]),),
             args=(activations, x, readable(gate_up.values, launcher.gpu), gate_up.scales, routing.experts, slot_of),
-            constants={"LAYOUT": gate_up.layout, "TOP_K": top_k},
+            constants={"LAYOUT": gate_up.layout, "TOP_K": top_k, **activation_constants(activation)},
             tiles=vector_tiles(gate_up, 2),
             size_class=FEW_TOKENS,
             choices=vector_choices(gate_up),
@@ -60,6 +63,7 @@ def _gated_vector(
     TOP_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    ACTIVATION: tl.constexpr = SILU,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes some of one pair's activations, each from a gate row and an up row."""
@@ -77,7 +81,7 @@ def _gated_vector(
     total = multiply_vector(inputs, values, scales, slot, row, LAYOUT, BLOCK_K, False)
     gate, up = total.reshape(BLOCK_N, 2).split()
     column = first + tl.arange(0, BLOCK_N)
-    tl.store(activations + pair * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
+    tl.store(activations + pair * WIDTH + column, activate_tile(gate, up, ACTIVATION), column < WIDTH)
 
 
 @triton.jit

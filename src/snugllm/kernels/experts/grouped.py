@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.codecs.matrix import Layout, Matrix, entry_of
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
 from snugllm.kernels.matmul.gemm import Operands, hold_rows, multiply
 from snugllm.kernels.overlap import take_turn
+from snugllm.spec.activation import SILU, Activation
 
 
 def run_grouped(
@@ -25,6 +27,7 @@ def run_grouped(
     gate_up: Matrix,
     down: Matrix,
     shared: Tensor | None,
+    activation: Activation,
     launcher: Launcher,
 ) -> None:
     (tokens, top_k), experts, hidden = routing.experts.shape, len(slot_of), down.layout.rows
@@ -53,12 +56,13 @@ def run_grouped(
             return (blocks * triton.cdiv(layout.rows, tile["BLOCK_N"] * tile["TILES"]),)
 
         constants = {"TOP_K": top_k, "GATED": matrix is gate_up, "EXPERTS": experts}
+        variant = activation_constants(activation) if matrix is gate_up else {}
         launcher(
             Launch(
                 _expert_product,
                 grid,
                 args=(results, *operands, order, groups, slot_of),
-                constants={"LAYOUT": layout, **constants, "BLOCK_EXPERTS": power_of_two(experts)},
+                constants={"LAYOUT": layout, **constants, "BLOCK_EXPERTS": power_of_two(experts), **variant},
                 tiles=_tiles(operands, layout, size, top_k / experts),
                 size_class=size,
                 choices=operands.choices(layout),
@@ -139,6 +143,7 @@ def _expert_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
+    ACTIVATION: tl.constexpr = SILU,
 ) -> None:
     """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
     ACROSS: tl.constexpr = (LAYOUT.rows + BLOCK_N * TILES - 1) // (BLOCK_N * TILES)
@@ -160,9 +165,9 @@ def _expert_product(
     arguments = (out, x, x_scales, values, scales, zeros, order, start, end, first_tile)
     if BLOCK_M >= 64 and (scales is None or x_scales is not None):  # noqa: SIM102 (the first is decided at compile time)
         if end - start <= BLOCK_M // 4:  # An expert's last block is often nearly empty.
-            _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M // 4, BLOCK_N, BLOCK_K, TILES)
+            _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M // 4, BLOCK_N, BLOCK_K, TILES, ACTIVATION)
             return
-    _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M, BLOCK_N, BLOCK_K, TILES)
+    _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M, BLOCK_N, BLOCK_K, TILES, ACTIVATION)
 
 
 @triton.jit
@@ -184,6 +189,7 @@ def _multiply_pairs(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """GATED is the first product: it gathers tokens, applies the activation and writes by expert.
 
@@ -210,7 +216,7 @@ def _multiply_pairs(
         total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
         if GATED:
             gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
-            total = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, COLUMNS)
+            total = activate_tile(gate, up, ACTIVATION).reshape(BLOCK_M, COLUMNS)
         column = first_column + tl.arange(0, COLUMNS)
         target = out + (row if GATED else pair).to(tl.int64)[:, None] * N + column[None, :]
         tl.store(target, total, (row < end)[:, None] & (column < N)[None, :])

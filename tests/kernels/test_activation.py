@@ -1,0 +1,33 @@
+"""The activations' definitions against transformers'. Other tests compare each backend with those definitions."""
+
+import pytest
+import torch
+from transformers.activations import ACT2FN
+
+from snugllm.kernels.activation import GatedSilu
+from snugllm.spec.activation import GELU_TANH, SILU
+from tests.support.operations import experts
+
+ACTIVATIONS = pytest.mark.parametrize(("activation", "name"), [(SILU, "silu"), (GELU_TANH, "gelu_pytorch_tanh")])
+
+
+@ACTIVATIONS
+@pytest.mark.parametrize("backend", ["reference", "native"])
+def test_a_dense_activation_is_that_of_transformers(activation, name, backend):
+    gate = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-1e4, -200, 200, 1e4])])
+    up = torch.linspace(-2, 3, len(gate))
+    operation = GatedSilu(torch.cat([gate, up])[None], activation)
+    out = operation.output()
+    getattr(operation, backend)(out)
+    torch.testing.assert_close(out[0], ACT2FN[name](gate) * up)
+
+
+@ACTIVATIONS
+def test_experts_apply_their_activation(activation, name):
+    torch.manual_seed(0)
+    operation = experts(torch.float32, tokens=3, count=1, top_k=1, hidden=20, width=12, function=activation)
+    gate, up = (operation.x @ operation.gate_up.values[0].T).chunk(2, dim=1)
+    expected = (ACT2FN[name](gate) * up) @ operation.down.values[0].T * operation.routing.weights
+    out = operation.output()
+    operation.reference(out)
+    torch.testing.assert_close(out, expected)
