@@ -1,4 +1,8 @@
-"""Latent attention on the cache as it is, for any number of heads: each latent is both a key and a value."""
+"""Absorbed attention is the form of multi-head latent attention (MLA) that reads the cache as it is.
+
+The queries have absorbed the matrix that would expand the keys, so each cached latent is both a key and a value, for
+any number of heads.
+"""
 
 from dataclasses import dataclass
 
@@ -11,19 +15,22 @@ from snugllm.kernels.attention.softmax import LOG2_E, fold
 from snugllm.kernels.attention.splits import Splits, find_split, store_split
 from snugllm.kernels.codecs.matrix import load_columns
 from snugllm.kernels.fp8 import readable, widen
-from snugllm.kernels.launch import PIPELINES, Launch, Launcher, doublings, power_of_two, shrinking
+from snugllm.kernels.launch import PIPELINES, Launch, Launcher, Tile, doublings, power_of_two, shrinking
 from snugllm.kernels.operation import Operation
 from snugllm.spec.sizes import ceil_div
 
-_MOST_HEADS = 64  # in one program, whose running sum of latents must stay in registers
+_MOST_HEADS = 64  # in one program, whose accumulator must stay in registers
 
 
 @dataclass
 class AbsorbedAttention(Operation[Tensor]):
-    """Each of up to MOST_TOKENS attends to the first `lengths` entries of its pages. The result is like `queries`."""
+    """Each token attends to the first `lengths` entries of its pages. The result has the shape of `queries`.
+
+    One call takes at most `splits.MOST_TOKENS` tokens.
+    """
 
     queries: Tensor  # [tokens, heads, rank]
-    rotary: Tensor  # [tokens, heads, rope]
+    rotary: Tensor  # [tokens, heads, rope] the queries' rotary part
     cache: Tensor  # [pages, page_size, rank + rope]
     lengths: Tensor  # [tokens] int32; 0 for padding
     page_starts: Tensor  # [tokens] int32, into `pages`
@@ -35,36 +42,44 @@ class AbsorbedAttention(Operation[Tensor]):
         return torch.empty_like(self.queries)
 
     def reference(self, out: Tensor) -> None:
-        for token, (length, first) in enumerate(zip(self.lengths.tolist(), self.page_starts.tolist(), strict=True)):
-            out[token] = self._attend(token, self.pages[first : first + ceil_div(length, self.cache.shape[1])], length)
+        page_size = self.cache.shape[1]
+        for token, length in enumerate(self.lengths.tolist()):
+            first_page = int(self.page_starts[token])
+            pages = self.pages[first_page : first_page + ceil_div(length, page_size)]
+            out[token] = self._attend(token, pages, length)
 
     def _attend(self, token: int, pages: Tensor, length: int) -> Tensor:
+        rank = self.queries.shape[2]
         entries = self.cache[pages].flatten(0, 1)[:length].float()
         query = torch.cat([self.queries[token], self.rotary[token]], dim=1).float() * self.scale
-        return (query @ entries.T).softmax(-1) @ entries[:, : self.queries.shape[2]]
+        weights = (query @ entries.T).softmax(-1)
+        return weights @ entries[:, :rank]
 
     def reference_scratch(self) -> int:
-        (_, page_size, width), heads = self.cache.shape, self.queries.shape[1]
-        return 4 * (2 * (self.max_length + page_size) * (width + heads) + 4 * heads * width)
+        _, page_size, width = self.cache.shape
+        heads = self.queries.shape[1]
+        entries = self.max_length + page_size
+        return 4 * (2 * entries * (width + heads) + 4 * heads * width)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (_, heads, rank), rope = out.shape, self.rotary.shape[2]
-        block_heads = power_of_two(heads, least=16, most=_MOST_HEADS if out.itemsize == 2 else 16)
-        splits = Splits.of(out, self.lengths, triton.cdiv(heads, block_heads), launcher.gpu)
-        inputs = (self.queries, self.rotary, readable(self.cache, launcher.gpu), self.page_starts)
-        if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill
-            keys, stages = 16, 2
-        elif block_heads < 64 or self.cache.itemsize == 1:  # Fetching page numbers takes half of the stages.
-            keys, stages = 32, 5
-        else:
-            keys, stages = 64, 3
-        warps = 8 if block_heads == 64 else 4
-        best = {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}
+        _, heads, rank = out.shape
+        rope = self.rotary.shape[2]
+        best = self._best_tile(out)
+        head_blocks = triton.cdiv(heads, best["BLOCK_HEADS"])
+        splits = Splits.of(out=out, lengths=self.lengths, programs_per_split=head_blocks, gpu=launcher.gpu)
         launcher(
             Launch(
                 _absorbed_attention,
                 grid=lambda tile: (triton.cdiv(heads, tile["BLOCK_HEADS"]), len(splits.partials)),
-                args=(*splits, *inputs, self.pages, self.scale * LOG2_E),
+                args={
+                    **splits.args,
+                    "queries": self.queries,
+                    "rotary": self.rotary,
+                    "cache": readable(self.cache, launcher.gpu),
+                    "page_starts": self.page_starts,
+                    "pages": self.pages,
+                    "scale_log2": self.scale * LOG2_E,
+                },
                 constants={
                     "HEADS": heads,
                     "RANK": rank,
@@ -78,6 +93,17 @@ class AbsorbedAttention(Operation[Tensor]):
             )
         )
         splits.merge(launcher)
+
+    def _best_tile(self, out: Tensor) -> Tile:
+        if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
+            return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
+        block_heads = power_of_two(out.shape[1], least=16, most=_MOST_HEADS)
+        # Fetching page numbers takes half of the stages.
+        if block_heads < _MOST_HEADS:
+            return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 5}
+        if self.cache.itemsize == 1:
+            return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 5}
+        return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])
@@ -106,29 +132,46 @@ def _absorbed_attention(
 ) -> None:
     """A program takes one split of one token's keys, for a block of heads. Neighbours read the same keys."""
     split = tl.program_id(1)
-    token, first, count, start, end = find_split(split, lengths, tokens, wanted)
+    token, first_split, split_count, start, end = find_split(split, lengths, tokens=tokens, wanted=wanted)
     if token >= tokens:
         return
     head = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    own = token * HEADS + tl.minimum(head, HEADS - 1)
+    query_row = token * HEADS + tl.minimum(head, HEADS - 1)
     pages += tl.load(page_starts + token)
-    query = load_columns(queries + own * RANK, 0, RANK, BLOCK_RANK)
-    rotary_query = load_columns(rotary + own * ROPE, 0, ROPE, BLOCK_ROPE)
+    query = load_columns(queries + query_row * RANK, 0, RANK, BLOCK_RANK)
+    rotary_query = load_columns(rotary + query_row * ROPE, 0, ROPE, BLOCK_ROPE)
 
-    total = tl.zeros((BLOCK_HEADS, BLOCK_RANK), tl.float32)
-    mass = tl.zeros((BLOCK_HEADS,), tl.float32)
-    peak = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
-    for at in range(start, end, BLOCK_KEYS):
-        position = at + tl.arange(0, BLOCK_KEYS)
+    acc = tl.zeros((BLOCK_HEADS, BLOCK_RANK), tl.float32)
+    exp_sum = tl.zeros((BLOCK_HEADS,), tl.float32)
+    running_max = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
+    for first_key in range(start, end, BLOCK_KEYS):
+        position = first_key + tl.arange(0, BLOCK_KEYS)
         # Past the end, read the last key again: unwritten cache may hold NaN, which a zero weight keeps.
         source = tl.minimum(position, end - 1)
         page = tl.load(pages + source // PAGE_SIZE).to(tl.int64)
         entry = cache + (page * PAGE_SIZE + source % PAGE_SIZE) * (RANK + ROPE)
         latents = widen(load_columns(entry, 0, RANK, BLOCK_RANK), query.dtype)
         rotary_keys = widen(load_columns(entry + RANK, 0, ROPE, BLOCK_ROPE), query.dtype)
+
         products = tl.dot(query, tl.trans(latents), input_precision="ieee")
         products = tl.dot(rotary_query, tl.trans(rotary_keys), products, input_precision="ieee")
         products = tl.where(position[None, :] < end, products, -float("inf"))
-        total, mass, peak = fold(total, mass, peak, products, scale_log2, latents)
-    buffers, place = (out, partials, lse, places), (split, token, first, count)
-    store_split(*buffers, *place, head, head < HEADS, total, mass, peak, HEADS, RANK)
+        acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, scale_log2, values=latents)
+
+    store_split(
+        out=out,
+        partials=partials,
+        lse=lse,
+        places=places,
+        split=split,
+        token=token,
+        first_split=first_split,
+        split_count=split_count,
+        head=head,
+        head_mask=head < HEADS,
+        acc=acc,
+        exp_sum=exp_sum,
+        running_max=running_max,
+        HEADS=HEADS,
+        WIDTH=RANK,
+    )

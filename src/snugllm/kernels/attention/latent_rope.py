@@ -1,4 +1,4 @@
-"""Latent attention's rotary positions, with the latent's norm and the cache write."""
+"""One kernel applies MLA's rotary positions (RoPE), normalises the latent and writes the cache."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,10 @@ from snugllm.kernels.overlap import take_turn
 
 @dataclass
 class LatentRopeAndCache(Operation[Tensor]):
-    """Writes each token's entry to the cache. The result is the queries' rotary part, [tokens, heads, rope]."""
+    """Write each token's normalised latent and rotated key to the cache.
+
+    The result is the queries' rotary part, rotated, as [tokens, heads, rope].
+    """
 
     queries: Tensor  # [tokens, heads, nope + rope]
     entries: Tensor  # [tokens, rank + rope]: the latent, then the one rotary key that all heads share
@@ -27,34 +30,57 @@ class LatentRopeAndCache(Operation[Tensor]):
     locations: Tensor  # [tokens] page * page_size + offset, or -1 for padding
     norm_weight: Tensor  # [rank]
     eps: float
-    interleaved: bool  # whether the pairs that turn together are neighbours. They come out in halves either way
+    interleaved: bool  # whether the pairs that rotate together are neighbours; they come out in halves either way
 
     def output(self) -> Tensor:
-        return self.queries.new_empty(*self.queries.shape[:2], self.rotations.shape[1])
+        tokens, heads, _ = self.queries.shape
+        return self.queries.new_empty(tokens, heads, self.rotations.shape[1])
 
     def reference(self, out: Tensor) -> None:
-        rank, real = len(self.norm_weight), self.locations >= 0
-        out.copy_(self._rotate(self.queries[..., -out.shape[2] :]))
-        latent = rms_norm(self.entries[:, :rank], self.norm_weight, self.eps)
-        entries = torch.cat([latent, self._rotate(self.entries[:, None, rank:])[:, 0]], dim=1)
-        self.cache.flatten(0, 1)[self.locations[real]] = saturated(entries[real], self.cache.dtype)
+        rank = len(self.norm_weight)
+        rope = out.shape[2]
+        out.copy_(self._rotate(self.queries[..., -rope:]))
+
+        latents = rms_norm(self.entries[:, :rank], self.norm_weight, self.eps)
+        rotary_keys = self._rotate(self.entries[:, None, rank:])[:, 0]
+        entries = torch.cat([latents, rotary_keys], dim=1)
+        is_real = self.locations >= 0
+        self.cache.flatten(0, 1)[self.locations[is_real]] = saturated(entries[is_real], self.cache.dtype)
 
     def _rotate(self, x: Tensor) -> Tensor:
-        halves = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1) if self.interleaved else x
-        return rotated(halves.float(), self.rotations[self.positions])
+        if self.interleaved:
+            x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
+        return rotated(x.float(), self.rotations[self.positions])
 
     def reference_scratch(self) -> int:
-        return 4 * 6 * (self.queries[..., 0].numel() * self.rotations.shape[1] + self.entries.numel())
+        tokens, heads, _ = self.queries.shape
+        rope = self.rotations.shape[1]
+        return 4 * 6 * (tokens * heads * rope + self.entries.numel())
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (tokens, heads, rope), rank = out.shape, len(self.norm_weight)
-        inputs = (self.queries, self.entries, as_bytes(self.cache), self.rotations, self.positions, self.locations)
-        blocks = {"BLOCK_HEADS": 16, "BLOCK_HALF": power_of_two(rope // 2), "BLOCK_RANK": power_of_two(rank)}
+        tokens, heads, rope = out.shape
+        rank = len(self.norm_weight)
+        only_tile = {
+            "BLOCK_HEADS": 16,
+            "BLOCK_HALF": power_of_two(rope // 2),
+            "BLOCK_RANK": power_of_two(rank),
+            "num_warps": 2,
+        }
         launcher(
             Launch(
                 _latent_rope_and_cache,
                 grid=lambda tile: (tokens, triton.cdiv(heads, tile["BLOCK_HEADS"]) + 1),
-                args=(out, *inputs, self.norm_weight, float(self.eps)),
+                args={
+                    "out": out,
+                    "queries": self.queries,
+                    "entries": self.entries,
+                    "cache": as_bytes(self.cache),
+                    "rotations": self.rotations,
+                    "positions": self.positions,
+                    "locations": self.locations,
+                    "norm_weight": self.norm_weight,
+                    "eps": float(self.eps),
+                },
                 constants={
                     "HEADS": heads,
                     "NOPE": self.queries.shape[2] - rope,
@@ -62,16 +88,16 @@ class LatentRopeAndCache(Operation[Tensor]):
                     "RANK": rank,
                     "INTERLEAVED": self.interleaved,
                 },
-                tiles=[{**blocks, "num_warps": 2}],
+                tiles=[only_tile],
             )
         )
 
 
 @triton.jit
-def _turn(
+def _rotate_rows(
     targets: tl.tensor,
     sources: tl.tensor,
-    wanted: tl.tensor,
+    row_mask: tl.tensor,
     rotation: tl.tensor,
     ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -80,18 +106,18 @@ def _turn(
     """Rotate the rows that `sources` points to, and store them at `targets`."""
     HALF: tl.constexpr = ROPE // 2
     dim = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = wanted[:, None] & (dim < HALF)
+    mask = row_mask[:, None] & (dim < HALF)
     if INTERLEAVED:
-        both = tl.arange(0, 2 * BLOCK_HALF)[None, :]
-        pairs = tl.load(sources[:, None] + both, wanted[:, None] & (both < ROPE), 0.0).to(tl.float32)
-        low, high = pairs.reshape(sources.shape[0], BLOCK_HALF, 2).split()
+        pair_dim = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+        pairs = tl.load(sources[:, None] + pair_dim, mask=row_mask[:, None] & (pair_dim < ROPE), other=0.0)
+        x1, x2 = pairs.to(tl.float32).reshape(sources.shape[0], BLOCK_HALF, 2).split()
     else:
-        low = tl.load(sources[:, None] + dim, inside, 0.0).to(tl.float32)
-        high = tl.load(sources[:, None] + HALF + dim, inside, 0.0).to(tl.float32)
-    cos = tl.load(rotation + dim, dim < HALF, 0.0)
-    sin = tl.load(rotation + HALF + dim, dim < HALF, 0.0)
-    tl.store(targets[:, None] + dim, narrow(low * cos - high * sin, targets.dtype.element_ty), inside)
-    tl.store(targets[:, None] + HALF + dim, narrow(high * cos + low * sin, targets.dtype.element_ty), inside)
+        x1 = tl.load(sources[:, None] + dim, mask=mask, other=0.0).to(tl.float32)
+        x2 = tl.load(sources[:, None] + HALF + dim, mask=mask, other=0.0).to(tl.float32)
+    cos = tl.load(rotation + dim, mask=dim < HALF, other=0.0)
+    sin = tl.load(rotation + HALF + dim, mask=dim < HALF, other=0.0)
+    tl.store(targets[:, None] + dim, narrow(x1 * cos - x2 * sin, targets.dtype.element_ty), mask=mask)
+    tl.store(targets[:, None] + HALF + dim, narrow(x2 * cos + x1 * sin, targets.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -115,7 +141,7 @@ def _latent_rope_and_cache(
     BLOCK_RANK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A token's first program writes its entry, and the others take its query heads."""
+    """A token's first program writes its entry, and each of the others takes a block of its query heads."""
     token = tl.program_id(0).to(tl.int64)
     rotation = rotations + tl.load(positions + token).to(tl.int64) * ROPE
     location = tl.load(locations + token).to(tl.int64)
@@ -124,13 +150,16 @@ def _latent_rope_and_cache(
         head = (tl.program_id(1) - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
         row = token * HEADS + head
         sources = queries + row * (NOPE + ROPE) + NOPE
-        _turn(out + row * ROPE, sources, head < HEADS, rotation, ROPE, INTERLEAVED, BLOCK_HALF)
+        targets = out + row * ROPE
+        _rotate_rows(targets, sources, head < HEADS, rotation, ROPE, INTERLEAVED, BLOCK_HALF)
     elif location >= 0:
-        source, target = entries + token * (RANK + ROPE), cache + location * (RANK + ROPE)
+        source = entries + token * (RANK + ROPE)
+        target = cache + location * (RANK + ROPE)
         dim = tl.arange(0, BLOCK_RANK)
-        latent = tl.load(source + dim, dim < RANK, 0.0).to(tl.float32)
+        latent = tl.load(source + dim, mask=dim < RANK, other=0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
-        latent *= tl.load(norm_weight + dim, dim < RANK, 0.0).to(tl.float32)
-        tl.store(target + dim, narrow(latent, cache.dtype.element_ty), dim < RANK)
-        key = tl.full((1,), RANK, tl.int32)
-        _turn(target + key, source + key, key > 0, rotation, ROPE, INTERLEAVED, BLOCK_HALF)
+        latent *= tl.load(norm_weight + dim, mask=dim < RANK, other=0.0).to(tl.float32)
+        tl.store(target + dim, narrow(latent, cache.dtype.element_ty), mask=dim < RANK)
+
+        key_start = tl.full((1,), RANK, tl.int32)  # The rotary key is a block of one row, which is never masked.
+        _rotate_rows(target + key_start, source + key_start, key_start > 0, rotation, ROPE, INTERLEAVED, BLOCK_HALF)

@@ -1,7 +1,8 @@
-"""The part of prefill that a kernel without pages can do: the last tokens of a span attending to each other.
+"""Ragged attention is the part of a prefill that a library's kernel can do without reading pages.
 
-A span's *square* is as many of its last tokens as make whole granules. Triton's kernels then resume from that result,
-with the keys before the square.
+The *ragged part* of a span is the longest run of its last tokens whose length is a multiple of the library's
+`ragged_multiple`. The library lets those tokens attend to each other. Triton's kernels then resume from that result,
+with the keys before the ragged part.
 """
 
 from collections.abc import Iterator
@@ -20,15 +21,18 @@ from snugllm.spec.step import StepShape
 
 @dataclass
 class RaggedAttention(Operation[Tensor]):
-    """All tensors are by the step's tokens. Only the squares' rows are written."""
+    """The tokens of each long span's ragged part attend causally to each other.
+
+    Every tensor has a row for each of the step's tokens, but only the rows of the ragged parts are written.
+    """
 
     queries: Tensor  # [tokens, heads, key_dim]
     keys: Tensor  # [tokens, kv_heads, key_dim]
     values: Tensor  # [tokens, kv_heads, value_dim], which may be the end of longer rows
     shape: StepShape
-    granule: int
+    ragged_multiple: int
     scale: float
-    lse: Tensor  # [tokens, heads] float32, in base 2
+    lse: Tensor  # [tokens, heads] float32: receives the log-sum-exp of each query's scores, in base 2
     into: Tensor  # [tokens, heads, value_dim]
 
     backends = (TORCH_ON_CPU,)
@@ -38,20 +42,25 @@ class RaggedAttention(Operation[Tensor]):
         return self.queries, self.keys, self.values
 
     @property
-    def squares(self) -> Iterator[slice]:
+    def ragged_parts(self) -> Iterator[slice]:
+        """Yield the tokens of each ragged part that is not empty."""
         end = self.shape.short_tokens
-        for _, new in self.shape.long_sizes:
-            end += new
-            if new >= self.granule:
-                yield slice(end - (new - new % self.granule), end)
+        for _, new_tokens in self.shape.long_sizes:
+            end += new_tokens
+            length = new_tokens - new_tokens % self.ragged_multiple
+            if length:
+                yield slice(end - length, end)
+
+    squares = ragged_parts
 
     def output(self) -> Tensor:
         return self.into
 
     def reference(self, out: Tensor) -> None:
         group = self.queries.shape[1] // self.keys.shape[1]
-        for tokens in self.squares:
-            keys, values = (each[tokens].float().repeat_interleave(group, dim=1) for each in (self.keys, self.values))
+        for tokens in self.ragged_parts:
+            keys = self.keys[tokens].float().repeat_interleave(group, dim=1)
+            values = self.values[tokens].float().repeat_interleave(group, dim=1)
             scores = torch.einsum("thd,khd->htk", self.queries[tokens].float(), keys).mul_(self.scale)
             scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(1), -torch.inf)
             out[tokens] = torch.einsum("htk,khd->thd", scores.softmax(-1), values)
@@ -63,6 +72,9 @@ class RaggedAttention(Operation[Tensor]):
 
 
 @triton.jit
-def square_of(tokens: tl.tensor, GRANULE: tl.constexpr) -> tl.tensor:
-    """A granule of 0 stands for no library."""
-    return tokens - tokens % GRANULE if GRANULE else tokens * 0
+def ragged_length(tokens: tl.tensor, RAGGED_MULTIPLE: tl.constexpr) -> tl.tensor:
+    """Return how many of a span's tokens are in its ragged part. A multiple of 0 means that no library takes any."""
+    return tokens - tokens % RAGGED_MULTIPLE if RAGGED_MULTIPLE else tokens * 0
+
+
+square_of = ragged_length

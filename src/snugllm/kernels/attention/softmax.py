@@ -1,7 +1,13 @@
-"""The online softmax of every attention kernel.
+"""This module has the online softmax that every attention kernel uses.
 
-For each query, `peak` is the largest score so far, `mass` the sum of exp2(score - peak), and `total` the values
-summed with those weights. Base 2 is one instruction.
+A kernel reads the keys a block at a time, and keeps three things for each query:
+
+- `running_max` is the largest score so far,
+- `exp_sum` is the sum of exp2(score - running_max), and
+- `acc`, the accumulator, is the sum of the values with those weights.
+
+The result is acc / exp_sum, and the log-sum-exp (LSE) of the scores is running_max + log2(exp_sum). Everything is in
+base 2, since exp2 is one instruction.
 """
 
 import math
@@ -14,14 +20,21 @@ LOG2_E = math.log2(math.e)
 
 @triton.jit
 def fold(
-    total: tl.tensor, mass: tl.tensor, peak: tl.tensor, products: tl.tensor, scale_log2: float, values: tl.tensor
+    acc: tl.tensor,
+    exp_sum: tl.tensor,
+    running_max: tl.tensor,
+    products: tl.tensor,
+    scale_log2: float,
+    values: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Take in a block of keys. Each query must have seen one by the end of it.
+    """Take in a block of keys, and return the new `acc`, `exp_sum` and `running_max`.
 
-    A score is a product times the scale, which is applied here so that it shares an instruction with the subtraction.
+    `products` is the queries times the keys, with -inf where a key is masked. Each query must have seen a key by the
+    end of the block. The scale is applied here, so that it shares an instruction with the subtraction.
     """
-    new_peak = tl.maximum(peak, tl.max(products, axis=1) * scale_log2)
-    weights = tl.exp2(products * scale_log2 - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-    return total, mass * decay + tl.sum(weights, axis=1), new_peak
+    new_max = tl.maximum(running_max, tl.max(products, axis=1) * scale_log2)
+    weights = tl.exp2(products * scale_log2 - new_max[:, None])
+    rescale = tl.exp2(running_max - new_max)
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    exp_sum = exp_sum * rescale + tl.sum(weights, axis=1)
+    return acc, exp_sum, new_max

@@ -1,10 +1,11 @@
-"""Sharing the keys of decoding tokens between programs, so that any batch fills the GPU evenly.
+"""Split-KV decoding shares each token's keys between programs, so that any batch fills the GPU evenly.
 
-A token gets splits in proportion to its length, and at least one. With one, its program writes the result. With
-more, each leaves its own, and a second launch averages them by their share of the softmax.
+A token gets splits in proportion to its length, and at least one. If it has one, that program writes the result. If
+it has more, each leaves a partial result with its log-sum-exp (LSE), and a second launch averages them by their share
+of the softmax.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
@@ -16,14 +17,14 @@ from snugllm.kernels.overlap import take_turn
 from snugllm.spec.machine import Gpu
 
 MOST_TOKENS = 256
-"""In one launch, whose programs each read all of the lengths."""
+"""One launch takes at most this many tokens, since each of its programs reads all of their lengths."""
 
 _BLOCK_TOKENS = tl.constexpr(MOST_TOKENS)
-_ALIGNMENT = tl.constexpr(64)
+_ALIGNMENT = tl.constexpr(64)  # every split starts at a multiple of this many keys
 
 
 class Splits(NamedTuple):
-    """The arguments that a kernel passes on to `find_split` and `store_split`."""
+    """These are the buffers and counts that a kernel passes on to `find_split` and `store_split`."""
 
     out: Tensor  # [tokens, heads, width]
     partials: Tensor  # [most splits, heads, width]
@@ -31,55 +32,86 @@ class Splits(NamedTuple):
     places: Tensor  # [tokens, 2] a token's first split, and its count of them
     lengths: Tensor  # [tokens]; 0 for padding, whose result is zeros
     tokens: int
-    wanted: int  # splits that fill the GPU
+    wanted: int  # the number of splits that fills the GPU
 
     @classmethod
-    def of(cls, out: Tensor, lengths: Tensor, programs_per_split: int, gpu: Gpu) -> "Splits":
-        """Many tokens do not divide the multiprocessors evenly, and twice the programs halve what that wastes."""
+    def of(cls, out: Tensor, lengths: Tensor, programs_per_split: int, gpu: Gpu) -> Self:
+        """Allocate the buffers for as many splits as these tokens can get, whatever their lengths."""
         tokens, heads, width = out.shape
-        wanted = max(1, (1 if tokens <= FEW_TOKENS else 2) * gpu.multiprocessors // programs_per_split)
-        partials = out.new_empty(tokens + wanted, heads, width)
-        lse = out.new_empty(tokens + wanted, heads, dtype=torch.float32)
-        return cls(out, partials, lse, lengths.new_empty(tokens, 2), lengths, tokens, wanted)
+        programs = gpu.multiprocessors
+        if tokens > FEW_TOKENS:
+            # Many tokens do not divide the multiprocessors evenly, and twice the programs halve what that wastes.
+            programs *= 2
+        wanted = max(1, programs // programs_per_split)
+        most_splits = tokens + wanted
+        return cls(
+            out=out,
+            partials=out.new_empty(most_splits, heads, width),
+            lse=out.new_empty(most_splits, heads, dtype=torch.float32),
+            places=lengths.new_empty(tokens, 2),
+            lengths=lengths,
+            tokens=tokens,
+            wanted=wanted,
+        )
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """Return the fields by name, for a kernel whose parameters have the same names."""
+        return self._asdict()
 
     def merge(self, launcher: Launcher) -> None:
+        """Launch the kernel that combines the partial results of each token that has several splits."""
         tokens, heads, width = self.out.shape
-        splits, dims = (64, 64) if tokens <= FEW_TOKENS else (8, 512)
+        if tokens <= FEW_TOKENS:
+            block_splits = 64
+            block_dim = power_of_two(width, most=64)
+        else:
+            block_splits = 8
+            block_dim = power_of_two(width, most=512)
         launcher(
             Launch(
                 _merge_splits,
                 grid=lambda tile: (tokens, heads, triton.cdiv(width, tile["BLOCK_DIM"])),
-                args=(self.out, self.partials, self.lse, self.places),
+                args={"out": self.out, "partials": self.partials, "lse": self.lse, "places": self.places},
                 constants={"HEADS": heads, "WIDTH": width},
-                tiles=[{"BLOCK_SPLITS": splits, "BLOCK_DIM": power_of_two(width, most=dims), "num_warps": 1}],
+                tiles=[{"BLOCK_SPLITS": block_splits, "BLOCK_DIM": block_dim, "num_warps": 1}],
                 size_class=size_class(tokens),
             )
         )
 
 
 @triton.jit
-def _cut(length: tl.tensor, splits_per_key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The keys in each of a token's splits, and their count."""
-    fair = tl.maximum((length * splits_per_key).to(tl.int32), 1)
-    keys = tl.maximum(tl.cdiv(length, fair * _ALIGNMENT), 1) * _ALIGNMENT
-    return keys, tl.maximum(tl.cdiv(length, keys), 1)
+def _divide_keys(length: tl.tensor, splits_per_key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the number of keys in each of a token's splits, and the number of its splits."""
+    fair_share = tl.maximum((length * splits_per_key).to(tl.int32), 1)
+    split_keys = tl.maximum(tl.cdiv(length, fair_share * _ALIGNMENT), 1) * _ALIGNMENT
+    split_count = tl.maximum(tl.cdiv(length, split_keys), 1)
+    return split_keys, split_count
 
 
 @triton.jit
 def find_split(
     split: tl.tensor, lengths: tl.tensor, tokens: int, wanted: int
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A split's token, that token's first split and count, and the split's keys. A spare one is past `tokens`."""
-    every = tl.arange(0, _BLOCK_TOKENS)
-    all_lengths = tl.load(lengths + every, every < tokens, 0)
+    """Return a split's token, that token's first split and count of splits, and the start and end of the split's keys.
+
+    A launch has spare splits, whose token is `tokens` or more.
+    """
+    every_token = tl.arange(0, _BLOCK_TOKENS)
+    all_lengths = tl.load(lengths + every_token, mask=every_token < tokens, other=0)
     splits_per_key = (wanted + 0.5) / tl.maximum(tl.sum(all_lengths), 1)
-    _, counts = _cut(all_lengths, splits_per_key)
-    passed = tl.cumsum(counts, axis=0) <= split
-    token, first = tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, counts, 0))
-    length = tl.load(lengths + token, token < tokens, 0)
-    keys, count = _cut(length, splits_per_key)
-    start = tl.multiple_of((split - first) * keys, _ALIGNMENT)
-    return token.to(tl.int64), first, count, start, tl.minimum(start + keys, length)
+    _, all_counts = _divide_keys(all_lengths, splits_per_key)
+
+    is_earlier = tl.cumsum(all_counts, axis=0) <= split  # for each token, whether all its splits precede this one
+    token = tl.sum(is_earlier.to(tl.int32))
+    first_split = tl.sum(tl.where(is_earlier, all_counts, 0))
+
+    length = tl.load(lengths + token, mask=token < tokens, other=0)
+    split_keys, split_count = _divide_keys(length, splits_per_key)
+    start = tl.multiple_of((split - first_split) * split_keys, _ALIGNMENT)
+    token = token.to(tl.int64)
+    end = tl.minimum(start + split_keys, length)
+    return token, first_split, split_count, start, end
 
 
 @triton.jit
@@ -90,24 +122,25 @@ def store_split(
     places: tl.tensor,
     split: tl.tensor,
     token: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+    first_split: tl.tensor,
+    split_count: tl.tensor,
     head: tl.tensor,
-    real: tl.tensor,
-    total: tl.tensor,
-    mass: tl.tensor,
-    peak: tl.tensor,
+    head_mask: tl.tensor,
+    acc: tl.tensor,
+    exp_sum: tl.tensor,
+    running_max: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The online softmax of one split, for the `real` ones of these heads."""
-    tl.store(places + 2 * token, first)
-    tl.store(places + 2 * token + 1, count)
-    target = out + token * (HEADS * WIDTH) if count == 1 else partials + split.to(tl.int64) * (HEADS * WIDTH)
-    dim = tl.arange(0, total.shape[1])[None, :]
-    mass = tl.maximum(mass, 1.0)  # Only padding has less.
-    tl.store(target + head[:, None] * WIDTH + dim, total * (1 / mass)[:, None], real[:, None] & (dim < WIDTH))
-    tl.store(lse + split * HEADS + head, peak + tl.log2(mass), real)
+    """Finish the online softmax of one split, and store its result and its LSE for the heads in `head_mask`."""
+    tl.store(places + 2 * token, first_split)
+    tl.store(places + 2 * token + 1, split_count)
+    target = out + token * (HEADS * WIDTH) if split_count == 1 else partials + split.to(tl.int64) * (HEADS * WIDTH)
+    dim = tl.arange(0, acc.shape[1])[None, :]
+    exp_sum = tl.maximum(exp_sum, 1.0)  # Only padding has less.
+    targets = target + head[:, None] * WIDTH + dim
+    tl.store(targets, acc * (1 / exp_sum)[:, None], mask=head_mask[:, None] & (dim < WIDTH))
+    tl.store(lse + split * HEADS + head, running_max + tl.log2(exp_sum), mask=head_mask)
 
 
 @triton.jit
@@ -122,20 +155,30 @@ def _merge_splits(
     BLOCK_DIM: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """A program takes a block of one head of one token. It is an online softmax whose scores are the splits' LSEs."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     dim = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     take_turn(launch_pdl)
-    first, count = tl.load(places + 2 * token), tl.load(places + 2 * token + 1)
-    if count == 1:
+    first_split = tl.load(places + 2 * token)
+    split_count = tl.load(places + 2 * token + 1)
+    if split_count == 1:
         return
-    total, mass, peak = tl.zeros((BLOCK_DIM,), tl.float32), 0.0, -float("inf")
-    for start in range(0, count, BLOCK_SPLITS):
+
+    acc = tl.zeros((BLOCK_DIM,), tl.float32)
+    exp_sum = 0.0
+    running_max = -float("inf")
+    for start in range(0, split_count, BLOCK_SPLITS):
         split = start + tl.arange(0, BLOCK_SPLITS)[:, None]
-        row = (first + split).to(tl.int64) * HEADS + head
-        row_lse = tl.load(lse + row, split < count, -float("inf"))
-        partial = tl.load(partials + row * WIDTH + dim[None, :], (split < count) & (dim < WIDTH)[None, :], 0.0)
-        new_peak = tl.maximum(peak, tl.max(row_lse))
-        share, decay = tl.exp2(row_lse - new_peak), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(partial.to(tl.float32) * share, axis=0)
-        mass, peak = mass * decay + tl.sum(share), new_peak
-    tl.store(out + (token * HEADS + head) * WIDTH + dim, total / mass, dim < WIDTH)
+        row = (first_split + split).to(tl.int64) * HEADS + head
+        split_lse = tl.load(lse + row, mask=split < split_count, other=-float("inf"))
+        sources = partials + row * WIDTH + dim[None, :]
+        partial = tl.load(sources, mask=(split < split_count) & (dim < WIDTH)[None, :], other=0.0)
+
+        new_max = tl.maximum(running_max, tl.max(split_lse))
+        weights = tl.exp2(split_lse - new_max)
+        rescale = tl.exp2(running_max - new_max)
+        acc = acc * rescale + tl.sum(partial.to(tl.float32) * weights, axis=0)
+        exp_sum = exp_sum * rescale + tl.sum(weights)
+        running_max = new_max
+    tl.store(out + (token * HEADS + head) * WIDTH + dim, acc / exp_sum, mask=dim < WIDTH)
