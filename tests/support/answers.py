@@ -10,8 +10,8 @@ from snugllm import SamplingParams
 from snugllm.spec.messages import Job, Update
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.dialects.form import AnswerForm
 from snugllm.text.generation import Generation
-from snugllm.text.parser import AnswerForm
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
 from tests.support.tokenisers import MARKERS

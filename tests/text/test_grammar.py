@@ -9,7 +9,7 @@ import pytest
 
 from snugllm import BadInputError
 from snugllm.spec.syntaxes import TOOL_SYNTAXES
-from snugllm.text.parser import AnswerForm
+from snugllm.text.dialects.form import AnswerForm
 from snugllm.text.tools import ToolUse
 from tests.support.grammars import CLOSERS, accepts, allows, answer_to, form_of, start, wander
 from tests.support.tokenisers import END, MARKERS, frontend_of, save_tokeniser

@@ -10,9 +10,9 @@ import pytest
 
 from snugllm import BadInputError
 from snugllm.spec.syntaxes import TOOL_SYNTAXES
-from snugllm.text.parser import AnswerForm
+from snugllm.text.dialects.form import AnswerForm
 from snugllm.text.schemas import require_depth
-from snugllm.text.tools import Tool, ToolUse
+from snugllm.text.tools import FunctionTool, ToolUse
 from tests.support.grammars import allowed_tokens, form_of, start
 from tests.support.tokenisers import frontend_of, save_tokeniser
 
@@ -146,7 +146,9 @@ def test_a_large_format_is_refused_by_its_limit_or_served_in_little_memory(front
 
 def test_tools_that_need_no_grammar_have_none_of_its_limits():
     assert len(tools(1024, 100, "auto").tools.offered) == 1024
-    tool = Tool("act", "", {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": chain(1000, "anyOf")["$defs"]})
+    tool = FunctionTool(
+        "act", "", {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": chain(1000, "anyOf")["$defs"]}
+    )
     assert "null" in tool.types_of("a")
 
 

@@ -11,9 +11,9 @@ from snugllm import BadInputError, SamplingParams, StructuredOutputsParams
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
 from snugllm.text.chat import Chat
-from snugllm.text.detokenizer import Detokenizer
 from snugllm.text.frontend import Frontend
 from snugllm.text.grammar import compile_grammar
+from snugllm.text.tokenising.detokenizer import Detokenizer
 from snugllm.text.tools import ToolUse
 
 PATTERN = (

@@ -11,7 +11,7 @@ from snugllm import BadInputError
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
 from snugllm.text.chat import Chat, ChatEncoder
-from snugllm.text.escaping import BREAK, Escaper
+from snugllm.text.tokenising.escaping import BREAK, Escaper
 from snugllm.text.tokenizer import Tokenizer
 from tests.support.tokenisers import END, TEMPLATE
 

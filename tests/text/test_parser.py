@@ -5,9 +5,10 @@ import json
 import pytest
 
 from snugllm.spec.syntaxes import TOOL_SYNTAXES
-from snugllm.text.parser import AnswerForm, Parser
+from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.parsing.parser import Parser
+from snugllm.text.parsing.scanner import Scanner
 from snugllm.text.pieces import Answer
-from snugllm.text.scanner import Scanner
 from snugllm.text.tools import ToolUse
 from tests.support.tools import CALLS, OSLO, TOOLS, tool
 

@@ -8,8 +8,8 @@ from tokenizers import decoders, models, normalizers
 
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
-from snugllm.text.detokenizer import Detokenizer
-from snugllm.text.stops import StopFilter
+from snugllm.text.parsing.stops import StopFilter
+from snugllm.text.tokenising.detokenizer import Detokenizer
 from snugllm.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM2
 

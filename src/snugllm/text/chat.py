@@ -10,9 +10,9 @@ from snugllm.spec.options import Options
 from snugllm.spec.syntaxes import THINK, THINK_END, reasoning_syntax, tool_syntax
 from snugllm.system.console import warn
 from snugllm.text.conversation import Message, plain_messages
-from snugllm.text.escaping import Escaper
-from snugllm.text.parser import AnswerForm, Reasoning
-from snugllm.text.template import ToolTemplate
+from snugllm.text.dialects.form import AnswerForm, ReasoningState
+from snugllm.text.templates.adapter import ToolTemplate
+from snugllm.text.tokenising.escaping import Escaper
 from snugllm.text.tokenizer import Tokenizer
 from snugllm.text.tools import ToolUse
 
@@ -96,7 +96,7 @@ class ChatEncoder:
                     f"The chat template dropped the tool {tool.name}. Give another with --chat-template."
                 )
 
-    def _reasoning_after(self, prompt: str) -> Reasoning | None:
+    def _reasoning_after(self, prompt: str) -> ReasoningState | None:
         if self.reasoning is None:
             return None
         ending = prompt.rstrip()

@@ -19,9 +19,9 @@ from snugllm.spec.sampling import Sampling, SamplingParams
 from snugllm.spec.syntaxes import THINK
 from snugllm.system.console import warn
 from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
+from snugllm.text.dialects.form import AnswerForm
 from snugllm.text.generation import Generation
 from snugllm.text.grammar import GrammarWriter, grammar_tokenizer, needs_grammar
-from snugllm.text.parser import AnswerForm
 from snugllm.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | ChatPrompt

@@ -6,11 +6,12 @@ from functools import partial
 from snugllm.spec.errors import SnugError
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import SamplingParams, TokenScore
-from snugllm.text.detokenizer import Detokenizer
-from snugllm.text.parser import AnswerForm, Parser
+from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.parsing.parser import Parser
+from snugllm.text.parsing.scanner import as_token
+from snugllm.text.parsing.stops import StopFilter
 from snugllm.text.pieces import Piece
-from snugllm.text.scanner import as_token
-from snugllm.text.stops import StopFilter
+from snugllm.text.tokenising.detokenizer import Detokenizer
 from snugllm.text.tokenizer import Tokenizer
 
 

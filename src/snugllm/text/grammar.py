@@ -20,7 +20,7 @@ from snugllm.text.constraints.patterns import require_cheap
 from snugllm.text.constraints.prose import Ending, ProseWriter
 from snugllm.text.constraints.rules import Rules, compile_grammar, explain
 from snugllm.text.constraints.scalars import Scalars
-from snugllm.text.parser import AnswerForm
+from snugllm.text.dialects.form import AnswerForm
 
 __all__ = ["GrammarWriter", "compile_grammar", "explain", "grammar_tokenizer", "needs_grammar"]
 

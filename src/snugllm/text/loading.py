@@ -35,7 +35,7 @@ def load_backend(source: ModelSource, settings: Config, *, trusted: bool) -> Any
     # These take seconds, which prompts of token ids need not wait.
     from transformers import AutoTokenizer, PreTrainedConfig
 
-    from snugllm.text.kimi import KimiTokenizer
+    from snugllm.text.tokenising.kimi import KimiTokenizer
 
     try:
         if is_kimi:

@@ -8,7 +8,7 @@ import jinja2
 
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
-from snugllm.text.escaping import BREAK
+from snugllm.text.tokenising.escaping import BREAK
 
 # transformers would take these for its own arguments.
 _NOT_VARIABLES = {

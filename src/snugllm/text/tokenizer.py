@@ -8,10 +8,10 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.messages import Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.syntaxes import TAG
-from snugllm.text.escaping import BREAK, require_unicode
-from snugllm.text.length import refuse_if_too_long
 from snugllm.text.loading import ADVICE, load_backend
 from snugllm.text.rendering import ChatTemplate, GivenTemplate
+from snugllm.text.tokenising.escaping import BREAK, require_unicode
+from snugllm.text.tokenising.length import refuse_if_too_long
 
 
 class Tokenizer:

@@ -17,7 +17,7 @@ _MOST_TOOLS = 1024
 
 
 @dataclass(frozen=True)
-class Tool:
+class FunctionTool:
     name: str
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
@@ -61,8 +61,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolUse:
-    offered: tuple[Tool, ...] = ()  # to be shown in the prompt
-    allowed: tuple[Tool, ...] = ()
+    offered: tuple[FunctionTool, ...] = ()  # to be shown in the prompt
+    allowed: tuple[FunctionTool, ...] = ()
     required: bool = False
     most_calls: int | None = None  # Any further call ends the answer.
 
@@ -71,7 +71,7 @@ class ToolUse:
         """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
         if len(tools or ()) > _MOST_TOOLS:
             raise BadInputError(f"A request may have {_MOST_TOOLS} tools, and this one has {len(tools or ())}.")
-        offered = tuple(map(Tool.parse, tools or ()))
+        offered = tuple(map(FunctionTool.parse, tools or ()))
         if len({tool.name for tool in offered}) < len(offered):
             raise BadInputError("Two of tools have the same name. Give each its own.")
         if not offered:

@@ -1,1 +1,1 @@
-"""The parts from which `text/grammar.py` writes a grammar: schemas, patterns, calls, and the limits on them."""
+"""This package holds the parts from which `text/grammar.py` writes a grammar: schemas, patterns, calls and limits."""

@@ -15,7 +15,7 @@ from snugllm.text.constraints.members import Member, Members, write_object
 from snugllm.text.constraints.objects import Properties
 from snugllm.text.constraints.rules import Rules
 from snugllm.text.constraints.scalars import Scalars
-from snugllm.text.tools import Tool, to_json
+from snugllm.text.tools import FunctionTool, to_json
 
 _NOT_STRINGS = sorted(schemas.TYPES - {"string"})
 
@@ -31,7 +31,7 @@ class CallWriter:
         self._json = JsonRules(rules, scalars, CALL_STYLE, markers.tokens(markers.unfavoured(all_markers)))
         self._bare = BareText(rules, markers, syntax, all_markers) if syntax.argument else None
 
-    def after_opener(self, tools: Sequence[Tool], *, several: bool) -> str:
+    def after_opener(self, tools: Sequence[FunctionTool], *, several: bool) -> str:
         """Write all of a turn's calls but the marker that opens the first."""
         syntax = self._syntax
         literal = self._markers.literal
@@ -45,7 +45,7 @@ class CallWriter:
         more = f"({literal(syntax.between + head)} {call})*" if several else ""
         return self._rules.rule(f"{first} {call} {more} {literal(syntax.section[1])}")
 
-    def _rest_of_call(self, tool: Tool) -> str:
+    def _rest_of_call(self, tool: FunctionTool) -> str:
         writer = JsonWriter(self._json, tool.parameters, strict=tool.strict)
         rest = self._arguments(writer, tool.parameters)
         writer.brancher.require_exclusive()

@@ -29,14 +29,14 @@ _CLASSES = {"d": "[0-9]", "D": "[^0-9]", "w": "[0-9A-Za-z_]", "W": "[^0-9A-Za-z_
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0"}
 
 
-class _Group(NamedTuple):
+class _PatternGroup(NamedTuple):
     """A group that is a look-ahead, or has one or an anchor inside it."""
 
     opener: str
     alternatives: list[list["_Item"]]
 
 
-_Item: TypeAlias = str | _Group  # "^", "$", a group, or a regular expression in Rust's syntax
+_Item: TypeAlias = str | _PatternGroup  # "^", "$", a group, or a regular expression in Rust's syntax
 
 
 def require_cheap(regex: str, budget: limits.Budget) -> None:
@@ -60,7 +60,7 @@ class PatternReader:
 
     def terminal(self) -> str:
         """Return an expression for the texts that have a match anywhere in them."""
-        whole = _Group("(", self._read_alternatives(depth=0))
+        whole = _PatternGroup("(", self._read_alternatives(depth=0))
         if self._position < len(self._pattern):
             raise self._refusal("a bracket that closes nothing")
         from_start = self._then([whole], _ANY, at_start=True)
@@ -73,7 +73,7 @@ class PatternReader:
         leading = next((index for index, item in enumerate(items) if not _is_assertion(item)), len(items))
         for index, item in reversed(list(enumerate(items))):
             is_at_start = None if at_start and index > leading else at_start
-            if isinstance(item, _Group):
+            if isinstance(item, _PatternGroup):
                 rest = self._group_then(item, rest, at_start=is_at_start)
             elif item == "$":
                 rest = '""' if rest == _ANY else f'({rest} & "")'
@@ -87,7 +87,7 @@ class PatternReader:
                 raise self._refusal("too many parts")
         return rest
 
-    def _group_then(self, group: _Group, rest: str, *, at_start: bool | None) -> str:
+    def _group_then(self, group: _PatternGroup, rest: str, *, at_start: bool | None) -> str:
         after = _ANY if _is_assertion(group) else rest
         if len(after) * len(group.alternatives) > _LONGEST_TERMINAL:
             raise self._refusal("too many parts")
@@ -111,7 +111,7 @@ class PatternReader:
     def _read_group(self, opener: str, depth: int) -> _Item:
         if not re.fullmatch(r"\((\?([:=!]|P?<\w+>))?", opener):
             raise self._refusal("a look-behind" if opener.startswith("(?<") else f"the group {opener}")
-        group = _Group(opener, self._read_alternatives(depth + 1))
+        group = _PatternGroup(opener, self._read_alternatives(depth + 1))
         if self._position == len(self._pattern):
             raise self._refusal("an unclosed group")
         self._position += 1
@@ -129,7 +129,7 @@ class PatternReader:
             return f"{item}{found[1]}"
         if found[1] != "?":
             raise self._refusal("a look-ahead or an anchor that repeats")
-        return _Group("(", [[item], []])
+        return _PatternGroup("(", [[item], []])
 
     def _atom(self, token: str) -> str:
         if token in ("^", "$"):
@@ -182,7 +182,7 @@ def _spelt(character: str, *, in_json: bool = False) -> str:
 
 
 def _is_assertion(item: _Item) -> bool:
-    return item.opener in ("(?=", "(?!") if isinstance(item, _Group) else item in ("^", "$")
+    return item.opener in ("(?=", "(?!") if isinstance(item, _PatternGroup) else item in ("^", "$")
 
 
 def _is_plain(item: _Item) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from snugllm.spec.syntaxes import ToolSyntax, words
 from snugllm.text.constraints.markers import ANY_TEXT, SPACE, Markers
 from snugllm.text.constraints.rules import Rules, either
-from snugllm.text.tools import Tool, to_json
+from snugllm.text.tools import FunctionTool, to_json
 
 _PLAIN = r"(?:[^`~\n]|~[^`~\n])"
 _IN_SPAN = r"[^`\n]*"
@@ -53,7 +53,12 @@ class ProseWriter:
     """The text is cut into lexemes at each marker, and there is a rule for each place in which a marker may stand."""
 
     def __init__(
-        self, rules: Rules, markers: Markers, syntax: ToolSyntax, tools: Sequence[Tool], all_markers: tuple[str, ...]
+        self,
+        rules: Rules,
+        markers: Markers,
+        syntax: ToolSyntax,
+        tools: Sequence[FunctionTool],
+        all_markers: tuple[str, ...],
     ) -> None:
         self._rules = rules
         self._markers = markers
@@ -150,7 +155,7 @@ def _way_out(place: str) -> str:
     return f"{inside}{end}(?:{after}{_ANYTHING})?"
 
 
-def _mention(syntax: ToolSyntax, tools: Sequence[Tool]) -> str:
+def _mention(syntax: ToolSyntax, tools: Sequence[FunctionTool]) -> str:
     """Return an expression for the texts after an opener that begin no call, not even one with a slip."""
     something = f"{ANY_TEXT} & ~{SPACE}"
     if syntax.is_json:

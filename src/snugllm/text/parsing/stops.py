@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 
-from snugllm.text.scanner import as_text
+from snugllm.text.parsing.scanner import as_text
 
 
 class StopFilter:

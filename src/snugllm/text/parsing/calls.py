@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from snugllm.spec.syntaxes import TAG, ToolSyntax, words
-from snugllm.text.bare import BareReader, Doubts
-from snugllm.text.heads import Head, HeadReader
-from snugllm.text.keys import KeyReader
-from snugllm.text.pairs import PairReader
-from snugllm.text.repair import JsonReader, collect_json
-from snugllm.text.scanner import Lookahead, Reading, Scanner, Sink, ignore
-from snugllm.text.tools import Tool
+from snugllm.text.parsing.bare_values import BareReader, Doubts
+from snugllm.text.parsing.heads import Head, HeadReader
+from snugllm.text.parsing.keys import KeyReader
+from snugllm.text.parsing.pairs import PairReader
+from snugllm.text.parsing.repair import JsonReader, collect_json
+from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore
+from snugllm.text.tools import FunctionTool
 
 Begin: TypeAlias = Callable[[str], Sink]
 """It is given a call's name, and returns the sink for that call's arguments."""
@@ -28,7 +28,9 @@ class Calls:
 
 
 class CallReader:
-    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, Tool], *, forced: bool) -> None:
+    def __init__(
+        self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, FunctionTool], *, forced: bool
+    ) -> None:
         """Calls are `forced` if a grammar holds them to the syntax."""
         self._scanner = scanner
         self._syntax = syntax
@@ -161,7 +163,7 @@ class CallReader:
         scanner.drop_unfinished()
         return is_closed or not syntax.closers
 
-    def _read_json(self, tool: Tool | None, sink: Sink) -> Reading[bool]:
+    def _read_json(self, tool: FunctionTool | None, sink: Sink) -> Reading[bool]:
         scanner = self._scanner
         syntax = self._syntax
         scanner.ran_out = False

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from snugllm.spec.syntaxes import ToolSyntax, words
-from snugllm.text.keys import KeyReader
-from snugllm.text.naming import name_before_key, name_in_id, only_tool_for
-from snugllm.text.repair import JsonReader, collect_json, repaired
-from snugllm.text.scanner import Reading, Scanner, ignore
-from snugllm.text.tools import Tool, to_json
+from snugllm.text.parsing.keys import KeyReader
+from snugllm.text.parsing.naming import name_before_key, name_in_id, only_tool_for
+from snugllm.text.parsing.repair import JsonReader, collect_json, repaired
+from snugllm.text.parsing.scanner import Reading, Scanner, ignore
+from snugllm.text.tools import FunctionTool, to_json
 
 _NAME = re.compile(r'[^\s<>"\\{}`]*')
 _LONGEST_NAME = 320  # with the prefix and the number of an id
@@ -30,7 +30,7 @@ class Head(NamedTuple):
 class HeadReader:
     """Its readers return None for text that is no call, and leave it to the caller to put that text back."""
 
-    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, FunctionTool]) -> None:
         self._scanner = scanner
         self._syntax = syntax
         self._tools = tools

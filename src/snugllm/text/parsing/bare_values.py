@@ -9,9 +9,9 @@ import sys
 from enum import Enum, auto
 
 from snugllm.spec.syntaxes import ToolSyntax, words
-from snugllm.text.heads import HeadReader
-from snugllm.text.keys import Key, KeyReader
-from snugllm.text.scanner import Lookahead, Reading, Scanner, Sink, ignore
+from snugllm.text.parsing.heads import HeadReader
+from snugllm.text.parsing.keys import Key, KeyReader
+from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore
 
 _NAME = re.compile(r"[^\s<>]*")
 

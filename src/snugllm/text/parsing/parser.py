@@ -2,42 +2,14 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
 
-from snugllm.spec.syntaxes import THINK, THINK_END, ToolSyntax
-from snugllm.text.calls import CallReader
+from snugllm.spec.syntaxes import THINK, THINK_END
+from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.parsing.calls import CallReader
+from snugllm.text.parsing.prose import Ending, ProseReader
+from snugllm.text.parsing.scanner import Reading, Scanner, Sink, as_text, ignore
+from snugllm.text.parsing.stops import StopFilter
 from snugllm.text.pieces import Kind, Piece, merged
-from snugllm.text.prose import Ending, ProseReader
-from snugllm.text.scanner import Reading, Scanner, Sink, as_text, ignore
-from snugllm.text.stops import StopFilter
-from snugllm.text.tools import Tool, ToolUse
-
-Reasoning = Literal["open", "possible", "closed"]
-
-
-@dataclass(frozen=True)
-class AnswerForm:
-    """What may follow a prompt. As it stands, that is plain text."""
-
-    reasoning: Reasoning | None = None  # as the prompt leaves it, for a model that reasons
-    syntax: ToolSyntax | None = None
-    tools: ToolUse = ToolUse()  # noqa: RUF009  (It is frozen.)
-    earlier_calls: int = 0
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return (*((THINK, THINK_END) if self.reasoning else ()), *(self.syntax.markers if self.syntax else ()))
-
-    @cached_property
-    def tools_by_name(self) -> dict[str, Tool]:
-        return {tool.name: tool for tool in self.tools.offered}
-
-    @cached_property
-    def forces_calls(self) -> bool:
-        """Whether the tools ask for a grammar, which holds every call to the syntax."""
-        return self.tools.required or any(tool.strict for tool in self.tools.allowed)
 
 
 class Parser:

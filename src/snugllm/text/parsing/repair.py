@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from snugllm.text.scanner import Reading, Scanner, Sink, ignore
+from snugllm.text.parsing.scanner import Reading, Scanner, Sink, ignore
 from snugllm.text.tools import to_json
 
 _CLOSERS = {"{": "}", "[": "]"}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from snugllm.text import schemas
-from snugllm.text.tools import Tool
+from snugllm.text.tools import FunctionTool
 
 # Models copy the ids that clients gave to earlier calls: a counter or a random string, often after a prefix.
 # A word with one short number in it, as in `call_ec2`, is more likely a name.
@@ -19,7 +19,7 @@ _NAMELESS_ID = re.compile(
 )
 
 
-def name_in_id(call_id: str, tools: Mapping[str, Tool]) -> str | None:
+def name_in_id(call_id: str, tools: Mapping[str, FunctionTool]) -> str | None:
     """Return the name in an id such as `functions.NAME:0`, or None if it holds none."""
     name = re.sub(r":\d+$", "", call_id.removeprefix("functions."))
     for candidate in (name, call_id.rpartition(":")[0], call_id):
@@ -35,20 +35,20 @@ def name_in_id(call_id: str, tools: Mapping[str, Tool]) -> str | None:
     return name
 
 
-def only_tool_for(arguments: Mapping[str, Any], tools: Iterable[Tool]) -> Tool | None:
+def only_tool_for(arguments: Mapping[str, Any], tools: Iterable[FunctionTool]) -> FunctionTool | None:
     """Return the tool that takes these arguments, if exactly one does."""
     suitable = [tool for tool in tools if _takes(tool, arguments)]
     return suitable[0] if len(suitable) == 1 else None
 
 
-def name_before_key(word: str, tools: Mapping[str, Tool]) -> str | None:
+def name_before_key(word: str, tools: Mapping[str, FunctionTool]) -> str | None:
     """Return the name of a tool that is joined to one of its keys, if the word can be split so in exactly one way."""
     heads = (word[:end] for end in range(1, len(word)))
     names = [name for name in heads if name in tools and word[len(name) :] in tools[name].properties]
     return names[0] if len(names) == 1 else None
 
 
-def _takes(tool: Tool, arguments: Mapping[str, Any]) -> bool:
+def _takes(tool: FunctionTool, arguments: Mapping[str, Any]) -> bool:
     if not all(key in arguments for key in schemas.listed(tool.parameters.get("required")) if isinstance(key, str)):
         return False
     takes_others = tool.parameters.get(

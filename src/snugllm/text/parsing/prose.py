@@ -4,9 +4,9 @@ import re
 from typing import Literal, NamedTuple, TypeAlias
 
 from snugllm.spec.syntaxes import THINK_END
-from snugllm.text.calls import CallReader
-from snugllm.text.quotes import Quotes
-from snugllm.text.scanner import Lookahead, Reading, Scanner, Sink, ignore
+from snugllm.text.parsing.calls import CallReader
+from snugllm.text.parsing.quotes import Quotes
+from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore
 
 Ending: TypeAlias = Literal["call", "end of reasoning", "end of text"]
 

@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 from snugllm.spec.syntaxes import ToolSyntax, words
-from snugllm.text.scanner import Reading, Scanner
-from snugllm.text.tools import Tool
+from snugllm.text.parsing.scanner import Reading, Scanner
+from snugllm.text.tools import FunctionTool
 
 _LONGEST_KEY = 1024
 _WORD = re.compile(r"[^\s<>]*")
@@ -19,7 +19,7 @@ class Key(NamedTuple):
 class KeyReader:
     """It serves one call. A slip is forgiven only around a key that the call still lacks."""
 
-    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tool: Tool | None) -> None:
+    def __init__(self, scanner: Scanner, syntax: ToolSyntax, tool: FunctionTool | None) -> None:
         assert syntax.argument
         self.given: set[str] = set()
         self._scanner = scanner

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import msgspec
 
-from snugllm.text.repair import escaped, repaired
-from snugllm.text.scanner import Sink
+from snugllm.text.parsing.repair import escaped, repaired
+from snugllm.text.parsing.scanner import Sink
 from snugllm.text.schemas import type_name
 from snugllm.text.tools import to_json
 

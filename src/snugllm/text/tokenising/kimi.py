@@ -15,8 +15,8 @@ import tiktoken
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
-from snugllm.text.escaping import BREAK, Escaper
-from snugllm.text.typescript import UnwritableSchemaError, declare_tools
+from snugllm.text.templates.typescript import UnwritableSchemaError, declare_tools
+from snugllm.text.tokenising.escaping import BREAK, Escaper
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

@@ -3,12 +3,12 @@
 import re
 
 from snugllm.spec.syntaxes import ToolSyntax
-from snugllm.text.bare import BareReader
-from snugllm.text.keys import KeyReader
-from snugllm.text.repair import JsonReader, may_begin_json
-from snugllm.text.scanner import Reading, Scanner, Sink
-from snugllm.text.tools import Tool, to_json
-from snugllm.text.values import GLANCE, ValueWriter, container_begun_by
+from snugllm.text.parsing.bare_values import BareReader
+from snugllm.text.parsing.keys import KeyReader
+from snugllm.text.parsing.repair import JsonReader, may_begin_json
+from snugllm.text.parsing.scanner import Reading, Scanner, Sink
+from snugllm.text.parsing.values import GLANCE, ValueWriter, container_begun_by
+from snugllm.text.tools import FunctionTool, to_json
 
 _ANYTHING = re.compile(r".*", re.DOTALL)
 
@@ -17,7 +17,7 @@ class PairReader:
     """It reads the arguments of one call."""
 
     def __init__(
-        self, scanner: Scanner, syntax: ToolSyntax, tool: Tool | None, *, keys: KeyReader, values: BareReader
+        self, scanner: Scanner, syntax: ToolSyntax, tool: FunctionTool | None, *, keys: KeyReader, values: BareReader
     ) -> None:
         self._scanner = scanner
         self._syntax = syntax

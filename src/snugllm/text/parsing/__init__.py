@@ -1,0 +1,1 @@
+"""This package splits an answer into reasoning, content and tool calls as it streams. Start at `parser.py`."""
