@@ -1,46 +1,131 @@
-"""Deployments that failed in other engines, where a folder `../shared/data` holds them."""
+"""These deployments are planned at their real size. Most are ones that other engines' users reported to fail."""
 
 import json
-from pathlib import Path
+import shlex
+from dataclasses import dataclass, field
 
 import pytest
 
+from snugllm import fit
 from snugllm.cli.app import app
-from snugllm.planner import planner
 from snugllm.spec.sizes import GIB
-
-DATA = Path(__file__).parents[3] / "shared" / "data"
-FILE = DATA / "plan-cases.json"
-CASES = {case["name"]: case for case in json.loads(FILE.read_text())["cases"]} if FILE.is_file() else {}
+from tests.support.real_sizes import save_real_size
 
 
-def plan(case, capsys):
-    overrides = json.dumps(case.get("overrides", {}))
-    args = ["plan", str(DATA / "configs" / f"{case['config']}.json"), *case["args"], "--hf-overrides", overrides]
-    assert app([*args, "--json"], standalone_mode=False) == (0 if case["fits"] else 1)
-    return json.loads(capsys.readouterr().out)
+@dataclass(frozen=True)
+class Deployment:
+    model: str
+    flags: str
+    gib: dict = field(default_factory=dict)  # the least and the most for some lines of the ledgers
+    has_triton: bool = True
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.matrix)], ids=["memory", "kernels"])
-@pytest.mark.parametrize("name", CASES)
-def test_case(name, compiled, capsys, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(planner, "check_kernels", lambda plan: plan)
-    case = CASES[name]
-    made = plan(case, capsys)
-    memory = made["memory"]
-    assert (
-        made["fits"] == case["fits"] == all(sum(each["items"].values()) <= each["capacity"] for each in memory.values())
-    )
-    assert case.get("mentions", "") in json.dumps(made["problems"]).lower()
-    for path, (least, most) in case.get("gib", {}).items():
+KTRANSFORMERS_LINE = (
+    "python3 -m sglang.launch_server --host 127.0.0.1 --port 6399 --model /models/GLM-4.7-FP8/"
+    " --kt-weight-path /models/GLM-4.7-FP8/ --kt-cpuinfer 40 --kt-threadpool-count 1 --kt-num-gpu-experts 0"
+    " --kt-method FP8 --kt-gpu-prefill-token-threshold 100 --attention-backend flashinfer --trust-remote-code"
+    " --mem-fraction-static 0.98 --chunked-prefill-size 8192 --max-running-requests 1 --max-total-tokens 8000"
+    " --served-model-name glm-4.7 --tool-call-parser glm47 --reasoning-parser glm45 --disable-shared-experts-fusion"
+)
+LARGE = "--max-model-len 32768 --host-memory 512GiB"
+NINETY_SIX_HEADS = json.dumps({"num_attention_heads": 96, "num_key_value_heads": 96})
+
+FITTING = {
+    # SGLang logged 17.44 GiB of weights and 2.80 GiB of KV cache, and then overflowed shared memory:
+    # https://github.com/kvcache-ai/ktransformers/issues/1793
+    "glm47-on-one-4080": Deployment(
+        model="GLM-4.7-FP8",
+        flags=f"--gpu rtx-4080 --gpu-memory 32760MiB --host-memory 384GiB --from-command '{KTRANSFORMERS_LINE}'",
+        gib={"device.weights": (15.5, 18.0), "device.kv_cache": (2.8, 2.9), "host.experts": (312.8, 316)},
+    ),
+    # The launches include one new token on a cached prefix: https://github.com/sgl-project/sglang/issues/14322
+    "kimi-k2-on-8-rtx-pro-6000": Deployment(
+        model="Kimi-K2-int4", flags=f"--gpu rtx-pro-6000 --tp 8 {LARGE}", gib={"device.weights": (66, 76)}
+    ),
+    # These are Kimi-K3's heads on DeepSeek-V3's body: https://github.com/vllm-project/vllm/pull/51403
+    "12-mla-heads-on-gfx950": Deployment(
+        model="DeepSeek-V3",
+        flags=f"--gpu mi355x --tp 8 --kv-cache-dtype fp8 {LARGE} --hf-overrides '{NINETY_SIX_HEADS}'",
+    ),
+    "deepseek-prefill-node": Deployment(
+        model="DeepSeek-V3", flags=f"--gpu h200 --tp 8 --role prefill --max-num-seqs 64 {LARGE}"
+    ),
+    # Both decode nodes are from https://github.com/vllm-project/vllm-ascend/pull/2910
+    "deepseek-decode-node": Deployment(
+        model="DeepSeek-V3", flags=f"--gpu h200 --tp 8 --role decode --max-num-seqs 64 {LARGE}"
+    ),
+    "decode-node-on-ascend": Deployment(
+        model="DeepSeek-V2-Lite", flags=f"--gpu ascend-910b --role decode {LARGE}", has_triton=False
+    ),
+    # https://github.com/vllm-project/vllm/issues/17569
+    "fp8-blocks-cut-by-tp8": Deployment(
+        model="Qwen3-235B-A22B-FP8", flags=f"--gpu h100 --tp 8 {LARGE}", gib={"device.weights": (27, 40)}
+    ),
+    # https://github.com/sgl-project/sglang/issues/5871
+    "fp8-on-ampere": Deployment(
+        model="Qwen3-30B-A3B-FP8",
+        flags="--gpu a10 --tp 2 --max-model-len 8192 --host-memory 512GiB",
+        gib={"device.weights": (13.5, 16.5)},
+    ),
+    # vLLM 0.33's kernel needs 102,400 bytes of shared memory here: https://github.com/vllm-project/vllm/issues/46721
+    "mla-fp8-kv-on-sm120": Deployment(model="GLM-4.7-Flash", flags=f"--gpu rtx-pro-6000 --kv-cache-dtype fp8 {LARGE}"),
+    "offload-chosen-unasked": Deployment(
+        model="Qwen3-30B-A3B", flags="--gpu rtx-4090 --host-memory 128GiB", gib={"host.experts": (30, 56)}
+    ),
+}
+SHORT_OF_RAM = {
+    "glm47": Deployment(model="GLM-4.7-FP8", flags="--gpu rtx-4080 --gpu-memory 32760MiB --host-memory 256GiB"),
+    "deepseek": Deployment(model="DeepSeek-V3", flags="--gpu rtx-4090 --host-memory 64GiB"),
+}
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(deployment):
+        folder = save_real_size(deployment.model, tmp_path)
+        status = app(["plan", str(folder), *shlex.split(deployment.flags), "--json"], standalone_mode=False)
+        made = json.loads(capsys.readouterr().out)
+        assert status == (0 if made["fits"] else 1)
+        assert made["fits"] == all(sum(each["items"].values()) <= each["capacity"] for each in made["memory"].values())
+        return made
+
+    return run
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Every tile is taken to fit, since memory does not depend on the compiler."""
+    monkeypatch.setattr(fit, "measure", lambda *_: fit.Footprint(shared_memory=0, spills=0, refusal=None))
+
+
+@pytest.mark.parametrize("name", FITTING)
+def test_its_memory_fits(plan, uncompiled, name):
+    made = plan(FITTING[name])
+    assert made["fits"]
+    for path, (least, most) in FITTING[name].gib.items():
         ledger, line = path.split(".")
-        assert least <= memory[ledger]["items"][line] / GIB <= most
-    if other := case.get("less_workspace_than"):
-        assert (
-            memory["device"]["items"]["workspace"]
-            < plan(CASES[other], capsys)["memory"]["device"]["items"]["workspace"]
-        )
-    if compiled:
-        assert made["kernels_checked"] == bool(made["launches"]) == case.get("kernels_checked", case["fits"])
-        assert all((launch["shared_memory"] or 0) <= made["gpu"]["shared_memory"] for launch in made["launches"])
+        assert least <= made["memory"][ledger]["items"][line] / GIB <= most
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", FITTING)
+def test_its_kernels_fit(plan, name):
+    made = plan(FITTING[name])
+    assert made["fits"]
+    assert made["kernels_checked"] == bool(made["launches"]) == FITTING[name].has_triton
+    assert all((launch["shared_memory"] or 0) <= made["gpu"]["shared_memory"] for launch in made["launches"])
+
+
+@pytest.mark.parametrize("name", SHORT_OF_RAM)
+def test_too_little_ram_is_named_and_nothing_is_compiled(plan, name):
+    made = plan(SHORT_OF_RAM[name])
+    assert not made["fits"]
+    assert "host" in json.dumps(made["problems"]).lower()
+    assert not made["kernels_checked"]
+    assert not made["launches"]
+
+
+def test_a_decode_node_has_less_workspace_than_a_prefill_node(plan, uncompiled):
+    decode = plan(FITTING["deepseek-decode-node"])["memory"]["device"]["items"]
+    prefill = plan(FITTING["deepseek-prefill-node"])["memory"]["device"]["items"]
+    assert decode["workspace"] < prefill["workspace"]

@@ -24,17 +24,17 @@ _EIGHT_H200 = {"gpu": "h200", "tensor_parallel_size": 8, "max_model_len": 32768}
 
 # Each is a config of `real_size_configs`, and options.
 _DEPLOYMENTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "one-gpu": ("qwen3-30b", {"gpu": "h100", "attention_backend": "triton"}),
-    "some-experts-in-ram": ("qwen3-30b", {"gpu": "rtx-4090"}),
-    "cudnn": ("qwen3-30b", {"gpu": "h100", "attention_backend": "cudnn"}),
-    "flashinfer": ("qwen3-30b", {"gpu": "h100", "attention_backend": "flashinfer"}),
-    "three-ranks": ("qwen3-30b", {"gpu": "rtx-4090", "tensor_parallel_size": 3, "kv_cache_dtype": "fp8"}),
-    "all-experts-in-ram": ("glm-4.7-fp8", {"gpu": "rtx-4090", "gpu_experts": 0}),
-    "whole-experts": ("glm-4.7-fp8", {"gpu": "h100", "tensor_parallel_size": 8, "enable_expert_parallel": True}),
-    "prefill-node": ("deepseek-v3", _EIGHT_H200 | {"role": "prefill"}),
-    "decode-node": ("deepseek-v3", _EIGHT_H200 | {"role": "decode"}),
-    "too-small": ("deepseek-v3", {"gpu": "rtx-4090", "host_memory": "64GiB"}),
-    "two-nodes": ("kimi-k2-int4", {"gpu": "h100", "tensor_parallel_size": 16, "attention_backend": "triton"}),
+    "one-gpu": ("Qwen3-30B-A3B", {"gpu": "h100", "attention_backend": "triton"}),
+    "some-experts-in-ram": ("Qwen3-30B-A3B", {"gpu": "rtx-4090"}),
+    "cudnn": ("Qwen3-30B-A3B", {"gpu": "h100", "attention_backend": "cudnn"}),
+    "flashinfer": ("Qwen3-30B-A3B", {"gpu": "h100", "attention_backend": "flashinfer"}),
+    "three-ranks": ("Qwen3-30B-A3B", {"gpu": "rtx-4090", "tensor_parallel_size": 3, "kv_cache_dtype": "fp8"}),
+    "all-experts-in-ram": ("GLM-4.7-FP8", {"gpu": "rtx-4090", "gpu_experts": 0}),
+    "whole-experts": ("GLM-4.7-FP8", {"gpu": "h100", "tensor_parallel_size": 8, "enable_expert_parallel": True}),
+    "prefill-node": ("DeepSeek-V3", _EIGHT_H200 | {"role": "prefill"}),
+    "decode-node": ("DeepSeek-V3", _EIGHT_H200 | {"role": "decode"}),
+    "too-small": ("DeepSeek-V3", {"gpu": "rtx-4090", "host_memory": "64GiB"}),
+    "two-nodes": ("Kimi-K2-int4", {"gpu": "h100", "tensor_parallel_size": 16, "attention_backend": "triton"}),
 }
 
 # Compiling takes about a minute for each case. Between them, these have both kinds of attention, bf16, fp8 and int4.

@@ -1,6 +1,5 @@
 """The checkpoints and configs are made once, by the working tree's tests/support, and both sides read them."""
 
-import json
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
-from tests.support.published import FORMATS, WIDTHS
+from tests.support.checkpoints import SMALL, save_random
+from tests.support.real_sizes import REAL_SIZE, save_real_size
 from tests.support.writers import PATCHING_WRITERS, WRITERS, quantise
 
 # Quantisers need wider matrices than the small families have.
@@ -22,14 +21,6 @@ _WIDER_MLA = {
     "v_head_dim": 44,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
-}
-
-_QWEN = REAL_WIDTH["qwen3_moe"].to_dict() | {"dtype": "bfloat16", "max_position_embeddings": 40960}
-_REAL_SIZE = {
-    "qwen3-30b": _QWEN | {"num_hidden_layers": 48},
-    "glm-4.7-fp8": WIDTHS["GLM-4.7"] | {"num_hidden_layers": 92, "quantization_config": FORMATS["fp8-channel"]},
-    "deepseek-v3": WIDTHS["DeepSeek-V3"] | {"num_hidden_layers": 61, "quantization_config": FORMATS["fp8-block"]},
-    "kimi-k2-int4": WIDTHS["Kimi-K2"] | {"num_hidden_layers": 61, "quantization_config": FORMATS["int4-experts"]},
 }
 
 
@@ -50,7 +41,7 @@ def small_checkpoints(cache: Path) -> dict[str, Path]:
 
 def real_size_configs(cache: Path) -> dict[str, Path]:
     """Return folders that hold only a config, with a published model's width and depth."""
-    return {name: _once(cache / name, partial(_save_config, config)) for name, config in _REAL_SIZE.items()}
+    return {name: _once(cache / name, partial(save_real_size, name)) for name in REAL_SIZE}
 
 
 def _once(folder: Path, save: Callable[[Path], object]) -> Path:
@@ -65,8 +56,3 @@ def _once(folder: Path, save: Callable[[Path], object]) -> Path:
 
 def _save_quantised(source: Path, make_writer: Callable[[], Any], folder: Path) -> None:
     quantise(source, folder, make_writer(), twin=False)
-
-
-def _save_config(config: dict[str, Any], folder: Path) -> None:
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))

@@ -1,0 +1,51 @@
+"""These configs have the widths, depths and formats of published models, and transformers' defaults for the rest."""
+
+import json
+
+from transformers import DeepseekV3Config, Glm4MoeLiteConfig, MixtralConfig
+
+from tests.support.checkpoints import REAL_WIDTH
+from tests.support.published import FORMATS, WIDTHS
+
+
+def _whole(config, *, layers, context, weights="bf16", **sizes):
+    return config | {
+        "dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "max_position_embeddings": context,
+        "quantization_config": FORMATS[weights],
+        **sizes,
+    }
+
+
+_QWEN3 = REAL_WIDTH["qwen3_moe"].to_dict()
+_KIMI_K2_INT4 = _whole(WIDTHS["Kimi-K2"], layers=61, context=131072, weights="int4-experts")
+
+REAL_SIZE = {
+    "DeepSeek-V2-Lite": _whole(REAL_WIDTH["deepseek_v2"].to_dict(), layers=27, context=163840, vocab_size=102400),
+    "DeepSeek-V3": _whole(DeepseekV3Config().to_dict(), layers=61, context=163840, weights="fp8-block"),
+    "GLM-4.7-FP8": _whole(WIDTHS["GLM-4.7"], layers=92, context=202752, weights="fp8-channel", first_k_dense_replace=3),
+    "GLM-4.7-Flash": _whole(Glm4MoeLiteConfig().to_dict(), layers=47, context=202752),
+    "Kimi-K2-Instruct": _whole(WIDTHS["Kimi-K2"], layers=61, context=131072, weights="fp8-block"),
+    "Kimi-K2-int4": _KIMI_K2_INT4,
+    "Kimi-K2.5": {"model_type": "kimi_k25", "dtype": "bfloat16", "text_config": _KIMI_K2_INT4},
+    "Mixtral-8x7B-v0.1": _whole(MixtralConfig().to_dict(), layers=32, context=32768),
+    "Qwen3-30B-A3B": _whole(_QWEN3, layers=48, context=40960),
+    "Qwen3-30B-A3B-FP8": _whole(_QWEN3, layers=48, context=40960, weights="fp8-block"),
+    "Qwen3-235B-A22B-FP8": _whole(
+        _QWEN3,
+        layers=94,
+        context=40960,
+        weights="fp8-block",
+        hidden_size=4096,
+        num_attention_heads=64,
+        moe_intermediate_size=1536,
+    ),
+}
+
+
+def save_real_size(name, folder):
+    """Write the model's config into the folder, and return that."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(REAL_SIZE[name]))
+    return folder
