@@ -6,8 +6,8 @@ import time
 import pytest
 from llguidance import LLTokenizer
 
-from snugllm.engine import grammars as module
-from snugllm.engine.grammars import Grammars
+from snugllm.engine.grammars import matchers
+from snugllm.engine.grammars.masks import Grammars
 from snugllm.spec.messages import Job, Update
 from snugllm.spec.sampling import Sampling
 
@@ -17,19 +17,18 @@ ONE = ord("1")
 
 @pytest.fixture
 def grammars():
-    made = Grammars()
-    made.tokenizer = LLTokenizer("byte")
-    return made
+    return Grammars(lambda: LLTokenizer("byte"))
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     """The grammars that have been compiled. One with the comment `slow` first waits for the `gate`."""
 
-    class Grammars(list):
+    class Compiled(list):
         gate = threading.Event()
 
-    grammars, compile_grammar = Grammars(), module.compile_grammar
+    grammars = Compiled()
+    compile_grammar = matchers.compile_grammar
 
     def record(tokenizer, grammar):
         grammars.append(grammar)
@@ -37,7 +36,7 @@ def compiled(monkeypatch):
             grammars.gate.wait(60)
         return compile_grammar(tokenizer, grammar)
 
-    monkeypatch.setattr(module, "compile_grammar", record)
+    monkeypatch.setattr(matchers, "compile_grammar", record)
     yield grammars
     grammars.gate.set()
 
@@ -87,9 +86,10 @@ def test_large_grammars_keep_no_small_one_waiting_and_are_skipped_once_dropped(g
 
 
 def test_the_masks_of_many_jobs_keep_no_other_grammar_waiting(grammars, monkeypatch):
-    gate, next_mask = threading.Event(), module._next_mask
+    gate = threading.Event()
+    next_mask = matchers._next_mask
     monkeypatch.setattr(
-        module, "_next_mask", lambda matcher, token: (token != ONE or gate.wait(60)) and next_mask(matcher, token)
+        matchers, "_next_mask", lambda matcher, token: (token != ONE or gate.wait(60)) and next_mask(matcher, token)
     )
     begin(grammars, range(16), DIGITS)
     begin(grammars, [16], "start: /ab/")

@@ -1,4 +1,4 @@
-"""Pages through real NIXL agents in this process, for splits that whole servers would take too long to try."""
+"""Rows go through real NIXL agents in this process, for splits that whole servers would take too long to try."""
 
 import math
 from queue import SimpleQueue
@@ -6,22 +6,30 @@ from queue import SimpleQueue
 import pytest
 import torch
 
-from snugllm.engine.transfer import puller as lane
+from snugllm.engine.transfer import puller
 from snugllm.engine.transfer.agent import Agent
-from snugllm.engine.transfer.layout import LayerCache
-from snugllm.spec.handover import Pull, Source
-from snugllm.spec.model import AttentionSpec, RopeSpec
-from snugllm.spec.placement import Placement, Shard
+from snugllm.engine.transfer.layout import source_rows, target_rows
+from snugllm.model.stores import HeldStore, Store
+from snugllm.spec.copies import Copy, InPages, InSlot, InSnapshot
+from snugllm.spec.handover import Pull
+from snugllm.spec.placement import Cut
 from snugllm.spec.step import PAGE_SIZE
 
-LAYERS, PAGES, HEAD = 3, 12, 6
-SPEC = AttentionSpec(heads=6, kv_heads=3, head_dim=HEAD, scale=1, rope=RopeSpec(HEAD, 1e4))
-THEIRS, OURS = [9, 2, 3, 4, 11, 0, 7], [5, 6, 1, 10, 0, 3, 8]
+LAYERS = 3
+PAGES = 12
+HEADS = 3
+HEAD = 6
+THEIRS = [9, 2, 3, 4, 11, 0, 7]
+OURS = [5, 6, 1, 10, 0, 3, 8]
+PAGE_COPY = Copy(source=InPages(THEIRS), target=InPages(OURS))
+STATE_COPY = Copy(source=InSnapshot(2), target=InSlot(1))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def heads_by_rank(ranks):
-    return [Shard(Placement(ranks), rank).heads(SPEC).kv.own for rank in range(ranks)]
+HEADS_BY_RANK = {
+    1: [range(3)],
+    2: [range(2), range(2, 3)],
+    3: [range(1), range(1, 2), range(2, 3)],
+    7: [range(1), range(1), range(1, 2), range(1, 2), range(2, 3), range(2, 3), range(0)],
+}
 
 
 def random_bytes(shape, dtype, device):
@@ -29,27 +37,34 @@ def random_bytes(shape, dtype, device):
     return raw.view(dtype).view(shape)
 
 
-def caches_of(pool, heads):
-    return [LayerCache.of(layer, heads) if heads else None for layer in pool]
+def stores_of(heads, pages, states=()):
+    """Return a rank's stores. The states serve as its slots, and as its snapshots too."""
+    stores = {}
+    for layer, rows in enumerate(pages):
+        stores[f"pages.{layer}"] = HeldStore(Store("token", rows.shape[1:], rows.dtype, heads), rows)
+    for layer, rows in enumerate(states):
+        stores[f"states.{layer}"] = HeldStore(Store("request", rows.shape[1:], rows.dtype, heads), rows, snapshots=rows)
+    return stores if heads.own else {}
 
 
 class Reader:
-    def __init__(self, pool, heads, rank=0):
+    def __init__(self, stores, like, rank=0):
         """Its buffer holds a few pages, so a layer takes several reads."""
-        buffer = torch.empty(5 * 2 * PAGE_SIZE * HEAD * pool.itemsize, dtype=torch.uint8, device=pool.device)
-        (agent := Agent(None, serves=False)).register(buffer.untyped_storage())
-        torch.get_device_module(pool.device).synchronize()
-        self.lane = lane.Puller(agent, caches_of(pool, heads), buffer, rank)
+        buffer = torch.empty(7 * 2 * PAGE_SIZE * HEAD * like.itemsize, dtype=torch.uint8, device=like.device)
+        agent = Agent(None, serves=False)
+        agent.register(buffer.untyped_storage())
+        torch.get_device_module(like.device).synchronize()
+        self.puller = puller.Puller(agent, target_rows(stores), buffer, rank)
 
-    def pull(self, pools):
+    def pull(self, memories, copies=(PAGE_COPY,)):
         reports = SimpleQueue()
-        self.lane.start(Pull(1, Source(0, pools, THEIRS), OURS), reports.put)
+        self.puller.start(Pull(request_id=1, peer=0, memories=memories, copies=list(copies)), reports.put)
         return reports.get(timeout=60)
 
 
-def assert_moved(ours, theirs):
+def assert_moved(ours, theirs, targets=OURS, sources=THEIRS):
     expected = torch.zeros_like(ours.view(torch.uint8))
-    expected[:, OURS] = theirs.view(torch.uint8)[:, THEIRS]
+    expected[:, targets] = theirs.view(torch.uint8)[:, sources]
     assert torch.equal(ours.view(torch.uint8), expected)
 
 
@@ -60,33 +75,46 @@ def assert_moved(ours, theirs):
 )
 def test_each_rank_gets_its_heads_whatever_the_two_splits(prefill, decode, dtype, device):
     """Seven ranks repeat each of the three heads, and the last has none."""
-    whole = random_bytes((LAYERS, PAGES, *SPEC.page_shape(PAGE_SIZE)), dtype, device)
+    pages = random_bytes((LAYERS, PAGES, 2, PAGE_SIZE, HEADS, HEAD), dtype, device)
+    states = random_bytes((LAYERS, 3, 2, 24, HEADS, HEAD), dtype, device)
 
-    def part(heads):
+    def part(whole, heads):
         return whole[..., heads.start : heads.stop, :].contiguous()
 
-    ranks = [(Agent(None, serves=True), caches_of(part(heads), heads)) for heads in heads_by_rank(prefill)]
-    pools = [agent.share(caches) for agent, caches in ranks]
-    for rank, heads in enumerate(heads_by_rank(decode)):
-        ours = torch.zeros_like(part(heads))
-        assert Reader(ours, heads, rank).pull(pools).error is None
-        assert_moved(ours, part(heads))
+    ranks = []
+    for heads in HEADS_BY_RANK[prefill]:
+        stores = stores_of(Cut(HEADS, heads), pages=part(pages, heads), states=part(states, heads))
+        ranks.append((Agent(None, serves=True), stores))
+    memories = [agent.share(source_rows(stores)) for agent, stores in ranks]
+    for rank, heads in enumerate(HEADS_BY_RANK[decode]):
+        our_pages = torch.zeros_like(part(pages, heads))
+        our_states = torch.zeros_like(part(states, heads))
+        reader = Reader(stores_of(Cut(HEADS, heads), pages=our_pages, states=our_states), like=pages, rank=rank)
+        assert reader.pull(memories, [PAGE_COPY, STATE_COPY]).error is None
+        assert_moved(our_pages, part(pages, heads))
+        assert_moved(our_states, part(states, heads), targets=1, sources=2)
 
 
 def test_a_stalled_read_is_given_up_and_cannot_touch_the_pool_when_it_ends(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
-    monkeypatch.setattr(lane, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(puller, "STALL_SECONDS", 0.05)
+    one_head = Cut.of(1)
     latents = random_bytes((LAYERS, PAGES, PAGE_SIZE, 7), torch.float8_e4m3fn, "cpu")
-    ours, stalled = torch.zeros_like(latents), Agent(None, serves=False)
-    reader, pools = Reader(ours, range(1)), [stalled.share(caches_of(latents, range(1)))]
-    assert "took over" in reader.pull(pools).error
-    assert "has not ended" in reader.pull(pools).error
+    ours = torch.zeros_like(latents)
+    stalled = Agent(None, serves=False)
+    reader = Reader(stores_of(one_head, ours), like=ours)
+    memories = [stalled.share(source_rows(stores_of(one_head, latents)))]
+    assert "took over" in reader.pull(memories).error
+    assert "has not ended" in reader.pull(memories).error
 
-    monkeypatch.setattr(lane, "STALL_SECONDS", 30)
+    monkeypatch.setattr(puller, "STALL_SECONDS", 30)
     restarted = Agent(None, serves=True)
-    pools = [restarted.share(caches_of(fresh := random_bytes(latents.shape, latents.dtype, "cpu"), range(1)))]
-    while (pulled := reader.pull(pools)).error:
+    fresh = random_bytes(latents.shape, latents.dtype, "cpu")
+    memories = [restarted.share(source_rows(stores_of(one_head, fresh)))]
+    pulled = reader.pull(memories)
+    while pulled.error:
         assert not ours.view(torch.uint8).any()
         stalled._agent.getNotifs({}, [])  # It wakes up, and answers.
+        pulled = reader.pull(memories)
     assert pulled.size == fresh[:, THEIRS].nbytes
     assert_moved(ours, fresh)

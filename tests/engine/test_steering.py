@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from snugllm import LLM, BadInputError, SamplingParams, StructuredOutputsParams
-from snugllm.engine import grammars
+from snugllm.engine.grammars import matchers
 from tests.support.tokenisers import save_talker
 from tests.support.tools import tool
 
@@ -77,10 +77,10 @@ def test_each_request_of_a_batch_gets_its_own_steering(llm):
 def test_a_late_mask_holds_up_nobody_else_and_changes_nothing(llm, monkeypatch):
     expected, next_mask, may_finish = (
         texts(llm.generate(["a", "b"], [DIGITS, FREE])),
-        grammars._next_mask,
+        matchers._next_mask,
         threading.Event(),
     )
-    monkeypatch.setattr(grammars, "_next_mask", lambda *given: may_finish.wait(60) and next_mask(*given))
+    monkeypatch.setattr(matchers, "_next_mask", lambda *given: may_finish.wait(60) and next_mask(*given))
     constrained = llm.stream("a", DIGITS)
     first = next(constrained)
     free = texts(llm.generate("b", FREE))
@@ -90,8 +90,8 @@ def test_a_late_mask_holds_up_nobody_else_and_changes_nothing(llm, monkeypatch):
 
 
 def test_a_grammar_that_fails_on_the_way_ends_only_its_own_request(llm, monkeypatch):
-    expected, next_mask = texts(llm.generate("b", FREE)), grammars._next_mask
-    monkeypatch.setattr(grammars, "_next_mask", lambda matcher, _: next_mask(matcher, 65))
+    expected, next_mask = texts(llm.generate("b", FREE)), matchers._next_mask
+    monkeypatch.setattr(matchers, "_next_mask", lambda matcher, _: next_mask(matcher, 65))
     free = llm.stream("b", FREE)
     first = next(free)
     with pytest.raises(BadInputError, match="could not follow the format"):

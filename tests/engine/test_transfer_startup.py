@@ -13,7 +13,7 @@ from snugllm.spec.options import Options
 
 def node_of(folder, **options):
     startup = Startup(folder, Options(**{"device": "cpu", "dtype": "float32"} | options))
-    return identify(startup.plan, list_tensors(startup.source), [])
+    return identify(startup.plan, list_tensors(startup.source), stores={}, memories=[])
 
 
 def test_a_model_is_known_by_its_architecture_and_weights_and_not_by_its_path_or_plan(small_moe, tmp_path):
@@ -36,7 +36,7 @@ def test_one_changed_projection_shows_among_thousands_of_experts(small_moe, tmp_
     modules = ["self_attn.q_proj", "self_attn.v_proj", *(f"mlp.experts.{expert}.up_proj" for expert in range(128))]
     stored = {f"model.layers.{layer}.{module}.weight": base for layer in range(94) for module in modules}
     changes = [{}, *({f"model.layers.{layer}.self_attn.v_proj.weight": tuned} for layer in (0, 41, 93))]
-    assert len({identify(plan, stored | change, []).fingerprint for change in changes}) == 4
+    assert len({identify(plan, stored | change, stores={}, memories=[]).fingerprint for change in changes}) == 4
 
 
 def test_without_nixl_a_role_is_refused_before_anything_loads(small_moe, monkeypatch):

@@ -72,7 +72,7 @@ def impostor():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.asked = f"http://127.0.0.1:{server.server_port}", []
-        server.node = {"engine_id": "", "model": "", "fingerprint": "", "cache_dtype": "", "pools": []}
+        server.node = {"engine_id": "", "model": "", "fingerprint": "", "cache_dtype": "", "layout": "", "memories": []}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -203,7 +203,7 @@ def test_a_lease_outlasts_the_other_prompts_of_its_request(nodes):
         blocker = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(700)})["kv_transfer_params"]["leases"]
         waiting = pool.submit(post, nodes.front, GREEDY | {"prompt": [prompt_of(20), prompt_of(700)]})
         for _ in range(2 * LEASE + 2):
-            assert HTTP.put(f"{nodes.prefill.url}/kv_transfer/leases", json={"leases": blocker}).json()["pages"]
+            assert HTTP.put(f"{nodes.prefill.url}/kv_transfer/leases", json={"leases": blocker}).json()["prefixes"]
             time.sleep(0.5)
         assert not waiting.done()
         HTTP.delete(f"{nodes.prefill.url}/kv_transfer/leases/{blocker[0]}")
@@ -275,6 +275,8 @@ def test_peers_and_requests_that_do_not_belong_are_refused_by_name(nodes):
     )
     nodes.listed.node = alike | {"engine_id": "b", "cache_dtype": "float8_e4m3fn"}
     assert "float8_e4m3fn, and this node's float32" in refusal(nodes.decode, **handed, remote_engine_id="b")
+    nodes.listed.node = alike | {"engine_id": "d", "layout": "0"}
+    assert "the same --max-model-len" in refusal(nodes.decode, **handed, remote_engine_id="d")
     with impostor() as unlisted:
         unlisted.node = alike | {"engine_id": "c"}
         address = {"remote_host": "127.0.0.1", "remote_port": unlisted.server_port, "remote_engine_id": "c"}

@@ -1,125 +1,315 @@
-"""A scheduler and a pretend device, whose tokens depend on everything that it reads from the pages."""
+"""The real engine and scheduler run here on a pretend device, whose tokens depend on everything that it reads."""
 
+import math
 from collections import defaultdict
+from types import SimpleNamespace
 
+from snugllm.engine.loop import Engine
+from snugllm.engine.ranks.membership import LeadingRank
 from snugllm.scheduler.scheduler import Scheduler
-from snugllm.spec.messages import Job
-from snugllm.spec.sampling import Sampling
+from snugllm.spec.copies import InSlot
+from snugllm.spec.limits import Limits
+from snugllm.spec.messages import Abort, Job
+from snugllm.spec.sampling import Sampling, TokenScore
 from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING
+from snugllm.system.site import ALONE
 
 VOCAB = 40
 POISON = VOCAB  # a token whose embedding is NaN
 
 
-def state_after(tokens, state=0):
-    for token in tokens:
-        state = hash((state, token))
-    return state
+def token_after(tokens):
+    return hash(tuple(tokens)) % VOCAB
 
 
 def answer_alone(job):
     answer = []
     while len(answer) < job.max_tokens and not (answer and answer[-1] in job.stop_token_ids):
-        answer.append(state_after(job.prompt + answer) % VOCAB)
+        answer.append(token_after(job.prompt + answer))
     return answer
 
 
-class Device:
-    def __init__(self):
-        self.cache = {}  # (page, offset): token
-        self.last_sampled = {}
-        self.counted = {}  # slot: the request whose penalties it counts
+def limits_of(context, seqs, budget, pages, snapshots=None):
+    """Return the limits of a model with states, or of one without if `snapshots` is None."""
+    return Limits(
+        max_model_len=context,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=budget,
+        kv_cache_tokens=pages * PAGE_SIZE,
+        has_states=snapshots is not None,
+        snapshots=snapshots or 0,
+    )
 
-    def run(self, step):
+
+class PretendRunner:
+    """A page holds its tokens, and a state holds all the tokens that led to it. So any mix-up shows."""
+
+    def __init__(self, limits, is_busy):
+        self.limits = limits
+        self.is_busy = is_busy
+        self.pages = defaultdict(lambda: [None] * PAGE_SIZE)
+        self.states = {}  # by InSlot or InSnapshot
+        self.in_flight = []  # each step, with the pages that it reads by request
+        self.computed = 0  # tokens
+        self._tables = {}  # by slot: the request, and its pages
+        self._last_sampled = {}  # by slot
+        self._counted = {}  # by slot: the request whose penalties it counts
+        self._withdrawn = {}  # by slot: the request whose last position may be run again
+        self._contexts = []  # that each span of the newest step has read
+
+    def launch(self, step):
+        assert not any(span.steered for span in step.spans)
+        self.start(step)
+        return self.sample(step, {})
+
+    def start(self, step):
+        tables = {span.request_id: self._update_table(span) for span in step.spans}
+        self._check(step, tables)
+        self.in_flight.append((step, tables))
+        for copy in step.copies:
+            self.states[copy.target] = self.states[copy.source]
         for span in step.spans:  # As in a layer, all writes come before any read.
-            for position, token in enumerate(span.tokens, span.start):
-                self.cache[_place(span, position)] = self.last_sampled[span.slot] if token == PENDING else token
+            tokens = [self._last_sampled[span.slot] if token == PENDING else token for token in span.tokens]
+            self._write(span, tokens)
+            if self.limits.has_states:
+                self.states[InSlot(span.slot)] = self._state_before(span) + tokens
+            self.computed += len(tokens)
         # At worst, a NaN among the values reaches earlier tokens of its span, and the step's other prompts.
-        spoilt = [span for span in step.spans if any(self.cache[_place(span, i)] == POISON for i in range(span.end))]
+        spoilt = [span for span in step.spans if POISON in self._read(span)]
         if any(len(span.tokens) > 1 for span in spoilt):
             spoilt += [span for span in step.spans if len(span.tokens) > 1]
         for span in spoilt:
-            self.cache.update({_place(span, i): POISON for i in range(span.start, span.end)})
+            self._write(span, [POISON] * len(span.tokens))
+            self.states[InSlot(span.slot)] = [POISON] * span.end
+        self._contexts = [self._read(span) for span in step.spans]
+
+    def sample(self, step, masks):
         sampled = []
-        for span in step.spans:
+        scores = {}
+        for span, context in zip(step.spans, self._contexts, strict=True):
             if span.history:
                 assert len(span.history.prompt) + len(span.history.output) == span.end
-                self.counted[span.slot] = span.request_id
+                self._counted[span.slot] = span.request_id
             if span.samples and span.sampling.penalised:
-                assert self.counted[span.slot] == span.request_id
-            read = [self.cache[_place(span, i)] for i in range(span.end)]
-            sampled.append(NO_TOKEN if POISON in read else state_after(read) % VOCAB)
-            self.last_sampled[span.slot] = max(sampled[-1], 0)
-        return sampled
+                assert self._counted[span.slot] == span.request_id
+            token = token_after(context)
+            if span.samples and span.sampling.masked and span.request_id not in masks:
+                token = (token + 1) % VOCAB
+                self._counted[span.slot] = None
+                self._withdrawn[span.slot] = span.request_id
+            sampled.append(NO_TOKEN if POISON in context else token)
+            self._last_sampled[span.slot] = max(sampled[-1], 0)
+            scores[span.request_id] = [score_after(context[: span.start + 1 + i]) for i in range(len(span.following))]
+
+        def wait():
+            assert self.in_flight.pop(0)[0] is step
+            return sampled, scores
+
+        return wait
+
+    def reset(self):
+        self.in_flight.clear()
+
+    def _update_table(self, span):
+        assert span.first_page <= span.start // PAGE_SIZE
+        kept = []
+        if span.first_page:
+            owner, earlier = self._tables[span.slot]
+            assert owner == span.request_id
+            kept = earlier[: span.first_page]
+        pages = [*kept, *span.pages]
+        assert len(pages) == span.page_count
+        self._tables[span.slot] = (span.request_id, pages)
+        return pages
+
+    def _state_before(self, span):
+        may_repeat = self._withdrawn.pop(span.slot, None) == span.request_id
+        if span.start == 0:
+            return []
+        state = self.states[InSlot(span.slot)]
+        is_repeat = may_repeat and len(state) == span.start + 1
+        assert len(state) == span.start or is_repeat, "a span starts from another position's state"
+        return state[: span.start]
+
+    def _write(self, span, tokens):
+        _, pages = self._tables[span.slot]
+        for position, token in enumerate(tokens, span.start):
+            self.pages[pages[position // PAGE_SIZE]][position % PAGE_SIZE] = token
+
+    def _read(self, span):
+        _, pages = self._tables[span.slot]
+        context = [token for page in pages for token in self.pages[page]][: span.end]
+        if not self.limits.has_states or POISON in context:
+            return context
+        state = self.states[InSlot(span.slot)]
+        assert POISON in state or state == context, "a span starts from another request's state"
+        return state
+
+    def _check(self, step, tables):
+        assert len(self.in_flight) <= 1
+        assert step.shape.tokens <= self.limits.max_num_batched_tokens
+        assert all(len(span.tokens) == 1 for span in step.spans[: step.shape.decodes])
+        slots = {InSlot(span.slot) for span in step.spans}
+        assert len(slots) == len(step.spans)
+        assert all(slots & {copy.source, copy.target} for copy in step.copies), "a copy's request is not in flight"
+        writers = {}
+        slot_holders = {}
+        for each, its_tables in [*self.in_flight, (step, tables)]:
+            for span in each.spans:
+                assert 0 <= span.slot < self.limits.max_num_seqs
+                assert slot_holders.setdefault(span.slot, span.request_id) == span.request_id
+                assert span.start < span.end <= self.limits.max_model_len
+                for page in its_tables[span.request_id][span.start // PAGE_SIZE :]:
+                    assert writers.setdefault(page, span.request_id) == span.request_id, "a page has two writers"
+        for span in step.spans:
+            written = set(tables[span.request_id][span.start // PAGE_SIZE :])
+            for _, earlier in self.in_flight:
+                for reader, pages in earlier.items():
+                    assert reader == span.request_id or written.isdisjoint(pages), "another step reads a written page"
 
 
-def _place(span, position):
-    return span.pages[position // PAGE_SIZE], position % PAGE_SIZE
+def score_after(tokens):
+    return TokenScore(math.nan if POISON in tokens else -1.0, token_after(tokens), {})
+
+
+class PretendGrammars:
+    """Each mask that is asked for stays late for as long as `is_late` says so."""
+
+    def __init__(self, is_late):
+        self._is_late = is_late
+        self.clear()
+
+    def add(self, job):
+        if job.sampling.masked:
+            self._added.add(job.request_id)
+
+    def begin(self, request_id):
+        if request_id in self._added:
+            self._is_ready.setdefault(request_id, False)
+
+    def advance(self, update):
+        if update.finish_reason:
+            self.drop(update.request_id)
+        elif update.request_id in self._is_ready:
+            self._is_ready[update.request_id] = False
+
+    def drop(self, request_id):
+        self._added.discard(request_id)
+        self._is_ready.pop(request_id, None)
+
+    def clear(self):
+        self._added = set()
+        self._is_ready = {}
+
+    def late(self):
+        self._is_ready = {request_id: ready or not self._is_late() for request_id, ready in self._is_ready.items()}
+        return {request_id for request_id, ready in self._is_ready.items() if not ready}
+
+    def collect(self, requests, device_is_busy):
+        ready = (self._is_ready.keys() - self.late()) & requests
+        return {request_id: SimpleNamespace(bits=b"", error=None) for request_id in ready}
+
+    def linger(self, late):
+        pass
 
 
 class Simulation:
-    """Drives the scheduler as the engine does, one step ahead, and checks every step."""
+    """This steps an engine as a worker does, checks its cache after every step, and collects the answers."""
 
-    def __init__(self, limits, is_late=lambda: False, kind=Scheduler):
-        self.limits, self.scheduler, self.device = limits, kind(limits), Device()
-        self.is_late, self.late = is_late, set()  # with their masks
+    def __init__(self, limits, is_late=lambda: False, is_busy=lambda: True, headroom=0):
+        self.scheduler = Scheduler(limits, headroom)
+        self.counters = self.scheduler.counters
+        self.device = PretendRunner(limits, is_busy)
+        self.handed_over = []
+        grammars = PretendGrammars(is_late)
+        self.engine = Engine(self.scheduler, self.device, LeadingRank(ALONE), grammars, self.handed_over.append)
         self.is_waiting = lambda: False  # for another node
-        self.in_flight = None
-        self.answers, self.finished = defaultdict(list), {}
+        self.jobs = {}
+        self.answers = defaultdict(list)
+        self.prompt_scores = {}
+        self.finished = {}  # each request's reason
 
-    def tick(self):
-        previous, step = self.in_flight, self.scheduler.schedule(held=self.late)
-        assert step or previous or self.late or self.scheduler.idle or self.is_waiting(), "stuck"
-        if step:
-            self._check(step, previous[0].spans if previous else [])
-        self.in_flight = step and (step, self.device.run(step))
-        for update in self.scheduler.complete(*previous, {}) if previous else []:
-            assert update.request_id not in self.finished
-            self.answers[update.request_id].append(update.token)
-            if update.finish_reason:
-                self.finished[update.request_id] = update.finish_reason
-        self.late = {request_id for request_id in self.late if self.is_late()}
-        if step and (late := {span.request_id for span in step.spans if span.samples and self.is_late()}):
-            self.in_flight = self.scheduler.withdraw(step, late), self.in_flight[1]
-            self.device.counted = {slot: each for slot, each in self.device.counted.items() if each not in late}
-            self.late |= late
+    def add(self, *jobs):
+        for job in jobs:
+            self.jobs[job.request_id] = job
+            self.engine.submit(job)
+
+    def abort(self, request_id):
+        self.engine.submit(Abort(request_id))
+        self.finished.setdefault(request_id, "abort")
+
+    def reset(self):
+        """Reset the engine, and return the requests that are lost."""
+        self.engine.reset()
+        lost = [request_id for request_id in self.jobs if request_id not in self.finished]
+        self.finished.update(dict.fromkeys(lost, "abort"))
+        return lost
+
+    def tick(self, times=1):
+        for _ in range(times):
+            if self.engine.idle:
+                assert self.scheduler.idle or self.is_waiting(), "stuck"
+                return
+            for update in self.engine.step():
+                assert update.request_id not in self.finished
+                self.answers[update.request_id].append(update.token)
+                if update.prompt_scores is not None:
+                    self.prompt_scores[update.request_id] = update.prompt_scores
+                if update.finish_reason:
+                    self.finished[update.request_id] = update.finish_reason
+            self.scheduler.cache.check()
 
     def run(self, *jobs):
-        for job in jobs:
-            self.scheduler.add(job)
+        self.add(*jobs)
         for _ in range(100_000):
             if self.scheduler.idle:
-                assert self.scheduler.pool.available == self.limits.pages, "a page leaked"
+                assert self.scheduler.cache.held_pages == 0, "a page leaked"
                 return
             self.tick()
         raise AssertionError("a request never ended")
 
-    def _check(self, step, earlier):
-        assert step.shape.tokens <= self.limits.max_num_batched_tokens
-        assert all(len(span.tokens) == 1 for span in step.spans[: step.shape.decodes])
-        assert len({span.slot for span in step.spans}) == len(step.spans)
-        writer, slot_holder = {}, {}
-        for span in (*earlier, *step.spans):
-            assert 0 <= span.slot < self.limits.max_num_seqs
-            assert slot_holder.setdefault(span.slot, span.request_id) == span.request_id
-            assert span.start < span.end <= self.limits.max_model_len
-            for page in _written(span):
-                assert writer.setdefault(page, span.request_id) == span.request_id, "a page has two writers"
-        for span in step.spans:
-            for other in earlier:
-                assert other.request_id == span.request_id or not set(_written(span)) & set(other.pages)
+    def hits(self, prompt, max_tokens=1, **fields):
+        """Run a new job to its end, check its answer, and return its count of cached tokens."""
+        before = self.counters.cached_tokens
+        job = Job(len(self.jobs), prompt, max_tokens, **fields)
+        self.run(job)
+        self.assert_right(job)
+        return self.counters.cached_tokens - before
+
+    def assert_right(self, job):
+        answer = self.answers[job.request_id]
+        reason = self.finished[job.request_id]
+        expected = answer_alone(job)
+        if POISON in job.prompt:
+            assert reason in ("error", "abort")
+        elif reason == "abort":
+            assert answer == expected[: len(answer)]
+        else:
+            assert answer == expected
+            assert reason == ("stop" if answer[-1] in job.stop_token_ids else "length")
+            if job.sampling.prompt_logprobs is not None:
+                scores = [score_after(job.prompt[:end]) for end in range(1, len(job.prompt))]
+                assert self.prompt_scores[job.request_id] == scores
 
 
-def _written(span):
-    return span.pages[span.start // PAGE_SIZE :]
-
-
-def random_job(rng, request_id, context, earlier):
+def random_job(rng, request_id, context, earlier, scored_rate=0):
     length = rng.randint(1, context - 1)
-    shared = rng.choice(earlier) if earlier and rng.random() < 0.6 else None
-    prefix = (shared.prompt + answer_alone(shared))[: rng.randint(0, length)] if shared else []
-    prompt = prefix + [rng.randrange(VOCAB) for _ in range(length - len(prefix))]
-    sampling = Sampling(presence_penalty=rng.choice([0.0, 1.0]))
-    stops = frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 2])))
-    client = rng.choice([0, 0, 1, request_id])
-    return Job(request_id, prompt, rng.randint(1, context - length), sampling, stops, client=client)
+    prefix = []
+    if earlier and rng.random() < 0.6:
+        shared = rng.choice(earlier)
+        prefix = (shared.prompt + answer_alone(shared))[: rng.choice([length, rng.randint(0, length)])]
+    sampling = Sampling(
+        presence_penalty=rng.choice([0.0, 1.0]),
+        masked=rng.random() < 0.5,
+        prompt_logprobs=0 if rng.random() < scored_rate else None,
+    )
+    return Job(
+        request_id,
+        prompt=prefix + [rng.randrange(VOCAB) for _ in range(length - len(prefix))],
+        max_tokens=rng.randint(1, context - length),
+        sampling=sampling,
+        stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 2]))),
+        client=rng.choice([0, 0, 1, request_id]),
+        prefix_caching=rng.random() < 0.95,
+        cache_salt="salt" if rng.random() < 0.1 else "",
+    )

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from snugllm.model.stores import HeldStore
-from snugllm.spec.copies import Copy, InSlot, Place
+from snugllm.spec.copies import Copy, InSlot, InSnapshot, Place
 
 
 def carry_out(copies: Sequence[Copy], stores: Mapping[str, HeldStore]) -> None:
-    """Queue the copies in their order, in the current stream."""
+    """Queue copies between slots and snapshots in their order, in the current stream. They allocate nothing."""
     for copy in copies:
         for held in stores.values():
             if held.store.per == "request":
@@ -19,5 +19,6 @@ def carry_out(copies: Sequence[Copy], stores: Mapping[str, HeldStore]) -> None:
 def _row(held: HeldStore, place: Place) -> Tensor:
     if isinstance(place, InSlot):
         return held.rows[place.index]
+    assert isinstance(place, InSnapshot)
     assert held.snapshots is not None
     return held.snapshots[place.index]

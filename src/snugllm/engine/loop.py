@@ -1,55 +1,84 @@
-"""The loop that joins the scheduler to the device, with the host one step ahead."""
+"""The engine's loop joins the scheduler to the device, with the host one step ahead."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from snugllm.engine.grammars import Grammars
+from snugllm.engine.grammars.masks import Grammars
 from snugllm.engine.ranks.membership import LeadingRank
 from snugllm.engine.runner.base import Runner, Wait
-from snugllm.planner.plan import Plan
 from snugllm.scheduler.scheduler import Counters, Scheduler
-from snugllm.spec.commands import Run
+from snugllm.spec.commands import RunStep
+from snugllm.spec.handover import Leased, Pull, Release, Settle
 from snugllm.spec.messages import Abort, Job, Jobs, Order, ResetPrefixCache, Update
 from snugllm.spec.step import Step
 
 __all__ = ["Counters", "Engine"]
 
 
+class _InFlight(NamedTuple):
+    step: Step
+    wait: Wait
+
+
 class Engine:
-    def __init__(self, plan: Plan, runner: Runner, ranks: LeadingRank, kind: type[Scheduler] = Scheduler) -> None:
-        self.plan, self.runner, self.ranks = plan, runner, ranks
-        self.scheduler = kind(plan.limits)
-        self.grammars = Grammars()
-        self._in_flight: tuple[Step, Wait] | None = None
+    """One loop serves every role. Only a prefill or decode node has leases or pulls, which go to `hand_over`."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        ranks: LeadingRank,
+        grammars: Grammars,
+        hand_over: Callable[[Leased | Pull], None] | None = None,
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.ranks = ranks
+        self.grammars = grammars
+        self._hand_over = hand_over
+        self._in_flight: _InFlight | None = None
+        self._is_blocked = False
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle
+        """No step can do anything before the next message. There is no request, or all wait for another node."""
+        return self.scheduler.idle or self._is_blocked
 
     def submit(self, message: Order) -> None:
-        if isinstance(message, Job):
-            self.scheduler.add(message)
-            self.grammars.add(message)
-        elif isinstance(message, Jobs):
-            for job in message.unpack():
-                self.submit(job)
-        elif isinstance(message, Abort):
-            self.scheduler.abort(message.request_id)
-            self.grammars.drop(message.request_id)
-        elif isinstance(message, ResetPrefixCache):
-            self.scheduler.pool.forget()
+        self._is_blocked = False
+        match message:
+            case Job():
+                self.grammars.add(message)
+                self.scheduler.add(message)
+            case Jobs():
+                for job in message.unpack():
+                    self.submit(job)
+            case Abort(request_id):
+                self.scheduler.abort(request_id)
+                self.grammars.drop(request_id)
+            case ResetPrefixCache():
+                self.scheduler.cache.forget()
+            case Release(lease):
+                self.scheduler.cache.end_lease(lease)
+            case Settle(request_id, intact):
+                self.scheduler.settle(request_id, intact=intact)
 
     @torch.inference_mode()
     def step(self) -> list[Update]:
         """Queue the next step, and only then wait for the one before it."""
         with self.ranks.in_step():
-            return self._step()
+            updates = self._step()
+        while self.scheduler.outbox:
+            assert self._hand_over
+            self._hand_over(self.scheduler.outbox.pop(0))
+        return updates
 
     @torch.inference_mode()
     def reset(self) -> None:
         """Forget all requests and the prefix cache. This is safe after an exception anywhere in `step`."""
-        counters = self.scheduler.counters
-        self.scheduler = Scheduler(self.plan.limits)
-        self.scheduler.counters = counters
+        self.scheduler.reset()
         self._in_flight = None
         self.grammars.clear()
         self.runner.reset()
@@ -63,44 +92,50 @@ class Engine:
 
     def _step(self) -> list[Update]:
         late = self.grammars.late()
-        if (step := self.scheduler.schedule(held=late)) is None:
+        step = self.scheduler.schedule(held=late)
+        self._is_blocked = step is None and self._in_flight is None and not late
+        if step is None:
             if self._in_flight is None:
                 self.grammars.linger(late)
             return self._complete()
-        self.ranks.tell(Run(step))
+        self.ranks.tell(RunStep(step))
         for span in step.spans:
             self.grammars.begin(span.request_id)
         if any(span.steered for span in step.spans):
             return self._steered_step(step)
         wait = self.runner.launch(step)
         updates = self._complete()
-        self._in_flight = step, wait
+        self._in_flight = _InFlight(step, wait)
         return updates
 
     def _complete(self) -> list[Update]:
-        previous, self._in_flight = self._in_flight, None
+        previous = self._in_flight
         if previous is None:
             return []
-        step, wait = previous
-        updates = self.scheduler.complete(step, *wait())
+        self._in_flight = None
+        sampled, scores = previous.wait()
+        updates = self.scheduler.complete(previous.step, sampled, scores)
         for update in updates:
             self.grammars.advance(update)
         return updates
 
     def _steered_step(self, step: Step) -> list[Update]:
-        """Masks depend on the last step's tokens, so they are made during this one's forward pass.
+        """Run a step with masks. They depend on the last step's tokens, so they are made during the forward pass.
 
         A request whose mask is late loses its turn, and the others go on.
         """
-        updates = [] if self.runner.is_busy() else self._complete()  # On the CPU, `start` is the forward pass.
+        updates = []
+        if not self.runner.is_busy():  # On the CPU, `start` is the forward pass.
+            updates += self._complete()
         self.runner.start(step)
         updates += self._complete()
         wanted = {span.request_id for span in step.spans if span.samples and span.sampling.masked}
         masks = self.grammars.collect(wanted, self.runner.is_busy)
         wait = self.runner.sample(step, {request_id: mask.bits for request_id, mask in masks.items()})
-        self._in_flight = self.scheduler.withdraw(step, wanted - masks.keys()), wait
+        self._in_flight = _InFlight(self.scheduler.withdraw(step, wanted - masks.keys()), wait)
         for request_id, mask in masks.items():
-            if error := mask.error:
+            error = mask.error
+            if error:
                 self.submit(Abort(request_id))
-                updates.append(Update(request_id, 0, "error", 0, error=error))
+                updates.append(Update(request_id, token=0, finish_reason="error", cached_tokens=0, error=error))
         return updates

@@ -1,4 +1,4 @@
-"""A rank's process. Its one argument is a socket to whatever started it, which it never outlives."""
+"""This is a rank's process. Its one argument is a socket to whatever started it, which it never outlives."""
 
 import os
 import signal
@@ -8,14 +8,31 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from snugllm.engine.ranks.link import Link
 from snugllm.spec.commands import Ending
 from snugllm.spec.errors import BadInputError, describe
-from snugllm.spec.messages import Failed, Load, Planned, Prepare, Ready, Start, Stop, ToEngine, Updates, frame
+from snugllm.spec.messages import (
+    Failed,
+    FromEngine,
+    Load,
+    Planned,
+    Prepare,
+    Ready,
+    Start,
+    Stop,
+    ToEngine,
+    Updates,
+    frame,
+)
 from snugllm.system.console import be_quiet, traceback_if_asked
 from snugllm.system.site import find_site
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+    from snugllm.engine.loop import Engine
 
 
 def main() -> None:
@@ -29,42 +46,61 @@ def main() -> None:
         _work(server, inbox)
     except Exception as error:
         traceback_if_asked()
-        _end(server, Failed(describe(error), isinstance(error, BadInputError)))
+        _end(server, Failed(describe(error), bad_input=isinstance(error, BadInputError)))
 
 
 def _work(server: Link, inbox: SimpleQueue[ToEngine]) -> None:
-    # These imports are here so that a broken install is reported like any failure.
+    # This import is here so that a broken install is reported like any failure.
     from snugllm.engine.startup.sequence import Startup
-    from snugllm.text.grammar import grammar_tokenizer
+
+    def tell_server(message: FromEngine) -> None:
+        server.send(frame(message))
 
     start = inbox.get()
     assert isinstance(start, Start)
-    if is_follower := find_site(start.options).rank > 0:
+    is_follower = find_site(start.options).rank > 0
+    if is_follower:
         be_quiet()
-    startup = Startup.checked(start.model, start.options, partial(_end, server))
+    startup = Startup.checked(start.model, start.options, on_end=partial(_end, server))
     if is_follower:
         threading.Thread(target=_pass_on_stop, args=(inbox, startup.ranks.ask_to_stop), daemon=True).start()
-        startup.follow(lambda: server.send(frame(Ready())))
-    startup.ranks.on_asked_to_stop = lambda: server.send(frame(Stop()))
-    server.send(frame(Planned(startup.plan.limits, startup.plan.model.vocab_size)))
-    prepare = inbox.get()  # No weights load until the server has accepted the tokeniser and the template.
+        startup.follow(on_ready=lambda: tell_server(Ready()))
+    startup.ranks.on_asked_to_stop = lambda: tell_server(Stop())
+    tell_server(Planned(startup.plan.limits, startup.plan.model.vocab_size))
+    tokenizer = _await_tokenizer(inbox)
+    if start.options.role == "both":
+        engine = startup.load(lambda: tokenizer)
+        tell_server(Ready())
+    else:
+        engine, node = startup.load_role(lambda: tokenizer, tell_server)
+        tell_server(Ready(node))
+    _serve(engine, inbox, tell_server)
+
+
+def _await_tokenizer(inbox: SimpleQueue[ToEngine]) -> "LLTokenizer | None":
+    """Return the grammars' tokeniser. No weights load until the server has accepted the tokeniser and the template."""
+    from snugllm.text.grammar import grammar_tokenizer
+
+    prepare = inbox.get()
     assert isinstance(prepare, Prepare)
-    is_whole = start.options.role == "both"
-    engine, node = (startup.load(), None) if is_whole else startup.load_role(lambda news: server.send(frame(news)))
-    engine.grammars.tokenizer = grammar_tokenizer(prepare.vocabulary) if prepare.vocabulary else None
-    del prepare
-    server.send(frame(Ready(node)))
+    return grammar_tokenizer(prepare.vocabulary) if prepare.vocabulary else None
+
+
+def _serve(engine: "Engine", inbox: SimpleQueue[ToEngine], tell_server: Callable[[FromEngine], None]) -> None:
+    """Take the server's messages between steps, until it says to stop."""
     reported = Load()
     while True:
         while (engine.idle and engine.scheduler.load == reported) or not inbox.empty():
             message = inbox.get()
             assert not isinstance(message, Start | Prepare)
             if isinstance(message, Stop):
-                return engine.close()
+                engine.close()
+                return
             engine.submit(message)
-        updates, load = engine.step(), engine.scheduler.load
+        updates = engine.step()
+        load = engine.scheduler.load
         if updates or load != reported:
-            server.send(frame(Updates(updates, load)))
+            tell_server(Updates(updates, load))
             reported = load
 
 
@@ -80,7 +116,7 @@ def _end(server: Link, ending: Ending) -> NoReturn:
 
 
 def _die(_: bool) -> NoReturn:
-    """The socket closes however the server ends, so this also stops a load that nobody is waiting for."""
+    """End at once. The socket closes however the server ends, so this also stops a load that nobody waits for."""
     if os.getpgrp() == os.getpid():  # as the server starts it: ranks and compilers that it has started go too
         os.killpg(0, signal.SIGKILL)
     os._exit(1)

@@ -1,1 +1,1 @@
-"""Requests, the cache that holds their pages and states, and the choice of each step. Nothing here uses torch."""
+"""The scheduler chooses each step, and its cache holds the requests' pages and states. Nothing here uses torch."""

@@ -1,14 +1,33 @@
-"""One request's progress through the scheduler."""
+"""A request keeps one job's progress through the scheduler."""
 
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from snugllm.scheduler.pages import page_digest, root_digest
+from snugllm.scheduler.digests import page_digest, root_digest
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING, History, Span
+
+
+@dataclass
+class Reservation:
+    """A request holds this from its admission to its release. Only the cache changes it."""
+
+    slot: int
+    pages: list[int]
+    published: int = 0  # leading pages that the prefix cache has been offered
+    stops: list[int] = field(default_factory=list)  # positions, ascending, where a span must end for a snapshot
+    to_restore: int | None = None  # the snapshot that its first span starts from
+    to_lease: int | None = None  # the snapshot that its lease will hold
+    snapshot_digests: list[bytes] = field(default_factory=list)  # of those that it started from or took
+
+    @property
+    def snapshots(self) -> list[int]:
+        """It holds these snapshots."""
+        return [snapshot for snapshot in (self.to_restore, self.to_lease) if snapshot is not None]
 
 
 class Request:
@@ -16,8 +35,9 @@ class Request:
         self.job = job
         self.tokens = list(job.prompt)  # all that the host has seen
         self.pending = 0  # tokens that steps in flight will add
-        self.steps_in_flight = 0
+        self.in_flight = 0  # steps and pulls that use its reservation
         self.cached_tokens: int | None = None  # prefix-cache hits at the first admission
+        self.source = job.source  # until it is admitted, since it pulls only once
         self.ended = False
         self.is_suspect = False  # whether its logits have once been NaN or infinite
         self._arrived = time.monotonic()
@@ -26,22 +46,21 @@ class Request:
         self._prompt_scores: list[TokenScore] = []
 
         # These start again with each admission.
-        self.slot = 0
-        self.pages: list[int] = []
+        self.reservation: Reservation | None = None
         self.scheduled = 0  # positions that are in the cache, or will be after the steps in flight
-        self.published = 0  # leading pages that the prefix cache has been offered
         self.is_spoilt = False  # whether the steps in flight build on numbers that are not finite
+        self._pages_sent = 0  # leading pages that the device's page table has
         self._history_sent = False
 
-    def admit(self, slot: int, pages: list[int], cached_pages: int) -> None:
-        self.slot = slot
-        self.pages = pages
-        self.scheduled = cached_pages * PAGE_SIZE
-        self.published = cached_pages
+    def admit(self, reservation: Reservation, cached_tokens: int) -> None:
+        self.source = None
+        self.reservation = reservation
+        self.scheduled = cached_tokens
         self.is_spoilt = False
+        self._pages_sent = 0
         self._history_sent = False
         if self.cached_tokens is None:
-            self.cached_tokens = self.scheduled
+            self.cached_tokens = cached_tokens
             self._queued_seconds = time.monotonic() - self._arrived
 
     @property
@@ -49,12 +68,27 @@ class Request:
         return len(self.tokens) + self.pending
 
     @property
+    def computed(self) -> int:
+        """The host knows this many tokens whose positions have been scheduled."""
+        return min(self.scheduled, len(self.tokens))
+
+    @property
     def has_all_tokens(self) -> bool:
         return self.length - len(self.job.prompt) >= self.job.max_tokens
 
     @property
+    def awaits_lease(self) -> bool:
+        """Its prompt is to be leased to a decode node, and has not been computed yet."""
+        return bool(self.job.lease) and len(self.tokens) == len(self.job.prompt)
+
+    @property
+    def remote_length(self) -> int:
+        """A pull will bring the request up to this position when it is admitted."""
+        return self.source.prefix.length if self.source else 0
+
+    @property
     def shares_pages(self) -> bool:
-        """Whether it takes pages from the prefix cache, and offers its own."""
+        """It takes pages and snapshots from the prefix cache, and offers its own."""
         return self.job.prefix_caching and not self.is_suspect
 
     @property
@@ -62,7 +96,9 @@ class Request:
         """Logits are not cached, so the last token is always computed, and so is any whose follower lacks a score."""
         if not self.shares_pages:
             return 0
-        return (len(self._prompt_scores) if self._lacks_scores else self.length - 1) // PAGE_SIZE
+        if self._lacks_scores:
+            return len(self._prompt_scores) // PAGE_SIZE
+        return (self.length - 1) // PAGE_SIZE
 
     @property
     def _lacks_scores(self) -> bool:
@@ -75,22 +111,35 @@ class Request:
         return self._digests[page + 1]
 
     def shares_page(self, other: "Request", page: int) -> bool:
-        return page < min(self.reusable_pages, other.reusable_pages) and self.digest(page) == other.digest(page)
+        """Tell whether this request could take from the other all its pages up to this one."""
+        if page >= self.reusable_pages or not other.shares_pages or (page + 1) * PAGE_SIZE >= other.length:
+            return False
+        return self.digest(page) == other.digest(page)
 
-    def pages_for(self, more: int) -> int:
-        """That hold its tokens and `more`, unless it ends sooner."""
-        return ceil_div(min(self.length + more, len(self.job.prompt) + self.job.max_tokens), PAGE_SIZE)
+    def pages_to_grow(self, tokens: int) -> int:
+        """Return the further pages that it needs to go on for `tokens`, or to its end if that is sooner."""
+        end = min(self.length + tokens, len(self.job.prompt) + self.job.max_tokens)
+        pages = len(self.reservation.pages) if self.reservation else ceil_div(self.length, PAGE_SIZE)
+        return ceil_div(end, PAGE_SIZE) - pages
 
     def next_span(self, budget: int) -> Span:
         """Put up to `budget` more tokens in flight."""
-        start, end = self.scheduled, min(self.length, self.scheduled + budget)
+        reservation = self.reservation
+        assert reservation
+        start = self.scheduled
+        end = min(self.length, start + budget)
+        if reservation.stops:
+            end = min(end, reservation.stops[0])
         samples = end == self.length
+        first_page = min(self._pages_sent, start // PAGE_SIZE)
+        self._pages_sent = ceil_div(end, PAGE_SIZE)
         span = Span(
             request_id=self.job.request_id,
-            slot=self.slot,
+            slot=reservation.slot,
             start=start,
             tokens=[PENDING] if self.pending else self.tokens[start:end],
-            pages=self.pages[: (end - 1) // PAGE_SIZE + 1],
+            first_page=first_page,
+            pages=reservation.pages[first_page : self._pages_sent],
             sampling=self.job.sampling,
             samples=samples,
             history=self._history() if samples else None,
@@ -98,30 +147,38 @@ class Request:
         )
         self.scheduled = end
         self.pending += samples
-        self.steps_in_flight += 1
+        self.in_flight += 1
         return span
 
     def withdraw(self) -> None:
-        """The token that the newest span samples will be thrown away, so its last position is to be run again."""
+        """Throw away the token that the newest span samples, so that the span's last position is run again."""
         self.scheduled -= 1
         self.pending -= 1
         self._history_sent = False  # The device counts that token all the same.
 
     def complete(self, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
         """Take what the device made of one of its spans."""
-        prompt, answer = scores[: len(span.following)], scores[len(span.following) :]
-        self._prompt_scores[span.start : span.start + len(prompt)] = prompt
+        prompt_scores = scores[: len(span.following)]
+        answer_scores = scores[len(span.following) :]
+        self._prompt_scores[span.start : span.start + len(prompt_scores)] = prompt_scores
         if not span.samples:
             return None
-        is_first = len(self.tokens) == len(self.job.prompt) and self.job.sampling.prompt_logprobs is not None
+        is_first = len(self.tokens) == len(self.job.prompt)
+        is_scored = self.job.sampling.prompt_logprobs is not None
         self.tokens.append(token)
         self.pending -= 1
-        scored = (answer[0] if answer else None, self._prompt_scores if is_first else None)
-        reason = self._finish_reason(token)
-        return Update(self.job.request_id, token, reason, self.cached_tokens or 0, *scored, self._queued_seconds)
+        return Update(
+            request_id=self.job.request_id,
+            token=token,
+            finish_reason=self._finish_reason(token),
+            cached_tokens=self.cached_tokens or 0,
+            score=answer_scores[0] if answer_scores else None,
+            prompt_scores=self._prompt_scores if is_first and is_scored else None,
+            queued_seconds=self._queued_seconds,
+        )
 
     def fail(self) -> Update:
-        """Give the error of a request whose logits are not finite."""
+        """Return the error of a request whose logits are not finite."""
         cause = (
             f"The model's logits are NaN or infinite, at token {len(self.tokens) - len(self.job.prompt) + 1} of the "
             "answer. If Snug runs in float16, activations may have overflowed: start it with --dtype bfloat16. "
@@ -134,18 +191,20 @@ class Request:
     def _finish_reason(self, token: int) -> FinishReason | None:
         if token in self.job.stop_token_ids:
             return "stop"
-        return "length" if len(self.tokens) - len(self.job.prompt) == self.job.max_tokens else None
+        if len(self.tokens) - len(self.job.prompt) == self.job.max_tokens:
+            return "length"
+        return None
 
     def _history(self) -> History | None:
-        """The device is told once an admission, and keeps count from then on."""
+        """Return the tokens that penalties count. The device is told once an admission, and then keeps count."""
         if self._history_sent or not self.job.sampling.penalised:
             return None
         self._history_sent = True
-        return History(self.job.prompt, self.tokens[len(self.job.prompt) :])
+        return History(prompt=self.job.prompt, output=self.tokens[len(self.job.prompt) :])
 
 
 def is_finite(span: Span, token: int, scores: Sequence[TokenScore]) -> bool:
-    """Whether all that a request takes from a span came of finite logits."""
+    """Tell whether all that a request takes from a span came of finite logits."""
     if span.samples and token == NO_TOKEN:
         return False
     return not any(math.isnan(score.logprob) for score in scores)

@@ -1,4 +1,4 @@
-"""Continuous batching under one token budget, with clients taking turns."""
+"""The scheduler batches requests continuously under one token budget, with clients taking turns."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -6,14 +6,20 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from snugllm.scheduler.pages import PagePool
+from snugllm.scheduler.cache import Cache
+from snugllm.scheduler.prefix_cache import PrefixCache
+from snugllm.scheduler.pulls import OpenPull
 from snugllm.scheduler.request import Request, is_finite
 from snugllm.scheduler.waiting import WaitingLines
+from snugllm.spec.copies import Copy
+from snugllm.spec.handover import Leased, Pull
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Job, Load, Update
 from snugllm.spec.sampling import TokenScore
-from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE, Span, Step
+from snugllm.spec.step import Span, Step
+
+DECODE_HEADROOM = 512
+"""A decode node is slow to recompute a preempted request, but room for whole contexts would admit very few."""
 
 
 @dataclass
@@ -29,20 +35,23 @@ class Counters:
 class Scheduler:
     """`schedule` may run one step ahead of `complete`.
 
-    A request that ends or is preempted while a step in flight still uses it *drains*: it keeps its slot and
-    pages until that step completes.
+    A request that ends or is preempted while a step or a pull in flight still uses it *drains*: it keeps its slot and
+    pages until that is over.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.pool = PagePool(limits.pages)
+    def __init__(self, limits: Limits, headroom: int = 0) -> None:
+        """With `headroom`, a request is admitted only if it and all that run have room for that many more tokens."""
+        self.cache: Cache = PrefixCache(limits)
         self.counters = Counters()
+        self.outbox: list[Leased | Pull] = []  # The engine passes these on after each step.
         self._budget = limits.max_num_batched_tokens
-        self._slots = list(reversed(range(limits.max_num_seqs)))
+        self._headroom = headroom
         self._requests: dict[int, Request] = {}
         self._waiting = WaitingLines()
         self._running: list[Request] = []  # oldest first
         self._shares: Counter[int] = Counter()  # of the running requests, by client
         self._draining: set[Request] = set()
+        self._pulls: dict[int, OpenPull] = {}  # by request
 
     @property
     def idle(self) -> bool:
@@ -50,48 +59,77 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        counters, held_pages = self.counters, self.pool.size - self.pool.available
-        totals = (counters.prompt_tokens, counters.cached_tokens, counters.generated_tokens, counters.preemptions)
-        return Load(len(self._running), len(self._waiting), held_pages, *totals, counters.pulled_tokens)
+        return Load(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            held_pages=self.cache.held_pages,
+            prompt_tokens=self.counters.prompt_tokens,
+            cached_tokens=self.counters.cached_tokens,
+            generated_tokens=self.counters.generated_tokens,
+            preemptions=self.counters.preemptions,
+            pulled_tokens=self.counters.pulled_tokens,
+        )
 
     def add(self, job: Job) -> None:
-        self._requests[job.request_id] = request = Request(job)
+        request = Request(job)
+        self._requests[job.request_id] = request
         self._waiting.add(request)
 
     def abort(self, request_id: int) -> None:
-        """An abort can cross the request's last token on the way, so an unknown id is no error."""
+        """End a request. An abort can cross the request's last token on the way, so an unknown id is no error."""
         request = self._requests.get(request_id)
         if request is not None and not request.ended:
             self._end(request)
 
+    def reset(self) -> None:
+        """Forget all requests and the prefix cache. Leases stay, and pulls drain, since other nodes have a part."""
+        self._requests = {request_id: pull.request for request_id, pull in self._pulls.items()}
+        self._waiting = WaitingLines()
+        self._running.clear()
+        self._shares.clear()
+        self._draining = set(self._requests.values())
+        for request in self._draining:
+            request.ended = True
+        self.cache.reset(keep=self._draining)
+
     def schedule(self, held: Collection[int] = ()) -> Step | None:
-        """Running requests that are `held` sit this step out."""
-        self._make_way()
+        """Choose the next step. Running requests that are `held` sit it out."""
+        self._make_way(held)
         spans: list[Span] = []
+        copies: list[Copy] = []
         budget = self._budget
         starved = False
         # Preemption takes from the end of this list, which the loop has not reached.
         for request in self._running:
-            if budget == 0 or request.has_all_tokens or request.job.request_id in held:
+            request_id = request.job.request_id
+            if budget == 0 or request.has_all_tokens or request_id in held or request_id in self._pulls:
                 continue
-            if not self._grow(request):
+            if request.length - request.scheduled > 1 and not self._may_join(request, spans):
+                continue
+            if self._grow(request):
+                budget -= self._add_span(request, budget, spans, copies)
+            else:
                 starved = True
-                continue
-            spans.append(self._next_span(request, budget))
-            budget -= len(spans[-1].tokens)
-        while budget > 0 and not starved and self._may_join(spans) and (admitted := self._admit()):
-            spans.append(self._next_span(admitted, budget))
-            budget -= len(spans[-1].tokens)
+        while budget > 0 and not starved:
+            waiting = self._next_waiting(held)
+            if waiting is None or waiting in self._draining:
+                break
+            if not (self._may_join(waiting, spans) and self._has_room(waiting)):
+                break
+            self._admit(waiting)
+            if waiting.job.request_id not in self._pulls:
+                budget -= self._add_span(waiting, budget, spans, copies)
         if not spans:
             return None
         self.counters.steps += 1
-        return Step(sorted(spans, key=lambda span: len(span.tokens)))
+        return Step(sorted(spans, key=lambda span: len(span.tokens)), copies)
 
     def withdraw(self, step: Step, requests: Collection[int]) -> Step:
-        """The newest step, as it is to be completed if the tokens that it samples for `requests` are of no use."""
+        """Throw away the tokens that the newest step samples for `requests`, and return the step to complete."""
         for request_id in requests:
             self._requests[request_id].withdraw()
-        return Step([replace(span, samples=False) if span.request_id in requests else span for span in step.spans])
+        spans = [replace(span, samples=False) if span.request_id in requests else span for span in step.spans]
+        return replace(step, spans=spans)
 
     def complete(self, step: Step, sampled: Sequence[int], scores: Mapping[int, Sequence[TokenScore]]) -> list[Update]:
         """Take the tokens that the oldest step in flight sampled, one a span, and any scores by request."""
@@ -107,19 +145,43 @@ class Scheduler:
             self._land(request)
         return updates
 
+    def settle(self, request_id: int, *, intact: bool) -> None:
+        """Let a request go on after its pull. If that was not `intact`, it computes what it lacks."""
+        pull = self._pulls.pop(request_id)
+        request = pull.request
+        if intact:
+            self.counters.pulled_tokens += pull.end - request.scheduled
+            request.scheduled = pull.end
+        elif pull.brings_states and request in self._running:
+            self._put_back(request)  # Its hit is of no use without them, so it has to be matched again.
+        self._land(request)
+
+    def _add_span(self, request: Request, budget: int, spans: list[Span], copies: list[Copy]) -> int:
+        """Add a request's next span to a step, with the copies that it needs. Return the span's length."""
+        copies += self.cache.prepare(request)
+        span = request.next_span(budget)
+        spans.append(span)
+        final = request.computed
+        if span.samples and span.sampling.masked:  # If its mask is late, the last position will be written again.
+            final = min(final, span.end - 1)
+        self.cache.commit(request, final)
+        return len(span.tokens)
+
     def _complete_span(self, request: Request, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
         if not is_finite(span, token, scores):
             return self._spoil(request)
+        if span.samples and request.awaits_lease:
+            self.outbox.append(Leased(span.request_id, request.job.lease, self.cache.lease(request)))
         self.counters.generated_tokens += span.samples
         return request.complete(span, token, scores)
 
     def _spoil(self, request: Request) -> Update | None:
-        """Deal with a request whose logits are not finite, and let nobody else find its pages.
+        """Deal with a request whose logits are not finite, and let nobody else find its pages and snapshots.
 
         It may be innocent. A NaN spreads to earlier tokens of its span, whose pages may be shared already, and a
         library's kernel may read on into the next prompt of a step. So it gets a second try, alone, before it fails.
         """
-        self.pool.retract(request.pages)
+        self.cache.retract(request)
         request.is_spoilt = True
         if request.is_suspect:
             return request.fail()
@@ -128,98 +190,76 @@ class Scheduler:
             self._preempt(request)
         return None
 
-    def _land(self, request: Request) -> None:
-        request.steps_in_flight -= 1
-        if request in self._draining:
-            self._drain(request)
-
-    def _grow(self, request: Request) -> bool:
-        """Give a running request room for its next token, preempting younger ones for it."""
-        while len(request.pages) * PAGE_SIZE < request.length:
-            if pages := self.pool.acquire(cached=(), new=1):
-                request.pages += pages
-            elif self._draining or request is self._running[-1]:
-                return False  # Pages are about to come back, or only older requests hold any.
-            else:
-                self._preempt(self._running[-1])
-        return True
-
-    def _may_join(self, spans: Sequence[Span]) -> bool:
-        """Whether the next waiting request may join these spans. A suspect's prompt shares its steps with no other."""
-        request = self._next_waiting() if self._slots else None
-        if request is None:
-            return False
+    def _may_join(self, request: Request, spans: Sequence[Span]) -> bool:
+        """Tell whether a request's prompt may join these spans. A suspect's prompt shares its steps with no other."""
         for span in reversed(spans):
             if len(span.tokens) > 1:
                 return not (request.is_suspect or self._requests[span.request_id].is_suspect)
         return True
 
-    def _make_way(self) -> None:
+    def _next_waiting(self, held: Collection[int]) -> Request | None:
+        """Return the request whose turn it is. Those whose prefix is on its way let the others pass."""
+        for request in self._waiting.in_turn(self._shares):
+            is_being_pulled = any(pull.serves(request) for pull in self._pulls.values())
+            if not (is_being_pulled or self.cache.should_wait(request, held)):
+                return request
+        return None
+
+    def _has_room(self, request: Request) -> bool:
+        spare_pages = 0
+        if self._headroom:
+            spare_pages = sum(each.pages_to_grow(self._headroom) for each in (request, *self._running))
+        return self.cache.has_room(request, spare_pages)
+
+    def _admit(self, request: Request) -> None:
+        hit = self.cache.match(request)
+        reservation = self.cache.admit(request, hit)
+        if request.cached_tokens is None:
+            self.counters.prompt_tokens += request.length
+            self.counters.cached_tokens += hit.length
+        if request.source:
+            pull = OpenPull.plan(request, reservation, hit, request.source)
+            self._pulls[request.job.request_id] = pull
+            self.outbox.append(pull.order)
+            request.in_flight += 1
+        request.admit(reservation, hit.length)
+        self._waiting.remove(request)
+        self._running.append(request)
+        self._shares[request.job.client] += 1
+
+    def _grow(self, request: Request) -> bool:
+        """Give a running request room for its next token, preempting younger ones for it."""
+        while not self.cache.reserve(request, request.length):
+            if self._draining or request is self._running[-1]:
+                return False  # Pages are about to come back, or only older requests hold any.
+            self._preempt(self._running[-1])
+        return True
+
+    def _make_way(self, held: Collection[int]) -> None:
         """If a client with nothing running finds no room, take some from the client that runs the most requests."""
         if self._draining or len(self._shares) == len(self._running):
             return  # Room is about to come back, or no client has more than one request's.
-        request = self._next_waiting()
-        if request is None or self._shares[request.job.client]:
-            return
-        if self._slots and self._has_room(request, self._cached(request)):
+        request = self._next_waiting(held)
+        if request is None or self._shares[request.job.client] or self._has_room(request):
             return
         [(client, _)] = self._shares.most_common(1)
-        self._preempt(next(each for each in reversed(self._running) if each.job.client == client))
+        theirs = [each for each in self._running if each.job.client == client]
+        self._preempt(theirs[-1])
 
     def _preempt(self, request: Request) -> None:
+        self._put_back(request)
+        self.counters.preemptions += 1
+
+    def _put_back(self, request: Request) -> None:
         self._stop_running(request)
         self._waiting.put_back(request)
         self._drain(request)
-        self.counters.preemptions += 1
 
     def _stop_running(self, request: Request) -> None:
         self._running.remove(request)
         self._shares[request.job.client] -= 1
         if not self._shares[request.job.client]:
             del self._shares[request.job.client]
-
-    def _next_waiting(self) -> Request | None:
-        return next(self._waiting.in_turn(self._shares), None)
-
-    def _has_room(self, request: Request, cached: Sequence[int]) -> bool:
-        """Whether the pool holds all the tokens that a request has."""
-        return self.pool.has_room(cached, new=ceil_div(request.length, PAGE_SIZE) - len(cached))
-
-    def _admit(self) -> Request | None:
-        """Start the request whose turn it is, if there is room for it."""
-        request = self._next_waiting() if self._slots else None
-        if request is None or request in self._draining:
-            return None
-        cached = self._cached(request)
-        if not self._has_room(request, cached):
-            return None
-        pages = self.pool.acquire(cached, new=ceil_div(request.length, PAGE_SIZE) - len(cached))
-        assert pages is not None
-        if request.cached_tokens is None:
-            self.counters.prompt_tokens += request.length
-            self.counters.cached_tokens += len(cached) * PAGE_SIZE
-        request.admit(self._slots.pop(), pages, len(cached))
-        self._waiting.remove(request)
-        self._running.append(request)
-        self._shares[request.job.client] += 1
-        return request
-
-    def _cached(self, request: Request) -> list[int]:
-        return self.pool.lookup(map(request.digest, range(request.reusable_pages)))
-
-    def _next_span(self, request: Request, budget: int) -> Span:
-        span = request.next_span(budget)
-        # Each layer writes all of a step's keys before it reads any, so even this step may share the pages.
-        self._publish(request)
-        return span
-
-    def _publish(self, request: Request) -> None:
-        if not request.shares_pages:
-            return
-        full = min(request.scheduled, len(request.tokens)) // PAGE_SIZE
-        for index in range(request.published, full):
-            self.pool.publish(request.pages[index], request.digest(index))
-        request.published = full
 
     def _end(self, request: Request) -> None:
         request.ended = True
@@ -229,16 +269,20 @@ class Scheduler:
             self._waiting.remove(request)
         self._drain(request)
 
+    def _land(self, request: Request) -> None:
+        request.in_flight -= 1
+        if request in self._draining:
+            self._drain(request)
+
     def _drain(self, request: Request) -> None:
-        if request.steps_in_flight:
+        if request.in_flight:
             self._draining.add(request)
             return
         self._draining.discard(request)
         request.pending = 0  # The tokens of a spoilt request's last steps never come.
-        if request.pages:
-            self._publish(request)
-            self.pool.release(request.pages)
-            self._slots.append(request.slot)
-            request.pages = []
+        if request.reservation:
+            self.cache.commit(request, request.computed)
+            self.cache.release(request)
+            request.reservation = None
         if request.ended:
             del self._requests[request.job.request_id]

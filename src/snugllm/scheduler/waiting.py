@@ -1,4 +1,4 @@
-"""The requests that wait for a slot or for pages, in a line for each client."""
+"""Requests wait for a slot or for pages in a line for each client."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator

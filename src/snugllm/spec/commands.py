@@ -1,10 +1,10 @@
-"""What rank 0 and the other ranks say to each other."""
+"""Rank 0 and the other ranks say these things to each other."""
 
 from typing import TypeAlias
 
 from msgspec import Struct
 
-from snugllm.spec.handover import Pool, Pull, Pulled
+from snugllm.spec.handover import Pull, Pulled, RankMemory
 from snugllm.spec.machine import Machine
 from snugllm.spec.messages import FRAME_HEADER, Failed, Stop
 from snugllm.spec.step import Step
@@ -13,10 +13,10 @@ HEARTBEAT = FRAME_HEADER.pack(0)
 """Each rank sends this empty frame every second, on each of its sockets."""
 
 PATIENCE = 15
-"""Seconds without one, after which a rank has stalled."""
+"""A rank has stalled after this many seconds without a heartbeat."""
 
 STARTING_PATIENCE = 120
-"""Loading a library from a slow disk holds up all of a process's threads."""
+"""Start-up allows more, since loading a library from a slow disk holds up all of a process's threads."""
 
 
 class Probed(Struct, frozen=True, tag=True):
@@ -27,7 +27,7 @@ class Hashed(Struct, frozen=True, tag=True):
     parts: dict[str, bytes]  # of the rank's plan
 
 
-class Sampled(Struct, frozen=True, tag=True):
+class HashedWeights(Struct, frozen=True, tag=True):
     model: str  # as the rank was given it, with any commit
     weights: bytes  # the hash of a sample
 
@@ -36,18 +36,18 @@ class Arrived(Struct, frozen=True, tag=True):
     pass
 
 
-Report: TypeAlias = Probed | Hashed | Sampled | Arrived | Pool
+Report: TypeAlias = Probed | Hashed | HashedWeights | Arrived | RankMemory
 
 
 class Reports(Struct, frozen=True, tag=True):
     by_rank: list[Report]
 
 
-class Run(Struct, frozen=True, tag=True):
+class RunStep(Struct, frozen=True, tag=True):
     step: Step
 
 
-Command: TypeAlias = Reports | Run | Pull
+Command: TypeAlias = Reports | RunStep | Pull
 Answer: TypeAlias = Report | Pulled
 Ending: TypeAlias = Stop | Failed
-"""The last message on a socket, either way."""
+"""This is the last message on a socket, in either direction."""

@@ -1,4 +1,4 @@
-"""What a front and the engine say to each other, in one process or across two."""
+"""A front and the engine say these things to each other, in one process or across two."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from snugllm.spec.errors import BadInputError, NotFiniteError, SnugError
-from snugllm.spec.handover import Kept, Node, Pulled, Release, Settle, Source
+from snugllm.spec.handover import Leased, Node, Pulled, Release, RemotePrefix, Settle
 from snugllm.spec.limits import Limits
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, TokenScore
@@ -23,7 +23,7 @@ class Start(Struct, frozen=True, tag=True):
 
 
 class Vocabulary(Struct, frozen=True):
-    """The tokeniser, as grammars need it."""
+    """This describes the tokeniser, as grammars need it."""
 
     size: int  # the model's
     eos: list[int]
@@ -33,13 +33,13 @@ class Vocabulary(Struct, frozen=True):
 
 
 class Prepare(Struct, frozen=True, tag=True):
-    """The answer to Planned."""
+    """The server answers `Planned` with this."""
 
     vocabulary: Vocabulary | None
 
 
 class Job(Struct, frozen=True, tag=True):
-    """A request that has been checked against the plan's limits."""
+    """A job asks for one answer, and has been checked against the plan's limits."""
 
     request_id: int
     prompt: list[int]
@@ -49,25 +49,25 @@ class Job(Struct, frozen=True, tag=True):
     grammar: str | None = None
     client: int = 0  # The jobs of one HTTP request, or of one call of `LLM`, have the same. Clients take turns.
     prefix_caching: bool = True
-    cache_salt: str = ""  # Only jobs with the same salt share pages.
-    lease: str | None = None  # under which a prefill node holds the prompt's pages
-    source: Source | None = None  # where a decode node finds them
+    cache_salt: str = ""  # Only jobs with the same salt share pages and snapshots.
+    lease: str = ""  # under which a prefill node is to hold the prompt
+    source: RemotePrefix | None = None  # where a decode node finds the prompt
 
 
 class _JobPart(Struct, frozen=True, array_like=True):
-    """What sets a job apart from the others of its request."""
+    """These fields set a job apart from the others of its request."""
 
     request_id: int
     prompt: int  # its place in `Jobs.prompts`
     grammar: int  # its place in `Jobs.grammars`
     max_tokens: int
     seed: int
-    lease: str | None
-    source: Source | None
+    lease: str
+    source: RemotePrefix | None
 
 
 class Jobs(Struct, frozen=True, tag=True):
-    """The jobs of one request. A prompt, a grammar or a setting is sent and kept once, however many jobs have it."""
+    """These are one request's jobs. A prompt, grammar or setting is sent and kept once, however many have it."""
 
     common: Job
     prompts: list[list[int]]
@@ -93,7 +93,7 @@ class Jobs(Struct, frozen=True, tag=True):
             )
             parts.append(part)
         common = replace(jobs[0], prompt=[], grammar=None, source=None, client=jobs[0].request_id)
-        return cls(common, prompts, list(grammars), parts)
+        return cls(common, prompts=prompts, grammars=list(grammars), parts=parts)
 
     def unpack(self) -> Iterator[Job]:
         for part in self.parts:
@@ -122,7 +122,7 @@ class Stop(Struct, frozen=True, tag=True):
 
 
 class Update(Struct, frozen=True, array_like=True):
-    """One new token of one request, or else the error that ends it."""
+    """An update holds one new token of one request, or else the error that ends it."""
 
     request_id: int
     token: int
@@ -135,11 +135,13 @@ class Update(Struct, frozen=True, array_like=True):
     not_finite: bool = False  # whether the error is the model's, and not the request's
 
     def exception(self) -> SnugError:
-        return (NotFiniteError if self.not_finite else BadInputError)(self.error)
+        if self.not_finite:
+            return NotFiniteError(self.error)
+        return BadInputError(self.error)
 
 
 class Load(Struct, frozen=True, array_like=True):
-    """How busy the engine is now, and what it has done since it started."""
+    """This tells how busy the engine is, and what it has done since it started."""
 
     running: int = 0
     waiting: int = 0
@@ -173,9 +175,9 @@ class Failed(Struct, frozen=True, tag=True):
 
 
 Order: TypeAlias = Job | Jobs | Abort | ResetPrefixCache | Release | Settle
-"""What an engine takes between its steps."""
+"""An engine takes these between its steps."""
 ToEngine: TypeAlias = Start | Prepare | Order | Stop
-FromEngine: TypeAlias = Planned | Ready | Updates | Kept | Pulled | Failed | Stop
+FromEngine: TypeAlias = Planned | Ready | Updates | Leased | Pulled | Failed | Stop
 
 FRAME_HEADER = struct.Struct("<I")
 """On a socket, each message is its length in bytes and then MessagePack."""

@@ -1,4 +1,4 @@
-"""The loop of each rank but the first, which does as it is told."""
+"""Each rank but the first runs this loop, and does as it is told."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -8,17 +8,17 @@ import torch
 from snugllm.engine.ranks.membership import FollowingRank
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.transfer.puller import Puller
-from snugllm.spec.commands import Run
+from snugllm.spec.commands import RunStep
 from snugllm.spec.handover import Pull
 
 
 @torch.inference_mode()
-def follow(runner: Runner, leader: FollowingRank, lanes: Sequence[Puller]) -> NoReturn:
-    """Until `leader` ends the process."""
-    with leader.together():
+def follow(runner: Runner, ranks: FollowingRank, pullers: Sequence[Puller]) -> NoReturn:
+    """Carry out rank 0's commands until `ranks` ends the process."""
+    with ranks.together():
         while True:
-            match leader.receive():
-                case Run(step):
+            match ranks.receive():
+                case RunStep(step):
                     runner.follow(step)
                 case Pull() as pull:
-                    lanes[pull.source.peer].start(pull, leader.answer)
+                    pullers[pull.peer].start(pull, ranks.answer)

@@ -1,5 +1,6 @@
-"""The steps from a model's name to a running engine, ordered so that mistakes show before anything slow."""
+"""These steps lead from a model's name to a running engine, in an order that shows mistakes before anything slow."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,30 +11,33 @@ import torch
 from snugllm.checkpoint.hub import NotCachedError
 from snugllm.checkpoint.shards import StoredTensor, has_weights
 from snugllm.checkpoint.source import ModelSource, find_model
+from snugllm.engine.grammars.masks import GetTokenizer, Grammars
 from snugllm.engine.loop import Engine
 from snugllm.engine.ranks.follower import follow
 from snugllm.engine.ranks.membership import FollowingRank, LeadingRank, Ranks
-from snugllm.engine.roles import DecodeEngine, PrefillEngine, Tell
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.startup.building import load_runner
 from snugllm.engine.startup.inspection import Checkpoint
 from snugllm.engine.startup.planning import plan_here
 from snugllm.engine.transfer.agent import require_nixl
+from snugllm.engine.transfer.handover import Handover, TellServer
 from snugllm.engine.transfer.identity import hash_weights, identify
 from snugllm.engine.transfer.transfers import Transfers
 from snugllm.kernels import native
 from snugllm.planner.plan import Plan
-from snugllm.spec.commands import Ending, Sampled
+from snugllm.scheduler.scheduler import DECODE_HEADROOM, Scheduler
+from snugllm.spec.commands import Ending, HashedWeights
 from snugllm.spec.errors import BadInputError, SnugError
 from snugllm.spec.handover import Node
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import Options
-from snugllm.system.console import warn
 from snugllm.system.quotas import usable_cores
 from snugllm.system.site import ALONE, find_site
 from snugllm.text.frontend import Frontend
 from snugllm.text.loading import has_tokeniser
 from snugllm.text.rendering import check_given_template
+
+logger = logging.getLogger(__name__)
 
 
 class Startup:
@@ -45,7 +49,8 @@ class Startup:
         """With an `absent` GPU, the plan is for that one, and only good for reading."""
         self.source = find_model(os.fspath(model), options.revision)
         self.ranks = LeadingRank(ALONE) if ranks is None else ranks
-        self._options = options = replace(options, revision=self.source.revision)  # Other ranks take this commit.
+        options = replace(options, revision=self.source.revision)  # Other ranks take this commit.
+        self._options = options
         self._is_elsewhere = absent is not None
         self._checkpoint = Checkpoint(self.source, options)
         spec = self._checkpoint.describe()
@@ -55,19 +60,19 @@ class Startup:
     def checked(
         cls, model: str | os.PathLike[str], options: Options, on_end: Callable[[Ending], None] | None = None
     ) -> "Startup":
-        """Every rank makes one. `on_end` must end the process of any but the first."""
+        """Plan and check the model, as every rank does. `on_end` must end the process of any rank but the first."""
         if options.role != "both":
             require_nixl()
         site = find_site(options)
-        ranks = (FollowingRank if site.rank else LeadingRank)(site, on_end)
+        ranks = FollowingRank(site, on_end) if site.rank else LeadingRank(site, on_end)
         with ranks.together():
             if site.port:  # First, so that every node hears of one's mistake.
                 ranks.join()
                 options = replace(options, nnodes=site.nodes)
             startup = cls(model, options, ranks=ranks)
             if site.rank == 0:
-                for warning in (*startup._check(), *startup.plan.warnings):
-                    warn(warning)
+                for warning in [*startup._check(), *startup.plan.warnings]:
+                    logger.warning(warning)
                 startup._checkpoint.require_weights()
             ranks.meet()
         return startup
@@ -120,29 +125,36 @@ class Startup:
             require_nixl()
             Transfers(self._options)  # It refuses network devices that UCX cannot use.
 
-    def load(self) -> Engine:
+    def load(self, get_tokenizer: GetTokenizer = lambda: None) -> Engine:
+        """Load the weights, and return rank 0's engine."""
         assert isinstance(self.ranks, LeadingRank)
-        return Engine(self.plan, self._load_runner(), self.ranks)
+        return Engine(Scheduler(self.plan.limits), self._load_runner(), self.ranks, Grammars(get_tokenizer))
 
-    def load_role(self, tell: Tell) -> tuple[Engine, Node]:
-        """What a prefill or decode node does in place of `load`."""
+    def load_role(self, get_tokenizer: GetTokenizer, tell_server: TellServer) -> tuple[Engine, Node]:
+        """Load a prefill or decode node, in place of `load`. Return its engine, and what it tells its peers."""
         assert isinstance(self.ranks, LeadingRank)
-        parts = (self.plan, self._load_runner(), self.ranks, tell)
-        engine = PrefillEngine(*parts) if self.plan.role == "prefill" else DecodeEngine(*parts, self._transfers.lanes)
-        return engine, identify(self.plan, self._checkpoint.tensors(self.plan), self._transfers.pools)
+        runner = self._load_runner()
+        scheduler = Scheduler(self.plan.limits, headroom=DECODE_HEADROOM if self.plan.role == "decode" else 0)
+        handover = Handover(self.ranks, self._transfers.pullers, tell_server)
+        engine = Engine(scheduler, runner, self.ranks, Grammars(get_tokenizer), handover)
+        stored = self._checkpoint.tensors(self.plan)
+        return engine, identify(self.plan, stored, runner.program.stores, self._transfers.memories)
 
     def follow(self, on_ready: Callable[[], None] = lambda: None) -> NoReturn:
-        """What the other ranks do in place of `load`."""
+        """Load the weights and do rank 0's steps. The other ranks call this in place of `load`."""
         assert isinstance(self.ranks, FollowingRank)
         runner = self._load_runner()
         on_ready()
-        follow(runner, self.ranks, self._transfers.lanes)
+        follow(runner, self.ranks, self._transfers.pullers)
 
-    def _load_runner(self) -> Runner:
+    def _share_out_threads(self) -> None:
         given = self._options.cpu_threads
         threads = max(1, (given or usable_cores()) // self.ranks.site.local_ranks)
         native.set_threads(threads)
         torch.set_num_threads(threads if given else min(torch.get_num_threads(), threads))
+
+    def _load_runner(self) -> Runner:
+        self._share_out_threads()
         with self.ranks.together():
             try:
                 self._transfers = Transfers(self._options)
@@ -162,7 +174,8 @@ class Startup:
 def agree_on_weights(source: ModelSource, stored: Mapping[str, StoredTensor] | None, ranks: Ranks) -> None:
     """Refuse ranks whose weights differ. Their plans do not show that, since a fine-tune has its base's config."""
     name = f"{source.name} at {source.revision}" if source.revision else source.name
-    first, *others = ranks.exchange(Sampled(name if stored else "--load-format dummy", hash_weights(stored)))
+    ours = HashedWeights(model=name if stored else "--load-format dummy", weights=hash_weights(stored))
+    first, *others = ranks.exchange(ours)
     for rank, other in enumerate(others, 1):
         if not ranks.site.rank and other.weights != first.weights:
             raise BadInputError(

@@ -1,1 +1,1 @@
-"""Moving a prompt's cache between nodes, through NIXL."""
+"""A prompt's pages and states move between nodes through NIXL."""

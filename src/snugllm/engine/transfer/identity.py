@@ -1,29 +1,64 @@
-"""Telling whether two nodes have the same weights, and would fill a page alike."""
+"""Two nodes compare these digests to tell whether they have the same weights, and would fill their stores alike."""
 
 import hashlib
+import math
 import re
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
+
+import msgspec
 
 from snugllm.checkpoint.shards import StoredTensor
+from snugllm.model.stores import HeldStore
 from snugllm.planner.plan import Plan
-from snugllm.spec.handover import Node, Pool
-from snugllm.spec.libraries import Libraries
-from snugllm.spec.quantisation import Quantisation
+from snugllm.spec.handover import Node, RankMemory
+from snugllm.spec.model import ModelSpec
 from snugllm.spec.sizes import KIB, ceil_div
 from snugllm.spec.step import PAGE_SIZE
 
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 127, 4 * KIB  # of each kind, and at the start, middle and end of each
+_SAMPLED_TENSORS = 127  # of each kind
+_SAMPLED_BYTES = 4 * KIB  # at the start, the middle and the end of each
 
 
-def identify(plan: Plan, stored: Mapping[str, StoredTensor] | None, pools: list[Pool]) -> Node:
-    """A model's path differs between machines, and a fine-tune has its base's config. So the weights are sampled."""
-    shape = replace(plan.model, dtype="float32", cache_dtype="float32", max_positions=0, quantisation=Quantisation())
-    shape = replace(shape, libraries=Libraries(), tied_embeddings=False)  # The head fills no page.
-    digest = hashlib.blake2b(repr((shape, PAGE_SIZE)).encode() + hash_weights(stored), digest_size=8)
-    return Node(uuid.uuid4().hex, plan.name, digest.hexdigest(), plan.model.cache_dtype, pools)
+def identify(
+    plan: Plan, stored: Mapping[str, StoredTensor] | None, stores: Mapping[str, HeldStore], memories: list[RankMemory]
+) -> Node:
+    """Describe this node to its peers.
+
+    A model's path differs between machines, and a fine-tune has its base's config. So the weights are sampled.
+    """
+    return Node(
+        engine_id=uuid.uuid4().hex,
+        model=plan.name,
+        fingerprint=_hash_values([_architecture(plan.model), hash_weights(stored)]),
+        cache_dtype=plan.model.cache_dtype,
+        layout=_hash_layout(stores),
+        memories=memories,
+    )
+
+
+def _architecture(model: ModelSpec) -> object:
+    if hasattr(model, "identity"):
+        return model.identity()
+    scales = [model.embedding_scale, model.residual_scale, model.logit_scale]
+    return [model.vocab_size, model.hidden_size, model.norm_eps, scales, [astuple(layer) for layer in model.layers]]
+
+
+def _hash_layout(stores: Mapping[str, HeldStore]) -> str:
+    """Hash the stores' names and shapes, as a rank with all the heads would have them."""
+    shapes = []
+    for name, held in sorted(stores.items()):
+        store = held.store
+        width = store.shape[-1]
+        tokens = math.prod(store.shape) // (len(store.heads) * width)
+        shapes.append([name, store.per, tokens, store.heads.whole, width])
+    return _hash_values([PAGE_SIZE, shapes])
+
+
+def _hash_values(values: object) -> str:
+    return hashlib.blake2b(msgspec.msgpack.encode(values), digest_size=8).hexdigest()
 
 
 def hash_weights(stored: Mapping[str, StoredTensor] | None) -> bytes:
@@ -38,7 +73,7 @@ def hash_weights(stored: Mapping[str, StoredTensor] | None) -> bytes:
 
 
 def _sample(stored: Mapping[str, StoredTensor]) -> Iterator[StoredTensor]:
-    """Nearly all tensors are experts, which a fine-tune may leave alone. So each kind is sampled on its own."""
+    """Yield some tensors of each kind, since nearly all tensors are experts, which a fine-tune may leave alone."""
     kinds = defaultdict(list)
     for name, tensor in sorted(stored.items()):
         kinds[re.sub(r"\d+", "", name)].append(tensor)

@@ -1,92 +1,138 @@
-"""Pages on the wire: by layer, then token, then head. So the two nodes may split the heads differently."""
+"""Rows travel by store, then token, then head. So the two nodes may split the heads differently.
+
+A row is a page of a store per token, or one request's part of a store per request.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from snugllm.spec.handover import Pool, Slab
+from snugllm.model.stores import HeldStore
+from snugllm.spec.copies import Copy, InPages, Place
+from snugllm.spec.handover import RankMemory, StoreAddress
 
 _WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 
-class LayerCache(NamedTuple):
-    words: Tensor  # [page, token (keys' and then values'), head, word]
+class StoreRows(NamedTuple):
+    """These are one store's rows on one rank, as integers."""
+
+    words: Tensor  # [row, token, head, word]
     heads: range  # of the model's
+    is_paged: bool
 
     @classmethod
-    def of(cls, cache: Tensor, heads: range) -> "LayerCache":
-        """Whatever the cache's type, it is copied in the widest integers that a head holds."""
-        word = _WORDS[math.gcd(cache.shape[-1] * cache.itemsize, max(_WORDS))]
-        return cls(cache.view(len(cache), -1, len(heads), cache.shape[-1]).view(word), heads)
+    def of(cls, rows: Tensor, held: HeldStore) -> Self:
+        """View a store's `rows` as the widest integers that a head holds, whatever their type."""
+        heads = held.store.heads.own
+        width = rows.shape[-1]
+        word = _WORDS[math.gcd(width * rows.itemsize, max(_WORDS))]
+        words = rows.view(len(rows), -1, len(heads), width).view(word)
+        return cls(words, heads, is_paged=held.store.per == "token")
 
     @property
-    def slab(self) -> Slab:
-        return Slab(self.words.data_ptr(), self.heads.start, len(self.heads))
+    def address(self) -> StoreAddress:
+        return StoreAddress(address=self.words.data_ptr(), first_head=self.heads.start, heads=len(self.heads))
 
 
-class Piece(NamedTuple):
-    """Some pages of one of a peer's slabs. They are read whole, since a token's head is too small a block to read."""
+def source_rows(stores: Mapping[str, HeldStore]) -> dict[str, StoreRows]:
+    """Return what a prefill node lets its peers read, which is its pages and its snapshots."""
+    sources = {}
+    for name, held in stores.items():
+        rows = held.rows if held.store.per == "token" else held.snapshots
+        if rows is not None:
+            sources[name] = StoreRows.of(rows, held)
+    return sources
 
-    slab: Slab
-    cache: LayerCache
+
+def target_rows(stores: Mapping[str, HeldStore]) -> dict[str, StoreRows]:
+    """Return what a decode node's pulls write, which is its pages and its slots."""
+    return {name: StoreRows.of(held.rows, held) for name, held in stores.items()}
+
+
+def rows_at(place: Place) -> list[int]:
+    return place.indices if isinstance(place, InPages) else [place.index]
+
+
+class Extent(NamedTuple):
+    """An extent is some rows of one store on one of a peer's ranks.
+
+    They are read whole, since a token's head is too small a block to read.
+    """
+
+    source: StoreAddress
+    target: StoreRows
     heads: range  # that are wanted of it
-    pages: "slice[int, int]"  # of those that the pull lists
+    rows: range  # of those that the copy lists
 
     @property
-    def page_bytes(self) -> int:
-        words, ours = self.cache
-        return words.nbytes // len(words) // len(ours) * self.slab.heads
+    def row_bytes(self) -> int:
+        _, tokens, _, words = self.target.words.shape
+        return tokens * self.source.heads * words * self.target.words.itemsize
 
     @property
     def size(self) -> int:
-        return (self.pages.stop - self.pages.start) * self.page_bytes
+        return len(self.rows) * self.row_bytes
 
-    def unpack(self, raw: Tensor, pages: Tensor) -> None:
-        words, ours = self.cache
-        theirs = raw.view(words.dtype).view(-1, words.shape[1], self.slab.heads, words.shape[3])
-        wanted = theirs.narrow(2, self.heads.start - self.slab.first_head, len(self.heads))
-        words.narrow(2, self.heads.start - ours.start, len(self.heads)).index_copy_(0, pages[self.pages], wanted)
-
-
-def reads(
-    caches: Sequence[LayerCache | None], pools: Sequence[Pool], pages: int, room: int
-) -> Iterator[tuple[Pool, list[Piece]]]:
-    """Each is from one pool, and fits in `room` bytes. A head that several pools have comes from the first."""
-    by_pool: list[list[Piece]] = [[] for _ in pools]
-    for layer, cache in enumerate(caches):
-        if cache is not None:
-            slabs = [pool.slabs[layer] for pool in pools]
-            for index, heads in _holders(slabs, cache.heads):
-                by_pool[index] += _split(Piece(slabs[index], cache, heads, slice(0, pages)), room)
-    for pool, pieces in zip(pools, by_pool, strict=True):
-        yield from ((pool, batch) for batch in _batches(pieces, room))
+    def unpack(self, raw: Tensor, target_indices: Tensor) -> None:
+        """Copy the wanted heads from the bytes that were read into the rows that the copy lists."""
+        words = self.target.words
+        _, tokens, _, width = words.shape
+        theirs = raw.view(words.dtype).view(len(self.rows), tokens, self.source.heads, width)
+        wanted = theirs.narrow(dim=2, start=self.heads.start - self.source.first_head, length=len(self.heads))
+        ours = words.narrow(dim=2, start=self.heads.start - self.target.heads.start, length=len(self.heads))
+        ours.index_copy_(0, target_indices[self.rows.start : self.rows.stop], wanted)
 
 
-def _holders(slabs: Sequence[Slab], wanted: range) -> Iterator[tuple[int, range]]:
-    def holder(head: int) -> int:
-        return next(index for index, slab in enumerate(slabs) if 0 <= head - slab.first_head < slab.heads)
+def plan_reads(
+    copy: Copy, targets: Mapping[str, StoreRows], memories: Sequence[RankMemory], room: int
+) -> Iterator[tuple[RankMemory, list[Extent]]]:
+    """Yield the reads of a copy. Each is from one of the peer's ranks, and fits in `room` bytes."""
+    rows = range(len(rows_at(copy.source)))
+    by_rank: list[list[Extent]] = [[] for _ in memories]
+    for name, target in targets.items():
+        if target.is_paged != isinstance(copy.target, InPages):
+            continue
+        for rank, heads in _find_heads(name, target.heads, memories).items():
+            whole = Extent(source=memories[rank].stores[name], target=target, heads=heads, rows=rows)
+            by_rank[rank] += _split(whole, room)
+    for memory, extents in zip(memories, by_rank, strict=True):
+        for batch in _batches(extents, room):
+            yield memory, batch
 
-    for index, group in groupby(wanted, holder):
-        heads = list(group)
-        yield index, range(heads[0], heads[-1] + 1)
+
+def _find_heads(name: str, wanted: range, memories: Sequence[RankMemory]) -> dict[int, range]:
+    """Return the heads to take from each rank. A head that several ranks have comes from the first."""
+    lacking = set(wanted)
+    found = {}
+    for rank, memory in enumerate(memories):
+        store = memory.stores.get(name)
+        if store is None:
+            continue
+        heads = lacking.intersection(range(store.first_head, store.first_head + store.heads))
+        if heads:
+            found[rank] = range(min(heads), max(heads) + 1)
+            lacking -= heads
+    if lacking:
+        raise LookupError(f"no rank of the peer has the heads {sorted(lacking)} of {name}")
+    return found
 
 
-def _split(whole: Piece, room: int) -> list[Piece]:
-    step, stop = room // whole.page_bytes, whole.pages.stop
-    return [whole._replace(pages=slice(first, min(first + step, stop))) for first in range(0, stop, step)]
+def _split(whole: Extent, room: int) -> list[Extent]:
+    most = room // whole.row_bytes
+    return [whole._replace(rows=whole.rows[first : first + most]) for first in whole.rows[::most]]
 
 
-def _batches(pieces: Sequence[Piece], room: int) -> list[list[Piece]]:
-    batches: list[list[Piece]] = []
+def _batches(extents: Sequence[Extent], room: int) -> list[list[Extent]]:
+    batches: list[list[Extent]] = []
     left = 0
-    for piece in pieces:
-        if piece.size > left:
+    for extent in extents:
+        if extent.size > left:
             batches.append([])
             left = room
-        batches[-1].append(piece)
-        left -= piece.size
+        batches[-1].append(extent)
+        left -= extent.size
     return batches

@@ -1,1 +1,1 @@
-"""The servers of prefill and decode nodes: leases, and the peers that hold them."""
+"""The servers of prefill and decode nodes hand prompts over under leases."""

@@ -1,4 +1,4 @@
-"""A lease's name: a secret, and then a digest of the prompt whose pages it holds."""
+"""A lease's name is a secret, and then a digest of the prompt that it holds."""
 
 import hashlib
 import secrets
@@ -7,7 +7,8 @@ import msgspec
 
 from snugllm.spec.messages import Job
 
-NODE_ROUTE, LEASES_ROUTE = "/kv_transfer", "/kv_transfer/leases"
+NODE_ROUTE = "/kv_transfer"
+LEASES_ROUTE = "/kv_transfer/leases"
 
 
 def new_lease(job: Job) -> str:
@@ -15,9 +16,10 @@ def new_lease(job: Job) -> str:
 
 
 def is_for(lease: str, job: Job) -> bool:
-    """Another prompt's pages would spoil the answer, and the prefix cache after it.
+    """Tell whether a lease holds this job's prompt, under this job's salt.
 
-    Pages of another salt would show, through prefill's count of cached tokens, what others have sent.
+    Another prompt's pages would spoil the answer, and the prefix cache after it. Pages of another salt would show,
+    through prefill's count of cached tokens, what others have sent.
     """
     return lease.endswith(_digest(job))
 

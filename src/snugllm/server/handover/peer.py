@@ -1,4 +1,4 @@
-"""A prefill node that the operator lists. Nothing else is connected to: requests carry no address."""
+"""A peer is a prefill node that the operator lists. Nothing else is connected to: requests carry no address."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ _PATIENCE = httpx.Timeout(5, pool=None)
 
 
 class PeerError(Exception):
-    """Its pages cannot be had, so the prompt has to be computed again."""
+    """A peer's pages cannot be had, so the prompt has to be computed again."""
 
 
 class Peer:
@@ -34,7 +34,7 @@ class Peer:
         return await self._ask("PUT", LEASES_ROUTE, Offer, json={"leases": leases})
 
     async def end(self, lease: str) -> None:
-        """If this returns, nothing wrote to the lease's pages before it."""
+        """End a lease. If this returns, nothing had written to what the lease held."""
         if not await self._ask("DELETE", f"{LEASES_ROUTE}/{lease}", bool):
             raise PeerError(f"a lease on {self.url} ran out before its pages were read")
 
@@ -58,4 +58,10 @@ def require_alike(ours: Node, theirs: Node, url: str) -> None:
         raise BadInputError(
             f"The prefill node {url} has another cache type: its pages are {theirs.cache_dtype}, and this node's "
             f"{ours.cache_dtype}. Give both the same --dtype and --kv-cache-dtype."
+        )
+    if theirs.layout != ours.layout:
+        raise BadInputError(
+            f"The prefill node {url} lays its cache out differently ({theirs.layout}, and this node {ours.layout}). "
+            "That happens when only one node's context is longer than the model's sliding window. "
+            "Give both the same --max-model-len."
         )

@@ -1,4 +1,4 @@
-"""A prefill node's server: it keeps a prompt's pages under a lease, until decode ends that or it runs out."""
+"""A prefill node's server keeps a prompt's pages and states under a lease, until decode ends that or it runs out."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from snugllm.server.handover.leases import LEASES_ROUTE, NODE_ROUTE, new_lease
 from snugllm.server.limits import MOST_ANSWERS
 from snugllm.server.link import EngineLink, Receiver
 from snugllm.server.service import Service
-from snugllm.spec.handover import Kept, Node, Offer, Release
+from snugllm.spec.handover import Leased, LeasedPrefix, Node, Offer, Release
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import FromEngine
 from snugllm.spec.options import Options
@@ -28,8 +28,9 @@ from snugllm.text.generation import Generation
 class PrefillLink(EngineLink):
     def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options, node: Node) -> None:
         super().__init__(process, model_name, limits, options)
-        self.node, self._seconds = node, options.lease_timeout
-        self._pages: dict[str, list[int]] = {}  # by lease
+        self.node = node
+        self._seconds = options.lease_timeout
+        self._prefixes: dict[str, LeasedPrefix] = {}  # by lease
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._unannounced: dict[str, Receiver] = {}  # leases that no reply has named yet
         self._expired = self.metrics.counter("nixl_num_kv_expired_reqs", "Leases that ran out.")
@@ -42,48 +43,51 @@ class PrefillLink(EngineLink):
         if pages < self.limits.pages and prompts[0].job.sampling.prompt_logprobs is None:
             for each in prompts:
                 each.job = replace(each.job, lease=new_lease(each.job))
-        leases = [each.job.lease for each in prompts]
+        leases = [each.job.lease or None for each in prompts]
         receipt = KvTransferParams(
             do_remote_prefill=True, remote_engine_id=self.node.engine_id, leased_at=time.time(), leases=leases
         )
         return {"kv_transfer_params": receipt.model_dump()}
 
     def claim(self, leases: Sequence[str]) -> Offer:
-        pages = {lease: self._pages[lease] for lease in leases if lease in self._pages}
-        for lease in pages:
+        prefixes = {lease: self._prefixes[lease] for lease in leases if lease in self._prefixes}
+        for lease in prefixes:
             self._restart(lease)
-        return Offer(self._seconds, pages)
+        return Offer(self._seconds, prefixes)
 
     def end(self, lease: str) -> bool:
-        """Whether it had lasted until now."""
-        if expiry := self._expiries.pop(lease, None):
-            expiry.cancel()
-            del self._pages[lease]
-            self._unannounced.pop(lease, None)
-            self.send(Release(lease))
-        return expiry is not None
+        """End a lease, and tell whether it had lasted until now."""
+        if lease not in self._expiries:
+            return False
+        self._expiries.pop(lease).cancel()
+        del self._prefixes[lease]
+        self._unannounced.pop(lease, None)
+        self.send(Release(lease))
+        return True
 
     def release(self, request_id: int) -> None:
-        """A request's leases run from the end of its last prompt, since nobody can claim them before the reply."""
+        """Stop a job. Its request's leases run from its last prompt's end, as nobody can claim them sooner."""
         receiver = self._receivers[request_id]
         super().release(request_id)
         if receiver not in self._receivers.values():
-            for lease in [lease for lease, holder in self._unannounced.items() if holder is receiver]:
+            announced = [lease for lease, holder in self._unannounced.items() if holder is receiver]
+            for lease in announced:
                 del self._unannounced[lease]
                 self._restart(lease)
 
     def _deliver(self, message: FromEngine) -> None:
-        if not isinstance(message, Kept):
+        if not isinstance(message, Leased):
             super()._deliver(message)
-        elif receiver := self._receivers.get(message.request_id):
-            self._pages[message.lease], self._unannounced[message.lease] = message.pages, receiver
+        elif message.request_id in self._receivers:
+            self._prefixes[message.lease] = message.prefix
+            self._unannounced[message.lease] = self._receivers[message.request_id]
             self._restart(message.lease)
         else:  # The client has left.
             self.send(Release(message.lease))
 
     def _restart(self, lease: str) -> None:
-        if expiry := self._expiries.get(lease):
-            expiry.cancel()
+        if lease in self._expiries:
+            self._expiries[lease].cancel()
         self._expiries[lease] = asyncio.get_running_loop().call_later(self._seconds, self._expire, lease)
 
     def _expire(self, lease: str) -> None:
@@ -94,11 +98,11 @@ class PrefillLink(EngineLink):
             self.end(lease)
 
     def _is_deadlocked(self) -> bool:
-        """Whether the jobs wait for pages, and each lease waits for a job."""
+        """Tell whether the jobs wait for pages, and each lease waits for a job."""
         load = self.metrics.load
         lacks_pages = not load.running or load.held_pages == self.limits.pages
         is_silent = time.monotonic() - self.latest_token >= self._seconds
-        return lacks_pages and is_silent and self._pages.keys() == self._unannounced.keys()
+        return lacks_pages and is_silent and self._prefixes.keys() == self._unannounced.keys()
 
 
 class _Claim(Body):
@@ -106,7 +110,7 @@ class _Claim(Body):
 
 
 def lease_routes(service: Service, link: PrefillLink) -> APIRouter:
-    """For decode nodes. None is a POST, which a full server would turn away."""
+    """Return the routes for decode nodes. None is a POST, which a full server would turn away."""
     router = APIRouter()
 
     @router.get(NODE_ROUTE)
@@ -115,7 +119,8 @@ def lease_routes(service: Service, link: PrefillLink) -> APIRouter:
 
     @router.put(LEASES_ROUTE)
     async def claim(request: Request) -> Response:
-        return _json(link.claim((await service.read(request, _Claim)).leases))
+        body = await service.read(request, _Claim)
+        return _json(link.claim(body.leases))
 
     @router.delete(LEASES_ROUTE + "/{lease}")
     async def end(lease: str) -> Response:

@@ -1,0 +1,87 @@
+"""A pool counts who holds each of the device's pages, slots or snapshots, and finds them again by their digests."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class LruPool:
+    """Each row is free, held, or idle. An idle row has no holder, but its digest finds it until it is evicted."""
+
+    def __init__(self, size: int, held: Iterable[int] = ()) -> None:
+        """A row starts with one holder for each time that `held` lists it."""
+        self.size = size
+        self._holders = [0] * size
+        for row in held:
+            self._holders[row] += 1
+        self._free = [row for row in reversed(range(size)) if not self._holders[row]]
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._row_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def find(self, digest: bytes) -> int | None:
+        return self._row_of.get(digest)
+
+    def count_held(self, rows: Iterable[int]) -> int:
+        return sum(self._holders[row] > 0 for row in rows)
+
+    def take(self) -> int:
+        """Hold an empty row, which must be available. If none is free, evict the least recently used."""
+        if not self._free:
+            self._unname(next(iter(self._idle)))
+        row = self._free.pop()
+        self._holders[row] = 1
+        return row
+
+    def hold(self, rows: Iterable[int]) -> None:
+        """Add a holder to rows that are not free."""
+        for row in rows:
+            self._idle.pop(row, None)
+            self._holders[row] += 1
+
+    def release(self, rows: Sequence[int]) -> None:
+        # The last row goes first, so that eviction shortens a prefix from its end.
+        for row in reversed(rows):
+            self._holders[row] -= 1
+            if self._holders[row] > 0:
+                continue
+            if row in self._digest_of:
+                self._idle[row] = None
+            else:
+                self._free.append(row)
+
+    def publish(self, row: int, digest: bytes) -> None:
+        """Let a digest find a held row. If it finds another already, this one stays private."""
+        if digest not in self._row_of:
+            self._row_of[digest] = row
+            self._digest_of[row] = digest
+
+    def retract(self, rows: Iterable[int]) -> None:
+        """Let no digest find these rows. Their holders keep them."""
+        for row in rows:
+            if row in self._digest_of:
+                self._unname(row)
+
+    def forget(self) -> None:
+        """Retract every row."""
+        self._free += self._idle
+        self._idle.clear()
+        self._row_of.clear()
+        self._digest_of.clear()
+
+    def check(self, held: Iterable[int]) -> None:
+        """Assert that the rows have exactly the holders that `held` lists, and that no row is lost."""
+        holders = Counter(held)
+        assert self._holders == [holders[row] for row in range(self.size)], "a count of holders is wrong"
+        assert sorted([*self._free, *self._idle, *holders]) == list(range(self.size)), "a row is lost or repeated"
+        assert self._idle.keys() == self._digest_of.keys() - holders.keys(), "the idle rows are not those with digests"
+        assert self._row_of == {digest: row for row, digest in self._digest_of.items()}, "a digest finds another row"
+
+    def _unname(self, row: int) -> None:
+        del self._row_of[self._digest_of.pop(row)]
+        if row in self._idle:
+            del self._idle[row]
+            self._free.append(row)

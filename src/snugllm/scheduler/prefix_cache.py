@@ -1,0 +1,266 @@
+"""The cache shares pages and snapshots by their digests, and evicts the least recently used."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from snugllm.scheduler.cache import Hit
+from snugllm.scheduler.pool import LruPool
+from snugllm.scheduler.request import Request, Reservation
+from snugllm.spec.copies import Copy, InSlot, InSnapshot
+from snugllm.spec.handover import LeasedPrefix
+from snugllm.spec.limits import Limits
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE
+
+
+class _Refusal(NamedTuple):
+    """A waiting request was refused, since it would take this many of the available pages.
+
+    While running requests only grow, that number falls only if one of them publishes the page that its match lacked.
+    """
+
+    request: Request
+    pages: int
+    lacked: bytes | None  # that page's digest
+
+
+class PrefixCache:
+    """This implements `Cache`, whose methods state the contracts.
+
+    A request with states takes up to two snapshots. One is at the last page boundary of its prompt, for a request that
+    goes on from there. The other is where its pages matched further than any snapshot, since prompts branch there.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._reservations: dict[Request, Reservation] = {}
+        self._leases: dict[str, LeasedPrefix] = {}
+        self._lease_clients: dict[str, int] = {}  # of the leases that hold a snapshot, or are about to
+        self.reset(keep=())
+
+    @property
+    def held_pages(self) -> int:
+        return self._pages.size - self._pages.available
+
+    def match(self, request: Request) -> Hit:
+        pages = []
+        for index in range(request.reusable_pages):
+            page = self._pages.find(request.digest(index))
+            if page is None:
+                break
+            pages.append(page)
+        if not self._limits.has_states:
+            return Hit(pages)
+        for count in range(len(pages), 0, -1):
+            if count * PAGE_SIZE < request.remote_length:
+                break
+            snapshot = self._snapshots.find(request.digest(count - 1))
+            if snapshot is not None:
+                return Hit(pages[:count], snapshot, pages_beyond=pages[count:])
+        if request.remote_length:  # The pull brings the states, so every page that matches is of use.
+            return Hit(pages)
+        return Hit(pages=[], pages_beyond=pages)
+
+    def should_wait(self, request: Request, held: Collection[int]) -> bool:
+        for other, reservation in self._stopping.items():
+            if other.job.request_id in held:
+                continue
+            if any(request.shares_page(other, stop // PAGE_SIZE - 1) for stop in reservation.stops):
+                return True
+        if not self._leases_snapshot(request):
+            return False
+        # A client's leases end only after all its prompts have run, so a client that has one must not wait for more.
+        clients = self._lease_clients.values()
+        return len(clients) >= self._limits.snapshots and request.job.client not in clients
+
+    def has_room(self, request: Request, spare_pages: int) -> bool:
+        room = self._pages.available - spare_pages
+        if not self._slots.available or self._is_still_refused(request, room):
+            return False
+        hit = self.match(request)
+        needed = ceil_div(request.length, PAGE_SIZE) - self._pages.count_held(hit.pages)
+        if needed <= room:
+            return True
+        matched = len(hit.pages) + len(hit.pages_beyond)
+        lacked = request.digest(matched) if matched < request.reusable_pages else None
+        self._refusal = _Refusal(request, pages=needed, lacked=lacked)
+        return False
+
+    def admit(self, request: Request, hit: Hit) -> Reservation:
+        self._refusal = None
+        # Its own copies of these pages will stay private, so the snapshot that it takes will depend on these.
+        self._pages.hold(hit.pages_beyond)
+        self._pages.release(hit.pages_beyond)
+        self._pages.hold(hit.pages)
+        reservation = Reservation(
+            slot=self._slots.take(),
+            pages=list(hit.pages),
+            published=len(hit.pages),
+            stops=self._choose_stops(request, hit),
+            to_restore=hit.snapshot,
+        )
+        self._reservations[request] = reservation
+        self.reserve(request, request.length)
+        if hit.snapshot is not None:
+            self._snapshots.hold([hit.snapshot])
+            reservation.snapshot_digests.append(request.digest(len(hit.pages) - 1))
+        if reservation.stops:
+            self._stopping[request] = reservation
+        if self._leases_snapshot(request):
+            self._lease_clients[request.job.lease] = request.job.client
+        return reservation
+
+    def reserve(self, request: Request, end: int) -> bool:
+        pages = self._reservations[request].pages
+        lacking = ceil_div(end, PAGE_SIZE) - len(pages)
+        if lacking > self._pages.available:
+            return False
+        for _ in range(lacking):
+            pages.append(self._pages.take())
+        return True
+
+    def prepare(self, request: Request) -> list[Copy]:
+        reservation = self._reservations[request]
+        copies = []
+        if reservation.to_restore is not None:
+            copies.append(Copy(source=InSnapshot(reservation.to_restore), target=InSlot(reservation.slot)))
+            self._snapshots.release([reservation.to_restore])  # A copy that overwrites it will come after this one.
+            reservation.to_restore = None
+        if reservation.stops and reservation.stops[0] == request.scheduled:
+            del reservation.stops[0]
+            if not reservation.stops:
+                del self._stopping[request]
+            copies += self._take_snapshot(request, reservation)
+        return copies
+
+    def commit(self, request: Request, length: int) -> None:
+        if not request.shares_pages:
+            return
+        reservation = self._reservations[request]
+        for index in range(reservation.published, length // PAGE_SIZE):
+            self._pages.publish(reservation.pages[index], request.digest(index))
+            reservation.published += 1
+
+    def release(self, request: Request) -> None:
+        self._refusal = None
+        reservation = self._reservations.pop(request)
+        self._stopping.pop(request, None)
+        self._pages.release(reservation.pages)
+        self._slots.release([reservation.slot])
+        self._snapshots.release(reservation.snapshots)
+        if request.job.lease not in self._leases:
+            self._lease_clients.pop(request.job.lease, None)
+
+    def retract(self, request: Request) -> None:
+        self._refusal = None
+        reservation = self._reservations[request]
+        self._pages.retract(reservation.pages)
+        for digest in reservation.snapshot_digests:
+            snapshot = self._snapshots.find(digest)
+            if snapshot is not None:
+                self._snapshots.retract([snapshot])
+
+    def lease(self, request: Request) -> LeasedPrefix:
+        reservation = self._reservations[request]
+        length = len(request.job.prompt) - 1
+        if reservation.to_lease is not None:
+            length -= length % PAGE_SIZE
+        elif self._limits.has_states:
+            length = 0  # Pages are of no use without the states that follow them.
+            self._lease_clients.pop(request.job.lease, None)
+        prefix = LeasedPrefix(length, reservation.pages[: ceil_div(length, PAGE_SIZE)], snapshot=reservation.to_lease)
+        self._pages.hold(prefix.pages)
+        self._leases[request.job.lease] = prefix
+        reservation.to_lease = None
+        return prefix
+
+    def end_lease(self, lease: str) -> None:
+        self._refusal = None
+        prefix = self._leases.pop(lease)
+        self._lease_clients.pop(lease, None)
+        self._pages.release(prefix.pages)
+        if prefix.snapshot is not None:
+            self._snapshots.release([prefix.snapshot])
+
+    def forget(self) -> None:
+        self._refusal = None
+        self._pages.forget()
+        self._snapshots.forget()
+
+    def reset(self, keep: Collection[Request]) -> None:
+        self._reservations = {request: self._reservations[request] for request in keep}
+        self._lease_clients = {name: client for name, client in self._lease_clients.items() if name in self._leases}
+        self._stopping: dict[Request, Reservation] = {}  # the requests that have snapshots still to take
+        self._refusal: _Refusal | None = None
+        pages, slots, snapshots = self._list_held()
+        self._pages = LruPool(self._limits.pages, held=pages)
+        self._slots = LruPool(self._limits.max_num_seqs, held=slots)
+        self._snapshots = LruPool(self._limits.snapshots, held=snapshots)
+
+    def check(self) -> None:
+        pages, slots, snapshots = self._list_held()
+        self._pages.check(pages)
+        self._slots.check(slots)
+        self._snapshots.check(snapshots)
+        assert len(set(slots)) == len(slots), "a slot has two requests"
+        for request, reservation in self._stopping.items():
+            assert self._reservations[request] is reservation, "a request that is gone would be waited for"
+            assert request.scheduled <= reservation.stops[0] < request.length, "a snapshot will never be taken"
+        open_leases = {*self._leases, *(request.job.lease for request in self._reservations)}
+        assert self._lease_clients.keys() <= open_leases, "a lease that is gone would be waited for"
+
+    def _list_held(self) -> tuple[list[int], list[int], list[int]]:
+        """List the pages, the slots and the snapshots, each once for every request or lease that holds it."""
+        pages = []
+        slots = []
+        snapshots = []
+        for reservation in self._reservations.values():
+            pages += reservation.pages
+            slots.append(reservation.slot)
+            snapshots += reservation.snapshots
+        for prefix in self._leases.values():
+            pages += prefix.pages
+            if prefix.snapshot is not None:
+                snapshots.append(prefix.snapshot)
+        return pages, slots, snapshots
+
+    def _is_still_refused(self, request: Request, room: int) -> bool:
+        refusal = self._refusal
+        if refusal is None or refusal.request is not request or refusal.pages <= room:
+            return False
+        return refusal.lacked is None or self._pages.find(refusal.lacked) is None
+
+    def _leases_snapshot(self, request: Request) -> bool:
+        return request.awaits_lease and self._limits.snapshots > 0 and request.length > PAGE_SIZE
+
+    def _choose_stops(self, request: Request, hit: Hit) -> list[int]:
+        if not self._limits.snapshots:
+            return []
+        stops = set()
+        if request.shares_pages or request.awaits_lease:
+            stops.add((request.length - 1) // PAGE_SIZE * PAGE_SIZE)
+        if hit.pages_beyond:
+            stops.add(hit.length + len(hit.pages_beyond) * PAGE_SIZE)
+        return sorted(stops - {0})
+
+    def _take_snapshot(self, request: Request, reservation: Reservation) -> list[Copy]:
+        """Save the request's states as they are now, unless a snapshot has them already or all snapshots are held."""
+        digest = request.digest(request.scheduled // PAGE_SIZE - 1)
+        snapshot = self._snapshots.find(digest) if request.shares_pages else None
+        copies = []
+        if snapshot is not None:
+            self._snapshots.hold([snapshot])
+        elif self._snapshots.available:
+            snapshot = self._snapshots.take()
+            copies.append(Copy(source=InSlot(reservation.slot), target=InSnapshot(snapshot)))
+        else:
+            return []
+        self._refusal = None
+        if request.shares_pages:
+            self._snapshots.publish(snapshot, digest)
+            reservation.snapshot_digests.append(digest)
+        if request.awaits_lease and not reservation.stops:
+            reservation.to_lease = snapshot
+        else:
+            self._snapshots.release([snapshot])
+        return copies

@@ -1,0 +1,114 @@
+"""A model with states reuses prefixes through snapshots. The pretend device checks every state that a span reads."""
+
+import pytest
+
+from snugllm.spec.messages import Job, ResetPrefixCache
+from snugllm.spec.sampling import Sampling
+from tests.support.simulation import POISON, Simulation, answer_alone, limits_of
+
+SYSTEM = [7] * 64
+
+
+def with_snapshots(count, **keywords):
+    return Simulation(limits_of(256, seqs=8, budget=256, pages=128, snapshots=count), **keywords)
+
+
+def test_a_prompt_goes_on_from_the_last_page_boundary_of_an_earlier_one():
+    simulation = with_snapshots(4)
+    first = Job(0, [1] * 40, max_tokens=30)
+    simulation.run(first)
+    assert simulation.hits(first.prompt) == 32
+    second = first.prompt + answer_alone(first) + [2] * 20
+    assert simulation.hits(second) == 32
+    assert simulation.hits([*second, 3]) == 80
+
+
+def test_a_snapshot_is_taken_where_prompts_branch():
+    simulation = with_snapshots(4)
+    assert [simulation.hits(SYSTEM + [i] * 40) for i in range(3)] == [0, 0, 64]
+
+
+def test_without_snapshots_there_are_no_hits_and_prompts_are_not_cut():
+    simulation = with_snapshots(0)
+    assert [simulation.hits([1] * 40) for _ in range(2)] == [0, 0]
+    assert simulation.counters.steps == 2
+
+
+def test_the_least_recently_used_snapshot_is_evicted():
+    simulation = with_snapshots(2)
+    assert [simulation.hits([token] * 33) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 32, 0, 32, 0]
+
+
+def test_a_snapshot_is_of_no_use_once_its_pages_are_evicted():
+    simulation = Simulation(limits_of(64, seqs=1, budget=64, pages=4, snapshots=4))
+    assert [simulation.hits([token] * 33) for token in (1, 2, 1, 1)] == [0, 0, 0, 32]
+
+
+@pytest.mark.parametrize("snapshots", [1, 8])
+def test_the_answers_to_one_prompt_compute_it_once(snapshots):
+    simulation = with_snapshots(snapshots)
+    simulation.run(*(Job(i, [*SYSTEM, 1], 1) for i in range(6)))
+    assert simulation.device.computed == 64 + 6
+    assert simulation.counters.steps == 2
+
+
+def test_prompts_that_arrive_together_compute_their_system_prompt_twice():
+    simulation = with_snapshots(8)
+    simulation.run(*(Job(i, SYSTEM + [10 + i] * 20, 1) for i in range(6)))
+    assert simulation.device.computed == 2 * 64 + 6 * 20
+
+
+def test_others_pass_a_request_that_waits_for_a_snapshot_and_it_goes_on_if_that_never_comes():
+    simulation = with_snapshots(8)
+    jobs = [Job(0, [*SYSTEM, 1], 2), Job(1, [*SYSTEM, 1], 2), Job(2, [3], 1)]
+    simulation.add(*jobs)
+    simulation.tick()
+    simulation.abort(0)
+    simulation.run()
+    assert list(simulation.finished) == [0, 2, 1]
+    simulation.assert_right(jobs[1])
+
+
+def test_nobody_waits_for_the_snapshot_of_a_request_whose_mask_is_late():
+    simulation = with_snapshots(8, is_late=lambda: True)
+    plain = Job(1, [*SYSTEM, 1], 2)
+    simulation.add(Job(0, [*SYSTEM, 1], 2, Sampling(masked=True)), plain)
+    simulation.tick(6)
+    assert simulation.answers == {1: answer_alone(plain)}
+
+
+def test_salts_the_off_switch_and_a_reset_cover_snapshots():
+    simulation = with_snapshots(4)
+    prompt = [1] * 40
+    assert [simulation.hits(prompt, prefix_caching=False) for _ in range(2)] == [0, 0]
+    assert not any(len(state) == 32 for state in simulation.device.states.values())
+    assert [simulation.hits(prompt, cache_salt=salt) for salt in ("a", "b", "a")] == [0, 0, 32]
+    simulation.engine.submit(ResetPrefixCache())
+    simulation.hits([1] * 60, cache_salt="a")  # It brings the pages back, but not the snapshot.
+    assert simulation.hits(prompt, cache_salt="a") == 0
+
+
+def test_a_scored_prompt_takes_no_hit_but_leaves_a_snapshot():
+    simulation = with_snapshots(4)
+    scored = Sampling(prompt_logprobs=0)
+    assert [simulation.hits([1] * 40, sampling=each) for each in (scored, scored, Sampling())] == [0, 0, 32]
+
+
+def test_a_snapshot_that_led_to_nan_is_retracted():
+    """The first prompt's snapshot is spoilt by the prompt beside it, and the third brings its pages back."""
+    simulation = with_snapshots(4)
+    simulation.run(Job(0, [1] * 40, 1), Job(1, [2, POISON], 1))
+    simulation.hits([1] * 60)
+    preemptions = simulation.counters.preemptions
+    assert simulation.hits([1] * 40) == 0
+    assert simulation.counters.preemptions == preemptions
+
+
+def test_a_preempted_request_resumes_from_its_snapshot():
+    simulation = Simulation(limits_of(128, seqs=2, budget=128, pages=7, snapshots=2))
+    jobs = [Job(0, [1] * 20, max_tokens=40), Job(1, [2] * 40, max_tokens=40)]
+    simulation.run(*jobs)
+    assert simulation.counters.preemptions == 1
+    assert simulation.device.computed == (20 + 39) + (40 + 39) + (64 - 32)
+    for job in jobs:
+        simulation.assert_right(job)
