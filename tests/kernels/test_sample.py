@@ -13,8 +13,8 @@ from transformers import (
 )
 
 from snugllm.engine.runner.sampling import SteeringStaging, seen_row
-from snugllm.kernels.sampling.draw import SampleSettings
 from snugllm.kernels.sampling.sample import Sample, SampleWork, steering_width
+from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import NO_TOKEN, History, Span
 from tests.support.latent import by_reference

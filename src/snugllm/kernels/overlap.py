@@ -1,11 +1,11 @@
-"""Starting a kernel before the one ahead of it has ended: programmatic dependent launch.
+"""Programmatic dependent launch (PDL) lets a kernel start before the one ahead of it has ended.
 
 A kernel opts in with the parameter `launch_pdl`, which is also Triton's option of that name. The planner sets it
 where the GPU has the feature. Until it has waited, such a kernel writes nothing, and reads only what no kernel of
 the step writes: weights and the step's inputs. Its first program must wait, since later kernels wait only for it.
 
 Programs that start early are packed onto whichever multiprocessors have room. So kernels with few long programs,
-which are attention and the tiled products, stay out: packed, they take up to twice as long.
+which are attention and the tiled matmuls, stay out: packed, they take up to twice as long.
 """
 
 import triton
@@ -15,18 +15,23 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def let_next_start(launch_pdl: tl.constexpr) -> None:
+    """Allow the next kernel to start."""
     if launch_pdl:
         gdc_launch_dependents()
 
 
 @triton.jit
 def await_earlier(launch_pdl: tl.constexpr) -> None:
+    """Wait until the kernel ahead has ended, and its writes can be read."""
     if launch_pdl:
         gdc_wait()
 
 
 @triton.jit
 def take_turn(launch_pdl: tl.constexpr) -> None:
-    """In this order, a run of small kernels all start at once, and the product behind them fetches its weights."""
+    """Allow the next kernel to start, and then wait for the one ahead.
+
+    In this order, a run of small kernels all start at once, and the matmul behind them fetches its weights meanwhile.
+    """
     let_next_start(launch_pdl)
     await_earlier(launch_pdl)

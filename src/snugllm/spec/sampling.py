@@ -1,9 +1,9 @@
-"""How tokens are drawn, and when to stop."""
+"""These settings say how a request's tokens are sampled, and when its answer stops."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, Self, TypeAlias, get_args, get_origin
 
 from msgspec import Struct
 
@@ -14,21 +14,29 @@ MOST_LOGPROBS = 20
 MOST_BIASES = 1024
 MOST_CHOICES = 128
 
-# name: (kind, least, most). The bounds keep every product finite in float32.
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "n": (Integral, 1, MOST_CHOICES),
-    "temperature": (Real, 0, 1000),
-    "top_k": (Integral, -1, 2**63),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "repetition_penalty": (Real, 0.001, 1000),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "seed": (Integral, -(2**63), 2**64 - 1),
-    "max_tokens": (Integral, 1, 2**63),
-    "logprobs": (Integral, 0, MOST_LOGPROBS),
-    "prompt_logprobs": (Integral, 0, MOST_LOGPROBS),
-}
+_COLDEST = 1e-5  # A lower temperature is greedy.
+
+
+@dataclass(frozen=True)
+class _Range:
+    """A numeric field of `SamplingParams` has one in its annotation. The bounds keep the logits finite in float32."""
+
+    least: float
+    most: float
+    whole: bool = False
+
+    def check(self, name: str, value: Any) -> None:
+        kind = Integral if self.whole else Real
+        if isinstance(value, bool) or not isinstance(value, kind):
+            noun = "a whole number" if self.whole else "a number"
+            raise BadInputError(f"{name} must be {noun}, not {value!r}.")
+        if not self.least <= value <= self.most:
+            raise BadInputError(f"{name} must be between {self.least:g} and {self.most:g}, not {value}.")
+
+
+_Share: TypeAlias = Annotated[float | None, _Range(0, 1)]
+_Penalty: TypeAlias = Annotated[float | None, _Range(-2, 2)]
+_LogprobCount: TypeAlias = Annotated[int | None, _Range(0, MOST_LOGPROBS, whole=True)]
 
 
 def require_few_biases(biases: Mapping[Any, Any]) -> None:
@@ -38,7 +46,7 @@ def require_few_biases(biases: Mapping[Any, Any]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """What the answer must be, after any reasoning. Give one of these."""
+    """This says what form the answer must have, after any reasoning. Give exactly one of its fields."""
 
     json: Mapping[str, Any] | str | None = None  # a schema
     json_object: bool = False
@@ -46,48 +54,50 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None and value is not False for value in vars(self).values()) != 1:
+        given = [value for value in vars(self).values() if value is not None and value is not False]
+        if len(given) != 1:
             raise BadInputError("structured_outputs must have exactly one of json, json_object, regex and choice.")
-        if self.choice is not None and (
-            isinstance(self.choice, str) or not self.choice or not all(isinstance(text, str) for text in self.choice)
-        ):
+        if self.choice is None:
+            return
+        if isinstance(self.choice, str) or not self.choice or not all(isinstance(text, str) for text in self.choice):
             raise BadInputError("choice must be a list of at least one string.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """A request's settings. One left as None comes from `generation_config.json`, or has no effect."""
+    """These are a request's settings. One left as None comes from `generation_config.json`, or has no effect."""
 
-    n: int = 1  # answers to each prompt
-    temperature: float | None = option(None, "0 is greedy.")
-    top_k: int | None = option(None, "Draw from this many of the likeliest tokens; 0 or -1 keeps all.")
-    top_p: float | None = option(None, "Draw from the likeliest tokens that hold this share of the probability.")
-    min_p: float | None = option(None, "Drop tokens less likely than this share of the likeliest.")
-    repetition_penalty: float | None = option(None, "Above 1, discourages tokens of the prompt and the answer.")
-    presence_penalty: float | None = option(None, "Taken off the logit of each token that the answer has.")
-    frequency_penalty: float | None = option(None, "Taken off a logit for each time the answer has the token.")
-    seed: int | None = option(None, "Makes the draws repeatable.")
-    max_tokens: int | None = option(None, "Longest answer; by default it may fill the context.")
+    n: Annotated[int, _Range(1, MOST_CHOICES, whole=True)] = 1  # answers to each prompt
+    temperature: Annotated[float | None, _Range(0, 1000)] = option(None, "0 is greedy.")
+    top_k: Annotated[int | None, _Range(-1, 2**63, whole=True)] = option(
+        None, "Sample from this many of the likeliest tokens; 0 or -1 keeps all."
+    )
+    top_p: _Share = option(None, "Sample from the likeliest tokens that hold this share of the probability.")
+    min_p: _Share = option(None, "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: Annotated[float | None, _Range(0.001, 1000)] = option(
+        None, "Above 1, discourages tokens of the prompt and the answer."
+    )
+    presence_penalty: _Penalty = option(None, "Taken off the logit of each token that the answer has.")
+    frequency_penalty: _Penalty = option(None, "Taken off a logit for each time the answer has the token.")
+    seed: Annotated[int | None, _Range(-(2**63), 2**64 - 1, whole=True)] = option(None, "Makes sampling repeatable.")
+    max_tokens: Annotated[int | None, _Range(1, 2**63, whole=True)] = option(
+        None, "Longest answer; by default it may fill the context."
+    )
     stop: str | Sequence[str] | None = option(None, "Text that ends the answer, and is not part of it.")
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = option(False, "Go on past the end-of-sequence token.")
     skip_special_tokens: bool = True
     # Score each token of the answer, or of the prompt, and list this many of the likeliest beside it.
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: _LogprobCount = None
+    prompt_logprobs: _LogprobCount = None
     logit_bias: Mapping[int, float] | None = None  # added to these tokens' logits
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        for name, (kind, least, most) in _RANGES.items():
+        for name, allowed in _RANGES.items():
             value = getattr(self, name)
-            if value is None:
-                continue
-            if isinstance(value, bool) or not isinstance(value, kind):
-                noun = "a whole number" if kind is Integral else "a number"
-                raise BadInputError(f"{name} must be {noun}, not {value!r}.")
-            if not least <= getattr(self, name) <= most:
-                raise BadInputError(f"{name} must be between {least:g} and {most:g}, not {value}.")
+            if value is not None:
+                allowed.check(name, value)
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise BadInputError(f"stop must hold strings that are not empty, not {self.stop!r}.")
         biases = self.logit_bias or {}
@@ -101,11 +111,18 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         if not self.stop:
             return ()
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        if isinstance(self.stop, str):
+            return (self.stop,)
+        return tuple(self.stop)
+
+
+_RANGES: dict[str, _Range] = {
+    field.name: get_args(field.type)[1] for field in fields(SamplingParams) if get_origin(field.type) is Annotated
+}
 
 
 class Sampling(Struct, frozen=True):
-    """What the sampler needs, with every default filled in. As it stands, it is greedy."""
+    """This is what the engine needs to sample for a request, with nothing left open. By default it is greedy."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -120,8 +137,27 @@ class Sampling(Struct, frozen=True):
     logit_bias: dict[int, float] | None = None
     masked: bool = False  # A grammar says which tokens may come.
 
+    @classmethod
+    def of(cls, params: SamplingParams, vocab_size: int) -> Self:
+        """Take the fields of the same names from a request's settings, as Python's own types of number."""
+        given: dict[str, Any] = {"temperature": 1.0}
+        for name, allowed in _RANGES.items():
+            value = getattr(params, name)
+            if name in cls.__struct_fields__ and value is not None:
+                given[name] = int(value) if allowed.whole else float(value)
+        if params.logit_bias:
+            given["logit_bias"] = {int(token): float(bias) for token, bias in params.logit_bias.items()}
+
+        top_k = given.get("top_k", 0)
+        if given["temperature"] < _COLDEST or top_k == 1:
+            given["temperature"] = 0.0
+        if not 0 < top_k < vocab_size:
+            given["top_k"] = 0
+        return cls(**given)
+
     @property
     def steered(self) -> bool:
+        """Tell whether the request has a grammar mask or a logit bias."""
         return self.masked or bool(self.logit_bias)
 
     @property
@@ -130,13 +166,15 @@ class Sampling(Struct, frozen=True):
 
 
 class TokenScore(Struct, frozen=True, array_like=True):
-    """Under the model's own distribution, before penalties and temperature."""
+    """A score says how likely a token was under the model's own distribution, before penalties and temperature."""
 
     logprob: float
     rank: int  # 1 for the likeliest
     likeliest: dict[int, float]  # tokens and their log-probabilities, best first
 
     def ranked(self, token: int) -> dict[int, tuple[float, int]]:
-        """The log-probability and rank of the `token` that was scored, and then of the likeliest."""
-        others = {other: (logprob, rank) for rank, (other, logprob) in enumerate(self.likeliest.items(), 1)}
-        return {token: (self.logprob, self.rank)} | others
+        """Return the log-probability and the rank of the `token` that was scored, and then those of the likeliest."""
+        ranked = {token: (self.logprob, self.rank)}
+        for rank, (other, logprob) in enumerate(self.likeliest.items(), start=1):
+            ranked[other] = (logprob, rank)
+        return ranked

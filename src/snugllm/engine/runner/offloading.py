@@ -1,4 +1,4 @@
-"""Keeping experts in host memory going: the CPU's worker, and placement."""
+"""The runner looks after the experts in host memory through this module."""
 
 from snugllm.kernels.experts.cpu_worker import Worker
 from snugllm.kernels.experts.handoff import STALLED
@@ -8,26 +8,31 @@ from snugllm.spec.step import StepShape
 
 
 class Offloading:
+    """This keeps the CPU's worker running, and lets popular experts move to the GPU between steps."""
+
     def __init__(self, host: HostExperts) -> None:
         self._host = host
         self._start()
 
     def expect(self, shape: StepShape) -> None:
-        """Before a forward pass is queued."""
+        """Tell the worker how many jobs a forward pass will give it. Call this before the pass is queued."""
         self.worker.expect(self._host.jobs(shape))
 
     def rebalance(self, shape: StepShape) -> None:
-        """Before a step is queued. Streamed ones leave no counts, and take as long wherever experts are."""
+        """Let experts change places. Call this before a step is queued.
+
+        A step that streams its experts is passed over: it leaves no counts, and takes as long wherever they are.
+        """
         if self._host.mover and self._host.jobs(shape):
             self._host.mover.before_step()
 
     def check(self) -> None:
-        """After a step is done."""
+        """Raise an error if the GPU gave up waiting for the worker. Call this after a step is done."""
         if self._host.mailbox.signals[STALLED]:
             raise EngineDeadError("The CPU's worker for experts in host memory stopped answering.")
 
     def reset(self) -> None:
-        """With the device idle. An interrupted step may have left a job or a swap half done."""
+        """Start afresh, since an interrupted step may have left a job or a swap half done. The device must be idle."""
         self.worker.close()
         self._start()
 

@@ -1,7 +1,8 @@
-"""What the host prepares for the sampler."""
+"""The host prepares the sampler's inputs here: settings, random numbers, logit biases, grammar masks and counts."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -9,56 +10,69 @@ from torch import Tensor
 
 from snugllm.engine.runner.arrays import fill
 from snugllm.kernels.sampling.sample import SampleWork
+from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.step import History, Span
 
+_ALLOW_ALL = -1  # a word of a grammar mask, with every bit set
+_request_settings = attrgetter(*SampleSettings._fields[:-1])  # all but the random number
+
 
 class SteeringStaging:
-    """The host's copy of `Program.steering`."""
+    """This is the host's copy of the sampler's table of logit biases and grammar masks.
+
+    Row 0 changes no logit, and serves every span that has neither. Each of the other spans gets the next row.
+    """
 
     def __init__(self, buffer: Tensor) -> None:
-        self._tensor = buffer
-        self._tokens, biases, self._words = np.split(self._tensor.numpy(), [MOST_BIASES, 2 * MOST_BIASES], axis=1)
+        self._buffer = buffer
+        tokens, biases, mask_words = np.split(buffer.numpy(), [MOST_BIASES, 2 * MOST_BIASES], axis=1)
+        self._tokens = tokens
         self._biases = biases.view(np.float32)
-        self._words[0] = -1
+        self._mask_words = mask_words
+        self._mask_words[0] = _ALLOW_ALL
 
     def write(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> Tensor:
-        """The rows to copy. `masks` are by request."""
-        steered = [span for span in spans if span.steered]
-        for row, span in enumerate(steered, 1):
-            biases, mask = span.sampling.logit_bias or {}, masks.get(span.request_id)
+        """Fill in a step's rows, and return those to copy to the device. `masks` has the grammar masks by request."""
+        spans_with_rows = [span for span in spans if span.steered]
+        for row, span in enumerate(spans_with_rows, start=1):
+            biases = span.sampling.logit_bias or {}
             fill(self._tokens[row], list(biases), 0)
             fill(self._biases[row], list(biases.values()), 0)
-            self._words[row] = np.frombuffer(mask, np.int32, self._words.shape[1]) if mask else -1
-        return self._tensor[: 1 + len(steered)]
+            mask = masks.get(span.request_id)
+            if mask:
+                self._mask_words[row] = np.frombuffer(mask, np.int32, count=self._mask_words.shape[1])
+            else:
+                self._mask_words[row] = _ALLOW_ALL
+        return self._buffer[: 1 + len(spans_with_rows)]
 
 
 def sample_settings(span: Span) -> tuple[float, ...]:
-    """In the order of SampleSettings."""
-    s = span.sampling
-    penalties = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
-    return (s.temperature, s.top_k, s.top_p, s.min_p, *penalties, _uniform(s.seed, span.end))
+    """Return a span's row of `SampleSettings`."""
+    return (*_request_settings(span.sampling), _uniform(seed=span.sampling.seed, position=span.end))
 
 
 def _uniform(seed: int, position: int) -> float:
-    """A draw that depends on nothing else, so batching, chunking and preemption cannot change it."""
+    """Return a random number in [0, 1). It depends on nothing else, so batching and preemption cannot change it."""
     digest = hashlib.blake2b(b"%d %d" % (seed, position), digest_size=3).digest()
     return int.from_bytes(digest) / 2**24
 
 
 def sample_work(spans: Sequence[Span]) -> SampleWork:
-    wanted = [span.sampling for span in spans if span.samples]
-    drawn = [sampling for sampling in wanted if sampling.temperature > 0]
+    """Return the stages of the sampler that at least one of these spans needs."""
+    samplings = [span.sampling for span in spans if span.samples]
+    not_greedy = [sampling for sampling in samplings if sampling.temperature > 0]
     return SampleWork(
-        penalise=any(sampling.penalised for sampling in wanted),
-        draw=bool(drawn),
-        truncate=any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in drawn),
-        steer=any(sampling.steered for sampling in wanted),
+        penalise=any(sampling.penalised for sampling in samplings),
+        draw=bool(not_greedy),
+        truncate=any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in not_greedy),
+        steer=any(sampling.steered for sampling in samplings),
     )
 
 
 def seen_row(history: History, vocab_size: int) -> Tensor:
-    """A row of `Sample.seen`."""
-    row = 2 * np.bincount(np.array(history.output, dtype=np.int64), minlength=vocab_size).astype(np.int32)
+    """Return a request's row of `Sample.seen`: twice each token's count in the answer, plus 1 if the prompt has it."""
+    answer_counts = np.bincount(np.array(history.output, dtype=np.int64), minlength=vocab_size)
+    row = 2 * answer_counts.astype(np.int32)
     row[history.prompt] |= 1
     return torch.from_numpy(row)

@@ -1,1 +1,1 @@
-"""Choosing tokens from logits, and scoring them."""
+"""These operations sample tokens from logits, and score them."""

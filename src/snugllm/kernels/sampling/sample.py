@@ -1,8 +1,7 @@
-"""Drawing one token from each row of logits, with no word to the host."""
+"""The sampler chooses one token from each row of logits, without waiting for the host."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,35 +9,40 @@ from torch import Tensor
 
 from snugllm.kernels.launch import Launcher
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.sampling.draw import SampleSettings, draw_tokens
+from snugllm.kernels.sampling.settings import SampleSettings
+from snugllm.kernels.sampling.sort_free import sample_tokens
 from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import NO_TOKEN
 
-_ROWS = 64  # at once, which bounds the scratch
+_CHUNK_ROWS = 64  # at once, which bounds the scratch
 _BYTES_PER_LOGIT = 56  # at the peak, inside the sort
-_WEIGHT_UNIT = 2**40  # Weights are integers so that their running sums are exact, in any order.
+_WEIGHT_UNIT = 2**40  # Weights become integers so that their running sums are exact, in any order.
 
 
 class SampleWork(NamedTuple):
-    """The stages that some row needs. A stage changes nothing in the rows that do not need it."""
+    """These are the stages that some row needs. A stage changes nothing in the rows that do not need it."""
 
-    penalise: bool = True
-    draw: bool = True
-    truncate: bool = True
-    steer: bool = True
+    penalise: bool = True  # repetition, presence and frequency penalties
+    draw: bool = True  # sampling at a temperature above 0; without it, every row is greedy
+    truncate: bool = True  # top-k and top-p
+    steer: bool = True  # grammar masks and logit biases
 
 
 def steering_width(vocab_size: int) -> int:
-    """A row of int32 has MOST_BIASES tokens, their biases as float32, and then a bit for each token that may come."""
+    """Return the number of int32 in a row that holds one request's logit biases and grammar mask.
+
+    The row has MOST_BIASES tokens, then their biases as float32, and then a bit for each token that may come next.
+    """
     return 2 * MOST_BIASES + ceil_div(vocab_size, 32)
 
 
 @dataclass
 class Sample(Operation[Tensor]):
-    """Bias, mask, penalties, temperature, top-k, top-p and min-p, in that order. Tokens that tie at a cut stay.
+    """Apply logit bias, grammar mask, penalties, temperature, top-k, top-p and min-p, in that order, and sample.
 
-    A row gives NO_TOKEN if it holds NaN, or if its largest logit is infinite.
+    Tokens that tie at a threshold are all kept. A row gives NO_TOKEN if it holds NaN, or if its largest logit is
+    infinite.
     """
 
     logits: Tensor  # [rows, vocab] float32
@@ -53,70 +57,101 @@ class Sample(Operation[Tensor]):
         return self.logits.new_empty(len(self.logits), dtype=torch.int64)
 
     def reference(self, out: Tensor) -> None:
-        self._by_chunk(out, partial(_choose, work=self.work))
+        for rows in self._chunks():
+            settings = SampleSettings.columns_of(self.settings[rows])
+            _choose(out=out[rows], logits=self._adjusted_logits(rows), settings=settings, work=self.work)
+        self._count_as_seen(out)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        self._by_chunk(out, partial(draw_tokens, launcher=launcher, draw=self.work.draw, cut=self.work.truncate))
-
-    def _by_chunk(self, out: Tensor, choose: Callable[[Tensor, Tensor, Tensor], None]) -> None:
-        """`choose` takes some rows of `out`, of the adjusted logits and of `settings`."""
-        for start in range(0, len(out), _ROWS):
-            rows = slice(start, start + _ROWS)
-            logits, settings = self.logits[rows], self.settings[rows]
-            if self.work.steer:
-                logits = _steer(logits, self.steering[self.steering_rows[rows]])
-            if self.work.penalise:
-                logits = _penalise(logits, self.seen[self.slots[rows]], SampleSettings(*settings.split(1, dim=1)))
-            choose(out[rows], logits, settings)
-        if self.work.penalise:
-            self.seen[self.slots, out] += 2
+        for rows in self._chunks():
+            sample_tokens(
+                out=out[rows],
+                logits=self._adjusted_logits(rows),
+                settings=self.settings[rows],
+                launcher=launcher,
+                randomise=self.work.draw,
+                truncate=self.work.truncate,
+            )
+        self._count_as_seen(out)
 
     def reference_scratch(self) -> int:
-        steering = min(_ROWS, len(self.logits)) * (4 * self.steering.shape[1] + 8 * MOST_BIASES)
-        return _BYTES_PER_LOGIT * self.logits[:_ROWS].numel() + steering + 64 * len(self.logits)
+        rows, vocab = self.logits.shape
+        bias_and_mask_bytes = 4 * self.steering.shape[1] + 8 * MOST_BIASES
+        row_bytes = _BYTES_PER_LOGIT * vocab + bias_and_mask_bytes
+        return min(rows, _CHUNK_ROWS) * row_bytes + 64 * rows
+
+    def _chunks(self) -> Iterator[slice]:
+        for start in range(0, len(self.logits), _CHUNK_ROWS):
+            yield slice(start, start + _CHUNK_ROWS)
+
+    def _adjusted_logits(self, rows: slice) -> Tensor:
+        """Apply biases, masks and penalties to a copy, since log-probabilities come from the model's own logits."""
+        logits = self.logits[rows]
+        if self.work.steer:
+            logits = _bias_and_mask(logits, table=self.steering[self.steering_rows[rows]])
+        if self.work.penalise:
+            settings = SampleSettings.columns_of(self.settings[rows])
+            logits = _penalise(logits, seen=self.seen[self.slots[rows]], settings=settings)
+        return logits
+
+    def _count_as_seen(self, tokens: Tensor) -> None:
+        if self.work.penalise:
+            self.seen[self.slots, tokens] += 2
 
 
-def _steer(logits: Tensor, steering: Tensor) -> Tensor:
-    """Into a copy, because scores are of the model's own logits."""
-    tokens, biases, words = steering.tensor_split([MOST_BIASES, 2 * MOST_BIASES], dim=1)
-    places = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    forbidden = (words.view(torch.uint8)[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0
-    return logits.scatter_add(1, tokens.long(), biases.view(torch.float32)).masked_fill_(forbidden, -torch.inf)
+def _bias_and_mask(logits: Tensor, table: Tensor) -> Tensor:
+    tokens, biases, mask_words = table.tensor_split([MOST_BIASES, 2 * MOST_BIASES], dim=1)
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    mask_bytes = mask_words.view(torch.uint8)[:, :, None]
+    is_forbidden = ((mask_bytes >> shifts) & 1).flatten(1)[:, : logits.shape[1]] == 0
+    biased = logits.scatter_add(1, tokens.long(), biases.view(torch.float32))
+    return biased.masked_fill_(is_forbidden, -torch.inf)
 
 
 def _penalise(logits: Tensor, seen: Tensor, settings: SampleSettings) -> Tensor:
     repetition = torch.where(seen > 0, settings.repetition_penalty, 1.0)
     logits = torch.where(logits > 0, logits / repetition, logits * repetition)
-    counts = seen >> 1
-    return logits - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
+    answer_counts = seen >> 1
+    return logits - settings.frequency_penalty * answer_counts - settings.presence_penalty * (answer_counts > 0)
 
 
-def _choose(out: Tensor, logits: Tensor, settings: Tensor, work: SampleWork) -> None:
-    columns = SampleSettings(*settings.split(1, dim=1))
-    out.copy_(_draw(logits, columns, work.truncate) if work.draw else logits.argmax(-1))
+def _choose(out: Tensor, logits: Tensor, settings: SampleSettings, work: SampleWork) -> None:
+    if work.draw:
+        out.copy_(_sample_by_sorting(logits, settings, truncate=work.truncate))
+    else:
+        out.copy_(logits.argmax(-1))
     out.masked_fill_(~logits.amax(-1).isfinite(), NO_TOKEN)
 
 
-def _draw(logits: Tensor, settings: SampleSettings, truncate: bool) -> Tensor:
-    peak, likeliest = logits.max(-1, keepdim=True)
-    greedy = settings.temperature == 0
-    # Probabilities relative to the likeliest token's.
-    odds = (logits - peak).div_(torch.where(greedy, 1.0, settings.temperature)).exp_().nan_to_num_(0.0)
-    least = torch.maximum(settings.min_p, _cut(odds, settings)) if truncate else settings.min_p
-    running = _running_weights(odds.masked_fill_(odds < least, 0))
+def _sample_by_sorting(logits: Tensor, settings: SampleSettings, *, truncate: bool) -> Tensor:
+    """Sample a token from each row. A token's weight is its probability divided by that of the likeliest."""
+    max_logit, likeliest = logits.max(-1, keepdim=True)
+    is_greedy = settings.temperature == 0
+    temperature = torch.where(is_greedy, 1.0, settings.temperature)
+    weights = (logits - max_logit).div_(temperature).exp_().nan_to_num_(0.0)
+
+    threshold = settings.min_p
+    if truncate:
+        threshold = torch.maximum(threshold, _top_k_top_p_threshold(weights, settings))
+    weights.masked_fill_(weights < threshold, 0)
+
+    running = _running_sums(weights)
     target = (running[:, -1:] * settings.uniform.double()).long()
-    drawn = torch.searchsorted(running, target, right=True)
-    return torch.where(greedy, likeliest, drawn).squeeze(1)
+    sampled = torch.searchsorted(running, target, right=True)
+    return torch.where(is_greedy, likeliest, sampled).squeeze(1)
 
 
-def _cut(odds: Tensor, settings: SampleSettings) -> Tensor:
-    """The least odds that survive top-k, and then top-p among those."""
-    ranked = odds.sort(descending=True).values
-    kept = torch.where(settings.top_k > 0, settings.top_k, odds.shape[1]).long()
-    running = _running_weights(ranked.masked_fill_(ranked < ranked.gather(1, kept - 1), 0))
-    target = (running[:, -1:] * settings.top_p.double()).long().minimum(running[:, -1:])
+def _top_k_top_p_threshold(weights: Tensor, settings: SampleSettings) -> Tensor:
+    """Return the least weight that survives top-k, and then top-p among the tokens that are left."""
+    ranked = weights.sort(descending=True).values
+    top_k = torch.where(settings.top_k > 0, settings.top_k, weights.shape[1]).long()
+    ranked.masked_fill_(ranked < ranked.gather(1, top_k - 1), 0)
+
+    running = _running_sums(ranked)
+    total = running[:, -1:]
+    target = (total * settings.top_p.double()).long().minimum(total)
     return ranked.gather(1, torch.searchsorted(running, target))
 
 
-def _running_weights(odds: Tensor) -> Tensor:
-    return (odds * _WEIGHT_UNIT).long().cumsum_(-1)
+def _running_sums(weights: Tensor) -> Tensor:
+    return (weights * _WEIGHT_UNIT).long().cumsum_(-1)

@@ -1,4 +1,4 @@
-"""Log-probabilities of the model's own distribution, in torch on every device."""
+"""Scores are log-probabilities under the model's own distribution. torch computes them on every device."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,17 @@ from snugllm.kernels.operation import Operation
 from snugllm.spec.sampling import MOST_LOGPROBS
 
 SCORE_WIDTH = 2 * (1 + MOST_LOGPROBS)
-"""A row has the target's log-probability and the likeliest tokens', then the target's rank and those tokens."""
+"""A row of scores has two halves. The first has the target's log-probability, and then those of the likeliest tokens.
+The second has the target's rank, and then the ids of those tokens."""
 
-_ROWS = 64  # at once, which bounds the scratch
+_CHUNK_ROWS = 64  # at once, which bounds the scratch
 _BYTES_PER_LOGIT = 16
 
 
 @dataclass
 class Score(Operation[Tensor]):
+    """Score each row's target token, and list the row's likeliest tokens."""
+
     logits: Tensor  # [rows, vocab] float32
     targets: Tensor  # [rows] tokens
     into: Tensor  # [rows, SCORE_WIDTH] float32, which holds any token's id exactly
@@ -29,12 +32,17 @@ class Score(Operation[Tensor]):
 
     def reference(self, out: Tensor) -> None:
         count = min(MOST_LOGPROBS, self.logits.shape[1])
-        for logits, targets, rows in zip(*(x.split(_ROWS) for x in (self.logits, self.targets, out)), strict=True):
-            values, tokens = rows.chunk(2, dim=1)
-            logprobs = logits.log_softmax(-1)
-            values[:, :1] = logprobs.gather(1, targets[:, None].long())
-            tokens[:, 0] = (logprobs > values[:, :1]).sum(-1, dtype=torch.int32) + 1
-            values[:, 1 : 1 + count], tokens[:, 1 : 1 + count] = logprobs.topk(count)
+        for start in range(0, len(out), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
+            first_half, second_half = out[rows].chunk(2, dim=1)
+            logprobs = self.logits[rows].log_softmax(-1)
+
+            target_logprobs = first_half[:, :1]
+            target_logprobs.copy_(logprobs.gather(1, self.targets[rows, None].long()))
+            second_half[:, 0] = (logprobs > target_logprobs).sum(-1, dtype=torch.int32) + 1
+
+            likeliest = slice(1, 1 + count)
+            first_half[:, likeliest], second_half[:, likeliest] = logprobs.topk(count)
 
     def reference_scratch(self) -> int:
-        return _BYTES_PER_LOGIT * self.logits[:_ROWS].numel() + 16 * self.into[:_ROWS].numel()
+        return _BYTES_PER_LOGIT * self.logits[:_CHUNK_ROWS].numel() + 16 * self.into[:_CHUNK_ROWS].numel()
