@@ -179,3 +179,16 @@ def test_text_streams_stops_and_can_be_abandoned():
         output = llm.generate(prompt, params)[0].outputs[0]
         assert (output.text, output.token_ids, output.finish_reason) == ("Here's a Pyt", case["token_ids"][:5], "stop")
         assert llm.counters.steps < 20
+
+
+def test_the_servers_options_are_checked_and_change_nothing(small_moe):
+    with pytest.raises(BadInputError, match="--allowed-hosts"):
+        load(small_moe, allowed_hosts="a/b")
+    with load(small_moe) as plain, load(small_moe, served_model_name="m", api_key="k", shutdown_timeout=1) as llm:
+        assert generate(llm, PROMPTS[:1], GREEDY) == generate(plain, PROMPTS[:1], GREEDY)
+
+
+@pytest.mark.parametrize("option", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_parser_is_refused_before_the_model_is_looked_for(option):
+    with pytest.raises(BadInputError, match="parser cannot be 'nonesuch'"):
+        load("./absent", **{option: "nonesuch"})

@@ -1,5 +1,4 @@
 import json
-from dataclasses import fields
 
 import pytest
 
@@ -7,7 +6,7 @@ from snugllm.cli.foreign.table import find_rule, rules
 from snugllm.cli.foreign.translate import Translation
 from snugllm.cli.foreign.values import READERS
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import FLAGS, ServerOptions
 from tests.support.checkpoints import REAL_WIDTH
 
 GLM = """python3 -m sglang.launch_server --host 127.0.0.1 --port 6399 --model /models/GLM-4.7-FP8/ \\
@@ -51,7 +50,7 @@ def test_flags_that_keep_clients_apart_or_pin_the_model_are_obeyed(flags, values
 
 def test_a_ktransformers_line_is_served_and_each_unused_flag_is_named(command, served):
     status, _, errors = command("serve", "--from-command", GLM)
-    options = Options(
+    options = ServerOptions.parse(
         gpu_experts=0,
         cpu_threads=40,
         stream_threshold=100,
@@ -206,13 +205,13 @@ def test_snugs_own_arguments_win_even_at_their_defaults(command, served):
     line = "vllm serve $MODEL -tp $GPUS --port 1 --dtype half --max-total-tokens 64"
     own = ("--tp", 1, "--port", 8000, "--dtype", "auto", "--max-model-len", 128)
     errors = command("serve", "mine", "--from-command", line, *own)[2]
-    assert served == [("mine", Options(max_model_len=128, kv_cache_tokens=128), "127.0.0.1", 8000)]
+    assert served == [("mine", ServerOptions.parse(max_model_len=128, kv_cache_tokens=128), "127.0.0.1", 8000)]
     assert "MODEL, -tp, --port, --dtype (overridden" in errors
 
 
 def test_serve_warns_of_an_open_host(command, served):
     assert "0.0.0.0, may let other machines in" in command("serve", "--from-command", "--model a/b --host 0.0.0.0")[2]
-    assert served == [("a/b", Options(), "0.0.0.0", 8000)]
+    assert served == [("a/b", ServerOptions.parse(), "0.0.0.0", 8000)]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +227,7 @@ def test_serve_refuses_to_drop_a_key(command, served, text):
 def test_serve_takes_the_key_and_the_parsers_that_snug_has(command, served):
     line = "vllm serve a/b --host :: --api-key secret secret2 --tool-call-parser deepseek_v31 --reasoning-parser olmo3"
     errors = command("serve", "--from-command", line)[2]
-    assert served == [("a/b", Options(api_key="secret", tool_call_parser="deepseek_v31"), "::", 8000)]
+    assert served == [("a/b", ServerOptions.parse(api_key="secret", tool_call_parser="deepseek_v31"), "::", 8000)]
     assert "no olmo3 parser" in errors
     assert "all but the first --api-key" in errors
     assert "other machines" not in errors
@@ -247,7 +246,7 @@ def test_the_plan_carries_the_warnings_and_nothing_is_run(command, config, tmp_p
 
 
 def test_every_rule_of_the_table_is_sound():
-    targets = {"", "model", "host", "port", *(option.name for option in fields(Options))}
+    targets = {"", "model", "host", "port", *(option.name for option in FLAGS)}
     for rule in rules():
         assert rule.maps_to in targets
         assert rule.read in READERS

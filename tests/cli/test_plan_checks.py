@@ -4,17 +4,18 @@ import json
 import shlex
 import shutil
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError
-from snugllm.spec.options import Options, flag
+from snugllm.spec.options import flag
+from snugllm.spec.server_options import ServerOptions
+from snugllm.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.published import FORMATS
-from tests.support.tokenisers import save_tokeniser
+from tests.support.tokenisers import VOCAB, save_tokeniser
 
 NORM = "model.norm.weight"
 
@@ -98,13 +99,16 @@ def test_the_printed_command_gives_the_server_the_plans_options(plan, command, m
     served = []
     monkeypatch.setattr("snugllm.server.serve.serve", lambda _, options, *__: served.append(options))
     assert command(*shlex.split(out.partition("To run it:")[2].replace("\\\n", ""))[1:])[0] == 0
-    expected = Options.parse(
+    expected = ServerOptions.parse(
         **given, device="cpu", max_model_len=64, enable_prefix_caching=False, trust_remote_code=True
     )
     (options,) = served
-    assert (options.peers, options.origins, options.hosts) == (expected.peers, expected.origins, expected.hosts)
-    lists = dict.fromkeys(("prefill_peers", "allowed_origins", "allowed_hosts"))
-    assert replace(options, **lists) == replace(expected, **lists)
+    assert options.engine.peers == expected.engine.peers
+    assert (options.origins, options.hosts) == (expected.origins, expected.hosts)
+    expected_values = expected.flag_values()
+    for option, value in options.flag_values().items():
+        if option.name not in ("prefill_peers", "allowed_origins", "allowed_hosts"):
+            assert value == expected_values[option]
 
 
 def test_an_fp8_cache_is_not_advised_where_it_would_be_refused(plan, folder):
@@ -157,3 +161,23 @@ def test_a_chat_with_a_models_useless_template_ends_before_the_load(command, fol
     assert (status, out) == (2, "")
     assert "The chat template of" in err
     assert "Loading" not in err
+
+
+@pytest.mark.parametrize("arguments", [("generate", "--prompt", "Hi"), ("chat",)], ids=str)
+def test_a_chat_loads_its_tokeniser_once(command, folder, monkeypatch, arguments):
+    loads = []
+    load = Tokenizer.__init__
+    monkeypatch.setattr(Tokenizer, "__init__", lambda *given: loads.append(load(*given)))
+    flags = (
+        "--device",
+        "cpu",
+        "--max-tokens",
+        1,
+        "--max-model-len",
+        64,
+        "--chat-template",
+        "{{ messages[-1].content }}",
+    )
+    overrides = ("--load-format", "dummy", "--hf-overrides", json.dumps({"vocab_size": VOCAB}))
+    assert command(arguments[0], folder, *arguments[1:], *flags, *overrides, typed="Hi\n")[0] == 0
+    assert len(loads) == 1

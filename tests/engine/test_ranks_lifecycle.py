@@ -23,7 +23,7 @@ from snugllm.server import engine_process
 from snugllm.server.serve import serve
 from snugllm.spec.machine import Machine
 from snugllm.spec.messages import Planned
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.sizes import GIB
 from snugllm.system.site import LOOPBACK, Site
 from tests.support.gpus import RTX_4090
@@ -126,7 +126,7 @@ def test_a_server_under_torchrun_needs_its_ranks_named(small_moe, monkeypatch):
     for name, value in (Site(ranks=2, port=1).environment() | {"TORCHELASTIC_RUN_ID": "none"}).items():
         monkeypatch.setenv(name, value)
     with pytest.raises(BadInputError, match="started 2 processes, and --tensor-parallel-size is 1"):
-        serve(str(small_moe), Options(), LOOPBACK, 0)
+        serve(str(small_moe), ServerOptions(), LOOPBACK, 0)
 
 
 def test_a_collective_that_a_living_rank_never_joins_fails(monkeypatch):

@@ -3,7 +3,7 @@ import httpx
 import openai
 import pytest
 
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from tests.support.scripted import scripted_server
 from tests.support.server import eventually
 from tests.support.tokenisers import VOCAB, save_tokeniser
@@ -14,7 +14,7 @@ KEY = "a-key-for-tests"
 @pytest.fixture(scope="session")
 def start_scripted(tmp_path_factory):
     folder = save_tokeniser(tmp_path_factory.mktemp("scripted"))
-    return lambda **options: scripted_server(folder, Options(served_model_name="m", **options), VOCAB)
+    return lambda **options: scripted_server(folder, ServerOptions.parse(served_model_name="m", **options), VOCAB)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,8 @@ import httpx
 import pytest
 
 from snugllm.server.app import make_app
-from snugllm.spec.options import Options
+from snugllm.server.browsers import Binding
+from snugllm.spec.server_options import ServerOptions
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 LISTED = "https://chat.example"
@@ -26,9 +27,7 @@ def ask(keyless):
     """Sends a request to an app that has other options, or is bound elsewhere, without a socket."""
 
     def ask(headers, method="GET", route="/v1/models", bound=("127.0.0.1", "127.0.0.1"), at="127.0.0.1", **options):
-        from snugllm.server.browsers import Binding
-
-        app = make_app(keyless.service, "m", Options.parse(**options), Binding(*bound))
+        app = make_app(keyless.service, "m", ServerOptions.parse(**options), Binding(*bound))
         request = httpx.Request(method, f"http://{at}:8000{route}", headers=headers)
         return asyncio.run(read(httpx.ASGITransport(app), request))
 

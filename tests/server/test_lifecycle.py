@@ -90,3 +90,11 @@ def test_sigterm_to_all_during_start_up_just_stops(small_moe):
             assert process.stderr.read() == ""
         finally:
             process.kill()
+
+
+def test_the_engines_process_lacks_the_key_that_the_server_asks_for(small_moe, monkeypatch):
+    monkeypatch.setenv("SNUG_API_KEY", "a-key-for-tests")
+    with serving(small_moe, *FLAGS, "--device", "cpu") as server:
+        assert httpx.get(f"{server.url}/version").status_code == 401
+        assert httpx.get(f"{server.url}/version", headers={"x-api-key": "a-key-for-tests"}).status_code == 200
+        assert "a-key-for-tests" not in engine_of(server).environ().values()

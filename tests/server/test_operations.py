@@ -14,7 +14,7 @@ import pytest
 
 from snugllm.server import limits
 from snugllm.server.metrics import Metrics
-from snugllm.spec.messages import Load
+from snugllm.spec.messages import Load, frame
 from tests.support.scripted import LIMITS
 from tests.support.server import eventually
 from tests.support.tools import TOOLS
@@ -178,3 +178,8 @@ def test_the_status_line_is_silent_while_nothing_happens():
     metrics.load = Load(prompt_tokens=10, cached_tokens=5)
     assert "0 running" in metrics.status()
     assert metrics.status() is None
+
+
+def test_the_engine_is_not_sent_the_key(scripted):
+    assert scripted.engine.start.model
+    assert scripted.openai.api_key.encode() not in frame(scripted.engine.start)

@@ -4,6 +4,7 @@ import torch
 from snugllm import BadInputError, SamplingParams
 from snugllm.cli.app import app
 from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.sizes import parse_size
 
 
@@ -57,7 +58,7 @@ def test_a_peer_is_the_base_of_the_url_that_was_pasted(given, peers):
     ids=str,
 )
 def test_origins_are_spelled_as_browsers_send_them(given, origins):
-    assert Options.parse(allowed_origins=given).origins == origins
+    assert ServerOptions.parse(allowed_origins=given).origins == origins
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_origins_are_spelled_as_browsers_send_them(given, origins):
     ids=str,
 )
 def test_hosts_are_names_without_ports(given, hosts):
-    assert Options.parse(allowed_hosts=given).hosts == hosts
+    assert ServerOptions.parse(allowed_hosts=given).hosts == hosts
 
 
 def test_a_repeated_flag_adds_to_its_list(monkeypatch):
@@ -81,7 +82,7 @@ def test_a_repeated_flag_adds_to_its_list(monkeypatch):
     peers = ["--role", "decode", "--prefill-peers", "http://d", "--prefill-peers", "http://e"]
     app(["serve", "model", *origins, *peers], standalone_mode=False)
     (options,) = served
-    assert options.peers == ["http://d", "http://e"]
+    assert options.engine.peers == ["http://d", "http://e"]
     assert options.origins == ["http://a", "http://b", "http://c"]
     assert options.hosts == []
 
@@ -90,6 +91,10 @@ def test_a_repeated_flag_adds_to_its_list(monkeypatch):
     ("given", "cause"),
     [
         ({"max_model_length": 5}, "Did you mean max_model_len"),
+        ({"api_keys": "a"}, "Did you mean api_key"),
+        ({"engine": {}}, "no option engine"),
+        ({"api_key": " "}, "The API key is empty"),
+        ({"shutdown_timeout": float("nan")}, "--shutdown-timeout must be at least 0"),
         ({"max_model_len": 0}, "--max-model-len must be at least 1"),
         ({"max_num_seqs": 1.5}, "--max-num-seqs cannot be 1.5"),
         ({"dtype": "int3"}, "--dtype cannot be 'int3'"),
@@ -120,7 +125,7 @@ def test_a_repeated_flag_adds_to_its_list(monkeypatch):
 )
 def test_a_bad_option_is_named(given, cause):
     with pytest.raises(BadInputError, match=cause):
-        Options.parse(**given)
+        ServerOptions.parse(**given)
 
 
 @pytest.mark.parametrize(

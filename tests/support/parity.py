@@ -1,15 +1,20 @@
 """Comparing the logits that the engine samples from with transformers'."""
 
 import random
+from collections import defaultdict
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from snugllm import SamplingParams
+from snugllm.spec.messages import Job
+from snugllm.spec.sampling import Sampling
 
 # In bfloat16, a few tokens in a hundred choose another expert than in float32, and those make most of the error.
 # So comparing two such errors takes hundreds of tokens.
 MANY_PROMPTS = [1, 2, 17, 75, *range(20, 36)]
+
+_UNUSED_IDS = 10**9  # `LLM` numbers its own requests from 0.
 
 
 def random_prompts(lengths, vocab_size, seed=0):
@@ -23,37 +28,36 @@ def generate(llm, prompts, params):
 
 
 def generate_beside_failure(llm, failing_prompt, prompts, params):
-    """The answers to prompts that share their steps with one whose logits are not finite."""
-    (failing,) = llm._frontend.start(failing_prompt, params)
-    llm._open[failing.job.request_id] = failing
-    llm.engine.submit(failing.job)
-    answers = generate(llm, prompts, params)
-    while not failing.finish_reason:
-        llm._step(failing)
-    assert failing.finish_reason == "error"
-    return answers
+    """Return the answers to prompts that share their steps with one whose logits are not finite.
+
+    `LLM` would raise that one's error in place of any answer, so the jobs go straight to its engine.
+    """
+    temperature = 1.0 if params.temperature is None else params.temperature
+    sampling = Sampling(temperature=temperature, logit_bias=params.logit_bias)
+    answers = {}
+    for request_id, prompt in enumerate([failing_prompt, *prompts], start=_UNUSED_IDS):
+        llm.engine.submit(Job(request_id=request_id, prompt=prompt, max_tokens=params.max_tokens, sampling=sampling))
+        answers[request_id] = []
+    endings = {}
+    while len(endings) < len(answers):
+        for update in llm.engine.step():
+            answers[update.request_id].append(update.token)
+            if update.finish_reason:
+                endings[update.request_id] = update.finish_reason
+    assert endings[_UNUSED_IDS] == "error"
+    return list(answers.values())[1:]
 
 
 def generate_with_logits(llm, prompts, new_tokens):
-    """Each prompt's answer, and one row of logits for each token of each answer."""
-    runner, rows = llm.engine.runner, {}
-    launch = runner.launch
-
-    def recording(step):
-        wait = launch(step)
-        if llm.plan.gpu:
-            torch.cuda.synchronize()
-        for span, logits in zip(step.spans, runner.program.logits, strict=False):
-            if span.samples:
-                rows[span.request_id, span.end] = logits.to("cpu", copy=True)
-        return wait
-
-    runner.launch = recording
+    """Return each prompt's answer, and one row of logits for each token of each answer."""
+    rows = defaultdict(list)
     # Drawn tokens, unlike a random model's greedy ones, do not fall into a loop. Answers end at different steps.
     params = [SamplingParams(seed=i, max_tokens=new_tokens + i, ignore_eos=True) for i in range(len(prompts))]
-    answers = generate(llm, prompts, params)
-    del runner.launch
-    return answers, torch.stack([rows[key] for key in sorted(rows)])
+    with llm.watch_logits(lambda request_id, position, logits: rows[request_id].append(logits)):
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    outputs = [result.outputs[0] for result in results]
+    logits = torch.stack([row for output in outputs for row in rows[output.request_id]])
+    return [output.token_ids for output in outputs], logits
 
 
 def exercise(llm, lengths, new_tokens):

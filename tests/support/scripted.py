@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from queue import SimpleQueue
 
@@ -15,6 +16,7 @@ from snugllm.server.serve import Server, start_service
 from snugllm.spec import messages
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import FRAME_HEADER, Abort, Job, Jobs, Load, Update, frame
+from snugllm.spec.server_options import ServerOptions
 
 LIMITS = Limits(max_model_len=2_000_000, max_num_seqs=4, max_num_batched_tokens=64, kv_cache_tokens=2_000_000)
 
@@ -24,8 +26,11 @@ class ScriptedEngine:
 
     def __init__(self, connection, vocab_size, limits=LIMITS):
         self.script = lambda job: ()
-        self.jobs, self.open = [], {}
-        self._connection, self._planned = connection, messages.Planned(limits, vocab_size)
+        self.start = None
+        self.jobs = []
+        self.open = {}
+        self._connection = connection
+        self._planned = messages.Planned(limits, vocab_size)
         self._inbox = SimpleQueue()
 
     def run(self):
@@ -44,7 +49,9 @@ class ScriptedEngine:
                 is_busy = bool(updates)
 
     def _take(self, message):
-        if isinstance(message, Jobs):
+        if isinstance(message, messages.Start):
+            self.start = message
+        elif isinstance(message, Jobs):
             for job in message.unpack():
                 self._take(job)
         elif isinstance(message, Job):
@@ -68,7 +75,8 @@ class ScriptedEngine:
         self._inbox.put(None)
 
 
-async def serve_through(connection, listener, model, options, on_ready):
+async def serve_through(connection, listener, model, engine_options, on_ready, options=None):
+    options = replace(options or ServerOptions(), engine=engine_options)
     reader, writer = await asyncio.open_unix_connection(sock=connection)
     service = await start_service(EngineProcess(None, reader, writer), str(model), options)
     server = Server(service, str(model), options)
@@ -99,7 +107,7 @@ def scripted_server(model, options, vocab_size):
     ours, theirs = socket.socketpair()
     engine, ready = ScriptedEngine(theirs, vocab_size), SimpleQueue()
     with theirs, socket.create_server(("127.0.0.1", 0)) as listener:
-        serving = serve_through(ours, listener, model, options, lambda *made: ready.put(made))
+        serving = serve_through(ours, listener, model, options.engine, lambda *made: ready.put(made), options)
         threads = [threading.Thread(target=engine.run), threading.Thread(target=uvloop.run, args=(serving,))]
         for thread in threads:
             thread.daemon = True

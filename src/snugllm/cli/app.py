@@ -1,23 +1,22 @@
-"""The commands. Each imports what it needs when it runs, so that `snug --help` never waits for torch."""
+"""These are the commands. Each imports what it needs when it runs, so that `snug --help` never waits for torch."""
 
 import gc
 import json
 import logging
 import os
 import sys
-from dataclasses import replace
-from typing import Annotated
+from dataclasses import field, make_dataclass, replace
+from typing import Annotated, Any
 
 import typer
 
 from snugllm import __version__
-from snugllm.cli.explain import explain
 from snugllm.cli.flags import with_flags
-from snugllm.cli.report import gpu_table, report
 from snugllm.spec.catalogue import find_gpu, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
+from snugllm.spec.server_options import ServerOptions
 from snugllm.system.console import show_notices, traceback_if_asked
 
 logger = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ def snug(
 @with_flags
 def plan(
     model: Model,
-    options: Options,
+    options: ServerOptions,
     warnings: list[str],
     as_json: Json = False,
     gpu: Annotated[
@@ -60,21 +59,34 @@ def plan(
     absent = None if gpu is None else find_gpu(gpu)
 
     gc.set_threshold(200_000)  # Searching torch's objects for cycles would take a third of the time.
+    from snugllm.cli.explain import explain
+    from snugllm.cli.report import report
     from snugllm.engine.startup.sequence import Startup
 
-    made = Startup(model, options, absent).review()
-    gc.freeze()  # and a second more at exit
+    made = Startup(model, options.engine, absent).review()
+    gc.freeze()  # Doing so at exit would take a second more.
     made = replace(made, warnings=(*made.warnings, *warnings))
     if as_json:
         print(json.dumps(made.to_json(), indent=2))
     else:
-        print(report(made, options, probed=absent is None), *([explain(made)] if explained else []), sep="\n\n")
+        print(report(made, _side_by_side(options), probed=absent is None))
+        if explained:
+            print(f"\n{explain(made)}")
     raise typer.Exit(0 if made.fits else 1)
+
+
+def _side_by_side(options: ServerOptions) -> Any:
+    """Return one dataclass with the engine's options and the server's, as the report prints them."""
+    values = options.flag_values()
+    members = [(each.name, each.type, field(default=each.default, repr=each.repr)) for each in values]
+    return make_dataclass("Flags", members)(*values.values())
 
 
 @app.command()
 def gpus() -> None:
     """List the accelerators that `snug plan --gpu` knows."""
+    from snugllm.cli.report import gpu_table
+
     print(gpu_table(known_gpus().values()))
 
 
@@ -82,7 +94,7 @@ def gpus() -> None:
 @with_flags
 def serve(
     model: Model,
-    options: Options,
+    options: ServerOptions,
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")] = 8000,
 ) -> None:
@@ -105,7 +117,7 @@ def generate(
     """Write one answer to standard output."""
     from snugllm.cli.talk import answer_once
 
-    answer_once(model, options, params, prompt, system, raw=raw)
+    answer_once(model, options, params, prompt=prompt, system=system, raw=raw)
 
 
 @app.command()
@@ -114,7 +126,7 @@ def chat(model: Model, options: Options, params: SamplingParams, system: System 
     """Hold a conversation in the terminal."""
     from snugllm.cli.talk import converse
 
-    converse(model, options, params, system)
+    converse(model, options, params, system=system)
 
 
 @app.command()
@@ -135,7 +147,8 @@ def bench(
     from snugllm.cli.bench.session import Workload, measure
     from snugllm.cli.speeds import speed_report
 
-    measured = measure(model, options, Workload(prompt_tokens, batch, decode_from, steps), repeats)
+    workload = Workload(prompt_tokens, batch, decode_from, steps)
+    measured = measure(model, options, workload, repeats)
     print(json.dumps(measured.to_json(), indent=2) if as_json else speed_report(measured))
 
 

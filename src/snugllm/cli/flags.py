@@ -1,9 +1,9 @@
-"""Turning the fields of `Options` and `SamplingParams` into a command's flags, and flags into its arguments."""
+"""The fields of the options and of `SamplingParams` become a command's flags, and the flags its arguments."""
 
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import Field, fields
 from typing import Annotated, Any
 
@@ -11,22 +11,21 @@ import typer
 
 from snugllm.cli.foreign.translate import Translation
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.options import LISTS, SIZES, Options, flag
+from snugllm.spec.options import SIZES, flag
 from snugllm.spec.sampling import SamplingParams
+from snugllm.spec.server_options import FLAGS, ServerOptions
 from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
 
 logger = logging.getLogger(__name__)
 
-# A command's parameter: the class whose fields it gathers, and what builds it.
-_GROUPS: dict[str, tuple[Any, Callable[..., Any]]] = {
-    "params": (SamplingParams, SamplingParams),
-    "options": (Options, Options.parse),
-}
+_SAMPLING_FLAGS = [each for each in fields(SamplingParams) if each.metadata]
 
-# Fields that are typed on the command line otherwise than in Python, and what the help calls their values.
+# These fields are typed on the command line otherwise than in Python. Each has a type, and a name for the help.
 _AS_TYPED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(SIZES, (str | None, "SIZE")),
-    **dict.fromkeys(LISTS, (list[str] | None, "LIST")),
+    "prefill_peers": (list[str] | None, "LIST"),
+    "allowed_origins": (list[str] | None, "LIST"),
+    "allowed_hosts": (list[str] | None, "LIST"),
     "hf_overrides": (str | None, "JSON"),
     "stop": (list[str] | None, "TEXT"),
 }
@@ -38,12 +37,12 @@ _FROM_COMMAND = typer.Option(
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace the parameters `params` and `options` by a flag for each field that has help, and add --from-command.
+    """Replace the parameters `params` and `options` by a flag for each of their fields, and add --from-command.
 
-    A command with a parameter `warnings` gets those about the launch line. For the others, they are printed.
+    `options` may be `ServerOptions`, or `Options` to get only the engine's. A command with a parameter `warnings` gets
+    those about the launch line. For the others, they are printed.
     """
     own = inspect.signature(command).parameters
-    groups = {name: [f for f in fields(kind) if f.metadata] for name, (kind, _) in _GROUPS.items() if name in own}
 
     @functools.wraps(command)
     def gathered(context: typer.Context, from_command: str | None, **values: Any) -> None:
@@ -51,7 +50,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         if from_command is not None:
             given = {name: value for name, value in values.items() if _was_typed(context, name)}
             line = Translation(from_command, given, serving="port" in own)
-            values, warnings = values | line.values, line.warnings
+            values |= line.values
+            warnings = line.warnings
         if values["model"] is None:
             raise BadInputError("Name a MODEL, or give --from-command a launch line that names one.")
         if "warnings" in own:
@@ -59,33 +59,41 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         else:
             for warning in warnings:
                 logger.warning(warning)
-        for name, members in groups.items():
-            values[name] = _GROUPS[name][1](**{member.name: values.pop(member.name) for member in members})
-        tool_syntax(values["options"].tool_call_parser)
-        reasoning_syntax(values["options"].reasoning_parser)
+        if "params" in own:
+            values["params"] = SamplingParams(**_take(values, _SAMPLING_FLAGS))
+        options = ServerOptions.parse(**_take(values, FLAGS))
+        # These refuse an unknown name before anything slow.
+        tool_syntax(options.engine.tool_call_parser)
+        reasoning_syntax(options.engine.reasoning_parser)
+        values["options"] = options if own["options"].annotation is ServerOptions else options.engine
         command(**values)
 
-    parameters = [_keyword("context", typer.Context), _keyword("model", own["model"].annotation, None)]
-    parameters += [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for name, parameter in own.items()
-        if name not in (*groups, "model", "warnings")
-    ]
-    parameters.append(_keyword("from_command", Annotated[str | None, _FROM_COMMAND], None))
-    parameters += [_parameter(member) for members in groups.values() for member in members]
+    parameters = [_keyword("context", typer.Context), _keyword("model", own["model"].annotation, default=None)]
+    for name, parameter in own.items():
+        if name not in ("model", "options", "params", "warnings"):
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    parameters.append(_keyword("from_command", Annotated[str | None, _FROM_COMMAND], default=None))
+    if "params" in own:
+        parameters += [_parameter(member) for member in _SAMPLING_FLAGS]
+    parameters += [_parameter(member) for member in FLAGS]
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return gathered
 
 
+def _take(values: dict[str, Any], members: Sequence[Field[Any]]) -> dict[str, Any]:
+    """Remove the members' values, and return them."""
+    return {member.name: values.pop(member.name) for member in members}
+
+
 def _parameter(member: Field[Any]) -> inspect.Parameter:
     kind, metavar = _AS_TYPED.get(member.name, (member.type, None))
-    own = flag(member.name)
+    name = flag(member.name)
     if member.default is True:
-        own += "/" + flag(f"no_{member.name}")
-    names = (own, *_ALIASES.get(member.name, ()))
-    option = typer.Option(*names, help=member.metadata["help"], metavar=metavar)
-    return _keyword(member.name, Annotated[kind, option], member.default)
+        name += "/" + flag(f"no_{member.name}")
+    aliases = _ALIASES.get(member.name, [])
+    option = typer.Option(name, *aliases, help=member.metadata["help"], metavar=metavar)
+    return _keyword(member.name, Annotated[kind, option], default=member.default)
 
 
 def _keyword(name: str, annotation: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
@@ -93,6 +101,6 @@ def _keyword(name: str, annotation: Any, default: Any = inspect.Parameter.empty)
 
 
 def _was_typed(context: typer.Context, name: str) -> bool:
-    """The value cannot tell, since a flag may be given at its default."""
+    """Say whether a flag was given. Its value cannot tell, since it may be given at its default."""
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"

@@ -11,10 +11,10 @@ from snugllm.server.handover.prefill import PrefillLink, lease_routes
 from snugllm.server.openai.routes import openai_routes
 from snugllm.server.operations import operations_routes
 from snugllm.server.service import Service
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 
 
-def make_app(service: Service, model: str, options: Options, binding: Binding | None = None) -> ASGIApp:
+def make_app(service: Service, model: str, options: ServerOptions, binding: Binding | None = None) -> ASGIApp:
     """Without a `binding`, the app is for loopback."""
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, error_response))
     for router in (openai_routes(service), anthropic_routes(service), operations_routes(service, model, options)):

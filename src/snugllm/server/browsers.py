@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from snugllm.server.errors import Failure
 from snugllm.spec.addresses import ANY, DEFAULT_PORTS, Authority, is_loopback
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from snugllm.system.site import LOOPBACK
 
 
@@ -27,7 +27,7 @@ class Binding(NamedTuple):
 class BrowserGuard:
     """It refuses foreign pages and hosts with 403, and gives CORS headers to the pages that the options list."""
 
-    def __init__(self, app: ASGIApp, options: Options, binding: Binding) -> None:
+    def __init__(self, app: ASGIApp, options: ServerOptions, binding: Binding) -> None:
         self._app = app
         self._origins = options.origins
         self._hosts = options.hosts

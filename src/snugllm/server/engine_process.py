@@ -1,31 +1,21 @@
-"""Starting the engine's process, exchanging messages with it, and ending it."""
+"""The server starts the engine's process, exchanges messages with it, and ends it."""
 
 import asyncio
 import os
 import signal
-import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
-import msgspec
-
-from snugllm.server.vitals import Vitals
-from snugllm.spec.commands import HEARTBEAT, PATIENCE, STARTING_PATIENCE
+from snugllm.spec.commands import PATIENCE, STARTING_PATIENCE
 from snugllm.spec.errors import BadInputError, EngineDeadError, obituary
-from snugllm.spec.messages import FRAME_HEADER, Failed, FromEngine, Ready, Stop, ToEngine, frame
+from snugllm.spec.messages import Failed, FromEngine, Ready, Stop, ToEngine, frame
+from snugllm.system.frames import READ_SIZE, FrameReader
+from snugllm.system.spawning import spawn_worker
+from snugllm.system.vitals import Vitals
 
 Expected = TypeVar("Expected", bound=FromEngine)
-
-_WORKER = """
-from snugllm.engine.worker import main
-from snugllm.system.console import show_notices
-show_notices()
-main()
-"""
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _GRACE = 3  # seconds
 
@@ -37,10 +27,10 @@ class EngineProcess:
     def __init__(
         self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
-        self._decoder: msgspec.msgpack.Decoder[FromEngine] = msgspec.msgpack.Decoder(FromEngine)
-        self._patience = STARTING_PATIENCE
-        self._silence = 0  # seconds since the last heartbeat or message
+        self._process = process
+        self._reader = reader
+        self._writer = writer
+        self._frames = FrameReader(FromEngine, patience=STARTING_PATIENCE)
         self._has_stalled = False
 
     def send(self, message: ToEngine) -> None:
@@ -53,15 +43,16 @@ class EngineProcess:
         return message
 
     async def receive(self) -> FromEngine:
-        """The engine's next message. Its failure, or its death, is raised."""
+        """Return the engine's next message. Its failure, or its death, is raised."""
         message = await self._read()
         while isinstance(message, Stop) and self.on_stop:
             self.on_stop()
             message = await self._read()
         if isinstance(message, Failed):
-            raise (BadInputError if message.bad_input else EngineDeadError)(message.message)
+            kind = BadInputError if message.bad_input else EngineDeadError
+            raise kind(message.message)
         if isinstance(message, Ready):
-            self._patience = PATIENCE
+            self._frames.patience = PATIENCE
         return message
 
     async def watch(self, *, among_ranks: bool) -> None:
@@ -71,7 +62,7 @@ class EngineProcess:
         self._reader.set_exception(EngineDeadError(f"The engine has stalled: {cause}."))
 
     async def stop(self) -> None:
-        """Let it tell the other ranks that nothing is wrong."""
+        """Let the engine tell the other ranks that nothing is wrong, and give it a moment to end."""
         self.send(Stop())
         await asyncio.wait([asyncio.create_task(asyncio.to_thread(self._process.wait))], timeout=_GRACE)
 
@@ -83,18 +74,20 @@ class EngineProcess:
             self._process.wait(_GRACE if self._has_stalled else None)
 
     async def _read(self) -> FromEngine:
-        try:
-            header = HEARTBEAT
-            while header == HEARTBEAT:
-                header = await self._reader.readexactly(FRAME_HEADER.size)
-                self._silence = 0
-            return self._decoder.decode(await self._reader.readexactly(*FRAME_HEADER.unpack(header)))
-        except (asyncio.IncompleteReadError, OSError):
-            status = await asyncio.to_thread(self._process.wait)
-            raise EngineDeadError(obituary("The engine's process", status)) from None
+        with suppress(OSError):
+            while True:
+                message: FromEngine | None = self._frames.take()
+                if message is not None:
+                    return message
+                data = await self._reader.read(READ_SIZE)
+                if not data:
+                    break
+                self._frames.feed(data)
+        status = await asyncio.to_thread(self._process.wait)
+        raise EngineDeadError(obituary("The engine's process", status))
 
     async def _stall(self, *, among_ranks: bool) -> str:
-        """Wait for a stall, and describe it. Counting turns, and not time, spares processes suspended together.
+        """Wait for a stall, and describe it.
 
         An engine on its own may be silent for as long as it runs. Among ranks it may not, since they wait for it.
         """
@@ -102,42 +95,28 @@ class EngineProcess:
         stillness = 0  # seconds of the silence in which no thread has run
         while True:
             await asyncio.sleep(1)
-            self._silence += 1
-            if among_ranks and self._silence > self._patience:
-                return f"it was silent for {self._patience} s"
-            if self._silence == 1 or vitals.has_run():
+            self._frames.count_second()
+            if among_ranks and self._frames.has_waited_too_long:
+                return f"it was silent for {self._frames.patience} s"
+            if self._frames.silence == 1 or vitals.has_run():
                 stillness = 0
                 continue
             stillness += 1
             # Start-up may wait long for a disk. Later that state is no excuse, since a frozen process can show it too.
-            patience = self._patience if vitals.waits_for_disk() else PATIENCE
+            patience = self._frames.patience if vitals.waits_for_disk() else PATIENCE
             if stillness >= patience:
                 return f"its process has not run for {patience} s, so it has been stopped or frozen"
 
 
 @asynccontextmanager
 async def engine_process(*, among_ranks: bool = False) -> AsyncIterator[EngineProcess]:
-    ours, theirs = socket.socketpair()
-    reader, writer = await asyncio.open_unix_connection(sock=ours)
-    with theirs:
-        engine = EngineProcess(_start_worker(theirs), reader, writer)
+    """Start the engine's process, and kill it when the block ends."""
+    process, connection = spawn_worker(own_session=True)
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
+    engine = EngineProcess(process, reader, writer)
     watching = asyncio.create_task(engine.watch(among_ranks=among_ranks))
     try:
         yield engine
     finally:
         watching.cancel()
         engine.kill()
-
-
-def _start_worker(connection: socket.socket) -> subprocess.Popen[bytes]:
-    """The worker inherits the signals to stop as blocked, so that none ends it even while Python starts."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", _WORKER, str(connection.fileno())],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[connection.fileno()],
-            start_new_session=True,  # Whatever it starts is then in its process group.
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -11,7 +11,7 @@ from snugllm.server.metrics import Metrics
 from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Abort, FromEngine, Job, Jobs, ToEngine, Update, Updates
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from snugllm.text.generation import Generation
 
 _STEPS_AT_ONCE = 8
@@ -24,9 +24,9 @@ class Receiver(Protocol):
 
 
 class EngineLink:
-    def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options) -> None:
+    def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: ServerOptions) -> None:
         self.limits, self.capacity = limits, limits.max_num_seqs + options.max_queued_requests
-        self.metrics = Metrics(model_name, limits, prefix_caching=options.enable_prefix_caching)
+        self.metrics = Metrics(model_name, limits, prefix_caching=options.engine.enable_prefix_caching)
         self.latest_token = float("-inf")  # when it came
         self._process = process
         self._receivers: dict[int, Receiver] = {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import fields
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -11,15 +10,15 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from snugllm.server.service import Service
 from snugllm.spec.errors import EngineDeadError
 from snugllm.spec.messages import ResetPrefixCache
-from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
+from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.version import __version__
 
 _FRESH_SECONDS = 1  # A token this recent, of any request, shows that the engine generates.
 _PROBE_SECONDS = 30
 
 
-def operations_routes(service: Service, model: str, options: Options) -> APIRouter:
+def operations_routes(service: Service, model: str, options: ServerOptions) -> APIRouter:
     router, engine = APIRouter(), service.engine
     probing = asyncio.Lock()  # The route needs no key, so callers share one job.
 
@@ -56,7 +55,7 @@ def operations_routes(service: Service, model: str, options: Options) -> APIRout
     @router.get("/server_info")
     @router.get("/get_server_info")
     async def server_info() -> dict[str, Any]:
-        public = {option.name: getattr(options, option.name) for option in fields(options) if option.repr}
+        public = {option.name: value for option, value in options.flag_values().items() if option.repr}
         return {**public, **vars(engine.limits), **await model_info(), **await version()}
 
     @router.post("/reset_prefix_cache")

@@ -1,33 +1,35 @@
-"""The options that every command and `LLM` share. The command line is generated from this class."""
+"""The options of the planner, the engine and the text layer. Each field is also a flag, and an argument of `LLM`."""
 
 import difflib
 import json
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import msgspec
 
-from snugllm.spec.addresses import read_host, read_origin, read_peer, split_list
+from snugllm.spec.addresses import read_peer, split_list
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import parse_size
 
-_COUNTS = (
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
-    *("tensor_parallel_size", "nnodes", "ranks_per_gpu", "cpu_threads", "stream_threshold"),
-)
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
-# The options that list addresses, and what reads each of their items.
-LISTS: dict[str, Callable[[str], str]] = {
-    "prefill_peers": read_peer,
-    "allowed_origins": read_origin,
-    "allowed_hosts": read_host,
-}
+_AT_LEAST_ONE = (
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_tokens",
+    "tensor_parallel_size",
+    "nnodes",
+    "ranks_per_gpu",
+    "cpu_threads",
+    "stream_threshold",
+    *SIZES,
+)
+_AT_LEAST_ZERO = ("gpu_experts", "max_snapshots")
 
 
 def option(default: Any, description: str, *, secret: bool = False) -> Any:
-    """A dataclass field that is also a flag."""
+    """Return a dataclass field that is also a flag."""
     return field(default=default, repr=not secret, metadata={"help": description})
 
 
@@ -62,13 +64,12 @@ class Options:
     prefill_peers: str | list[str] | None = option(
         None, "URLs of the nodes that a decode node may pull from, between commas."
     )
-    lease_timeout: float = option(30.0, "Seconds for which a prefill node keeps pages that no decode node claims.")
     transfer_devices: str | None = option(None, "Network devices for pages, as in mlx5_0:1,eth0; loopback by default.")
     gpu_experts: int | None = option(None, "Routed experts of each layer that stay on the GPU; the rest are in RAM.")
     stream_threshold: int | None = option(None, "From this many tokens a step, experts in RAM are copied to the GPU.")
     cpu_threads: int | None = option(None, "Threads for work on the CPU; by default one for each usable core.")
     attention_backend: Literal["auto", "triton", "flashinfer", "cudnn"] = option(
-        "auto", "Attention kernels on a GPU; auto takes the fastest that covers each case."
+        "auto", "Attention kernels on a GPU; auto takes a library only where it was measured to be faster, on sm_90."
     )
     revision: str | None = option(None, "A commit, branch or tag of a model on the Hugging Face Hub; main by default.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
@@ -76,82 +77,68 @@ class Options:
     skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
     trust_remote_code: bool = option(False, "Let the tokeniser run code that came with the model.")
-    served_model_name: str | None = option(None, "The model's name in the API; MODEL by default.")
     tool_call_parser: str = option("auto", "The syntax of tool calls, or none; auto goes by the chat template.")
     reasoning_parser: str = option("auto", "The syntax of reasoning, or none; auto goes by the chat template.")
-    api_key: str | None = option(None, "The key that the server asks for; SNUG_API_KEY by default.", secret=True)
-    allowed_origins: str | list[str] | None = option(
-        None, "Web pages that may call the server, between commas; * for all."
-    )
-    allowed_hosts: str | list[str] | None = option(None, "Names that the server answers to, between commas; * for all.")
-    max_queued_requests: int = option(4096, "Requests that the server holds beyond --max-num-seqs; more get 429.")
-    shutdown_timeout: float = option(25.0, "Seconds that open requests get to finish when the server stops.")
 
     def __post_init__(self) -> None:
-        for name in _COUNTS + SIZES:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise BadInputError(f"{flag(name)} must be at least 1, not {value}.")
-        for name in ("gpu_experts", "max_snapshots", "max_queued_requests", "shutdown_timeout"):
-            if (value := getattr(self, name)) is not None and not value >= 0:
-                raise BadInputError(f"{flag(name)} must be at least 0, not {value}.")
-        if self.api_key is not None and not self.api_key.strip():
-            raise BadInputError("The API key is empty. Give one, or leave out --api-key and SNUG_API_KEY.")
-        for name in LISTS:
-            self._listed(name)
-        self._check_role()
+        for name in _AT_LEAST_ONE:
+            require_at_least(1, name=name, value=getattr(self, name))
+        for name in _AT_LEAST_ZERO:
+            require_at_least(0, name=name, value=getattr(self, name))
+        if self.peers and self.role != "decode":
+            raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise BadInputError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
 
-    def _check_role(self) -> None:
-        if not 0 < self.lease_timeout < math.inf:
-            raise BadInputError(f"--lease-timeout must be a number of seconds above 0, not {self.lease_timeout}.")
-        if self.peers and self.role != "decode":
-            raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
-
     @property
     def peers(self) -> list[str]:
-        """The base URLs of the prefill nodes."""
-        return self._listed("prefill_peers")
-
-    @property
-    def origins(self) -> list[str]:
-        """The allowed origins, as browsers spell them."""
-        return self._listed("allowed_origins")
-
-    @property
-    def hosts(self) -> list[str]:
-        """The allowed hosts' names, without ports."""
-        return self._listed("allowed_hosts")
-
-    def _listed(self, name: str) -> list[str]:
-        given = getattr(self, name) or []
-        with as_bad_input(f"{flag(name)} cannot be {given!r}", ValueError):
-            texts = split_list(given)
-        items = []
-        for text in texts:
-            with as_bad_input(f"{flag(name)} cannot hold {text!r}", ValueError):
-                items.append(LISTS[name](text))
-        return list(dict.fromkeys(items))
+        """These are the base URLs of the prefill nodes."""
+        return read_list("prefill_peers", given=self.prefill_peers, read_item=read_peer)
 
     def for_engine(self) -> "Options":
-        """Leave out what only the HTTP process may know."""
-        return replace(self, api_key=None)
+        return self
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
         """Check options as people give them: sizes may have units, and overrides may be JSON text."""
-        known = {each.name: each.type for each in fields(cls)}
-        values = {}
-        for name, value in given.items():
-            if name not in known:
-                nearest = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
-                raise BadInputError(f"Snug has no option {name}.{nearest}")
-            if value is not None:
-                with as_bad_input(f"{flag(name)} cannot be {value!r}", ValueError, msgspec.ValidationError):
-                    values[name] = msgspec.convert(_read(name, value), known[name])
-        return cls(**values)
+        types = {each.name: each.type for each in fields(cls)}
+        require_known(given, known=types)
+        return cls(**convert(given, types=types))
+
+
+def require_known(names: Collection[str], *, known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            hint = "".join(f" Did you mean {nearest}?" for nearest in difflib.get_close_matches(name, known, n=1))
+            raise BadInputError(f"Snug has no option {name}.{hint}")
+
+
+def require_at_least(least: int, *, name: str, value: float | None) -> None:
+    if value is not None and not value >= least:  # This refuses NaN too.
+        raise BadInputError(f"{flag(name)} must be at least {least}, not {value}.")
+
+
+def convert(given: Mapping[str, Any], *, types: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values in their options' types. None stands for an option's default, and is left out."""
+    values = {}
+    for name, value in given.items():
+        if value is not None:
+            with as_bad_input(f"{flag(name)} cannot be {value!r}", ValueError, msgspec.ValidationError):
+                values[name] = msgspec.convert(_read(name, value), types[name])
+    return values
+
+
+def read_list(name: str, *, given: str | list[str] | None, read_item: Callable[[str], str]) -> list[str]:
+    """Return the distinct items of an option that lists addresses."""
+    with as_bad_input(f"{flag(name)} cannot be {given!r}", ValueError):
+        texts = split_list(given or [])
+    items = []
+    for text in texts:
+        with as_bad_input(f"{flag(name)} cannot hold {text!r}", ValueError):
+            items.append(read_item(text))
+    return list(dict.fromkeys(items))
 
 
 def _read(name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from snugllm.cli.foreign.values import READERS, NoEffectError
 from snugllm.spec.addresses import is_loopback
 from snugllm.spec.errors import BadInputError, SnugError
 from snugllm.spec.options import Options, flag
+from snugllm.spec.server_options import KEY_VARIABLE, ServerOptions
 
 _ADDRESS = ("host", "port")
 # Other engines let the first of each pair exceed the second, which then binds. The planner refuses that.
@@ -68,7 +69,7 @@ class Translation:
             raise NoEffectError(rule.no_effect)
         value = READERS[rule.read](setting.value())
         if name not in ("model", *_ADDRESS):
-            Options.parse(**{name: value})  # Checked here, a bad value is reported under the line's name for it.
+            ServerOptions.parse(**{name: value})  # Checked here, a bad value is reported under the line's name for it.
         self.values[name] = self.values.get(name, {}) | value if isinstance(value, dict) else value
 
     def _reconcile(self) -> None:
@@ -86,7 +87,7 @@ class Translation:
         return self._given.get(name, self.values.get(name))
 
     def _has_key(self) -> bool:
-        return bool(self._argument("api_key") or os.environ.get("SNUG_API_KEY"))
+        return bool(self._argument("api_key") or os.environ.get(KEY_VARIABLE))
 
     # The tests that `unless` names in flags.toml.
 

@@ -1,4 +1,4 @@
-"""The processes of the other ranks, where no launcher has started them."""
+"""Where no launcher has started the other ranks, rank 0 starts their processes."""
 
 import os
 import socket
@@ -9,6 +9,7 @@ from contextlib import suppress
 from snugllm.spec.errors import EngineDeadError, obituary
 from snugllm.spec.messages import Start, frame
 from snugllm.system.site import Site
+from snugllm.system.spawning import spawn_worker
 
 _GRACE = 2  # seconds
 
@@ -22,28 +23,23 @@ class Children:
 
     def start(self, site: Site, start: Start) -> None:
         for rank in range(1, site.ranks):
-            told = site._replace(rank=rank, local_rank=rank).environment()
-            ours, theirs = socket.socketpair()
-            self._sockets.append(ours)
-            with theirs:
-                self._processes[rank] = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "snugllm.engine.worker", str(theirs.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env={**os.environ, **told, "PYTHONPATH": os.pathsep.join(sys.path)},
-                )
-            ours.sendall(frame(start))
+            variables = site._replace(rank=rank, local_rank=rank).environment()
+            process, connection = spawn_worker({**variables, "PYTHONPATH": os.pathsep.join(sys.path)})
+            self._processes[rank] = process
+            self._sockets.append(connection)
+            connection.sendall(frame(start))
 
     def check(self) -> None:
+        """Raise if a rank's process has ended."""
         for rank, process in self._processes.items():
             if process.poll() is not None:
                 raise EngineDeadError(self.fate(rank))
 
     def fate(self, rank: int) -> str:
-        """Of a rank whose socket has closed."""
-        if process := self._processes.get(rank):
+        """Say what became of a rank whose socket has closed."""
+        if rank in self._processes:
             with suppress(subprocess.TimeoutExpired):
-                return obituary(f"Rank {rank}", process.wait(_GRACE))
+                return obituary(f"Rank {rank}", self._processes[rank].wait(_GRACE))
         return f"Rank {rank} has died, or its node is cut off."
 
     def end(self, *, at_once: bool) -> None:
@@ -53,5 +49,5 @@ class Children:
             process.kill()
         for process in self._processes.values():
             process.wait()
-        for each in self._sockets:
-            each.close()
+        for connection in self._sockets:
+            connection.close()

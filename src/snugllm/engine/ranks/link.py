@@ -1,6 +1,5 @@
-"""A socket to another of Snug's processes, which notices when that one ends or falls silent."""
+"""A link is a socket to another of Snug's processes, and notices when that one ends or falls silent."""
 
-import math
 import select
 import socket
 import threading
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 
 from snugllm.spec.commands import HEARTBEAT
-from snugllm.spec.messages import FRAME_HEADER
+from snugllm.system.frames import READ_SIZE, FrameReader
 
 
 class Link:
@@ -20,15 +19,25 @@ class Link:
     def __init__(
         self, connection: socket.socket, incoming: Any, deliver: Callable[[Any], None], lose: Callable[[bool], None]
     ) -> None:
-        self.patience = math.inf  # seconds
-        self._connection, self._deliver, self._lose = connection, deliver, lose
-        self._decoder = msgspec.msgpack.Decoder(incoming)
-        self._silence = 0
-        self._sending, self._closed = threading.Lock(), threading.Event()
+        self._connection = connection
+        self._deliver = deliver
+        self._lose = lose
+        self._frames = FrameReader(incoming)
+        self._sending = threading.Lock()
+        self._closed = threading.Event()
+
+    @property
+    def patience(self) -> float:
+        """The other end has stalled after this many seconds of silence. At first there is no limit."""
+        return self._frames.patience
+
+    @patience.setter
+    def patience(self, seconds: float) -> None:
+        self._frames.patience = seconds
 
     def open(self) -> None:
-        for work in (self._read, self._beat):
-            threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
 
     def send(self, framed: bytes) -> None:
         with self._sending, suppress(OSError):  # The reader reports the loss.
@@ -39,7 +48,7 @@ class Link:
         if not self._sending.acquire(timeout=seconds):
             return
         try:
-            with suppress(OSError, ValueError):  # closed
+            with suppress(OSError, ValueError):  # The socket has been closed.
                 poll = select.poll()
                 poll.register(self._connection, select.POLLOUT)
                 if poll.poll(1000 * seconds):
@@ -48,27 +57,26 @@ class Link:
             self._sending.release()
 
     def close(self, last: bytes) -> None:
-        """This also releases a `send` that waits for the other end."""
+        """Offer a `last` message, and shut the socket. That releases a `send` that waits for the other end."""
         self._closed.set()
         self.offer(last)
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
     def _read(self) -> None:
-        with self._connection, self._connection.makefile("rb") as stream:
+        with self._connection:
             try:
-                with suppress(OSError, msgspec.DecodeError):  # Its end may cut a message short.
-                    while len(header := stream.read(FRAME_HEADER.size)) == FRAME_HEADER.size:
-                        self._silence = 0
-                        if header != HEARTBEAT:
-                            self._deliver(self._decoder.decode(stream.read(*FRAME_HEADER.unpack(header))))
+                with suppress(OSError, msgspec.DecodeError):
+                    while data := self._connection.recv(READ_SIZE):
+                        self._frames.feed(data)
+                        for message in iter(self._frames.take, None):
+                            self._deliver(message)
             finally:
                 self._lose(False)
 
     def _beat(self) -> None:
-        """Counting beats, and not time, spares processes that were suspended together."""
         while not self._closed.wait(1):
             self.offer(HEARTBEAT, seconds=0)
-            self._silence += 1
-            if self._silence > self.patience:
+            self._frames.count_second()
+            if self._frames.has_waited_too_long:
                 self._lose(True)
