@@ -19,6 +19,7 @@ CLOSERS = [
     *("</arg_value>", "</arg_value><arg_key>", "</arg_value></tool_call>"),
     *("</arg_value>\n<arg_key>", "</arg_value>\n</tool_call>"),
     *("\n</parameter>", "\n</parameter>\n<parameter=", "\n</parameter>\n</function>\n</tool_call>"),
+    *('</parameter>\n<parameter name="', "</parameter>\n</invoke>", "\n</minimax:tool_call>"),
 ]
 
 

@@ -6,14 +6,17 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import PreTrainedTokenizerFast
 
 from snugllm.checkpoint.source import find_model
+from snugllm.spec.markup import THINK, THINK_END
 from snugllm.spec.options import Options
-from snugllm.spec.syntaxes import THINK, THINK_END, TOOL_SYNTAXES
+from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.frontend import Frontend
 from tests.support.checkpoints import SMALL, save_random
 
 VOCAB = 400
 END = "<|end|>"
 MARKERS = [THINK, THINK_END, *dict.fromkeys(marker for each in TOOL_SYNTAXES.values() for marker in each.markers)]
+
+MINIMAX_MARKERS = [THINK, THINK_END, "<minimax:tool_call>", "</minimax:tool_call>"]  # Its other tags are plain text.
 
 # In the manner of Qwen3's.
 TEMPLATE = """
@@ -26,6 +29,27 @@ TEMPLATE = """
 {%- if add_generation_prompt %}<|start|>assistant
     {%- if enable_thinking is defined %}{{ '<think>' if enable_thinking else '<think></think>' }}{% endif %}
 {%- endif %}"""
+
+# In the manner of MiniMax-M2's, which shows only the first system message and always opens the reasoning.
+MINIMAX_TEMPLATE = r"""
+{%- if messages[0].role == 'system' %}{{ '<|start|>system\n' + messages[0].content }}<|end|>{% endif %}
+{%- if tools %}{{ tools | tojson }}{% endif %}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}{{ '<|start|>user\n' + message.content }}<|end|>
+    {%- elif message.role == 'tool' %}<response>{{ message.content }}</response>
+    {%- elif message.role == 'assistant' %}{{ '<|start|>ai\n' }}
+        {%- if message.reasoning_content %}{{ '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}{% endif %}
+        {{- message.content }}
+        {%- for call in message.tool_calls or [] %}
+            {{- '\n<minimax:tool_call>' if loop.first }}{{ '\n<invoke name="' + call.function.name + '">\n' }}
+            {%- for key, value in call.function.arguments.items() %}
+                {{- '<parameter name="' + key + '">' + (value if value is string else value | tojson) }}
+                {{- '</parameter>\n' }}
+            {%- endfor %}</invoke>{{ '\n</minimax:tool_call>' if loop.last }}
+        {%- endfor %}<|end|>
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|start|>ai\n<think>\n' }}{% endif %}"""
 
 _CORPUS = ['{"name": "find_train", "arguments": {"to": "Oslo", "seats": 2}}\n</a>\n\nthe answer is true, or null']
 

@@ -28,6 +28,8 @@ CALLS = {
     "<parameter=seats>\n2\n</parameter>\n</function>\n</tool_call>",
     "granite": f'<tool_call>[{{"name": "find_train", "arguments": {_JSON}}}]',
     "hermes": f'<tool_call>\n{{"name": "find_train", "arguments": {_JSON}}}\n</tool_call>',
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="find_train">\n<parameter name="to">Oslo</parameter>\n'
+    '<parameter name="seats">2</parameter>\n</invoke>\n</minimax:tool_call>',
 }
 
 

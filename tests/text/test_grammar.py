@@ -12,7 +12,7 @@ from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.dialects.form import AnswerForm
 from snugllm.text.tools import ToolUse
 from tests.support.grammars import CLOSERS, accepts, allows, answer_to, form_of, start, wander
-from tests.support.tokenisers import END, MARKERS, frontend_of, save_tokeniser
+from tests.support.tokenisers import END, MARKERS, MINIMAX_MARKERS, frontend_of, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS, tool
 
 BOOK = tool(
@@ -28,7 +28,12 @@ SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in 
 
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
 FILE = {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]}
-VOCABULARIES = {"tokens": MARKERS, "text": [], "Qwen": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
+VOCABULARIES = {
+    "tokens": MARKERS,
+    "text": [],
+    "Qwen": ["<think>", "</think>", "<tool_call>", "</tool_call>"],
+    "MiniMax": MINIMAX_MARKERS,
+}
 
 # Each syntax with the vocabulary that its models have, and the bare ones with the other extreme too.
 real_syntaxes = pytest.mark.parametrize(
@@ -37,12 +42,20 @@ real_syntaxes = pytest.mark.parametrize(
         *(("tokens", name) for name in TOOL_SYNTAXES if name != "granite"),
         *(("text", name) for name in ("granite", "glm47")),
         ("Qwen", "qwen3_coder"),
+        ("MiniMax", "minimax_m2"),
     ],
     indirect=["frontend"],
 )
 bare_syntaxes = pytest.mark.parametrize(
     ("frontend", "name"),
-    [("tokens", "glm45"), ("tokens", "glm47"), ("text", "glm47"), ("Qwen", "qwen3_coder"), ("text", "qwen3_coder")],
+    [
+        ("tokens", "glm45"),
+        ("tokens", "glm47"),
+        ("text", "glm47"),
+        ("Qwen", "qwen3_coder"),
+        ("text", "qwen3_coder"),
+        ("MiniMax", "minimax_m2"),
+    ],
     indirect=["frontend"],
 )
 
@@ -195,6 +208,8 @@ def test_a_format_keeps_required_properties_in_order_and_loses_no_optional_one(f
 )
 def test_a_string_argument_may_hold_markers(frontend, name, text):
     form = form_of(name, FILE, reasoning="closed")
+    if name == "minimax_m2":  # Its own keys are written so, and after a closer they begin the next argument.
+        text = text.replace("<parameter name=", "<parameter key=")
     orders = [{"path": "a.xml", "text": text}, {"text": text, "path": "a.xml"}]
     # While an argument is missing, a closer on a line of its own that nothing has opened cannot go before `</`.
     for arguments in orders[:1] if text.endswith("\n</parameter>") and name == "qwen3_coder" else orders:
@@ -208,7 +223,7 @@ def test_a_forced_file_may_hold_whole_calls(frontend, name, choice):
     form = form_of(name, FILE, choice, strict=True, reasoning="closed")
     examples = syntax.write([("sh", {"cmd": "ls", "in": "/"}), ("act", {"path": "b", "text": "rm x"})])
     files = [f"Example:\n{examples}\nEnd.", examples]
-    if "</function>" not in frontend.tokenizer.added_tokens:  # as in Qwen3-Coder's own vocabulary
+    if "</function>" not in frontend.tokenizer.added_tokens:  # as in Qwen3-Coder's and MiniMax's own vocabularies
         files.append('<function name="f">\n  <parameter name="x">1</parameter>\n</function>\n<other/>')
         files.append("<function>\n<parameter>\na\n</parameter>\n</function>")
     for file in files:
@@ -253,12 +268,16 @@ def test_no_string_holds_a_marker_that_the_request_favours(frontend, name, marke
         assert accepts(frontend, matcher, form.syntax.write([("act", {"path": "a", "text": text})])) == is_allowed
 
 
-@pytest.mark.parametrize("frontend", ["Qwen"], indirect=True)
-def test_a_model_that_would_end_a_call_too_soon_or_too_late_is_not_led_into_the_string(frontend):
-    form = form_of("qwen3_coder", FILE)
-    first = "<tool_call>\n<function=act>\n<parameter=path>\na\n</parameter>\n"
-    both = first + "<parameter=text>\nb\n</parameter>\n"
-    for text, wrong, right in ((first, "</f", "<parameter="), (both, "<p", "</function>")):
+@pytest.mark.parametrize(
+    ("frontend", "name"), [("Qwen", "qwen3_coder"), ("MiniMax", "minimax_m2")], indirect=["frontend"]
+)
+def test_a_model_that_would_end_a_call_too_soon_or_too_late_is_not_led_into_the_string(frontend, name):
+    form = form_of(name, FILE)
+    syntax = form.syntax
+    closer = syntax.closers[0]
+    first = syntax.write([("act", {"path": "a"})]).partition(closer)[0]
+    both = syntax.write([("act", {"path": "a", "text": "b"})]).partition(closer)[0]
+    for text, wrong, right in ((first, closer[:3], syntax.argument.head), (both, "<p", closer)):
         matcher = start(frontend, form)[1]
         assert matcher.consume_tokens(frontend.encode(text))
         assert matcher.validate_tokens(frontend.encode(right)) == len(frontend.encode(right))

@@ -251,12 +251,12 @@ def test_content_in_a_format_is_never_a_call(name):
         assert read(name, content, structured_outputs=output, markers=[]) == ("", content, [])
 
 
-@pytest.mark.parametrize("name", ["glm47", "qwen3_coder", "hermes"])
+@pytest.mark.parametrize("name", ["glm47", "qwen3_coder", "hermes", "minimax_m2"])
 @pytest.mark.parametrize("repeated", ["{start}", "{bare_start}", "{call} and ", "\n```py\n{call}"])
 def test_a_model_that_repeats_itself_costs_linear_time(name, repeated):
     """Each repeat tempts the parser to look as far as the end of the answer."""
     start = CALLS[name].partition("Oslo")[0]
-    bare_start = start.replace("<tool_call>", "\n")
+    bare_start = start.replace(TOOL_SYNTAXES[name].openers[0], "\n")
     text = repeated.format(call=CALLS[name], start=start, bare_start=bare_start)
     short = calls_made_by(lambda: generate(name, text * 15, cut=whole))
     long = calls_made_by(lambda: generate(name, text * 60, cut=whole))

@@ -144,7 +144,7 @@ def test_reasoning(state, text, cut_off, reasoning, content):
     ],
 )
 def test_bare_values_take_their_type_from_the_schema(key, written, value):
-    for name in ("glm47", "qwen3_coder"):
+    for name in ("glm47", "qwen3_coder", "minimax_m2"):
         assert read(name, TOOL_SYNTAXES[name].write([("typed", {key: written})]))[2] == [("typed", {key: value})]
 
 

@@ -6,7 +6,8 @@ from random import Random
 
 import pytest
 
-from snugllm.spec.syntaxes import THINK, THINK_END, TOOL_SYNTAXES, words
+from snugllm.spec.markup import THINK, THINK_END, words
+from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
 from tests.support.answers import TEXT, at_random, generate, plainly, result_of, whole
@@ -27,7 +28,7 @@ CHARACTERS = [*"ab \n\n<>/\"'\\{}[],:`é🙂\t\r\x00\ufffd", "```", "\n```\n", "
 def fragments_of(name):
     """Return markers, the runs of them that the syntax has, and a whole call."""
     syntax = TOOL_SYNTAXES[name]
-    parts = [*syntax.section, *syntax.call, *(syntax.argument or ())]
+    parts = [syntax.section_head, syntax.section_tail, *syntax.call, *(syntax.argument or ())]
     keys = [syntax.argument.head + key + syntax.argument.middle for key in ("first", "k")] if syntax.argument else []
     return [THINK, THINK_END, *syntax.markers, *parts, *(word for part in parts for word in words(part)), *keys]
 
@@ -55,7 +56,7 @@ def is_ambiguous(name, value):
     if syntax.argument is None or not isinstance(value, str):
         return False
     head, middle, tail = (r"\s*".join(map(re.escape, words(part))) for part in syntax.argument)
-    call_end = "|".join(map(re.escape, words(syntax.call.tail)))
+    call_end = "|".join(map(re.escape, syntax.enders))
     key = rf"{head}[^<\n]*\s*{middle}"
     more_arguments = rf"{tail}\s*{key}"
     more_calls = rf"(?s:(?:{call_end}|WHOLE).*{re.escape(words(syntax.call.head)[-1])}[^<]*{key})"

@@ -136,7 +136,7 @@ def test_a_format_allows_what_fits_and_nothing_else(frontend, case):
         jsonschema.validate(json.loads(answer.content), schema)
 
 
-@pytest.mark.parametrize("name", ["hermes", "glm47", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["hermes", "glm47", "qwen3_coder", "minimax_m2"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_strict_tool_takes_the_same_schemas(frontend, name, case):
     schema, right, wrong = CASES[case]

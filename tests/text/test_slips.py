@@ -24,6 +24,17 @@ def kimi(call_id, arguments=JSON):
         *((name, "<tool_call>", "") for name in ("glm45", "glm47", "qwen3_coder", "hermes")),
         *((name, "</tool_call>", "") for name in ("glm45", "glm47", "qwen3_coder", "hermes")),
         *((name, "</tool_call>", "</tool_call>\n</tool_call>") for name in ("glm47", "qwen3_coder", "hermes")),
+        ("minimax_m2", "<minimax:tool_call>", ""),
+        ("minimax_m2", "</minimax:tool_call>", ""),
+        ("minimax_m2", "</minimax:tool_call>", "</minimax:tool_call>\n</minimax:tool_call>"),
+        ("minimax_m2", "Oslo</parameter>", "Oslo"),
+        ("minimax_m2", "2</parameter>", "2"),
+        ("minimax_m2", "</invoke>", ""),
+        ("minimax_m2", "</invoke>", "</invoke></invoke>"),
+        ("minimax_m2", '"', ""),
+        ("minimax_m2", '"', "'"),
+        ("minimax_m2", '">', ">"),
+        ("minimax_m2", 'find_train">', 'find_train"'),
         *((name, "<｜tool▁calls▁begin｜>", "") for name in ("deepseekv3", "deepseekv31")),
         *((name, "<｜tool▁call▁begin｜>", "") for name in ("deepseekv3", "deepseekv31")),
         *((name, "<｜tool▁call▁end｜>", "") for name in ("deepseekv3", "deepseekv31")),
@@ -68,9 +79,9 @@ def test_a_marker_may_be_missing_or_doubled(name, right, slip):
     assert read(name, f"One moment.\n\n{call}\n{CALLS[name]}") == ("", "One moment.", TRAIN * 2)
 
 
-@pytest.mark.parametrize("name", ["glm45", "glm47", "qwen3_coder", "hermes"])
+@pytest.mark.parametrize("name", ["glm45", "glm47", "qwen3_coder", "hermes", "minimax_m2"])
 def test_without_its_opener_only_a_closed_call_of_an_offered_tool_counts(name):
-    call = CALLS[name].removeprefix("<tool_call>").lstrip()
+    call = CALLS[name].removeprefix(TOOL_SYNTAXES[name].openers[0]).lstrip()
     assert read(name, f"{CALLS[name]}And:\n{call}") == ("", "And:", TRAIN * 2)
     if not name.startswith("glm"):
         assert read(name, f"So: {call}") == ("", "So:", TRAIN)
@@ -103,7 +114,7 @@ def test_json_is_put_right(name, written, meant):
     assert read(name, text) == ("", "", [("find_train", meant)])
 
 
-@pytest.mark.parametrize("name", ["glm47", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["glm47", "qwen3_coder", "minimax_m2"])
 @pytest.mark.parametrize("length", [1, 100])
 def test_json_in_a_bare_value_is_put_right(name, length):
     text = TOOL_SYNTAXES[name].write([("save", {"tags": f'["{"a" * length}\n", true,]'})])

@@ -1,26 +1,31 @@
-"""From a conversation to a prompt, and to the form that its answer will have."""
+"""A chat becomes a prompt here, along with the form that its answer will have."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.markup import THINK_END
 from snugllm.spec.options import Options
-from snugllm.spec.syntaxes import THINK, THINK_END, reasoning_syntax, tool_syntax
-from snugllm.system.console import warn
 from snugllm.text.conversation import Message, plain_messages
-from snugllm.text.dialects.form import AnswerForm, ReasoningState
-from snugllm.text.templates.adapter import ToolTemplate
+from snugllm.text.dialects.dialect import Dialect
+from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.templates.adapter import TemplateAdapter
 from snugllm.text.tokenising.escaping import Escaper
 from snugllm.text.tokenizer import Tokenizer
 from snugllm.text.tools import ToolUse
+
+logger = logging.getLogger(__name__)
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Families differ in the name.
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A chat is what every API's request translates to. Its messages are in OpenAI's form."""
+
     messages: Sequence[Message]
     tools: ToolUse | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
@@ -36,55 +41,63 @@ class ChatPrompt:
 
 
 class ChatEncoder:
+    """An encoder renders and tokenises the chats of one model."""
+
     def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+        template = tokenizer.template
+        if template.fault:
+            logger.warning("%s Chats will be refused, unless --chat-template gives another.", template.fault)
+        self.dialect = Dialect.choose(options, template=template.source, own_template=template.own_source)
         self._tokenizer = tokenizer
+        self._template = template
+        self._adapter = TemplateAdapter(template.render, self.dialect.calls)
         self._escape = Escaper(tokenizer.control_tokens)
-        if tokenizer.template.fault:
-            warn(f"{tokenizer.template.fault} Chats will be refused, unless --chat-template gives another.")
-        # A template of the operator's may say less about the model than its own does.
-        given, own = tokenizer.template_source, tokenizer.own_template_source
-        self.syntax = tool_syntax(options.tool_call_parser, given) or tool_syntax(options.tool_call_parser, own)
-        self.reasoning = reasoning_syntax(options.reasoning_parser, given + own)
-        self._template = ToolTemplate(tokenizer.render, self.syntax)
-        self._has_developer = bool(re.search("""["']developer["']""", given))
+        self._has_developer = bool(re.search("""["']developer["']""", template.source))
 
     @property
     def writes_tools_itself(self) -> bool:
-        return bool(self.syntax and self._tokenizer.template.is_usable and not self._template.shows_tools)
+        return bool(self.dialect.calls and self._template.is_usable and not self._adapter.shows_tools)
 
     def encode(self, chat: Chat, *, most: int | None = None) -> ChatPrompt:
         """Render and tokenise a chat. One that has clearly more than `most` tokens is refused."""
-        self._tokenizer.template.require_usable()
+        self._template.require_usable()
         use = chat.tools or ToolUse()
-        if use.offered and self.syntax is None:
+        if use.offered and self.dialect.calls is None:
             raise BadInputError(
                 "The request has tools, and Snug knows of no syntax in which this model calls them. "
                 "Name one with --tool-call-parser, or leave tools out."
             )
-        plain = plain_messages(chat.messages, split_reasoning=THINK_END in self._tokenizer.template_source)
-        for message in plain:
-            if message["role"] == "developer" and not self._has_developer:
-                message["role"] = "system"
+        messages = self._plain_messages(chat)
         tools = self._escape([tool.for_template() for tool in use.offered])
-        text = self._tokenizer.render(
-            self._template.adapt(self._escape(plain), tools),
-            tools if tools and self._template.shows_tools else None,
-            self._escape(_variables(chat)),
+        text = self._template.render(
+            messages=self._adapter.adapt(messages=self._escape(messages), tools=tools),
+            tools=tools if tools and self._adapter.shows_tools else None,
+            variables=self._escape(_variables(chat)),
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
             continue_final_message=chat.continue_final_message,
         )
         tokens = self._tokenizer.encode_escaped(text, most=most)
         self._require_tools_shown(use, text)
         form = AnswerForm(
-            reasoning=None if chat.continue_final_message else self._reasoning_after(text),
-            syntax=self.syntax if chat.tools else None,
+            reasoning=None if chat.continue_final_message else self.dialect.reasoning_after(text),
+            syntax=self.dialect.calls if chat.tools else None,
             tools=use,
-            earlier_calls=sum(len(message.get("tool_calls", ())) for message in plain),
+            earlier_calls=sum(len(message.get("tool_calls", ())) for message in messages),
         )
         return ChatPrompt(tokens, form)
 
+    def _plain_messages(self, chat: Chat) -> list[dict[str, Any]]:
+        messages = plain_messages(chat.messages, split_reasoning=THINK_END in self._template.source)
+        for message in messages:
+            if message["role"] == "developer" and not self._has_developer:
+                message["role"] = "system"
+        return messages
+
     def _require_tools_shown(self, use: ToolUse, prompt: str) -> None:
-        """Templates list tools in order, so each search starts at the last find, and many tools take one pass."""
+        """Refuse a prompt that lacks one of the tools.
+
+        Templates list tools in order, so each search starts at the last find, and many tools take one pass.
+        """
         place = 0
         for tool in use.offered:
             name = self._escape(tool.name)
@@ -96,15 +109,11 @@ class ChatEncoder:
                     f"The chat template dropped the tool {tool.name}. Give another with --chat-template."
                 )
 
-    def _reasoning_after(self, prompt: str) -> ReasoningState | None:
-        if self.reasoning is None:
-            return None
-        ending = prompt.rstrip()
-        if ending.endswith(THINK_END):
-            return "closed"
-        return "open" if ending.endswith(THINK) or self.reasoning == "untagged" else "possible"
-
 
 def _variables(chat: Chat) -> dict[str, Any]:
-    thinking = next((chat.variables[name] for name in _THINKING_SWITCHES if name in chat.variables), chat.thinking)
-    return {**({} if thinking is None else dict.fromkeys(_THINKING_SWITCHES, thinking)), **chat.variables}
+    """Return the template's variables, with the switch for thinking under both of its names."""
+    given = [chat.variables[name] for name in _THINKING_SWITCHES if name in chat.variables]
+    thinking = given[0] if given else chat.thinking
+    if thinking is None:
+        return dict(chat.variables)
+    return {**dict.fromkeys(_THINKING_SWITCHES, thinking), **chat.variables}

@@ -13,10 +13,10 @@ from llguidance import LLTokenizer
 
 from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError, TooLongError
+from snugllm.spec.markup import THINK
 from snugllm.spec.messages import Job, Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, SamplingParams
-from snugllm.spec.syntaxes import THINK
 from snugllm.system.console import warn
 from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
 from snugllm.text.dialects.form import AnswerForm
@@ -150,7 +150,7 @@ class Frontend:
                 "which this model lacks."
             )
         if form.reasoning is None and tokenizer.decode(prompt[-_ENDING:]).rstrip().endswith(THINK):
-            form = replace(form, reasoning="open" if self._chat and self._chat.reasoning else None)
+            form = replace(form, reasoning="open" if self._chat and self._chat.dialect.reasoning else None)
         for other_form, grammar in written:
             if other_form == form:
                 return grammar

@@ -7,9 +7,9 @@ from typing import Any
 from llguidance import LLTokenizer, regex_to_lark
 
 from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.markup import THINK, THINK_END
 from snugllm.spec.messages import Vocabulary
 from snugllm.spec.sampling import StructuredOutputsParams
-from snugllm.spec.syntaxes import THINK, THINK_END
 from snugllm.text import schemas
 from snugllm.text.constraints import limits
 from snugllm.text.constraints.calls import CallWriter
@@ -91,7 +91,7 @@ class GrammarWriter:
         """Put any reasoning before the answer. `reasoning` writes thoughts, their closer and then its argument."""
         if form.reasoning not in ("open", "possible"):
             return answer
-        line_breaks = self._rules.terminal(r"/\n{1,2}/")
+        line_breaks = self._rules.terminal(r"/\n{1,3}/")  # MiniMax writes three before a call.
         reasoned = reasoning(self._rules.rule(f"{line_breaks}? {answer}"))
         opening = rf'"\n"? {self._markers.literal(THINK)}'
         if form.reasoning == "possible":

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.markup import TAG
 from snugllm.spec.messages import Vocabulary
 from snugllm.spec.options import Options
-from snugllm.spec.syntaxes import TAG
 from snugllm.text.loading import ADVICE, load_backend
 from snugllm.text.rendering import ChatTemplate, GivenTemplate
 from snugllm.text.tokenising.escaping import BREAK, require_unicode

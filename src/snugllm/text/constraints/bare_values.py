@@ -1,4 +1,4 @@
-"""Rules for a string that stands bare between two markers, and may itself hold any marker.
+"""These rules are for a string that stands bare between two markers, and may itself hold any marker.
 
 As for the parser, the closer ends the string only if the next argument or the end of the call follows it. It never
 does in an inner call, which lasts from an opener, a name and the marker of a key to the first marker that ends a call.
@@ -6,9 +6,9 @@ does in an inner call, which lasts from an opener, a name and the marker of a ke
 
 from typing import NamedTuple
 
-from snugllm.spec.syntaxes import ToolSyntax, words
+from snugllm.spec.markup import ToolSyntax, words
 from snugllm.text.constraints.markers import ANY_TEXT, SPACE, Markers
-from snugllm.text.constraints.members import Punctuation
+from snugllm.text.constraints.members import Overruns, Punctuation
 from snugllm.text.constraints.rules import NOTHING, Rules, either
 from snugllm.text.tools import to_json
 
@@ -16,20 +16,21 @@ _NAME = r"/[^\s\x1c-\x1f<>]+/"
 
 
 class _Lead(NamedTuple):
-    """Text that leads up to a marker, with which a stretch of the string must not begin."""
+    """A lead is text and then a marker, with which a stretch of the string must not begin."""
 
     text: str
     marker: str
 
 
 class BareText:
-    """Its expressions include the closer, and the `punctuation` has the white space after that.
+    """This writes a bare string. Its expressions include the closer, and `punctuation` has the white space after that.
 
     The string is cut into stretches, each of which ends in a closer or in a call's opener.
 
     A mask cannot take a token back. Where `</function>` is plain text and may not come yet, a model that has written
-    `</` would be stuck inside the string. So a closer on a line of its own, which nothing in the string has opened,
-    is `doubtful`: a tag may follow it only if that could also be the next argument or the end of the call.
+    `</` would be stuck inside the string. So a closer that stands as the syntax writes it, and that nothing in the
+    string has opened, is `doubtful`: a tag may follow it only if that could also be the next argument or the end of
+    the call.
     """
 
     def __init__(self, rules: Rules, markers: Markers, syntax: ToolSyntax, all_markers: tuple[str, ...]) -> None:
@@ -39,42 +40,76 @@ class BareText:
         self._syntax = syntax
         head, _, tail = syntax.argument
         self.closer = words(tail)[0]
-        self.gap, _, space = tail.partition(self.closer)
+        self.gap, _, self._space = tail.partition(self.closer)  # the white space before the closer, and after it
         self._opener = words(syntax.call.head)[-1]
+        self._key_opener = words(head)[0]
         self._inner_markers = markers.unfavoured(all_markers)
         self._text = markers.without([self.closer, self._opener])
-        self._followers = [_Lead(SPACE, marker) for marker in (head, syntax.closers[-1])]
-        closing = markers.literal(space + syntax.call.tail)
-        if len(syntax.closers) > 1 and markers.token(syntax.closers[0]):
-            self._followers.append(_Lead(SPACE, syntax.closers[0]))
-        elif len(syntax.closers) > 1:  # XML has `</function>` too, so only the last marker shows that the call ends.
-            first, last = syntax.closers
-            self._followers.append(_Lead(f"{SPACE} {to_json(first)} {SPACE}", last))
-            closing = markers.then(to_json(space + syntax.call.tail.removesuffix(last)), last)
-        self._after_opener = self._rest_after_opener(head)
+        self._followers = self._leads_that_end()
+        closing = self._closing()
+        self._after_opener = self._rest_after_opener()
 
         more = f"{self._more(ANY_TEXT)}*"
         overruns = None
         self.doubtful: str | None = None
         if markers.is_favoured(self.closer):
             self.plain = self._up_to_closer(ANY_TEXT)
-        elif self.gap and not markers.token(head):
-            unopened = f"{ANY_TEXT} {to_json(self.gap)} & ~({ANY_TEXT} {to_json(head.rstrip('='))} {ANY_TEXT})"
-            self.doubtful = markers.then(f"{self._text} & {unopened}", self.closer)
-            tag = f"{to_json(space + '<')} {ANY_TEXT}"
-            closing_tag = f"{to_json(space + '</')} {ANY_TEXT}"
-            self.plain = rules.rule(
-                f"{self._up_to_closer(f'~({unopened})')} {more} | {self.doubtful} {self._more(f'~({tag})')} {more}"
-            )
-            overruns = f"{self._more(closing_tag)} {more}", f"{self._more(f'{tag} & ~({closing_tag})')} {more}"
+        elif self._space and not markers.token(self._key_opener):
+            self.doubtful = markers.then(f"{self._text} & {self._unopened()}", self.closer)
+            self.plain = self._plain_beside_doubtful(more)
+            overruns = self._overruns(more)
         else:
             self.plain = rules.rule(f"{self._up_to_closer(ANY_TEXT)} {more}")
         self.punctuation = Punctuation(
             opening=markers.literal(head),
-            separator=markers.literal(space + head),
+            separator=markers.literal(self._space + head),
             closing=closing,
             empty=markers.literal(syntax.call.tail),
-            overruns=overruns and (rules.rule(overruns[0]), rules.rule(overruns[1])),
+            overruns=overruns,
+        )
+
+    def _leads_that_end(self) -> list[_Lead]:
+        """Return what shows, after a closer, that the string has ended."""
+        *earlier, last = self._syntax.closers
+        leads = [_Lead(text=SPACE, marker=self._key_opener), _Lead(text=SPACE, marker=last)]
+        for closer in earlier:
+            if self._markers.token(closer):
+                leads.append(_Lead(text=SPACE, marker=closer))
+            else:  # XML has `</function>` too, so only the last marker shows that the call ends.
+                leads.append(_Lead(text=f"{SPACE} {to_json(closer)} {SPACE}", marker=last))
+        return leads
+
+    def _closing(self) -> str:
+        """Write all from the last value's closer to the end of the call."""
+        text = self._space + self._syntax.call.tail
+        *earlier, last = self._syntax.closers
+        if earlier and not self._markers.token(earlier[0]):
+            return self._markers.then(to_json(text.removesuffix(last)), last)
+        return self._markers.literal(text)
+
+    def _unopened(self) -> str:
+        """Write the condition on the text before a closer that makes the closer doubtful."""
+        start_tag = self.closer.replace("/", "").removesuffix(">")
+        return f"{ANY_TEXT} {to_json(self.gap)} & ~({ANY_TEXT} {to_json(start_tag)} {ANY_TEXT})"
+
+    def _line_that_begins(self, text: str) -> str:
+        return f"{to_json(self._space + text)} {ANY_TEXT}"
+
+    def _plain_beside_doubtful(self, more: str) -> str:
+        """Write a string whose first closer is not doubtful, or has no tag after it."""
+        sure = self._up_to_closer(f"~({self._unopened()})")
+        no_tag = self._more(f"~({self._line_that_begins('<')})")
+        return self._rules.rule(f"{sure} {more} | {self.doubtful} {no_tag} {more}")
+
+    def _overruns(self, more: str) -> Overruns:
+        """Write the rest of a string in which a tag follows a doubtful closer."""
+        any_tag = self._line_that_begins("<")
+        end_tag = self._line_that_begins("</")
+        like_closing = self._more(end_tag)
+        like_separator = self._more(f"{any_tag} & ~({end_tag})")
+        return Overruns(
+            like_closing=self._rules.rule(f"{like_closing} {more}"),
+            like_separator=self._rules.rule(f"{like_separator} {more}"),
         )
 
     def _up_to_closer(self, condition: str) -> str:
@@ -93,13 +128,13 @@ class BareText:
             forms.append(f"{self._guarded_stretch(self._opener, self._followers, condition)} {self._after_opener}")
         return self._rules.rule(" | ".join(forms))
 
-    def _rest_after_opener(self, key_opener: str) -> str | None:
+    def _rest_after_opener(self) -> str | None:
         """Write all from a call's opener to the next closer outside an inner call, if the string may hold an opener."""
         markers = self._markers
         if markers.is_favoured(self._opener):
             return None
         middle = "".join(f" ({SPACE} {to_json(word)})?" for word in words(self._syntax.call.middle))
-        head = _Lead(f"{_NAME}{middle} {SPACE}", key_opener)
+        head = _Lead(text=f"{_NAME}{middle} {SPACE}", marker=self._key_opener)
 
         def up_to(marker: str) -> str:
             mention = self._guarded_stretch(marker, [head], ANY_TEXT)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from snugllm.spec.syntaxes import ToolSyntax
+from snugllm.spec.markup import ToolSyntax
 from snugllm.text import schemas
 from snugllm.text.constraints.bare_values import BareText
 from snugllm.text.constraints.branches import Branch
@@ -41,9 +41,9 @@ class CallWriter:
         ordered = sorted(tools, key=lambda tool: not tool.strict)
         named = [f"{to_json(tool.name)} {number} {literal(middle)} {self._rest_of_call(tool)}" for tool in ordered]
         call = self._rules.rule(" | ".join(named))
-        first = literal((syntax.section[0] + head).removeprefix(syntax.openers[0]))
+        first = literal((syntax.section_head + head).removeprefix(syntax.openers[0]))
         more = f"({literal(syntax.between + head)} {call})*" if several else ""
-        return self._rules.rule(f"{first} {call} {more} {literal(syntax.section[1])}")
+        return self._rules.rule(f"{first} {call} {more} {literal(syntax.section_tail)}")
 
     def _rest_of_call(self, tool: FunctionTool) -> str:
         writer = JsonWriter(self._json, tool.parameters, strict=tool.strict)

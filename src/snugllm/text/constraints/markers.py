@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Set
 
 from llguidance import LLTokenizer
 
-from snugllm.spec.syntaxes import TAG
+from snugllm.spec.markup import TAG
 from snugllm.text.constraints.rules import Rules, either
 from snugllm.text.tools import to_json
 

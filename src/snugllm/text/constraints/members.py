@@ -22,13 +22,19 @@ class Member(NamedTuple):
     doubtful_value: str | None = None  # a form of the value that `Punctuation` may let go on
 
 
+class Overruns(NamedTuple):
+    """These expressions are the ways in which a doubtful value may go on."""
+
+    like_closing: str  # It may come only where the closing may.
+    like_separator: str  # It may come only where a separator may.
+
+
 class Punctuation(NamedTuple):
     opening: str  # before the first member
     separator: str
     closing: str
     empty: str  # a whole object without members
-    # More of a doubtful value: what may come only where the closing may, and only where a separator may.
-    overruns: tuple[str, str] | None = None
+    overruns: Overruns | None = None
 
 
 class Members(NamedTuple):

@@ -9,7 +9,7 @@ from a call.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snugllm.spec.syntaxes import ToolSyntax, words
+from snugllm.spec.markup import ToolSyntax
 from snugllm.text.constraints.markers import ANY_TEXT, SPACE, Markers
 from snugllm.text.constraints.rules import Rules, either
 from snugllm.text.tools import FunctionTool, to_json
@@ -160,8 +160,8 @@ def _mention(syntax: ToolSyntax, tools: Sequence[FunctionTool]) -> str:
     something = f"{ANY_TEXT} & ~{SPACE}"
     if syntax.is_json:
         return rf"{something} & ~({SPACE} /[\[{{]/ {ANY_TEXT})"
-    if syntax.argument and words(syntax.call.head)[1:]:
-        return f"{something} & ~({SPACE} {to_json(words(syntax.call.head)[1])} {ANY_TEXT})"
+    if syntax.argument and syntax.before_name:
+        return f"{something} & ~({SPACE} {to_json(syntax.before_name[0])} {ANY_TEXT})"
     # Here a tool's name comes next, which may be any word. JSON needs no marker between itself and the name.
     start = r"/[ .,;:!?)`'\x22]/" if syntax.argument else "/ ?[.,;!?)`]| [A-Za-z]+[ ,.][ A-Za-z]/"
     # Many names would make each lexeme costly, so then only their beginnings are kept out.

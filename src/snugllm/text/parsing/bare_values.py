@@ -8,9 +8,9 @@ import re
 import sys
 from enum import Enum, auto
 
-from snugllm.spec.syntaxes import ToolSyntax, words
+from snugllm.spec.markup import ToolSyntax, words
 from snugllm.text.parsing.heads import HeadReader
-from snugllm.text.parsing.keys import Key, KeyReader
+from snugllm.text.parsing.keys import Key, KeyReader, take_quote
 from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore
 
 _NAME = re.compile(r"[^\s<>]*")
@@ -45,13 +45,13 @@ class BareReader:
         self._lookahead = lookahead
         self._doubts = doubts
         self._keys = keys
-        self._key_opener = syntax.argument.head
+        self._key_opener = words(syntax.argument.head)[0]
         self._closer = words(syntax.argument.tail)[0]
         self._call_opener = words(syntax.call.head)[-1]
         # The line break that the syntax puts before a marker is not part of the value.
         gap = "\n" if syntax.argument.tail.endswith("\n") else ""
         self._next_key = gap + self._key_opener
-        followers = (self._key_opener, *syntax.closers)
+        followers = (self._key_opener, *syntax.enders)
         self._markers = (
             syntax.argument.tail.rstrip(),
             self._closer,
@@ -130,7 +130,8 @@ class BareReader:
         closers = []
         for closer in self._syntax.closers:
             closers.append((yield from scanner.skip(closer)))
-        ends_call = any(closers)
+        ends_section = yield from scanner.skip(*self._syntax.section_closers)
+        ends_call = any(closers) or ends_section
         is_last = not (yield from scanner.peek_past_space())
         if scanner.cut_off and scanner.ran_out:
             return None if is_closed else here
@@ -143,7 +144,7 @@ class BareReader:
         if not (is_closed or ends_call):
             return here
 
-        is_before_call = yield from self._lookahead(self._heads.read())
+        is_before_call = yield from self._lookahead(self._heads.read(after_call=True))
         if is_before_call and is_closed and all(closers):
             return None
         if not is_before_call and not ends_call:
@@ -177,7 +178,7 @@ class BareReader:
                     scanner.take(len(marker))
                 continue
             scanner.take(len(marker))
-            ends_call = yield from scanner.skip(*self._syntax.closers)
+            ends_call = yield from scanner.skip(*self._syntax.enders)
             if open_calls:
                 open_calls -= ends_call
             elif ends_call or (yield from scanner.ahead(self._keys.read())):
@@ -191,12 +192,15 @@ class BareReader:
             return True
         if (yield from scanner.accept("\n")) and not self._heads.may_begin_name((yield from scanner.peek())):
             return False
-        return bool((yield from self._heads.read())) and not (yield from scanner.skip(*self._syntax.closers))
+        return bool((yield from self._heads.read())) and not (yield from scanner.skip(*self._syntax.enders))
 
     def _opens_exactly(self) -> Reading[bool]:
         """Say whether the opener, any name and a key come next. An example need not name a tool that was offered."""
         scanner = self._scanner
-        if not (yield from scanner.accept(self._call_opener)) or not (yield from scanner.run(_NAME)):
+        if not (yield from scanner.accept(self._call_opener)):
+            return False
+        yield from take_quote(scanner, self._syntax)
+        if not (yield from scanner.run(_NAME)):
             return False
         yield from scanner.skip(*words(self._syntax.call.middle))
         return bool((yield from self._keys.read()))
@@ -204,10 +208,10 @@ class BareReader:
     def _comes_again(self, key: Key) -> Reading[bool]:
         """Say whether the call gives this key later, after a closer."""
         scanner = self._scanner
-        while (yield from scanner.until((self._closer, *self._syntax.closers), ignore)):
+        while (yield from scanner.until((self._closer, *self._syntax.enders), ignore)):
             is_closed = yield from scanner.accept(self._closer)
-            if (yield from scanner.skip(*self._syntax.closers)):
-                if is_closed or (yield from scanner.ahead(self._heads.read())):
+            if (yield from scanner.skip(*self._syntax.enders)):
+                if is_closed or (yield from scanner.ahead(self._heads.read(after_call=True))):
                     return False
             elif (yield from scanner.attempt(self._keys.read())) == Key(key.name, is_exact=True):
                 return True

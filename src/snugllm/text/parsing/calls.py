@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from snugllm.spec.syntaxes import TAG, ToolSyntax, words
+from snugllm.spec.markup import ToolSyntax, words
 from snugllm.text.parsing.bare_values import BareReader, Doubts
 from snugllm.text.parsing.heads import Head, HeadReader
 from snugllm.text.parsing.keys import KeyReader
@@ -87,6 +87,7 @@ class CallReader:
         yield from self._read_rest(head, _unheard, Doubts.ALL, calls)
         if not (calls.are_whole and calls.are_closed):
             return False
+        yield from self._scanner.skip(*self._syntax.section_closers)
         return not (yield from self._sentence_goes_on())
 
     def _are_unknown_in_sentence(self) -> Reading[bool]:
@@ -115,17 +116,23 @@ class CallReader:
 
     def _next_head(self) -> Reading[Head | None]:
         scanner = self._scanner
-        if self._syntax.is_json:
-            head = yield from scanner.attempt(self._next_in_array())
-            if head:
-                return head
+        head = yield from scanner.attempt(self._next_in_section())
+        if head:
+            return head
         yield from self._close_section()
         yield from scanner.space()
-        return (yield from self._heads.read()) if (yield from self.begins()) else None
+        if not (yield from self.begins()):
+            return None
+        return (yield from self._heads.read())
 
-    def _next_in_array(self) -> Reading[Head | None]:
-        has_comma = yield from self._scanner.skip(",")
-        return (yield from self._heads.in_object(is_doubtful=not has_comma))
+    def _next_in_section(self) -> Reading[Head | None]:
+        """Read the head of a call for which the opener of the one before it counts too."""
+        if self._syntax.is_json:
+            has_comma = yield from self._scanner.skip(",")
+            return (yield from self._heads.in_object(is_doubtful=not has_comma))
+        if self._syntax.shares_opener:
+            return (yield from self._heads.read(after_call=True))
+        return None
 
     def _read_rest(self, head: Head, begin: Begin, doubts: Doubts, calls: Calls) -> Reading[None]:
         """Read a call's arguments and closers, and note in `calls` how that went."""
@@ -167,7 +174,7 @@ class CallReader:
         scanner = self._scanner
         syntax = self._syntax
         scanner.ran_out = False
-        enders = (*syntax.after_arguments, *TAG.findall(syntax.section[1]), *syntax.openers)
+        enders = (*syntax.after_arguments, *syntax.section_closers, *syntax.openers)
         if not (yield from JsonReader(scanner, sink, enders).read()):
             scanner.drop_unfinished()
             return False
@@ -187,9 +194,11 @@ class CallReader:
             self._scanner.drop_unfinished()
 
     def _section_closer(self) -> Reading[bool]:
-        if self._syntax.is_json:
+        syntax = self._syntax
+        if syntax.is_json:
             yield from self._scanner.skip(",")
-        return (yield from self._scanner.skip(*words(self._syntax.section[1])))
+        # A marker may be doubled.
+        return (yield from self._scanner.skip(*words(syntax.section_tail), *syntax.section_closers))
 
 
 def _unheard(name: str) -> Sink:

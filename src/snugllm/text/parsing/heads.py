@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from snugllm.spec.syntaxes import ToolSyntax, words
-from snugllm.text.parsing.keys import KeyReader
+from snugllm.spec.markup import ToolSyntax, words
+from snugllm.text.parsing.keys import KeyReader, take_quote
 from snugllm.text.parsing.naming import name_before_key, name_in_id, only_tool_for
 from snugllm.text.parsing.repair import JsonReader, collect_json, repaired
 from snugllm.text.parsing.scanner import Reading, Scanner, ignore
@@ -35,10 +35,12 @@ class HeadReader:
         self._syntax = syntax
         self._tools = tools
 
-    def read(self) -> Reading[Head | None]:
+    def read(self, *, after_call: bool = False) -> Reading[Head | None]:
         """Read a head. One that lacks its opener must name a tool that was offered."""
         syntax = self._syntax
         has_opener = yield from self._scanner.skip(*syntax.openers, *syntax.openers)  # It may be doubled.
+        if after_call and syntax.shares_opener:
+            has_opener = True
         if not has_opener and not (syntax.may_lack_opener and self._tools):
             return None
         if syntax.is_json:
@@ -147,25 +149,27 @@ class HeadReader:
     def _before_pairs(self, *, is_doubtful: bool) -> Reading[Head | None]:
         scanner = self._scanner
         syntax = self._syntax
-        head, middle, _ = map(words, syntax.call)
-        if head[1:] and not (yield from scanner.skip(*head[1:])):
+        if syntax.before_name and not (yield from scanner.skip(*syntax.before_name)):
             return None
         space = yield from scanner.space()
+        quote = yield from take_quote(scanner, syntax)
         word = yield from scanner.ahead(scanner.run(_NAME, most=_LONGEST_NAME))
+        word = word.removesuffix(quote)
         joined = name_before_key(word, self._tools)
         for name in (word, joined):
             # Prose may name an opener and then a closer, with a word between.
             if name and self._is_name(name, is_doubtful=is_doubtful or bool(space)):
-                is_call = yield from scanner.attempt(self._name_then_pairs(name, middle, is_joined=name == joined))
+                is_call = yield from scanner.attempt(self._name_then_pairs(name, is_joined=name == joined))
                 if is_call:
                     return Head(name)
         return None
 
-    def _name_then_pairs(self, name: str, middle: tuple[str, ...], *, is_joined: bool) -> Reading[bool]:
+    def _name_then_pairs(self, name: str, *, is_joined: bool) -> Reading[bool]:
         """Take a name, and say whether an argument or the end of the call follows."""
         scanner = self._scanner
         scanner.take(len(name))
-        yield from scanner.skip(*middle)
+        yield from take_quote(scanner, self._syntax)
+        yield from scanner.skip(*words(self._syntax.call.middle))
         tool = self._tools.get(name)
         if (yield from scanner.ahead(KeyReader(scanner, self._syntax, tool).read())):
             return True
@@ -174,10 +178,15 @@ class HeadReader:
     def _ends_call(self, *, is_offered: bool) -> Reading[bool]:
         """Say whether a call without arguments ends here. In prose, one of an unknown tool only shows the syntax."""
         scanner = self._scanner
-        is_closed = yield from scanner.skip(*self._syntax.closers)
+        syntax = self._syntax
+        is_closed = yield from scanner.skip(*syntax.enders)
         if is_offered:
             return is_closed or (yield from self._ends_turn())
-        return is_closed and ((yield from self._ends_turn()) or (yield from scanner.skip(*self._syntax.openers)))
+        if not is_closed:
+            return False
+        if (yield from self._ends_turn()):
+            return True
+        return (yield from scanner.skip(*syntax.openers, *syntax.before_name))
 
     def _begins_object(self) -> Reading[bool]:
         """Say whether an object follows, rather than a placeholder such as `{...}` or `{"city": <name>}`."""

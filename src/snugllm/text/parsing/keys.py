@@ -3,12 +3,13 @@
 import re
 from typing import NamedTuple
 
-from snugllm.spec.syntaxes import ToolSyntax, words
+from snugllm.spec.markup import ToolSyntax, words
 from snugllm.text.parsing.scanner import Reading, Scanner
 from snugllm.text.tools import FunctionTool
 
 _LONGEST_KEY = 1024
 _WORD = re.compile(r"[^\s<>]*")
+_QUOTES = re.compile("[\"']*")
 
 
 class Key(NamedTuple):
@@ -23,8 +24,10 @@ class KeyReader:
         assert syntax.argument
         self.given: set[str] = set()
         self._scanner = scanner
+        self._syntax = syntax
         self._listed = tool.properties if tool else {}
-        self._opener = syntax.argument.head
+        self._opener = words(syntax.argument.head)[0]
+        self._after_key = syntax.argument.middle[0]
         self._middle = words(syntax.argument.middle)
         self._is_spaced = "\n" in syntax.argument.middle
         self._is_padded = syntax.argument.middle.endswith("\n")
@@ -61,13 +64,21 @@ class KeyReader:
 
     def _name(self, characters: re.Pattern[str]) -> Reading[str]:
         scanner = self._scanner
-        name = yield from scanner.ahead(scanner.run(characters, most=_LONGEST_KEY))
-        if name not in self._listed:
-            for key in self._listed:  # A schema may list a key that holds brackets or white space.
-                if key.startswith(name) and (yield from scanner.sees(key + self._middle[0][0])):
-                    return scanner.take(len(key))
-        scanner.take(len(name))
-        return name if name in self._listed else name.strip()
+        yield from take_quote(scanner, self._syntax)
+        written = yield from scanner.ahead(scanner.run(characters, most=_LONGEST_KEY))
+        name = written
+        if self._syntax.quotes_names and written.endswith(('"', "'")):
+            name = written[:-1]
+        if name in self._listed:
+            scanner.take(len(written))
+            return name
+        for key in self._listed:  # A schema may list a key that holds brackets or white space.
+            if key.startswith(name) and (yield from scanner.sees(key + self._after_key)):
+                scanner.take(len(key))
+                yield from take_quote(scanner, self._syntax)
+                return key
+        scanner.take(len(written))
+        return name.strip()
 
     def _count(self, word: str) -> Reading[int]:
         """Take a word, and any repeats of it unless those could be the start of the value."""
@@ -77,3 +88,10 @@ class KeyReader:
             if word == self._middle[-1] or count > 1:
                 break
         return count
+
+
+def take_quote(scanner: Scanner, syntax: ToolSyntax) -> Reading[str]:
+    """Take the quote beside a name, where the syntax has one. Models also write a single quote, or none."""
+    if not syntax.quotes_names:
+        return ""
+    return (yield from scanner.run(_QUOTES, most=1))

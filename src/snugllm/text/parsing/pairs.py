@@ -2,7 +2,7 @@
 
 import re
 
-from snugllm.spec.syntaxes import ToolSyntax
+from snugllm.spec.markup import ToolSyntax
 from snugllm.text.parsing.bare_values import BareReader
 from snugllm.text.parsing.keys import KeyReader
 from snugllm.text.parsing.repair import JsonReader, may_begin_json
@@ -34,7 +34,7 @@ class PairReader:
             self._keys.given.add(key.name)
             if not (yield from self._value(key.name, sink)):
                 return False
-        is_closed = yield from scanner.ahead(scanner.skip(*self._syntax.closers))
+        is_closed = yield from scanner.ahead(scanner.skip(*self._syntax.enders))
         if not is_closed and scanner.drop_unfinished():
             return False
         sink("}" if self._keys.given else "{}")

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 
-from snugllm.spec.syntaxes import THINK, THINK_END
+from snugllm.spec.markup import THINK, THINK_END
 from snugllm.text.dialects.form import AnswerForm
 from snugllm.text.parsing.calls import CallReader
 from snugllm.text.parsing.prose import Ending, ProseReader
