@@ -6,8 +6,8 @@ import socket
 import httpx
 import pytest
 
+from snugllm.server.admission.browsers import Binding
 from snugllm.server.app import make_app
-from snugllm.server.browsers import Binding
 from snugllm.spec.server_options import ServerOptions
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}

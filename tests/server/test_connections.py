@@ -216,3 +216,32 @@ def test_idle_connections_make_way_and_busy_ones_stay(start_scripted, monkeypatc
             assert read_until_closed(longest_idle) == b""
         assert read_until_closed(stack.enter_context(connect(server))) == b""
         assert len(server.engine.open) == 4
+
+
+H2C = ("Upgrade: h2c", "HTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA")
+
+
+@pytest.mark.parametrize("is_chunked", [False, True], ids=["sized", "chunked"])
+@pytest.mark.parametrize("piece", [1, MIB], ids=["bytewise", "at once"])
+def test_an_offer_of_http2_is_passed_over_and_the_requests_are_served(scripted, is_chunked, piece):
+    body = json.dumps({"prompt": "Hi"}).encode()
+    framing = f"Content-Length: {len(body)}"
+    if is_chunked:
+        framing = CHUNKED
+        body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+    sent = head("POST /v1/completions", "Connection: Upgrade, HTTP2-Settings", *H2C, framing) + body
+    sent += head("GET /health", "Connection: Upgrade", *H2C)
+    sent += head("POST /v1/completions", "Connection: Upgrade, close", *H2C, framing) + body
+    with connect(scripted) as client:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for start in range(0, len(sent), piece):
+            client.sendall(sent[start : start + piece])
+        received = read_until_closed(client)
+    assert statuses(received) == [200, 200, 200]
+    assert received.count(b'"text":"Hello"') == 2
+
+
+def test_a_request_for_a_tunnel_is_refused(scripted):
+    with connect(scripted) as client:
+        client.sendall(head("CONNECT /health", "Connection: Upgrade", *H2C))
+        assert read_reply(client)[0] == 405

@@ -1,4 +1,4 @@
-"""Comparing the logits that the engine samples from with transformers'."""
+"""These compare the logits that the engine samples from with transformers'."""
 
 import random
 from collections import defaultdict
@@ -61,7 +61,7 @@ def generate_with_logits(llm, prompts, new_tokens):
 
 
 def exercise(llm, lengths, new_tokens):
-    """Prompts, answers and logits of fresh prompts, and then of ones that go on from a cached prefix."""
+    """Return the prompts, answers and logits of fresh prompts, and then of ones that go on from a cached prefix."""
     vocab_size = llm.plan.model.vocab_size
     fresh = random_prompts(lengths, vocab_size)
     longest = max(fresh, key=len)

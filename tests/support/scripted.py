@@ -1,4 +1,4 @@
-"""The real HTTP server in front of an engine that says what it is told to."""
+"""The real HTTP server runs in front of an engine that says what it is told to."""
 
 import asyncio
 import socket
@@ -40,7 +40,8 @@ class ScriptedEngine:
             is_busy = False
             while True:
                 while not is_busy or not self._inbox.empty():
-                    if (message := self._inbox.get()) is None:
+                    message = self._inbox.get()
+                    if message is None:
                         return
                     self._take(message)
                     is_busy = True
@@ -62,13 +63,18 @@ class ScriptedEngine:
 
     def _answer(self, job, tokens):
         for count, token in enumerate(tokens, 1):
-            reason = "stop" if token in job.stop_token_ids else "length" if count == job.max_tokens else None
+            reason = None
+            if token in job.stop_token_ids:
+                reason = "stop"
+            elif count == job.max_tokens:
+                reason = "length"
             yield Update(job.request_id, token, reason, 0)
             if reason:
                 return
 
     def _receive(self):
-        decoder, stream = msgspec.msgpack.Decoder(messages.ToEngine), self._connection.makefile("rb")
+        decoder = msgspec.msgpack.Decoder(messages.ToEngine)
+        stream = self._connection.makefile("rb")
         with suppress(OSError), stream:
             while header := stream.read(FRAME_HEADER.size):
                 self._inbox.put(decoder.decode(stream.read(*FRAME_HEADER.unpack(header))))
@@ -89,8 +95,12 @@ async def serve_through(connection, listener, model, engine_options, on_ready, o
 
 class Scripted:
     def __init__(self, engine, port, server, service):
-        self.engine, self.port, self.server, self.service = engine, port, server, service
-        self.url, self.frontend = f"http://127.0.0.1:{port}", service.frontend
+        self.engine = engine
+        self.port = port
+        self.server = server
+        self.service = service
+        self.url = f"http://127.0.0.1:{port}"
+        self.frontend = service.frontend
 
     def say(self, text, *, end=True):
         tokens = self.frontend.encode(text, add_special_tokens=False)
@@ -103,9 +113,10 @@ class Scripted:
 
 @contextmanager
 def scripted_server(model, options, vocab_size):
-    """On threads of this process, and a free loopback port."""
+    """Serve on threads of this process, and on a free loopback port."""
     ours, theirs = socket.socketpair()
-    engine, ready = ScriptedEngine(theirs, vocab_size), SimpleQueue()
+    engine = ScriptedEngine(theirs, vocab_size)
+    ready = SimpleQueue()
     with theirs, socket.create_server(("127.0.0.1", 0)) as listener:
         serving = serve_through(ours, listener, model, options.engine, lambda *made: ready.put(made), options)
         threads = [threading.Thread(target=engine.run), threading.Thread(target=uvloop.run, args=(serving,))]

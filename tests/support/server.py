@@ -23,7 +23,7 @@ class Server:
 
 @contextmanager
 def serving(model, *flags):
-    """A real `snug serve` on a free loopback port."""
+    """Run a real `snug serve` on a free loopback port."""
     command = [*SNUG, "serve", str(model), "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -39,17 +39,18 @@ def serving(model, *flags):
 
 
 def eventually(check):
-    """For what another thread or process is about to do. The bound only keeps a failure from hanging."""
+    """Wait for what another thread or process is about to do. The bound only keeps a failure from hanging."""
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
-        if result := check():
+        result = check()
+        if result:
             return result
         time.sleep(0.01)
     raise AssertionError("It never happened.")
 
 
 def metrics(url):
-    """vLLM's, summed over their labels."""
+    """Return the metrics that have vLLM's names, summed over their labels."""
     totals = Counter()
     for family in text_string_to_metric_families(HTTP.get(f"{url}/metrics").text):
         for sample in family.samples:
@@ -60,7 +61,7 @@ def metrics(url):
 
 
 def idle_metrics(url):
-    """Once the engine has no request and no page is held."""
+    """Return the metrics once the engine has no request and no page is held."""
 
     def read():
         totals = metrics(url)

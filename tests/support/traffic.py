@@ -1,17 +1,17 @@
-"""Mixed, impatient and malformed requests, for a server of `save_talker`'s model on loopback."""
+"""These are mixed, impatient and malformed requests, for a server of `save_talker`'s model on loopback."""
 
 import asyncio
 import json
 import random
+import shlex
 from collections import Counter
 from contextlib import suppress
 
 from tests.support.tools import TOOLS, for_anthropic
 
 # The pool holds few requests at once, so some queue and some are preempted.
-FLAGS = (
-    *("--served-model-name", "m", "--max-model-len", "1024", "--kv-cache-tokens", "1024"),
-    *("--max-num-seqs", "16", "--max-num-batched-tokens", "256"),
+FLAGS = shlex.split(
+    "--served-model-name m --max-model-len 1024 --kv-cache-tokens 1024 --max-num-seqs 16 --max-num-batched-tokens 256"
 )
 SECRET = "xyzzy"  # in every prompt, and so in no log
 
@@ -63,18 +63,20 @@ def random_request(rng):
 
 
 def spoilt(value, rng):
-    """With one member, at any depth, replaced."""
+    """Return the value with one member, at any depth, replaced."""
     if not value or not isinstance(value, dict | list) or rng.random() < 0.1:
         return rng.choice(_WRONG)
-    place, copy = rng.choice(list(value) if isinstance(value, dict) else range(len(value))), value.copy()
+    place = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy = value.copy()
     copy[place] = spoilt(value[place], rng)
     return copy
 
 
 async def _send(port, rng):
-    """How the request ended."""
+    """Send one request, and return how it ended."""
     route, fields = random_request(rng)
-    leaves, is_malformed = rng.random() < 1 / 3, rng.random() < 0.15
+    leaves = rng.random() < 1 / 3
+    is_malformed = rng.random() < 0.15
     if leaves:  # It would run for long, if the server did not notice.
         fields |= {"max_tokens": 400, "ignore_eos": True}
     body = json.dumps(spoilt(fields, rng) if is_malformed else fields).encode()
@@ -104,8 +106,10 @@ async def _send(port, rng):
 
 
 def send_traffic(url, requests, clients, seed):
-    """A count of each way that requests ended."""
-    port, numbers, endings = int(url.rpartition(":")[2]), iter(range(requests)), Counter()
+    """Return a count of each way that requests ended."""
+    port = int(url.rpartition(":")[2])
+    numbers = iter(range(requests))
+    endings = Counter()
 
     async def client():
         for number in numbers:

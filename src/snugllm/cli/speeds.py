@@ -1,4 +1,4 @@
-"""What `snug bench` measured, as text for people."""
+"""This writes what `snug bench` measured as text for people."""
 
 from collections.abc import Iterator
 
@@ -9,9 +9,11 @@ _LEAST_SHARE = 0.01
 
 
 def speed_report(measured: Measured) -> str:
-    plan, workload = measured.plan, measured.workload
+    plan = measured.plan
+    workload = measured.workload
     machine = f"The {measured.device} {measured.roofline}."
-    if speeds := plan.speeds:
+    speeds = plan.speeds
+    if speeds:
         machine += (
             f" It has {plan.gpu_experts} of each layer's experts. The CPU reads the rest at "
             f"{speeds.ram / 1e9:,.0f} GB/s, and the bus copies {speeds.bus / 1e9:,.0f}."
@@ -35,4 +37,5 @@ def _phase(title: str, phase: Phase) -> Iterator[str]:
     shares = {name: share for name, share in phase.shares.items() if share >= _LEAST_SHARE}
     if len(shares) < len(phase.shares):
         shares["the rest"] = 1 - sum(shares.values())
-    yield from (f"  {share:>7.1%}  {name:.68}" for name, share in shares.items())
+    for name, share in shares.items():
+        yield f"  {share:>7.1%}  {name:.68}"

@@ -1,4 +1,4 @@
-"""What `snug tune` found, as text for people."""
+"""This writes what `snug tune` found as text for people."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -15,7 +15,8 @@ def tuning_report(results: Collection[Tuned], file: Path) -> str:
         assert winner
         changed = {name: value for name, value in winner.items() if value != default.tile[name]}
         was = tile_text({name: default.tile[name] for name in changed})
-        lines += [launch_title(default), wrapped(f"{speed_up:.2f} x: {tile_text(changed)}, not {was}", "    ", "  ")]
+        lines.append(launch_title(default))
+        lines.append(wrapped(f"{speed_up:.2f} x: {tile_text(changed)}, not {was}", indent="    ", hanging="  "))
     if gains:
         lines.append(f"Later plans take them from {file}.")
     return "\n".join(lines)

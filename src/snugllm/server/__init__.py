@@ -1,1 +1,1 @@
-"""The HTTP server, for OpenAI's and Anthropic's clients. Its process never touches the GPU."""
+"""This is the HTTP server, for OpenAI's and Anthropic's clients. Its process never touches the GPU."""

@@ -1,4 +1,4 @@
-"""Failures, in the shape that each API's clients expect."""
+"""A failure is reported in the shape that the clients of the route's API expect."""
 
 from typing import Any, NamedTuple
 
@@ -28,12 +28,15 @@ class Failure(NamedTuple):
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, ValidationError):
             place = error.errors()[0]["loc"]
-            return cls(400, _explain(error), str(place[0]) if place else None)
+            return cls(400, _explain(error), param=str(place[0]) if place else None)
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
         if isinstance(error, TooLongError):  # Agents shorten their conversation when they see this code.
             return cls(400, str(error), code="context_length_exceeded")
-        return cls(next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500), str(error))
+        for kind, status in _STATUSES.items():
+            if isinstance(error, kind):
+                return cls(status, str(error))
+        return cls(500, str(error))
 
     def for_openai(self) -> dict[str, Any]:
         kind = _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -45,7 +48,7 @@ class Failure(NamedTuple):
 
     def response(self, path: str) -> JSONResponse:
         body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
-        return JSONResponse(body, self.status, _HEADERS.get(self.status))
+        return JSONResponse(body, status_code=self.status, headers=_HEADERS.get(self.status))
 
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
@@ -53,10 +56,11 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
 
 
 def _explain(error: ValidationError) -> str:
-    """The first bad field. One that may have several types has a complaint for each."""
+    """Describe the first bad field. One that may have several types has a complaint for each."""
     problems = error.errors(include_url=False, include_input=False)
     first = problems[0]["loc"]
     own = [problem for problem in problems if problem["loc"][:1] == first[:1]]
     reasons = "; or ".join(dict.fromkeys(problem["msg"].removeprefix("Value error, ") for problem in own[:4]))
-    place = ".".join(map(str, first if len(own) == 1 else first[:1]))
+    path = first if len(own) == 1 else first[:1]
+    place = ".".join(str(part) for part in path)
     return f"{place:.200}: {reasons:.800}" if place else reasons

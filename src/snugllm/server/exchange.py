@@ -1,4 +1,4 @@
-"""Running one HTTP request's jobs, for as long as its client is there."""
+"""An exchange runs one HTTP request's jobs, for as long as its client is there."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from snugllm.server import limits
 from snugllm.server.link import EngineLink
 from snugllm.server.metrics import Timing
-from snugllm.server.threads import until_client_leaves
+from snugllm.server.requests.threads import until_client_leaves
 from snugllm.spec.errors import BadInputError, OverloadedError
 from snugllm.spec.messages import Update
 from snugllm.text.generation import Generation
@@ -21,7 +21,7 @@ _BATCH = 1024  # tokens that one request may work through before the others get 
 
 
 class Delta(NamedTuple):
-    """What one token adds."""
+    """A delta is what one token adds to an answer."""
 
     choice: int
     place: int  # of the token in its answer
@@ -42,8 +42,10 @@ class Exchange:
     ) -> None:
         """The `receipt` is for a whole reply to carry."""
         engine.require_room(len(generations))
-        self.generations, self.receipt = generations, receipt
-        self._request, self._engine = request, engine
+        self.generations = generations
+        self.receipt = receipt
+        self._request = request
+        self._engine = engine
         self._choices = {generation.job.request_id: choice for choice, generation in enumerate(generations)}
         self._timings: dict[int, Timing] = {}  # of the jobs that have not ended
         self._backlog: list[Update] = []
@@ -51,9 +53,10 @@ class Exchange:
         self._failure: Exception | None = None
         self._news = asyncio.Event()
         self._watcher = asyncio.create_task(self._watch())
-        for job in (generation.job for generation in generations):
+        jobs = [generation.job for generation in generations]
+        for job in jobs:
             self._timings[job.request_id] = Timing(engine.metrics, arrived, len(job.prompt))
-        engine.submit([generation.job for generation in generations], self)
+        engine.submit(jobs, self)
 
     def deliver(self, update: Update, now: float) -> None:
         self._timings[update.request_id].token(update, now)
@@ -71,18 +74,17 @@ class Exchange:
         self._release_all()
 
     async def finish(self) -> None:
-        """For a whole reply."""
+        """Wait until all the answers have ended."""
         async with aclosing(self.deltas()) as batches:
             async for _ in batches:
                 pass
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
-        """As many at a time as have arrived. Closing this stops the jobs."""
+        """Yield as many deltas at a time as have arrived. Closing the generator stops the jobs."""
         try:
             while self._timings or self._failure:
                 if self._backlog:
-                    updates, self._backlog[:_BATCH] = self._backlog[:_BATCH], []
-                    yield [delta for update in updates if (delta := self._advance(update))]
+                    yield self._take_batch()
                     if self._backlog:
                         await asyncio.sleep(0)
                 elif self._failure:
@@ -97,8 +99,15 @@ class Exchange:
             self._failure = None
             del self._watcher
 
+    def _take_batch(self) -> list[Delta]:
+        updates = self._backlog[:_BATCH]
+        del self._backlog[:_BATCH]
+        deltas = [self._advance(update) for update in updates]
+        return [delta for delta in deltas if delta]
+
     def _advance(self, update: Update) -> Delta | None:
-        generation = self.generations[choice := self._choices[update.request_id]]
+        choice = self._choices[update.request_id]
+        generation = self.generations[choice]
         if generation.finish_reason:
             return None  # The engine ran on past a stop string.
         pieces = generation.advance(update)
@@ -107,7 +116,12 @@ class Exchange:
         if generation.error:
             self.fail(generation.error)
             return None
-        return Delta(choice, len(generation.token_ids) - 1, pieces, generation.finish_reason is not None)
+        return Delta(
+            choice=choice,
+            place=len(generation.token_ids) - 1,
+            pieces=pieces,
+            is_last=generation.finish_reason is not None,
+        )
 
     def _count_scores(self, count: int) -> None:
         self._scores += count
@@ -124,7 +138,8 @@ class Exchange:
         self.fail(ClientDisconnect())
 
     def _release(self, request_id: int, reason: str) -> None:
-        if timing := self._timings.pop(request_id, None):
+        timing = self._timings.pop(request_id, None)
+        if timing:
             timing.end(reason)
             self._engine.release(request_id)
 

@@ -1,4 +1,4 @@
-"""What the requests of both APIs have in common."""
+"""The requests of both APIs have these fields and rules in common."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -41,7 +41,7 @@ class Body(Fields):
 
 
 class KvTransferParams(Fields):
-    """A router sets the first for a prefill node. That answers with the rest, which the router gives to decode."""
+    """A router sets the first field for a prefill node, which answers with the rest for the decode node."""
 
     do_remote_decode: bool = False
     do_remote_prefill: bool = False

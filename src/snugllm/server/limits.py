@@ -1,4 +1,4 @@
-"""What one client may ask of the server. `docs/server.md` states these."""
+"""These are the limits on what one client may ask of the server. `docs/server.md` states them."""
 
 from snugllm.spec.sizes import GIB, KIB, MIB
 

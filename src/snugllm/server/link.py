@@ -1,4 +1,4 @@
-"""The server's line to an engine that is ready: jobs go out, and each token finds its request."""
+"""The link is the server's line to an engine that is ready: jobs go out, and each token finds its request."""
 
 import asyncio
 import time
@@ -25,7 +25,8 @@ class Receiver(Protocol):
 
 class EngineLink:
     def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: ServerOptions) -> None:
-        self.limits, self.capacity = limits, limits.max_num_seqs + options.max_queued_requests
+        self.limits = limits
+        self.capacity = limits.max_num_seqs + options.max_queued_requests
         self.metrics = Metrics(model_name, limits, prefix_caching=options.engine.enable_prefix_caching)
         self.latest_token = float("-inf")  # when it came
         self._process = process
@@ -38,7 +39,7 @@ class EngineLink:
         return self._failure is None
 
     async def relay(self) -> None:
-        """Until the engine dies."""
+        """Deliver the engine's messages until it dies."""
         try:
             while True:
                 # A server that has fallen behind catches up by writing several steps' events at once.
@@ -55,7 +56,8 @@ class EngineLink:
             self.latest_token = time.monotonic()
             self._progress.set()
         for update in message.updates:
-            if receiver := self._receivers.get(update.request_id):
+            receiver = self._receivers.get(update.request_id)
+            if receiver:
                 receiver.deliver(update, self.latest_token)
 
     def send(self, message: ToEngine) -> None:
@@ -63,14 +65,14 @@ class EngineLink:
             self._process.send(message)
 
     async def hand_over(self, prompts: Sequence[Generation], params: KvTransferParams) -> dict[str, Any]:
-        """Fit the jobs for this node's part, before they are submitted. Gives fields for the reply."""
+        """Fit the jobs for this node's part, before they are submitted. Return fields for the reply."""
         for role, is_asked in (("prefill", params.do_remote_decode), ("decode", params.do_remote_prefill)):
             if is_asked:
                 raise BadInputError(f"kv_transfer_params asks for a node with --role {role}, which this is not.")
         return {}
 
     def decline(self, params: KvTransferParams) -> None:
-        """The request has been refused, so no other node need keep its pages."""
+        """Let other nodes know that they need not keep the pages of a request that has been refused."""
 
     def submit(self, jobs: Sequence[Job], receiver: Receiver) -> None:
         """Start the jobs of one request."""
@@ -109,7 +111,8 @@ class EngineLink:
 
     def fail(self, reason: str) -> None:
         """End all open requests with an error, and refuse new ones."""
-        self._failure = reason if self.is_alive else self._failure  # The first cause is the one to report.
+        if self.is_alive:  # The first cause is the one to report.
+            self._failure = reason
         self._progress.set()
         for receiver in set(self._receivers.values()):
             receiver.fail(EngineDeadError(reason))

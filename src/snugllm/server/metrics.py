@@ -1,4 +1,4 @@
-"""What operators watch: Prometheus metrics under vLLM's names, and a line of status."""
+"""Operators watch Prometheus metrics under vLLM's names, and a line of status."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -19,11 +19,13 @@ class Metrics(Collector):
     def __init__(self, model_name: str, limits: Limits, *, prefix_caching: bool = True) -> None:
         self.load = Load()
         self._prefix_caching = prefix_caching
-        self._model_name, self._limits = model_name, limits
-        self._registry = registry = CollectorRegistry()
-        self._shown, self._shown_at = self.load, time.monotonic()
-        registry.register(self)
-        ProcessCollector(registry=registry)
+        self._model_name = model_name
+        self._limits = limits
+        self._registry = CollectorRegistry()
+        self._shown = self.load
+        self._shown_at = time.monotonic()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
         histogram = self.histogram
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.between_tokens = histogram("inter_token_latency_seconds", "From one token of a request to the next.")
@@ -32,7 +34,7 @@ class Metrics(Collector):
         self.prompt_length = histogram("request_prompt_tokens", "Tokens in a request's prompt.", _TOKENS)
         self.answer_length = histogram("request_generation_tokens", "Tokens in a request's answer.", _TOKENS)
         labels = ["model_name", "finished_reason"]
-        ended = Counter("vllm:request_success", "Requests that have ended.", labels, registry=registry)
+        ended = Counter("vllm:request_success", "Requests that have ended.", labels, registry=self._registry)
         self.ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")}
 
     def histogram(self, name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
@@ -43,7 +45,9 @@ class Metrics(Collector):
         return Counter(f"vllm:{name}", meaning, ["model_name"], registry=self._registry).labels(self._model_name)
 
     def collect(self) -> Iterator[Metric]:
-        load, gauge, counter = self.load, GaugeMetricFamily, CounterMetricFamily
+        load = self.load
+        gauge = GaugeMetricFamily
+        counter = CounterMetricFamily
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Requests that have a slot.", load.running),
             (gauge, "num_requests_waiting", "Requests that wait for a slot or for pages.", load.waiting),
@@ -64,24 +68,30 @@ class Metrics(Collector):
             "enable_prefix_caching": self._prefix_caching,
         }
         info = gauge("vllm:cache_config_info", "The KV pool's shape.", labels=["model_name", *cache])
-        info.add_metric([self._model_name, *map(str, cache.values())], 1)
+        info.add_metric([self._model_name] + [str(value) for value in cache.values()], 1)
         yield info
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
 
     def status(self) -> str | None:
-        """Since the last call, unless nothing has happened."""
-        load, before, now = self.load, self._shown, time.monotonic()
-        seconds, self._shown, self._shown_at = now - self._shown_at, load, now
-        if load == before and not load.running + load.waiting:
+        """Return a line on the work since the last call, or None if there was none."""
+        load = self.load
+        before = self._shown
+        now = time.monotonic()
+        seconds = now - self._shown_at
+        self._shown = load
+        self._shown_at = now
+        if load == before and not load.running and not load.waiting:
             return None
-        prompt, cached = load.prompt_tokens - before.prompt_tokens, load.cached_tokens - before.cached_tokens
+        prompt = load.prompt_tokens - before.prompt_tokens
+        cached = load.cached_tokens - before.cached_tokens
+        generated = load.generated_tokens - before.generated_tokens
         return (
             f"{time.strftime('%H:%M:%S')} {load.running} running, {load.waiting} waiting, "
             f"KV cache {self._usage:.0%} full; prompts {prompt / seconds:,.0f} tokens/s "
             f"({cached / max(prompt, 1):.0%} cached), "
-            f"answers {(load.generated_tokens - before.generated_tokens) / seconds:,.1f} tokens/s, "
+            f"answers {generated / seconds:,.1f} tokens/s, "
             f"{load.preemptions - before.preemptions} preempted"
         )
 
@@ -91,11 +101,14 @@ class Metrics(Collector):
 
 
 class Timing:
-    """One job's share of the metrics. It goes by when tokens leave the engine, however slowly the client reads."""
+    """A timing records one job's metrics, by when tokens leave the engine, however slowly the client reads."""
 
     def __init__(self, metrics: Metrics, arrived: float, prompt_length: int) -> None:
-        self._metrics, self._arrived, self._prompt_length = metrics, arrived, prompt_length
-        self._latest, self._tokens = arrived, 0
+        self._metrics = metrics
+        self._arrived = arrived
+        self._prompt_length = prompt_length
+        self._latest = arrived
+        self._tokens = 0
 
     def token(self, update: Update, now: float) -> None:
         if self._tokens:

@@ -1,4 +1,4 @@
-"""The routes that probes, routers and dashboards use."""
+"""Probes, routers and dashboards use these routes."""
 
 import asyncio
 import time
@@ -19,7 +19,8 @@ _PROBE_SECONDS = 30
 
 
 def operations_routes(service: Service, model: str, options: ServerOptions) -> APIRouter:
-    router, engine = APIRouter(), service.engine
+    router = APIRouter()
+    engine = service.engine
     probing = asyncio.Lock()  # The route needs no key, so callers share one job.
 
     @router.get("/health")
@@ -33,7 +34,8 @@ def operations_routes(service: Service, model: str, options: ServerOptions) -> A
         try:
             async with asyncio.timeout(_PROBE_SECONDS), probing:
                 if engine.latest_token < asked - _FRESH_SECONDS:
-                    await engine.probe(service.frontend.start([0], SamplingParams(max_tokens=1))[0].job)
+                    (generation,) = service.frontend.start([0], SamplingParams(max_tokens=1))
+                    await engine.probe(generation.job)
         except TimeoutError:
             raise EngineDeadError(f"The engine has made no token in {_PROBE_SECONDS} seconds.") from None
         return await health()

@@ -16,10 +16,10 @@ import uvicorn
 import uvloop
 
 from snugllm.checkpoint.source import find_model
+from snugllm.server.admission.browsers import Binding
+from snugllm.server.admission.connection import Connection
+from snugllm.server.admission.crowd import Crowd, allow_all_files
 from snugllm.server.app import make_app
-from snugllm.server.browsers import Binding
-from snugllm.server.connection import Connection
-from snugllm.server.crowd import Crowd, allow_all_files
 from snugllm.server.engine_process import EngineProcess, engine_process
 from snugllm.server.handover.decode import DecodeLink
 from snugllm.server.handover.prefill import PrefillLink

@@ -1,4 +1,4 @@
-"""What every route does first: read a body within the limits, and prepare its jobs off the event loop."""
+"""Every route first has the service read a body within the limits, and prepare its jobs off the event loop."""
 
 import asyncio
 import time
@@ -11,9 +11,9 @@ from fastapi import HTTPException, Request, Response
 
 from snugllm.server import limits
 from snugllm.server.exchange import Exchange
-from snugllm.server.intake import Asked, Intake, Read, parse_json, validate
 from snugllm.server.link import EngineLink
-from snugllm.server.threads import RequestThreads, run_for
+from snugllm.server.requests.intake import Asked, Intake, Read, parse_json, validate
+from snugllm.server.requests.threads import RequestThreads, run_for
 from snugllm.spec.errors import TooLongError
 from snugllm.spec.sizes import format_size
 from snugllm.text.frontend import Frontend
@@ -21,7 +21,9 @@ from snugllm.text.frontend import Frontend
 
 class Service:
     def __init__(self, engine: EngineLink, frontend: Frontend, model_name: str) -> None:
-        self.engine, self.frontend, self.model_name = engine, frontend, model_name
+        self.engine = engine
+        self.frontend = frontend
+        self.model_name = model_name
         self.most_counted = frontend.max_model_len + limits.MOST_TOKENISED  # by the routes that only tokenise
         self._largest_body = limits.BODY_BASE + limits.BODY_PER_TOKEN * frontend.max_model_len
         self._threads = RequestThreads()
@@ -43,7 +45,8 @@ class Service:
                     f"maximum context length is {self.frontend.max_model_len} tokens."
                 ) from error
 
-        return Response(await run_for(request, self._threads.for_body(len(raw)), work), media_type="application/json")
+        encoded = await run_for(request, self._threads.for_body(len(raw)), work)
+        return Response(encoded, media_type="application/json")
 
     async def exchange(self, request: Request, kind: type[Asked]) -> tuple[Asked, Exchange]:
         """Read a generating request, and submit its jobs."""
@@ -70,13 +73,15 @@ class Service:
         return validate(parse_json(raw), kind, self.model_name)
 
     async def _receive(self, request: Request) -> bytes:
-        declared, raw = int(request.headers.get("content-length", 0)), bytearray()
+        declared = int(request.headers.get("content-length", 0))
+        raw = bytearray()
         try:
             async with asyncio.timeout(None) as patience:
                 chunks = request.stream()
                 while max(declared, len(raw)) <= self._largest_body:
                     patience.reschedule(asyncio.get_running_loop().time() + limits.STALL_SECONDS)
-                    if (chunk := await anext(chunks, None)) is None:
+                    chunk = await anext(chunks, None)
+                    if chunk is None:
                         return bytes(raw)
                     raw += chunk
         except TimeoutError:

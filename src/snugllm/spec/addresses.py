@@ -1,4 +1,4 @@
-"""Reading the origins, host names and URLs that options list. Each reader raises ValueError with the fix."""
+"""These read the origins, host names and URLs that options list. Each raises ValueError with the fix."""
 
 import ipaddress
 import json
@@ -19,7 +19,7 @@ _LONGEST_AUTHORITY = 260  # characters of the longest name that DNS allows, with
 
 
 class Authority(NamedTuple):
-    """A host and perhaps a port, as in a URL or a `Host` header. The host is spelled as browsers send it."""
+    """An authority is a host, spelled as browsers send it, and perhaps a port, as in a URL or a `Host` header."""
 
     host: str
     port: int | None
@@ -44,7 +44,8 @@ class Authority(NamedTuple):
 def split_list(given: str | list[str]) -> list[str]:
     """Give the items of a list, each of whose texts may hold several: between commas or spaces, or as JSON."""
     items = []
-    for text in [given] if isinstance(given, str) else given:
+    texts = [given] if isinstance(given, str) else given
+    for text in texts:
         if not _JSON_LIST.match(text):
             items += text.replace(",", " ").split()
             continue

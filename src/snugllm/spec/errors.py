@@ -1,4 +1,4 @@
-"""Errors that a user can act on. Each message gives the cause, the numbers and the fix."""
+"""A user can act on these errors. Each message gives the cause, the numbers and the fix."""
 
 import signal
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 
 class SnugError(Exception):
-    """A failure whose message is all that the user needs."""
+    """The message of this failure is all that the user needs."""
 
     exit_status = 1
 
 
 class BadInputError(SnugError, ValueError):
-    """A model, option or request that Snug cannot accept."""
+    """Snug cannot accept a model, an option or a request."""
 
     exit_status = 2
 
@@ -56,13 +56,14 @@ def as_bad_input(what: str, *caught: type[Exception]) -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
-    """One message for any failure, since users never get a traceback unasked."""
+    """Return one message for any failure, since users never get a traceback unasked."""
     if isinstance(error, SnugError):
         return str(error)
     return f"Snug failed unexpectedly with {type(error).__name__}: {error}\nSet SNUG_TRACEBACK=1 to see where."
 
 
 def obituary(process: str, status: int) -> str:
+    """Say how a process ended."""
     if status == -signal.SIGKILL:
         return f"{process} was killed. If nobody did that, the machine ran out of RAM."
     if status < 0:

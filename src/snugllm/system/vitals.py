@@ -1,4 +1,4 @@
-"""Telling a process that has stopped from one that is only silent, by what the kernel has counted for it."""
+"""What the kernel has counted for a process tells one that has stopped from one that is only silent."""
 
 from contextlib import suppress
 

@@ -1,1 +1,1 @@
-"""`--from-command`: text becomes words (`shell`), words become flags (`line`), and flags options (`translate`)."""
+"""For `--from-command`, text becomes words (`shell`), words flags (`line`), and flags options (`translate`)."""

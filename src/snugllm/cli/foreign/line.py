@@ -1,4 +1,4 @@
-"""Finding the engine's command among pasted ones, and sorting its words into flags."""
+"""The engine's command is found among the pasted ones, and its words are sorted into flags."""
 
 import re
 from dataclasses import dataclass, field
@@ -35,10 +35,12 @@ class Line:
 
 
 def read_line(text: str) -> Line:
-    if not (commands := _unwrapped(text)):
+    commands = _unwrapped(text)
+    if not commands:
         raise BadInputError("--from-command is empty. Give it an SGLang, vLLM or KTransformers launch line.")
     starts = [_arguments_start([word.text for word in words]) for words in commands]
-    if (launches := len(starts) - starts.count(None)) != 1:
+    launches = len(starts) - starts.count(None)
+    if launches != 1:
         raise BadInputError(
             f"--from-command holds {launches or 'no'} launch lines, and needs one: `python -m sglang.launch_server`, "
             "`sglang serve`, `vllm serve`, `kt run` or the like, with its flags."
@@ -52,7 +54,7 @@ def read_line(text: str) -> Line:
 
 
 def _unwrapped(text: str) -> list[list[Word]]:
-    """The script of `bash -c SCRIPT` counts as part of the text."""
+    """Return the text's commands, with those of the script in any `bash -c SCRIPT`."""
     commands = []
     for words in split_commands(text):
         if len(words) > 2 and words[-2].text in ("-c", "-lc"):
@@ -63,12 +65,14 @@ def _unwrapped(text: str) -> list[list[Word]]:
 
 
 def _arguments_start(words: list[str]) -> int | None:
+    """Return where the engine's arguments start, or None if the command launches no engine."""
     if words[0].startswith("-"):
         return 0
     for at, (before, word) in enumerate(zip(["", *words], words, strict=False)):
         if _MODULE.fullmatch(word) or (PurePosixPath(before).name, word) in _SUBCOMMANDS:
             return at + 1
-    if "run" in words and (images := [at for at, word in enumerate(words) if _IMAGE.fullmatch(word)]):
+    images = [at for at, word in enumerate(words) if _IMAGE.fullmatch(word)]
+    if "run" in words and images:
         return images[-1] + 1
     # Folders and environments are called ktransformers too, but no --model_path follows them.
     if "ktransformers" in words and any(re.match("--model[_-]path", word) for word in words):
@@ -79,7 +83,8 @@ def _arguments_start(words: list[str]) -> int | None:
 def _read_surroundings(words: list[str], line: Line) -> None:
     programs = []
     for before, word in zip(["", *words], words, strict=False):
-        if variable := _VARIABLE.fullmatch(word):
+        variable = _VARIABLE.fullmatch(word)
+        if variable:
             line.variables.append(variable[1])
         elif before in ("-e", "--env", "export") and word.isidentifier():
             line.variables.append(word)
@@ -91,9 +96,10 @@ def _read_surroundings(words: list[str], line: Line) -> None:
 def _read_arguments(words: list[Word], line: Line) -> None:
     values = line.positional
     for word in words:
-        if found := _FLAG.fullmatch(word.text):
+        found = _FLAG.fullmatch(word.text)
+        if found:
             name, key, value = found.groups()
             values = [] if value is None else [Word(value, word.known)]
-            line.flags.append(Flag(name, key, values))
+            line.flags.append(Flag(name=name, key=key, values=values))
         else:
             values.append(word)

@@ -1,4 +1,4 @@
-"""Pairing a line's flags with their rules, so that each rule has one value."""
+"""A line's flags are paired with their rules, so that each rule has one value."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class Setting:
 
     @property
     def written(self) -> str:
-        """The value as it stands in the line, for comparing."""
+        """This is the value as it stands in the line, for comparing."""
         return self.flags[0].values[0].text if self.flags and self.flags[0].values else ""
 
     def value(self) -> str:
@@ -44,14 +44,16 @@ class Setting:
             return _value(self.flags[-1])
         merged: dict[str, Any] = {}
         for flag in self.flags:
-            merged = _merged(merged, _nested(flag) if flag.key else json_object(_value(flag)))
+            addition = _nested(flag) if flag.key else json_object(_value(flag))
+            merged = _merged(old=merged, new=addition)
         return json.dumps(merged)
 
 
 def settings(line: Line) -> list[Setting]:
-    """Of flags that repeat, under any spelling, the last counts."""
+    """Return the line's settings. Of flags that repeat, under any spelling, the last counts."""
     found: dict[Rule | str, Setting] = {}
-    loose, unused = list(line.positional), []
+    loose = list(line.positional)
+    unused = []
     for flag in line.flags:
         rule = find_rule(flag.name) or _UNKNOWN
         key = rule if rule.maps_to else plain(flag.name).removeprefix("no-")
@@ -68,18 +70,20 @@ def settings(line: Line) -> list[Setting]:
 
 
 def _variable_rule(name: str) -> Rule:
-    return (name == "VLLM_API_KEY" and find_rule(name)) or _VARIABLE
+    rule = find_rule(name) if name == "VLLM_API_KEY" else None
+    return rule or _VARIABLE
 
 
 def _positional(words: list[Word], found: dict[Rule | str, Setting]) -> Iterator[Setting]:
-    if words and (rule := find_rule("model")) and rule not in found:
+    rule = find_rule("model")
+    if words and rule and rule not in found:
         yield Setting("MODEL", rule, (Flag("MODEL", None, [words.pop(0)]),))
     for word in words:  # What follows = or : may be a secret.
         yield Setting(repr(re.split("[=:]", word.text)[0]), _SURPLUS)
 
 
 def _taken(flag: Flag, rule: Rule) -> int:
-    """How many of the words after a flag are its own. Unmapped flags take all, so that no secret is left over."""
+    """Count the words after a flag that are its own. Unmapped flags take all, so that no secret is left over."""
     if not rule.maps_to:
         return len(flag.values)
     if _is_switch(flag.name, rule) and flag.values:
@@ -110,7 +114,7 @@ def _nested(flag: Flag) -> Any:
     return value
 
 
-def _merged(old: Any, new: Any) -> Any:
+def _merged(*, old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+        return old | {key: _merged(old=old.get(key), new=value) for key, value in new.items()}
     return new

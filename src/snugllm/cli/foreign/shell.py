@@ -1,4 +1,4 @@
-"""Splitting pasted text into commands and words, as a shell would but without running or expanding anything."""
+"""Pasted text is split into commands and words as by a shell, but nothing is run or expanded."""
 
 import re
 from typing import NamedTuple
@@ -38,11 +38,16 @@ def split_commands(text: str) -> list[list[Word]]:
     text = _LONG_DASH.sub("--", text).translate(_TYPOGRAPHY)
     text = re.sub(r"\\[^\S\n]+(?=\n)", r"\\", text.replace("\r\n", "\n"))
     commands: list[list[Word]] = [[]]
-    at, redirected = 0, False
+    at = 0
+    redirected = False
     while at < len(text):
-        if between := _BETWEEN_WORDS.match(text, at):
-            at, redirected = between.end(), redirected or bool(between["redirection"])
-            commands += [[]] if between["end"] else []
+        between = _BETWEEN_WORDS.match(text, at)
+        if between:
+            at = between.end()
+            if between["redirection"]:
+                redirected = True
+            if between["end"]:
+                commands.append([])
             continue
         word, at = _word(text, at)
         if word.text.startswith("-") or not redirected:  # Before a flag, > is a terminal's second prompt.
@@ -52,24 +57,33 @@ def split_commands(text: str) -> list[list[Word]]:
 
 
 def _word(text: str, start: int) -> tuple[Word, int]:
-    at, pieces, known = start, [], True
+    """Return the word at `start`, and where it ends."""
+    at = start
+    pieces = []
+    known = True
     while piece := _PIECE.match(text, at):
-        at, body = piece.end(), piece[piece.lastgroup] if piece.lastgroup else ""
+        at = piece.end()
+        body = piece[piece.lastgroup] if piece.lastgroup else ""
         if piece["expansion"] or (piece["double"] and re.search(rf"(?<!\\)(?:{_EXPANSION})", body)):
             known = False
-        pieces.append(re.sub(r'\\(?:\n|([$`"\\]))', r"\1", body) if piece["double"] else body)
+        if piece["double"]:
+            body = re.sub(r'\\(?:\n|([$`"\\]))', r"\1", body)
+        pieces.append(body)
     if at == start:
         # The text may hold a key, so the message gives a place and does not quote it.
-        row, column = text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at)
+        row = text.count("\n", 0, at) + 1
+        column = at - text.rfind("\n", 0, at)
         kind = "quote" if text[at] in "'\"`" else "bracket"
         raise BadInputError(f"--from-command has an unclosed {kind}: the {text[at]} at line {row}, column {column}.")
     return Word("".join(pieces), known), at
 
 
 def _rejoined(commands: list[list[Word]]) -> list[list[Word]]:
-    """No command starts with a flag: such a line has lost the backslash before it, or follows a comment."""
+    """Join a line that starts with a flag to the one before. It has lost a backslash, or follows a comment."""
     joined: list[list[Word]] = []
-    for words in filter(None, commands):
+    for words in commands:
+        if not words:
+            continue
         if joined and words[0].text.startswith("-"):
             joined[-1] += words
         else:

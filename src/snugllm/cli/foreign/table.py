@@ -1,4 +1,4 @@
-"""Looking a flag up in `flags.toml`."""
+"""`flags.toml` has a rule for each flag."""
 
 import tomllib
 from fnmatch import fnmatchcase
@@ -33,11 +33,13 @@ def plain(flag: str) -> str:
 
 
 def find_rule(flag: str) -> Rule | None:
-    """By its whole name, or by a pattern, or by an abbreviation that fits one rule, since argparse takes those."""
+    """Find a flag by its whole name, by a pattern, or by an abbreviation that fits one rule, as argparse would."""
     name = plain(flag).removeprefix("no-")
-    whole = [rule for rule in rules() if name in rule.flags]
-    by_pattern = [rule for rule in rules() if any(fnmatchcase(name, each) for each in rule.flags)]
-    if whole or by_pattern:
-        return (whole or by_pattern)[0]
+    for rule in rules():
+        if name in rule.flags:
+            return rule
+    for rule in rules():
+        if any(fnmatchcase(name, pattern) for pattern in rule.flags):
+            return rule
     longer = [rule for rule in rules() if any(each.startswith(name) for each in rule.flags)]
     return longer[0] if len(longer) == 1 and len(name) >= _SHORTEST_ABBREVIATION else None

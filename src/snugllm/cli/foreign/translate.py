@@ -1,4 +1,4 @@
-"""Turning a launch line into Snug's arguments. Each flag is mapped, named in a warning, or refused."""
+"""A launch line becomes Snug's arguments. Each flag is mapped, named in a warning, or refused."""
 
 import os
 from collections import defaultdict
@@ -28,13 +28,22 @@ class Translation:
     def __init__(self, text: str, given: Mapping[str, Any], *, serving: bool) -> None:
         self.values: dict[str, Any] = {}
         self.warnings: list[str] = []
-        self._given, self._serving = given, serving
+        self._given = given
+        self._serving = serving
         self._unused: dict[str, list[str]] = defaultdict(list)  # by reason
 
         self._settings = settings(read_line(text))
         # Mapped flags go first, because whether another is refused may depend on the model.
         ordered = sorted(self._settings, key=lambda setting: not setting.rule.maps_to)
-        if refusals := [refusal for setting in ordered if (refusal := self._refusal(setting))]:
+        refusals = []
+        for setting in ordered:
+            try:
+                self._apply(setting)
+            except NoEffectError as reason:
+                self._unused[str(reason)].append(setting.name)
+            except (OSError, ValueError) as reason:
+                refusals.append(f"Cannot take {setting.name} from the line: {reason}")
+        if refusals:
             raise BadInputError("\n".join(refusals))
         self._reconcile()
         if "host" in self.values and not is_loopback(self.values["host"]) and not self._has_key():
@@ -42,20 +51,12 @@ class Translation:
                 f"The line's host, {self.values['host']}, may let other machines in, and Snug asks them for no key. "
                 "--host 127.0.0.1 or --api-key keeps them out."
             )
-        for reason, names in self._unused.items():
-            self.warnings.append(f"Not used: {', '.join(dict.fromkeys(names))} ({reason}).")
-
-    def _refusal(self, setting: Setting) -> str | None:
-        try:
-            self._apply(setting)
-        except NoEffectError as reason:
-            self._unused[str(reason)].append(setting.name)
-        except (OSError, ValueError) as reason:
-            return f"Cannot take {setting.name} from the line: {reason}"
-        return None
+        for cause, names in self._unused.items():
+            self.warnings.append(f"Not used: {', '.join(dict.fromkeys(names))} ({cause}).")
 
     def _apply(self, setting: Setting) -> None:
-        rule, name = setting.rule, setting.rule.maps_to
+        rule = setting.rule
+        name = setting.rule.maps_to
         if name in self._given:
             raise NoEffectError("overridden by Snug's own arguments")
         if name in (*_ADDRESS, "api_key") and not self._serving:
@@ -70,14 +71,18 @@ class Translation:
         value = READERS[rule.read](setting.value())
         if name not in ("model", *_ADDRESS):
             ServerOptions.parse(**{name: value})  # Checked here, a bad value is reported under the line's name for it.
-        self.values[name] = self.values.get(name, {}) | value if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            value = self.values.get(name, {}) | value
+        self.values[name] = value
 
     def _reconcile(self) -> None:
         for lesser, greater in _BOUNDS:
-            low, high = self._argument(lesser), self._argument(greater)
+            low = self._argument(lesser)
+            high = self._argument(greater)
             if low and high and low > high and {lesser, greater} & self.values.keys():
-                moved, fixed = (lesser, greater) if lesser in self.values else (greater, lesser)
-                before, self.values[moved] = self.values[moved], self._argument(fixed)
+                moved = lesser if lesser in self.values else greater
+                before = self.values[moved]
+                self.values[moved] = high if moved == lesser else low
                 self.warnings.append(
                     f"{flag(moved)} is {self.values[moved]}, not the line's {before}, "
                     f"since {flag(lesser)} cannot exceed {flag(greater)}."
@@ -99,7 +104,8 @@ class Translation:
 
     def _is_model(self, setting: Setting) -> bool:
         models = [each.written for each in self._settings if each.rule.maps_to == "model"]
-        return PurePosixPath(setting.written) in map(PurePosixPath, filter(None, [*models, self._given.get("model")]))
+        models.append(self._given.get("model", ""))
+        return any(PurePosixPath(setting.written) == PurePosixPath(model) for model in models if model)
 
     def _is_revision(self, setting: Setting) -> bool:
         return setting.value() == (self._argument("revision") or "main")

@@ -1,4 +1,4 @@
-"""Reading a foreign flag's value as an option's. `flags.toml` names these functions."""
+"""These functions read a foreign flag's value as an option's. `flags.toml` names them."""
 
 import json
 import re
@@ -23,7 +23,8 @@ class NoEffectError(Exception):
 
 
 def count(text: str) -> int:
-    if not (found := re.fullmatch(r"(-?\d+)|(\d+(?:\.\d+)?)([kKmM])", text)):
+    found = re.fullmatch(r"(-?\d+)|(\d+(?:\.\d+)?)([kKmM])", text)
+    if not found:
         raise ValueError(f"{text!r} is not a whole number.")
     return int(Decimal(found[1] or found[2]) * _UNITS[found[3] or ""])
 
@@ -50,7 +51,7 @@ def off_switch(text: str) -> bool:
 
 
 def several(text: str) -> bool:
-    """A switch in vLLM, and a number of ranks in SGLang."""
+    """Read what is a switch in vLLM, and a number of ranks in SGLang."""
     return switch(text) if text.lower() in ("true", "false") else count(text) > 1
 
 
@@ -75,7 +76,7 @@ def cache_dtype(text: str) -> str:
 def backend(text: str) -> str:
     """Even Triton gives auto: an option is binding, and this is a preference."""
     if not text.lower().startswith(("auto", "triton")):
-        raise NoEffectError(f"Snug takes the fastest attention that covers each case, be it {text} or another")
+        raise NoEffectError(f"Snug chooses the attention for each case, be it {text} or another")
     return "auto"
 
 
@@ -113,7 +114,8 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def kv_role(text: str) -> str:
-    if (role := str(json_object(text).get("kv_role", "kv_both"))) not in _ROLES:
+    role = str(json_object(text).get("kv_role", "kv_both"))
+    if role not in _ROLES:
         raise ValueError(f"its kv_role is none of {', '.join(_ROLES)}.")
     return _ROLES[role]
 
@@ -124,6 +126,18 @@ READERS: dict[str, Callable[[str], Any]] = {
     "reasoning_parser": lambda text: _parser(reasoning_syntax, text),
     "rope_scaling": lambda text: {"rope_scaling": json_object(text)},
     "rope_theta": lambda text: {"rope_theta": number(text)},
-    **{each.__name__: each for each in (count, number, port, switch, off_switch, several, json_object, kv_role)},
-    **{each.__name__: each for each in (device, dtype, cache_dtype, backend, load_format, template)},
+    "count": count,
+    "number": number,
+    "port": port,
+    "switch": switch,
+    "off_switch": off_switch,
+    "several": several,
+    "json_object": json_object,
+    "kv_role": kv_role,
+    "device": device,
+    "dtype": dtype,
+    "cache_dtype": cache_dtype,
+    "backend": backend,
+    "load_format": load_format,
+    "template": template,
 }

@@ -14,7 +14,7 @@ from snugllm.system.frames import READ_SIZE, FrameReader
 
 
 class Link:
-    """It calls `deliver` with each message, and `lose` with whether the other end stalled, on threads of its own."""
+    """A link calls `deliver` with each message, and `lose` with whether the other end stalled, on its own threads."""
 
     def __init__(
         self, connection: socket.socket, incoming: Any, deliver: Callable[[Any], None], lose: Callable[[bool], None]

@@ -1,1 +1,1 @@
-"""Anthropic's Messages API."""
+"""This is Anthropic's Messages API."""

@@ -1,4 +1,4 @@
-"""The requests, and the conversation that each means."""
+"""These are the requests of Anthropic's API, and each gives the conversation that it means."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from snugllm.server.fields import Body, Fields
-from snugllm.server.generating import GeneratingBody
 from snugllm.server.limits import MOST_MESSAGES
-from snugllm.server.thinking import Thinking, ThinkingFields
-from snugllm.server.unsupported import UNSUPPORTED
+from snugllm.server.requests.generating import GeneratingBody
+from snugllm.server.requests.thinking import Thinking, ThinkingFields
+from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams
 from snugllm.text.chat import Chat
@@ -18,24 +18,24 @@ from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.tools import ToolUse
 
 
-class Text(Fields):
+class TextBlock(Fields):
     type: Literal["text"]
     text: str
 
 
-class Thought(Fields):
+class ThinkingBlock(Fields):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class Use(Fields):
+class ToolUseBlock(Fields):
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class Result(Fields):
+class ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
@@ -46,7 +46,7 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-_Block = Annotated[Text | Thought | Use | Result, Field(discriminator="type")]
+_Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
 
 
 class Message(Fields):
@@ -54,22 +54,23 @@ class Message(Fields):
     content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
     def as_openai(self) -> Iterator[dict[str, Any]]:
-        """Each result is a message of its own there."""
-        results = [block for block in self.content if isinstance(block, Result)]
+        """Yield the message in OpenAI's form, in which each result is a message of its own."""
+        results = [block for block in self.content if isinstance(block, ToolResultBlock)]
         for result in results:
             content = ("Error: " if result.is_error else "") + text_of(result.content)
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if not results or len(results) < len(self.content):
-            uses = [block for block in self.content if isinstance(block, Use)]
+            uses = [block for block in self.content if isinstance(block, ToolUseBlock)]
             yield {
                 "role": self.role,
-                "content": "\n".join(block.text for block in self.content if isinstance(block, Text)),
-                "reasoning": "".join(block.thinking for block in self.content if isinstance(block, Thought)) or None,
+                "content": "\n".join(block.text for block in self.content if isinstance(block, TextBlock)),
+                "reasoning": "".join(block.thinking for block in self.content if isinstance(block, ThinkingBlock))
+                or None,
                 "tool_calls": [{"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses],
             }
 
 
-class Tool(Fields):
+class ToolDefinition(Fields):
     type: str = "custom"
     name: str
     description: str = ""
@@ -89,7 +90,9 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
     def as_openai(self) -> Any:
-        return {"any": "required", "tool": {"function": {"name": self.name}}}.get(self.type, self.type)
+        if self.type == "tool":
+            return {"function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
 
 
 class BudgetedThinking(Thinking):
@@ -112,8 +115,8 @@ class CountRequest(Body, ThinkingFields):
     unsupported: ClassVar = {"mcp_servers": ([],), "container": ()}
 
     messages: list[Message] = Field(fail_fast=True, min_length=1, max_length=MOST_MESSAGES)
-    system: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(_as_blocks)] = Field(default_factory=list)
-    tools: list[Tool] = Field([], fail_fast=True)
+    system: Annotated[list[TextBlock], Field(fail_fast=True), BeforeValidator(_as_blocks)] = Field(default_factory=list)
+    tools: list[ToolDefinition] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
     thinking: BudgetedThinking = BudgetedThinking()
     output_config: OutputConfig = OutputConfig()
@@ -122,11 +125,15 @@ class CountRequest(Body, ThinkingFields):
         system = "\n".join(block.text for block in self.system)
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.as_openai()]
-        tools, choice, effort = [tool.as_openai() for tool in self.tools], self.tool_choice, self.output_config.effort
+        tools = [tool.as_openai() for tool in self.tools]
+        choice = self.tool_choice
+        variables = self.template_variables()
+        if self.output_config.effort:
+            variables.setdefault("reasoning_effort", self.output_config.effort)
         return Chat(
             messages=messages,
             tools=ToolUse.parse(tools, choice.as_openai(), parallel=not choice.disable_parallel_tool_use),
-            variables=({"reasoning_effort": effort} if effort else {}) | self.template_variables(),
+            variables=variables,
             thinking=bool(self.thinks()),
             continue_final_message=messages[-1]["role"] == "assistant" and bool(messages[-1]["content"]),
         )
@@ -139,9 +146,8 @@ class MessagesRequest(CountRequest, GeneratingBody):
         "continue_final_message": (False,),
         "add_special_tokens": (False,),
     }
-    may_shorten: ClassVar = (
-        True  # max_tokens is required here, so agents send a large one whatever the prompt's length.
-    )
+    # max_tokens is required here, so agents send a large one whatever the prompt's length.
+    may_shorten: ClassVar = True
 
     max_tokens: int
     output_format: Format | None = None  # the older place of output_config.format
@@ -154,5 +160,6 @@ class MessagesRequest(CountRequest, GeneratingBody):
 
     def _constraints(self) -> Iterator[dict[str, Any]]:
         yield from super()._constraints()
-        if wanted := self.output_config.format or self.output_format:
+        wanted = self.output_config.format or self.output_format
+        if wanted:
             yield {"json": wanted.schema_}

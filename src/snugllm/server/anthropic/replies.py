@@ -1,4 +1,4 @@
-"""The reply, whole and as events."""
+"""This is the reply of Anthropic's API, whole and as events."""
 
 import uuid
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from snugllm.server.errors import Failure
 from snugllm.server.exchange import Delta
-from snugllm.server.streaming import event
+from snugllm.server.replying import event
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Piece, merged
 from snugllm.text.tools import read_arguments
@@ -24,7 +24,8 @@ class MessageReply:
     is_laborious = False
 
     def __init__(self, model_name: str, generation: Generation, max_tokens: int) -> None:
-        self._generation, self._max_tokens = generation, max_tokens
+        self._generation = generation
+        self._max_tokens = max_tokens
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model_name}
         self._index = -1  # of the open block
         self._kind = ""
@@ -49,7 +50,8 @@ class MessageReply:
         for piece in delta.pieces:
             if piece.kind == "call" or piece.kind not in (self._kind, "arguments"):
                 yield from self._close_block()
-                self._index, self._kind = self._index + 1, piece.kind
+                self._index += 1
+                self._kind = piece.kind
                 empty = piece if piece.kind == "call" else piece._replace(text="")
                 yield _event("content_block_start", index=self._index, content_block=_block(empty))
             if piece.kind != "call":
@@ -72,11 +74,15 @@ class MessageReply:
             yield _event("content_block_stop", index=self._index)
 
     def _ending(self) -> dict[str, Any]:
+        return {"stop_reason": self._stop_reason(), "stop_sequence": self._generation.stop_string}
+
+    def _stop_reason(self) -> str:
         generation = self._generation
-        reason = "tool_use" if generation.ends_in_calls else "stop_sequence" if generation.stop_string else "end_turn"
         if generation.finish_reason == "length":
-            reason = "max_tokens" if generation.job.max_tokens == self._max_tokens else "model_context_window_exceeded"
-        return {"stop_reason": reason, "stop_sequence": generation.stop_string}
+            return "max_tokens" if generation.job.max_tokens == self._max_tokens else "model_context_window_exceeded"
+        if generation.ends_in_calls:
+            return "tool_use"
+        return "stop_sequence" if generation.stop_string else "end_turn"
 
     def _usage(self, output_tokens: int | None = None) -> dict[str, int]:
         """The three kinds of input add up to the prompt."""

@@ -1,15 +1,16 @@
-"""The routes."""
+"""These are the routes of Anthropic's API."""
 
 from fastapi import APIRouter, Request, Response
 
 from snugllm.server.anthropic.protocol import CountRequest, MessagesRequest
 from snugllm.server.anthropic.replies import MessageReply
+from snugllm.server.replying import respond
 from snugllm.server.service import Service
-from snugllm.server.streaming import respond
 
 
 def anthropic_routes(service: Service) -> APIRouter:
-    router, frontend = APIRouter(), service.frontend
+    router = APIRouter()
+    frontend = service.frontend
 
     @router.post("/v1/messages")
     async def messages(request: Request) -> Response:

@@ -1,1 +1,1 @@
-"""OpenAI's API, with the fields that vLLM's clients add."""
+"""This is OpenAI's API, with the fields that vLLM's clients add."""

@@ -1,4 +1,4 @@
-"""Log-probabilities, in the three shapes that clients read."""
+"""Clients read log-probabilities in three shapes."""
 
 import codecs
 from collections.abc import Callable, Sequence
@@ -18,27 +18,27 @@ def for_chat(token_bytes: TokenBytes, tokens: Sequence[int], scores: Sequence[To
         spelt = token_bytes(token)
         return {"token": _name(spelt), "logprob": max(_LEAST, logprob), "bytes": list(spelt)}
 
-    content = [
-        _encoded(entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.likeliest.items()]})
-        for token, score in zip(tokens, scores, strict=True)
-    ]
+    content = []
+    for token, score in zip(tokens, scores, strict=True):
+        likeliest = [entry(candidate, logprob) for candidate, logprob in score.likeliest.items()]
+        content.append(_encoded(entry(token, score.logprob) | {"top_logprobs": likeliest}))
     return {"content": content, "refusal": None}
 
 
 def for_prompt(token_bytes: TokenBytes, prompt: Sequence[int], scores: Sequence[TokenScore]) -> list[Any]:
-    """vLLM's `prompt_logprobs`."""
-
-    def entry(token: int, logprob: float, rank: int) -> dict[str, Any]:
-        return {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": _name(token_bytes(token))}
-
-    def entries(token: int, score: TokenScore) -> msgspec.Raw:
-        return _encoded({each: entry(each, *place) for each, place in score.ranked(token).items()})
-
-    return [None, *map(entries, prompt[1:], scores)]
+    """Return vLLM's `prompt_logprobs`."""
+    positions: list[msgspec.Raw | None] = [None]  # The first token has no score.
+    for token, score in zip(prompt[1:], scores, strict=False):
+        entries = {
+            candidate: {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": _name(token_bytes(candidate))}
+            for candidate, (logprob, rank) in score.ranked(token).items()
+        }
+        positions.append(_encoded(entries))
+    return positions
 
 
 class CompletionLogprobs:
-    """One choice's. Offsets count characters, and run on from one call to the next."""
+    """This writes one choice's log-probabilities. Offsets count characters, and run on from one call to the next."""
 
     def __init__(self, token_bytes: TokenBytes) -> None:
         self._token_bytes = token_bytes
@@ -46,12 +46,13 @@ class CompletionLogprobs:
         self._offset = 0
 
     def __call__(self, tokens: Sequence[int], scores: Sequence[TokenScore | None]) -> dict[str, Any]:
-        spellings, offsets = list(map(self._token_bytes, tokens)), []
+        spellings = [self._token_bytes(token) for token in tokens]
+        offsets = []
         for spelt in spellings:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(spelt))
         return {
-            "tokens": list(map(_name, spellings)),
+            "tokens": [_name(spelt) for spelt in spellings],
             "token_logprobs": [score and max(_LEAST, score.logprob) for score in scores],
             "top_logprobs": [score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)],
             "text_offset": offsets,
@@ -72,5 +73,5 @@ def _encoded(entries: object) -> msgspec.Raw:
 def _name(spelt: bytes) -> str:
     try:
         return spelt.decode()
-    except UnicodeDecodeError:  # part of a character
+    except UnicodeDecodeError:  # The token is part of a character.
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)

@@ -1,4 +1,4 @@
-"""The requests. Ranges are checked by SamplingParams, and tools by the text layer."""
+"""These are the requests of OpenAI's API. Ranges are checked by SamplingParams, and tools by the text layer."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from snugllm.server.fields import Body, Fields
-from snugllm.server.generating import GeneratingBody
 from snugllm.server.limits import MOST_ANSWERS, MOST_MESSAGES
-from snugllm.server.thinking import ThinkingFields
-from snugllm.server.unsupported import UNSUPPORTED
+from snugllm.server.requests.generating import GeneratingBody
+from snugllm.server.requests.thinking import ThinkingFields
+from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import MOST_LOGPROBS, SamplingParams
 from snugllm.text.chat import Chat
@@ -60,7 +60,8 @@ class CompletionRequest(GenerationRequest):
 
     def prompts(self) -> Sequence[str | list[int]]:
         prompt: Any = self.prompt
-        return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+        are_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return prompt if are_several else [prompt]
 
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
         for prompt in self.prompts():
@@ -71,11 +72,13 @@ class CompletionRequest(GenerationRequest):
 
     def sampling_params(self) -> SamplingParams:
         """The engine always samples a token, which a reply that only echoes leaves out."""
-        max_tokens = _COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens + self.only_echoes
-        wanted = [each for each in (self.prompt_logprobs, self.likeliest if self.echo else None) if each is not None]
-        return self._params(
-            n=self.n, max_tokens=max_tokens, logprobs=self.likeliest, prompt_logprobs=max(wanted, default=None)
-        )
+        max_tokens = _COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
+        if self.only_echoes:
+            max_tokens = 1
+        prompt_logprobs = self.prompt_logprobs
+        if self.echo and self.likeliest is not None:
+            prompt_logprobs = max(self.likeliest, prompt_logprobs or 0)
+        return self._params(n=self.n, max_tokens=max_tokens, logprobs=self.likeliest, prompt_logprobs=prompt_logprobs)
 
 
 class ChatMessage(Fields):

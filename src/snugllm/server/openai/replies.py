@@ -1,4 +1,4 @@
-"""The replies, whole and as events."""
+"""These are the replies of OpenAI's API, whole and as events."""
 
 import time
 import uuid
@@ -10,8 +10,8 @@ from snugllm.server.errors import Failure
 from snugllm.server.exchange import Delta
 from snugllm.server.openai import logprobs
 from snugllm.server.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from snugllm.server.replying import event
 from snugllm.server.service import Service
-from snugllm.server.streaming import event
 from snugllm.spec.sampling import TokenScore
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Answer, Piece
@@ -19,7 +19,7 @@ from snugllm.text.pieces import Answer, Piece
 Asked = TypeVar("Asked", bound=GenerationRequest)
 
 
-class _Reply(ABC, Generic[Asked]):
+class _ChoicesReply(ABC, Generic[Asked]):
     """Each generation is one choice."""
 
     id_prefix: ClassVar[str]
@@ -27,15 +27,18 @@ class _Reply(ABC, Generic[Asked]):
     chunk_object: ClassVar[str]
 
     def __init__(self, service: Service, body: Asked, generations: Sequence[Generation]) -> None:
-        self._frontend, self._body, self._generations = service.frontend, body, generations
+        self._frontend = service.frontend
+        self._body = body
+        self._generations = generations
         self._with_token_ids = body.return_token_ids or service.frontend.tokenizer is None
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": service.model_name,
-            **({"usage": None} if body.stream_options.include_usage else {}),
         }
+        if body.stream_options.include_usage:
+            self._head["usage"] = None
         self._prompt_tokens = sum(len(generation.job.prompt) for generation in generations[:: body.n])
         self._answer_tokens = 0
 
@@ -45,7 +48,7 @@ class _Reply(ABC, Generic[Asked]):
 
     @abstractmethod
     def _content(self, choice: int, tokens: slice, pieces: list[Piece]) -> dict[str, Any]:
-        """A choice's own fields, for some of its tokens."""
+        """Return a choice's own fields, for some of its tokens."""
 
     def whole(self) -> dict[str, Any]:
         choices = []
@@ -53,8 +56,9 @@ class _Reply(ABC, Generic[Asked]):
             choice = self._choice(index, slice(0, len(generation.token_ids)), generation.pieces, is_last=True)
             # A router puts any scores of prefill's before decode's, which are whole without them.
             if self._body.prompt_logprobs is not None and not self._body.is_for_prefill:
-                scored = (generation.job.prompt, generation.prompt_scores)
-                choice["prompt_logprobs"] = logprobs.for_prompt(self._frontend.token_bytes, *scored)
+                choice["prompt_logprobs"] = logprobs.for_prompt(
+                    self._frontend.token_bytes, generation.job.prompt, generation.prompt_scores
+                )
             choices.append(choice)
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
@@ -87,7 +91,8 @@ class _Reply(ABC, Generic[Asked]):
         return choice
 
     def _counts(self) -> dict[str, Any]:
-        prompt, answer = self._prompt_tokens, self._answer_tokens
+        prompt = self._prompt_tokens
+        answer = self._answer_tokens
         return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
 
     def _usage(self) -> dict[str, Any]:
@@ -96,8 +101,10 @@ class _Reply(ABC, Generic[Asked]):
         return {**self._counts(), "prompt_tokens_details": {"cached_tokens": cached}}
 
 
-class CompletionReply(_Reply[CompletionRequest]):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionReply(_ChoicesReply[CompletionRequest]):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionRequest, generations: Sequence[Generation]) -> None:
         super().__init__(service, body, generations)
@@ -115,12 +122,14 @@ class CompletionReply(_Reply[CompletionRequest]):
 
     def _content(self, choice: int, tokens: slice, pieces: list[Piece]) -> dict[str, Any]:
         generation = self._generations[choice]
-        text, token_ids = "".join([piece.text for piece in pieces]), generation.token_ids[tokens]
+        text = "".join([piece.text for piece in pieces])
+        token_ids = generation.token_ids[tokens]
         scores: Sequence[TokenScore | None] = generation.scores[tokens]
         if self._body.echo and tokens.start == 0:
             self._unechoed -= 1
             text = self._prompt_text(choice) + text
-            token_ids, scores = generation.job.prompt + token_ids, [None, *generation.prompt_scores, *scores]
+            token_ids = generation.job.prompt + token_ids
+            scores = [None, *generation.prompt_scores, *scores]
         if self._body.likeliest is None:
             return {"text": text}
         return {"text": text, "logprobs": self._logprobs[choice](token_ids, scores)}
@@ -132,8 +141,10 @@ class CompletionReply(_Reply[CompletionRequest]):
         return self._frontend.decode(prompt) if self._frontend.tokenizer else ""
 
 
-class ChatReply(_Reply[ChatRequest]):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatReply(_ChoicesReply[ChatRequest]):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def opening(self) -> Iterator[bytes]:
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -146,9 +157,11 @@ class ChatReply(_Reply[ChatRequest]):
         content = {"delta": _delta(pieces)} if self._body.stream else {"message": Answer.of(pieces).message()}
         if self._body.logprobs:
             generation = self._generations[choice]
-            ids, scores = generation.token_ids[tokens], generation.scores[tokens]
-            shown = len(ids) - (ids[-1] in generation.job.stop_token_ids)
-            content["logprobs"] = logprobs.for_chat(self._frontend.token_bytes, ids[:shown], scores[:shown])
+            token_ids = generation.token_ids[tokens]
+            if token_ids[-1] in generation.job.stop_token_ids:
+                token_ids = token_ids[:-1]
+            scores = generation.scores[tokens][: len(token_ids)]
+            content["logprobs"] = logprobs.for_chat(self._frontend.token_bytes, token_ids, scores)
         return content
 
 
@@ -159,12 +172,14 @@ def _delta(pieces: list[Piece]) -> dict[str, Any]:
         if kind == "content":
             delta["content"] = delta.get("content", "") + text
         elif kind == "reasoning":
-            delta["reasoning_content"] = delta["reasoning"] = delta.get("reasoning", "") + text
+            delta["reasoning"] = delta.get("reasoning", "") + text
+            delta["reasoning_content"] = delta["reasoning"]
         elif kind == "call":
             function = {"name": text, "arguments": ""}
             calls[index] = {"index": index, "id": call_id, "type": "function", "function": function}
         else:
-            calls.setdefault(index, {"index": index, "function": {"arguments": ""}})["function"]["arguments"] += text
+            call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += text
     if calls:
         delta["tool_calls"] = list(calls.values())
     return delta

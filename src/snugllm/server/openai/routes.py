@@ -1,20 +1,22 @@
-"""The routes."""
+"""These are the routes of OpenAI's API, and vLLM's for tokens."""
 
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from snugllm.server.intake import require_served
 from snugllm.server.openai.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from snugllm.server.openai.replies import ChatReply, CompletionReply
+from snugllm.server.replying import respond
+from snugllm.server.requests.intake import require_served
 from snugllm.server.service import Service
-from snugllm.server.streaming import respond
 from snugllm.spec.errors import BadInputError
 
 
 def openai_routes(service: Service) -> APIRouter:
-    router, frontend, started = APIRouter(), service.frontend, int(time.time())
+    router = APIRouter()
+    frontend = service.frontend
+    started = int(time.time())
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -22,7 +24,7 @@ def openai_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        require_served(name, service.model_name)
+        require_served(name, model_name=service.model_name)
         card = {"id": name, "object": "model", "created": started, "owned_by": "snug"}
         return {**card, "max_model_len": frontend.max_model_len}
 

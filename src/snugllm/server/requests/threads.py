@@ -1,4 +1,4 @@
-"""The threads that prepare requests, so that streams go on meanwhile and a costly request holds up only its like."""
+"""Threads prepare requests, so that streams go on meanwhile and a costly request holds up only its like."""
 
 import asyncio
 from collections.abc import Callable
@@ -27,7 +27,9 @@ class RequestThreads:
     def for_body(self, size: int) -> Executor:
         if size < SMALL_BODY:
             return self._small
-        return self._medium if size < MIB else self._large
+        if size < MIB:
+            return self._medium
+        return self._large
 
     def for_grammar(self, body_size: int) -> Executor:
         """A few bytes can make a grammar that is slow to compile, so none shares a thread with plain requests."""
@@ -51,6 +53,6 @@ async def run_for(request: Request, threads: Executor, work: Callable[[], Result
 
 
 async def until_client_leaves(request: Request) -> None:
-    """The request's body must have been read."""
+    """Wait for the client to disconnect. The request's body must have been read."""
     while (await request.receive())["type"] != "http.disconnect":
         pass

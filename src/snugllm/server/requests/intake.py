@@ -1,4 +1,4 @@
-"""From a request's bytes to its jobs, within the limits. This work is done off the event loop."""
+"""The intake makes jobs of a request's bytes, within the limits. This work is done off the event loop."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from snugllm.server import limits
 from snugllm.server.fields import Body, KvTransferParams
-from snugllm.server.generating import GeneratingBody
+from snugllm.server.requests.generating import GeneratingBody
 from snugllm.spec.errors import BadInputError, TooLongError, as_bad_input
 from snugllm.spec.sampling import SamplingParams
 from snugllm.text.frontend import Frontend, Prompt, is_constrained
@@ -35,17 +35,17 @@ def parse_json(raw: bytes) -> Any:
 def validate(fields: Any, kind: type[Read], model_name: str) -> Read:
     require_depth(fields, limits.DEEPEST_JSON, "The request's JSON")
     body = kind.model_validate(fields)
-    require_served(body.model or model_name, model_name)
+    require_served(body.model or model_name, model_name=model_name)
     return body
 
 
-def require_served(asked: str, model_name: str) -> None:
+def require_served(asked: str, *, model_name: str) -> None:
     if asked != model_name:
         raise HTTPException(404, f"The model {asked!r:.200} is not served here. Ask for {model_name!r}.")
 
 
 class Intake(Generic[Asked]):
-    """One generating request's two stages, `read` and then `start`."""
+    """An intake takes one generating request through two stages, `read` and then `start`."""
 
     body: Asked
     params: SamplingParams
@@ -79,7 +79,7 @@ class Intake(Generic[Asked]):
         for answers in self._frontend.start_all(self._while_wanted(self._prompts), self.params, self.body.salt):
             generations += answers
             tokens += len(answers) * len(answers[0].job.prompt)
-            self._require_within_limits(len(generations), tokens)
+            self._require_within_limits(answers=len(generations), prompt_tokens=tokens)
             self._require_whole(answers[0])
         return generations
 
@@ -93,7 +93,7 @@ class Intake(Generic[Asked]):
                 raise ClientDisconnect
             yield item
 
-    def _require_within_limits(self, answers: int, prompt_tokens: int) -> None:
+    def _require_within_limits(self, *, answers: int, prompt_tokens: int) -> None:
         if answers > limits.MOST_ANSWERS or prompt_tokens > limits.MOST_PROMPT_TOKENS:
             raise BadInputError(
                 f"A request may ask for {limits.MOST_ANSWERS:,} answers, whose prompts have "

@@ -1,4 +1,4 @@
-"""Sending a reply, whole or as server-sent events."""
+"""A reply is sent whole, or as server-sent events."""
 
 import asyncio
 from collections.abc import Iterable
@@ -22,9 +22,11 @@ _STREAM_HEADERS = [
 
 
 class Reply(Protocol):
+    """A reply writes a request's answers in one API's form."""
+
     @property
     def is_laborious(self) -> bool:
-        """Whether some events take so long to make that other streams would notice."""
+        """Say whether some events take so long to make that other streams would notice."""
 
     def whole(self) -> dict[str, Any]: ...
 
@@ -49,26 +51,30 @@ def event(data: dict[str, Any]) -> bytes:
 
 
 class _EventStream(Response):
-    """Starlette's own would compete with the exchange for the news that the client has left."""
+    """Starlette's streaming response would compete with the exchange for the news that the client has left."""
 
     def __init__(self, exchange: Exchange, reply: Reply) -> None:
         super().__init__()
-        self._exchange, self._reply = exchange, reply
+        self._exchange = exchange
+        self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(body: bytes, *, more: bool = True) -> None:
             if body or not more:
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        reply, failure = self._reply, None
+        reply = self._reply
+        failure = None
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(b"".join(reply.opening()))
         with suppress(ClientDisconnect):
             try:
                 async with aclosing(self._exchange.deltas()) as batches:
                     async for deltas in batches:
-                        is_slow = reply.is_laborious
-                        await write(await asyncio.to_thread(self._events, deltas) if is_slow else self._events(deltas))
+                        if reply.is_laborious:
+                            await write(await asyncio.to_thread(self._events, deltas))
+                        else:
+                            await write(self._events(deltas))
             except SnugError as error:  # The status line has gone, so the error is an event.
                 failure = Failure.of(error)
         await write(b"".join(reply.closing(failure)), more=False)

@@ -1,4 +1,4 @@
-"""Other servers' fields that change the answer. A route that does not obey one of them refuses it by name."""
+"""These fields of other servers change the answer. A route that does not obey one refuses it by name."""
 
 from typing import Any
 

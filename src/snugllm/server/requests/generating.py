@@ -1,4 +1,4 @@
-"""The fields that say how to generate, which all the generating routes share. SamplingParams checks their ranges."""
+"""All the generating routes share these fields, which say how to generate. SamplingParams checks their ranges."""
 
 import json
 from abc import abstractmethod
@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
 from snugllm.server.fields import Body, Fields, KvTransferParams
 from snugllm.server.limits import LONGEST_SALT, LONGEST_STOP, MOST_STOP_TOKENS, MOST_STOPS
-from snugllm.server.unsupported import UNSUPPORTED
+from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams, require_few_biases
 from snugllm.text.frontend import Frontend, Prompt
@@ -45,8 +45,10 @@ class ResponseFormat(Fields):
     json_schema: JsonSchema | None = None
 
     def constraint(self) -> dict[str, Any]:
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else {}
+        if self.type == "text":
+            return {}
+        if self.type == "json_object":
+            return {"json_object": True}
         if self.json_schema is None or "schema_" not in self.json_schema.model_fields_set:
             raise BadInputError("A response_format of type json_schema needs json_schema.schema.")
         return {"json": self.json_schema.schema_}
@@ -54,8 +56,11 @@ class ResponseFormat(Fields):
 
 class StructuredOutputs(Fields):
     unsupported: ClassVar = {
-        **dict.fromkeys(("grammar", "structural_tag", "whitespace_pattern"), ()),
-        **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+        "grammar": (),
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
     }
 
     json_: _Schema | str | None = Field(None, alias="json")
@@ -67,7 +72,7 @@ class StructuredOutputs(Fields):
         return {"json": self.json_, "json_object": self.json_object, "regex": self.regex, "choice": self.choice}
 
 
-class Sampled(Fields):
+class SamplingFields(Fields):
     """These fields mean the same in SamplingParams."""
 
     temperature: float | None = None
@@ -86,7 +91,7 @@ class Sampled(Fields):
     logit_bias: _Biases | None = None
 
 
-class GeneratingBody(Body, Sampled):
+class GeneratingBody(Body, SamplingFields):
     unsupported: ClassVar = UNSUPPORTED
 
     # Whether an answer that would overrun the context is cut there, and not refused.
@@ -120,13 +125,15 @@ class GeneratingBody(Body, Sampled):
 
     @property
     def is_for_prefill(self) -> bool:
-        """Whether a router asks only for the prompt's pages, and will throw the answer away."""
+        """Say whether a router asks only for the prompt's pages, and will throw the answer away."""
         return self.kv_transfer_params is not None and self.kv_transfer_params.do_remote_decode
 
     @property
     def salt(self) -> str:
         """Requests share pages only if they agree in both `cache_salt` and SGLang's `extra_key`."""
-        return json.dumps([self.cache_salt, self.extra_key]) if self.extra_key else self.cache_salt or ""
+        if self.extra_key:
+            return json.dumps([self.cache_salt, self.extra_key])
+        return self.cache_salt or ""
 
     @model_validator(mode="after")
     def _merge_other_names(self) -> Self:
@@ -152,7 +159,7 @@ class GeneratingBody(Body, Sampled):
         if len(constraints) > 1:
             raise BadInputError("Give only one of response_format, structured_outputs and their other names.")
         output = StructuredOutputsParams(**constraints[0]) if constraints else None
-        given = {name: getattr(self, name) for name in Sampled.model_fields}
+        given = {name: getattr(self, name) for name in SamplingFields.model_fields}
         return SamplingParams(**given | changes, structured_outputs=output)
 
     def _constraints(self) -> Iterator[dict[str, Any]]:

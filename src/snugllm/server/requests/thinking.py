@@ -1,4 +1,4 @@
-"""The fields that turn a chat's reasoning on or off, in the spellings that clients use."""
+"""These fields turn a chat's reasoning on or off, in the spellings that clients use."""
 
 from typing import Any, ClassVar, Literal
 
@@ -9,7 +9,7 @@ from snugllm.spec.errors import BadInputError
 
 
 class Thinking(Fields):
-    """Anthropic's switch, which DeepSeek, Kimi and GLM also take in OpenAI's API."""
+    """This is Anthropic's switch, which DeepSeek, Kimi and GLM also take in OpenAI's API."""
 
     unsupported: ClassVar = {"budget_tokens": (), "keep": ()}
 
@@ -18,7 +18,7 @@ class Thinking(Fields):
 
 
 class Reasoning(Fields):
-    """OpenRouter's switch."""
+    """This is OpenRouter's switch."""
 
     unsupported: ClassVar = {"max_tokens": (), "exclude": (False,)}
 
@@ -34,7 +34,7 @@ class ThinkingFields(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def thinks(self) -> bool | None:
-        """Whether the model should reason, or None if the request does not say."""
+        """Return whether the model should reason, or None if the request does not say."""
         effort = self._effort()
         switches = {self.enable_thinking, self.reasoning.enabled}
         if self.thinking.type:

@@ -1,4 +1,4 @@
-"""Which web pages may call the server, and which names it answers to.
+"""The guard decides which web pages may call the server, and which names it answers to.
 
 A browser sends a page's requests to any address, loopback included, and says in `Origin` whose they are. A page can
 also point its own DNS name at this machine, which is called rebinding. Then only the `Host` header gives it away.
@@ -18,7 +18,7 @@ from snugllm.system.site import LOOPBACK
 
 
 class Binding(NamedTuple):
-    """Where the server listens."""
+    """A binding says where the server listens."""
 
     name: str = LOOPBACK  # as --host has it
     address: str = LOOPBACK  # that the name stands for
@@ -57,7 +57,7 @@ class BrowserGuard:
         headers = Headers(scope=scope)
         reached_address = scope["server"][0]
         objections = [self._objection_to_host(headers, reached_address), self._objection_to_page(headers)]
-        message = " ".join(filter(None, objections))
+        message = " ".join(objection for objection in objections if objection)
         app = Failure(403, message).response(scope["path"]) if message else self._app
         await app(scope, receive, send)
 
@@ -81,7 +81,7 @@ class BrowserGuard:
                 "This server has no API key, so a web page may not embed it. "
                 "Call it with fetch() from a page that is in --allowed-origins."
             )
-        if origin in self._origins or self._is_own_origin(origin, headers.get("host", "")):
+        if origin in self._origins or self._is_own_origin(origin, host_header=headers.get("host", "")):
             return None
         return (
             f"This server has no API key, so it refuses web pages from {origin!r:.200}. "
@@ -94,7 +94,7 @@ class BrowserGuard:
             return True
         return any(name.endswith(listed.removeprefix(ANY)) for listed in self._hosts if listed.startswith("*."))
 
-    def _is_own_origin(self, origin: str, host_header: str) -> bool:
+    def _is_own_origin(self, origin: str, *, host_header: str) -> bool:
         """Say whether the page came from the place that it calls, as one behind the same proxy does."""
         scheme, _, rest = origin.partition("://")
         page = _authority(rest)

@@ -1,4 +1,4 @@
-"""Who gets in: those with the key, while there is room."""
+"""The gate lets in those who have the key, while there is room."""
 
 import secrets
 
@@ -17,25 +17,26 @@ class Gate:
     """It answers before the body is read. A request counts from its first byte to its reply's last."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, capacity: int) -> None:
-        self._app, self._capacity = app, capacity
+        self._app = app
+        self._capacity = capacity
         self._key = api_key.strip().encode() if api_key else None
         self._open = 0
         self._body_bytes = 0  # of the open requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        counts = scope["method"] == "POST"
+        is_counted = scope["method"] == "POST"
         app = self._app
         if scope["path"] not in HEALTH_ROUTES and not self._has_key(scope):
             message = "This server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             app = Failure(401, message).response(scope["path"])
-        elif counts and self._open >= self._capacity:
+        elif is_counted and self._open >= self._capacity:
             message = f"The server has {self._capacity} requests open, which is its limit. Try again shortly."
             app = Failure(429, message).response(scope["path"])
-        self._open += counts
+        self._open += is_counted
         try:
             await self._call_within_room(app, scope, receive, send)
         finally:
-            self._open -= counts
+            self._open -= is_counted
 
     async def _call_within_room(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Count a body as it comes, and until its reply ends, since a request keeps its fields that long."""
@@ -44,7 +45,8 @@ class Gate:
         async def receive_counted() -> Message:
             nonlocal size
             message = await receive()
-            if chunk := message.get("body"):
+            chunk = message.get("body")
+            if chunk:
                 size += len(chunk)
                 self._body_bytes += len(chunk)
                 if size > limits.SMALL_BODY and self._body_bytes > limits.ALL_BODIES:
@@ -62,5 +64,7 @@ class Gate:
             return True
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        offered = [headers.get("x-api-key", "")]
+        if scheme.lower() == "bearer":
+            offered.append(bearer.strip())
         return any(secrets.compare_digest(each.encode("latin-1"), self._key) for each in offered)

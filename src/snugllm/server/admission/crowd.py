@@ -1,4 +1,4 @@
-"""Keeping the number of connections within the process's file descriptors, at the cost of the idle ones."""
+"""The number of connections stays within the process's file descriptors, at the cost of the idle ones."""
 
 import asyncio
 import resource
@@ -16,7 +16,7 @@ def allow_all_files() -> None:
 
 
 class Crowd:
-    """A server's connections. One is idle while it is owed no reply, even if it is in the middle of its headers."""
+    """A crowd holds a server's connections. One is idle while it is owed no reply, even amid its headers."""
 
     def __init__(self, most_requests: int) -> None:
         self._most_requests = most_requests

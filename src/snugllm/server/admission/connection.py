@@ -1,4 +1,4 @@
-"""uvicorn's fast HTTP protocol, with the bounds that it lacks on what a client may send, and for how long.
+"""A connection is uvicorn's fast HTTP protocol, with the bounds that it lacks on what a client may send.
 
 A route bounds the body that it reads. This bounds all else: the head, the framing and trailers of a chunked body, a
 body that no route is reading, and requests that are pipelined.
@@ -10,11 +10,12 @@ from enum import Enum, auto
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from snugllm.server import limits
-from snugllm.server.crowd import Crowd
+from snugllm.server.admission.crowd import Crowd
 from snugllm.server.errors import Failure
 from snugllm.spec.sizes import KIB, format_size
 
@@ -24,41 +25,44 @@ _TURN = 64 * KIB  # what is parsed before other connections get a turn, and what
 
 
 class _Awaited(Enum):
-    """What the client is to send next."""
+    """These are the things that a client may have to send next."""
 
     NEXT_REQUEST = auto()
     HEAD = auto()
     BODY = auto()
 
 
-class _Intake(FlowControl):
+class _Unparsed(FlowControl):
     """It holds what is yet to be parsed, and reads no more while that is much, whoever asks."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         super().__init__(transport)
-        self._unparsed = bytearray()
+        self._data = bytearray()
 
     @property
     def is_empty(self) -> bool:
-        return not self._unparsed
+        return not self._data
 
     def put(self, data: bytes) -> None:
-        self._unparsed += data
-        if len(self._unparsed) > _TURN:
+        self._data += data
+        if len(self._data) > _TURN:
             self.pause_reading()
 
+    def put_back(self, data: bytes) -> None:
+        self._data[:0] = data
+
     def take(self, size: int) -> bytes:
-        data = bytes(self._unparsed[:size])
-        del self._unparsed[:size]
+        data = bytes(self._data[:size])
+        del self._data[:size]
         return data
 
     def resume_reading(self) -> None:
-        if len(self._unparsed) <= _TURN:
+        if len(self._data) <= _TURN:
             super().resume_reading()
 
 
 class Connection(HttpToolsProtocol):
-    flow: _Intake
+    flow: _Unparsed
 
     def __init__(self, crowd: Crowd, **settings: Any) -> None:
         super().__init__(**settings)
@@ -75,7 +79,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow = _Intake(transport)
+        self.flow = _Unparsed(transport)
         self._set_deadline()
         self._crowd.add(transport)
 
@@ -115,7 +119,7 @@ class Connection(HttpToolsProtocol):
             self._refuse(431, f"The request has more than {limits.MOST_HEADERS:,} headers. Send fewer.")
 
     def on_headers_complete(self) -> None:
-        if self.transport.is_closing():
+        if self.transport.is_closing() or self._offers_upgrade():
             return
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
@@ -133,7 +137,7 @@ class Connection(HttpToolsProtocol):
             self._unread += len(body)
 
     def on_message_complete(self) -> None:
-        if self.transport.is_closing():
+        if self.transport.is_closing() or self._offers_upgrade():
             return
         super().on_message_complete()
         self._await(_Awaited.NEXT_REQUEST)
@@ -158,12 +162,40 @@ class Connection(HttpToolsProtocol):
         data = self.flow.take(min(_SLICE, limits.LONGEST_HEAD - self._overhead))
         self._begin_head()  # Blank lines before a request count as its head.
         self._overhead += len(data)
-        super().data_received(data)
+        self._feed_parser(data)
         if self._overhead >= limits.LONGEST_HEAD:
             what = "chunk extensions and trailers" if self._awaited is _Awaited.BODY else "line and headers"
             self._refuse(431, f"The request's {what} are over {format_size(limits.LONGEST_HEAD)}. Send less in them.")
         elif self._unread > limits.LONGEST_UNREAD_BODY:
             self.transport.close()
+
+    def _feed_parser(self, data: bytes) -> None:
+        """Do what uvicorn does with data, but serve a request that offers another protocol as if it offered none."""
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            message = "Invalid HTTP request received."
+            self.logger.warning(message)
+            self.send_400_response(message)
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._offers_upgrade():
+                (end_of_head,) = upgrade.args
+                self._parse_again(rest=data[end_of_head:])
+
+    def _offers_upgrade(self) -> bool:
+        """Say whether the head has an offer such as `Upgrade: h2c`, which Java's client makes by default."""
+        return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
+
+    def _parse_again(self, rest: bytes) -> None:
+        """The parser takes all after an offer for the other protocol, so a new one gets the request without that."""
+        version = b"HTTP/" + self.parser.get_http_version().encode()
+        lines = [b" ".join([self.parser.get_method(), self.url, version])]
+        lines += [name + b":" + value for name, value in self.headers if name != b"upgrade"]
+        self.flow.put_back(b"\r\n".join([*lines, b"", rest]))
+        self._overhead = 0
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
 
     def _begin_head(self) -> None:
         if self._awaited is _Awaited.NEXT_REQUEST:
@@ -176,7 +208,7 @@ class Connection(HttpToolsProtocol):
         self._unread = 0
 
     def _set_deadline(self) -> None:
-        """A client that is owed a reply has none. Otherwise no byte puts it off, unless that ends what is awaited."""
+        """Set a deadline, unless the client is owed a reply. No byte puts it off, unless that ends what is awaited."""
         self._clear_deadline()
         if not self._unanswered:
             seconds = self.timeout_keep_alive if self._awaited is _Awaited.NEXT_REQUEST else limits.STALL_SECONDS

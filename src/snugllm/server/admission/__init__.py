@@ -1,0 +1,1 @@
+"""These decide who may connect and send a request, before any route sees it."""
