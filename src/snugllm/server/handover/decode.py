@@ -17,7 +17,7 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.handover import Node, Pulled, RemotePrefix, Settle
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import FromEngine, Job
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.step import PAGE_SIZE
 from snugllm.text.generation import Generation
 
@@ -33,7 +33,9 @@ class _ClaimedLease(NamedTuple):
 
 
 class DecodeLink(EngineLink):
-    def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options, node: Node) -> None:
+    def __init__(
+        self, process: EngineProcess, model_name: str, limits: Limits, options: ServerOptions, node: Node
+    ) -> None:
         super().__init__(process, model_name, limits, options)
         self._node = node
         self._peers = [Peer(url, options.api_key) for url in options.peers]

@@ -19,14 +19,16 @@ from snugllm.server.service import Service
 from snugllm.spec.handover import Leased, LeasedPrefix, Node, Offer, Release
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import FromEngine
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
 from snugllm.text.generation import Generation
 
 
 class PrefillLink(EngineLink):
-    def __init__(self, process: EngineProcess, model_name: str, limits: Limits, options: Options, node: Node) -> None:
+    def __init__(
+        self, process: EngineProcess, model_name: str, limits: Limits, options: ServerOptions, node: Node
+    ) -> None:
         super().__init__(process, model_name, limits, options)
         self.node = node
         self._seconds = options.lease_timeout
