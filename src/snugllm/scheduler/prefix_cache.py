@@ -33,10 +33,14 @@ class PrefixCache:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
+        self._pages = LruPool(limits.pages)
+        self._slots = LruPool(limits.max_num_seqs)
+        self._snapshots = LruPool(limits.snapshots)
         self._reservations: dict[Request, Reservation] = {}
+        self._stopping: dict[Request, Reservation] = {}  # of the requests that have snapshots still to take
         self._leases: dict[str, LeasedPrefix] = {}
         self._lease_clients: dict[str, int] = {}  # of the leases that hold a snapshot, or are about to
-        self.reset(keep=())
+        self._refusal: _Refusal | None = None
 
     @property
     def held_pages(self) -> int:
@@ -88,7 +92,7 @@ class PrefixCache:
 
     def admit(self, request: Request, hit: Hit) -> Reservation:
         self._refusal = None
-        # Its own copies of these pages will stay private, so the snapshot that it takes will depend on these.
+        # These count as used. The request's own copies of them stay private, so its snapshots will depend on these.
         self._pages.hold(hit.pages_beyond)
         self._pages.release(hit.pages_beyond)
         self._pages.hold(hit.pages)
@@ -190,8 +194,8 @@ class PrefixCache:
     def reset(self, keep: Collection[Request]) -> None:
         self._reservations = {request: self._reservations[request] for request in keep}
         self._lease_clients = {name: client for name, client in self._lease_clients.items() if name in self._leases}
-        self._stopping: dict[Request, Reservation] = {}  # the requests that have snapshots still to take
-        self._refusal: _Refusal | None = None
+        self._stopping = {}
+        self._refusal = None
         pages, slots, snapshots = self._list_held()
         self._pages = LruPool(self._limits.pages, held=pages)
         self._slots = LruPool(self._limits.max_num_seqs, held=slots)
