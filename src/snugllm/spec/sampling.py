@@ -26,7 +26,7 @@ class _Range:
     whole: bool = False
 
     def check(self, name: str, value: Any) -> None:
-        kind = Integral if self.whole else Real
+        kind: type = Integral if self.whole else Real
         if isinstance(value, bool) or not isinstance(value, kind):
             noun = "a whole number" if self.whole else "a number"
             raise BadInputError(f"{name} must be {noun}, not {value!r}.")

@@ -1,6 +1,6 @@
-"""Running experts that live in host memory on the GPU, for a step with many tokens."""
+"""In a step with many tokens, the experts that live in host memory are streamed through the GPU, and run there."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from snugllm.spec.sizes import round_up
 _BUFFERS = 2
 
 
-class _Piece(NamedTuple):
-    """Some of a bank's slots, and the buffer that they go through."""
+class _Turn(NamedTuple):
+    """In one turn, some of a bank's slots are copied into a buffer on the GPU, and their experts run from there."""
 
     bank: Bank
     slots: range
@@ -26,62 +26,78 @@ class _Piece(NamedTuple):
 
 
 class Streamer:
-    """All the banks go through two buffers, piece by piece: one is filled while the other is in use."""
+    """All the banks go through two buffers, a turn at a time. One buffer is filled while the other is in use."""
 
     def __init__(self, arena: Arena, banks: Sequence[Bank], buffer_bytes: int) -> None:
-        self._pieces: list[_Piece] = []
-        self.turns: dict[Bank, range] = {}  # each bank's places in `_pieces`
-        buffers: dict[Any, list[Bank]] = {}  # Layers that differ in format cannot share them.
+        self._schedule: list[_Turn] = []
+        self.turns: dict[Bank, range] = {}  # each bank's places in `_schedule`
+        buffers: dict[Hashable, list[Bank]] = {}  # Layers that differ in format cannot share them.
         for bank in banks:
-            size = min(len(bank), max(1, buffer_bytes // bank.expert_bytes))
-            kind = (size, bank.gate_up.layout, bank.down.layout, len(bank.tensors))
+            buffer_slots = min(len(bank), max(1, buffer_bytes // bank.expert_bytes))
+            kind = (buffer_slots, bank.gate_up.layout, bank.down.layout, len(bank.tensors))
             if kind not in buffers:
-                buffers[kind] = [_buffer(arena, bank, size) for _ in range(_BUFFERS)]
-            first = len(self._pieces)
-            for start in range(0, len(bank), size):
-                buffer = buffers[kind][len(self._pieces) % _BUFFERS]
-                self._pieces.append(_Piece(bank, range(len(bank))[start : start + size], buffer))
-            self.turns[bank] = range(first, len(self._pieces))
+                buffers[kind] = [_new_buffer(arena, bank, buffer_slots) for _ in range(_BUFFERS)]
+
+            first_turn = len(self._schedule)
+            for start in range(0, len(bank), buffer_slots):
+                slots = range(start, min(start + buffer_slots, len(bank)))
+                buffer = buffers[kind][len(self._schedule) % _BUFFERS]
+                self._schedule.append(_Turn(bank=bank, slots=slots, buffer=buffer))
+            self.turns[bank] = range(first_turn, len(self._schedule))
+
         self._device = arena.module
-        self._stream = self._device.Stream()
+        self._copy_stream = self._device.Stream()
         self._filled = [self._device.Event() for _ in range(_BUFFERS)]
 
     def begin(self) -> None:
+        """Start filling both buffers, at the beginning of a step."""
         for index in range(_BUFFERS):
             self._fetch(index)
 
     def __call__(self, run: Run, bank: Bank, x: Tensor, routing: Routing, total: Tensor | None) -> Tensor:
-        """As `bank(...)` would. Banks must come in their order, after `begin`."""
+        """Return what `bank(...)` would if it were on the GPU. Banks must come in their order, after `begin`."""
         total = torch.zeros_like(x, dtype=torch.float32) if total is None else total.float()
         turns = self.turns[bank]
-        tables = _tables(bank, len(self._pieces[turns.start].buffer))
+        tables = _slot_tables(bank, buffer_slots=len(self._schedule[turns.start].buffer))
         for index in turns:
+            buffer = self._schedule[index].buffer
+            on_gpu = replace(bank, gate_up=buffer.gate_up, down=buffer.down, slot_of=tables[index - turns.start])
             self._filled[index % _BUFFERS].wait()
-            replace(self._pieces[index].buffer, slot_of=tables[index - turns.start])(run, x, routing, total, into=total)
+            on_gpu(run, x, routing, total, into=total)
             self._fetch(index + _BUFFERS)
         return total.to(x.dtype)
 
     def _fetch(self, index: int) -> None:
-        if index >= len(self._pieces):
+        """Queue the copies of one turn, if there is such a turn."""
+        if index >= len(self._schedule):
             return
-        bank, slots, buffer = self._pieces[index]
-        self._stream.wait_stream(self._device.current_stream())  # for the buffer's last user
-        with self._device.stream(self._stream):
+        bank, slots, buffer = self._schedule[index]
+        self._copy_stream.wait_stream(self._device.current_stream())  # for the buffer's last user
+        with self._device.stream(self._copy_stream):
             for target, source in zip(buffer.tensors, bank.tensors, strict=True):
                 target[: len(slots)].copy_(source[slots.start : slots.stop], non_blocking=True)
             self._filled[index % _BUFFERS].record()
 
 
-def _tables(bank: Bank, size: int) -> Tensor:
-    """For each piece, a table from expert to its slot in the buffer, in a row that is aligned."""
-    starts, experts = torch.arange(0, len(bank), size, dtype=torch.int32, device=bank.slot_of.device), len(bank.slot_of)
-    tables = starts.new_empty(len(starts), round_up(experts, 4))[:, :experts].copy_(bank.slot_of).sub_(starts[:, None])
-    return tables.masked_fill_((tables < 0) | (tables >= size), -1)
+def _slot_tables(bank: Bank, buffer_slots: int) -> Tensor:
+    """Return a row for each of a bank's turns, which gives each expert's slot in the buffer, or -1 if it has none."""
+    experts = len(bank.slot_of)
+    first_slots = torch.arange(0, len(bank), buffer_slots, dtype=torch.int32, device=bank.slot_of.device)
+    aligned_rows = first_slots.new_empty(len(first_slots), round_up(experts, 4))
+    tables = aligned_rows[:, :experts]
+    tables.copy_(bank.slot_of)
+    tables.sub_(first_slots[:, None])
+    return tables.masked_fill_((tables < 0) | (tables >= buffer_slots), -1)
 
 
-def _buffer(arena: Arena, bank: Bank, size: int) -> Bank:
-    def like(matrix: Matrix) -> Matrix:
-        parts = (arena.take("streaming", (size, *part.shape[1:]), part.dtype) for part in matrix.parts)
-        return Matrix(matrix.layout, *parts)
+def _new_buffer(arena: Arena, bank: Bank, slots: int) -> Bank:
+    """Return a bank on the GPU, with room for this many experts in the format of `bank`."""
+    return replace(bank, gate_up=_new_stack(arena, bank.gate_up, slots), down=_new_stack(arena, bank.down, slots))
 
-    return Bank(like(bank.gate_up), like(bank.down), bank.slot_of)
+
+def _new_stack(arena: Arena, stack: Matrix, slots: int) -> Matrix:
+    tensors: dict[str, Any] = {}
+    for name, part in vars(stack).items():
+        if isinstance(part, Tensor):
+            tensors[name] = arena.take("streaming", (slots, *part.shape[1:]), part.dtype)
+    return replace(stack, **tensors)

@@ -1,21 +1,25 @@
-"""Host memory of an exact size that a GPU can copy from. torch's pinned allocator rounds up to a power of two."""
+"""A region is host memory of an exact size that a GPU can copy from.
+
+torch's own pinned allocator would round the size up to a power of two.
+"""
 
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor
 
 
 class Region(mmap.mmap):
-    """It lasts as long as any tensor over it."""
+    """A region is an anonymous mapping, which lasts as long as any tensor over it."""
 
     _pinned: list[int]  # the address of each piece that the driver has registered
 
     @classmethod
-    def of(cls, size: int) -> "Region":
+    def of(cls, size: int) -> Self:
         region = cls(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         region._pinned = []
         with suppress(OSError):  # Huge pages are only faster.
@@ -30,15 +34,17 @@ class Region(mmap.mmap):
 
         If it refuses one piece, all are let go. Such a driver has little to give, and a step's inputs need some.
         """
-        # The driver would take the pages from one thread, and these come from all.
-        address = self.tensor()[:: mmap.PAGESIZE].zero_().data_ptr()
+        memory = self.tensor()
+        # Touch every page first. The driver would take the pages from one thread, and torch takes them from all.
+        memory[:: mmap.PAGESIZE].zero_()
         for start, end in pairwise([*starts, len(self)]):
-            if int(torch.cuda.cudart().cudaHostRegister(address + start, end - start, 0)) != 0:
-                with suppress(RuntimeError):  # The driver keeps the error for the next launch to report.
-                    torch.zeros(1, device="cuda")
+            address = memory.data_ptr() + start
+            error = int(torch.cuda.cudart().cudaHostRegister(address, end - start, 0))
+            if error:
+                _clear_driver_error()
                 self._unpin()
                 return False
-            self._pinned.append(address + start)
+            self._pinned.append(address)
         return True
 
     def _unpin(self) -> None:
@@ -50,3 +56,9 @@ class Region(mmap.mmap):
             if self._pinned:
                 torch.cuda.synchronize()
                 self._unpin()
+
+
+def _clear_driver_error() -> None:
+    """The driver keeps an error for the next launch to report, so give it a launch that does not matter."""
+    with suppress(RuntimeError):
+        torch.zeros(1, device="cuda")
