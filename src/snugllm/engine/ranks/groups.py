@@ -1,4 +1,4 @@
-"""Collectives among the ranks. No group is torch's default one, which stays the caller's to use."""
+"""A group runs the collectives among the ranks. No group is torch's default one, which stays the caller's to use."""
 
 import ipaddress
 import os
@@ -20,51 +20,60 @@ from snugllm.spec.errors import EngineDeadError
 from snugllm.spec.sizes import MIB
 from snugllm.system.site import Site
 
-# For ranks that still answer, and yet do not arrive. They do about the same work between two collectives.
+# This is the wait for ranks that still answer, and yet do not arrive at a collective. It can be short, since all do
+# about the same work between two collectives.
 _PATIENCE = PATIENCE + 5
 _STUCK = f"A collective among the ranks has not finished in {_PATIENCE} s, so a rank or the link to it has stalled."
 
 
-class Group(ABC):
+class RankGroup(ABC):
+    """A rank's group joins it to all the others, through gloo or NCCL."""
+
     def __init__(self) -> None:
         self._aborted = threading.Event()
 
     @abstractmethod
     def sum(self, part: Tensor) -> None:
-        """In place, and in the order of the current stream."""
+        """Add up every rank's `part` in place, in the order of the current stream."""
 
     @abstractmethod
     def broadcast(self, tensor: Tensor) -> None:
-        """From rank 0."""
+        """Give every rank the values that `tensor` has on rank 0."""
 
     def watch(self, fail: Callable[[str], None]) -> None:
-        """From now on, report a collective that never finishes, if its caller would not be told."""
+        """From now on, call `fail` if a collective never finishes and its caller would not be told."""
         return
 
     def abort(self) -> None:
+        """Give up on the other ranks. Any thread may call this."""
         self._aborted.set()
 
 
-class GlooGroup(Group):
-    """It works in host memory, so no graph can hold it."""
+Group = RankGroup
+
+
+class GlooGroup(RankGroup):
+    """gloo works in host memory, so no CUDA graph can hold its collectives."""
 
     def __init__(self, store: Store, site: Site, address: str) -> None:
         super().__init__()
         gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()  # Otherwise it would listen at the address of the machine's name.
-        options._devices, options._timeout = [gloo.create_device(hostname=address)], timedelta(seconds=_PATIENCE)
+        options = gloo._Options()
+        # Without a device, gloo would listen at the address of the machine's name.
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=_PATIENCE)
         self._gloo = gloo(store, site.rank, site.ranks, options)
 
     def sum(self, part: Tensor) -> None:
-        self._run(lambda staged: self._gloo.allreduce([staged]), part)
+        self._run_on_host(self._gloo.allreduce, part)
 
     def broadcast(self, tensor: Tensor) -> None:
-        self._run(lambda staged: self._gloo.broadcast([staged]), tensor)
+        self._run_on_host(self._gloo.broadcast, tensor)
 
-    def _run(self, collective: Callable[[Tensor], dist.Work], tensor: Tensor) -> None:
+    def _run_on_host(self, collective: Callable[[list[Tensor]], dist.Work], tensor: Tensor) -> None:
         staged = tensor.cpu()
         try:
-            collective(staged).wait()
+            collective([staged]).wait()
         except RuntimeError as error:
             self._aborted.wait(2)  # If a rank has ended, its link is about to say which, and why.
             raise EngineDeadError(
@@ -74,8 +83,8 @@ class GlooGroup(Group):
         tensor.copy_(staged)
 
 
-class NcclGroup(Group):
-    """Its collectives go in the caller's stream, where a graph can capture them and no tensor has to be kept."""
+class NcclGroup(RankGroup):
+    """NCCL's collectives go in the caller's stream, where a graph can capture them and no tensor has to be kept."""
 
     def __init__(self, store: Store, site: Site, address: str) -> None:
         super().__init__()
@@ -84,27 +93,35 @@ class NcclGroup(Group):
         settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
         if ipaddress.ip_address(address).is_loopback:
             settings["NCCL_SOCKET_IFNAME"] = "lo"
-        with _defaults(settings):
+        with _environment_defaults(settings):
             self._nccl = _connect_nccl(store, site, self._device)
-        self._summing, self._broadcasting = dist.AllreduceOptions(), dist.BroadcastOptions()
-        self._summing.asyncOp = self._broadcasting.asyncOp = False
-        self._queued: deque[torch.cuda.Event] | None = None
+
+        self._sum_options = dist.AllreduceOptions()
+        self._sum_options.asyncOp = False
+        self._broadcast_options = dist.BroadcastOptions()
+        self._broadcast_options.asyncOp = False
+        self._queued: deque[torch.cuda.Event] | None = None  # an event after each collective, once they are watched
+
         # Links are made at their first use, and a bad one hangs it. That must not wait for warm-up, which has no limit.
         for size in (1, MIB):
-            self.sum(probe := torch.zeros(size, device=self._device))
+            probe = torch.zeros(size, device=self._device)
+            self.sum(probe)
             self.broadcast(probe)
         torch.cuda.synchronize()
 
     def sum(self, part: Tensor) -> None:
-        self._nccl.allreduce([part], self._summing)
-        self._mark()
+        self._nccl.allreduce([part], self._sum_options)
+        self._record_queued()
 
     def broadcast(self, tensor: Tensor) -> None:
-        self._nccl.broadcast([tensor], self._broadcasting)
-        self._mark()
+        self._nccl.broadcast([tensor], self._broadcast_options)
+        self._record_queued()
 
     def watch(self, fail: Callable[[str], None]) -> None:
-        """torch's own watchdog cannot see into a graph. A step's broadcast follows its graph, and stands for it."""
+        """Start a thread that calls `fail` if the queued collectives stop finishing.
+
+        torch's own watchdog cannot see into a graph. A step's broadcast follows its graph, and stands for it.
+        """
         self._queued = deque()
         threading.Thread(target=self._watch, args=(self._queued, fail), daemon=True).start()
 
@@ -114,19 +131,19 @@ class NcclGroup(Group):
         with suppress(RuntimeError):
             self._nccl.abort()
 
-    def _mark(self) -> None:
+    def _record_queued(self) -> None:
         if self._queued is not None:
             self._queued.append(torch.cuda.current_stream().record_event())
 
     def _watch(self, queued: deque[torch.cuda.Event], fail: Callable[[str], None]) -> None:
         torch.cuda.set_device(self._device)  # A new thread would make a context on the first GPU.
-        stuck = 0
+        seconds_stuck = 0
         while not self._aborted.wait(1):
-            stuck = stuck + 1 if queued else 0
+            seconds_stuck = seconds_stuck + 1 if queued else 0
             while queued and queued[0].query():
                 queued.popleft()
-                stuck = 0
-            if stuck > _PATIENCE:
+                seconds_stuck = 0
+            if seconds_stuck > _PATIENCE:
                 fail(_STUCK)
 
 
@@ -142,8 +159,8 @@ def _connect_nccl(store: Store, site: Site, device: torch.device) -> Any:
 
 
 @contextmanager
-def _defaults(variables: Mapping[str, str]) -> Iterator[None]:
-    """In the environment, unless they are set, and not for programs that the caller starts later."""
+def _environment_defaults(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set those of these variables that are not set, and remove them afterwards, so that later programs lack them."""
     added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -1,4 +1,4 @@
-"""Telling a machine that has no GPU from one whose GPU PyTorch cannot use. PyTorch finds none on both."""
+"""This module tells a machine that has no GPU from one whose GPU PyTorch cannot use. PyTorch finds none on both."""
 
 import ctypes
 import os
@@ -18,7 +18,7 @@ _INSTINCT = re.compile(r"^gfx_target_version 90(010|[45]0[0-9])$", re.MULTILINE)
 
 
 def uses_gpu(device: str) -> bool:
-    """Whether the model runs on a GPU under this `--device`. A GPU that is there and unusable is an error."""
+    """Tell whether the model runs on a GPU under this `--device`. A GPU that is there and unusable is an error."""
     if device == "cpu":
         return False
     with warnings.catch_warnings(record=True) as caught:
@@ -47,14 +47,16 @@ def _why_cuda_does_not_start() -> str:
 
 
 def _gpu_is_there(cause: str) -> bool:
-    """Whether the machine has a GPU that the user has not hidden."""
-    if any(os.environ.get(name, "0").strip() in ("", "-1") for name in _VISIBILITY):
-        return False
+    """Tell whether the machine has a GPU that the user has not hidden."""
+    for name in _VISIBILITY:
+        visible = os.environ.get(name)
+        if visible is not None and visible.strip() in ("", "-1"):
+            return False
     return _has_nvidia_gpu(cause) or _has_amd_gpu()
 
 
 def _has_nvidia_gpu(cause: str) -> bool:
-    """The driver has the last word, since a cluster installs it on machines without a GPU too."""
+    """Ask the driver if there is one. That it is installed says nothing, since clusters install it everywhere."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
