@@ -1,1 +1,1 @@
-"""A model's files, in a folder or on the Hugging Face Hub. No torch."""
+"""This package reads a model's files, from a folder or from the Hugging Face Hub. It does not import torch."""

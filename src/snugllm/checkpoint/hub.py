@@ -1,4 +1,4 @@
-"""One commit of a model on the Hugging Face Hub, through the Hub's own client and cache."""
+"""This module reads one commit of a model on the Hugging Face Hub, through the Hub's own client and cache."""
 
 import json
 from collections.abc import Callable, Collection, Iterator
@@ -12,8 +12,9 @@ from huggingface_hub import constants, errors
 
 from snugllm.spec.errors import BadInputError, SnugError
 
-# Folders of a model's cache that list each commit's files: Snug's, and the one that `hf download` fills.
-_OWN_LISTS, _CLIENTS_LISTS = "file_lists", "trees"
+# These folders of a model's cache list the files of each commit.
+_OWN_LISTS = "file_lists"  # which Snug fills
+_CLIENTS_LISTS = "trees"  # which `hf download` fills
 
 
 class NotCachedError(SnugError):
@@ -25,11 +26,11 @@ class NoConfigError(SnugError):
 
 
 class Commit:
-    """The commit that a revision names when this is made. A branch that moves afterwards changes nothing."""
+    """This is the commit that a revision named when it was opened. A branch that moves afterwards changes nothing."""
 
     def __init__(self, repository: str, revision: str | None) -> None:
         self._repository = repository
-        with _fetching("config.json", repository, revision):
+        with _fetching(name="config.json", repository=repository, revision=revision):
             try:
                 config = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision)
             except errors.RemoteEntryNotFoundError as error:
@@ -61,7 +62,7 @@ class Commit:
         """Make one of the client's requests for a file. None means that there is no such file, and never a failure."""
         if self.lacks(name):
             return None
-        with _fetching(name, self._repository, self.hash):
+        with _fetching(name=name, repository=self._repository, revision=self.hash):
             try:
                 return request(self._repository, name, revision=self.hash)
             except errors.RemoteEntryNotFoundError:
@@ -81,7 +82,10 @@ class Commit:
 
     @cached_property
     def _listed(self) -> frozenset[str] | None:
-        """The commit's files never change, so the Hub is asked once, and the list is kept beside them."""
+        """Return the names of all the commit's files, or None if no list of them can be had.
+
+        They never change, so the Hub is asked once, and the list is kept beside them.
+        """
         for folder in (_OWN_LISTS, _CLIENTS_LISTS):
             with suppress(OSError, ValueError, KeyError):
                 return frozenset(json.loads(self._list_file(folder).read_bytes())["files"])
@@ -93,9 +97,10 @@ class Commit:
         if not info.siblings:
             return None
         names = sorted(sibling.rfilename for sibling in info.siblings)
+        own_list = self._list_file(_OWN_LISTS)
         with suppress(OSError):  # The cache may be read-only.
-            self._list_file(_OWN_LISTS).parent.mkdir(exist_ok=True)
-            self._list_file(_OWN_LISTS).write_text(json.dumps({"files": names}))
+            own_list.parent.mkdir(exist_ok=True)
+            own_list.write_text(json.dumps({"files": names}))
         return frozenset(names)
 
     def _list_file(self, folder: str) -> Path:
@@ -121,7 +126,9 @@ def _fetching(name: str, repository: str, revision: str | None) -> Iterator[None
     except errors.RevisionNotFoundError as error:
         raise _unknown_revision(repository, revision) from error
     except Exception as error:  # The network and the disk fail in the types of several libraries.
-        failure = f"Cannot fetch {name} of {repository}{f' at revision {revision}' if revision else ''}"
+        failure = f"Cannot fetch {name} of {repository}"
+        if revision:
+            failure += f" at revision {revision}"
         if constants.HF_HUB_OFFLINE:
             raise NotCachedError(
                 f"{failure}: it is not in the cache, and HF_HUB_OFFLINE is set. "

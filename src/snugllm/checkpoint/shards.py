@@ -1,10 +1,12 @@
-"""What a checkpoint's safetensors files hold, from their headers alone."""
+"""This module lists the tensors in a checkpoint's safetensors files from their headers, and reads their bytes."""
 
 import json
 import mmap
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -15,31 +17,38 @@ from snugllm.checkpoint.source import HubSource, ModelSource
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import MIB
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
-_COMPARED = 4 * MIB
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_COMPARED_AT_ONCE = 4 * MIB
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A stored tensor says where in a shard some bytes lie, and what they are. It holds none of them."""
+
     shard: Path
     dtype: str  # safetensors' name for it, as in BF16
     shape: tuple[int, ...]
     offset: int  # in the shard, in bytes
-    size: int
+    size: int  # in bytes
 
-    def rows(self, rows: range) -> "StoredTensor":
-        """Along the first dimension. safetensors' own slices read the whole tensor."""
-        size = self.size // self.shape[0]
+    def rows(self, rows: range) -> Self:
+        """Return a slice along the first dimension. safetensors' own slices would read the whole tensor."""
+        row_bytes = self.size // self.shape[0]
         return replace(
-            self, shape=(len(rows), *self.shape[1:]), offset=self.offset + rows.start * size, size=len(rows) * size
+            self,
+            shape=(len(rows), *self.shape[1:]),
+            offset=self.offset + rows.start * row_bytes,
+            size=len(rows) * row_bytes,
         )
 
-    def entry(self, index: int) -> "StoredTensor":
+    def entry(self, index: int) -> Self:
+        """Return one entry of the first dimension, such as one expert of a stack."""
         return replace(self.rows(range(index, index + 1)), shape=self.shape[1:])
 
     def read(self) -> np.ndarray:
-        """Its bytes. A mapped file would count against the process as a second copy, so they have their own memory."""
+        """Read the bytes into memory of their own. A mapped file would count against the process as a second copy."""
         with as_bad_input(f"Cannot read {self.shard}", OSError):
             raw = np.fromfile(self.shard, np.uint8, self.size, offset=self.offset)
             if len(raw) != self.size:
@@ -48,33 +57,54 @@ class StoredTensor:
 
     def equals(self, other: "StoredTensor") -> bool:
         """Compare two tensors byte for byte, a piece at a time, and only as far as their first difference."""
-        if (self.dtype, self.shape) != (other.dtype, other.shape):
+        if self.dtype != other.dtype or self.shape != other.shape:
             return False
-        starts = range(0, self.size, _COMPARED)
-        return all(np.array_equal(self._piece(start), other._piece(start)) for start in starts)
+        starts = range(0, self.size, _COMPARED_AT_ONCE)
+        return all(np.array_equal(self._read_piece(start), other._read_piece(start)) for start in starts)
 
-    def _piece(self, start: int) -> np.ndarray:
-        return replace(self, offset=self.offset + start, size=min(_COMPARED, self.size - start)).read()
+    def _read_piece(self, start: int) -> np.ndarray:
+        size = min(_COMPARED_AT_ONCE, self.size - start)
+        return replace(self, offset=self.offset + start, size=size).read()
 
     def read_columns(self, columns: range) -> np.ndarray:
-        """A matrix's bytes there, by row. They are too many runs for a call each, so the file is mapped briefly."""
+        """Read the bytes of some columns of a matrix, as [rows, bytes].
+
+        They lie in too many runs for a system call each, so the file is mapped briefly.
+        """
         height, width = self.shape
         if len(columns) == width:
             return self.read().reshape(height, -1)
-        item, lead = self.size // (height * width), self.offset % mmap.ALLOCATIONGRANULARITY
+        item_bytes = self.size // (height * width)
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY  # A mapping must start this far before the tensor.
         with (
             as_bad_input(f"Cannot read {self.shard}", OSError, ValueError),
             self.shard.open("rb") as file,
             mmap.mmap(file.fileno(), lead + self.size, access=mmap.ACCESS_READ, offset=self.offset - lead) as mapped,
         ):
             mapped.madvise(mmap.MADV_SEQUENTIAL)
-            shape, first = (height, len(columns) * item), lead + columns.start * item
-            return np.ndarray(shape, np.uint8, mapped, first, strides=(width * item, 1)).copy()
+            return np.ndarray(
+                shape=(height, len(columns) * item_bytes),
+                dtype=np.uint8,
+                buffer=mapped,
+                offset=lead + columns.start * item_bytes,
+                strides=(width * item_bytes, 1),
+            ).copy()
+
+
+_listed: WeakKeyDictionary[ModelSource, dict[str, StoredTensor]] = WeakKeyDictionary()
 
 
 def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
-    """This downloads the shards of a model on the Hub."""
-    return {name: tensor for shard in _shards(source) for name, tensor in _read_header(shard).items()}
+    """Return the tensors by name. This downloads the shards of a model on the Hub.
+
+    A source's headers are read only once, however often their names or their tensors are asked for.
+    """
+    if source not in _listed:
+        tensors = {}
+        for shard in _shards(source):
+            tensors.update(_read_header(shard))
+        _listed[source] = tensors
+    return dict(_listed[source])
 
 
 def tensor_names(source: ModelSource) -> Collection[str] | None:
@@ -82,35 +112,41 @@ def tensor_names(source: ModelSource) -> Collection[str] | None:
     try:
         if source.is_on_disk(_SINGLE):
             return list_tensors(source)
-        if _SINGLE not in source.names() and (index := source.file(_INDEX)):
-            return _read_index(index)
-        return source.remote_tensor_names(_SINGLE) if isinstance(source, HubSource) else None
+        if _SINGLE not in source.names():
+            index = source.file(_INDEX)
+            if index:
+                return _read_index(index)
+        if isinstance(source, HubSource):
+            return source.remote_tensor_names(_SINGLE)
     except NotCachedError:
-        return None
+        pass
+    return None
 
 
 def has_weights(source: ModelSource) -> bool:
     """Tell whether the model is known to have weights, in any format, or only files that describe them."""
-    return any(name.endswith(_WEIGHTS) for name in source.names())
+    return any(name.endswith(_WEIGHT_SUFFIXES) for name in source.names())
 
 
 def needs_download(source: ModelSource) -> bool:
     """Tell whether some of the weights are only on the Hub. Shards that the commit is known to lack are refused."""
     if not isinstance(source, HubSource) or source.is_on_disk(_SINGLE):
         return False
-    if not source.lacks(_SINGLE) and (_SINGLE in source.names() or source.file(_INDEX) is None):
+    may_be_single = not source.lacks(_SINGLE)
+    if may_be_single and (_SINGLE in source.names() or source.file(_INDEX) is None):
         return True
     shards = _indexed_shards(source)
-    _require_shards(source, shards, missing=list(filter(source.lacks, shards)))
-    return not all(map(source.is_on_disk, shards))
+    _require_shards(source, shards, missing=[shard for shard in shards if source.lacks(shard)])
+    return not all(source.is_on_disk(shard) for shard in shards)
 
 
 def _read_header(shard: Path) -> dict[str, StoredTensor]:
     try:
         # safetensors checks the header against the file, and keeps the offsets to itself.
         with safe_open(shard, "numpy", backend="pread"), shard.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            data = file.tell()
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_bytes))
+            data_start = file.tell()
     except (SafetensorError, OSError) as error:
         raise BadInputError(
             f"The shard {shard} is truncated or damaged ({error}). Download or copy it again."
@@ -119,26 +155,32 @@ def _read_header(shard: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in header.items():
         start, end = entry["data_offsets"]
-        tensors[name] = StoredTensor(shard, entry["dtype"], tuple(entry["shape"]), data + start, end - start)
+        tensors[name] = StoredTensor(
+            shard=shard, dtype=entry["dtype"], shape=tuple(entry["shape"]), offset=data_start + start, size=end - start
+        )
     return tensors
 
 
 def _read_index(index: Path) -> dict[str, str]:
+    """Return the name of each tensor's shard."""
     return Config.read(index, str(index), largest=256 * MIB).get("weight_map", dict[str, str])
 
 
 def _shards(source: ModelSource) -> list[Path]:
+    """Return the paths of all the shards, downloading them if need be."""
     # Saving a model whole over a sharded one can leave the old index behind, so the single file wins.
-    if single := source.file(_SINGLE):
+    single = source.file(_SINGLE)
+    if single:
         return [single]
-    names = _indexed_shards(source)
-    paths = list(map(source.file, names))
-    _require_shards(source, names, missing=[name for name, path in zip(names, paths, strict=True) if path is None])
-    return [path for path in paths if path]
+    paths = {name: source.file(name) for name in _indexed_shards(source)}
+    _require_shards(source, list(paths), missing=[name for name, path in paths.items() if path is None])
+    return [path for path in paths.values() if path]
 
 
 def _indexed_shards(source: ModelSource) -> list[str]:
-    if (index := source.file(_INDEX)) is None:
+    """Return the names of the shards that the index lists."""
+    index = source.file(_INDEX)
+    if index is None:
         source.refuse_gguf()
         raise BadInputError(
             f"{source.name} has no {_SINGLE} and no {_INDEX}. Snug reads only safetensors: download or "

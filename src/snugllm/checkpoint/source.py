@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, or on the Hugging Face Hub."""
+"""A source finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,6 +14,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class ModelSource(ABC):
+    """A source gives a model's files by their names, wherever they are."""
+
     def __init__(self, name: str, location: str) -> None:
         self.name = name  # as the user gave it
         self.location = location  # as transformers takes it
@@ -21,7 +23,7 @@ class ModelSource(ABC):
 
     @abstractmethod
     def file(self, name: str) -> Path | None:
-        """One of the model's files on this machine's disk, or None if the model has no such file."""
+        """Return the path of one of the model's files on this machine's disk, or None if the model has no such file."""
 
     @abstractmethod
     def names(self) -> Collection[str]:
@@ -32,15 +34,19 @@ class ModelSource(ABC):
         return self.file(name) is not None
 
     def refuse_gguf(self) -> None:
-        """For a model that lacks the usual files."""
+        """Refuse the model if it looks like GGUF. Call this for a model that lacks the usual files."""
         folder = Path(self.location)
-        if any(folder.glob("*.gguf")) if folder.is_dir() else "gguf" in self.name.lower():
+        is_gguf = any(folder.glob("*.gguf")) if folder.is_dir() else "gguf" in self.name.lower()
+        if is_gguf:
             raise BadInputError(f"{self.name} is GGUF, which Snug does not support. Use a checkpoint in safetensors.")
 
     def config(self, overrides: Mapping[str, Any] | None) -> Config:
-        if (path := self.file("config.json")) is None or path.suffix == ".gguf":
+        """Read config.json, with the user's overrides."""
+        path = self.file("config.json")
+        if path is None or path.suffix == ".gguf":
             self._refuse_without_config()
-        origin = self.name if Path(self.location).is_file() else f"{self.name.rstrip('/')}/config.json"
+        is_bare_config = Path(self.location).is_file()
+        origin = self.name if is_bare_config else self._origin("config.json")
         return Config.read(path, origin).overridden(overrides or {})
 
     def generation_config(self) -> Config:
@@ -49,8 +55,13 @@ class ModelSource(ABC):
     def settings(self, name: str) -> Config:
         """Read a JSON file that a model may do without."""
         path = self.file(name)
-        origin = f"{self.name.rstrip('/')}/{name}"
-        return Config.read(path, origin) if path else Config({}, origin)
+        if path is None:
+            return Config({}, self._origin(name))
+        return Config.read(path, self._origin(name))
+
+    def _origin(self, name: str) -> str:
+        """Return what messages call one of the model's files."""
+        return f"{self.name.rstrip('/')}/{name}"
 
     def _refuse_without_config(self) -> NoReturn:
         self.refuse_gguf()
@@ -58,26 +69,29 @@ class ModelSource(ABC):
 
 
 class LocalSource(ModelSource):
-    """A folder, or a bare config under any file name."""
+    """A local source is a folder, or a bare config under any file name."""
 
     def file(self, name: str) -> Path | None:
         path = Path(self.location)
         if path.is_file():
             return path if name == "config.json" else None
-        return path / name if (path / name).is_file() else None
+        file = path / name
+        return file if file.is_file() else None
 
     def names(self) -> Collection[str]:
         path = Path(self.location)
-        return {"config.json"} if path.is_file() else {each.name for each in path.iterdir()}
+        if path.is_file():
+            return {"config.json"}
+        return {file.name for file in path.iterdir()}
 
 
 class HubSource(ModelSource):
-    """A model on the Hub, all of whose files come from one commit."""
+    """This is a model on the Hub, all of whose files come from one commit."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        super().__init__(name, name)
+        super().__init__(name=name, location=name)
         try:
-            self._commit = Commit(name, revision)
+            self._commit = Commit(repository=name, revision=revision)
         except NoConfigError:
             self._refuse_without_config()
         self.revision = self._commit.hash
@@ -92,9 +106,11 @@ class HubSource(ModelSource):
         return self._commit.is_cached(name)
 
     def lacks(self, name: str) -> bool:
+        """Tell whether the model is known to have no such file."""
         return self._commit.lacks(name)
 
     def remote_tensor_names(self, name: str) -> Collection[str] | None:
+        """Return the names in a safetensors file without downloading it, or None if there is no such file."""
         return self._commit.tensor_names(name)
 
 
@@ -107,7 +123,7 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
                 f"--revision chooses a commit on the Hugging Face Hub, and {name} is on this machine's disk. "
                 "Leave out --revision, or give the model's Hugging Face id."
             )
-        return LocalSource(name, str(path))
+        return LocalSource(name=name, location=str(path))
     if _HUB_ID.fullmatch(name):
-        return HubSource(name, revision or None)
+        return HubSource(name=name, revision=revision or None)
     raise BadInputError(f"There is no folder {name!r}. Name a model's folder, or a Hugging Face id like owner/model.")
