@@ -1,4 +1,4 @@
-"""What a Triton launch needs on a given GPU, present or not. The only user of Triton's private API."""
+"""This package finds what a Triton launch needs on a GPU, present or not. It alone uses Triton's private API."""
 
 from snugllm.fit.compiler import TRITON_VERSION, Footprint, measure
 from snugllm.fit.recorder import RecordedLaunch, record

@@ -1,4 +1,4 @@
-"""Compiles a launch for a GPU's architecture, with no GPU or driver.
+"""This module compiles a launch for a GPU's architecture, with no GPU or driver.
 
 Formulas for shared memory are wrong in both directions, so the figure comes from the compiler. It depends on
 what Triton knows of the arguments (alignment, integers equal to 1), so they go through Triton's own binder.
@@ -29,7 +29,9 @@ _TENSOR_MEMORY_COLUMNS = 512
 
 @dataclass(frozen=True)
 class Footprint:
-    shared_memory: int
+    """A footprint is what one compiled launch needs of a GPU."""
+
+    shared_memory: int  # bytes a block
     spills: int  # bytes a thread that did not fit in registers, which is slow but runs
     refusal: str | None  # why the GPU cannot run the launch
 
@@ -38,8 +40,8 @@ class Footprint:
         return self.refusal is None
 
 
-class _Source(ASTSource):  # type: ignore[misc]
-    """One thread parses at a time: Python 3.11's `ast.parse` fails if another enters it meanwhile."""
+class _ThreadSafeAstSource(ASTSource):  # type: ignore[misc]
+    """This lets one thread parse at a time, since Python 3.11's `ast.parse` fails if another enters it meanwhile."""
 
     _parsing = threading.RLock()
 
@@ -53,50 +55,70 @@ class _Source(ASTSource):  # type: ignore[misc]
 
 
 def measure(kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], gpu: Gpu) -> Footprint:
-    """What `kernel[grid](*args, **kwargs)` would need on `gpu`. Tensors may be on the meta device."""
+    """Return what `kernel[grid](*args, **kwargs)` would need on `gpu`. Tensors may be on the meta device."""
     target = _target(gpu.arch)
     source, options = _specialise(kernel, args, kwargs, target)
     try:
         binary = triton.compile(source, target=target, options=vars(options))
     except (triton.TritonError, RuntimeError) as error:
         reason = str(error).strip().rpartition("\n")[2]
-        return Footprint(0, 0, f"does not compile for {gpu.arch}: {reason}")
-    metadata = binary.metadata
-    needs = (
-        (metadata.shared, gpu.shared_memory, "bytes of shared memory"),
-        (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
-        (metadata.num_warps * target.warp_size, _MAX_THREADS, "threads"),
+        return Footprint(shared_memory=0, spills=0, refusal=f"does not compile for {gpu.arch}: {reason}")
+    return Footprint(
+        shared_memory=binary.metadata.shared,
+        spills=_spills(binary.asm),
+        refusal=_refusal(binary.metadata, gpu, target),
     )
-    excesses = (f"needs {need:,} {unit}, and the limit is {most:,}" for need, most, unit in needs if need > most)
-    return Footprint(metadata.shared, _spills(binary.asm), next(excesses, None))
+
+
+def _refusal(metadata: Any, gpu: Gpu, target: GPUTarget) -> str | None:
+    """Return the first of the GPU's limits that a binary exceeds, in words, or None if it fits."""
+    if metadata.shared > gpu.shared_memory:
+        return f"needs {metadata.shared:,} bytes of shared memory, and the limit is {gpu.shared_memory:,}"
+    columns = getattr(metadata, "tmem_size", None) or 0
+    if columns > _TENSOR_MEMORY_COLUMNS:
+        return f"needs {columns:,} columns of tensor memory, and the limit is {_TENSOR_MEMORY_COLUMNS:,}"
+    threads = metadata.num_warps * target.warp_size
+    if threads > _MAX_THREADS:
+        return f"needs {threads:,} threads, and the limit is {_MAX_THREADS:,}"
+    return None
 
 
 def _spills(stages: Mapping[str, Any]) -> int:
-    """The size of a thread's stack, which Triton's kernels use for nothing else."""
-    if "cubin" not in stages:
-        return max(map(int, re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", stages["amdgcn"])))
+    """Return the size of a thread's stack, which Triton's kernels use for nothing but spilt registers."""
+    if "cubin" in stages:
+        sizes = re.findall(r"STACK:(\d+)", _resource_usage(stages["cubin"]))
+    else:
+        sizes = re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", stages["amdgcn"])
+    return max(int(size) for size in sizes)
+
+
+def _resource_usage(cubin: bytes) -> str:
+    """Return cuobjdump's report on a binary for NVIDIA."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(stages["cubin"])
+        file.write(cubin)
         file.flush()
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
 
 
 def _target(arch: str) -> GPUTarget:
     if arch.startswith("sm_"):
-        return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
-    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+        return GPUTarget(backend="cuda", arch=int(arch.removeprefix("sm_")), warp_size=32)
+    warp_size = 64 if arch.startswith("gfx9") else 32
+    return GPUTarget(backend="hip", arch=arch, warp_size=warp_size)
 
 
 def _specialise(
     kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget
 ) -> tuple[ASTSource, Any]:
-    """The steps that `JITFunction.run` takes before it compiles."""
+    """Take the steps that `JITFunction.run` takes before it compiles, and return the source and the options."""
     backend = make_backend(target)
     keywords = {**kwargs, "debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
     for option in ("instrumentation_mode", "fpsan_homomorphic_casts"):  # each in some versions of Triton
         if hasattr(knobs.compilation, option):
             keywords[option] = getattr(knobs.compilation, option)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, signature, constants, attributes = kernel._pack_args(backend, keywords, *bind(*args, **keywords))
-    return _Source(kernel, signature, constants, attributes), options
+    bound_args, specialisation, bound_options = bind(*args, **keywords)
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, keywords, bound_args, specialisation, bound_options
+    )
+    return _ThreadSafeAstSource(kernel, signature, constants, attributes), options

@@ -1,4 +1,4 @@
-"""Checking anyone's Triton launches for a GPU that is not there."""
+"""The recorder checks anyone's Triton launches for a GPU that is not there."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +17,8 @@ from snugllm.spec.machine import Gpu
 
 @dataclass(frozen=True)
 class RecordedLaunch(Footprint):
+    """This is the footprint of one launch that `record` saw, with the kernel's name and its settings."""
+
     kernel: str
     settings: Mapping[str, Any]  # the numbers passed by keyword: block sizes, num_warps and the like
 
@@ -35,12 +37,12 @@ def record(gpu: str | Gpu) -> Iterator[list[RecordedLaunch]]:
         raise BadInputError("Kernels cannot be compiled under TRITON_INTERPRET. Unset it.")
     launches: list[RecordedLaunch] = []
 
-    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    def measure_launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         footprint = measure(kernel, args, kwargs, target)
         settings = {name: value for name, value in kwargs.items() if isinstance(value, int | float)}
         launches.append(RecordedLaunch(**vars(footprint), kernel=kernel.__name__, settings=settings))
 
-    def run_each(tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
+    def measure_each_config(tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         for config in tuner.prune_configs(kwargs):
             if config.pre_hook:  # It may give a tensor descriptor its block.
@@ -48,5 +50,5 @@ def record(gpu: str | Gpu) -> Iterator[list[RecordedLaunch]]:
             tuner.fn.run(*args, **kwargs, **config.all_kwargs())
         tuner.nargs = None
 
-    with patch.object(JITFunction, "run", run), patch.object(Autotuner, "run", run_each):
+    with patch.object(JITFunction, "run", measure_launch), patch.object(Autotuner, "run", measure_each_config):
         yield launches

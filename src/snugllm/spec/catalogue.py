@@ -1,4 +1,4 @@
-"""GPUs that are not at hand: those in `gpus.toml`, and any that a user describes in a file."""
+"""The catalogue has the GPUs that are not at hand: those in `gpus.toml`, and any that a user describes in a file."""
 
 import difflib
 import re
@@ -12,6 +12,7 @@ from snugllm.spec.gpu_file import describe_gpu, read_gpu_file
 from snugllm.spec.machine import Gpu
 
 _BRANDS = re.compile("^(nvidia|amd|huawei)?(geforce|instinct|tesla)?")
+_MOST_GUESSES = 3
 
 
 @cache
@@ -21,19 +22,28 @@ def known_gpus() -> dict[str, Gpu]:
 
 
 def find_gpu(name: str) -> Gpu:
-    """A known GPU, in any letter case or spacing, or the one that a JSON or TOML file describes."""
-    known = {_plain(each): gpu for each, gpu in known_gpus().items()}
-    wanted, path = _plain(name), Path(name).expanduser()
+    """Return a known GPU, named in any letter case or spacing, or the one that a JSON or TOML file describes."""
+    path = Path(name).expanduser()
     if path.suffix.lower() in (".json", ".toml"):
         return read_gpu_file(path)
-    if gpu := known.get(wanted) or known.get(f"rtx{wanted}"):
+
+    known = {_normalise(known_name): gpu for known_name, gpu in known_gpus().items()}
+    wanted = _normalise(name)
+    gpu = known.get(wanted) or known.get(f"rtx{wanted}")
+    if gpu:
         return gpu
-    nearest = [each for each in known if wanted and wanted in each] or difflib.get_close_matches(wanted, known, 3, 0.5)
-    guess = f" Did you mean {' or '.join(known[each].name for each in nearest[:3])}?" if nearest else ""
+
+    nearest = [each for each in known if wanted and wanted in each]
+    if not nearest:
+        nearest = difflib.get_close_matches(wanted, known, n=_MOST_GUESSES, cutoff=0.5)
+    guesses = " or ".join(known[each].name for each in nearest[:_MOST_GUESSES])
+    hint = f" Did you mean {guesses}?" if guesses else ""
     raise BadInputError(
-        f"Snug knows no GPU {name!r}.{guess} `snug gpus` lists the known ones, and a JSON file can describe another."
+        f"Snug knows no GPU {name!r}.{hint} `snug gpus` lists the known ones, and a JSON file can describe another."
     )
 
 
-def _plain(name: str) -> str:
-    return _BRANDS.sub("", re.sub("[^a-z0-9]", "", name.lower()))
+def _normalise(name: str) -> str:
+    """Keep only the letters and digits of a GPU's name, in lower case and without its brand."""
+    compact = re.sub("[^a-z0-9]", "", name.lower())
+    return _BRANDS.sub("", compact)

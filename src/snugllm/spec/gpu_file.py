@@ -1,4 +1,4 @@
-"""Reading the description of a GPU. It decides a plan's verdict, so whatever in it is not understood is refused."""
+"""This module reads the description of a GPU. That decides a plan's verdict, so what is not understood is refused."""
 
 import difflib
 import json
@@ -16,7 +16,7 @@ from snugllm.spec.sizes import KIB, MIB
 
 _LARGEST_FILE = MIB
 
-# The least and the most of each figure, and what it counts. A figure in another unit falls outside these.
+# Each figure has a least and a most value, and a unit. A figure that was written in another unit falls outside them.
 _RANGES = {
     "shared_memory": (KIB, 16 * MIB, "bytes, as in 101376"),
     "memory_mib": (512, 4 * MIB, "MiB, as in 24080 for a card of 24 GB"),
@@ -45,7 +45,9 @@ _VENDOR_WORDS = re.compile(
 _MISSPELT_ARCH = re.compile(r"[a-z]{1,4}[\W_]*(?:(?:[789]|1[0-2])\.?[0-9][af]?|9[0-5][0-9a]|1[0-2][0-9]{2})")
 
 
-class _Entry(msgspec.Struct):
+class _GpuEntry(msgspec.Struct):
+    """These are the keys that a description may have."""
+
     arch: str | int | float | list[int]  # A compute capability may come as 8.6, 86 or [8, 6].
     shared_memory: int
     memory_mib: int
@@ -57,7 +59,7 @@ class _Entry(msgspec.Struct):
 
 
 def read_gpu_file(path: Path) -> Gpu:
-    """The GPU that a JSON or TOML file describes, named after the file."""
+    """Return the GPU that a JSON or TOML file describes, named after the file."""
     with as_bad_input(f"{path} does not describe a GPU", OSError, ValueError, RecursionError, msgspec.MsgspecError):
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError("it is larger than 1 MiB")
@@ -71,10 +73,10 @@ def read_gpu_file(path: Path) -> Gpu:
 
 
 def describe_gpu(name: str, fields: Any) -> Gpu:
-    """The GPU that the keys and values of a file describe. A fault in them raises `ValueError`."""
+    """Return the GPU that the keys and values of a file describe. A fault in them raises `ValueError`."""
     if isinstance(fields, Mapping):
         _check_keys(fields)
-    entry = msgspec.convert(fields, _Entry, strict=False)
+    entry = msgspec.convert(fields, _GpuEntry, strict=False)
     for key, (least, most, unit) in _RANGES.items():
         value = getattr(entry, key)
         if value is not None and not least <= value <= most:
@@ -104,22 +106,26 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_keys(fields: Mapping[str, Any]) -> None:
-    known = _Entry.__struct_fields__
+    known = _GpuEntry.__struct_fields__
     for key in fields:
-        if key not in known:
-            nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
-            begun = [each for each in known if key.lower().startswith(each)]
-            guess = "".join(f" Did you mean {each!r}?" for each in (begun or nearest))
-            raise ValueError(f"{key!r} is not a key that Snug knows.{guess} The keys are {', '.join(known)}.")
+        if key in known:
+            continue
+        guesses = [each for each in known if key.lower().startswith(each)]
+        if not guesses:
+            guesses = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
+        hint = "".join(f" Did you mean {guess!r}?" for guess in guesses)
+        raise ValueError(f"{key!r} is not a key that Snug knows.{hint} The keys are {', '.join(known)}.")
 
 
 def _read_arch(written: str) -> str:
-    """Triton's name for an NVIDIA or AMD architecture. Another maker's stays as it is written."""
+    """Return Triton's name for an NVIDIA or AMD architecture. Another maker's stays as it is written."""
     lower = written.lower()
-    if nvidia := _NVIDIA_ARCH.fullmatch(lower):
-        return _existing(f"sm_{nvidia['major']}{nvidia['minor']}", written)
-    if amd := _AMD_ARCH.fullmatch(lower):
-        return _existing(f"gfx{amd['target']}", written)
+    nvidia = _NVIDIA_ARCH.fullmatch(lower)
+    if nvidia:
+        return _existing(arch=f"sm_{nvidia['major']}{nvidia['minor']}", written=written)
+    amd = _AMD_ARCH.fullmatch(lower)
+    if amd:
+        return _existing(arch=f"gfx{amd['target']}", written=written)
     if not re.search("[a-z]", lower) or _VENDOR_WORDS.search(lower) or _MISSPELT_ARCH.fullmatch(lower):
         raise ValueError(f"its arch {written!r} names no architecture. {_ARCH_ADVICE}.")
     return written

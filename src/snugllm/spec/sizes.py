@@ -1,12 +1,14 @@
-"""Byte counts as people type and read them."""
+"""These functions read and write counts of bytes as people do, and round them."""
 
 import re
 
 from snugllm.spec.errors import BadInputError
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)(b?)|b?)")
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<suffix>i?b?)|b?)")
 
 
 def parse_size(size: str | int) -> int:
@@ -14,13 +16,16 @@ def parse_size(size: str | int) -> int:
     match = _SIZE.fullmatch(str(size).strip().lower())
     if match is None:
         raise BadInputError(f"{size!r} is not a size. Write it like 24GiB, 24 GB or 32760MiB.")
-    number, prefix, binary, byte = match.groups()
-    base = 1000 if byte and not binary else 1024
-    power = "kmgt".index(prefix) + 1 if prefix else 0
-    return int(float(number) * base**power)
+    number = float(match["number"])
+    if match["prefix"] is None:
+        return int(number)
+    base = 1000 if match["suffix"] == "b" else 1024
+    power = "kmgt".index(match["prefix"]) + 1
+    return int(number * base**power)
 
 
 def format_size(size: int) -> str:
+    """Write a size in the largest binary unit that it fills, as in `1.5 GiB`."""
     for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if size >= unit:
             return f"{size / unit:,.1f} {name}"

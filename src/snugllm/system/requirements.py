@@ -1,4 +1,4 @@
-"""Triton, which Snug needs and leaves for PyTorch to bring."""
+"""Snug needs Triton, and leaves it for PyTorch to bring. This module checks that it did."""
 
 from importlib.util import find_spec
 
@@ -6,7 +6,7 @@ from snugllm.spec.errors import SnugError
 
 
 def require_triton() -> None:
-    """PyTorch's builds for CUDA and for ROCm each bring their own Triton. Its builds for the CPU bring none."""
+    """Refuse to go on without Triton. PyTorch's builds for CUDA and ROCm each bring one, but not those for the CPU."""
     if find_spec("triton") is None:
         raise SnugError(
             "Snug needs Triton, even on a CPU, and this build of PyTorch came without it. "

@@ -1,7 +1,10 @@
-"""Where this process stands among the ranks. torchrun says that in the environment, and so does Snug to its own."""
+"""A site says where this process stands among the ranks.
+
+torchrun says that in the environment, and Snug says it in the same way to the ranks that it starts.
+"""
 
 import os
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
@@ -11,6 +14,8 @@ LOOPBACK = "127.0.0.1"
 
 
 class Site(NamedTuple):
+    """A site is a process's rank among all and on its own node, with the address where the ranks meet."""
+
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0
@@ -19,33 +24,61 @@ class Site(NamedTuple):
     host: str = LOOPBACK  # of the store where the ranks meet
     port: int | None = None  # None if no launcher started this process, which must then start the others
 
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(
+            rank=int(os.environ["RANK"]),
+            ranks=int(os.environ["WORLD_SIZE"]),
+            local_rank=int(os.environ["LOCAL_RANK"]),
+            local_ranks=int(os.environ["LOCAL_WORLD_SIZE"]),
+            nodes=int(os.environ["GROUP_WORLD_SIZE"]),
+            host=os.environ["MASTER_ADDR"],
+            port=int(os.environ["MASTER_PORT"]),
+        )
+
     def environment(self) -> dict[str, str]:
-        return dict(zip(_VARIABLES, map(str, self), strict=True))
+        """Return the variables that torchrun would set for a process at this site."""
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.ranks),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_ranks),
+            "GROUP_WORLD_SIZE": str(self.nodes),
+            "MASTER_ADDR": self.host,
+            "MASTER_PORT": str(self.port),
+        }
 
 
 ALONE = Site()
 
-_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
 
 def find_site(options: Options, *, serving: bool = False) -> Site:
-    """Under torchrun, each process of a script may have a model to itself. Servers would clash over their port."""
+    """Return the site that a launcher gave this process, checked against the options, or else that of rank 0."""
     ranks = options.tensor_parallel_size
-    apart = ranks == 1 and not (serving and "TORCHELASTIC_RUN_ID" in os.environ)
-    if apart or "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+    if not _is_launched_rank(ranks, serving=serving):
         return Site(ranks=ranks, local_ranks=ranks)
+
     with as_bad_input("RANK is set, but not all else that torchrun sets", KeyError, ValueError):
-        *counts, host, port = (os.environ[name] for name in _VARIABLES)
-        rank, size, local_rank, local_ranks, nodes = map(int, counts)
-        site = Site(rank, size, local_rank, local_ranks, nodes, host, int(port))
-    if size != ranks:
+        site = Site.from_environment()
+    if site.ranks != ranks:
         raise BadInputError(
-            f"torchrun started {size} processes, and --tensor-parallel-size is {ranks}. Start one for each rank."
+            f"torchrun started {site.ranks} processes, and --tensor-parallel-size is {ranks}. Start one for each rank."
         )
-    if options.nnodes not in (None, nodes):
-        raise BadInputError(f"--nnodes is {options.nnodes}, and torchrun's is {nodes}. Leave Snug's out.")
-    if local_ranks > (most := ceil_div(ranks, nodes)):
+    if options.nnodes not in (None, site.nodes):
+        raise BadInputError(f"--nnodes is {options.nnodes}, and torchrun's is {site.nodes}. Leave Snug's out.")
+    most = ceil_div(ranks, site.nodes)
+    if site.local_ranks > most:
         raise BadInputError(
-            f"This node has {local_ranks} ranks, and the plan gives none more than {most}. Even them out."
+            f"This node has {site.local_ranks} ranks, and the plan gives none more than {most}. Even them out."
         )
     return site
+
+
+def _is_launched_rank(ranks: int, *, serving: bool) -> bool:
+    """Tell whether a launcher started this process as one of a model's ranks."""
+    if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        return False
+    if ranks > 1:
+        return True
+    # Under torchrun, each process of a script may have a model to itself. Servers would clash over their port.
+    return serving and "TORCHELASTIC_RUN_ID" in os.environ

@@ -1,22 +1,28 @@
-"""Timing a little work on a GPU, without the host's part."""
+"""This module times a little work on a GPU, without the time that the host takes to launch it."""
 
 import statistics
 from collections.abc import Callable
 
 import torch
 
+_REPLAYS = 25
+_FILLER_FLOATS = 2**27  # which is more than an L2 cache holds
+
 
 def microseconds(work: Callable[[], object]) -> float:
-    """The median of 25 replays of a graph, each after a read that empties the L2 cache."""
+    """Capture the work in a CUDA graph, and return the median time of its replays, each with a cold L2 cache."""
     work()
-    graph, filler = torch.cuda.CUDAGraph(), torch.ones(2**27, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    filler = torch.ones(_FILLER_FLOATS, device="cuda")
     with torch.cuda.graph(graph):
         work()
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(25)]
+
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(_REPLAYS)]
     for start, end in events:
-        filler.sum()
+        filler.sum()  # This pushes everything else out of the cache.
         start.record()
         graph.replay()
         end.record()
     torch.cuda.synchronize()
-    return 1000 * statistics.median(float(start.elapsed_time(end)) for start, end in events)
+    milliseconds = statistics.median(float(start.elapsed_time(end)) for start, end in events)
+    return 1000 * milliseconds

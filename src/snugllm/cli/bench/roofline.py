@@ -1,8 +1,9 @@
-"""The most that a device reads and computes in a second, as a large sum and a large matrix product show."""
+"""A roofline is the most that a device reads and computes in a second, as a large sum and a large matmul show."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
@@ -12,50 +13,58 @@ from snugllm.kernels.matmul.linear import Linear
 from snugllm.spec.sizes import GIB
 
 _PATIENCE = 0.2  # seconds for each figure
-_ROW = 4096
+_ROW_FLOATS = 4096
 
 
 @dataclass(frozen=True)
 class Roofline:
+    """These two speeds bound the time of any work on a device from below."""
+
     bandwidth: float  # bytes a second
     arithmetic: float  # FLOP/s, with fp8 counted at half
 
     @classmethod
     @torch.inference_mode()
-    def measure(cls, device: str, dtype: torch.dtype = torch.bfloat16) -> "Roofline":
+    def measure(cls, device: str, dtype: torch.dtype = torch.bfloat16) -> Self:
         if device == "cuda":
-            size = min(4 * GIB, torch.cuda.mem_get_info()[0] // 2)
-            return cls(_bandwidth(device, size), _arithmetic(device, dtype, 8192))
-        # Most CPUs have no 16-bit products, and are faster in float32.
-        return cls(_bandwidth(device, GIB), max(_arithmetic(device, each, 1024) for each in {dtype, torch.float32}))
+            free, _ = torch.cuda.mem_get_info()
+            bandwidth = _bandwidth(device, size=min(4 * GIB, free // 2))
+            arithmetic = _arithmetic(device, dtype, side=8192)
+        else:
+            bandwidth = _bandwidth(device, size=GIB)
+            # Most CPUs have no 16-bit matmul, and are faster in float32.
+            arithmetic = max(_arithmetic(device, each, side=1024) for each in {dtype, torch.float32})
+        return cls(bandwidth=bandwidth, arithmetic=arithmetic)
 
     def __str__(self) -> str:
         return f"reads {self.bandwidth / 1e9:,.0f} GB/s, and computes {self.arithmetic / 1e12:,.2f} TFLOP/s"
 
     def seconds(self, size: float, flops: float) -> float:
+        """Return the least time in which the device could read `size` bytes and do this much arithmetic."""
         return max(size / self.bandwidth, flops / self.arithmetic)
 
 
 def _bandwidth(device: str, size: int) -> float:
-    data = torch.ones(size // (4 * _ROW), _ROW, device=device)
+    """Return the bytes a second of the fastest way to read this many."""
+    data = torch.ones(size // (4 * _ROW_FLOATS), _ROW_FLOATS, device=device)
     readers: list[Callable[[], object]] = [data.sum]
     if device == "cpu" and native.available():  # It prefetches, and so reads faster than PyTorch does.
-        product = Linear(data[:1], Matrix.plain(data))
-        readers.append(lambda: product.native(product.output()))
+        gemv = Linear(data[:1], Matrix.plain(data))
+        readers.append(lambda: gemv.native(gemv.output()))
     return data.nbytes / min(least_seconds(read, device) for read in readers)
 
 
 def _arithmetic(device: str, dtype: torch.dtype, side: int) -> float:
-    """Zeros would draw less power, and run faster than any weights."""
+    """Return the FLOP/s of a square matmul. It is random, since zeros take less power and run faster than weights."""
     matrix = torch.randn(side, side, dtype=dtype, device=device)
     return 2 * side**3 / least_seconds(lambda: matrix @ matrix.T, device)
 
 
 def least_seconds(work: Callable[[], object], device: str) -> float:
-    """A GPU gets several calls at once, so that the wait for it counts for little."""
-    calls = 8 if device == "cuda" else 1
+    """Repeat the work for a while, and return the least time that one call took."""
+    calls = 8 if device == "cuda" else 1  # A GPU gets several at once, so that the wait for it counts for little.
     times: list[float] = []
-    while len(times) < 3 or sum(times[1:]) < _PATIENCE:
+    while len(times) < 3 or sum(times[1:]) < _PATIENCE:  # The first round only warms up.
         start = time.perf_counter()
         for _ in range(calls):
             work()

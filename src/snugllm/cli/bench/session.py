@@ -1,5 +1,6 @@
-"""What `snug bench` measures: one prefill and one decode, each with its floor and its parts."""
+"""`snug bench` times one prefill and one decode. Each comes with its floor, and with the time that its parts took."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
@@ -13,32 +14,58 @@ from snugllm.model.memory.arena import torch_dtype
 from snugllm.planner.plan import Plan
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
-from snugllm.system.console import notice
+
+logger = logging.getLogger(__name__)
 
 
 class Workload(NamedTuple):
-    prompt_tokens: int | None
+    """A workload is the size of the prefill and of the decode that are timed."""
+
+    prompt_tokens: int | None  # None chooses a length that suits the device
     batch: int
     context: int  # of each request, as decode starts
     steps: int
 
-    def length_within(self, plan: Plan) -> int:
-        """The prompt's, once the plan is known to allow all of this."""
-        limits, longest = plan.limits, self.context + self.steps + 1
-        length = self.prompt_tokens or min(4096 if plan.gpu else 512, limits.max_model_len - 1)
-        for need, asked, most, fix in (
-            ("--prompt-tokens and one more come to", length + 1, limits.max_model_len, "--max-model-len"),
-            ("--decode-from, --steps and one more come to", longest, limits.max_model_len, "--max-model-len"),
-            ("--batch is", self.batch, limits.max_num_seqs, "--max-num-seqs"),
-            ("The batch's tokens come to", self.batch * longest, limits.kv_cache_tokens, "--kv-cache-tokens"),
-        ):
-            if asked > most:
-                raise BadInputError(f"{need} {asked:,}, and the plan allows {most:,}. Ask for less, or raise {fix}.")
-        return length
+    def prompt_length(self, plan: Plan) -> int:
+        if self.prompt_tokens:
+            return self.prompt_tokens
+        usual = 4096 if plan.gpu else 512
+        return min(usual, plan.limits.max_model_len - 1)
+
+    def require_within(self, plan: Plan) -> None:
+        """Refuse a workload that is past one of the plan's limits."""
+        limits = plan.limits
+        longest = self.context + self.steps + 1
+        _require(
+            "--prompt-tokens and one more come to",
+            asked=self.prompt_length(plan) + 1,
+            most=limits.max_model_len,
+            flag="--max-model-len",
+        )
+        _require(
+            "--decode-from, --steps and one more come to",
+            asked=longest,
+            most=limits.max_model_len,
+            flag="--max-model-len",
+        )
+        _require("--batch is", asked=self.batch, most=limits.max_num_seqs, flag="--max-num-seqs")
+        _require(
+            "The batch's tokens come to",
+            asked=self.batch * longest,
+            most=limits.kv_cache_tokens,
+            flag="--kv-cache-tokens",
+        )
+
+
+def _require(subject: str, *, asked: int, most: int, flag: str) -> None:
+    if asked > most:
+        raise BadInputError(f"{subject} {asked:,}, and the plan allows {most:,}. Ask for less, or raise {flag}.")
 
 
 @dataclass(frozen=True)
 class Phase:
+    """A phase is what was measured of the prefill, or of the decode."""
+
     tokens: int
     seconds: float  # of the whole prompt, or of one decode step
     floor: Floor
@@ -46,10 +73,15 @@ class Phase:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Largest first. Unless it was measured, the host's is whatever time the parts leave."""
-        parts = {HOST: self.seconds - sum(self.parts.values()), **self.parts}
-        parts = {name: seconds for name, seconds in parts.items() if seconds > 0}
-        return {name: parts[name] / sum(parts.values()) for name in sorted(parts, key=lambda name: -parts[name])}
+        """Return each part's share of the time, largest first.
+
+        Unless it was measured, the host's time is whatever the other parts leave.
+        """
+        with_host = {HOST: self.seconds - sum(self.parts.values()), **self.parts}
+        parts = {name: seconds for name, seconds in with_host.items() if seconds > 0}
+        total = sum(parts.values())
+        largest_first = sorted(parts, key=lambda name: -parts[name])
+        return {name: parts[name] / total for name in largest_first}
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -63,6 +95,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class Measured:
+    """This is everything that one run of `snug bench` reports."""
+
     plan: Plan
     workload: Workload
     roofline: Roofline
@@ -85,28 +119,41 @@ class Measured:
 
 
 def measure(model: str, options: Options, workload: Workload, repeats: int) -> Measured:
+    """Load the model, time and profile the workload, and then measure the device's roofline."""
     _, batch, context, steps = workload
     with LLM(model, **vars(replace(options, skip_tokenizer_init=True))) as llm:
-        plan, demands, length = llm.plan, Demands.of(llm), workload.length_within(llm.plan)
-        # Tokens are drawn, since a greedy loop would use the same few experts.
-        stopwatch = Stopwatch(generator(llm, temperature=1), plan.model.vocab_size, repeats)
-        notice("Timing.")
-        stopwatch.generate(stopwatch.prompts(batch, context), 2)
-        prefill, decode = stopwatch.seconds(1, length), stopwatch.step_seconds(batch, context, steps)
-        if decode <= 0:
+        plan = llm.plan
+        demands = Demands.of(llm)
+        workload.require_within(plan)
+        length = workload.prompt_length(plan)
+        # Tokens are sampled at random, since a greedy loop would use the same few experts.
+        stopwatch = Stopwatch(generator(llm, temperature=1), vocab_size=plan.model.vocab_size, repeats=repeats)
+
+        logger.info("Timing.")
+        stopwatch.generate(stopwatch.prompts(batch=batch, length=context), 2)  # to warm up
+        prefill_seconds = stopwatch.seconds(batch=1, length=length)
+        decode_seconds = stopwatch.step_seconds(batch=batch, length=context, steps=steps)
+        if decode_seconds <= 0:
             raise BadInputError("Decode was too short to tell from the prompts' time. Raise --steps.")
 
-        def parts(batch: int, length: int, new_tokens: int) -> dict[str, float]:
-            return seconds_by_part(llm, lambda: stopwatch.generate(stopwatch.prompts(batch, length), new_tokens))
+        logger.info("Profiling.")  # This comes second, since a GPU's profiler slows later launches.
+        prefill_parts = _profile(llm, stopwatch, batch=1, length=length, new_tokens=1)
+        prompts_alone = _profile(llm, stopwatch, batch=batch, length=context, new_tokens=1)
+        with_decode = _profile(llm, stopwatch, batch=batch, length=context, new_tokens=steps + 1)
+        decode_parts = {name: (seconds - prompts_alone.get(name, 0)) / steps for name, seconds in with_decode.items()}
 
-        notice("Profiling.")  # afterwards, since a GPU's profiler slows later launches
-        prefill_parts, before, after = parts(1, length, 1), parts(batch, context, 1), parts(batch, context, steps + 1)
-    decode_parts = {name: (seconds - before.get(name, 0)) / steps for name, seconds in after.items()}
     roofline = Roofline.measure("cuda" if plan.gpu else "cpu", torch_dtype(plan.model.dtype))
+    prefill_floor = demands.prefill(roofline, tokens=length)
+    decode_floor = demands.decode(roofline, batch=batch, context=context + steps / 2)
     return Measured(
-        plan,
-        workload,
-        roofline,
-        Phase(length, prefill, demands.prefill(roofline, length), prefill_parts),
-        Phase(batch, decode, demands.decode(roofline, batch, context + steps / 2), decode_parts),
+        plan=plan,
+        workload=workload,
+        roofline=roofline,
+        prefill=Phase(tokens=length, seconds=prefill_seconds, floor=prefill_floor, parts=prefill_parts),
+        decode=Phase(tokens=batch, seconds=decode_seconds, floor=decode_floor, parts=decode_parts),
     )
+
+
+def _profile(llm: LLM, stopwatch: Stopwatch, *, batch: int, length: int, new_tokens: int) -> dict[str, float]:
+    """Answer a batch of fresh prompts, and return the seconds that each part of the model took."""
+    return seconds_by_part(llm, lambda: stopwatch.generate(stopwatch.prompts(batch=batch, length=length), new_tokens))

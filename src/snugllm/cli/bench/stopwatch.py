@@ -1,4 +1,4 @@
-"""Timing any engine from outside."""
+"""The stopwatch times any engine from outside, by how long it takes to answer."""
 
 import random
 import statistics
@@ -13,10 +13,12 @@ from snugllm.spec.sampling import SamplingParams
 Tokens: TypeAlias = list[list[int]]
 
 Generate: TypeAlias = Callable[[Tokens, int], Tokens]
-"""Takes prompts and the length of every answer, and gives the answers."""
+"""This function takes prompts and the length that every answer must have, and returns the answers."""
 
 
 def generator(llm: LLM, **sampling: Any) -> Generate:
+    """Return Snug's `Generate`, with these fields of `SamplingParams`."""
+
     def generate(prompts: Tokens, new_tokens: int) -> Tokens:
         params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling)
         results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
@@ -27,20 +29,22 @@ def generator(llm: LLM, **sampling: Any) -> Generate:
 
 @dataclass(frozen=True)
 class Stopwatch:
+    """A stopwatch times calls of one engine's `generate`, on random prompts."""
+
     generate: Generate
     vocab_size: int
     repeats: int = 1
     rest: float = 0  # seconds before each call, for an engine that works on after it has answered
 
     def prompts(self, batch: int, length: int) -> Tokens:
-        """Fresh ones, which no prefix cache helps."""
+        """Make fresh prompts, which no prefix cache helps."""
         return [random.choices(range(self.vocab_size), k=length) for _ in range(batch)]
 
     def seconds(self, batch: int, length: int, new_tokens: int = 1) -> float:
-        """The median, for a whole call."""
+        """Return the median time of a whole call."""
         times = []
         for _ in range(self.repeats):
-            prompts = self.prompts(batch, length)
+            prompts = self.prompts(batch=batch, length=length)
             time.sleep(self.rest)
             start = time.perf_counter()
             self.generate(prompts, new_tokens)
@@ -48,5 +52,7 @@ class Stopwatch:
         return statistics.median(times)
 
     def step_seconds(self, batch: int, length: int, steps: int) -> float:
-        """Of one decode step. The prompts' time is taken off."""
-        return (self.seconds(batch, length, steps + 1) - self.seconds(batch, length)) / steps
+        """Return the time of one decode step, as the difference between calls with and without these steps."""
+        with_decode = self.seconds(batch=batch, length=length, new_tokens=steps + 1)
+        prompts_alone = self.seconds(batch=batch, length=length, new_tokens=1)
+        return (with_decode - prompts_alone) / steps

@@ -1,5 +1,6 @@
-"""Timing one launch's tiles, inside the operations that make it."""
+"""A trial times the tiles of one launch, inside the operations that make that launch."""
 
+import logging
 import math
 import statistics
 from collections.abc import Iterable, Mapping
@@ -14,15 +15,18 @@ from snugllm.kernels.backend import TRITON
 from snugllm.kernels.launch import Launch, Tile
 from snugllm.planner.trace import LaunchRecorder
 from snugllm.spec.machine import Gpu
-from snugllm.system.console import warn
+
+logger = logging.getLogger(__name__)
 
 _TOLERANCE = 2e-2  # Another order of sums rounds some fp8 activations the other way.
 
 
 @dataclass(frozen=True)
-class _Launcher:
+class _TrialLauncher:
+    """This runs each launch with the tile that it is given."""
+
     gpu: Gpu
-    tiles: Mapping[str, Tile]
+    tiles: Mapping[str, Tile]  # by `Launch.key`
 
     def __call__(self, launch: Launch) -> None:
         launch.start(self.tiles[launch.key])
@@ -30,36 +34,49 @@ class _Launcher:
 
 @dataclass
 class Trial:
+    """A trial is a launch, with one operation that makes it from each of the rehearsed steps."""
+
     launch: Launch
     samples: dict[int, Sample] = field(default_factory=dict)  # by step
 
     def cost(self, gpu: Gpu, tiles: Mapping[str, Tile], tile: Tile) -> float:
-        """The geometric mean, in µs, where other launches keep their `tiles`. A compiler can err, so results count."""
-        known, tried = _Launcher(gpu, tiles), _Launcher(gpu, {**tiles, self.launch.key: tile})
+        """Time the operations with `tile`, while other launches keep their `tiles`. Return the geometric mean, in µs.
+
+        A compiler can err, so a tile that changes a result costs infinity.
+        """
+        known = _TrialLauncher(gpu, tiles)
+        tried = _TrialLauncher(gpu, {**tiles, self.launch.key: tile})
         times = []
         for sample in self.samples.values():
             sample.restore()
-            expected, actual = _result(sample, known), _result(sample, tried)
-            if not (actual - expected).norm() <= _TOLERANCE * expected.norm():
-                warn(f"Kernel {self.launch.name} gives another result with {dict(tile)}, which is passed over.")
+            expected = _result(sample, known)
+            actual = _result(sample, tried)
+            agrees = (actual - expected).norm() <= _TOLERANCE * expected.norm()  # which is false for NaN
+            if not agrees:
+                logger.warning(
+                    f"Kernel {self.launch.name} gives another result with {dict(tile)}, which is passed over."
+                )
                 return math.inf
-            times.append(microseconds(partial(TRITON.run, sample.operation, sample.operation.output(), tried)))
+            out = sample.operation.output()
+            times.append(microseconds(partial(TRITON.run, sample.operation, out, tried)))
         return statistics.geometric_mean(times)
 
 
-def _result(sample: Sample, launcher: _Launcher) -> Tensor:
-    """An operation may add to its output, so that starts as zeros."""
+def _result(sample: Sample, launcher: _TrialLauncher) -> Tensor:
+    """Run an operation, and return a copy of its result. It may add to its output, so that starts as zeros."""
     out: Tensor = sample.operation.output().zero_()
     TRITON.run(sample.operation, out, launcher)
     return out.float().clone()
 
 
 def trials(samples: Iterable[Sample], gpu: Gpu) -> dict[str, Trial]:
-    """By `Launch.key`, for the launches that have choices."""
+    """Return a trial for each launch that has choices, by `Launch.key`."""
     found: dict[str, Trial] = {}
     for sample in samples:
-        TRITON.run(sample.operation, sample.operation.output(), recorder := LaunchRecorder(gpu, keep=True))
+        recorder = LaunchRecorder(gpu, keep=True)
+        TRITON.run(sample.operation, sample.operation.output(), recorder)
         for key, launch in recorder.launches.items():
             if launch.choices:
-                found.setdefault(key, Trial(launch)).samples.setdefault(sample.step, sample)
+                trial = found.setdefault(key, Trial(launch))
+                trial.samples.setdefault(sample.step, sample)
     return found
