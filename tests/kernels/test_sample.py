@@ -20,33 +20,43 @@ from snugllm.spec.step import NO_TOKEN, History, Span
 from tests.support.latent import by_reference
 from tests.support.operations import planned_launcher
 
-VOCAB, DRAWS = 50, 4000
+VOCAB = 50
+SAMPLES = 4000
 NEUTRAL = dict(zip(SampleSettings._fields, (1, 0, 1, 0, 1, 0, 0, 0.5), strict=True))
-PROMPT, OUTPUT = [1, 2, 3, 3, 9], [3, 4, 4, 4, 7]
+PROMPT = [1, 2, 3, 3, 9]
+OUTPUT = [3, 4, 4, 4, 7]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def draw(request):
-    def draw(logits, rows=1, bias=None, mask=None, **given):
-        values = [torch.as_tensor(value).float().expand(rows)[:, None] for value in (NEUTRAL | given).values()]
-        seen = seen_row(History(PROMPT, OUTPUT), len(logits)).repeat(rows, 1)
-        inputs = (logits.repeat(rows, 1), torch.arange(rows, dtype=torch.int32), seen)
-        span = Span(0, 0, 0, [0], [0], Sampling(logit_bias=bias, masked=True), samples=True)
-        table = SteeringStaging(torch.zeros(2, steering_width(len(logits)), dtype=torch.int32)).write([span], {0: mask})
-        inputs += (torch.ones(rows, dtype=torch.int32), table)
-        logits, *state = (tensor.to(request.param) for tensor in inputs)
-        operation = Sample(logits, torch.cat(values, dim=1).to(request.param), SampleWork(), *state)
-        tokens = planned_launcher().run(operation) if logits.is_cuda else by_reference(operation)
+def sample(request):
+    device = request.param
+
+    def sample(logits, rows=1, bias=None, mask=None, **given):
+        vocab = len(logits)
+        columns = [torch.as_tensor(value).float().expand(rows) for value in (NEUTRAL | given).values()]
+        sampling = Sampling(logit_bias=bias, masked=True)
+        span = Span(request_id=0, slot=0, start=0, tokens=[0], pages=[0], sampling=sampling, samples=True)
+        staging = SteeringStaging(torch.zeros(2, steering_width(vocab), dtype=torch.int32))
+        operation = Sample(
+            logits=logits.repeat(rows, 1).to(device),
+            settings=torch.stack(columns, dim=1).to(device),
+            work=SampleWork(),
+            slots=torch.arange(rows, dtype=torch.int32, device=device),
+            seen=seen_row(History(PROMPT, OUTPUT), vocab).repeat(rows, 1).to(device),
+            steering_rows=torch.ones(rows, dtype=torch.int32, device=device),
+            steering=staging.write([span], masks={0: mask}).to(device),
+        )
+        tokens = planned_launcher().run(operation) if device == "cuda" else by_reference(operation)
         return tokens.cpu()
 
-    return draw
+    return sample
 
 
-def assert_drawn_from(expected_logits, draw, logits, **settings):
-    """Evenly spaced random numbers give each token its probability's share of the draws, within one."""
-    tokens = draw(logits, DRAWS, uniform=(torch.arange(DRAWS) + 0.5) / DRAWS, **settings)
+def assert_sampled_from(expected_logits, sample, logits, **settings):
+    """Evenly spaced random numbers give each token its probability's share of the samples, within one."""
+    tokens = sample(logits, SAMPLES, uniform=(torch.arange(SAMPLES) + 0.5) / SAMPLES, **settings)
     counts, probabilities = torch.bincount(tokens, minlength=VOCAB), expected_logits.softmax(-1)
-    assert (counts - DRAWS * probabilities).abs().max() <= 1.01
+    assert (counts - SAMPLES * probabilities).abs().max() <= 1.01
     assert not counts[probabilities == 0].any()
 
 
@@ -64,7 +74,7 @@ def assert_drawn_from(expected_logits, draw, logits, **settings):
     ],
     ids=str,
 )
-def test_distribution_is_that_of_transformers(draw, settings):
+def test_distribution_is_that_of_transformers(sample, settings):
     torch.manual_seed(0)
     logits = 1.5 * torch.randn(VOCAB)
     stages = {
@@ -77,37 +87,37 @@ def test_distribution_is_that_of_transformers(draw, settings):
     expected = logits[None].clone()
     for name, value in settings.items():
         expected = stages[name](value)(torch.tensor([PROMPT + OUTPUT]), expected)
-    assert_drawn_from(expected[0], draw, logits, **settings)
+    assert_sampled_from(expected[0], sample, logits, **settings)
 
 
-def test_presence_and_frequency_count_the_answer_only(draw):
+def test_presence_and_frequency_count_the_answer_only(sample):
     expected = torch.zeros(VOCAB)
     expected[[3, 4, 7]] = torch.tensor([-0.75, -1.25, -0.75])
-    assert_drawn_from(expected, draw, torch.zeros(VOCAB), presence_penalty=0.5, frequency_penalty=0.25)
+    assert_sampled_from(expected, sample, torch.zeros(VOCAB), presence_penalty=0.5, frequency_penalty=0.25)
 
 
-def test_greedy_rows_stay_greedy_beside_drawn_ones(draw):
+def test_greedy_rows_stay_greedy_beside_random_ones(sample):
     logits = torch.arange(VOCAB) / 100
-    assert draw(logits, 2, temperature=[0, 1], uniform=0).tolist() == [VOCAB - 1, 0]
+    assert sample(logits, 2, temperature=[0, 1], uniform=0).tolist() == [VOCAB - 1, 0]
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-24])
-def test_extreme_random_numbers_never_draw_a_dropped_token(draw, uniform):
+def test_extreme_random_numbers_never_pick_a_dropped_token(sample, uniform):
     logits = torch.zeros(VOCAB)
     logits[20:22] = 1
-    assert draw(logits, top_k=2, uniform=uniform).item() == (21 if uniform else 20)
+    assert sample(logits, top_k=2, uniform=uniform).item() == (21 if uniform else 20)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_logits_that_are_not_finite_give_no_token(draw, poison, temperature):
-    assert draw(torch.full((VOCAB,), poison), top_p=0.5, temperature=temperature).item() == NO_TOKEN
+def test_logits_that_are_not_finite_give_no_token(sample, poison, temperature):
+    assert sample(torch.full((VOCAB,), poison), top_p=0.5, temperature=temperature).item() == NO_TOKEN
     one_bad = torch.zeros(VOCAB)
     one_bad[[3, 17]] = torch.tensor([50, poison])
-    assert draw(one_bad, temperature=temperature).item() == (3 if poison == -torch.inf else NO_TOKEN)
+    assert sample(one_bad, temperature=temperature).item() == (3 if poison == -torch.inf else NO_TOKEN)
 
 
-def test_bias_and_mask_come_before_the_cut(draw):
+def test_bias_and_mask_come_before_top_k(sample):
     logits = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))
     bias, forbidden = {0: 2.5, 7: -1.0, 49: 3.0, 33: 100.0}, [1, 8, 31, 32, 33, 48]
     expected = logits[None]
@@ -118,4 +128,4 @@ def test_bias_and_mask_come_before_the_cut(draw):
     ):
         expected = processor(torch.tensor([PROMPT]), expected)
     mask = sum(1 << token for token in range(VOCAB) if token not in forbidden).to_bytes(8, "little")
-    assert_drawn_from(expected[0], draw, logits, bias=bias, mask=mask, top_k=30)
+    assert_sampled_from(expected[0], sample, logits, bias=bias, mask=mask, top_k=30)
