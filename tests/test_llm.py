@@ -140,7 +140,7 @@ def test_it_works_again_after_an_interrupt_in_the_middle_of_a_step(small_moe, mo
         expected = generate(llm, PROMPTS, GREEDY)
     with load(small_moe) as llm:
         with monkeypatch.context() as patch:
-            patch.setattr(llm.engine.runner.program.decoder.layers[1], "mlp", interrupt)
+            patch.setattr(llm.engine.runner.program.decoder.blocks[3], "block", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 generate(llm, PROMPTS, GREEDY)
         assert generate(llm, PROMPTS, GREEDY) == expected  # Half-written pages are not in the prefix cache.

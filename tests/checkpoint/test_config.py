@@ -35,7 +35,7 @@ def test_old_spellings_and_windows_files_read_the_same(tmp_path, encoding):
 )
 def test_an_override_wins_in_either_spelling(tmp_path, fields, overrides):
     model = read(tmp_path, json.dumps(fields).encode(), overrides)
-    assert (model.layers[1].mlp.experts, model.layers[1].attention.rope.theta) == (5, 7.0)
+    assert (model.moe.experts, model.layers[1].sublayers[0].block.rope.theta) == (5, 7.0)
 
 
 @pytest.mark.parametrize("fields", [old_spelling(), CONFIG.to_dict()], ids=["old", "new"])
@@ -44,18 +44,14 @@ def test_an_override_wins_in_either_spelling(tmp_path, fields, overrides):
 def test_adding_yarn_lengthens_the_context_and_loses_no_theta(tmp_path, fields, section, theta):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     model = read(tmp_path, json.dumps(fields).encode(), {section: yarn | theta})
-    rope = model.layers[0].attention.rope
+    rope = model.layers[0].sublayers[0].block.rope
     assert (rope.theta, rope.scaling.factor, model.max_positions) == (theta.get("rope_theta", 50000), 4, 16384)
-
-
-def test_mixtrals_context_ends_with_its_window():
-    assert spec_of(SMALL["mixtral"], sliding_window=64).max_positions == 64
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mamba"}, "architecture mamba.*llama, mixtral"),
+        ({"model_type": "mamba"}, "architecture mamba.*llama, minimax_m2, mixtral"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "wide"}, "hidden_size cannot be 'wide'"),
         ({"num_attention_heads": 0}, "num_attention_heads must be between"),
@@ -64,7 +60,6 @@ def test_mixtrals_context_ends_with_its_window():
         ({"num_experts_per_tok": 8}, "num_experts_per_tok must be between 1 and 7"),
         ({"quantization_config": {"quant_method": "gguf"}}, "gguf quantisation"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic rotary scaling"),
-        ({"use_sliding_window": True, "sliding_window": 64}, "sliding-window"),
         ({"partial_rotary_factor": 0.25, "rope_parameters": None}, "even width within a head of 12, not 3"),
         ({"rope_scaling": {"type": "yarn", "factor": 1e308}}, "factor must be above 0 and at most"),
         ({"model_type": "deepseek_v3", "qk_nope_head_dim": None}, "qk_nope_head_dim is missing"),

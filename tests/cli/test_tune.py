@@ -23,7 +23,7 @@ def test_typical_steps_are_ones_that_the_scheduler_could_send(limits):
     for step in steps:
         assert step.shape.tokens <= limits.max_num_batched_tokens
         assert step.shape.spans <= limits.max_num_seqs
-        assert len(step.shape.long_pages) <= limits.chunk_pages
+        assert len(step.shape.long_pages) <= ceil_div(limits.max_num_batched_tokens, PAGE_SIZE)
         for span in step.spans:
             assert span.end <= limits.max_model_len
             assert len(set(span.pages)) == ceil_div(span.end, PAGE_SIZE)
@@ -49,8 +49,8 @@ def test_the_report_names_what_changed():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("qwen3_moe", {}), ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20})],
-    ids=["grouped", "latent-offloaded"],
+    [("qwen3_moe", {}), ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20}), ("mixtral_window", {})],
+    ids=["grouped", "latent-offloaded", "window"],
 )
 def test_a_model_runs_on_its_winners(tmp_path, monkeypatch, capsys, family, options):
     """So that each launch gets a winner whatever the timings, any first step counts as a gain."""

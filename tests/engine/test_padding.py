@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from snugllm import LLM
-from snugllm.planner.graphs import plan_graphs
+from snugllm.planner.trace import trace_memory
 from snugllm.spec.limits import Limits
 from snugllm.spec.placement import Offload, Placement
 from snugllm.spec.sampling import Sampling
@@ -15,8 +15,13 @@ from snugllm.spec.step import PAGE_SIZE, Span, Step
 from tests.support.checkpoints import SMALL, save_random, spec_of
 from tests.support.gpus import H100
 from tests.support.parity import assert_matches, generate_with_logits, random_prompts
+from tests.support.tracing import without_flashinfer
 
 LIMITS = Limits(40960, 256, 8192, 40960)
+
+
+def graphs_of(model, limits=LIMITS, offload=None):
+    return trace_memory(model, limits, Placement(offload=offload), without_flashinfer(H100), "both").graphs
 
 
 def step(*spans, logprobs=None):
@@ -41,22 +46,22 @@ def step(*spans, logprobs=None):
     ],
 )
 def test_a_step_takes_the_smallest_graph_with_room(family, spans, tokens):
-    graph = plan_graphs(spec_of(SMALL[family]), LIMITS, Placement(), H100, "both").holding(step(*spans))
+    graph = graphs_of(spec_of(SMALL[family])).holding(step(*spans))
     assert (graph and graph.tokens) == tokens
 
 
 def test_prompts_have_no_graph_with_scores_or_with_experts_in_host_memory():
     model = spec_of(SMALL["qwen3_moe"])
-    assert plan_graphs(model, LIMITS, Placement(), H100, "both").holding(step((0, 9), logprobs=0)) is None
-    assert plan_graphs(model, LIMITS, Placement(offload=Offload(0, 100, 2**29)), H100, "both").mixed == ()
+    assert graphs_of(model).holding(step((0, 9), logprobs=0)) is None
+    assert graphs_of(model, offload=Offload(0, 100, 2**29)).mixed == ()
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_window"])
 def test_padded_steps_match_transformers(tmp_path, family):
     folder = save_random(SMALL[family], tmp_path, dtype=torch.bfloat16)
     options = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "kv_cache_tokens": 2048, "max_model_len": 256}
     with LLM(folder, device="cpu", dtype="float32", skip_tokenizer_init=True, **options) as llm:
-        graphs, gaps = plan_graphs(llm.plan.model, llm.plan.limits, llm.plan.placement, H100, "both"), set()
+        graphs, gaps = graphs_of(llm.plan.model, llm.plan.limits), set()
 
         def padded(step):
             if (graph := graphs.holding(step)) and graph.prefills:

@@ -79,14 +79,14 @@ def with_its_rank(folder):
 
 def test_an_llm_survives_ctrl_c_and_stops_its_rank_when_dropped(small_moe, expected):
     llm, rank = with_its_rank(small_moe)
-    layer = llm.engine.runner.program.decoder.layers[1]
-    mlp = layer.mlp
-    layer.mlp = lambda *arguments: (
+    built = llm.engine.runner.program.decoder.blocks[3]
+    mlp = built.block
+    built.block = lambda *arguments: (
         rank.send_signal(signal.SIGINT) or signal.raise_signal(signal.SIGINT) or mlp(*arguments)
     )
     with pytest.raises(KeyboardInterrupt):
         generate(llm, PROMPTS, GREEDY)
-    layer.mlp = mlp
+    built.block = mlp
     assert generate(llm, PROMPTS, GREEDY) == expected
     del llm
     assert not rank.is_running()

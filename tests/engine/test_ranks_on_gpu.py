@@ -12,7 +12,7 @@ from snugllm import LLM
 from snugllm.engine.ranks import groups
 from snugllm.engine.ranks.membership import LeadingRank
 from snugllm.engine.ranks.rendezvous import open_store
-from snugllm.engine.startup import sequence as startup
+from snugllm.engine.startup import planning
 from snugllm.planner.planner import make_plan
 from snugllm.spec.sizes import format_size
 from snugllm.system.site import ALONE, LOOPBACK
@@ -26,8 +26,13 @@ OPTIONS = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 5
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("glm4_moe", {}), ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20})],
-    ids=["grouped", "latent-offloaded"],
+    [
+        ("glm4_moe", {}),
+        ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20}),
+        ("minimax_m2", {}),
+        ("qwen3_window", {}),
+    ],
+    ids=["grouped", "latent-offloaded", "norm-across-heads", "window"],
 )
 def test_two_ranks_that_share_the_card_match_one(tmp_path, family, options):
     save_random(SMALL[family], tmp_path)
@@ -65,7 +70,7 @@ def test_an_nccl_collective_replays_inside_a_decode_graph(tmp_path, monkeypatch)
             idle = dict.fromkeys(("broadcast", "watch", "abort"), lambda *_: None)
             ranks.group = SimpleNamespace(sum=lambda part: part.mul_(0.5), **idle)
 
-    monkeypatch.setattr(startup, "make_plan", first_of_two)
+    monkeypatch.setattr(planning, "plan_with_working_libraries", first_of_two)
     monkeypatch.setattr(LeadingRank, "connect", connect)
     save_random(SMALL["glm4_moe"], tmp_path)
     with LLM(tmp_path, device="cpu", **OPTIONS) as llm:

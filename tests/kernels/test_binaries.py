@@ -8,12 +8,14 @@ import triton
 
 from snugllm.fit import compiler
 from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.backend import Target
 from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox
-from snugllm.planner.trace import Tracer, trace_launches
+from snugllm.planner.tracer import Tracer
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.limits import Limits
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100, MI300X, RTX_4090
+from tests.support.tracing import launches_within
 
 # A load that sees the host's stores, and an update that would need atomics on the bus.
 SYSTEM_LOAD = re.compile(r"ld\.global\.sys\.acquire|(global|flat|buffer)_load\w* .* sc0 sc1")
@@ -25,7 +27,7 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def launches_of(operation, gpu):
-    tracer = Tracer(gpu, keep_launches=True)
+    tracer = Tracer(Target(gpu), keep_launches=True)
     tracer(operation)
     return {launch.name: launch for launch in tracer.launcher.launches.values()}
 
@@ -81,7 +83,7 @@ def test_on_amd_a_launch_has_one_binary_for_tensors_under_and_over_2_gib():
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_on_amd_no_planned_binary_assumes_small_tensors(family):
-    _, launches = trace_launches(spec_of(REAL_WIDTH[family]), Limits(4096, 8, 1024, 4096), MI300X)
+    launches = launches_within(spec_of(REAL_WIDTH[family]), Limits(4096, 8, 1024, 4096), MI300X)
     attributes = "".join(str(specialised(launch, MI300X)[0].attrs) for launch in launches.values())
     assert "tt.divisibility" in attributes
     assert "tt.pointer_range" not in attributes

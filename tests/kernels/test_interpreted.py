@@ -16,8 +16,9 @@ from snugllm.kernels.experts.route import Route, Routing
 from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
 from snugllm.spec.model import RouterSpec
 from snugllm.spec.step import NO_TOKEN
-from tests.support.batches import squares_by_reference
+from tests.support.batches import ragged_by_reference
 from tests.support.gpus import A100, H100, MI300X, RTX_4090
+from tests.support.grouped import grouped_error
 from tests.support.latent import latent_error
 from tests.support.operations import (
     CASES,
@@ -25,7 +26,6 @@ from tests.support.operations import (
     TOLERANCE,
     TestLauncher,
     assert_agrees,
-    grouped_error,
     sample,
 )
 
@@ -97,10 +97,10 @@ def test_fp8_where_the_gpu_has_none_or_another(case, gpu):
         (35, [(70, 1)], {"cache_dtype": FP8}),
         (2, [(5, 1), (0, 17), (100, 20), (10, 140)], {"chunk_pages": 3}),
         (1, [(20, 2), (290, 33)], {"chunk_pages": 16, "cache_dtype": FP8, "kind": "fp8-small-block"}),
-        (2, [(5, 1), (0, 17), (100, 20), (0, 40), (10, 140)], {"chunk_pages": 3, "libraries": squares_by_reference(1)}),
-        (2, [(5, 3), (0, 64), (0, 17), (70, 32), (9, 171)], {"chunk_pages": 3, "libraries": squares_by_reference(32)}),
+        (2, [(5, 1), (0, 17), (100, 20), (0, 40), (10, 140)], {"chunk_pages": 3, "libraries": ragged_by_reference(1)}),
+        (2, [(5, 3), (0, 64), (0, 17), (70, 32), (9, 171)], {"chunk_pages": 3, "libraries": ragged_by_reference(32)}),
     ],
-    ids=["absorbed", "many-heads", "chunks", "fp8", "after-whole-squares", "after-granules"],
+    ids=["absorbed", "many-heads", "chunks", "fp8", "after-whole-spans", "after-multiples"],
 )
 def test_latent_attention_agrees_with_its_definition(dtype, launcher, heads, spans, options):
     launcher = launcher()
@@ -109,9 +109,9 @@ def test_latent_attention_agrees_with_its_definition(dtype, launcher, heads, spa
 
 
 @both_ways
-def test_grouped_attention_goes_on_from_a_librarys_squares(dtype, launcher):
+def test_grouped_attention_goes_on_from_a_librarys_ragged_part(dtype, launcher):
     spans = [(20, 1), (40, 3), (0, 17), (0, 32), (1100, 40), (0, 45)]
-    assert grouped_error(launcher().run, dtype, 2, 1, 24, spans, squares_by_reference(32)) < TOLERANCE[dtype]
+    assert grouped_error(launcher().run, dtype, 2, 1, 24, spans, ragged_by_reference(32)) < TOLERANCE[dtype]
 
 
 def mailbox():

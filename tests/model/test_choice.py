@@ -5,15 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from snugllm.engine.startup import libraries, planning
+from snugllm.engine.startup.planning import plan_with_working_libraries
+from snugllm.engine.startup.probe import suppose
 from snugllm.model.libraries import flashinfer
-from snugllm.planner import attention, planner
-from snugllm.planner.planner import plan_memory, plan_with_working_libraries
+from snugllm.planner.planner import plan_memory
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB
-from tests.support.batches import squares_by_reference
+from tests.support.batches import ragged_by_reference
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100, MI300X, RTX_4090
 from tests.support.latent import by_reference, latent_error
@@ -24,20 +26,8 @@ WIDE_HEADS = spec_of(REAL_WIDTH["qwen3_moe"], head_dim=192)
 B200 = find_gpu("b200")
 
 
-@pytest.fixture(autouse=True)
-def version(monkeypatch):
-    """Of the FlashInfer that seems to be installed."""
-    real, installed = flashinfer.metadata.version, {"flashinfer-python": f"{flashinfer.RELEASE}.post1"}
-    monkeypatch.setattr(flashinfer.metadata, "version", lambda name: real(name) if "flash" not in name else seeming())
-
-    def seeming():
-        return installed["flashinfer-python"] or real("no-such-package")
-
-    return lambda number: installed.update({"flashinfer-python": number})
-
-
 def plan(model, gpu, **options):
-    return plan_memory("model", model, Machine(gpu, 64 * GIB), Options(**options))
+    return plan_memory("model", model, Machine(gpu, 64 * GIB, absent_libraries=()), Options(**options))
 
 
 def chosen(made):
@@ -61,7 +51,7 @@ def chosen(made):
         (GROUPED, MI300X, {}, ("triton", "triton")),
     ],
 )
-def test_each_phase_goes_to_the_fastest_that_covers_it(model, gpu, options, expected):
+def test_each_phase_goes_where_the_docs_say(model, gpu, options, expected):
     assert chosen(plan(model, gpu, **options)) == expected
 
 
@@ -82,11 +72,22 @@ def test_a_named_backend_that_cannot_take_the_model_is_refused(model, gpu, optio
 
 
 @pytest.mark.parametrize(("number", "cause"), [(None, "not installed"), ("0.6.180", "0.6.180 is installed")])
-def test_a_missing_or_other_flashinfer_is_named(version, number, cause):
-    version(number)
-    assert cause in dict(plan(GROUPED, H100).attention["prefill"].passed_over)["flashinfer"]
+def test_a_missing_or_other_flashinfer_is_named(monkeypatch, number, cause):
+    real = flashinfer.metadata.version
+    monkeypatch.setattr(flashinfer.metadata, "version", lambda _: number or real("no-such-package"))
+    machine = suppose(H100, Options(host_memory=64 * GIB))
+    monkeypatch.undo()
+    made = plan_memory("model", GROUPED, machine, Options())
+    assert cause in dict(made.attention["prefill"].passed_over)["flashinfer"]
     with pytest.raises(BadInputError, match=cause):
-        plan(GROUPED, H100, attention_backend="flashinfer")
+        plan_memory("model", GROUPED, machine, Options(attention_backend="flashinfer"))
+
+
+@pytest.mark.parametrize("backend", ["auto", "flashinfer"])
+def test_full_layers_keep_their_library_beside_layers_with_a_window(backend):
+    made = plan(spec_of(REAL_WIDTH["qwen3_window"]), H100, attention_backend=backend)
+    prefills = {"window" in case: each.name for case, each in made.backends.items() if each.phase == "prefill"}
+    assert prefills == {True: "triton", False: "flashinfer"}
 
 
 def test_a_library_has_its_memory_in_the_ledger():
@@ -100,8 +101,8 @@ def test_a_library_that_fails_to_build_is_found_by_the_planner(monkeypatch):
         raise RuntimeError("Ninja build failed. Ninja output:\n[1/6] nvcc\n/bin/sh: 1: nvcc: not found\n")
 
     monkeypatch.setattr(flashinfer, "_flashinfer", broken)
-    monkeypatch.setattr(planner, "build_faults", lambda made, _: attention.build_faults(made, torch.device("cpu")))
-    arguments = ("model", LATENT, Machine(H100, 64 * GIB, gpus=1))
+    monkeypatch.setattr(planning, "try_libraries", lambda made, _: libraries.try_libraries(made, torch.device("cpu")))
+    arguments = ("model", LATENT, Machine(H100, 64 * GIB, gpus=1, absent_libraries=()))
     made = plan_with_working_libraries(*arguments, Options(max_num_batched_tokens=513))
     assert made.fits
     assert "flashinfer" not in chosen(made)
@@ -110,9 +111,8 @@ def test_a_library_that_fails_to_build_is_found_by_the_planner(monkeypatch):
         plan_with_working_libraries(*arguments, Options(attention_backend="flashinfer"))
 
 
-@pytest.mark.parametrize("granule", [1, 32])
-def test_the_reference_goes_on_from_squares_too(granule):
-    spans, libraries = [(5, 3), (0, 64), (0, 17), (70, 32), (9, 171)], squares_by_reference(granule)
-    assert (
-        latent_error(by_reference, torch.float32, 2, (40, 10, 6, 18), spans, chunk_pages=3, libraries=libraries) < 1e-5
-    )
+@pytest.mark.parametrize("multiple", [1, 32])
+def test_the_reference_goes_on_from_a_ragged_part_too(multiple):
+    spans = [(5, 3), (0, 64), (0, 17), (70, 32), (9, 171)]
+    options = {"chunk_pages": 3, "libraries": ragged_by_reference(multiple)}
+    assert latent_error(by_reference, torch.float32, 2, (40, 10, 6, 18), spans, **options) < 1e-5

@@ -9,8 +9,9 @@ from snugllm import LLM, SamplingParams
 from snugllm.model.libraries import flashinfer
 from tests.support.batches import built
 from tests.support.checkpoints import REAL_WIDTH, save_random
+from tests.support.grouped import grouped_error
 from tests.support.latent import DEEPSEEK, latent_error
-from tests.support.operations import grouped_error, planned_launcher
+from tests.support.operations import planned_launcher
 from tests.support.parity import assert_matches, exercise, generate, generate_beside_failure, random_prompts
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.spec.placement import Offload, Shard
-from tests.support.checkpoints import GRANITE, SMALL, greedy_cases, save_random
+from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
 from tests.support.parity import assert_matches, exercise, generate, random_prompts
 from tests.support.ranks import launcher
 from tests.support.writers import WRITERS, quantise
@@ -30,7 +30,7 @@ def load():
 
 def checkpoint(tmp_path, family, changes, weights=None):
     """With the folder that transformers reads."""
-    original = save_random(type(SMALL[family])(**SMALL[family].to_dict() | changes), tmp_path / "original")
+    original = save_random(changed(family, **changes), tmp_path / "original")
     if weights is None:
         return original, original
     return quantise(original, tmp_path / weights, WRITERS[weights]()), tmp_path / weights / "decoded"
@@ -50,11 +50,9 @@ def test_ranks_give_the_output_of_one(load, tmp_path, ranks, family, weights):
 
     shards, model = [Shard(llm.plan.placement, rank) for rank in range(ranks)], llm.plan.model
     if family == "deepseek_v3":
-        assert [len(shard.latent_heads(model.layers[0].attention)) for shard in shards] == [6] * ranks
+        assert [len(model.layers[0].sublayers[0].block.split(shard)) for shard in shards] == [6] * ranks
     if weights == "fp8-ragged-block":
-        assert [len(shard.experts(model.moe).width) for shard in shards] == {2: [256, 128], 4: [128, 128, 128, 0]}[
-            ranks
-        ]
+        assert [len(model.moe.split(shard).width) for shard in shards] == {2: [256, 128], 4: [128, 128, 128, 0]}[ranks]
 
 
 # The family, changes to its config, and whether ranks end up with whole experts.
@@ -74,6 +72,23 @@ def test_every_kind_of_split_matches_transformers(load, tmp_path, name):
     folder, _ = checkpoint(tmp_path, family, changes)
     with load(folder, 3, **OPTIONS) as llm:
         assert llm.plan.placement.whole_experts == whole_experts
+        assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("minimax_m2", {}),  # A third rank repeats a KV head, which the norm must count once.
+        ("minimax_m2", {"num_attention_heads": 2}),  # A third rank has no heads, and must still join the norm's sum.
+        ("mixtral_window", {}),
+        ("qwen3_window", {}),
+    ],
+    ids=["minimax_m2", "minimax_m2-with-two-heads", "mixtral_window", "qwen3_window"],
+)
+def test_windows_and_norms_across_heads_match_transformers(load, tmp_path, family, changes, ranks):
+    folder, _ = checkpoint(tmp_path, family, changes)
+    with load(folder, ranks, **OPTIONS) as llm:
         assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
@@ -118,12 +133,12 @@ def test_ranks_that_disagree_load_nothing(load, small_moe, capsys, theirs, cause
     assert "Loading" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("changed", ["model.layers.1.mlp.experts.6.up_proj.weight", "lm_head.weight"])
-def test_ranks_with_one_config_and_different_weights_load_nothing(load, small_moe, tmp_path, capsys, changed):
+@pytest.mark.parametrize("tensor", ["model.layers.1.mlp.experts.6.up_proj.weight", "lm_head.weight"])
+def test_ranks_with_one_config_and_different_weights_load_nothing(load, small_moe, tmp_path, capsys, tensor):
     tuned = shutil.copytree(small_moe, tmp_path / "tuned")
     load(small_moe, 2, theirs={"folder": str(tuned)}, **OPTIONS).close()
     weights = load_file(small_moe / "model.safetensors")
-    weights[changed][-1] *= 2
+    weights[tensor][-1] *= 2
     save_file(weights, tuned / "model.safetensors")
     capsys.readouterr()
     with pytest.raises(BadInputError, match=r"The weights of ranks 0 and 1 differ.*tuned"):

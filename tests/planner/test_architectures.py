@@ -7,10 +7,10 @@ import pytest
 from snugllm.checkpoint.source import find_model
 from snugllm.model.families import read_model
 from snugllm.planner.tiles import choose_tiles
-from snugllm.planner.trace import trace_launches
 from snugllm.spec.limits import Limits
 from tests.support.gpus import EACH_ARCHITECTURE
 from tests.support.published import FORMATS, save_config
+from tests.support.tracing import launches_within
 
 # For each architecture, the kernels that are most its own, or that other engines overflow on it.
 SAMPLE = {
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.parametrize("gpu", EACH_ARCHITECTURE, ids=lambda gpu: g
 def launches_of(folder, gpu, model, weights, cache):
     spec = replace(read_model(find_model(str(save_config(folder, model, weights))).config(None)), cache_dtype=cache)
     limits = Limits(8192, 256, 8192, 8192)
-    return trace_launches(spec, limits, gpu)[1].values()
+    return launches_within(spec, limits, gpu).values()
 
 
 def test_a_sample_of_launches_fits(tmp_path, gpu):

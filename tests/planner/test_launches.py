@@ -44,6 +44,8 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(WIDE, gpu, gpu_experts=0, max_num_batched_tokens=1),
         plan(LATENT, gpu, max_num_batched_tokens=32),
         plan(AWKWARD, gpu, dtype="float32", max_num_batched_tokens=4),
+        plan(spec_of(SMALL["minimax_m2"]), gpu, tensor_parallel_size=2, max_num_batched_tokens=1),
+        plan(spec_of(SMALL["mixtral_window"]), gpu, max_num_batched_tokens=2),
         plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
     ]
     assert all(made.fits and made.kernels_checked for made in plans)

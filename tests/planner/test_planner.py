@@ -6,10 +6,11 @@ from transformers import AutoModelForCausalLM
 
 from snugllm import BadInputError, DoesNotFitError
 from snugllm.planner.planner import make_plan, plan_memory
+from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB, MIB
-from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
+from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100, RTX_4090
 
 CPU = Machine(None, 64 * GIB)
@@ -25,7 +26,7 @@ def limits(model, machine, **options):
     return plan_memory("model", model, machine, Options.parse(**options)).limits
 
 
-@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize("family", REAL_WIDTH)
 def test_weights_are_as_many_as_transformers_has(family):
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(REAL_WIDTH[family]).num_parameters()
@@ -72,7 +73,7 @@ def test_the_cpu_pool_is_sized_by_need():
 
 def test_given_options_are_obeyed():
     given = {"max_model_len": 700, "max_num_seqs": 5, "max_num_batched_tokens": 33, "kv_cache_tokens": 8000}
-    assert vars(limits(GRANITE_1B, CPU, **given)) == given
+    assert limits(GRANITE_1B, CPU, **given) == Limits(**given)
     assert limits(GRANITE_1B, CPU, kv_cache_tokens=100).max_model_len == 100
     assert limits(GRANITE_1B, CPU, max_num_batched_tokens=3).max_num_seqs == 3
 

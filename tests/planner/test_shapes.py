@@ -8,13 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from snugllm.kernels.backend import Target
 from snugllm.kernels.sampling.sample import SampleWork
-from snugllm.model.memory.arena import Arena
-from snugllm.model.program import Program
-from snugllm.planner.graphs import plan_graphs
 from snugllm.planner.peak import PeakMemory
-from snugllm.planner.trace import Tracer, trace_launches, trace_memory
-from snugllm.spec.libraries import Libraries
+from snugllm.planner.shapes import covering_shapes
+from snugllm.planner.trace import trace_launches, trace_memory
+from snugllm.planner.tracer import Tracer
 from snugllm.spec.limits import Limits
 from snugllm.spec.placement import UNSHARDED, Offload, Placement, Shard
 from snugllm.spec.sampling import Sampling
@@ -23,6 +22,7 @@ from snugllm.spec.step import PAGE_SIZE, Span, Step
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100
 from tests.support.published import FORMATS
+from tests.support.tracing import meta_program
 
 GROUPED = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-block"])
@@ -31,10 +31,11 @@ NARROW = spec_of(REAL_WIDTH["llama"], vocab_size=2048)  # Attention's scratch is
 OFFLOADED = Shard(Placement(offload=Offload(0, 100, 2**29)))
 THIRD_RANK = Shard(Placement(3, block=128, whole_experts=True, offload=Offload(9, 3, 2**26)), rank=2)
 
-
-def using(model, decode=None, prefill=None, *, named=False, hopper=True):
-    """The model with these libraries, which take short steps too if the user has `named` them."""
-    return replace(model, libraries=Libraries(decode, prefill, named, hopper, H100.multiprocessors))
+TRITON = Target(H100, attention_backend="triton")
+AUTO = Target(H100)
+FLASHINFER = Target(H100, attention_backend="flashinfer")
+FLASHINFER_FA2 = replace(FLASHINFER, gpu=replace(H100, shared_memory=101376))
+CUDNN = Target(H100, attention_backend="cudnn")
 
 
 def span(tokens, cached=0, scored=False):
@@ -45,17 +46,20 @@ def span(tokens, cached=0, scored=False):
 class Planned:
     """What the planner traces for these limits, and a program to run steps on."""
 
-    def __init__(self, model, limits, shard=UNSHARDED, role="both"):
-        self.graphs = plan_graphs(model, limits, shard.placement, H100, role)
-        self.memory = trace_memory(model, limits, H100, shard, self.graphs.mixed[-1:])
-        self.backends, launches = trace_launches(model, limits, H100, [shard])
+    def __init__(self, model, limits, target, shard=UNSHARDED, role="both"):
+        trace = trace_memory(model, limits, shard.placement, target, role)
+        self.target = target
+        self.graphs = trace.graphs
+        self.memory = trace.ranks[shard.rank]
+        shapes = covering_shapes(limits, trace.hints)
+        self.backends, launches = trace_launches(model, limits, shard, target, shapes, self.memory.lasting)
         self.tiles = {key: list(launch.tiles) for key, launch in launches.items()}
-        self.program = Program(model, limits, Arena(torch.device("meta"), self.memory.lasting), shard)
+        self.program = meta_program(model, limits, target, shard, self.memory.lasting)
 
     def assert_holds(self, spans):
         step = Step(sorted(spans, key=lambda span: len(span.tokens)))
         shape = self.graphs.holding(step) or step.shape
-        tracer = Tracer(H100, keep_launches=True)
+        tracer = Tracer(self.target, keep_launches=True)
         self.program.forward(tracer, shape)
         assert tracer.backends.keys() <= self.backends.keys()
         for key, launch in tracer.launcher.launches.items():
@@ -63,7 +67,7 @@ class Planned:
             assert all(arg.data_ptr() % 16 == 0 for arg in launch.args.values() if isinstance(arg, torch.Tensor))
             arguments = launch.args.items()
             assert {name for name, arg in arguments if type(arg) is int} <= set(launch.kernel.do_not_specialize)
-        tracer = Tracer(H100, keep_launches=False)
+        tracer = Tracer(self.target, keep_launches=False)
         with PeakMemory() as memory:
             self.program.forward(tracer, shape)
         assert memory.peak <= (self.memory.graph_peak if shape in self.graphs.shapes else self.memory.step_peak)
@@ -92,16 +96,18 @@ def steps(draw, limits):
 
 
 CASES = {
-    "grouped": (GROUPED, UNSHARDED),
-    "latent": (LATENT, UNSHARDED),
-    "offloaded": (GROUPED, OFFLOADED),
-    "one-of-three-ranks": (LATENT, THIRD_RANK),
-    "grouped-flashinfer-by-default": (using(NARROW, prefill="flashinfer"), UNSHARDED),
-    "grouped-flashinfer-named": (using(GROUPED, "flashinfer", "flashinfer", named=True, hopper=False), UNSHARDED),
-    "grouped-cudnn": (using(GROUPED, prefill="cudnn"), OFFLOADED),
-    "latent-flashinfer-by-default": (using(DEEPSEEK_V3, "flashinfer", "flashinfer"), UNSHARDED),
-    "latent-flashinfer-named": (using(LATENT, "flashinfer", "flashinfer", named=True), THIRD_RANK),
-    "latent-cudnn": (using(LATENT, prefill="cudnn"), UNSHARDED),
+    "grouped": (GROUPED, TRITON, UNSHARDED),
+    "latent": (LATENT, TRITON, UNSHARDED),
+    "offloaded": (GROUPED, TRITON, OFFLOADED),
+    "one-of-three-ranks": (LATENT, TRITON, THIRD_RANK),
+    "grouped-flashinfer-by-default": (NARROW, AUTO, UNSHARDED),
+    "grouped-flashinfer-named": (GROUPED, FLASHINFER_FA2, UNSHARDED),
+    "grouped-cudnn": (GROUPED, CUDNN, OFFLOADED),
+    "latent-flashinfer-by-default": (DEEPSEEK_V3, AUTO, UNSHARDED),
+    "latent-flashinfer-named": (LATENT, FLASHINFER, THIRD_RANK),
+    "latent-cudnn": (LATENT, CUDNN, UNSHARDED),
+    "window-beside-flashinfer": (spec_of(REAL_WIDTH["qwen3_window"]), AUTO, UNSHARDED),
+    "norm-across-ranks": (spec_of(REAL_WIDTH["minimax_m2"]), TRITON, THIRD_RANK),
 }
 
 
@@ -109,16 +115,16 @@ CASES = {
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(data=st.data(), seqs=st.integers(1, 600), spare=st.sampled_from([4000, 500, 61, 3, 1, 0]))
 def test_any_step_is_within_the_traced_launches_and_peak(case, data, seqs, spare):
-    model, shard = CASES[case]
+    model, target, shard = CASES[case]
     limits = Limits(4096, seqs, seqs + spare, 4096)
-    planned = Planned(model, limits, shard, role=data.draw(st.sampled_from(["both", "prefill"])))
+    planned = Planned(model, limits, target, shard, role=data.draw(st.sampled_from(["both", "prefill"])))
     for _ in range(5):
         planned.assert_holds(data.draw(steps(limits)))
 
 
 @pytest.mark.parametrize("budget", [258, 300, 321, 8192])
 def test_short_spans_beyond_those_that_a_library_takes_are_planned(budget):
-    planned = Planned(using(DEEPSEEK_V3, "flashinfer", "flashinfer"), Limits(4096, 256, budget, 4096))
+    planned = Planned(DEEPSEEK_V3, Limits(4096, 256, budget, 4096), AUTO)
     for tokens in (256, 257, 260, 261, 17 * 16, 320, 321, 513, 530):
         if tokens <= budget:
             planned.assert_holds([span(end - start) for start, end in pairwise([*range(0, tokens, 16), tokens])])
@@ -126,5 +132,5 @@ def test_short_spans_beyond_those_that_a_library_takes_are_planned(budget):
 
 def test_a_step_that_triton_takes_is_planned_where_larger_ones_go_to_a_library():
     """A prefill node has no graph whose trace would show such a step."""
-    planned = Planned(using(NARROW, prefill="flashinfer"), Limits(4096, 1, 513, 4096), role="prefill")
+    planned = Planned(NARROW, Limits(4096, 1, 513, 4096), AUTO, role="prefill")
     planned.assert_holds([span(512)])

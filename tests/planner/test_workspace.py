@@ -3,14 +3,11 @@
 import weakref
 
 import pytest
-import torch
 
-from snugllm.model.memory.arena import Arena
-from snugllm.model.program import Program
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.planner import plan_memory
 from snugllm.planner.shapes import largest_shapes
-from snugllm.planner.trace import Tracer
+from snugllm.planner.tracer import Tracer
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Shard
@@ -18,6 +15,7 @@ from snugllm.spec.sizes import GIB, MIB
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100
 from tests.support.published import FORMATS
+from tests.support.tracing import meta_program
 
 
 class Block(PeakMemory):
@@ -52,13 +50,13 @@ def test_no_step_overflows_the_reserved_block(family, weights, gpu_experts):
     changes = {"num_hidden_layers": 5, "max_position_embeddings": 32768, "quantization_config": FORMATS.get(weights)}
     model = spec_of(REAL_WIDTH[family], **changes)
     plan = plan_memory("model", model, Machine(H100, 128 * GIB), Options(gpu_experts=gpu_experts))
-    program = Program(plan.model, plan.limits, Arena(torch.device("meta")), Shard(plan.placement))
+    program = meta_program(plan.model, plan.limits, plan.target, Shard(plan.placement))
     workspace, gaps = plan.device.items["workspace"], plan.device.items["fragmentation_allowance"]
 
     def overflows(size, tokens):
         *_, shape = largest_shapes(tokens, plan.limits)
         with Block(size) as block:
-            program.forward(Tracer(H100, keep_launches=False), shape._replace(scored=range(0)))
+            program.forward(Tracer(plan.target, keep_launches=False), shape._replace(scored=range(0)))
         return block.overflows
 
     assert overflows(workspace, 8192)

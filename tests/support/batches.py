@@ -1,74 +1,119 @@
-"""What an attention layer knows of a step, for a page table that a test has drawn."""
+"""What attention needs of a builder and of a step, for a page table that a test has drawn."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from snugllm.model.blocks.batch import Batch
-from snugllm.model.libraries.chosen import LibraryKernels
-from snugllm.model.libraries.kernel import HostTable, RaggedKernel, Setting
+from snugllm.engine.runner.staging import Staging
+from snugllm.engine.startup.probe import probe
+from snugllm.kernels.backend import TRITON, Phase
+from snugllm.model.batch import Batch
+from snugllm.model.builder import Builder
+from snugllm.model.inputs import Inputs, inputs_length
+from snugllm.model.libraries.library import RaggedLibrary
 from snugllm.model.memory.arena import Arena
-from snugllm.spec.libraries import Libraries
 from snugllm.spec.limits import Limits
-from snugllm.spec.model import ModelSpec
+from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, Span, Step
+from tests.support.checkpoints import SMALL, spec_of
+from tests.support.gpus import H100
+
+
+class Libraries(NamedTuple):
+    """This stands in for the planner's choice of backends."""
+
+    gpu: callable
+    choose: callable
+
+
+NO_LIBRARIES = Libraries(gpu=lambda: None, choose=None)
+
+
+def built(decode="triton", prefill="triton", hopper=False):
+    """Choose these real libraries, on a GPU. They take short steps too."""
+
+    def gpu():
+        real = probe(Options()).gpu
+        return real if hopper else replace(real, shared_memory=min(real.shared_memory, 101376))
+
+    def choose(_case, backends, phase):
+        name = decode if phase is Phase.DECODE else prefill
+        return next(backend for backend in backends if backend.name == name)
+
+    return Libraries(gpu, choose)
+
+
+def ragged_by_reference(size):
+    """Put the reference in a library's place, so that what Snug does around one is tested without a GPU."""
+
+    class Reference(RaggedLibrary):
+        name = "reference"
+        multiple = size
+        obstacle = None
+
+        def build(self):
+            pass
+
+        def run(self, operation, out, launcher):
+            out[operation.shape.short_tokens :] = torch.nan
+            operation.lse[:] = torch.nan
+            operation.reference(out)
+
+    def choose(_case, backends, phase):
+        return TRITON if phase is Phase.DECODE else Reference(backends[0].setting)
+
+    return Libraries(lambda: H100, choose)
 
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def batch_of(run, spec, dtype, table, libraries, chunk_pages=512):
-    """`libraries` makes the library kernels from their setting."""
-    counts, lengths = table.query_starts.diff(), table.lengths.tolist()
-    sizes = [(length - new, new) for length, new in zip(lengths, counts.tolist(), strict=True)]
-    spans = [Span(0, 0, old, range(new), range(ceil_div(old + new, PAGE_SIZE)), Sampling(), True) for old, new in sizes]
-    shape, positions = Step(spans).shape, ints([cached + i for cached, new in sizes for i in range(new)])
-    first_pages = table.page_starts[:-1].repeat_interleave(counts)
-    locations = table.pages[first_pages + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+def builder_for(table, dtype, libraries, cache_dtype=None):
+    """Return a builder whose limits hold the table's spans, and whose pool has a single page."""
+    model = replace(
+        spec_of(SMALL["llama"]),
+        dtype=str(dtype).removeprefix("torch."),
+        cache_dtype=str(cache_dtype or dtype).removeprefix("torch."),
+    )
+    spans = len(table.lengths)
+    limits = Limits(table.max_length, spans, max(int(table.query_starts[-1]), spans), PAGE_SIZE)
+    return Builder(model, limits, Arena(table.pages.device), gpu=libraries.gpu(), choose=libraries.choose)
 
-    name = str(dtype).removeprefix("torch.")
-    model = ModelSpec("", name, name, 0, 0, table.max_length, 0, False, ())
-    limits = Limits(table.max_length, len(spans), max(shape.tokens, len(spans)), sum(lengths))
-    kernels = libraries(Setting(Arena(table.pages.device), model, spec, limits, pages := torch.zeros_like(table.pages)))
-    pages.copy_(table.pages)
-    places = (table.query_starts, table.page_starts, table.lengths, positions + 1, first_pages)
+
+def batch_of(run, builder, table):
+    """Stage the table's spans as the engine would, for the blocks that the builder has built."""
+    counts = table.query_starts.diff().tolist()
+    page_starts = table.page_starts.tolist()
+    spans = [
+        Span(
+            0,
+            slot,
+            length - new,
+            [0] * new,
+            table.pages[page_starts[slot] : page_starts[slot + 1]].tolist(),
+            Sampling(),
+            True,
+        )
+        for slot, (length, new) in enumerate(zip(table.lengths.tolist(), counts, strict=True))
+    ]
+    shape = Step(spans).shape
+    device = table.pages.device
     with torch.device("cpu"):
-        kernels.prepare(HostTable(*(each.cpu() for each in places)), shape)
-    return Batch(run, shape, positions, locations, positions + 1, first_pages, table, chunk_pages, None, kernels)
-
-
-def no_libraries(_setting):
-    return LibraryKernels()
-
-
-def built(**chosen):
-    """The real libraries, on a GPU."""
-
-    def make(setting):
-        count = torch.cuda.get_device_properties().multi_processor_count
-        model = replace(setting.model, libraries=Libraries(**chosen, short_steps=True, multiprocessors=count))
-        with torch.device("cpu"):
-            kernels = LibraryKernels.of(replace(setting, model=model))
-            for kernel in kernels.kernels:
-                kernel.build()
-        torch.cuda.synchronize()
-        return kernels
-
-    return make
-
-
-def squares_by_reference(size):
-    """In a library's place, so that what Snug does around one is tested without a GPU."""
-
-    class Squares(RaggedKernel):
-        library, granule = "reference", size
-        refusal = drawback = build = None
-
-        def run(self, operation, out):
-            out[operation.shape.short_tokens :], operation.lse[:] = torch.nan, torch.nan
-            operation.reference(out)
-
-    return lambda setting: LibraryKernels(prefill=Squares(setting), short_steps=True)
+        for backends in builder.attention_backends:
+            for library in backends.libraries:
+                library.build()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        staging = Staging(torch.zeros(inputs_length(builder.limits), dtype=torch.int32), builder.limits)
+        staging.write(spans, shape)
+        for backends in builder.attention_backends:
+            backends.prepare(staging.tensors, shape)
+    builder.listed_pages[: page_starts[-1]] = table.pages[: page_starts[-1]]
+    inputs = Inputs.over(staging.tensors.buffer.to(device), builder.limits).cut_to(shape)
+    batch = Batch(run, shape, inputs, table)
+    for prelude in builder.preludes:
+        prelude(batch)
+    return batch

@@ -12,6 +12,7 @@ from transformers import (
     Glm4MoeLiteConfig,
     GraniteMoeConfig,
     LlamaConfig,
+    MiniMaxM2Config,
     MixtralConfig,
     Qwen2Config,
     Qwen3Config,
@@ -48,6 +49,7 @@ def _experts(count, top_k, width, groups=1, top_groups=1):
     return dict(zip(names, (count, top_k, width, groups, top_groups), strict=True))
 
 
+_NO_TOKENS = {"bos_token_id": None, "eos_token_id": None}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -80,6 +82,21 @@ SMALL = {
     ),
     "qwen2": Qwen2Config(**_shape(211, 60, 3, 1, 77, 2, **_YARN)),
     "mixtral": MixtralConfig(**_shape(211, 60, 6, 2, 21, 2), num_local_experts=5, head_dim=14),
+    "mixtral_window": MixtralConfig(**_shape(211, 60, 6, 2, 21, 2), num_local_experts=5, sliding_window=21),
+    "qwen3_window": Qwen3Config(
+        **_shape(211, 50, 6, 3, 77, 3),
+        head_dim=24,
+        use_sliding_window=True,
+        sliding_window=19,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    ),
+    "minimax_m2": MiniMaxM2Config(
+        **_shape(211, 50, 6, 2, 21, 2, partial_rotary_factor=0.5),
+        **_NO_TOKENS,
+        head_dim=20,
+        num_local_experts=7,
+        num_experts_per_tok=3,
+    ),
     "glm4_moe": Glm4MoeConfig(
         **_shape(211, 50, 6, 2, 77, 3, partial_rotary_factor=0.5),
         **_experts(7, 3, 21),
@@ -116,7 +133,8 @@ SMALL = {
 }
 
 # Two layers of SmolLM2-135M, Qwen3-4B, Qwen3-30B-A3B, granite-3.1-1b-a400m, Qwen2.5-7B, Mixtral-8x7B, GLM-4.7,
-# GLM-4.7-Flash, DeepSeek-V2-Lite and DeepSeek-V3. The last six have a small vocabulary, and the widest few experts.
+# GLM-4.7-Flash, DeepSeek-V2-Lite, DeepSeek-V3, MiniMax-M2, and Qwen3-4B with a window. All but the first four have a
+# small vocabulary, and the widest have few experts.
 REAL_WIDTH = {
     "llama": LlamaConfig(**_shape(49152, 576, 9, 3, 1536, 2), tie_word_embeddings=True),
     "qwen3": Qwen3Config(**_shape(151936, 2560, 32, 8, 9728, 2), head_dim=128, tie_word_embeddings=True),
@@ -160,7 +178,22 @@ REAL_WIDTH = {
         **_experts(24, 8, 2048, groups=8, top_groups=4),
         first_k_dense_replace=1,
     ),
+    "minimax_m2": MiniMaxM2Config(
+        **_shape(5000, 3072, 48, 8, 1536, 2, partial_rotary_factor=0.5), **_NO_TOKENS, num_local_experts=32
+    ),
+    "qwen3_window": Qwen3Config(
+        **_shape(5000, 2560, 32, 8, 9728, 2),
+        head_dim=128,
+        use_sliding_window=True,
+        sliding_window=512,
+        layer_types=["sliding_attention", "full_attention"],
+    ),
 }
+
+
+def changed(family, **changes):
+    """Return a small config with other values in some fields."""
+    return type(SMALL[family])(**SMALL[family].to_dict() | changes)
 
 
 @torch.no_grad()

@@ -4,14 +4,13 @@ from dataclasses import replace
 from unittest import mock
 
 from snugllm.planner import planner
-from snugllm.planner.fitting import Fitted, fit_memory
 from snugllm.planner.ledger import add_up
+from snugllm.planner.search import fit_memory
 
 
 def planning_with(offload):
-    def forced(model, machine, options):
-        limits, placement, _ = fit_memory(model, machine, options)
-        placement = replace(placement, offload=offload)
-        return Fitted(limits, placement, add_up(model, limits, placement, machine, options))
+    def forced(deployment):
+        chosen = fit_memory(deployment)
+        return add_up(deployment, chosen.limits, replace(chosen.placement, offload=offload))
 
     return mock.patch.object(planner, "fit_memory", forced if offload else fit_memory)

@@ -15,9 +15,8 @@ def explain(plan: Plan) -> str:
 
 def _backends(plan: Plan) -> Iterator[str]:
     yield "Backends"
-    phases = {f"Attention in {phase}": choice for phase, choice in plan.attention.items()}
-    for case, choice in (*phases.items(), *plan.backends.items()):
-        yield f"  {case}: {choice.name}"
+    for case, choice in plan.backends.items():
+        yield wrapped(f"{case}: {choice.name}", "  ", "    ")
         yield from (wrapped(f"not {name}: {reason}", "    ", "  ") for name, reason in choice.passed_over)
 
 

@@ -104,7 +104,10 @@ def _limits(plan: Plan) -> Iterator[str]:
     yield _row("KV capacity", f"{limits.kv_cache_tokens:,} tokens")
     yield _row("one step", f"{limits.max_num_batched_tokens:,} tokens")
     yield _row("at once", f"{limits.max_num_seqs:,} requests")
-    if (offload := plan.placement.offload) and plan.model.moe:
+    if limits.has_states:
+        yield _row("cached prefixes' states", f"{limits.snapshots:,} snapshots")
+    offload = plan.placement.offload
+    if offload and plan.model.moe:
         yield _row("a layer's experts on the GPU", f"{plan.gpu_experts} of {plan.model.moe.experts}")
         if offload.stream_threshold <= limits.max_num_batched_tokens:
             yield _row("the rest are streamed from", f"{offload.stream_threshold:,} tokens")

@@ -3,10 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Protocol, TypeVar
 
 from snugllm.kernels.launch import Launcher
 from snugllm.spec.machine import Gpu
+
+
+class Phase(StrEnum):
+    """Attention chooses a backend for each of these as it is built. Any other work is an operation."""
+
+    DECODE = "decode"
+    PREFILL = "prefill"
+    SHORT_PREFILL = "a short step's prefill"
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,16 @@ from snugllm.kernels.operation import Operation
 
 
 class Group(Protocol):
-    def sum(self, part: Tensor) -> None: ...
+    def sum(self, part: Tensor) -> None:
+        """Replace each rank's part with the sum of all."""
 
 
 @dataclass
 class SumOverRanks(Operation[Tensor]):
-    """In place. The library's own buffers are an allowance in the ledger."""
+    """The sum is made in place. The library's own buffers are an allowance in the ledger."""
 
     part: Tensor
-    group: Group | None = None  # The dispatcher fills it in.
+    group: Group | None  # The planner has none, and computes nothing.
 
     backends = (TORCH_ANYWHERE,)
 

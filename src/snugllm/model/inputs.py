@@ -1,6 +1,6 @@
 """A step's inputs, laid out in one buffer so that one copy takes them to the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -9,11 +9,13 @@ from torch import Tensor
 from snugllm.kernels.sampling.draw import SampleSettings
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import round_up
+from snugllm.spec.step import StepShape
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 _BY_TOKEN = ("tokens", "positions", "locations", "visible", "first_pages", "token_spans", "following")
-_BY_SPAN = ("query_starts", "page_starts", "new_starts", "lengths", "span_slots", "last_tokens", "slots")
+_BY_SPAN = ("lengths", "span_slots", "last_tokens", "slots", "steering_rows")
+_STARTS = ("query_starts", "page_starts", "new_starts")  # Each has one more entry, where the last span ends.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,13 @@ class Inputs(Generic[Array]):
             start += length
         return cls(buffer, **views)
 
+    def cut_to(self, shape: StepShape) -> "Inputs[Array]":
+        """Return the entries that a step of this shape has. `settings` and `new_pages` stay whole."""
+        views = {name: getattr(self, name)[: shape.tokens] for name in _BY_TOKEN}
+        views |= {name: getattr(self, name)[: shape.spans] for name in _BY_SPAN}
+        views |= {name: getattr(self, name)[: shape.spans + 1] for name in _STARTS}
+        return replace(self, **views)
+
 
 def inputs_length(limits: Limits) -> int:
     return sum(_lengths(limits).values())
@@ -64,8 +73,8 @@ def inputs_length(limits: Limits) -> int:
 def _lengths(limits: Limits) -> dict[str, int]:
     spans = limits.max_num_seqs
     lengths = dict.fromkeys(_BY_TOKEN, limits.max_num_batched_tokens)
-    lengths |= dict.fromkeys(_BY_SPAN, spans + 1)
-    lengths["steering_rows"] = spans
+    lengths |= dict.fromkeys(_BY_SPAN, spans)
+    lengths |= dict.fromkeys(_STARTS, spans + 1)
     lengths["settings"] = spans * len(SampleSettings._fields)
     lengths["new_pages"] = spans * limits.request_pages  # Each span may be the first of a request with a long hit.
     # Kernels are compiled for pointers that are aligned to 16 bytes.

@@ -4,116 +4,135 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from snugllm.planner.attention import with_backends
-from snugllm.planner.fitting import Fitted, fit_memory
-from snugllm.planner.ledger import UNIFIED_SHARE
-from snugllm.planner.plan import Problem
+from snugllm.planner.deployment import Deployment
+from snugllm.planner.ledger import UNIFIED_SHARE, Arrangement
+from snugllm.planner.plan import Ledger, Problem
 from snugllm.planner.ranks import RANKS_PER_NODE, most_ranks
+from snugllm.planner.search import fit_memory
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.machine import Machine
-from snugllm.spec.model import ModelSpec
-from snugllm.spec.options import Options, flag
+from snugllm.spec.options import flag
 from snugllm.spec.sizes import GIB, ceil_div, format_size
 
 _RANK_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
-def shortfalls(model: ModelSpec, machine: Machine, options: Options, fitted: Fitted) -> Iterator[Problem]:
-    """They share one list of fixes, each of which mends them all."""
-    fixes = list(_Replanner(model, machine, options, fitted).fixes())
+def shortfalls(deployment: Deployment, miss: Arrangement) -> Iterator[Problem]:
+    """Yield a problem for each memory that is short. They share one list of fixes, each of which mends them all."""
+    fixes = list(_Replanner(deployment, miss).fixes())
     fix = f"It would fit with {'; or with '.join(fixes)}." if fixes else "No one change makes it fit."
-    device, host, placement = fitted.ledgers.device, fitted.ledgers.host, fitted.placement
-    if device.spare < 0:
-        memory = "Host" if machine.gpu is None else "Unified" if machine.gpu.unified else "GPU"
-        who = "the fullest rank" if placement.ranks > 1 else "it"
-        weights = "weights" + (" other than the experts in RAM" if host.items["experts"] else "")
-        parts = f"{weights} {format_size(device.items['weights'])}, KV cache {format_size(device.items['kv_cache'])}"
-        yield Problem(_short(memory, who, device.total, parts, device.capacity), fix)
-    if host.spare < 0:
-        largest = max(host.items, key=host.items.__getitem__)
-        parts = f"{largest.replace('_', ' ')} {format_size(host.items[largest])}"
-        yield Problem(
-            _short("Host", "each node" if placement.nodes > 1 else "it", host.total, parts, host.capacity), fix
-        )
+    if miss.device.spare < 0:
+        yield Problem(_device_shortfall(deployment.machine, miss), fix)
+    if miss.host.spare < 0:
+        yield Problem(_host_shortfall(miss), fix)
 
 
-def _short(memory: str, who: str, total: int, parts: str, capacity: int) -> str:
+def _device_shortfall(machine: Machine, miss: Arrangement) -> str:
+    memory = "Host"
+    if machine.gpu:
+        memory = "Unified" if machine.gpu.unified else "GPU"
+    items = miss.device.items
+    weights = "weights other than the experts in RAM" if miss.host.items["experts"] else "weights"
+    parts = f"{weights} {format_size(items['weights'])}, KV cache {format_size(items['kv_cache'])}"
+    if miss.limits.has_states:
+        parts += f", states and snapshots {format_size(items.get('states', 0) + items.get('snapshots', 0))}"
+    return _shortfall(
+        memory, who="the fullest rank" if miss.placement.ranks > 1 else "it", parts=parts, ledger=miss.device
+    )
+
+
+def _host_shortfall(miss: Arrangement) -> str:
+    items = miss.host.items
+    largest = max(items, key=lambda line: items[line])
+    parts = f"{largest.replace('_', ' ')} {format_size(items[largest])}"
+    return _shortfall("Host", who="each node" if miss.placement.nodes > 1 else "it", parts=parts, ledger=miss.host)
+
+
+def _shortfall(memory: str, *, who: str, parts: str, ledger: Ledger) -> str:
     return (
-        f"{memory} memory is {format_size(total - capacity)} short: {who} needs {format_size(total)} ({parts}), "
-        f"and {format_size(capacity)} is usable."
+        f"{memory} memory is {format_size(-ledger.spare)} short: {who} needs {format_size(ledger.total)} ({parts}), "
+        f"and {format_size(ledger.capacity)} is usable."
     )
 
 
 @dataclass(frozen=True)
 class _Replanner:
-    model: ModelSpec
-    machine: Machine
-    options: Options
-    fitted: Fitted
+    deployment: Deployment
+    miss: Arrangement
 
     def fixes(self) -> Iterator[str]:
-        yield from self._other_options()
+        yield from self._other_types()
+        yield from self._other_limits()
         yield from self._more_memory()
         yield from self._more_ranks()
 
-    def _other_options(self) -> Iterator[str]:
-        options, model = self.options, self.model
-        may_halve_cache = options.kv_cache_dtype == "auto" and not model.quantisation.scales_cache
+    def _other_types(self) -> Iterator[str]:
+        model = self.deployment.model
+        may_halve_cache = self.deployment.options.kv_cache_dtype == "auto" and not model.quantisation.scales_cache
         if may_halve_cache and self._replanned(kv_cache_dtype="fp8"):
             yield "--kv-cache-dtype fp8"
         if model.dtype == "float32" and self._replanned(dtype="bfloat16"):
             yield "--dtype bfloat16"
-        lengths = [name for name in ("max_model_len", "kv_cache_tokens") if getattr(options, name)]
-        steps = [name for name in ("max_num_batched_tokens", "max_num_seqs") if getattr(options, name)]
-        for names in (lengths, steps):
-            if names and (fitted := self._replanned(**dict.fromkeys(names))):
-                yield " ".join(f"{flag(name)} {getattr(fitted.limits, name)}" for name in names)
-        if options.gpu_experts is not None and self._replanned(gpu_experts=None):
-            yield "--gpu-experts left out"
+
+    def _other_limits(self) -> Iterator[str]:
+        options = self.deployment.options
+        for group in (("max_model_len", "kv_cache_tokens"), ("max_num_batched_tokens", "max_num_seqs")):
+            given = [name for name in group if getattr(options, name)]
+            fitting = self._replanned(**dict.fromkeys(given)) if given else None
+            if fitting:
+                yield " ".join(f"{flag(name)} {getattr(fitting.limits, name)}" for name in given)
+        for name in ("gpu_experts", "max_snapshots"):
+            if getattr(options, name) is not None and self._replanned(**{name: None}):
+                yield f"{flag(name)} left out"
 
     def _more_memory(self) -> Iterator[str]:
-        """In whole GiB, of each memory that is short."""
-        machine, gpu, ledgers = self.machine, self.machine.gpu, self.fitted.ledgers
-        share, sizes = self.options.gpu_memory_utilization, []
-        free = _gib(ledgers.device.total / share + 1)
-        if ledgers.device.spare < 0 and gpu and gpu.unified:
-            total = max(free, _gib(ledgers.device.total / UNIFIED_SHARE + 1))
+        """Try enough of each memory that is short, in whole GiB."""
+        machine = self.deployment.machine
+        gpu = machine.gpu
+        miss = self.miss
+        free = _whole_gib(miss.device.total / self.deployment.options.gpu_memory_utilization + 1)
+        sizes = []
+        if miss.device.spare < 0 and gpu and gpu.unified:
+            total = max(free, _whole_gib(miss.device.total / UNIFIED_SHARE + 1))
             machine = replace(machine, gpu=replace(gpu, memory=total, free_memory=total), host_memory=free)
             of_total = f" in a total of {total // GIB:,} GiB" if total > gpu.memory else ""
             sizes.append(f"{free // GIB:,} GiB of free unified memory{of_total}")
-        elif ledgers.device.spare < 0 and gpu:
+        elif miss.device.spare < 0 and gpu:
             machine = replace(machine, gpu=replace(gpu, memory=free, free_memory=free))
             sizes.append(f"{free // GIB:,} GiB of free GPU memory")
-        if ledgers.host.spare < 0 or gpu is None:
-            ram = _gib(ledgers.host.total if gpu else ledgers.device.total * len(self.fitted.placement.ranks_on(0)))
+        if miss.host.spare < 0 or gpu is None:
+            ram = _whole_gib(miss.host.total if gpu else miss.device.total * len(miss.placement.ranks_on(0)))
             machine = replace(machine, host_memory=ram)
             sizes.append(f"{ram // GIB:,} GiB of usable RAM")
         if self._replanned(machine):
             yield " and ".join(sizes)
 
     def _more_ranks(self) -> Iterator[str]:
-        if self.machine.gpu is None:
+        if self.deployment.machine.gpu is None:
             return
-        ledgers = self.fitted.ledgers
+        miss = self.miss
         # What every rank repeats is small, so half of the present total is less than any split holds.
-        weights = sum(each.lasting["weights"] + each.lasting.get("experts", 0) for each in ledgers.traced) // 2
+        weights = sum(each.lasting["weights"] + each.lasting.get("experts", 0) for each in miss.trace.ranks) // 2
         for ranks in _RANK_COUNTS:
-            room = ranks * ledgers.device.capacity + ceil_div(ranks, RANKS_PER_NODE) * ledgers.host.capacity
-            if not self.options.tensor_parallel_size < ranks <= most_ranks(self.model) or room < weights:
+            room = ranks * miss.device.capacity + ceil_div(ranks, RANKS_PER_NODE) * miss.host.capacity
+            if not miss.placement.ranks < ranks <= most_ranks(self.deployment.model) or room < weights:
                 continue
-            if fitted := self._replanned(tensor_parallel_size=ranks, nnodes=None):
-                nodes = f" in {fitted.placement.nodes} such machines" if fitted.placement.nodes > 1 else ""
+            fitting = self._replanned(tensor_parallel_size=ranks, nnodes=None)
+            if fitting:
+                nodes = f" in {fitting.placement.nodes} such machines" if fitting.placement.nodes > 1 else ""
                 yield f"--tensor-parallel-size {ranks}, on as many of these GPUs{nodes}"
                 return
 
-    def _replanned(self, machine: Machine | None = None, **changes: Any) -> Fitted | None:
-        options, machine = replace(self.options, **changes), machine or self.machine
+    def _replanned(self, machine: Machine | None = None, **changes: Any) -> Arrangement | None:
+        deployment = self.deployment
+        changed = replace(
+            deployment, machine=machine or deployment.machine, options=replace(deployment.options, **changes)
+        )
         try:
-            model = with_backends(self.model, machine, options)
+            return fit_memory(changed)
         except BadInputError:  # The backend that was named does not cover this.
             return None
-        return fit_memory(model, machine, options)
 
 
-def _gib(size: float) -> int:
+def _whole_gib(size: float) -> int:
     return ceil_div(int(size), GIB) * GIB

@@ -1,26 +1,19 @@
-"""Adding up memory. What cannot be derived is a named allowance, which the runtime checks at start-up."""
+"""Adding up memory. What cannot be traced is a named allowance, which the engine checks at start-up."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 
 from snugllm.kernels.launch import power_of_two
-from snugllm.model.memory.arena import HOST_LINES
-from snugllm.planner.graphs import plan_graphs
+from snugllm.model.memory.arena import HOST_LINES, PINNED_LINES
+from snugllm.planner.deployment import Deployment
 from snugllm.planner.plan import Ledger, fullest
-from snugllm.planner.ranks import stand_ins
-from snugllm.planner.trace import Footprints, trace_memory
-from snugllm.spec.formats import ITEM_SIZE
+from snugllm.planner.trace import MemoryTrace, RankNeeds, trace_memory
 from snugllm.spec.limits import Limits
-from snugllm.spec.machine import Machine
-from snugllm.spec.model import ModelSpec
-from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement
 from snugllm.spec.sizes import GIB, KIB, MIB, round_up
-from snugllm.spec.step import PAGE_SIZE
 
 UNIFIED_SHARE = 0.8
-"""The most that Snug takes of a unified memory's total. Such machines hang when it is nearly full."""
+"""Snug takes at most this much of a unified memory's total. Such machines hang when it is nearly full."""
 
 _DRIVER = GIB  # the CUDA context, library code, cuBLAS's workspace and the allocator's small blocks
 _COLLECTIVES = 1664 * MIB  # NCCL's code and channels, of which the largest reports are 1.6 GiB
@@ -36,11 +29,13 @@ _SERVER = GIB  # its process, with the tokeniser
 
 
 @dataclass(frozen=True)
-class Ledgers:
-    """Both are by rank."""
+class Arrangement:
+    """An arrangement is one choice of limits and placement, with the memory that it takes."""
 
-    devices: tuple[Ledger, ...]
-    traced: tuple[Footprints, ...]
+    limits: Limits
+    placement: Placement
+    trace: MemoryTrace
+    devices: tuple[Ledger, ...]  # by rank
     host: Ledger  # of the fullest node
 
     @property
@@ -52,73 +47,72 @@ class Ledgers:
         return self.device.spare >= 0 and self.host.spare >= 0
 
 
-def add_up(model: ModelSpec, limits: Limits, placement: Placement, machine: Machine, options: Options) -> Ledgers:
-    shards, gpu, neighbours = stand_ins(model, placement), machine.gpu, len(placement.ranks_on(0))
-    graphs = plan_graphs(model, limits, placement, gpu, options.role)
-    by_shard = {shard: trace_memory(model, limits, gpu, shard, graphs.mixed[-1:]) for shard in dict.fromkeys(shards)}
-    traced = tuple(by_shard[shard] for shard in shards)
-    graph_layers = len(graphs.shapes) * len(model.layers)
-    devices = [_device_lines(each, placement, machine, graph_layers) for each in traced]
-    hosts = [_host_lines(each, limits, options) for each in traced]
-    for rank, lines in enumerate(hosts):
-        lines["process_allowance"] = (_GPU_PROCESS if gpu else _PROCESS) + (rank == 0) * _SERVER
-        if libraries := traced[rank].libraries:
-            lines["process_allowance"] += libraries * _LIBRARY_PROCESS
-            devices[rank]["library_allowance"] = libraries * _LIBRARY
-        if options.role != "both":
-            lines["transfer_allowance"] = devices[rank]["transfer_allowance"] = _TRANSFER
-        if options.role == "decode":
-            devices[rank]["kv_transfer"] = _transfer_buffer(model, options)
+def add_up(deployment: Deployment, limits: Limits, placement: Placement) -> Arrangement:
+    machine = deployment.machine
+    trace = trace_memory(deployment.model, limits, placement, deployment.target, deployment.options.role)
+    capacity = _capacity(deployment)
+    device_lines = [_device_lines(deployment, trace, memory) for memory in trace.ranks]
+    host_lines = [_host_lines(deployment, memory, rank) for rank, memory in enumerate(trace.ranks)]
 
-    capacity = _capacity(machine, options, neighbours)
-    if gpu is None or gpu.unified:  # one pool
-        pooled = tuple(Ledger(capacity, device | host) for device, host in zip(devices, hosts, strict=True))
-        return Ledgers(pooled, traced, Ledger(machine.host_memory, {"experts": 0}))
-    nodes = [sum((Counter(hosts[rank]) for rank in placement.ranks_on(n)), Counter()) for n in range(placement.nodes)]
-    host = fullest(Ledger(machine.host_memory, {"experts": 0, **lines}) for lines in nodes)
-    return Ledgers(tuple(Ledger(capacity, device) for device in devices), traced, host)
+    if machine.gpu is None or machine.gpu.unified:  # The device's memory is the host's.
+        pooled = [Ledger(capacity, device | host) for device, host in zip(device_lines, host_lines, strict=True)]
+        return Arrangement(limits, placement, trace, tuple(pooled), host=Ledger(machine.host_memory, {"experts": 0}))
+    nodes = []
+    for node in range(placement.nodes):
+        lines = sum((Counter(host_lines[rank]) for rank in placement.ranks_on(node)), Counter())
+        nodes.append(Ledger(machine.host_memory, {"experts": 0, **lines}))
+    devices = tuple(Ledger(capacity, lines) for lines in device_lines)
+    return Arrangement(limits, placement, trace, devices, host=fullest(nodes))
 
 
-def _capacity(machine: Machine, options: Options, neighbours: int) -> int:
-    """The bytes that one rank may hold on its device, where `neighbours` ranks share the node."""
+def _capacity(deployment: Deployment) -> int:
+    """Return the bytes that one rank may hold on its device."""
+    machine = deployment.machine
     gpu = machine.gpu
     if gpu is None:
-        return machine.host_memory // neighbours
-    capacity = min(int(gpu.memory * options.gpu_memory_utilization), gpu.free_memory)
+        return machine.host_memory // len(deployment.placement.ranks_on(0))
+    share = deployment.options.gpu_memory_utilization
+    capacity = min(int(gpu.memory * share), gpu.free_memory)
     if not gpu.unified:
         return capacity
-    usable = int(machine.host_memory * options.gpu_memory_utilization)  # Other programs may hold much of the pool.
+    usable = int(machine.host_memory * share)  # Other programs may hold much of the pool.
     return min(capacity, usable, int(gpu.memory * UNIFIED_SHARE))
 
 
-def _device_lines(traced: Footprints, placement: Placement, machine: Machine, graph_layers: int) -> dict[str, int]:
-    lines = {"weights": 0, "kv_cache": 0, "workspace": traced.step_peak}
-    lines |= {line: size for line, size in traced.lasting.items() if line not in HOST_LINES}
-    if graph_layers:
-        lines["graphs"] = 2 * traced.graph_peak + _GRAPH_SEGMENTS + graph_layers * _GRAPH_LAYER
+def _device_lines(deployment: Deployment, trace: MemoryTrace, memory: RankNeeds) -> dict[str, int]:
+    options = deployment.options
+    lines = {"weights": 0, "kv_cache": 0, "workspace": memory.step_peak}
+    lines |= {line: size for line, size in memory.lasting.items() if line not in HOST_LINES}
+    if trace.graphs.shapes:
+        graph_layers = len(trace.graphs.shapes) * len(deployment.model.layers)
+        lines["graphs"] = 2 * memory.graph_peak + _GRAPH_SEGMENTS + graph_layers * _GRAPH_LAYER
     # The allocator leaves gaps among the other tensors, so the largest needs room beyond them all.
-    lines["fragmentation_allowance"] = traced.largest_tensor
-    if machine.gpu:
+    lines["fragmentation_allowance"] = memory.largest_tensor
+    if deployment.machine.gpu:
         lines["driver_allowance"] = _DRIVER
-    if machine.gpu and placement.ranks > 1:
-        lines["collectives_allowance"] = _COLLECTIVES
+        if deployment.placement.ranks > 1:
+            lines["collectives_allowance"] = _COLLECTIVES
+    if memory.libraries:
+        lines["library_allowance"] = memory.libraries * _LIBRARY
+    if options.role != "both":
+        lines["transfer_allowance"] = _TRANSFER
+    if options.role == "decode":  # Each peer has an equal part, which holds a row of any of its stores.
+        peers = len(options.peers) or 1
+        lines["kv_transfer"] = peers * round_up(max(memory.largest_row, _TRANSFER_BUFFER // peers), KIB)
     return lines
 
 
-def _transfer_buffer(model: ModelSpec, options: Options) -> int:
-    """Each peer has an equal part, which holds at least one layer's page."""
-    items = max(math.prod(layer.attention.page_shape(PAGE_SIZE)) for layer in model.layers)
-    peers = len(options.peers) or 1
-    return peers * round_up(max(items * ITEM_SIZE[model.cache_dtype], _TRANSFER_BUFFER // peers), KIB)
-
-
-def _host_lines(traced: Footprints, limits: Limits, options: Options) -> dict[str, int]:
-    """torch rounds what it pins up to a power of two. Experts are pinned otherwise."""
+def _host_lines(deployment: Deployment, memory: RankNeeds, rank: int) -> dict[str, int]:
+    options = deployment.options
     lines = {}
-    if "experts" in traced.lasting:
-        lines["experts"] = traced.lasting["experts"]
-        lines["mailbox"] = power_of_two(traced.lasting["mailbox"])
-        lines["expert_workspace"] = traced.lasting["expert_workspace"]
-    lines["loading"] = 0 if options.load_format == "dummy" else traced.loading
-    lines["staging"] = power_of_two(traced.lasting["staging"])
+    for line in HOST_LINES:
+        if line in memory.lasting:
+            size = memory.lasting[line]
+            lines[line] = power_of_two(size, most=2**62) if line in PINNED_LINES else size
+    lines["loading"] = 0 if options.load_format == "dummy" else memory.loading
+    process = _GPU_PROCESS if deployment.machine.gpu else _PROCESS
+    server = _SERVER if rank == 0 else 0
+    lines["process_allowance"] = process + server + memory.libraries * _LIBRARY_PROCESS
+    if options.role != "both":
+        lines["transfer_allowance"] = _TRANSFER
     return lines

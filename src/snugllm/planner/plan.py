@@ -1,4 +1,4 @@
-"""The planner's decisions, which the runtime obeys."""
+"""The planner's decisions, which the engine obeys."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from snugllm.kernels.backend import TRITON, Phase, Target
 from snugllm.kernels.launch import Tile
+from snugllm.model.spec import ModelSpec
+from snugllm.planner.graphs import Graphs
 from snugllm.spec.errors import DoesNotFitError
-from snugllm.spec.graphs import Graphs
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu, Speeds
-from snugllm.spec.model import ModelSpec
 from snugllm.spec.placement import Placement
 from snugllm.spec.step import StepShape
 from snugllm.spec.version import __version__
@@ -20,7 +21,7 @@ from snugllm.spec.version import __version__
 
 @dataclass(frozen=True)
 class Ledger:
-    """Everything that Snug will hold in one memory, in bytes."""
+    """A ledger lists everything that Snug will hold in one memory, in bytes."""
 
     capacity: int
     items: Mapping[str, int]
@@ -39,7 +40,7 @@ def fullest(ledgers: Iterable[Ledger]) -> Ledger:
 
 
 class Reads(NamedTuple):
-    """Bytes of weights that one token reads from each memory, if routing is even."""
+    """One token reads these bytes of weights from each memory, if routing is even."""
 
     device: int
     host: int
@@ -47,7 +48,7 @@ class Reads(NamedTuple):
 
 @dataclass(frozen=True)
 class PlannedLaunch:
-    """A Triton launch, with the tile that the compiler showed to fit."""
+    """This is a Triton launch, with the tile that the compiler showed to fit."""
 
     kernel: str
     size_class: str
@@ -62,7 +63,8 @@ class PlannedLaunch:
 @dataclass(frozen=True)
 class PlannedBackend:
     name: str
-    passed_over: tuple[tuple[str, str], ...]  # the others, and why not
+    passed_over: tuple[tuple[str, str], ...]  # the others, and why each lost
+    phase: Phase | None = None  # if it was chosen for a phase of attention, and not for an operation
 
 
 @dataclass(frozen=True)
@@ -75,26 +77,29 @@ class Problem:
 class Plan:
     name: str
     model: ModelSpec
-    gpu: Gpu | None
+    target: Target
     role: str
     limits: Limits
     placement: Placement
     devices: tuple[Ledger, ...]  # each rank's GPU memory, or RAM when the model runs on the CPU
     host: Ledger  # the fullest node's
+    budgets: tuple[Mapping[str, int], ...]  # the bytes that each rank's arena holds, by line
     triton_version: str
     weight_formats: tuple[str, ...]
     reads: Reads
-    budgets: tuple[Mapping[str, int], ...]  # the bytes that each rank's arena holds, by line
-    speeds: Speeds | None = None  # if experts are in host memory
-    shapes: tuple[StepShape, ...] = ()  # running these reaches every launch
-    graphs: Graphs = field(default_factory=Graphs)
-    attention: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by phase, on a GPU
-    backends: Mapping[str, PlannedBackend] = field(default_factory=dict)  # by operation
+    speeds: Speeds | None  # if experts are in host memory
+    shapes: tuple[StepShape, ...]  # Running these reaches every launch.
+    graphs: Graphs
+    backends: Mapping[str, PlannedBackend]  # by case. Until kernels are checked, it has only those of attention.
     launches: Mapping[str, PlannedLaunch] = field(default_factory=dict)  # by `Launch.key`
     rank_launches: tuple[frozenset[str], ...] = ()  # the keys of those that each rank makes
     kernels_checked: bool = False
     problems: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.target.gpu
 
     @property
     def device(self) -> Ledger:
@@ -109,23 +114,37 @@ class Plan:
         return self.gpu is None or self.gpu.has_triton
 
     @property
+    def attention(self) -> dict[str, PlannedBackend]:
+        """On a GPU, this has a backend for decode and one for prefill: a library, if any block has one."""
+        by_phase: dict[str, PlannedBackend] = {}
+        for phase in (Phase.DECODE, Phase.PREFILL):
+            chosen = [backend for backend in self.backends.values() if backend.phase is phase]
+            if chosen:
+                by_phase[phase.value] = min(chosen, key=lambda backend: backend.name == TRITON.name)
+        return by_phase
+
+    @property
     def decode_ceiling(self) -> float | None:
-        """Tokens a second for one request, if reading its weights took all the time."""
+        """One request would get this many tokens a second, if reading its weights took all the time."""
         if self.gpu is None or self.gpu.bandwidth is None:
             return None
-        return 1 / max(self.reads.device / self.gpu.bandwidth, self.reads.host / self.speeds.ram if self.speeds else 0)
+        on_device = self.reads.device / self.gpu.bandwidth
+        in_host = self.reads.host / self.speeds.ram if self.speeds else 0
+        return 1 / max(on_device, in_host)
 
     @property
     def gpu_experts(self) -> int | None:
-        """Of each layer, if it has any and there is a GPU."""
-        if self.gpu is None or (moe := self.model.moe) is None:
+        """This many of each layer's routed experts are on the GPU, if there are both."""
+        moe = self.model.moe
+        if self.gpu is None or moe is None:
             return None
         return self.placement.offload.gpu_experts if self.placement.offload else moe.experts
 
     @property
     def reasons(self) -> list[str]:
-        """Each problem, and then each fix, once."""
-        return [*(each.message for each in self.problems), *dict.fromkeys(each.fix for each in self.problems)]
+        """These are the problems, and then each of their fixes once."""
+        fixes = dict.fromkeys(problem.fix for problem in self.problems)
+        return [problem.message for problem in self.problems] + list(fixes)
 
     def require_fit(self) -> None:
         if self.problems:
@@ -133,18 +152,19 @@ class Plan:
             raise DoesNotFitError(f"{self.name} does not fit this machine.{reasons}")
 
     def hashes(self) -> dict[str, bytes]:
-        """Of each part that ranks must agree on. A model may be in another folder on each node."""
+        """Return a hash of each part that ranks must agree on. A model may be in another folder on each node."""
         parts = {"version": __version__, **vars(self), "name": None, "warnings": None}
         encoder = msgspec.msgpack.Encoder(enc_hook=lambda other: getattr(other, "pattern", repr(other)), order="sorted")
         return {name: hashlib.sha256(encoder.encode(part)).digest() for name, part in parts.items()}
 
     def to_json(self) -> dict[str, Any]:
-        """What `snug plan --json` prints."""
-        triton_launches = [{"backend": "triton", **vars(launch)} for launch in self.launches.values()]
+        """Return what `snug plan --json` prints."""
+        offload = self.placement.offload
+        triton_launches = [{"backend": TRITON.name, **vars(launch)} for launch in self.launches.values()]
         library_calls = [
-            {"kernel": operation, "backend": backend.name, "shared_memory": None}
-            for operation, backend in self.backends.items()
-            if backend.name != "triton"
+            {"kernel": case, "backend": backend.name, "shared_memory": None}
+            for case, backend in self.backends.items()
+            if backend.name != TRITON.name and backend.phase is None
         ]
         return {
             "model": self.name,
@@ -161,13 +181,14 @@ class Plan:
             "max_num_seqs": self.limits.max_num_seqs,
             "max_num_batched_tokens": self.limits.max_num_batched_tokens,
             "kv_cache_tokens": self.limits.kv_cache_tokens,
+            "max_snapshots": self.limits.snapshots if self.limits.has_states else None,
             "role": self.role,
             "tensor_parallel_size": self.placement.ranks,
             "nnodes": self.placement.nodes,
             "ranks_per_gpu": self.placement.ranks_per_gpu,
             "expert_parallel": self.placement.whole_experts,
             "gpu_experts": self.gpu_experts,
-            "stream_threshold": self.placement.offload and self.placement.offload.stream_threshold,
+            "stream_threshold": offload.stream_threshold if offload else None,
             "speeds": vars(self.speeds) if self.speeds else None,
             "decode_ceiling": self.decode_ceiling,
             "graph_sizes": list(self.graphs.sizes),

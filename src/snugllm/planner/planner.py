@@ -1,92 +1,101 @@
-"""From a model, a machine and options to a plan."""
+"""From a model, a machine and options to a plan. The same three always give the same plan."""
 
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from snugllm import fit
-from snugllm.planner.attention import build_faults, choose_attention, with_backends
+from snugllm.kernels.launch import Launch
+from snugllm.model.spec import ModelSpec
 from snugllm.planner.bounds import check_bounds
 from snugllm.planner.caveats import caveats
-from snugllm.planner.fitting import fit_memory, nearest_miss
+from snugllm.planner.deployment import Deployment
+from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.fixes import shortfalls
-from snugllm.planner.graphs import plan_graphs
-from snugllm.planner.plan import Plan, Problem, Reads
-from snugllm.planner.ranks import stand_ins
+from snugllm.planner.ledger import Arrangement
+from snugllm.planner.plan import Plan, PlannedBackend, Problem, Reads
+from snugllm.planner.search import fit_memory, nearest_miss
 from snugllm.planner.shapes import covering_shapes
-from snugllm.planner.speeds import expert_costs
+from snugllm.planner.survey import stand_ins
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches
 from snugllm.spec.machine import Machine
-from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import ceil_div, format_size
-from snugllm.system.console import notice
+
+logger = logging.getLogger(__name__)
 
 
 def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
-    return check_kernels(plan_with_working_libraries(name, model, machine, options))
-
-
-def plan_with_working_libraries(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
-    plan = plan_memory(name, model, machine, options)
-    if plan.fits and machine.probed and (faults := build_faults(plan, torch.device("cuda"))):
-        machine = replace(machine, faults=(*machine.faults, *faults.items()))
-        return plan_with_working_libraries(name, model, machine, options)
-    return plan
+    return check_kernels(plan_memory(name, model, machine, options), machine)
 
 
 def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
-    """This verdict needs no compiler."""
-    model = with_backends(model, machine, options)
-    check_bounds(model, machine, options)
-    limits, placement, ledgers = fitted = fit_memory(model, machine, options) or nearest_miss(model, machine, options)
-    node = [ledgers.traced[rank] for rank in placement.ranks_on(0)]
-    plan = Plan(
+    """Return the verdict on memory, which needs no compiler."""
+    deployment = Deployment(model, machine, options)
+    check_bounds(deployment)
+    chosen = fit_memory(deployment) or nearest_miss(deployment)
+    problems = tuple(_problems(deployment, chosen))
+    ranks = chosen.trace.ranks
+    return Plan(
         name=name,
-        model=model,
-        gpu=machine.gpu,
+        model=deployment.model,
+        target=deployment.target,
         role=options.role,
-        limits=limits,
-        placement=placement,
-        devices=ledgers.devices,
-        host=ledgers.host,
-        budgets=tuple(
-            {**device.items, **traced.lasting} for device, traced in zip(ledgers.devices, ledgers.traced, strict=True)
-        ),
+        limits=chosen.limits,
+        placement=chosen.placement,
+        devices=chosen.devices,
+        host=chosen.host,
+        budgets=tuple({**device.items, **memory.lasting} for device, memory in zip(chosen.devices, ranks, strict=True)),
         triton_version=fit.TRITON_VERSION,
-        attention=choose_attention(model, machine, options),
-        weight_formats=tuple(dict.fromkeys(name for traced in ledgers.traced for name in traced.weight_formats)),
-        reads=Reads(max(traced.reads.device for traced in ledgers.traced), sum(traced.reads.host for traced in node)),
-        speeds=expert_costs(model, machine, options).speeds if placement.offload else None,
+        weight_formats=tuple(dict.fromkeys(name for memory in ranks for name in memory.weight_formats)),
+        reads=Reads(
+            device=max(memory.reads.device for memory in ranks),
+            host=sum(ranks[rank].reads.host for rank in chosen.placement.ranks_on(0)),
+        ),
+        speeds=expert_costs(deployment.model, machine.speeds).speeds if chosen.placement.offload else None,
+        shapes=tuple(covering_shapes(chosen.limits, chosen.trace.hints)),
+        graphs=chosen.trace.graphs,
+        backends=chosen.trace.backends,
+        problems=problems,
+        warnings=() if problems else tuple(caveats(deployment, chosen)),
     )
-    problems = [] if ledgers.fits else list(shortfalls(model, machine, options, fitted))
-    if machine.gpus is not None and (gpus := ceil_div(len(node), placement.ranks_per_gpu)) > machine.gpus:
-        message = f"Each node needs {gpus} GPUs, and this one has {machine.gpus}."
-        problems.append(
-            Problem(message, "Lower --tensor-parallel-size, raise --nnodes, or describe a machine with --gpu.")
-        )
-    return replace(plan, problems=tuple(problems), warnings=() if problems else tuple(caveats(plan, machine, options)))
 
 
-def check_kernels(plan: Plan) -> Plan:
+def check_kernels(plan: Plan, machine: Machine) -> Plan:
     """Choose the backends and tiles of every rank, if memory fits and Triton has the GPU."""
     if not plan.fits or not plan.servable:
         return plan
     if plan.gpu:
-        notice(f"Memory fits: {format_size(plan.device.total)} of {format_size(plan.device.capacity)} on the GPU.")
+        logger.info(f"Memory fits: {format_size(plan.device.total)} of {format_size(plan.device.capacity)} on the GPU.")
+    backends: dict[str, PlannedBackend] = {}
+    launches: dict[str, Launch] = {}
+    keys = {}
     shards = stand_ins(plan.model, plan.placement)
-    traced = {shard: trace_launches(plan.model, plan.limits, plan.gpu, [shard]) for shard in dict.fromkeys(shards)}
-    backends = {case: backend for cases, _ in traced.values() for case, backend in cases.items()}
-    launches = {key: launch for _, made in traced.values() for key, launch in made.items()}
+    for shard in dict.fromkeys(shards):
+        budget = plan.budgets[shard.rank]
+        own_backends, own_launches = trace_launches(plan.model, plan.limits, shard, plan.target, plan.shapes, budget)
+        backends |= own_backends
+        launches |= own_launches
+        keys[shard] = frozenset(own_launches)
     planned, refused = choose_tiles(launches, plan.gpu) if plan.gpu else ({}, [])
     return replace(
         plan,
-        shapes=covering_shapes(plan.limits, plan.placement.offload, plan.model.libraries),
-        graphs=plan_graphs(plan.model, plan.limits, plan.placement, plan.gpu, plan.role),
         backends=backends,
         launches=planned,
-        rank_launches=tuple(frozenset(traced[shard][1]) for shard in shards),
+        rank_launches=tuple(keys[shard] for shard in shards),
         kernels_checked=True,
         problems=tuple(refused),
     )
+
+
+def _problems(deployment: Deployment, chosen: Arrangement) -> Iterator[Problem]:
+    if not chosen.fits:
+        yield from shortfalls(deployment, chosen)
+    present = deployment.machine.gpus
+    needed = ceil_div(len(chosen.placement.ranks_on(0)), chosen.placement.ranks_per_gpu)
+    if present is not None and needed > present:
+        yield Problem(
+            message=f"Each node needs {needed} GPUs, and this one has {present}.",
+            fix="Lower --tensor-parallel-size, raise --nnodes, or describe a machine with --gpu.",
+        )

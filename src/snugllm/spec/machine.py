@@ -1,12 +1,14 @@
-"""The hardware that a plan is made for."""
+"""The hardware and the installation that a plan is made for."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from snugllm.spec.errors import BadInputError
 
 _OLDEST_CUDA_ARCH = 80
+_HOPPER_SHARED_MEMORY = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -25,30 +27,43 @@ class Gpu:
         """Without a backend of Triton's, only memory can be planned."""
         return re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}", self.arch) is not None
 
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm_")
+
+    @property
+    def is_whole_hopper(self) -> bool:
+        """The libraries' fast kernels need sm_90, and take all of its shared memory."""
+        return self.arch == "sm_90" and self.shared_memory >= _HOPPER_SHARED_MEMORY
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """On such a GPU, a kernel can start before the one ahead of it has ended."""
+        return self.is_nvidia and self._capability >= 90
+
+    @property
+    def fp8(self) -> Literal["e4m3fn", "e4m3fnuz"] | None:
+        """Its matrix instructions take this 8-bit float."""
+        if self.is_nvidia:
+            return "e4m3fn" if self._capability >= 89 else None
+        if self.arch == "gfx942":
+            return "e4m3fnuz"
+        return "e4m3fn" if self.arch.startswith(("gfx95", "gfx12")) else None
+
     def require_recent(self) -> None:
-        if self.arch.startswith("sm_") and int(self.arch.removeprefix("sm_")) < _OLDEST_CUDA_ARCH:
+        if self.is_nvidia and self._capability < _OLDEST_CUDA_ARCH:
             raise BadInputError(
                 f"{self.name} is {self.arch}, and Triton needs sm_{_OLDEST_CUDA_ARCH} or later. Use --device cpu."
             )
 
     @property
-    def overlaps_launches(self) -> bool:
-        """Whether a kernel can start before the one ahead of it has ended."""
-        return self.arch.startswith("sm_") and int(self.arch.removeprefix("sm_")) >= 90
-
-    @property
-    def fp8(self) -> Literal["e4m3fn", "e4m3fnuz"] | None:
-        """The 8-bit float that its matrix instructions take."""
-        if self.arch.startswith("sm_"):
-            return "e4m3fn" if int(self.arch.removeprefix("sm_")) >= 89 else None
-        if self.arch == "gfx942":
-            return "e4m3fnuz"
-        return "e4m3fn" if self.arch.startswith(("gfx95", "gfx12")) else None
+    def _capability(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of the host, a second."""
+    """The host does this much in a second."""
 
     bus: float  # bytes copied to the GPU
     ram: float  # bytes of experts read by the CPU's kernels
@@ -58,11 +73,17 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Machine:
+    """The planner knows nothing of its surroundings but this."""
+
     gpu: Gpu | None  # None runs the model on the CPU
     host_memory: int  # what this process may still use
     gpus: int | None = None  # if the machine was probed
-    speeds: Speeds | None = None  # if they are settled. No two measurements agree, and ranks must.
-    faults: tuple[tuple[str, str], ...] = ()  # libraries that were tried on its GPU and failed, and why
+    cores: int = 1  # that this process may use
+    has_native: bool = True  # whether Snug was installed with its C++ library
+    speeds: Speeds | None = None  # if they have been measured
+    absent_libraries: tuple[tuple[str, str], ...] = (("flashinfer", "it is not installed"),)  # each with the reason
+    faults: tuple[tuple[str, str], ...] = ()  # libraries that were tried on its GPU and failed, each with the reason
+    tuned_tiles: Mapping[str, Mapping[str, bool | int]] = field(default_factory=dict)  # by `Launch.key`
 
     @property
     def probed(self) -> bool:

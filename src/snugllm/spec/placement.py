@@ -1,43 +1,43 @@
-"""Which rank holds which part of a model, and in which memory."""
+"""Which rank holds which part of a model, and in which memory. Each block splits itself with these tools."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
 
-from snugllm.spec.model import AttentionSpec, LatentSpec, ModelSpec, MoeSpec
 from snugllm.spec.sizes import ceil_div
 
 ALIGNMENT = 16
 """Widths are split at multiples of this, so that kernels keep their wide loads."""
 
-AnyAttention = TypeVar("AnyAttention", bound=AttentionSpec | LatentSpec)
-
 
 @dataclass(frozen=True)
 class Cut:
-    """One rank's part of a dimension. It may be empty."""
+    """A cut is one rank's part of a dimension. It may be empty."""
 
     whole: int
     own: range
-    grain: int = 0  # every rank's part starts at a multiple of this
+    grain: int = 0  # Every rank's part starts at a multiple of this.
 
     @classmethod
     def of(cls, size: "int | Cut") -> "Cut":
+        """A plain size stands for all of its dimension."""
         return size if isinstance(size, Cut) else cls(size, range(size))
 
     @classmethod
     def evenly(cls, size: int, index: int, count: int, unit: int = 1) -> "Cut":
-        """Whole units, with any that are left over going to the first ranks."""
+        """Return one of `count` parts, in whole units. Any units that are left over go to the first parts."""
         each, extra = divmod(ceil_div(size, unit), count)
-        start, stop = (min(size, unit * (i * each + min(i, extra))) for i in (index, index + 1))
-        return cls(size, range(start, stop), unit if count > 1 else 0)
+
+        def start_of(part: int) -> int:
+            return min(size, unit * (part * each + min(part, extra)))
+
+        return cls(size, own=range(start_of(index), start_of(index + 1)), grain=unit if count > 1 else 0)
 
     def __len__(self) -> int:
         return len(self.own)
 
     def __mul__(self, factor: int) -> "Cut":
-        return Cut(self.whole * factor, range(self.own.start * factor, self.own.stop * factor), self.grain * factor)
+        own = range(self.own.start * factor, self.own.stop * factor)
+        return Cut(self.whole * factor, own, self.grain * factor)
 
 
 @dataclass(frozen=True)
@@ -61,87 +61,30 @@ class Placement:
 
     @property
     def shares_gpus(self) -> bool:
-        """NCCL refuses that, so collectives go through host memory, and no graph can hold them."""
+        """NCCL refuses ranks that share a GPU, so their collectives go through host memory, and no graph holds them."""
         return self.ranks_per_gpu > 1
 
     def ranks_on(self, node: int) -> range:
         return Cut.evenly(self.ranks, node, self.nodes).own
 
 
-class Heads(NamedTuple):
-    queries: Cut
-    kv: Cut
-
-
-class ExpertShare(NamedTuple):
-    resident: range
-    hosted: range
-    width: Cut
-
-
 @dataclass(frozen=True)
 class Shard:
-    """One rank's share of each part of a model. Norms, routers and latents are whole on every rank."""
+    """A shard is one rank's share of a model."""
 
     placement: Placement = Placement()
     rank: int = 0
 
-    def width(self, size: int) -> Cut:
-        return self._cut(size, math.lcm(self.placement.block, ALIGNMENT))
-
-    def vocabulary(self, size: int) -> Cut:
-        return self._cut(size, ALIGNMENT)
-
-    def latent_heads(self, spec: LatentSpec) -> Cut:
-        return self._cut(spec.heads, self._fewest_heads(spec.value_dim))
-
-    def heads(self, spec: AttentionSpec) -> Heads:
-        """Ranks take whole KV heads with their queries. With more ranks than that, several repeat a KV head."""
-        group, unit, ranks = spec.heads // spec.kv_heads, self._fewest_heads(spec.head_dim), self.placement.ranks
-        if ranks <= spec.kv_heads or group % unit:
-            kv = self._cut(spec.kv_heads, unit // math.gcd(unit, group))
-            return Heads(kv * group, kv)
-        turn, head = divmod(self.rank, spec.kv_heads)
-        members = Cut.evenly(group, turn, len(range(head, ranks, spec.kv_heads)), unit).own
-        queries = range(head * group + members.start, head * group + members.stop)
-        return Heads(Cut(spec.heads, queries, unit), Cut(spec.kv_heads, range(head, head + bool(members)), 1))
-
-    def attention(self, spec: AnyAttention) -> AnyAttention:
-        """With this rank's heads."""
-        if isinstance(spec, LatentSpec):
-            return replace(spec, heads=len(self.latent_heads(spec)))
-        heads, kv_heads = self.heads(spec)
-        return replace(spec, heads=len(heads), kv_heads=len(kv_heads))
-
-    def experts(self, spec: MoeSpec) -> ExpertShare:
-        offload = self.placement.offload
-        resident = offload.gpu_experts if offload else spec.experts
-        if self.placement.whole_experts:
-            own, resident, width = self._cut(spec.experts).own, len(self._cut(resident)), Cut.of(spec.width)
-        else:
-            width = self.width(spec.width)
-            own = range(spec.experts if width else 0)
-        return ExpertShare(own[:resident], own[resident:], width)
-
-    def kind(self, model: ModelSpec) -> Hashable:
-        """Ranks of one kind hold tensors of the same sizes."""
-        sizes: list[Cut | range] = [self.vocabulary(model.vocab_size)]
-        biased = False  # in a projection whose columns are split, where only the first rank has the bias
-        for layer in dict.fromkeys(model.layers):
-            attention, mlp = layer.attention, layer.mlp
-            sizes += [self.latent_heads(attention)] if isinstance(attention, LatentSpec) else self.heads(attention)
-            sizes += self.experts(mlp) if isinstance(mlp, MoeSpec) else ()
-            biased |= attention.bias if isinstance(attention, LatentSpec) else attention.out_bias
-            if dense := mlp.shared if isinstance(mlp, MoeSpec) else mlp:
-                sizes.append(self.width(dense.width))
-                biased |= dense.bias
-        return biased and self.rank == 0, *map(len, sizes)
-
-    def _cut(self, size: int, unit: int = 1) -> Cut:
+    def cut(self, size: int, unit: int = 1) -> Cut:
+        """Return this rank's part of a dimension that is split in whole units."""
         return Cut.evenly(size, self.rank, self.placement.ranks, unit)
 
-    def _fewest_heads(self, head_dim: int) -> int:
-        """That fill whole blocks of the output projection's columns."""
+    def width(self, size: int) -> Cut:
+        """Return this rank's part of a matrix's columns."""
+        return self.cut(size, unit=math.lcm(self.placement.block, ALIGNMENT))
+
+    def fewest_heads(self, head_dim: int) -> int:
+        """Return the fewest heads that fill whole blocks of an output projection's columns."""
         return self.placement.block // math.gcd(self.placement.block, head_dim)
 
 

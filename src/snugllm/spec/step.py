@@ -25,6 +25,12 @@ NO_TOKEN = -1
 """The sampler gives this for a row of logits that holds NaN or has overflowed."""
 
 
+def padded_sizes(most: int) -> tuple[int, ...]:
+    """Return 1, 2, 3, 4, 6, 8, 12 and so on, up to `most`. Padding to the next of these adds less than half."""
+    sizes = {base << shift for base in (1, 3) for shift in range(most.bit_length())}
+    return (*sorted(size for size in sizes if size < most), most)
+
+
 class History(Struct, frozen=True):
     """The device starts counting for penalties from these tokens of a request."""
 

@@ -1,6 +1,6 @@
 """The least time that a model's steps can take on a machine, if routing is even."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +8,8 @@ import torch
 from snugllm.cli.bench.roofline import Roofline
 from snugllm.kernels.fp8 import FP8
 from snugllm.llm import LLM
+from snugllm.model.parts import KeyCost
 from snugllm.planner.plan import Plan
-from snugllm.spec.model import AttentionSpec, LatentSpec
 from snugllm.spec.sizes import ceil_div
 
 
@@ -28,57 +28,74 @@ class Floor:
 
 @dataclass(frozen=True)
 class Demands:
-    """What one rank's steps read and compute."""
+    """One rank's steps read and compute this much."""
 
     plan: Plan
     resident_experts: int  # bytes
-    token_flops: float  # of the layers' products
+    token_flops: float  # of the layers' matmuls
+    key_costs: Sequence[KeyCost]  # of each block of attention
 
     @classmethod
     def of(cls, llm: LLM) -> "Demands":
-        plan, flops = llm.plan, 0.0
+        plan = llm.plan
+        program = llm.engine.runner.program
         # An int4 byte has two weights, and fp8 instructions are twice as fast.
         worth = {torch.uint8: 2, FP8: 0.5 if plan.gpu and plan.gpu.fp8 else 1}
-        program = llm.engine.runner.program
+        flops = 0.0
         for parameter in program.weights.parameters:
             if parameter.role in ("matrix", "router"):
                 tensor = parameter.tensor
                 used = _chosen(plan) if tensor.ndim == 3 else 1
                 flops += 2 * used * tensor.numel() * worth.get(tensor.dtype, 1)
-        return cls(plan, program.decoder.resident_bytes, flops)
+        return cls(
+            plan=plan,
+            resident_experts=sum(each.resident.nbytes for each in program.banks if each.resident),
+            token_flops=flops,
+            key_costs=[each.block.key_cost for each in program.decoder.blocks if each.block and each.block.key_cost],
+        )
 
     def decode(self, roofline: Roofline, batch: int, context: float) -> Floor:
-        """One step."""
-        cache = self.plan.device.items["kv_cache"] / self.plan.limits.kv_cache_tokens * batch * context
-        return Floor(self._bounds(roofline, batch, batch * context, cache))
+        """Return the floor of one step."""
+        cache_bytes = 0.0
+        attention_flops = 0.0
+        for cost in self.key_costs:
+            keys = batch * min(context, cost.window or context)
+            cache_bytes += keys * cost.bytes
+            attention_flops += keys * cost.flops
+        return Floor(self._bounds(roofline, tokens=batch, attention_flops=attention_flops, cache_bytes=cache_bytes))
 
     def prefill(self, roofline: Roofline, tokens: int) -> Floor:
-        """One prompt, in as many steps as the plan's budget makes of it."""
+        """Return the floor of one prompt, in as many steps as the plan's budget makes of it."""
         plan = self.plan
+        offload = plan.placement.offload
         steps = ceil_div(tokens, plan.limits.max_num_batched_tokens)
-        bounds = self._bounds(roofline, tokens / steps, tokens * (tokens + 1) / 2 / steps, 0)
-        if plan.speeds and plan.placement.offload and tokens / steps >= plan.placement.offload.stream_threshold:
+        attention_flops = sum(cost.flops * _scores(tokens, cost.window) for cost in self.key_costs)
+        bounds = self._bounds(roofline, tokens=tokens / steps, attention_flops=attention_flops / steps, cache_bytes=0)
+        if plan.speeds and offload and tokens / steps >= offload.stream_threshold:
             bounds["bus"] = bounds["RAM"] * plan.speeds.ram / plan.speeds.bus
         return Floor({name: steps * seconds for name, seconds in bounds.items()})
 
-    def _bounds(self, roofline: Roofline, tokens: float, scores: float, cache: float) -> dict[str, float]:
-        plan, chosen = self.plan, _chosen(self.plan)
-        hit = 1 - (1 - chosen) ** tokens
-        size = plan.reads.device + (hit - chosen) * self.resident_experts + cache
-        score_flops = sum(_score_flops(layer.attention) for layer in plan.model.layers) / plan.placement.ranks
-        return {
+    def _bounds(
+        self, roofline: Roofline, *, tokens: float, attention_flops: float, cache_bytes: float
+    ) -> dict[str, float]:
+        plan = self.plan
+        chosen = _chosen(plan)
+        hit = 1 - (1 - chosen) ** tokens  # the share of the experts that some token chooses
+        size = plan.reads.device + (hit - chosen) * self.resident_experts + cache_bytes
+        bounds = {
             "memory": size / roofline.bandwidth,
-            "arithmetic": (tokens * self.token_flops + scores * score_flops) / roofline.arithmetic,
-            **({"RAM": plan.reads.host * hit / chosen / plan.speeds.ram} if plan.speeds else {}),
+            "arithmetic": (tokens * self.token_flops + attention_flops) / roofline.arithmetic,
         }
+        if plan.speeds:
+            bounds["RAM"] = plan.reads.host * hit / chosen / plan.speeds.ram
+        return bounds
 
 
 def _chosen(plan: Plan) -> float:
     return plan.model.moe.chosen if plan.model.moe else 0
 
 
-def _score_flops(spec: AttentionSpec | LatentSpec) -> int:
-    """For one query and one key."""
-    if isinstance(spec, LatentSpec):
-        return 2 * spec.heads * (spec.nope_dim + spec.rope.width + spec.value_dim)
-    return 4 * spec.heads * spec.head_dim
+def _scores(tokens: int, window: int | None) -> float:
+    """Return how many pairs of a query and a key a prompt has."""
+    seen = min(tokens, window or tokens)
+    return seen * (seen + 1) / 2 + (tokens - seen) * seen

@@ -1,92 +1,120 @@
 """Typical steps through a model's first layers, with random weights, which give each launch inputs to be timed on."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugllm.cli.bench.profile import watching
 from snugllm.engine.runner.base import Runner
-from snugllm.engine.runner.dispatch import Dispatcher
+from snugllm.engine.runner.dispatch import planned_program
 from snugllm.kernels.backend import TRITON
-from snugllm.kernels.operation import Operation
+from snugllm.kernels.operation import Operation, Out
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
 from snugllm.model.weights.loader import load_dummy
 from snugllm.planner.plan import Plan
-from snugllm.planner.trace import trace_memory
 from snugllm.spec.limits import Limits
-from snugllm.spec.model import ModelSpec
-from snugllm.spec.placement import Shard
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE, Span, Step
+from snugllm.spec.step import PAGE_SIZE, Span, Step, StepShape
 
+_META = torch.device("meta")
 _BATCHES = (1, 4, 16, 64, 256)
 _PROMPTS = (4, 48, 128, 512, 1024, 4096)
 _CONTEXT = 2048  # tokens in the cache before each span
 _MOST_PAGES = 8192  # are filled and used, which is more than an L2 cache holds
 
 
-class Sample(NamedTuple):
+class Rehearsed(NamedTuple):
+    """This is an operation that ran in one of the steps."""
+
     operation: Operation[Any]
     step: int
-    inputs: Tensor  # the program's, which later steps overwrite
-    staged: Tensor  # what they held
+    restore: Callable[[], None]  # puts back that step's inputs, which later steps overwrite
 
-    def restore(self) -> None:
-        self.inputs.copy_(self.staged)
+
+Sample = Rehearsed
 
 
 class _NoOtherRanks:
     def sum(self, part: Tensor) -> None:
-        pass
+        """One rank rehearses alone, so its part stands for the sum."""
 
 
-def rehearse(plan: Plan, shard: Shard, device: torch.device) -> list[Sample]:
-    """The operations that one rank gave to Triton."""
-    model, limits = _first_layers(plan, shard), plan.limits
-    program = Program(model, limits, Arena(device, trace_memory(model, limits, plan.gpu, shard).lasting), shard)
-    load_dummy(program.weights.parameters)
-    for layer in program.decoder.layers:
-        if layer.attention:
-            pages = layer.attention.cache[:_MOST_PAGES]
-            pages.copy_(torch.randn_like(pages, dtype=torch.bfloat16))
-    runner, inputs = Runner(program, plan), program.inputs.buffer
-    runner.dispatcher = Dispatcher(plan, shard.rank, _NoOtherRanks())
-    samples: list[Sample] = []
+def rehearse(plan: Plan, rank: int, device: torch.device) -> list[Rehearsed]:
+    """Return the operations that one rank gave to Triton."""
+    program = _random_program(_with_first_layers(plan, rank), rank, device)
+    runner = Runner(program, plan)
     ran: list[Operation[Any]] = []
-    with watching(lambda operation, *_: ran.append(operation)):
-        for index, step in enumerate(typical_steps(limits, model.vocab_size)):
-            runner.start(step)
-            staged = inputs.clone()
-            samples += (Sample(op, index, inputs, staged) for op in ran if plan.backends[op.case].name == TRITON.name)
-            ran.clear()
-    torch.get_device_module(device).synchronize()  # The CPU's worker ends with the runner.
-    return samples
+
+    def noting(operation: Operation[Out], /) -> Out:
+        ran.append(operation)
+        return runner.dispatcher(operation)
+
+    def restore(inputs: Tensor, shape: StepShape) -> None:
+        program.inputs.buffer.copy_(inputs)
+        program.begin(runner.dispatcher, shape)
+
+    runner.run = noting
+    rehearsed = []
+    for index, step in enumerate(typical_steps(plan.limits, plan.model.vocab_size)):
+        runner.start(step)
+        restore_step = partial(restore, program.inputs.buffer.clone(), step.shape)
+        for operation in ran:
+            if plan.backends[operation.case].name == TRITON.name:
+                rehearsed.append(Rehearsed(operation, step=index, restore=restore_step))
+        ran.clear()
+    torch.get_device_module(device).synchronize()
+    return rehearsed
 
 
-def _first_layers(plan: Plan, shard: Shard) -> ModelSpec:
-    """Enough to have one of each kind."""
-    program = Program(plan.model, plan.limits, Arena(torch.device("meta")), shard)
-    kinds = [layer.kind for layer in program.decoder.layers]
-    return replace(plan.model, layers=plan.model.layers[: max(map(kinds.index, kinds)) + 1])
+def _with_first_layers(plan: Plan, rank: int) -> Plan:
+    """Return the plan with only as many layers as it takes to have each kind of block."""
+    first_of_kind = {}
+    for block in reversed(planned_program(plan, Arena(_META), rank).decoder.blocks):
+        first_of_kind[block.kind] = block.layer
+    names = [layer.name for layer in plan.model.layers]
+    count = 1 + max(names.index(layer) for layer in first_of_kind.values())
+    return replace(plan, model=replace(plan.model, layers=plan.model.layers[:count]))
+
+
+def _random_program(plan: Plan, rank: int, device: torch.device) -> Program:
+    sizes = Arena(_META)
+    planned_program(plan, sizes, rank)
+    program = planned_program(plan, Arena(device, budget=sizes.taken), rank, _NoOtherRanks())
+    for library in program.libraries:
+        library.build()
+    load_dummy(program.weights.parameters)
+    for held in program.stores.values():
+        for rows in held.rows[:_MOST_PAGES].split(1 if held.store.per == "request" else _MOST_PAGES):
+            rows.copy_(torch.randn_like(rows, dtype=torch.bfloat16))
+    return program
 
 
 def typical_steps(limits: Limits, vocab_size: int) -> Iterator[Step]:
     """Each is all decodes, or one prompt that latent attention takes as one chunk. So it writes all of each output."""
-    pool = random.sample(range(pages := min(limits.pages, _MOST_PAGES)), pages)
+    page_count = min(limits.pages, _MOST_PAGES)
+    pool = random.sample(range(page_count), page_count)
 
     def span(slot: int, start: int, tokens: int) -> Span:
         count = ceil_div(start + tokens, PAGE_SIZE)
-        own = [pool[(slot * count + page) % len(pool)] for page in range(count)]
-        return Span(slot, slot, start, random.choices(range(vocab_size), k=tokens), own, Sampling(), samples=False)
+        return Span(
+            request_id=slot,
+            slot=slot,
+            start=start,
+            tokens=random.choices(range(vocab_size), k=tokens),
+            pages=[pool[(slot * count + page) % page_count] for page in range(count)],
+            sampling=Sampling(),
+            samples=False,
+        )
 
+    context = min(_CONTEXT, limits.max_model_len - 1)
     for batch in sorted({min(batch, limits.max_num_seqs) for batch in _BATCHES}):
-        yield Step([span(slot, min(_CONTEXT, limits.max_model_len - 1), 1) for slot in range(batch)])
+        yield Step([span(slot, start=context, tokens=1) for slot in range(batch)])
     longest = min(limits.max_num_batched_tokens, limits.max_model_len)
     for tokens in sorted({min(tokens, longest) for tokens in _PROMPTS}):
-        yield Step([span(0, min(_CONTEXT, longest - tokens), tokens)])
+        yield Step([span(slot=0, start=min(_CONTEXT, longest - tokens), tokens=tokens)])

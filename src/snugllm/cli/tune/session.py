@@ -12,7 +12,7 @@ from snugllm.cli.tune.trials import trials
 from snugllm.engine.startup.sequence import Startup
 from snugllm.kernels.launch import Tile
 from snugllm.planner.plan import Plan, PlannedLaunch
-from snugllm.planner.ranks import stand_ins
+from snugllm.planner.survey import stand_ins
 from snugllm.planner.tiles import choose_tile, good_tiles
 from snugllm.planner.winners import store_winners
 from snugllm.spec.errors import BadInputError
@@ -29,7 +29,7 @@ class Tuned(NamedTuple):
 
 @torch.inference_mode()
 def tune(model: str, options: Options) -> dict[str, Tuned]:
-    """By `Launch.key`."""
+    """Tune each launch of the model, and return the results by `Launch.key`."""
     if options.device == "cpu" or not torch.cuda.is_available():
         raise BadInputError("Tiles are timed on a GPU, and the model would run on the CPU, which has none to tune.")
     plan = Startup(model, options).plan
@@ -44,14 +44,15 @@ def _tune_rank(plan: Plan, shard: Shard, done: set[str]) -> Iterator[tuple[str, 
     gpu = plan.gpu
     assert gpu
     tiles = {key: launch.tile for key, launch in plan.launches.items()}
-    found = trials(rehearse(plan, shard, torch.device("cuda")), gpu)
+    found = trials(rehearse(plan, shard.rank, torch.device("cuda")), gpu)
     todo = {key: trial for key, trial in found.items() if key not in done}
     store_winners(gpu, {})  # A cache that cannot be written shows before the wait.
     with progress_bar("Timing tiles", len(todo)) as advance:
         for key, trial in todo.items():
             default = choose_tile(trial.launch, gpu)
             assert isinstance(default, PlannedLaunch)
-            usable, cost = partial(good_tiles, trial.launch, gpu=gpu), partial(trial.cost, gpu, tiles)
+            usable = partial(good_tiles, trial.launch, gpu=gpu)
+            cost = partial(trial.cost, gpu, tiles)
             tiles[key], speed_up = descend(default.tile, trial.launch.choices, usable, cost)
             winner = None if tiles[key] == default.tile else tiles[key]
             store_winners(gpu, {key: winner})

@@ -32,7 +32,7 @@ class Runner:
 
     def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
         self.program = program
-        self.dispatcher = Dispatcher(plan, program.weights.shard.rank, group)
+        self.dispatcher = Dispatcher(plan, program.weights.shard.rank)
         self.run: Run = self.dispatcher  # A profiler may wrap it.
         self.offloading = Offloading(program.host) if program.host else None
         self._group = group
@@ -136,7 +136,7 @@ class Runner:
         self._uploaded.synchronize()  # The last step's copy was queued behind a step that has been read by now.
         staged = self._staging.write(spans, shape)
         self.program.inputs.buffer[: len(staged)].copy_(staged, non_blocking=True)
-        self.program.libraries.prepare(self._staging.tensors, shape)
+        self.program.prepare(self._staging.tensors, shape)
         self._uploaded.record()
 
     def _steer(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> None:

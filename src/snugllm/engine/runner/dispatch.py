@@ -1,19 +1,25 @@
 """Running each operation on the backend, and each launch with the tile, that the plan names."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from snugllm.kernels.collective import Group, SumOverRanks
+from snugllm.kernels.backend import Chosen
+from snugllm.kernels.collective import Group
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.operation import Operation, Out
+from snugllm.model.builder import Builder
+from snugllm.model.memory.arena import Arena
+from snugllm.model.program import Program
 from snugllm.planner.plan import Plan
 from snugllm.spec.errors import OffPlanError
 from snugllm.spec.machine import Gpu
+from snugllm.spec.placement import Shard
 
 
 class PlannedLauncher:
     def __init__(self, plan: Plan, rank: int = 0) -> None:
-        self._gpu = plan.gpu
         self.binaries: dict[str, Any] = {}  # by launch key
+        self._gpu = plan.gpu
         self._planned = {key: launch for key, launch in plan.launches.items() if key in plan.rank_launches[rank]}
 
     @property
@@ -23,9 +29,9 @@ class PlannedLauncher:
 
     def __call__(self, launch: Launch) -> None:
         key = launch.key
-        if (planned := self._planned.get(key)) is None:
+        if key not in self._planned:
             raise OffPlanError(f"The launch {key} was not planned")
-        binary = launch.start(planned.tile)
+        binary = launch.start(self._planned[key].tile)
         if binary is not self.binaries.setdefault(key, binary):
             raise OffPlanError(f"The launch {key} was compiled a second time")
 
@@ -34,22 +40,33 @@ class PlannedLauncher:
         for key, planned in self._planned.items():
             if key not in self.binaries:
                 raise OffPlanError(f"Warm-up did not reach the launch {key}")
-            if (shared := self.binaries[key].metadata.shared) != planned.shared_memory:
+            shared = self.binaries[key].metadata.shared
+            if shared != planned.shared_memory:
                 raise OffPlanError(f"{key} takes {shared} bytes of shared memory, not {planned.shared_memory}")
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, rank: int = 0, group: Group | None = None) -> None:
+    """A dispatcher is the `Run` that obeys a plan."""
+
+    def __init__(self, plan: Plan, rank: int = 0) -> None:
         self.launcher = PlannedLauncher(plan, rank)
-        self._group = group
-        self._backends = {case: backend.name for case, backend in plan.backends.items()}
+        self._names = {case: backend.name for case, backend in plan.backends.items()}
 
     def __call__(self, operation: Operation[Out]) -> Out:
-        if self._group and isinstance(operation, SumOverRanks):
-            operation.group = self._group
-        for backend in operation.backends:
-            if backend.name == self._backends.get(operation.case):
-                out = operation.output()
-                backend.run(operation, out, self.launcher)
-                return out
-        raise OffPlanError(f"The operation {operation.case} was not planned")
+        backend = self.choose(operation.case, operation.backends, operation)
+        out = operation.output()
+        backend.run(operation, out, self.launcher)
+        return out
+
+    def choose(self, case: str, backends: Sequence[Chosen], work: Any, /) -> Chosen:
+        name = self._names.get(case)
+        for backend in backends:
+            if backend.name == name:
+                return backend
+        raise OffPlanError(f"The operation {case} was not planned")
+
+
+def planned_program(plan: Plan, arena: Arena, rank: int, group: Group | None = None) -> Program:
+    """Build one rank's program, with the backends that the plan names. Its weights and libraries are not loaded."""
+    shard = Shard(plan.placement, rank)
+    return Program(Builder(plan.model, plan.limits, arena, shard, plan.gpu, Dispatcher(plan, rank).choose), group)

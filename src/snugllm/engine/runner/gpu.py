@@ -1,4 +1,4 @@
-"""The runner on a GPU: everything is loaded, captured and reserved before the first request."""
+"""On a GPU, the runner loads, captures and reserves everything before the first request."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -11,9 +11,8 @@ from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.kernels.sampling.sample import SampleWork
 from snugllm.model.program import Program
 from snugllm.planner.plan import Ledger, Plan
-from snugllm.spec.sizes import format_size
 from snugllm.spec.step import Step, StepShape
-from snugllm.system.console import progress_bar, warn
+from snugllm.system.console import progress_bar
 
 
 @cache
@@ -31,24 +30,29 @@ class GpuRunner(Runner):
         self._stream = _stream(program.logits.device)
         torch.cuda.synchronize()  # The weights came on another stream.
         torch.cuda.empty_cache()
+        with torch.cuda.stream(self._stream):
+            self._warm_up(plan)
+        torch.cuda.synchronize()
+
+    def _warm_up(self, plan: Plan) -> None:
         graphed = sorted(plan.graphs.shapes, key=lambda shape: -shape.tokens)  # The smaller reuse the largest's memory.
-        with torch.cuda.stream(self._stream), progress_bar("Warming up", len(graphed) + len(plan.shapes)) as advance:
+        with progress_bar("Warming up", len(graphed) + len(plan.shapes)) as advance:
             pool = torch.cuda.graph_pool_handle()
             for shape in graphed:
                 self._capture(shape, pool)
                 advance(1)
             # cuBLAS takes its workspace at its first use, which would pin the block below. The smallest steps skip it.
-            self._rehearse_forward(next((shape for shape in plan.shapes if shape.tokens > FEW_TOKENS), plan.shapes[0]))
+            with_cublas = [shape for shape in plan.shapes if shape.tokens > FEW_TOKENS]
+            self._rehearse_forward((with_cublas or plan.shapes)[0])
             # Without it, large steps would scatter their tensors and pass the plan.
-            self._reserve_workspace(plan.devices[program.weights.shard.rank])
+            self._reserve_workspace(plan.devices[self.program.weights.shard.rank])
             for shape in plan.shapes:
                 self._rehearse_forward(shape)
                 self._rehearse_sampling(shape.spans)
                 advance(1)
-            for spans in plan.graphs.sizes:  # torch's own kernels vary with the size.
-                self._rehearse_sampling(spans)
-            self.dispatcher.launcher.require_all_loaded()
-        torch.cuda.synchronize()
+        for spans in plan.graphs.sizes:  # torch's own kernels vary with the size.
+            self._rehearse_sampling(spans)
+        self.dispatcher.launcher.require_all_loaded()
 
     def start(self, step: Step) -> None:
         with torch.cuda.stream(self._stream):
@@ -77,8 +81,8 @@ class GpuRunner(Runner):
         return self._planned.holding(step) or step.shape
 
     def _forward(self, shape: StepShape) -> None:
-        if graph := self._graphs.get(shape):
-            graph.replay()
+        if shape in self._graphs:
+            self._graphs[shape].replay()
             self.replays += 1
         else:
             super()._forward(shape)
@@ -98,7 +102,8 @@ class GpuRunner(Runner):
 
     def _capture(self, shape: StepShape, pool: torch.cuda._POOL_HANDLE) -> None:
         self._rehearse_forward(shape)  # A capture allows no kernel to be loaded.
-        graph = self._graphs[shape] = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph()
+        self._graphs[shape] = graph
         with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             super()._forward(shape)
         self._expect(shape)
@@ -110,14 +115,3 @@ class GpuRunner(Runner):
         torch.cuda.empty_cache()
         size = ledger.items["workspace"] + ledger.items["fragmentation_allowance"]
         torch.empty(size, dtype=torch.uint8, device=self._stream.device)
-
-
-def check_allowances(ledger: Ledger, free_before: int) -> None:
-    """Other programs count against free memory too, so an excess is no proof of a fault."""
-    taken = free_before - torch.cuda.mem_get_info()[0]
-    if taken > ledger.total:
-        warn(
-            f"Free GPU memory fell by {format_size(taken)} during start-up, and the plan came to "
-            f"{format_size(ledger.total)}. Unless another program took the difference, an allowance is too "
-            "small for this driver: lower --gpu-memory-utilization."
-        )

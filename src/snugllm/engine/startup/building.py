@@ -1,5 +1,6 @@
 """From a plan to one rank's runner: its memory, its slice of the weights, and its graphs."""
 
+import logging
 from collections.abc import Mapping
 
 import torch
@@ -7,15 +8,16 @@ import torch
 from snugllm.checkpoint.shards import StoredTensor
 from snugllm.engine.ranks.membership import Ranks
 from snugllm.engine.runner.base import Runner
-from snugllm.engine.runner.gpu import GpuRunner, check_allowances
+from snugllm.engine.runner.dispatch import planned_program
+from snugllm.engine.runner.gpu import GpuRunner
 from snugllm.model.memory.arena import Arena
-from snugllm.model.program import Program
 from snugllm.model.weights.file_cache import release_shards
 from snugllm.model.weights.loader import load, load_dummy
 from snugllm.model.weights.matching import match
-from snugllm.planner.plan import Plan
-from snugllm.spec.placement import Shard
-from snugllm.system.console import warn
+from snugllm.planner.plan import Ledger, Plan
+from snugllm.spec.sizes import format_size
+
+logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
@@ -27,18 +29,33 @@ def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ra
         release_shards(stored.values())
     free_before = torch.cuda.mem_get_info()[0] if plan.gpu else 0
     ranks.connect(plan)
+
     arena = Arena(device, plan.budgets[rank])
-    program = Program(plan.model, plan.limits, arena, Shard(plan.placement, rank))
+    program = planned_program(plan, arena, rank, ranks.group)
+    for library in program.libraries:
+        library.build()
     if plan.gpu and arena.experts and not arena.pin_experts():
-        warn("The driver would not pin the experts in host memory, so long prompts will be slower.")
+        logger.warning("The driver would not pin the experts in host memory, so long prompts will be slower.")
     if stored is None:
         load_dummy(program.weights.parameters)
     else:
         load(match(program.weights.parameters, stored), plan.gpu)
     ranks.meet()  # Disks differ by minutes, which is longer than a collective waits.
-    runner = (GpuRunner if plan.gpu else Runner)(program, plan, ranks.group)
+
+    runner = GpuRunner(program, plan, ranks.group) if plan.gpu else Runner(program, plan, ranks.group)
     if plan.gpu and not plan.placement.shares_gpus:
-        check_allowances(plan.devices[rank], free_before)
+        _check_allowances(plan.devices[rank], free_before)
     ranks.meet()
     ranks.begin()
     return runner
+
+
+def _check_allowances(ledger: Ledger, free_before: int) -> None:
+    """Other programs count against free memory too, so an excess is no proof of a fault."""
+    taken = free_before - torch.cuda.mem_get_info()[0]
+    if taken > ledger.total:
+        logger.warning(
+            f"Free GPU memory fell by {format_size(taken)} during start-up, and the plan came to "
+            f"{format_size(ledger.total)}. Unless another program took the difference, an allowance is too "
+            "small for this driver: lower --gpu-memory-utilization."
+        )

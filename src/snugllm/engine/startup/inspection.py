@@ -1,5 +1,6 @@
 """What a checkpoint's files say before its weights are read: first to the planner, and then against the plan."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,15 +10,17 @@ from snugllm.checkpoint.hub import NotCachedError
 from snugllm.checkpoint.quantisation import refuse_undeclared
 from snugllm.checkpoint.shards import StoredTensor, has_weights, list_tensors, needs_download, tensor_names
 from snugllm.checkpoint.source import HubSource, ModelSource
+from snugllm.model.builder import Builder
+from snugllm.model.decoder import Decoder
 from snugllm.model.families import read_model
 from snugllm.model.memory.arena import Arena
-from snugllm.model.program import Program
+from snugllm.model.spec import ModelSpec
 from snugllm.model.weights.matching import CACHE_SCALES, leftovers, match, refuse_cache_scales, require_names
 from snugllm.model.weights.sources import Parameter
 from snugllm.planner.plan import Plan
-from snugllm.spec.model import EMBEDDING, HEAD, ModelSpec
 from snugllm.spec.options import Options
-from snugllm.system.console import warn
+
+logger = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -70,7 +73,7 @@ class Checkpoint:
             return None
         if not self._is_matched:
             for warning in self._match(plan):
-                warn(warning)
+                logger.warning(warning)
         return self._headers
 
     @property
@@ -101,17 +104,17 @@ class Checkpoint:
     def _has_own_head(self, model: ModelSpec) -> bool:
         """Tell whether a head is stored beside the embedding, and may differ. transformers would then use it."""
         names = self._names or ()
-        if EMBEDDING not in names:
+        if model.embedding not in names:
             return False
-        if model.quantisation.format_of([HEAD], usually_quantised=False).kind != "plain":
+        if model.quantisation.format_of([model.head], usually_quantised=False).kind != "plain":
             return True
-        if HEAD not in names:
+        if model.head not in names:
             return False
         # Ranks must come to one plan, whichever of their nodes have the model cached.
         caches_may_differ = isinstance(self._source, HubSource) and self._options.tensor_parallel_size > 1
         if caches_may_differ or not self._is_on_disk:
             return True
-        return not self._headers[HEAD].equals(self._headers[EMBEDDING])
+        return not self._headers[model.head].equals(self._headers[model.embedding])
 
     @cached_property
     def _is_on_disk(self) -> bool:
@@ -132,4 +135,7 @@ class Checkpoint:
 
 
 def _parameters(plan: Plan) -> list[Parameter]:
-    return Program(plan.model, plan.limits, Arena(torch.device("meta"))).weights.parameters
+    """Return the whole model's parameters, on meta tensors."""
+    builder = Builder(plan.model, plan.limits, Arena(torch.device("meta")))
+    Decoder(builder)
+    return builder.weights.parameters

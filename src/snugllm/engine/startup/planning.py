@@ -1,52 +1,93 @@
-"""Planning for the machine at hand."""
+"""Planning for the machine at hand. The planner measures nothing, so what a plan turns out to need is probed here."""
 
 from dataclasses import replace
 
+import torch
+
 from snugllm.engine.ranks.membership import LeadingRank, Ranks
+from snugllm.engine.startup.libraries import try_libraries
 from snugllm.engine.startup.probe import least, probe, suppose
-from snugllm.planner.attention import typed
+from snugllm.engine.startup.speeds import measure_speeds
+from snugllm.model.spec import ModelSpec
+from snugllm.planner.deployment import Deployment
 from snugllm.planner.plan import Plan
-from snugllm.planner.planner import make_plan, plan_memory
-from snugllm.planner.speeds import expert_costs
+from snugllm.planner.planner import check_kernels, plan_memory
 from snugllm.spec.commands import Hashed, Probed
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.machine import Gpu
+from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.messages import Start
-from snugllm.spec.model import ModelSpec
 from snugllm.spec.options import Options
 
 
 def plan_here(name: str, model: ModelSpec, options: Options, absent: Gpu | None, ranks: Ranks) -> Plan:
+    """With an `absent` GPU, the plan is for a machine that has that one."""
     if ranks.site.ranks > 1:
-        return agree_on_plan(name, model, options, ranks)
+        return _agree_on_plan(name, model, options, ranks)
     machine = suppose(absent, options) if absent else probe(options)
-    return make_plan(name, model, machine, options)
+    machine = _with_speeds(name, model, machine, options)
+    return plan_with_working_libraries(name, model, machine, options)
 
 
-def agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -> Plan:
+def plan_with_working_libraries(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
+    """Plan again without each library that fails to build here."""
+    while True:
+        plan = plan_memory(name, model, machine, options)
+        faults = try_libraries(plan, torch.device("cuda")) if plan.fits and machine.probed else {}
+        if not faults:
+            return check_kernels(plan, machine)
+        machine = replace(machine, faults=machine.faults + tuple(faults.items()))
+
+
+def _with_speeds(name: str, model: ModelSpec, machine: Machine, options: Options) -> Machine:
+    """Measure the host, if experts will be in its memory. That takes a second, and pins some of it."""
+    if not machine.probed:
+        return machine
+    plan = plan_memory(name, model, machine, options)
+    return _measured(model, machine, options) if plan.placement.offload else machine
+
+
+def _measured(model: ModelSpec, machine: Machine, options: Options) -> Machine:
+    return replace(machine, speeds=measure_speeds(Deployment(model, machine, options).model, options.cpu_threads))
+
+
+def _agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -> Plan:
     """Each rank plans from its own config and options, for what all their machines have."""
     site = ranks.site
     machine = probe(options, site if site.port else site._replace(local_ranks=1))
-    if site.rank == 0 and machine.gpu and not machine.gpu.unified and model.moe:
-        machine = replace(machine, speeds=expert_costs(typed(model, options), machine, options).speeds)
+    may_offload = machine.gpu and model.moe and (not machine.gpu.unified or options.gpu_experts is not None)
+    if site.rank == 0 and may_offload:  # No two measurements agree, so all ranks take this one.
+        machine = _measured(model, machine, options)
     if isinstance(ranks, LeadingRank) and site.port is None:
-        alone = plan_memory(name, model, machine, options)
-        if (nodes := alone.placement.nodes) > 1:
-            raise BadInputError(f"Ranks on {nodes} nodes need torchrun to start them. For this one, give --nnodes 1.")
-        alone.require_fit()  # before a process starts
-        ranks.join(Start(name, options.for_engine()))
+        _start_other_ranks(plan_memory(name, model, machine, options), options, ranks)
     machine = least([each.machine for each in ranks.exchange(Probed(machine))])
+
+    # Rank 0 compiles first, and its node's other ranks then find the binaries on disk.
     if site.rank and machine.gpu:
-        ranks.meet()  # Rank 0 compiles, and its node's other ranks find the binaries on disk.
-    plan = make_plan(name, model, machine, options)
-    if not site.rank and machine.gpu:
         ranks.meet()
-    hashes = plan.hashes() | {"prefill_peers": ",".join(options.peers).encode()}  # Each rank has a lane for each.
+    plan = plan_with_working_libraries(name, model, machine, options)
+    if site.rank == 0 and machine.gpu:
+        ranks.meet()
+    _require_equal_plans(plan, options, ranks)
+    return plan
+
+
+def _start_other_ranks(estimate: Plan, options: Options, ranks: LeadingRank) -> None:
+    nodes = estimate.placement.nodes
+    if nodes > 1:
+        raise BadInputError(f"Ranks on {nodes} nodes need torchrun to start them. For this one, give --nnodes 1.")
+    estimate.require_fit()  # before a process starts
+    ranks.join(Start(estimate.name, options.for_engine()))
+
+
+def _require_equal_plans(plan: Plan, options: Options, ranks: Ranks) -> None:
+    hashes = plan.hashes() | {"prefill_peers": ",".join(options.peers).encode()}  # Each rank pulls from each peer.
     first, *others = (each.parts for each in ranks.exchange(Hashed(hashes)))
+    if ranks.site.rank:
+        return
     for rank, parts in enumerate(others, 1):
-        if not site.rank and (differing := [part for part in first if first[part] != parts.get(part)]):
+        differing = [part for part in first if first[part] != parts.get(part)]
+        if differing:
             raise BadInputError(
                 f"The plans of ranks 0 and {rank} differ in: {', '.join(differing)}. Give each node the same model, "
-                "options, packages and tuned tiles."
+                "options and packages."
             )
-    return plan

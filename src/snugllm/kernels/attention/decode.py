@@ -15,6 +15,7 @@ from snugllm.kernels.launch import (
     PIPELINES,
     Launch,
     Launcher,
+    Tile,
     doublings,
     power_of_two,
     shrinking,
@@ -41,32 +42,41 @@ class DecodeAttention(PagedAttention):
             self._launch(out, slice(first, min(first + MOST_TOKENS, len(self.spans))), launcher)
 
     def _launch(self, out: Tensor, spans: slice, launcher: Launcher) -> None:
-        shape, table = self.constants, self.table
-        splits = Splits.of(out[spans], table.lengths[spans], shape["KV_HEADS"], launcher.gpu)
-        inputs = (self.queries[spans], readable(self.cache, launcher.gpu), table.page_starts[spans], table.pages)
-        heads = power_of_two(shape["GROUP"], least=16, most=64)
-        if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill
-            keys, warps, stages = 16, 4, 3
-        elif splits.tokens <= FEW_TOKENS and heads == 16:  # Fetching page numbers takes half of the stages.
-            keys, warps, stages = 64, 8, 5
-        else:
-            keys, warps, stages = 128 if heads == 16 else 64, 4, 5
-        best = {"BLOCK_HEADS": heads, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}
+        constants = self.constants
+        group = constants["GROUP"]
+        kv_heads = constants["KV_HEADS"]
+        splits = Splits.of(out[spans], self.table.lengths[spans], programs_per_split=kv_heads, gpu=launcher.gpu)
         launcher(
             Launch(
                 _decode_attention,
-                grid=lambda tile: (
-                    shape["KV_HEADS"] * triton.cdiv(shape["GROUP"], tile["BLOCK_HEADS"]),
-                    len(splits.partials),
-                ),
-                args=(*splits, *inputs, self.scale * LOG2_E),
-                constants=shape,
-                tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
+                grid=lambda tile: (kv_heads * triton.cdiv(group, tile["BLOCK_HEADS"]), len(splits.partials)),
+                args={
+                    **splits.args,
+                    "queries": self.queries[spans],
+                    "cache": readable(self.cache, launcher.gpu),
+                    "page_starts": self.table.page_starts[spans],
+                    "pages": self.table.pages,
+                    "scale_log2": self.scale * LOG2_E,
+                },
+                constants=constants,
+                tiles=shrinking(_best_tile(splits.tokens, group, out.itemsize), BLOCK_KEYS=16, BLOCK_HEADS=16),
                 size_class=size_class(splits.tokens),
                 choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
         )
         splits.merge(launcher)
+
+
+def _best_tile(tokens: int, group: int, item_size: int) -> Tile:
+    heads = power_of_two(group, least=16, most=64)
+    if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill.
+        return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 3}
+    # Fetching page numbers takes half of the stages.
+    if heads > 16:
+        return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 5}
+    if tokens <= FEW_TOKENS:
+        return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 5}
+    return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 128, "num_warps": 4, "num_stages": 5}
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])
@@ -93,7 +103,7 @@ def _decode_attention(
 ) -> None:
     """A program takes one split of one span, for query heads that share a KV head."""
     split = tl.program_id(1)
-    span, first, count, start, end = find_split(split, lengths, tokens, wanted)
+    span, first_split, split_count, start, end = find_split(split, lengths, tokens, wanted)
     if span >= tokens:
         return
     kv_head = tl.program_id(0) % KV_HEADS
@@ -101,25 +111,40 @@ def _decode_attention(
     head = kv_head * GROUP + member
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (member < GROUP)[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + (span * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dim, inside, 0.0)
+    query = tl.load(queries + (span * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dim, mask=inside, other=0.0)
 
-    total, mass, peak = attend_keys(
-        tl.zeros((BLOCK_HEADS, BLOCK_DIM), tl.float32),
-        tl.zeros((BLOCK_HEADS,), tl.float32),
-        tl.full((BLOCK_HEADS,), -float("inf"), tl.float32),
-        query,
-        tl.full((BLOCK_HEADS,), end - 1, tl.int32),
-        cache + kv_head * HEAD_DIM,
-        pages + tl.load(page_starts + span),
-        start,
-        end,
-        scale_log2,
-        KV_HEADS,
-        HEAD_DIM,
-        PAGE_SIZE,
-        BLOCK_DIM,
-        BLOCK_KEYS,
+    acc, exp_sum, running_max = attend_keys(
+        acc=tl.zeros((BLOCK_HEADS, BLOCK_DIM), tl.float32),
+        exp_sum=tl.zeros((BLOCK_HEADS,), tl.float32),
+        running_max=tl.full((BLOCK_HEADS,), -float("inf"), tl.float32),
+        queries=query,
+        last_visible=tl.full((BLOCK_HEADS,), end - 1, tl.int32),
+        head_cache=cache + kv_head * HEAD_DIM,
+        pages=pages + tl.load(page_starts + span),
+        start=start,
+        end=end,
+        scale_log2=scale_log2,
+        KV_HEADS=KV_HEADS,
+        HEAD_DIM=HEAD_DIM,
+        PAGE_SIZE=PAGE_SIZE,
+        BLOCK_DIM=BLOCK_DIM,
+        BLOCK_KEYS=BLOCK_KEYS,
         MASKED=True,
     )
-    buffers, place = (out, partials, lse, places), (split, span, first, count)
-    store_split(*buffers, *place, head, member < GROUP, total, mass, peak, KV_HEADS * GROUP, HEAD_DIM)
+    store_split(
+        out=out,
+        partials=partials,
+        lse=lse,
+        places=places,
+        split=split,
+        token=span,
+        first_split=first_split,
+        split_count=split_count,
+        head=head,
+        head_mask=member < GROUP,
+        acc=acc,
+        exp_sum=exp_sum,
+        running_max=running_max,
+        HEADS=KV_HEADS * GROUP,
+        WIDTH=HEAD_DIM,
+    )

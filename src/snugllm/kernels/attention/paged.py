@@ -11,24 +11,26 @@ from snugllm.kernels.attention.softmax import fold
 from snugllm.kernels.fp8 import widen
 from snugllm.kernels.launch import power_of_two
 from snugllm.kernels.operation import Operation
+from snugllm.spec.sizes import ceil_div
 
-_REFERENCE_QUERIES = 256
+REFERENCE_QUERIES = 256
+"""The reference takes this many queries at once."""
 
 
 @dataclass
 class PageTable:
-    """Where each span of a step has its queries and its keys. The tensors are int32."""
+    """This says where each span of a step has its queries and its keys. The tensors are int32."""
 
     query_starts: Tensor  # [spans + 1] into the step's tokens
     lengths: Tensor  # [spans] cached and new tokens together; 0 for padding
-    page_starts: Tensor  # [spans + 1] into `pages`
+    page_starts: Tensor  # [spans] into `pages`
     pages: Tensor
     max_length: int  # of any span that the scheduler may send
 
 
 @dataclass
 class PagedAttention(Operation[Tensor]):
-    """Causal attention for some of a step's spans, whose new keys are in the cache already."""
+    """Some of a step's spans attend causally to the cache, which holds their new keys already."""
 
     queries: Tensor  # [tokens, heads, head_dim]
     cache: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
@@ -43,39 +45,53 @@ class PagedAttention(Operation[Tensor]):
     def reference(self, out: Tensor) -> None:
         for span in self.spans:
             first, last = self.table.query_starts[span : span + 2].tolist()
-            if length := int(self.table.lengths[span]):
-                self._attend(out[first:last], self.queries[first:last], span, length)
+            length = int(self.table.lengths[span])
+            if length:
+                self._attend_span(out, slice(first, last), span, length)
             else:
                 out[first:last] = 0
 
-    def _attend(self, out: Tensor, queries: Tensor, span: int, length: int) -> None:
-        first, last = self.table.page_starts[span : span + 2].tolist()
-        pages = self.table.pages[first:last]
-        keys, values = (self.cache[pages, i].flatten(0, 1)[:length].float().transpose(0, 1) for i in (0, 1))
-        key_positions = torch.arange(length, device=out.device)
-        query_positions = key_positions[length - len(queries) :]
-        for start in range(0, len(queries), _REFERENCE_QUERIES):
-            chunk = slice(start, start + _REFERENCE_QUERIES)
+    def _attend_span(self, out: Tensor, tokens: slice, span: int, length: int) -> None:
+        first_page = int(self.table.page_starts[span])
+        pages = self.table.pages[first_page : first_page + ceil_div(length, self.cache.shape[2])]
+        keys = self.cache[pages, 0].flatten(0, 1)[:length].float()
+        values = self.cache[pages, 1].flatten(0, 1)[:length].float()
+        self._attend(out[tokens], self.queries[tokens], keys, values, window=length)
+
+    def _attend(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> None:
+        """The queries belong to the last keys, and each sees the `window` keys that end with its own."""
+        key_positions = torch.arange(len(keys), device=out.device)
+        query_positions = key_positions[len(keys) - len(queries) :]
+        for start in range(0, len(queries), REFERENCE_QUERIES):
+            chunk = slice(start, start + REFERENCE_QUERIES)
+            own = query_positions[chunk, None]
+            is_visible = key_positions <= own
+            if window < len(keys):
+                is_visible &= key_positions > own - window
             out[chunk] = torch.nn.functional.scaled_dot_product_attention(
                 queries[chunk].float().transpose(0, 1)[None],
-                keys[None],
-                values[None],
-                attn_mask=key_positions <= query_positions[chunk, None],
+                keys.transpose(0, 1)[None],
+                values.transpose(0, 1)[None],
+                attn_mask=is_visible,
                 scale=self.scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
 
+    @property
+    def _most_keys(self) -> int:
+        """The reference gathers at most this many keys for a span."""
+        return self.table.max_length + self.cache.shape[2]
+
     def reference_scratch(self) -> int:
-        _, _, page_size, kv_heads, head_dim = self.cache.shape
-        length = self.table.max_length + page_size
-        queries = min(len(self.queries), _REFERENCE_QUERIES)
-        gathered = 3 * length * kv_heads * head_dim
-        masks = 2 * length * (queries + 1)
+        _, _, _, kv_heads, head_dim = self.cache.shape
+        queries = min(len(self.queries), REFERENCE_QUERIES)
+        gathered = 3 * self._most_keys * kv_heads * head_dim
+        masks = 2 * self._most_keys * (queries + 1)
         return 4 * (gathered + masks + 3 * queries * self.queries[0].numel())
 
     def scratch_per_thread(self) -> int:
         """Each thread has one block of scores, and its running sums."""
-        queries = min(len(self.queries), _REFERENCE_QUERIES)
+        queries = min(len(self.queries), REFERENCE_QUERIES)
         return 4 * (queries * (512 + self.queries.shape[2] + 2) + 512)
 
     @property
@@ -92,9 +108,9 @@ class PagedAttention(Operation[Tensor]):
 
 @triton.jit
 def attend_keys(
-    total: tl.tensor,
-    mass: tl.tensor,
-    peak: tl.tensor,
+    acc: tl.tensor,
+    exp_sum: tl.tensor,
+    running_max: tl.tensor,
     queries: tl.tensor,
     last_visible: tl.tensor,
     head_cache: tl.tensor,
@@ -109,23 +125,25 @@ def attend_keys(
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold one KV head's keys from `start`, which begins a page, to `end`.
+    """Fold in one KV head's keys from `start`, which begins a page, to `end`.
 
     Without MASKED, they are whole blocks that every row sees.
     """
     TOKEN_STRIDE: tl.constexpr = KV_HEADS * HEAD_DIM
-    key, dim = tl.arange(0, BLOCK_KEYS), tl.arange(0, BLOCK_DIM)[None, :]
+    key = tl.arange(0, BLOCK_KEYS)
+    dim = tl.arange(0, BLOCK_DIM)[None, :]
     in_page = head_cache + (key % PAGE_SIZE * TOKEN_STRIDE)[:, None] + dim
     for first in range(start, end, BLOCK_KEYS):
         # Unwritten cache may hold NaN, which a zero weight would keep.
         written = key < (end - first if MASKED else BLOCK_KEYS)
-        page = tl.load(pages + first // PAGE_SIZE + key // PAGE_SIZE, written, 0).to(tl.int64)
-        entry, inside = in_page + page[:, None] * (2 * PAGE_SIZE * TOKEN_STRIDE), written[:, None] & (dim < HEAD_DIM)
-        keys = widen(tl.load(entry, inside, 0.0), queries.dtype)
-        values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, inside, 0.0), queries.dtype)
+        page = tl.load(pages + first // PAGE_SIZE + key // PAGE_SIZE, mask=written, other=0).to(tl.int64)
+        entry = in_page + page[:, None] * (2 * PAGE_SIZE * TOKEN_STRIDE)
+        inside = written[:, None] & (dim < HEAD_DIM)
+        keys = widen(tl.load(entry, mask=inside, other=0.0), queries.dtype)
+        values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, mask=inside, other=0.0), queries.dtype)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
             products = tl.where(key[None, :] <= (last_visible - first)[:, None], products, -float("inf"))
-        total, mass, peak = fold(total, mass, peak, products, scale_log2, values)
-    return total, mass, peak
+        acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, scale_log2, values)
+    return acc, exp_sum, running_max

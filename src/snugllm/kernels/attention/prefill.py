@@ -6,6 +6,7 @@ result, and a second launch averages them by their share of the softmax.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.attention.paged import PagedAttention, attend_keys
-from snugllm.kernels.attention.ragged import square_of
+from snugllm.kernels.attention.ragged import ragged_length
+from snugllm.kernels.attention.rings import attend_window_keys
 from snugllm.kernels.attention.softmax import LOG2_E
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, Tile, doublings, shrinking, size_class
@@ -24,32 +26,89 @@ PREFILL_CHOICES: Choices = {"BLOCK_ROWS": doublings(16, 128), "BLOCK_KEYS": doub
 _ROWS_AT_ONCE = 256  # that one multiprocessor works on
 _MOST_SPLITS = 32
 _SPLIT_KEYS = tl.constexpr(512)  # at least
+_BELOW_ANY_SCORE = tl.constexpr(-1e30)
+
+
+class Window(NamedTuple):
+    """With a window, a span's pages are a ring of its cached keys, and its new keys are not in there yet."""
+
+    size: int
+    step_cache: Tensor  # like the cache; a token's location in it is its index in the step
 
 
 @dataclass
 class PrefillAttention(PagedAttention):
-    """With a `granule`, it resumes from the `RaggedAttention` that wrote `into` and `ragged_lse`."""
+    """With a `ragged_multiple`, it resumes from the `RaggedAttention` that wrote `into` and `ragged_lse`."""
 
-    granule: int = 0
+    ragged_multiple: int = 0
     ragged_lse: Tensor | None = None
+    window: Window | None = None
+
+    def _attend_span(self, out: Tensor, tokens: slice, span: int, length: int) -> None:
+        if self.window is None:
+            super()._attend_span(out, tokens, span, length)
+            return
+        size, step_cache = self.window
+        page_size = self.cache.shape[2]
+        prefix = length - (tokens.stop - tokens.start)
+        ring = int(self.table.pages[self.table.page_starts[span]]) * page_size
+        cached = ring + torch.arange(max(0, prefix - size), prefix, device=out.device) % size
+        new = torch.arange(tokens.start, tokens.stop, device=out.device)
+
+        def gather(part: int) -> Tensor:
+            old_entries = self.cache[cached // page_size, part, cached % page_size]
+            new_entries = step_cache[new // page_size, part, new % page_size]
+            return torch.cat([old_entries.float(), new_entries.float()])
+
+        self._attend(out[tokens], self.queries[tokens], keys=gather(0), values=gather(1), window=size)
+
+    @property
+    def _most_keys(self) -> int:
+        if self.window is None:
+            return super()._most_keys
+        return 2 * (self.window.size + len(self.queries))  # Joining the two parts copies them once more.
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (tokens, heads, width), shape, table = out.shape, self.constants, self.table
-        room = _ROWS_AT_ONCE * launcher.gpu.multiprocessors // heads
+        tokens, heads, width = out.shape
+        constants = {**self.constants, "RAGGED_MULTIPLE": self.ragged_multiple}
+        room = _ROWS_AT_ONCE * launcher.gpu.multiprocessors // heads  # in tokens
         splits = max(1, min(_MOST_SPLITS, room // max(tokens - self.spans.start, SHORT_SPAN)))
-        buffers = (out, out.new_empty(room, heads, width), out.new_empty(room, heads, dtype=torch.float32))
-        places = (table.query_starts, table.lengths, self.spans.start, self.spans.stop, splits)
-        inputs = (self.queries, readable(self.cache, launcher.gpu), table.page_starts, table.pages)
+        window_args = {}
+        if self.window:
+            splits = 1
+            constants["WINDOW"] = self.window.size
+            window_args["step_cache"] = readable(self.window.step_cache, launcher.gpu)
+        results = {
+            "out": out,
+            "partials": out.new_empty(room, heads, width),
+            "lse": out.new_empty(room, heads, dtype=torch.float32),
+            "query_starts": self.table.query_starts,
+            "lengths": self.table.lengths,
+            "first_span": self.spans.start,
+            "end_span": self.spans.stop,
+            "splits": splits,
+        }
+
+        def grid(tile: Tile) -> tuple[int, int]:
+            blocks = tokens * constants["GROUP"] // tile["BLOCK_ROWS"] + len(self.spans)
+            return blocks * constants["KV_HEADS"], splits
+
         launcher(
             Launch(
                 _prefill_attention,
-                grid=lambda tile: (
-                    (tokens * shape["GROUP"] // tile["BLOCK_ROWS"] + len(self.spans)) * shape["KV_HEADS"],
-                    splits,
-                ),
-                args=(*buffers, *places, *inputs, self.ragged_lse, self.scale * LOG2_E),
-                constants={**shape, "GRANULE": self.granule},
-                tiles=_tiles(size_class(tokens), shape["BLOCK_DIM"], out.itemsize),
+                grid=grid,
+                args={
+                    **results,
+                    "queries": self.queries,
+                    "cache": readable(self.cache, launcher.gpu),
+                    "page_starts": self.table.page_starts,
+                    "pages": self.table.pages,
+                    "ragged_lse": self.ragged_lse,
+                    "scale_log2": self.scale * LOG2_E,
+                    **window_args,
+                },
+                constants=constants,
+                tiles=_tiles(size_class(tokens), constants["BLOCK_DIM"], out.itemsize),
                 size_class=size_class(tokens),
                 choices=PREFILL_CHOICES,
             )
@@ -59,15 +118,15 @@ class PrefillAttention(PagedAttention):
                 Launch(
                     _merge_prefixes,
                     grid=lambda tile: (tokens * heads // tile["BLOCK_ROWS"] + len(self.spans),),
-                    args=(*buffers, *places),
-                    constants={"HEADS": heads, "HEAD_DIM": width, "BLOCK_DIM": shape["BLOCK_DIM"]},
+                    args=results,
+                    constants={"HEADS": heads, "HEAD_DIM": width, "BLOCK_DIM": constants["BLOCK_DIM"]},
                     tiles=[{"BLOCK_ROWS": 8, "num_warps": 4}],
                 )
             )
 
 
 def _tiles(tokens: int, block_dim: int, item_size: int) -> Iterator[Tile]:
-    if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill
+    if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill.
         best = {"BLOCK_ROWS": 32, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
     elif tokens <= 512 or block_dim > 128:
         best = {"BLOCK_ROWS": 64, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}
@@ -88,12 +147,17 @@ def _first_block(
 def find_rows(
     query_starts: tl.tensor, block: int, first_span: int, end_span: int, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A block's span, the span's first token and its count of them, and the block's first row, maybe outside it."""
-    span, above = first_span, end_span
+    """Return a block's span, the span's first token and count of tokens, and the block's first row in the span.
+
+    The first row of a spare block is outside the span.
+    """
+    span = first_span
+    above = end_span
     while above - span > 1:
         middle = (span + above) // 2
         reached = _first_block(query_starts, middle, first_span, GROUP, BLOCK_ROWS) <= block
-        span, above = tl.where(reached, middle, span), tl.where(reached, above, middle)
+        span = tl.where(reached, middle, span)
+        above = tl.where(reached, above, middle)
     first_token = tl.load(query_starts + span)
     first_row = (block - _first_block(query_starts, span, first_span, GROUP, BLOCK_ROWS)) * BLOCK_ROWS
     return span, first_token, tl.load(query_starts + span + 1) - first_token, first_row
@@ -125,61 +189,95 @@ def _prefill_attention(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    GRANULE: tl.constexpr,
+    RAGGED_MULTIPLE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    step_cache: tl.tensor = None,
+    WINDOW: tl.constexpr = 0,
 ) -> None:
     """A program takes one split for a block of one span's rows. A row is a token's query head, all of one KV head."""
-    kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    kv_head = tl.program_id(0) % KV_HEADS
+    split = tl.program_id(1)
     # Late blocks have the most keys, so they start first.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, GROUP, BLOCK_ROWS)
     prefix = tl.load(lengths + span) - tokens
-    count, keys = _split_count(prefix, splits), prefix + tokens - square_of(tokens, GRANULE)
-    if (first_row < 0) | (first_row >= tokens * GROUP) | (split >= count) | (keys == 0):
+    split_count = _split_count(prefix, splits)
+    keys = prefix + tokens - ragged_length(tokens, RAGGED_MULTIPLE)
+    if (first_row < 0) | (first_row >= tokens * GROUP) | (split >= split_count) | (keys == 0):
         return
 
     row = first_row + tl.arange(0, BLOCK_ROWS)
     head = (first_token + row // GROUP).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + row % GROUP
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (row < tokens * GROUP)[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + head[:, None] * HEAD_DIM + dim, inside, 0.0)
+    query = tl.load(queries + head[:, None] * HEAD_DIM + dim, mask=inside, other=0.0)
 
-    blocks = tl.minimum(prefix + first_row // GROUP, keys) // BLOCK_KEYS  # that every row sees whole
-    start, seen_by_all = blocks * split // count * BLOCK_KEYS, blocks * (split + 1) // count * BLOCK_KEYS
-    end = tl.where(
-        split == count - 1, tl.minimum(prefix + (first_row + BLOCK_ROWS - 1) // GROUP + 1, keys), seen_by_all
-    )
-    total = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
-    mass = tl.zeros((BLOCK_ROWS,), tl.float32)
-    peak = tl.full((BLOCK_ROWS,), -float("inf"), tl.float32)
-    if GRANULE:  # The square counts as one key, of weight 1 at its log-sum-exp.
+    first_position = prefix + first_row // GROUP
+    block_end = tl.minimum(prefix + (first_row + BLOCK_ROWS - 1) // GROUP + 1, keys)
+    last_visible = tl.minimum(prefix + row // GROUP, keys - 1)
+    span_pages = pages + tl.load(page_starts + span)
+    acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    exp_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
+    running_max = tl.full((BLOCK_ROWS,), _BELOW_ANY_SCORE if WINDOW else -float("inf"), tl.float32)
+    if RAGGED_MULTIPLE:  # The ragged part counts as one key, of weight 1 at its log-sum-exp.
         resumed = (split == 0) & (prefix + row // GROUP >= keys) & (row < tokens * GROUP)
-        total += tl.load(out + head[:, None] * HEAD_DIM + dim, resumed[:, None] & inside, 0.0)
-        mass, peak = mass + 1, tl.load(ragged_lse + head, resumed, -float("inf"))
-    for diagonal in tl.static_range(2):
-        total, mass, peak = attend_keys(
-            total,
-            mass,
-            peak,
-            query,
-            tl.minimum(prefix + row // GROUP, keys - 1),
-            cache + kv_head * HEAD_DIM,
-            pages + tl.load(page_starts + span),
-            seen_by_all if diagonal else start,
-            end if diagonal else seen_by_all,
-            scale_log2,
-            KV_HEADS,
-            HEAD_DIM,
-            PAGE_SIZE,
-            BLOCK_DIM,
-            BLOCK_KEYS,
-            MASKED=diagonal,
-        )
-    if count > 1:
-        out, head = partials, (head - first_span * KV_HEADS * GROUP) * splits + split
-        tl.store(lse + head, peak + tl.log2(mass), row < tokens * GROUP)
-    tl.store(out + head[:, None] * HEAD_DIM + dim, total * (1 / mass)[:, None], inside)
+        acc += tl.load(out + head[:, None] * HEAD_DIM + dim, mask=resumed[:, None] & inside, other=0.0)
+        exp_sum += 1
+        running_max = tl.load(ragged_lse + head, mask=resumed, other=-float("inf"))
+
+    if WINDOW:  # The keys in the ring come first, and then the step's own.
+        oldest = tl.maximum(first_position - WINDOW + 1, 0)
+        for is_new in tl.static_range(2):
+            acc, exp_sum, running_max = attend_window_keys(
+                acc=acc,
+                exp_sum=exp_sum,
+                running_max=running_max,
+                queries=query,
+                positions=last_visible,
+                head_cache=(step_cache if is_new else cache) + kv_head * HEAD_DIM,
+                origin=first_token - prefix if is_new else tl.load(span_pages) * PAGE_SIZE,
+                start=tl.maximum(oldest, prefix) if is_new else oldest,
+                end=block_end if is_new else prefix,
+                scale_log2=scale_log2,
+                KV_HEADS=KV_HEADS,
+                HEAD_DIM=HEAD_DIM,
+                PAGE_SIZE=PAGE_SIZE,
+                BLOCK_DIM=BLOCK_DIM,
+                BLOCK_KEYS=BLOCK_KEYS,
+                WINDOW=WINDOW,
+                WRAPS=is_new == 0,
+            )
+    else:  # The blocks of keys that every row sees whole come first, and need no mask. Then comes the diagonal.
+        whole_blocks = tl.minimum(first_position, keys) // BLOCK_KEYS
+        start = whole_blocks * split // split_count * BLOCK_KEYS
+        seen_by_all = whole_blocks * (split + 1) // split_count * BLOCK_KEYS
+        end = tl.where(split == split_count - 1, block_end, seen_by_all)
+        for diagonal in tl.static_range(2):
+            acc, exp_sum, running_max = attend_keys(
+                acc=acc,
+                exp_sum=exp_sum,
+                running_max=running_max,
+                queries=query,
+                last_visible=last_visible,
+                head_cache=cache + kv_head * HEAD_DIM,
+                pages=span_pages,
+                start=seen_by_all if diagonal else start,
+                end=end if diagonal else seen_by_all,
+                scale_log2=scale_log2,
+                KV_HEADS=KV_HEADS,
+                HEAD_DIM=HEAD_DIM,
+                PAGE_SIZE=PAGE_SIZE,
+                BLOCK_DIM=BLOCK_DIM,
+                BLOCK_KEYS=BLOCK_KEYS,
+                MASKED=diagonal,
+            )
+
+    if split_count > 1:
+        out = partials
+        head = (head - first_span * KV_HEADS * GROUP) * splits + split
+        tl.store(lse + head, running_max + tl.log2(exp_sum), mask=row < tokens * GROUP)
+    tl.store(out + head[:, None] * HEAD_DIM + dim, acc * (1 / exp_sum)[:, None], mask=inside)
 
 
 @triton.jit(do_not_specialize=["first_span", "end_span", "splits"])
@@ -197,19 +295,25 @@ def _merge_prefixes(
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
+    """A program takes a block of one span's heads. It is an online softmax whose scores are the splits' LSEs."""
     block = tl.program_id(0)
     span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, HEADS, BLOCK_ROWS)
-    count = _split_count(tl.load(lengths + span) - tokens, splits)
-    if (first_row < 0) | (first_row >= tokens * HEADS) | (count == 1):
+    split_count = _split_count(tl.load(lengths + span) - tokens, splits)
+    if (first_row < 0) | (first_row >= tokens * HEADS) | (split_count == 1):
         return
     head = first_token * HEADS + tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), tokens * HEADS - 1)[:, None]
     dim = tl.arange(0, BLOCK_DIM)[None, :]
-    total, mass = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32), tl.zeros((BLOCK_ROWS, 1), tl.float32)
-    peak = tl.full((BLOCK_ROWS, 1), -float("inf"), tl.float32)
-    for split in tl.range(count, num_stages=4):
+    acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    exp_sum = tl.zeros((BLOCK_ROWS, 1), tl.float32)
+    running_max = tl.full((BLOCK_ROWS, 1), -float("inf"), tl.float32)
+    for split in tl.range(split_count, num_stages=4):
         place = (head - first_span * HEADS) * splits + split
-        row_lse, partial = tl.load(lse + place), tl.load(partials + place * HEAD_DIM + dim, dim < HEAD_DIM, 0.0)
-        new_peak = tl.maximum(peak, row_lse)
-        share, decay = tl.exp2(row_lse - new_peak), tl.exp2(peak - new_peak)
-        total, mass, peak = total * decay + partial.to(tl.float32) * share, mass * decay + share, new_peak
-    tl.store(out + head * HEAD_DIM + dim, total / mass, dim < HEAD_DIM)
+        split_lse = tl.load(lse + place)
+        partial = tl.load(partials + place * HEAD_DIM + dim, mask=dim < HEAD_DIM, other=0.0)
+        new_max = tl.maximum(running_max, split_lse)
+        weight = tl.exp2(split_lse - new_max)
+        rescale = tl.exp2(running_max - new_max)
+        acc = acc * rescale + partial.to(tl.float32) * weight
+        exp_sum = exp_sum * rescale + weight
+        running_max = new_max
+    tl.store(out + head * HEAD_DIM + dim, acc / exp_sum, mask=dim < HEAD_DIM)

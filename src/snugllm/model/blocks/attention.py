@@ -1,70 +1,172 @@
-"""Grouped-query attention over a paged cache."""
+"""Grouped-query attention (GQA), over the whole context or a sliding window. Ranks split its heads."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugllm.kernels.attention.decode import DecodeAttention
-from snugllm.kernels.attention.gather import GatherKv
-from snugllm.kernels.attention.prefill import PrefillAttention
-from snugllm.kernels.attention.ragged import RaggedAttention
+from snugllm.kernels.attention.qk_norm import NormAcrossHeads, SumSquares
 from snugllm.kernels.attention.rope import RopeAndCache
-from snugllm.model.blocks.batch import Batch
-from snugllm.model.blocks.cache import take_cache
-from snugllm.model.blocks.linear import Projection
-from snugllm.model.libraries.kernel import RaggedKernel, delegated
-from snugllm.model.weights.parameters import Weights
-from snugllm.spec.model import AttentionSpec, ModelSpec
+from snugllm.model.batch import Batch
+from snugllm.model.blocks.paged_kv import PagedKv
+from snugllm.model.blocks.projection import Projection
+from snugllm.model.blocks.ring_kv import RingKv
+from snugllm.model.blocks.rotary import RopeSpec
+from snugllm.model.builder import Builder
+from snugllm.model.libraries.library import HeadSizes
+from snugllm.model.parts import Block, KeyCost
+from snugllm.model.spec import BlockSpec
+from snugllm.spec.placement import Cut, Shard
 
 
-class Attention:
-    def __init__(
-        self, weights: Weights, name: str, spec: AttentionSpec, model: ModelSpec, rotations: Tensor, pages: int
-    ) -> None:
-        heads, kv_heads = weights.shard.heads(spec)
-        self.spec = weights.shard.attention(spec)
-        self.rotations, self.cache = rotations, take_cache(weights.arena, self.spec, model, pages)
-        self.eps = model.norm_eps
-        width, kv_width = heads * spec.head_dim, kv_heads * spec.head_dim
-        inputs = {f"{name}.q_proj": width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Projection(weights, inputs, model.hidden_size, bias=spec.qkv_bias)
-        self.out = Projection(weights, {f"{name}.o_proj": model.hidden_size}, width, bias=spec.out_bias)
-        norms = {f"{name}.q_norm.weight": spec.head_dim, f"{name}.k_norm.weight": spec.head_dim}
-        self.norms = weights.joined(norms, "norm").view(2, -1) if spec.qk_norm else None
+@dataclass(frozen=True)
+class QkNorm:
+    """An RMSNorm comes before the rotary positions, over each head of queries and keys or across all their heads."""
+
+    over: Literal["head", "all heads"]
+    eps: float
+
+
+class Heads(NamedTuple):
+    """One rank has these query heads, and the KV heads that they read."""
+
+    queries: Cut
+    kv: Cut
+
+
+@dataclass(frozen=True)
+class AttentionSpec(BlockSpec):
+    module: str  # holds q_proj, k_proj, v_proj, o_proj and any q_norm and k_norm
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: RopeSpec
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: QkNorm | None = None
+    window: int | None = None  # A query sees this many keys, its own included.
+
+    def split(self, shard: Shard) -> Heads:
+        """Ranks take whole KV heads with their queries. With more ranks than that, several repeat a KV head."""
+        group = self.heads // self.kv_heads
+        unit = shard.fewest_heads(self.head_dim)
+        ranks = shard.placement.ranks
+        if ranks <= self.kv_heads or group % unit:
+            kv = shard.cut(self.kv_heads, unit=unit // math.gcd(unit, group))
+            return Heads(queries=kv * group, kv=kv)
+        turn, kv_head = divmod(shard.rank, self.kv_heads)
+        holders = len(range(kv_head, ranks, self.kv_heads))
+        members = Cut.evenly(group, turn, holders, unit).own
+        queries = range(kv_head * group + members.start, kv_head * group + members.stop)
+        own_kv = range(kv_head, kv_head + 1 if members else kv_head)
+        return Heads(queries=Cut(self.heads, queries, unit), kv=Cut(self.kv_heads, own_kv, 1))
+
+    def build(self, builder: Builder, layer: str) -> Block | None:
+        if self.split(builder.shard).queries:
+            return Attention(builder, f"{layer}.{self.module}", self)
+        if self.qk_norm and self.qk_norm.over == "all heads":
+            return _NoHeads()
+        return None
+
+
+class Attention(Block):
+    def __init__(self, builder: Builder, name: str, spec: AttentionSpec) -> None:
+        weights = builder.weights
+        hidden = builder.model.hidden_size
+        heads = spec.split(builder.shard)
+        query_width = heads.queries * spec.head_dim
+        kv_width = heads.kv * spec.head_dim
+        qkv = {f"{name}.q_proj": query_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
+        self._head_dim = spec.head_dim
+        self._qkv = Projection(weights, qkv, hidden, bias=spec.qkv_bias)
+        self._out = Projection(weights, {f"{name}.o_proj": hidden}, query_width, bias=spec.out_bias)
+        self._rotations = spec.rope.table(builder)
+
+        self._head_norms = None
+        self._norm_across_heads = None
+        self._eps = spec.qk_norm.eps if spec.qk_norm else 0.0
+        if spec.qk_norm and spec.qk_norm.over == "head":
+            norms = {f"{name}.q_norm.weight": spec.head_dim, f"{name}.k_norm.weight": spec.head_dim}
+            self._head_norms = weights.joined(norms, "norm").view(2, -1)
+        elif spec.qk_norm:
+            self._norm_across_heads = _NormAcrossHeads(builder, name, spec, self._eps)
+
+        sizes = HeadSizes(
+            heads=len(heads.queries),
+            kv_heads=len(heads.kv),
+            key_dim=spec.head_dim,
+            value_dim=spec.head_dim,
+            scale=spec.scale,
+        )
+        self.kv: PagedKv | RingKv
+        if spec.window and spec.window < builder.limits.max_model_len:
+            self.kv = RingKv(builder, name, sizes, heads.kv, spec.window)
+        else:  # A window that holds the whole context hides nothing, and pages take less memory than rings.
+            self.kv = PagedKv(builder, name, sizes, heads.kv)
+        self.key_cost = KeyCost(
+            bytes=2 * len(kv_width) * builder.cache_dtype.itemsize, flops=4 * len(query_width), window=spec.window
+        )
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        run, shape = batch.run, batch.shape
-        qkv = self.qkv(run, x).view(shape.tokens, -1, self.spec.head_dim)
-        queries = run(
-            RopeAndCache(qkv, self.cache, self.rotations, batch.positions, batch.locations, self.norms, self.eps)
+        qkv = self._qkv(batch.run, x)
+        if self._norm_across_heads:
+            self._norm_across_heads(batch, qkv)
+
+        def rotate_and_cache(cache: Tensor, locations: Tensor) -> Tensor:
+            return batch.run(
+                RopeAndCache(
+                    qkv=qkv.view(len(x), -1, self._head_dim),
+                    cache=cache,
+                    rotations=self._rotations,
+                    positions=batch.inputs.positions,
+                    locations=locations,
+                    norm_weights=self._head_norms,
+                    eps=self._eps,
+                )
+            )
+
+        attended = self.kv(batch, rotate_and_cache)
+        return self._out(batch.run, attended.flatten(1))
+
+
+class _NormAcrossHeads:
+    """The norm spans heads that are on other ranks, so the ranks add up their sums of squares first."""
+
+    def __init__(self, builder: Builder, name: str, spec: AttentionSpec, eps: float) -> None:
+        heads = spec.split(builder.shard)
+        self._queries = heads.queries * spec.head_dim
+        self._keys = heads.kv * spec.head_dim
+        self._eps = eps
+        norms = {f"{name}.q_norm.weight": self._queries, f"{name}.k_norm.weight": self._keys}
+        self._weight = builder.weights.joined(norms, "norm")
+        # Of the ranks that repeat a KV head, only the one with its first query counts it.
+        self._counts_keys = heads.queries.own.start % (spec.heads // spec.kv_heads) == 0
+
+    def __call__(self, batch: Batch, qkv: Tensor) -> None:
+        sums = None
+        if batch.ranks > 1:
+            own = SumSquares(
+                qkv, query_width=len(self._queries), key_width=len(self._keys), counts_keys=self._counts_keys
+            )
+            sums = batch.sum_over_ranks(batch.run(own))
+        batch.run(
+            NormAcrossHeads(
+                qkv,
+                weight=self._weight,
+                query_width=len(self._queries),
+                whole_query_width=self._queries.whole,
+                whole_key_width=self._keys.whole,
+                eps=self._eps,
+                sums=sums,
+            )
         )
-        return self.out(run, self.attend(batch, queries).flatten(1))
 
-    def attend(self, batch: Batch, queries: Tensor) -> Tensor:
-        """Like `queries`, once the step's own keys and values are in the cache."""
-        run, shape, libraries = batch.run, batch.shape, batch.libraries
-        # Padding that held leftovers would be routed to experts that no real token needs.
-        attended = torch.zeros_like(queries) if shape.padded else torch.empty_like(queries)
-        inputs, scale = (queries, self.cache, batch.table), self.spec.scale
-        if shape.decodes:
-            run(delegated(DecodeAttention(*inputs, range(shape.decodes), scale, attended), libraries.decode))
-        if shape.prefills:
-            prefill = PrefillAttention(*inputs, range(shape.decodes, shape.spans), scale, attended)
-            if not isinstance(kernel := libraries.prefill_for(shape), RaggedKernel):
-                run(delegated(prefill, kernel))
-            elif shape.long_spans:
-                self._squares_first(batch, prefill, kernel)
-            else:
-                run(prefill)
-        return attended
 
-    def _squares_first(self, batch: Batch, prefill: PrefillAttention, kernel: RaggedKernel) -> None:
-        queries, (kv_heads, head_dim) = prefill.queries, self.cache.shape[3:]
-        entries = batch.run(GatherKv(self.cache, batch.locations, kv_heads * head_dim, queries.dtype))
-        keys, values = (each.view(-1, kv_heads, head_dim) for each in entries)
-        lse = queries.new_empty(queries.shape[:2], dtype=torch.float32)
-        settings = (batch.shape, kernel.granule, prefill.scale)
-        batch.run(delegated(RaggedAttention(queries, keys, values, *settings, lse, prefill.into), kernel))
-        if not batch.shape.is_all_ragged(kernel.granule):
-            batch.run(replace(prefill, granule=kernel.granule, ragged_lse=lse))
+class _NoHeads(Block):
+    """A rank without heads must still take part in the sums of a norm across heads."""
+
+    def __call__(self, batch: Batch, x: Tensor) -> None:
+        batch.sum_over_ranks(x.new_zeros(len(x), 2, dtype=torch.float32))

@@ -1,116 +1,233 @@
-"""Multi-head latent attention, whose cache holds only latents.
+"""Multi-head latent attention (MLA), whose store holds only latents. Ranks split its heads, and each has all latents.
 
 A head's keys and values are the latents times its rows of one matrix. For few new tokens it is cheaper to apply
 that matrix to the queries and to the result (*absorbed*). For many, it is applied to the latents (*expanded*).
 """
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from snugllm.kernels.attention.absorbed import AbsorbedAttention
 from snugllm.kernels.attention.expanded import ExpandedAttention
-from snugllm.kernels.attention.gather import GatherKv
+from snugllm.kernels.attention.gather import EntryParts, GatherKv
 from snugllm.kernels.attention.join_rotary import JoinRotary
 from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
 from snugllm.kernels.attention.ragged import RaggedAttention
 from snugllm.kernels.attention.splits import MOST_TOKENS
+from snugllm.kernels.launch import SIZE_CLASSES
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.operation import Run
-from snugllm.model.blocks.batch import Batch
-from snugllm.model.blocks.cache import take_cache
-from snugllm.model.blocks.linear import Projection
-from snugllm.model.libraries.kernel import RaggedKernel, delegated
-from snugllm.model.weights.parameters import Weights
-from snugllm.spec.model import LatentSpec, ModelSpec
-from snugllm.spec.placement import Cut
+from snugllm.model.batch import Batch
+from snugllm.model.blocks.projection import Projection
+from snugllm.model.blocks.rotary import RopeSpec
+from snugllm.model.builder import Builder
+from snugllm.model.hints import Hints
+from snugllm.model.libraries import cudnn, flashinfer
+from snugllm.model.libraries.chosen import AttentionBackends
+from snugllm.model.libraries.library import HeadSizes, RaggedLibrary
+from snugllm.model.parts import Block, KeyCost
+from snugllm.model.spec import BlockSpec
+from snugllm.model.stores import Store
+from snugllm.spec.placement import Cut, Shard
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE
+
+_MOST_ABSORBED_PAGES = 64  # A graph cannot expand latents, since their pages vary. Over more, expanding pays.
+_OVERFLOWS = "Models of DeepSeek's kind are known to overflow float16 and write nonsense. --dtype bfloat16 is safe."
 
 
-class LowRankQueries:
-    def __init__(self, weights: Weights, name: str, hidden: int, rank: int, width: Cut, spec: LatentSpec) -> None:
-        self.down = Projection(weights, {f"{name}.q_a_proj": rank}, hidden, bias=spec.bias)
-        self.eps = spec.norm_eps
-        self.norm = weights.plain([f"{name}.q_a_layernorm.weight"], (rank,), "norm")
-        self.up = Projection(weights, {f"{name}.q_b_proj": width}, rank)
+@dataclass(frozen=True)
+class LatentSpec(BlockSpec):
+    module: str  # holds the tensors under DeepSeek's names
+    heads: int
+    query_rank: int | None  # None where queries come straight from the hidden state
+    rank: int
+    nope_dim: int  # the part of a query or key head that has no position
+    value_dim: int
+    scale: float
+    rope: RopeSpec
+    interleaved: bool  # whether a rotary pair is two neighbours
+    bias: bool
+    norm_eps: float  # of the two latents' norms
+
+    def split(self, shard: Shard) -> Cut:
+        return shard.cut(self.heads, unit=shard.fewest_heads(self.value_dim))
+
+    def build(self, builder: Builder, layer: str) -> "LatentAttention | None":
+        if not self.split(builder.shard):
+            return None
+        return LatentAttention(builder, f"{layer}.{self.module}", self)
+
+
+class _LowRankQueries:
+    def __init__(self, builder: Builder, name: str, spec: LatentSpec, rank: int, width: Cut) -> None:
+        weights = builder.weights
+        self._down = Projection(weights, {f"{name}.q_a_proj": rank}, builder.model.hidden_size, bias=spec.bias)
+        self._norm = weights.plain([f"{name}.q_a_layernorm.weight"], (rank,), "norm")
+        self._up = Projection(weights, {f"{name}.q_b_proj": width}, rank)
+        self._eps = spec.norm_eps
 
     def __call__(self, run: Run, x: Tensor) -> Tensor:
-        return self.up(run, run(AddRmsNorm(self.down(run, x), None, self.norm, self.eps)))
+        latent = run(AddRmsNorm(x=self._down(run, x), residual=None, weight=self._norm, eps=self._eps))
+        return self._up(run, latent)
 
 
-class LatentAttention:
-    def __init__(
-        self, weights: Weights, name: str, spec: LatentSpec, model: ModelSpec, rotations: Tensor, pages: int
-    ) -> None:
-        heads, hidden = weights.shard.latent_heads(spec), model.hidden_size
-        self.spec = weights.shard.attention(spec)
-        self.rotations, self.cache = rotations, take_cache(weights.arena, spec, model, pages)
-        width, entry = heads * (spec.nope_dim + spec.rope.width), spec.rank + spec.rope.width
-        self.queries = (
-            LowRankQueries(weights, name, hidden, spec.query_rank, width, spec)
-            if spec.query_rank
-            else Projection(weights, {f"{name}.q_proj": width}, hidden)
-        )
-        self.entries = Projection(weights, {f"{name}.kv_a_proj_with_mqa": entry}, hidden, bias=spec.bias)
-        self.norm = weights.plain([f"{name}.kv_a_layernorm.weight"], (spec.rank,), "norm")
+class LatentAttention(Block):
+    def __init__(self, builder: Builder, name: str, spec: LatentSpec) -> None:
+        weights = builder.weights
+        hidden = builder.model.hidden_size
+        heads = spec.split(builder.shard)
+        key_dim = spec.nope_dim + spec.rope.width
+        entry = spec.rank + spec.rope.width  # A token's latent comes before the rotary key that all its heads share.
+        self._spec = spec
+        self._heads = len(heads)
+        self._entry_parts = EntryParts.latent_and_rotary_key(rank=spec.rank, rope=spec.rope.width)
+        self._rotations = spec.rope.table(builder)
+        # A step's worth of keys is expanded at a time, so a small step has a small workspace.
+        self._chunk_pages = ceil_div(builder.limits.max_num_batched_tokens, PAGE_SIZE)
+        self.cache = builder.store(name, Store("token", (PAGE_SIZE, entry), builder.cache_dtype, heads=Cut.of(1)))
+
+        self._queries: _LowRankQueries | Projection
+        if spec.query_rank:
+            self._queries = _LowRankQueries(builder, name, spec, spec.query_rank, heads * key_dim)
+        else:
+            self._queries = Projection(weights, {f"{name}.q_proj": heads * key_dim}, hidden)
+        self._entries = Projection(weights, {f"{name}.kv_a_proj_with_mqa": entry}, hidden, bias=spec.bias)
+        self._norm = weights.plain([f"{name}.kv_a_layernorm.weight"], (spec.rank,), "norm")
         self.expansion = weights.matrix({f"{name}.kv_b_proj": heads * (spec.nope_dim + spec.value_dim)}, spec.rank)
-        self.out = Projection(weights, {f"{name}.o_proj": hidden}, heads * spec.value_dim, bias=spec.bias)
+        self._out = Projection(weights, {f"{name}.o_proj": hidden}, heads * spec.value_dim, bias=spec.bias)
+
+        sizes = HeadSizes(
+            heads=len(heads),
+            kv_heads=len(heads),
+            key_dim=key_dim,
+            value_dim=spec.value_dim,
+            scale=spec.scale,
+            latent=(spec.rank, spec.rope.width),
+        )
+        self.backends = AttentionBackends.of(
+            builder, sizes, decode=[flashinfer.Absorbed], prefill=[flashinfer.Ragged, cudnn.CudnnRagged]
+        )
+        self.key_cost = KeyCost(
+            bytes=entry * builder.cache_dtype.itemsize, flops=2 * len(heads) * (key_dim + spec.value_dim)
+        )
+        builder.hints.append(Hints(most_graphed_pages=_MOST_ABSORBED_PAGES))
+        if self.backends.decode:  # It takes the first MOST_TOKENS. The rest go to Triton, in their own size class.
+            overflows = frozenset(MOST_TOKENS + size for size in SIZE_CLASSES if size < MOST_TOKENS)
+            builder.hints.append(Hints(step_sizes=overflows))
+        if builder.model.dtype == "float16":
+            builder.hints.append(Hints(warnings=frozenset({_OVERFLOWS})))
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        run, spec = batch.run, self.spec
-        queries = self.queries(run, x).view(len(x), spec.heads, -1)
-        places = (self.cache, self.rotations, batch.positions, batch.locations)
+        run = batch.run
+        queries = self._queries(run, x).view(len(x), self._heads, -1)
         rotary = run(
-            LatentRopeAndCache(queries, self.entries(run, x), *places, self.norm, spec.norm_eps, spec.interleaved)
+            LatentRopeAndCache(
+                queries=queries,
+                entries=self._entries(run, x),
+                cache=self.cache,
+                rotations=self._rotations,
+                positions=batch.inputs.positions,
+                locations=batch.inputs.locations,
+                norm_weight=self._norm,
+                eps=self._spec.norm_eps,
+                interleaved=self._spec.interleaved,
+            )
         )
-        return self.out(run, self.attend(batch, queries, rotary).flatten(1))
+        return self._out(run, self.attend(batch, queries, rotary).flatten(1))
 
     def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
-        """[tokens, heads, value_dim], once the step's own entries are in the cache."""
-        attended, short = queries.new_empty(*queries.shape[:2], self.spec.value_dim), batch.shape.short_tokens
-        for first in range(0, short, MOST_TOKENS):
-            self._absorbed(batch, queries, rotary, attended, slice(first, min(first + MOST_TOKENS, short)))
+        """Return [tokens, heads, value_dim]. The cache holds the step's own entries already."""
+        attended = queries.new_empty(len(queries), self._heads, self._spec.value_dim)
+        short_tokens = batch.shape.short_tokens
+        for first in range(0, short_tokens, MOST_TOKENS):
+            tokens = slice(first, min(first + MOST_TOKENS, short_tokens))
+            self._absorbed(batch, queries, rotary, attended, tokens)
         if batch.shape.long_spans:
             self._expanded(batch, queries, rotary, attended)
         return attended
 
     def _absorbed(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor, tokens: slice) -> None:
-        run, spec, table = batch.run, self.spec, batch.table
-        key_rows, value_rows = range(spec.nope_dim), range(spec.nope_dim, spec.nope_dim + spec.value_dim)
-        absorbed = run(PerHeadMatmul(queries[tokens], self.expansion, key_rows, absorb=True))
-        places = (batch.visible[tokens], batch.first_pages[tokens], table.pages, table.max_length)
-        attention = AbsorbedAttention(absorbed, rotary[tokens], self.cache, *places, spec.scale)
-        latents = run(delegated(attention, None if tokens.start else batch.libraries.decode))
+        run = batch.run
+        spec = self._spec
+        key_rows = range(spec.nope_dim)
+        value_rows = range(spec.nope_dim, spec.nope_dim + spec.value_dim)
+        attention = AbsorbedAttention(
+            queries=run(PerHeadMatmul(queries[tokens], self.expansion, key_rows, absorb=True)),
+            rotary=rotary[tokens],
+            cache=self.cache,
+            lengths=batch.inputs.visible[tokens],
+            page_starts=batch.inputs.first_pages[tokens],
+            pages=batch.table.pages,
+            max_length=batch.table.max_length,
+            scale=spec.scale,
+        )
+        library = self.backends.decode if tokens.start == 0 else None
+        latents = run(attention.by(library))
         run(PerHeadMatmul(latents, self.expansion, value_rows, absorb=False, into=attended[tokens]))
 
     def _expanded(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor) -> None:
-        """The long spans' pages, cached and new alike, go in chunks of the size that the plan gave a workspace."""
-        shape, pages, granule = batch.shape, batch.shape.long_pages, 0
+        """Attend to the long spans' pages, cached and new alike, in chunks that keep the workspace small."""
+        shape = batch.shape
+        pages = shape.long_pages
+        multiple = 0
         lse = attended.new_empty(attended.shape[:2], dtype=torch.float32)
-        if isinstance(kernel := batch.libraries.prefill_for(shape), RaggedKernel):
-            self._squares(batch, queries, rotary, lse, attended, kernel)
-            pages, granule = shape.pages_before_ragged(kernel.granule), kernel.granule
-        carried = (torch.empty_like(attended, dtype=torch.float32), lse, attended)
+        library = self.backends.prefill_for(shape)
+        if isinstance(library, RaggedLibrary):
+            self._ragged(batch, queries, rotary, lse, attended, library)
+            pages = shape.pages_before_ragged(library.multiple)
+            multiple = library.multiple
+        partials = torch.empty_like(attended, dtype=torch.float32)
 
         def attend_to(chunk: range) -> None:
-            entries = GatherKv(self.cache, batch.table.pages, self.spec.rank, rotary.dtype, chunk)
+            entries = GatherKv(self.cache, batch.table.pages, self._entry_parts, rotary.dtype, pages=chunk)
             expanded, rotary_keys = self._expand(batch.run, entries)
-            settings = (batch.table, chunk.start, shape.long_spans, self.spec.scale, *carried, granule)
-            batch.run(ExpandedAttention(queries, rotary, expanded, rotary_keys, *settings))
+            batch.run(
+                ExpandedAttention(
+                    queries=queries,
+                    rotary=rotary,
+                    expanded=expanded,
+                    rotary_keys=rotary_keys,
+                    table=batch.table,
+                    first_page=chunk.start,
+                    spans=shape.long_spans,
+                    scale=self._spec.scale,
+                    partials=partials,
+                    lse=lse,
+                    into=attended,
+                    ragged_multiple=multiple,
+                )
+            )
 
-        for first in range(0, len(pages), batch.chunk_pages):
-            attend_to(pages[first : first + batch.chunk_pages])
+        for first in range(0, len(pages), self._chunk_pages):
+            attend_to(pages[first : first + self._chunk_pages])
 
-    def _squares(
-        self, batch: Batch, queries: Tensor, rotary: Tensor, lse: Tensor, attended: Tensor, kernel: RaggedKernel
+    def _ragged(
+        self, batch: Batch, queries: Tensor, rotary: Tensor, lse: Tensor, attended: Tensor, library: RaggedLibrary
     ) -> None:
-        run, spec = batch.run, self.spec
-        expanded, rotary_keys = self._expand(run, GatherKv(self.cache, batch.locations, spec.rank, rotary.dtype))
-        keys, values = run(JoinRotary(queries, rotary, expanded, rotary_keys)), expanded[..., spec.nope_dim :]
-        settings = (batch.shape, kernel.granule, spec.scale)
-        run(delegated(RaggedAttention(queries, keys, values, *settings, lse, attended), kernel))
+        """Give a library the new tokens' attention to each other."""
+        run = batch.run
+        spec = self._spec
+        entries = GatherKv(self.cache, batch.inputs.locations, self._entry_parts, rotary.dtype)
+        expanded, rotary_keys = self._expand(run, entries)
+        ragged = RaggedAttention(
+            queries=queries,
+            keys=run(JoinRotary(queries, rotary, expanded, rotary_keys)),
+            values=expanded[..., spec.nope_dim :],
+            shape=batch.shape,
+            ragged_multiple=library.multiple,
+            scale=spec.scale,
+            lse=lse,
+            into=attended,
+        )
+        run(ragged.by(library))
 
     def _expand(self, run: Run, entries: GatherKv) -> tuple[Tensor, Tensor]:
-        """[entries, heads, nope + value_dim], and the rotary keys."""
+        """Return the entries' keys and values, as [entries, heads, nope + value_dim], and their rotary keys."""
         latents, rotary_keys = run(entries)
-        return run(Linear(latents, self.expansion)).view(len(latents), self.spec.heads, -1), rotary_keys
+        expanded = run(Linear(latents, self.expansion))
+        return expanded.view(len(latents), self._heads, -1), rotary_keys

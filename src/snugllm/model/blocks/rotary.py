@@ -1,42 +1,81 @@
-"""The table of rotary angles that layers share."""
+"""Rotary positions: how they are specified, and the table of angles that blocks share."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from snugllm.model.memory.arena import Arena
-from snugllm.spec.model import Llama3Scaling, RopeSpec, Yarn
+from snugllm.model.builder import Builder
 
 
-def rotation_table(arena: Arena, rope: RopeSpec, positions: int) -> Tensor:
-    """[positions, width] float32: cosines, then sines. It is computed in place."""
-    table = arena.take("tables", (positions, 2, rope.width // 2), torch.float32)
-    table.copy_(_frequencies(rope))
-    table.mul_(torch.arange(positions, device=arena.device)[:, None, None])
-    table[:, 0].cos_()
-    table[:, 1].sin_()
-    if isinstance(rope.scaling, Yarn):
-        table.mul_(rope.scaling.magnitude)
-    return table.flatten(1)
+@dataclass(frozen=True)
+class Yarn:
+    """Frequencies that turn more than `fast` times in the original context are kept, and under `slow` stretched."""
+
+    factor: float
+    original_positions: int
+    fast: float
+    slow: float
+    truncate: bool  # whether the ramp between them starts and ends at whole frequencies
+    magnitude: float  # multiplies the rotary part of queries and keys
+    score_gain: float  # multiplies the scores of latent attention
+
+    def stretch(self, rope: "RopeSpec", frequencies: Tensor) -> Tensor:
+        """Return how far each frequency is stretched, where 0 is not at all and 1 is by the whole factor."""
+        first = self._index_turning(rope, self.fast)
+        last = self._index_turning(rope, self.slow)
+        if self.truncate:
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, rope.width - 1)
+        return (torch.arange(len(frequencies)) - first) / (last - first or 0.001)
+
+    def _index_turning(self, rope: "RopeSpec", turns: float) -> float:
+        return rope.width / 2 * math.log(self.original_positions / (turns * math.tau), rope.theta)
 
 
-def _frequencies(rope: RopeSpec) -> Tensor:
-    """Scaling keeps the fast ones, divides the slow ones by its factor, and blends those between."""
-    frequencies: Tensor = 1.0 / rope.theta ** (torch.arange(0, rope.width, 2).float() / rope.width)
-    match scaling := rope.scaling:
-        case None:
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """This scales as `Yarn` does, with a ramp that is linear in turns."""
+
+    factor: float
+    original_positions: int
+    fast: float
+    slow: float
+
+    def stretch(self, rope: "RopeSpec", frequencies: Tensor) -> Tensor:
+        turns = frequencies * self.original_positions / math.tau
+        return (self.fast - turns) / (self.fast - self.slow)
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    width: int  # of the part of a head that turns
+    theta: float
+    scaling: Yarn | Llama3Scaling | None = None
+
+    def table(self, builder: Builder) -> Tensor:
+        """Return a float32 row for each position, with the cosines and then the sines."""
+        return builder.shared(self, lambda: self._make_table(builder))
+
+    def _make_table(self, builder: Builder) -> Tensor:
+        """Compute the table in place, so that it needs no memory beyond its own."""
+        positions = builder.limits.max_model_len
+        table = builder.arena.take("tables", (positions, 2, self.width // 2), torch.float32)
+        table.copy_(self._frequencies())
+        table.mul_(torch.arange(positions, device=table.device)[:, None, None])
+        table[:, 0].cos_()
+        table[:, 1].sin_()
+        if isinstance(self.scaling, Yarn):
+            table.mul_(self.scaling.magnitude)
+        return table.flatten(1)
+
+    def _frequencies(self) -> Tensor:
+        """Scaling keeps the fast ones, divides the slow ones by its factor, and blends those between."""
+        frequencies: Tensor = 1.0 / self.theta ** (torch.arange(0, self.width, 2).float() / self.width)
+        if self.scaling is None:
             return frequencies
-        case Llama3Scaling():
-            turns = frequencies * scaling.original_positions / math.tau
-            stretched = (scaling.fast - turns) / (scaling.fast - scaling.slow)
-        case Yarn():
-            first, last = (
-                rope.width / 2 * math.log(scaling.original_positions / (turns * math.tau), rope.theta)
-                for turns in (scaling.fast, scaling.slow)
-            )
-            if scaling.truncate:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, rope.width - 1)
-            stretched = (torch.arange(len(frequencies)) - first) / (last - first or 0.001)
-    return frequencies.lerp(frequencies / scaling.factor, stretched.clamp(0, 1))
+        stretch = self.scaling.stretch(self, frequencies).clamp(0, 1)
+        return frequencies.lerp(frequencies / self.scaling.factor, stretch)

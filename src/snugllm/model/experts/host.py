@@ -11,57 +11,78 @@ from snugllm.kernels.experts.cpu_worker import Worker
 from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox, Post
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
-from snugllm.model.experts.bank import Bank
+from snugllm.model.experts.bank import Bank, Banks
 from snugllm.model.experts.mover import Mover
 from snugllm.model.experts.streamed import Streamer
+from snugllm.model.hints import Hints
 from snugllm.model.memory.arena import Arena
 from snugllm.spec.limits import Limits
 from snugllm.spec.placement import Offload
 from snugllm.spec.step import StepShape
 
-Finish: TypeAlias = Callable[[Tensor | None], Tensor]
-"""Adds a bank's part of a layer's result to the rest."""
+AddHosted: TypeAlias = Callable[[Tensor | None], Tensor]
+"""It adds a hosted bank's part of a block's result to the rest."""
 
 
 class HostExperts:
-    """Copying a layer's experts costs the same for any step, so the CPU takes small steps and the GPU large ones."""
+    """Copying a block's experts costs the same for any step, so the CPU takes small steps and the GPU large ones."""
 
     def __init__(
-        self,
-        arena: Arena,
-        layers: Sequence[tuple[Bank | None, Bank]],  # resident and hosted
-        offload: Offload,
-        limits: Limits,
-        top_k: int,
-        dtype: torch.dtype,
+        self, arena: Arena, blocks: Sequence[Banks], offload: Offload, limits: Limits, dtype: torch.dtype
     ) -> None:
-        resident, banks = [bank for bank, _ in layers if bank], [bank for _, bank in layers]
-        self._banks, self.stacks = banks, [(bank.gate_up, bank.down) for bank in banks]
-        self.mover = Mover(arena, resident, banks) if resident and offload.follows_routing else None
-        self._threshold, budget = offload.stream_threshold, limits.max_num_batched_tokens
-        self.streamer = Streamer(arena, banks, offload.stream_buffer) if budget >= max(self._threshold, 2) else None
-        rows, hidden = max(min(budget, self._threshold - 1), limits.max_num_seqs), banks[0].down.layout.rows
+        resident = [each.resident for each in blocks if each.resident]
+        self._banks = [each.hosted for each in blocks if each.hosted]
+        self._threshold = offload.stream_threshold
+        self.stacks = [(bank.gate_up, bank.down) for bank in self._banks]
+        self.activation = self._banks[0].activation
+        # A graph holds no copies, and a step that waits for the CPU gains nothing by one.
+        self.hints = Hints(step_sizes=frozenset({self._threshold - 1} - {0}), prompts_in_graphs=False)
+
+        self.mover = None
+        if resident and offload.follows_routing:
+            self.mover = Mover(arena, resident, self._banks)
+        self._streamer = None
+        budget = limits.max_num_batched_tokens
+        if budget >= max(self._threshold, 2):
+            self._streamer = Streamer(arena, self._banks, offload.stream_buffer)
+
+        tokens = max(min(budget, self._threshold - 1), limits.max_num_seqs)  # the most that the CPU gets
+        hidden = self._banks[0].down.layout.rows
+        top_k = blocks[0].top_k
         take = partial(arena.take, "mailbox")
         self.mailbox = Mailbox(
             take((SIGNALS,), torch.int32).zero_(),
-            take((rows, hidden), dtype),
-            take((rows, top_k), torch.int32),
-            take((rows, top_k), torch.float32),
-            take((rows, hidden), torch.float32),
+            take((tokens, hidden), dtype),
+            take((tokens, top_k), torch.int32),
+            take((tokens, top_k), torch.float32),
+            take((tokens, hidden), torch.float32),
         )
         self.scratch = arena.take("expert_workspace", (Worker.scratch_bytes(self.mailbox, self.stacks),), torch.uint8)
 
+    @classmethod
+    def of(
+        cls, arena: Arena, blocks: Sequence[Banks], offload: Offload | None, limits: Limits, dtype: torch.dtype
+    ) -> "HostExperts | None":
+        """Return None if the rank has no experts in host memory."""
+        hosting = [each for each in blocks if each.hosted]
+        if offload is None or not hosting:
+            return None
+        return cls(arena, hosting, offload, limits, dtype)
+
     def jobs(self, shape: StepShape) -> int:
-        """How many times a step hands work to the CPU."""
+        """Return how many times a step hands work to the CPU."""
         return 0 if self._streamer_for(shape) else len(self._banks)
 
     def begin(self, shape: StepShape) -> None:
-        if streamer := self._streamer_for(shape):
+        """Start to copy the first experts, if the step streams them."""
+        streamer = self._streamer_for(shape)
+        if streamer:
             streamer.begin()
 
-    def start(self, run: Run, shape: StepShape, bank: Bank, x: Tensor, routing: Routing, visible: Tensor) -> Finish:
-        """The GPU is free for other work until the result is called."""
-        if streamer := self._streamer_for(shape):
+    def start(self, run: Run, shape: StepShape, bank: Bank, x: Tensor, routing: Routing, visible: Tensor) -> AddHosted:
+        """Start a bank's work. The GPU is free for other work until the result is called."""
+        streamer = self._streamer_for(shape)
+        if streamer:
             return partial(streamer, run, bank, x, routing)
         layer = self._banks.index(bank)
         uses = self.mover.uses[layer] if self.mover else None
@@ -70,4 +91,6 @@ class HostExperts:
 
     def _streamer_for(self, shape: StepShape) -> Streamer | None:
         """Decodes alone are a CUDA graph, which holds no copies."""
-        return self.streamer if shape.prefills and shape.tokens >= self._threshold else None
+        if shape.prefills and shape.tokens >= self._threshold:
+            return self._streamer
+        return None

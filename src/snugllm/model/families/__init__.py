@@ -1,32 +1,29 @@
-"""One short file a family, which reads its config into a `ModelSpec`, and the decoder that they share."""
+"""Each file here is a family. Its `READERS` give, for each `model_type`, the function that reads such a config."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from functools import cache
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.families import deepseek, glm, granite_moe, kimi_k25, llama, mixtral, qwen2, qwen3, qwen3_moe
+from snugllm.model.spec import ModelSpec
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.model import ModelSpec
 
-FAMILIES = {
-    "deepseek_v2": deepseek.read_v2,
-    "deepseek_v3": deepseek.read_v3,
-    "glm4_moe": glm.read,
-    "glm4_moe_lite": glm.read_flash,
-    "granitemoe": granite_moe.read,
-    "kimi_k2": deepseek.read_v3,
-    "kimi_k25": kimi_k25.read,
-    "llama": llama.read,
-    "mixtral": mixtral.read,
-    "qwen2": qwen2.read,
-    "qwen3": qwen3.read,
-    "qwen3_moe": qwen3_moe.read,
-}
+
+@cache
+def readers() -> dict[str, Callable[[Config], ModelSpec]]:
+    found: dict[str, Callable[[Config], ModelSpec]] = {}
+    for module in pkgutil.iter_modules(__path__):
+        found |= importlib.import_module(f"{__name__}.{module.name}").READERS
+    return found
 
 
 def read_model(config: Config) -> ModelSpec:
     family = config.get("model_type", str)
-    if family not in FAMILIES:
+    if family not in readers():
         architectures = "".join(f" ({name})" for name in config.get("architectures", list[str], []))
         raise BadInputError(
             f"Snug does not support the architecture {family}{architectures} of {config.origin}. "
-            f"Use a model of one of these families: {', '.join(FAMILIES)}."
+            f"Use a model of one of these families: {', '.join(sorted(readers()))}."
         )
-    return FAMILIES[family](config)
+    return readers()[family](config)

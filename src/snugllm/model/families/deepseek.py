@@ -1,82 +1,98 @@
-"""DeepSeek-V2 and V3, which Kimi-K2 repeats: latent attention, shared experts and leading dense layers."""
+"""DeepSeek-V2 and V3, which Kimi-K2 repeats, have latent attention, shared experts and leading dense layers."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.readers.fields import read_decoder, read_moe
-from snugllm.model.readers.rope import read_rope
-from snugllm.spec.model import LatentSpec, MlpSpec, ModelSpec, MoeSpec, RouterSpec, Yarn
+from snugllm.model.blocks.mlp import MlpSpec
+from snugllm.model.blocks.moe import MoeNames, MoeSpec
+from snugllm.model.readers.attention import (
+    read_latent,
+)
+from snugllm.model.readers.mlp import read_mlp, read_moe, require_routing
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
+from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
+from snugllm.model.streams.pre_norm import PreNormSpec
+from snugllm.spec.model import RouterSpec
+
+# modeling_deepseek.py, which DeepSeek and Kimi publish with their weights, leaves q_a_layernorm and kv_a_layernorm at
+# this default, even where rms_norm_eps is 1e-5, as in Kimi-K2.5.
+_LATENT_EPS = 1e-6
 
 
 def read_v2(config: Config) -> ModelSpec:
-    method = config.get("topk_method", str, "greedy")
-    _require_routing(config, "softmax", "greedy", "group_limited_greedy")
+    require_routing(config, scoring="softmax", methods=("greedy", "group_limited_greedy"))
     # transformers does not renormalise here whatever norm_topk_prob says, and no published model sets it.
-    moe = read_moe(config, "moe_intermediate_size", renormalise=False)
-    router = _with_groups(config, moe, (1, 1), least=1) if method == "group_limited_greedy" else moe.router
-    moe = replace(moe, router=replace(router, scale=config.positive("routed_scaling_factor", 1.0)))
-    return read_decoder(config, read_latent(config), _blocks(config, moe, shared=2, dense=0))
+    moe = _read_experts(config, renormalise=False, shared=2)
+    router = replace(moe.router, scale=config.positive("routed_scaling_factor", 1.0))
+    if config.get("topk_method", str, "greedy") == "group_limited_greedy":
+        router = _with_groups(config, router, moe.experts, groups=1, top_groups=1)
+    attention = read_latent(config, "self_attn", norm_eps=_LATENT_EPS)
+    layers = read_layers(config, attention, replace(moe, router=router), dense_layers=0)
+    return read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope)
 
 
 def read_v3(config: Config) -> ModelSpec:
-    return read_decoder(config, read_latent(config), read_sigmoid_blocks(config, scale=2.5, dense=3, groups=(8, 4)))
+    attention = read_latent(config, "self_attn", norm_eps=_LATENT_EPS)
+    moe = read_sigmoid_experts(config, scale=2.5, groups=8, top_groups=4)
+    layers = read_layers(config, attention, moe, dense_layers=3)
+    return read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope)
 
 
-def read_latent(config: Config) -> LatentSpec:
-    nope, rope = config.count("qk_nope_head_dim"), read_rope(config, config.count("qk_rope_head_dim"))
-    if rope.width != config.count("qk_rope_head_dim"):
-        raise config.unsupported("partial rotary embeddings in latent attention")
-    return LatentSpec(
-        heads=config.count("num_attention_heads"),
-        query_rank=config.count("q_lora_rank") if config.only("q_lora_rank") else None,
-        rank=config.count("kv_lora_rank"),
-        nope_dim=nope,
-        value_dim=config.count("v_head_dim"),
-        scale=(nope + rope.width) ** -0.5 * (rope.scaling.score_gain if isinstance(rope.scaling, Yarn) else 1),
-        rope=rope,
-        interleaved=config.get("rope_interleave", bool, True),
-        bias=config.get("attention_bias", bool, False),
-    )
-
-
-def read_sigmoid_blocks(
-    config: Config, *, scale: float, dense: int, groups: tuple[int, int] = (1, 1)
-) -> Callable[[int], MlpSpec | MoeSpec]:
-    """V3's feed-forward blocks by layer, with a family's default routing scale, dense layers and groups."""
-    _require_routing(config, "sigmoid", "noaux_tc")
-    moe = read_moe(config, "moe_intermediate_size", renormalise=config.get("norm_topk_prob", bool, True))
-    router = _with_groups(config, moe, groups, least=2)
-    router = replace(router, sigmoid=True, scale=config.positive("routed_scaling_factor", scale))
-    return _blocks(config, replace(moe, router=router), shared=1, dense=dense)
-
-
-def _require_routing(config: Config, scoring: str, *methods: str) -> None:
-    asked = config.get("scoring_func", str, scoring), config.get("topk_method", str, methods[0])
-    if asked[0] != scoring or asked[1] not in methods:
-        raise config.unsupported(f"{asked[1]} routing on {asked[0]} scores in this family")
-
-
-def _with_groups(config: Config, moe: MoeSpec, default: tuple[int, int], *, least: int) -> RouterSpec:
-    """A group is ranked by its `least` best experts."""
-    groups = config.count("n_group", default[0], most=max(1, moe.experts // least))
-    top_groups = config.count("topk_group", min(default[1], groups), most=groups)
-    if moe.experts % groups:
-        raise config.error(f"{moe.experts} experts do not make {groups} equal groups")
-    if moe.router.top_k > moe.experts // groups * top_groups:
-        raise config.error(f"{top_groups} of {groups} groups hold fewer than num_experts_per_tok experts")
-    return replace(moe.router, groups=groups, top_groups=top_groups)
-
-
-def _blocks(config: Config, moe: MoeSpec, *, shared: int, dense: int) -> Callable[[int], MlpSpec | MoeSpec]:
-    bias = config.get("mlp_bias", bool, False)
-    if config.get("n_shared_experts", int, shared):
-        moe = replace(moe, shared=MlpSpec(moe.width * config.count("n_shared_experts", shared), bias))
+def read_layers(config: Config, attention: BlockSpec, moe: MoeSpec, *, dense_layers: int) -> list[Layer]:
+    """Return the layers, of which the first `dense_layers` have no experts unless the config says otherwise."""
     kinds = config.get("mlp_layer_types", list[str], [])
-    leading, step = config.get("first_k_dense_replace", int, dense), config.count("moe_layer_freq", 1)
+    dense_layers = config.get("first_k_dense_replace", int, dense_layers)
+    sparse_step = config.count("moe_layer_freq", 1)
 
-    def block(layer: int) -> MlpSpec | MoeSpec:
-        sparse = kinds[layer] == "sparse" if layer < len(kinds) else layer >= leading and layer % step == 0
-        return moe if sparse else MlpSpec(config.count("intermediate_size"), bias)
+    def mlp(index: int) -> BlockSpec:
+        is_sparse = index >= dense_layers and index % sparse_step == 0
+        if index < len(kinds):
+            is_sparse = kinds[index] == "sparse"
+        return moe if is_sparse else read_mlp(config, "mlp", bias=config.get("mlp_bias", bool, False))
 
-    return block
+    def layer(index: int) -> Layer:
+        return Layer(
+            name=f"model.layers.{index}",
+            sublayers=(
+                Sublayer(norm="input_layernorm", block=attention),
+                Sublayer(norm="post_attention_layernorm", block=mlp(index)),
+            ),
+        )
+
+    return [layer(index) for index in layer_indices(config)]
+
+
+def read_sigmoid_experts(config: Config, *, scale: float, groups: int = 1, top_groups: int = 1) -> MoeSpec:
+    """Read V3's experts, with a family's defaults for their routing."""
+    require_routing(config, scoring="sigmoid", methods=("noaux_tc",))
+    moe = _read_experts(config, renormalise=config.get("norm_topk_prob", bool, True), shared=1)
+    router = replace(moe.router, sigmoid=True, scale=config.positive("routed_scaling_factor", scale))
+    return replace(moe, router=_with_groups(config, router, moe.experts, groups=groups, top_groups=top_groups))
+
+
+def _read_experts(config: Config, *, renormalise: bool, shared: int) -> MoeSpec:
+    moe = read_moe(config, MoeNames(), width_field="moe_intermediate_size", renormalise=renormalise)
+    if config.get("n_shared_experts", int, shared) == 0:
+        return moe
+    shared_experts = MlpSpec(
+        "mlp.shared_experts",
+        width=moe.width * config.count("n_shared_experts", shared),
+        bias=config.get("mlp_bias", bool, False),
+        activation=moe.activation,
+    )
+    return replace(moe, shared=shared_experts)
+
+
+def _with_groups(config: Config, router: RouterSpec, experts: int, *, groups: int, top_groups: int) -> RouterSpec:
+    """Return the router with the config's groups, or else with these."""
+    ranking = 2 if router.sigmoid else 1  # A group is ranked by this many of its experts.
+    groups = config.count("n_group", groups, most=max(1, experts // ranking))
+    top_groups = config.count("topk_group", min(top_groups, groups), most=groups)
+    if experts % groups:
+        raise config.error(f"{experts} experts do not make {groups} equal groups")
+    if router.top_k > experts // groups * top_groups:
+        raise config.error(f"{top_groups} of {groups} groups hold fewer than num_experts_per_tok experts")
+    return replace(router, groups=groups, top_groups=top_groups)
+
+
+READERS = {"deepseek_v2": read_v2, "deepseek_v3": read_v3, "kimi_k2": read_v3}

@@ -1,17 +1,25 @@
-"""GLM-4.5 to 4.7: DeepSeek-V3's experts, after grouped-query attention or, in Flash, latent attention."""
+"""GLM-4.5 to 4.7 have DeepSeek-V3's layers, with grouped-query attention or, in Flash, latent attention."""
 
 from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.families.deepseek import read_latent, read_sigmoid_blocks
-from snugllm.model.readers.fields import read_attention, read_decoder
-from snugllm.spec.model import ModelSpec
+from snugllm.model.blocks.attention import QkNorm
+from snugllm.model.families.deepseek import read_layers, read_sigmoid_experts
+from snugllm.model.readers.attention import (
+    read_attention,
+    read_latent,
+)
+from snugllm.model.readers.model import read_decoder, read_eps
+from snugllm.model.spec import ModelSpec
+from snugllm.model.streams.pre_norm import PreNormSpec
 
 
 def read(config: Config) -> ModelSpec:
-    attention = read_attention(config, qk_norm=config.get("use_qk_norm", bool, False), rotary_share=0.5)
-    blocks = read_sigmoid_blocks(config, scale=1.0, dense=1)
-    return read_decoder(config, replace(attention, out_bias=False), blocks, eps=1e-5)
+    eps = read_eps(config, 1e-5)
+    qk_norm = QkNorm("head", eps) if config.get("use_qk_norm", bool, False) else None
+    attention = replace(read_attention(config, "self_attn", qk_norm=qk_norm, rotary_share=0.5), out_bias=False)
+    layers = read_layers(config, attention, read_sigmoid_experts(config, scale=1.0), dense_layers=1)
+    return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
 
 
 def read_flash(config: Config) -> ModelSpec:
@@ -19,5 +27,10 @@ def read_flash(config: Config) -> ModelSpec:
     # code does so: THUDM/slime's scripts/models/glm4.7-30B-A3B.sh builds the model on Megatron's latent attention,
     # which gives those norms the `layernorm_epsilon` of all the others. vLLM and SGLang agree. transformers has 1e-6
     # only because its Glm4MoeLiteAttention inherits DeepSeek's unchanged.
-    attention = replace(read_latent(config), norm_eps=config.positive("rms_norm_eps", 1e-5))
-    return read_decoder(config, attention, read_sigmoid_blocks(config, scale=1.8, dense=1), eps=1e-5)
+    eps = read_eps(config, 1e-5)
+    attention = read_latent(config, "self_attn", norm_eps=eps)
+    layers = read_layers(config, attention, read_sigmoid_experts(config, scale=1.8), dense_layers=1)
+    return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
+
+
+READERS = {"glm4_moe": read, "glm4_moe_lite": read_flash}

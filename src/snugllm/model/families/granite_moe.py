@@ -1,10 +1,16 @@
-"""GraniteMoE: experts in every layer, and a multiplier each on embeddings, scores, residuals and logits."""
+"""GraniteMoE has experts in every layer, and a multiplier each on embeddings, scores, residuals and logits."""
 
 from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.readers.fields import read_attention, read_decoder, read_moe
-from snugllm.spec.model import ModelSpec, MoeNames
+from snugllm.model.blocks.moe import MoeNames
+from snugllm.model.readers.attention import (
+    read_attention,
+)
+from snugllm.model.readers.mlp import read_moe
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
+from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.streams.pre_norm import PreNormSpec
 
 NAMES = MoeNames(
     router=("block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"),
@@ -15,12 +21,27 @@ NAMES = MoeNames(
 
 
 def read(config: Config) -> ModelSpec:
+    attention = replace(read_attention(config, "self_attn"), scale=config.positive("attention_multiplier", 1.0))
     # Granite takes the softmax of the top logits, which equals the top of the softmax, renormalised.
-    moe = replace(read_moe(config, "intermediate_size", renormalise=True), names=NAMES)
-    attention = replace(read_attention(config), scale=config.positive("attention_multiplier", 1.0))
-    return replace(
-        read_decoder(config, attention, lambda _: moe),
+    moe = read_moe(config, NAMES, width_field="intermediate_size", renormalise=True)
+
+    def layer(index: int) -> Layer:
+        return Layer(
+            name=f"model.layers.{index}",
+            sublayers=(
+                Sublayer(norm="input_layernorm", block=attention),
+                Sublayer(norm="post_attention_layernorm", block=moe),
+            ),
+        )
+
+    layers = [layer(index) for index in layer_indices(config)]
+    stream = PreNormSpec(
+        eps=read_eps(config),
         embedding_scale=config.positive("embedding_multiplier", 1.0),
         residual_scale=config.positive("residual_multiplier", 1.0),
-        logit_scale=1 / config.positive("logits_scaling", 1.0),
     )
+    model = read_decoder(config, layers, stream, attention.rope)
+    return replace(model, logit_scale=1 / config.positive("logits_scaling", 1.0))
+
+
+READERS = {"granitemoe": read}

@@ -1,10 +1,10 @@
-"""The text model inside Kimi-K2.5. Its vision tower stays on disk."""
+"""Kimi-K2.5's text model is DeepSeek-V3. Its vision tower stays on disk."""
 
 from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.families.deepseek import read_v3
-from snugllm.spec.model import ModelSpec
+from snugllm.model.spec import ModelSpec
 
 _RENAMED = (("language_model.", ""), ("model.language_model.", "model."))  # as published, and as transformers has it
 _VISION = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector.")
@@ -13,3 +13,6 @@ _VISION = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_pr
 def read(config: Config) -> ModelSpec:
     text = read_v3(config.inner("text_config"))
     return replace(text, family="kimi_k25", renamed=_RENAMED, skipped=text.skipped + _VISION)
+
+
+READERS = {"kimi_k25": read}

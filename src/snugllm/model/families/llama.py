@@ -1,10 +1,30 @@
-"""Llama, and models that share its shape, such as SmolLM2."""
+"""Llama, and the models that share its shape, such as SmolLM2."""
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.readers.fields import read_attention, read_decoder
-from snugllm.spec.model import MlpSpec, ModelSpec
+from snugllm.model.readers.attention import (
+    read_attention,
+)
+from snugllm.model.readers.mlp import read_mlp
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
+from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.streams.pre_norm import PreNormSpec
 
 
 def read(config: Config) -> ModelSpec:
-    mlp = MlpSpec(config.count("intermediate_size"), bias=config.get("mlp_bias", bool, False))
-    return read_decoder(config, read_attention(config), lambda _: mlp)
+    attention = read_attention(config, "self_attn")
+    mlp = read_mlp(config, "mlp", bias=config.get("mlp_bias", bool, False))
+
+    def layer(index: int) -> Layer:
+        return Layer(
+            name=f"model.layers.{index}",
+            sublayers=(
+                Sublayer(norm="input_layernorm", block=attention),
+                Sublayer(norm="post_attention_layernorm", block=mlp),
+            ),
+        )
+
+    layers = [layer(index) for index in layer_indices(config)]
+    return read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope)
+
+
+READERS = {"llama": read}

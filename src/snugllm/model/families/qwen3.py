@@ -1,10 +1,37 @@
-"""Qwen3: Llama with a norm on each query and key head."""
+"""Qwen3 is Llama with a norm on each query and key head. Some layers may have a window."""
+
+from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.readers.fields import read_attention, read_decoder
-from snugllm.spec.model import MlpSpec, ModelSpec
+from snugllm.model.blocks.attention import QkNorm
+from snugllm.model.readers.attention import (
+    read_attention,
+    read_layer_windows,
+    read_switched_window,
+)
+from snugllm.model.readers.mlp import read_mlp
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
+from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.streams.pre_norm import PreNormSpec
 
 
 def read(config: Config) -> ModelSpec:
-    mlp = MlpSpec(config.count("intermediate_size"))
-    return read_decoder(config, read_attention(config, head_dim=128, qk_norm=True), lambda _: mlp)
+    eps = read_eps(config)
+    attention = read_attention(config, "self_attn", head_dim=128, qk_norm=QkNorm("head", eps), reads_windows=True)
+    windows = read_layer_windows(config, read_switched_window(config))
+    mlp = read_mlp(config, "mlp")
+
+    def layer(index: int) -> Layer:
+        return Layer(
+            name=f"model.layers.{index}",
+            sublayers=(
+                Sublayer(norm="input_layernorm", block=replace(attention, window=windows[index])),
+                Sublayer(norm="post_attention_layernorm", block=mlp),
+            ),
+        )
+
+    layers = [layer(index) for index in layer_indices(config)]
+    return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
+
+
+READERS = {"qwen3": read}

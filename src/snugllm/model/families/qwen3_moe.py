@@ -1,17 +1,41 @@
-"""Qwen3-MoE: Qwen3's attention, with experts in all layers or in some."""
+"""Qwen3-MoE has Qwen3's attention, with experts in all layers or in some. A window is in all or in none."""
+
+from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.readers.fields import read_attention, read_decoder, read_moe
-from snugllm.spec.model import MlpSpec, ModelSpec, MoeSpec
+from snugllm.model.blocks.attention import QkNorm
+from snugllm.model.blocks.moe import MoeNames
+from snugllm.model.readers.attention import (
+    read_attention,
+    read_switched_window,
+)
+from snugllm.model.readers.mlp import read_mlp, read_moe
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
+from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.streams.pre_norm import PreNormSpec
 
 
 def read(config: Config) -> ModelSpec:
-    moe = read_moe(config, "moe_intermediate_size", renormalise=config.get("norm_topk_prob", bool, False))
+    eps = read_eps(config)
+    attention = read_attention(config, "self_attn", qk_norm=QkNorm("head", eps), reads_windows=True)
+    attention = replace(attention, window=read_switched_window(config))
+    renormalise = config.get("norm_topk_prob", bool, False)
+    moe = read_moe(config, MoeNames(), width_field="moe_intermediate_size", renormalise=renormalise)
     dense_layers = config.get("mlp_only_layers", list[int], [])
     sparse_step = config.count("decoder_sparse_step", 1)
 
-    def mlp(layer: int) -> MlpSpec | MoeSpec:
-        dense = layer in dense_layers or (layer + 1) % sparse_step != 0
-        return MlpSpec(config.count("intermediate_size")) if dense else moe
+    def layer(index: int) -> Layer:
+        is_dense = index in dense_layers or (index + 1) % sparse_step != 0
+        return Layer(
+            name=f"model.layers.{index}",
+            sublayers=(
+                Sublayer(norm="input_layernorm", block=attention),
+                Sublayer(norm="post_attention_layernorm", block=read_mlp(config, "mlp") if is_dense else moe),
+            ),
+        )
 
-    return read_decoder(config, read_attention(config, qk_norm=True), mlp)
+    layers = [layer(index) for index in layer_indices(config)]
+    return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
+
+
+READERS = {"qwen3_moe": read}

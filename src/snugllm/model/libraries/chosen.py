@@ -1,51 +1,79 @@
-"""The libraries' kernels by the work that they take, and those that a plan chose."""
+"""The backends that attention of one size has chosen."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snugllm.model.libraries import cudnn, flashinfer
-from snugllm.model.libraries.kernel import HostTable, Kernel, Setting
-from snugllm.spec.libraries import Phase
-from snugllm.spec.model import AttentionSpec, LatentSpec
-from snugllm.spec.step import SHORT_STEP, StepShape
+from torch import Tensor
 
-KERNELS: Mapping[tuple[type, Phase], tuple[type[Kernel], ...]] = {
-    (AttentionSpec, "decode"): (flashinfer.PagedDecode,),
-    (AttentionSpec, "prefill"): (flashinfer.PagedPrefill, cudnn.Squares),
-    (LatentSpec, "decode"): (flashinfer.Absorbed,),
-    (LatentSpec, "prefill"): (flashinfer.Squares, cudnn.Squares),
-}
-"""Fastest first."""
+from snugllm.kernels.backend import TRITON, Backend, Phase
+from snugllm.model.builder import Builder
+from snugllm.model.hints import Hints
+from snugllm.model.inputs import Inputs
+from snugllm.model.libraries.library import HeadSizes, Library, LibrarySetting
+from snugllm.spec.step import SHORT_STEP, StepShape
 
 
 @dataclass(frozen=True)
-class LibraryKernels:
-    """One rank's. None leaves the work to Triton."""
+class AttentionBackends:
+    """None leaves the work to Snug's own kernels."""
 
-    decode: Kernel | None = None
-    prefill: Kernel | None = None
-    short_steps: bool = False
+    decode: Library | None = None
+    prefill: Library | None = None
+    takes_short_steps: bool = False  # whether `prefill` also takes the steps that would otherwise have a graph
 
     @classmethod
-    def of(cls, setting: Setting) -> "LibraryKernels":
-        def made(phase: Phase, library: str | None) -> Kernel | None:
-            kinds = (kind for kind in KERNELS[type(setting.spec), phase] if kind.library == library)
-            return next(kinds)(setting) if library else None
+    def of(
+        cls, builder: Builder, sizes: HeadSizes, *, decode: Sequence[type[Library]], prefill: Sequence[type[Library]]
+    ) -> "AttentionBackends":
+        """Choose among these libraries, fastest first, and Triton. A library needs memory, so this precedes a step."""
+        return builder.shared(sizes, lambda: cls._choose(builder, sizes, decode, prefill))
 
-        chosen = setting.model.libraries
-        used = chosen.short_steps or setting.limits.max_num_batched_tokens > SHORT_STEP
-        return cls(made("decode", chosen.decode), made("prefill", chosen.prefill if used else None), chosen.short_steps)
+    @classmethod
+    def _choose(
+        cls, builder: Builder, sizes: HeadSizes, decode: Sequence[type[Library]], prefill: Sequence[type[Library]]
+    ) -> "AttentionBackends":
+        choose = builder.choose
+        if builder.gpu is None or choose is None:
+            return cls()
+        setting = LibrarySetting(
+            arena=builder.arena,
+            gpu=builder.gpu,
+            limits=builder.limits,
+            sizes=sizes,
+            dtype=builder.weights.dtype,
+            cache_dtype=builder.cache_dtype,
+            pages=builder.listed_pages,
+        )
+
+        def library_for(phase: Phase, libraries: Sequence[Library]) -> Library | None:
+            backends: list[Backend] = [*libraries, TRITON]
+            chosen = choose(f"Attention in {phase}, with {sizes}", backends, phase)
+            return chosen if isinstance(chosen, Library) else None
+
+        for_decode = library_for(Phase.DECODE, [kind(setting) for kind in decode])
+        for_prefill = library_for(Phase.PREFILL, [kind(setting) for kind in prefill])
+        takes_short_steps = bool(for_prefill and library_for(Phase.SHORT_PREFILL, [for_prefill]))
+        if builder.limits.max_num_batched_tokens <= SHORT_STEP and not takes_short_steps:
+            for_prefill = None  # No step would reach it.
+
+        chosen = cls(decode=for_decode, prefill=for_prefill, takes_short_steps=takes_short_steps)
+        for library in chosen.libraries:
+            library.reserve()
+        if for_prefill:  # Its launch varies with the step, so no graph can hold it.
+            builder.hints.append(Hints(step_sizes=frozenset({SHORT_STEP}), prompts_in_graphs=not takes_short_steps))
+        builder.attention_backends.append(chosen)
+        return chosen
 
     @property
-    def kernels(self) -> list[Kernel]:
-        return [kernel for kernel in (self.decode, self.prefill) if kernel]
+    def libraries(self) -> list[Library]:
+        return [library for library in (self.decode, self.prefill) if library]
 
-    def prefill_for(self, shape: StepShape) -> Kernel | None:
-        if self.prefill and shape.prefills and (self.short_steps or shape.tokens > SHORT_STEP):
+    def prefill_for(self, shape: StepShape) -> Library | None:
+        if self.prefill and shape.prefills and (self.takes_short_steps or shape.tokens > SHORT_STEP):
             return self.prefill.for_step(shape)
         return None
 
-    def prepare(self, table: HostTable, shape: StepShape) -> None:
-        for kernel in (self.decode, self.prefill_for(shape)):
-            if kernel:
-                kernel.prepare(table, shape)
+    def prepare(self, inputs: Inputs[Tensor], shape: StepShape) -> None:
+        for library in (self.decode, self.prefill_for(shape)):
+            if library:
+                library.prepare(inputs, shape)

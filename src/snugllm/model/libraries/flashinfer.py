@@ -1,6 +1,7 @@
-"""FlashInfer's attention. The host plans each step, and every layer runs that plan.
+"""FlashInfer's attention. The host plans each step, and every block runs that plan.
 
-Workspace sizes follow its planners in `scheduler.cuh`, so Snug takes one release of it alone.
+Workspace sizes follow its planners in `scheduler.cuh`, so Snug takes one release of it alone. Its kernels come in two
+families: fa2, and fa3, which needs Hopper and never splits keys.
 """
 
 import os
@@ -17,21 +18,23 @@ from snugllm.kernels.attention.absorbed import AbsorbedAttention
 from snugllm.kernels.attention.paged import PagedAttention
 from snugllm.kernels.attention.ragged import RaggedAttention
 from snugllm.kernels.attention.splits import MOST_TOKENS
-from snugllm.model.libraries.kernel import HeadSizes, HostTable, Kernel, RaggedKernel, Setting
-from snugllm.spec.graphs import padded_sizes
-from snugllm.spec.machine import Gpu
-from snugllm.spec.model import LatentSpec, ModelSpec
+from snugllm.kernels.launch import Launcher
+from snugllm.model.inputs import Inputs
+from snugllm.model.libraries.library import Library, RaggedLibrary
 from snugllm.spec.sizes import KIB, ceil_div
-from snugllm.spec.step import PAGE_SIZE, SHORT_STEP, StepShape
+from snugllm.spec.step import PAGE_SIZE, SHORT_STEP, StepShape, padded_sizes
 
+NAME = "flashinfer"
 RELEASE = "0.6.18"
 _HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of keys, and of values
-_LATENT = (512, 64)
+_RANK = 512  # of the only latents that it takes
+_ROPE = 64
 _NO_FASTER = "it is no faster than Triton"
+_NO_FP8 = "Snug gives it no fp8 cache to read"
 
 
 def absence() -> str | None:
-    """Why it cannot be used here at all. Importing it takes seconds, so this does not."""
+    """Say why it cannot be used here at all. Importing it takes seconds, so this does not."""
     try:
         version = metadata.version("flashinfer-python")
     except metadata.PackageNotFoundError:
@@ -52,28 +55,36 @@ def _ints(*values: int) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device="cpu")
 
 
-def _cache_refusal(model: ModelSpec) -> str | None:
-    return None if model.cache_dtype == model.dtype else "Snug gives it no fp8 cache to read"
+class _WholeHeads(Library):
+    """These kernels take whole keys and values, and not latents."""
 
+    name = NAME
 
-class _Prefill(Kernel):
-    """The kernels for whole heads. The family fa3 needs Hopper, and never splits keys."""
+    def obstacle(self) -> str | None:
+        sizes = self.sizes
+        if (sizes.key_dim, sizes.value_dim) not in _HEAD_DIMS:
+            return f"it has no kernel for keys {sizes.key_dim} and values {sizes.value_dim} wide"
+        return None
 
-    library = "flashinfer"
+    @property
+    def _filling_tiles(self) -> int:
+        """fa2 makes this many tiles of queries and keys to fill the GPU."""
+        return 2 * self.setting.gpu.multiprocessors // self.sizes.kv_heads
 
-    def __init__(self, setting: Setting, family: str, tokens: int, split_rows: int) -> None:
+    def _reserve(self, family: str, *, tokens: int, split_rows: int) -> None:
         """A plan covers up to `tokens`, and leaves partial results for up to `split_rows` of each head."""
-        super().__init__(setting)
-        heads, spans = self.sizes.heads, setting.limits.max_num_seqs
+        heads = self.sizes.heads
+        spans = self.setting.limits.max_num_seqs
         self._family = family
-        self._floats = setting.workspace(4 * heads * split_rows * (self.sizes.value_dim + 1) + KIB)
-        self._schedule = setting.workspace(32 * heads * (ceil_div(tokens, 64) + spans) + 4 * tokens + 64 * KIB)
-        self._common = {"causal": True, "sm_scale": setting.spec.scale, "q_data_type": setting.dtype}
+        self._floats = self.setting.workspace(4 * heads * split_rows * (self.sizes.value_dim + 1) + KIB)
+        self._schedule = self.setting.workspace(32 * heads * (ceil_div(tokens, 64) + spans) + 4 * tokens + 64 * KIB)
 
-    @classmethod
-    def refusal(cls, model: ModelSpec, spec: Any, gpu: Gpu) -> str | None:
-        key_dim, value_dim = widths = HeadSizes.of(spec)[2:]
-        return None if widths in _HEAD_DIMS else f"it has no kernel for keys {key_dim} and values {value_dim} wide"
+    def _reserve_for_prompts(self) -> None:
+        tokens = self.setting.limits.max_num_batched_tokens
+        if self.setting.gpu.is_whole_hopper:
+            self._reserve("fa3", tokens=tokens, split_rows=0)
+        else:
+            self._reserve("fa2", tokens=tokens, split_rows=128 * self._filling_tiles)
 
     def _wrapper(self, kind: Any, **graph_buffers: Tensor) -> Any:
         wrapper = kind(self._floats, use_cuda_graph=bool(graph_buffers), backend=self._family, **graph_buffers)
@@ -81,168 +92,218 @@ class _Prefill(Kernel):
         return wrapper
 
 
-class _Paged(_Prefill):
-    @classmethod
-    def refusal(cls, model: ModelSpec, spec: Any, gpu: Gpu) -> str | None:
-        return _cache_refusal(model) or super().refusal(model, spec, gpu)
+class _Paged(_WholeHeads):
+    def obstacle(self) -> str | None:
+        if self.setting.cache_dtype != self.setting.dtype:
+            return _NO_FP8
+        return super().obstacle()
 
-    def _plan(self, wrapper: Any, query_starts: Tensor, page_starts: Tensor, lengths: Tensor) -> None:
-        table = (query_starts, page_starts, self.setting.pages, (lengths - 1) % PAGE_SIZE + 1)
-        wrapper.plan(*table, *self.sizes[:3], PAGE_SIZE, **self._common)
+    def _plan(self, wrapper: Any, *, query_starts: Tensor, page_starts: Tensor, lengths: Tensor) -> None:
+        wrapper.plan(
+            qo_indptr=query_starts,
+            paged_kv_indptr=page_starts,
+            paged_kv_indices=self.setting.pages,
+            paged_kv_last_page_len=(lengths - 1) % PAGE_SIZE + 1,
+            num_qo_heads=self.sizes.heads,
+            num_kv_heads=self.sizes.kv_heads,
+            head_dim_qk=self.sizes.key_dim,
+            page_size=PAGE_SIZE,
+            causal=True,
+            sm_scale=self.sizes.scale,
+            q_data_type=self.setting.dtype,
+        )
 
     def _try(self, wrapper: Any, tokens: int) -> None:
-        zeros, spec = self.setting.zeros, self.setting.spec
-        wrapper.run(zeros(tokens, spec.heads, self.sizes.key_dim), zeros(1, *spec.page_shape(PAGE_SIZE)))
-
-
-def _splits(setting: Setting) -> int:
-    """The tiles of queries and keys that fa2 makes to fill the GPU."""
-    return 2 * setting.model.libraries.multiprocessors // HeadSizes.of(setting.spec).kv_heads
+        sizes = self.sizes
+        zeros = self.setting.zeros
+        wrapper.run(zeros(tokens, sizes.heads, sizes.key_dim), zeros(1, 2, PAGE_SIZE, sizes.kv_heads, sizes.key_dim))
 
 
 class PagedDecode(_Paged):
     """A graph fixes a wrapper's batch, so each size has its own."""
 
-    def __init__(self, setting: Setting) -> None:
-        (heads, kv_heads, *_), spans = HeadSizes.of(setting.spec), setting.limits.max_num_seqs
-        rows = next((rows for rows in (16, 64) if heads // kv_heads <= rows), 128)
-        tiles = max(_splits(setting), ceil_div(spans * heads // kv_heads, min(rows, 64)) + spans)
-        super().__init__(setting, "fa2", spans, tiles * rows)
-        self._table = setting.workspace(3 * 4 * (spans + 1)).view(torch.int32).view(3, -1)
-        self._wrappers: dict[int, Any] = {}
-
-    @classmethod
-    def drawback(cls, spec: Any) -> str | None:
+    def drawback(self) -> str:
         return _NO_FASTER
+
+    def reserve(self) -> None:
+        sizes = self.sizes
+        spans = self.setting.limits.max_num_seqs
+        group = sizes.heads // sizes.kv_heads
+        tile_rows = min((rows for rows in (16, 64) if group <= rows), default=128)
+        tiles = max(self._filling_tiles, ceil_div(spans * group, min(tile_rows, 64)) + spans)
+        self._reserve("fa2", tokens=spans, split_rows=tiles * tile_rows)
+        self._table = self.setting.workspace(3 * 4 * (spans + 1)).view(torch.int32).view(3, -1)
+        self._wrappers: dict[int, Any] = {}
 
     def build(self) -> None:
         query_starts, page_starts, tails = self._table
         for size in padded_sizes(self.setting.limits.max_num_seqs):
-            wrapper = self._wrappers[size] = self._wrapper(
+            wrapper = self._wrapper(
                 _flashinfer().BatchPrefillWithPagedKVCacheWrapper,
                 qo_indptr_buf=query_starts[: size + 1],
                 paged_kv_indptr_buf=page_starts[: size + 1],
                 paged_kv_indices_buf=self.setting.pages,
                 paged_kv_last_page_len_buf=tails[:size],
             )
-            self._plan(wrapper, _ints(*range(size + 1)), _ints(0, *[1] * size), _ints(*[1] * size))
+            ones = [1] * size
+            self._plan(wrapper, query_starts=_ints(*range(size + 1)), page_starts=_ints(0, *ones), lengths=_ints(*ones))
             self._try(wrapper, size)
+            self._wrappers[size] = wrapper
 
-    def prepare(self, table: HostTable, shape: StepShape) -> None:
-        if shape.decodes:
-            size = self._size(shape.decodes)
-            span = _ints(*range(size + 1)).clamp_(max=shape.decodes)  # Those beyond have no query and no page.
-            self._plan(self._wrappers[size], span, table.page_starts[span], table.lengths[span[:-1]])
+    def prepare(self, inputs: Inputs[Tensor], shape: StepShape) -> None:
+        if not shape.decodes:
+            return
+        size = self._size(shape.decodes)
+        spans = _ints(*range(size + 1)).clamp_(max=shape.decodes)  # Those beyond have no query and no page.
+        self._plan(
+            self._wrappers[size],
+            query_starts=spans,
+            page_starts=inputs.page_starts[spans],
+            lengths=inputs.lengths[spans[:-1]],
+        )
 
-    def run(self, operation: PagedAttention, out: Tensor) -> None:
+    def run(self, operation: PagedAttention, out: Tensor, launcher: Launcher) -> None:
         tokens = len(operation.spans)
         self._wrappers[self._size(tokens)].run(operation.queries[:tokens], operation.cache, out=out[:tokens])
 
     def _size(self, decodes: int) -> int:
-        return next(size for size in self._wrappers if size >= decodes)
+        return min(size for size in self._wrappers if size >= decodes)
 
 
-class _Prompts(_Prefill):
-    def __init__(self, setting: Setting) -> None:
-        family, rows = ("fa3", 0) if setting.model.libraries.hopper else ("fa2", 128 * _splits(setting))
-        super().__init__(setting, family, setting.limits.max_num_batched_tokens, rows)
-        self._planned: Any = None
-        self._tokens = slice(0, 0)  # of the step, that the plan covers
-
-    @classmethod
-    def drawback(cls, spec: Any) -> None:
-        return None
-
-
-class PagedPrefill(_Prompts, _Paged):
+class PagedPrefill(_Paged):
     """fa3 is a sixth faster without pages, so prompts that have nothing cached are copied out of them."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._unpaged = Squares(setting) if self._family == "fa3" else None
+    takes_short_steps = True
+    _ragged: "Ragged | None" = None
+    _tokens = slice(0, 0)  # of the step, that the plan covers
 
-    def for_step(self, shape: StepShape) -> Kernel:
-        return self._unpaged if self._unpaged and shape.tokens > SHORT_STEP and shape.is_all_ragged(1) else self
+    def reserve(self) -> None:
+        self._reserve_for_prompts()
+        if self._family == "fa3":
+            self._ragged = Ragged(self.setting)
+            self._ragged.reserve()
+
+    def for_step(self, shape: StepShape) -> Library:
+        if self._ragged and shape.tokens > SHORT_STEP and shape.is_all_ragged(self._ragged.multiple):
+            return self._ragged
+        return self
 
     def build(self) -> None:
-        if self._unpaged:
-            self._unpaged.build()
+        if self._ragged:
+            self._ragged.build()
         self._planned = self._wrapper(_flashinfer().BatchPrefillWithPagedKVCacheWrapper)
-        self._plan(self._planned, _ints(0, 2), _ints(0, 1), _ints(2))
+        self._plan(self._planned, query_starts=_ints(0, 2), page_starts=_ints(0, 1), lengths=_ints(2))
         self._try(self._planned, 2)
 
-    def prepare(self, table: HostTable, shape: StepShape) -> None:
-        spans = slice(shape.decodes, shape.spans + 1)
-        starts = table.query_starts[spans]
+    def prepare(self, inputs: Inputs[Tensor], shape: StepShape) -> None:
+        starts = inputs.query_starts[shape.decodes : shape.spans + 1]
         self._tokens = slice(int(starts[0]), int(starts[-1]))
         if self._tokens.stop:  # Warm-up's steps are all padding.
-            lengths = table.lengths[shape.decodes : shape.spans]
-            self._plan(self._planned, starts - starts[0], table.page_starts[spans], lengths)
+            self._plan(
+                self._planned,
+                query_starts=starts - starts[0],
+                page_starts=inputs.page_starts[shape.decodes : shape.spans + 1],
+                lengths=inputs.lengths[shape.decodes : shape.spans],
+            )
 
-    def run(self, operation: PagedAttention, out: Tensor) -> None:
+    def run(self, operation: PagedAttention, out: Tensor, launcher: Launcher) -> None:
         if self._tokens.stop:
             self._planned.run(operation.queries[self._tokens], operation.cache, out=out[self._tokens])
 
 
-class Squares(_Prompts, RaggedKernel):
-    granule = 1
+class Ragged(_WholeHeads, RaggedLibrary):
+    takes_short_steps = True
+    multiple = 1
+    _tokens = slice(0, 0)  # of the step, that the plan covers
+
+    def reserve(self) -> None:
+        self._reserve_for_prompts()
 
     def build(self) -> None:
-        (heads, kv_heads, key_dim, value_dim), zeros = self.sizes, self.setting.zeros
+        sizes = self.sizes
+        zeros = self.setting.zeros
         self._planned = self._wrapper(_flashinfer().BatchPrefillWithRaggedKVCacheWrapper)
         self._plan(_ints(0, 2))
-        self._planned.run(zeros(2, heads, key_dim), zeros(2, kv_heads, key_dim), zeros(2, kv_heads, value_dim))
+        queries = zeros(2, sizes.heads, sizes.key_dim)
+        self._planned.run(queries, zeros(2, sizes.kv_heads, sizes.key_dim), zeros(2, sizes.kv_heads, sizes.value_dim))
 
-    def prepare(self, table: HostTable, shape: StepShape) -> None:
+    def prepare(self, inputs: Inputs[Tensor], shape: StepShape) -> None:
         self._tokens = slice(shape.short_tokens, shape.tokens)
         if shape.long_spans:
             self._plan(_ints(0, *accumulate(new for _, new in shape.long_sizes)))
 
-    def run(self, operation: RaggedAttention, out: Tensor) -> None:
-        inputs, lse = (each[self._tokens] for each in operation.inputs), operation.lse[self._tokens]
-        self._planned.run(*inputs, out=out[self._tokens], lse=lse, return_lse=True)
+    def run(self, operation: RaggedAttention, out: Tensor, launcher: Launcher) -> None:
+        tokens = self._tokens
+        self._planned.run(
+            operation.queries[tokens],
+            operation.keys[tokens],
+            operation.values[tokens],
+            out=out[tokens],
+            lse=operation.lse[tokens],
+            return_lse=True,
+        )
 
     def _plan(self, starts: Tensor) -> None:
-        self._planned.plan(starts, starts, *self.sizes, **self._common)
+        self._planned.plan(
+            qo_indptr=starts,
+            kv_indptr=starts,
+            num_qo_heads=self.sizes.heads,
+            num_kv_heads=self.sizes.kv_heads,
+            head_dim_qk=self.sizes.key_dim,
+            head_dim_vo=self.sizes.value_dim,
+            causal=True,
+            sm_scale=self.sizes.scale,
+            q_data_type=self.setting.dtype,
+        )
 
 
-class Absorbed(Kernel):
-    """For a step's first MOST_TOKENS short tokens, each as a request. Its launch is the same for any count of them."""
+class Absorbed(Library):
+    """It takes a step's first MOST_TOKENS short tokens, each as a request. Its launch is the same for any count."""
 
-    library = "flashinfer"
+    name = NAME
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        rows = 2 * 64 * setting.model.libraries.multiprocessors
-        self._floats = setting.workspace(rows * (2 * _LATENT[0] + 4) + KIB)
-        self._planned: Any = None
+    def obstacle(self) -> str | None:
+        if self.sizes.latent != (_RANK, _ROPE):
+            return f"it takes only latents of {_RANK} with rotary keys of {_ROPE}"
+        return _NO_FP8 if self.setting.cache_dtype != self.setting.dtype else None
 
-    @classmethod
-    def refusal(cls, model: ModelSpec, spec: LatentSpec, gpu: Gpu) -> str | None:
-        if (spec.rank, spec.rope.width) != _LATENT:
-            return "it takes only latents of {} with rotary keys of {}".format(*_LATENT)
-        return _cache_refusal(model)
+    def drawback(self) -> str | None:
+        return None if self.sizes.heads > 32 else _NO_FASTER
 
-    @classmethod
-    def drawback(cls, spec: LatentSpec) -> str | None:
-        return None if spec.heads > 32 else _NO_FASTER
+    def reserve(self) -> None:
+        rows = 2 * 64 * self.setting.gpu.multiprocessors
+        self._floats = self.setting.workspace(rows * (2 * _RANK + 4) + KIB)
 
     def build(self) -> None:
-        family, zeros = "fa3" if self.setting.model.libraries.hopper else "fa2", self.setting.zeros
+        zeros = self.setting.zeros
+        family = "fa3" if self.setting.gpu.is_whole_hopper else "fa2"
         self._planned = _flashinfer().mla.BatchMLAPagedAttentionWrapper(self._floats, backend=family)
-        self._plan(_ints(0), _ints(1))
-        queries = (zeros(1, self.sizes.heads, width) for width in _LATENT)
-        self._planned.run(*queries, *zeros(1, PAGE_SIZE, sum(_LATENT)).split(_LATENT, dim=2))
+        self._plan(first_pages=_ints(0), lengths=_ints(1))
+        latents, rotary_keys = zeros(1, PAGE_SIZE, _RANK + _ROPE).split([_RANK, _ROPE], dim=2)
+        self._planned.run(zeros(1, self.sizes.heads, _RANK), zeros(1, self.sizes.heads, _ROPE), latents, rotary_keys)
 
-    def prepare(self, table: HostTable, shape: StepShape) -> None:
-        if tokens := min(shape.short_tokens, MOST_TOKENS):
-            self._plan(table.first_pages[:tokens], table.visible[:tokens])
+    def prepare(self, inputs: Inputs[Tensor], shape: StepShape) -> None:
+        tokens = min(shape.short_tokens, MOST_TOKENS)
+        if tokens:
+            self._plan(first_pages=inputs.first_pages[:tokens], lengths=inputs.visible[:tokens])
 
-    def run(self, operation: AbsorbedAttention, out: Tensor) -> None:
-        self._planned.run(operation.queries, operation.rotary, *operation.cache.split(_LATENT, dim=2), out=out)
+    def run(self, operation: AbsorbedAttention, out: Tensor, launcher: Launcher) -> None:
+        latents, rotary_keys = operation.cache.split([_RANK, _ROPE], dim=2)
+        self._planned.run(operation.queries, operation.rotary, latents, rotary_keys, out=out)
 
-    def _plan(self, first_pages: Tensor, lengths: Tensor) -> None:
+    def _plan(self, *, first_pages: Tensor, lengths: Tensor) -> None:
         """It reads only where each request's pages start, so tokens may share theirs."""
-        setting, table = self.setting, (_ints(*range(len(lengths) + 1)), first_pages, self.setting.pages, lengths)
-        sizes = (setting.spec.heads, *_LATENT, PAGE_SIZE)
-        self._planned.plan(*table, *sizes, False, setting.spec.scale, setting.dtype, setting.dtype)
+        self._planned.plan(
+            qo_indptr=_ints(*range(len(lengths) + 1)),
+            kv_indptr=first_pages,
+            kv_indices=self.setting.pages,
+            kv_len_arr=lengths,
+            num_heads=self.sizes.heads,
+            head_dim_ckv=_RANK,
+            head_dim_kpe=_ROPE,
+            page_size=PAGE_SIZE,
+            causal=False,
+            sm_scale=self.sizes.scale,
+            q_data_type=self.setting.dtype,
+            kv_data_type=self.setting.dtype,
+        )

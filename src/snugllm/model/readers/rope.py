@@ -3,26 +3,28 @@
 import math
 
 from snugllm.checkpoint.config import Config
-from snugllm.spec.model import Llama3Scaling, RopeSpec, Yarn
+from snugllm.model.blocks.rotary import Llama3Scaling, RopeSpec, Yarn
 
 
 def read_rope(config: Config, head_dim: int, *, theta: float = 10000.0, share: float = 1.0) -> RopeSpec:
-    """`theta` and `share`, the part of a head that turns, are the family's defaults."""
-
-    def setting(name: str, default: float) -> float:
-        places = (
-            place
-            for fields in config.by_precedence()
-            for place in (fields.section("rope_scaling"), fields.section("rope_parameters"), fields)
-        )
-        return next((place.positive(name, default) for place in places if place.only(name)), default)
-
-    width = int(head_dim * setting("partial_rotary_factor", share))
+    """`theta` and `share`, which is the part of a head that turns, are the family's defaults."""
+    share = _setting(config, "partial_rotary_factor", share)
+    width = int(round(head_dim * share, 6))  # A share may itself be a width over the head's, and then a little short.
     if width % 2 or not 0 < width <= head_dim:
         raise config.error(f"rotary positions need an even width within a head of {head_dim}, not {width}")
-    if (theta := setting("rope_theta", theta)) <= 1:
+    theta = _setting(config, "rope_theta", theta)
+    if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
     return RopeSpec(width, theta, _read_scaling(config))
+
+
+def _setting(config: Config, name: str, default: float) -> float:
+    """Return a field that may stand in either section or at the top. An override wins, wherever it stands."""
+    for fields in config.by_precedence():
+        for place in (fields.section("rope_scaling"), fields.section("rope_parameters"), fields):
+            if place.only(name):
+                return place.positive(name, default)
+    return default
 
 
 def _read_scaling(config: Config) -> Yarn | Llama3Scaling | None:
@@ -36,15 +38,28 @@ def _read_scaling(config: Config) -> Yarn | Llama3Scaling | None:
     original = fields.count("original_max_position_embeddings", longest)
     factor = fields.positive("factor", longest / original)
     if kind == "llama3":
-        fast, slow = fields.positive("high_freq_factor", 4.0), fields.positive("low_freq_factor", 1.0)
-        if fast <= slow:
-            raise config.error(f"high_freq_factor must be above low_freq_factor, {slow}")
-        return Llama3Scaling(factor, original, fast, slow)
+        return _read_llama3(fields, factor, original)
+    return _read_yarn(fields, factor, original)
+
+
+def _read_llama3(fields: Config, factor: float, original: int) -> Llama3Scaling:
+    fast = fields.positive("high_freq_factor", 4.0)
+    slow = fields.positive("low_freq_factor", 1.0)
+    if fast <= slow:
+        raise fields.error(f"high_freq_factor must be above low_freq_factor, {slow}")
+    return Llama3Scaling(factor, original, fast=fast, slow=slow)
+
+
+def _read_yarn(fields: Config, factor: float, original: int) -> Yarn:
+    def weight(name: str) -> float:
+        """A weight of 0 is one that is not given."""
+        return fields.positive(name, 1.0) if fields.get(name, float, 0.0) else 0.0
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    rotary, everywhere = (fields.get(n, float, 0.0) and fields.positive(n, 1.0) for n in ("mscale", "mscale_all_dim"))
+    rotary = weight("mscale")
+    everywhere = weight("mscale_all_dim")
     magnitude = gain(rotary) / gain(everywhere) if rotary and everywhere else gain(1)
     return Yarn(
         factor,

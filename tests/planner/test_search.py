@@ -7,10 +7,9 @@ import pytest
 
 from snugllm import BadInputError
 from snugllm.engine.startup.probe import suppose
-from snugllm.planner import speeds
 from snugllm.planner.planner import plan_memory
 from snugllm.spec.catalogue import find_gpu
-from snugllm.spec.machine import Machine
+from snugllm.spec.machine import Machine, Speeds
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB, MIB
 from tests.support.checkpoints import REAL_WIDTH, spec_of
@@ -102,6 +101,11 @@ def test_a_node_holds_the_experts_of_its_own_ranks():
     assert (hosted(1), hosted(2)) == (100 * EXPERT, 50 * EXPERT)
 
 
+def test_each_rank_maps_and_pins_only_its_own_experts():
+    made = plan(QWEN3_30B, tensor_parallel_size=4, gpu_experts=28)
+    assert [budget["experts"] for budget in made.budgets] == [25 * EXPERT] * 4
+
+
 def test_a_decode_node_gives_its_workspace_to_the_pool():
     prefill, decode = (plan(DEEPSEEK, role=role, max_num_seqs=64) for role in ("prefill", "decode"))
     saved = prefill.device.items["workspace"] - decode.device.items["workspace"]
@@ -152,13 +156,11 @@ def test_nonsense_is_refused(options, cause):
         plan(QWEN3_30B, **options)
 
 
-def test_the_threshold_follows_the_hosts_speeds(monkeypatch):
-    def threshold(**changes):
-        monkeypatch.setattr(speeds, "_measure", lambda *_: replace(speeds._SUPPOSED, **changes, measured=True))
-        speeds._costs.cache_clear()
-        made = plan_memory("model", QWEN3_30B, Machine(RTX_4090, 128 * GIB, gpus=1), Options(gpu_experts=0))
-        speeds._costs.cache_clear()
-        assert made.speeds.measured
+def test_the_threshold_follows_the_hosts_speeds():
+    def threshold(bus=25e9, arithmetic=0.5e12):
+        speeds = Speeds(bus=bus, ram=100e9, arithmetic=arithmetic, measured=True)
+        made = plan_memory("model", QWEN3_30B, Machine(RTX_4090, 128 * GIB, speeds=speeds), Options(gpu_experts=0))
+        assert made.speeds == speeds
         return made.placement.offload.stream_threshold
 
     # An expert takes 377 us to copy, 94 us to read and 9.4 us a token. So it is even at 30 tokens, or 480 a step.

@@ -1,7 +1,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugllm.spec.model import AttentionSpec, MoeSpec, RopeSpec, RouterSpec
+from snugllm.model.blocks.attention import AttentionSpec
+from snugllm.model.blocks.moe import MoeSpec
+from snugllm.model.blocks.rotary import RopeSpec
+from snugllm.spec.model import RouterSpec
 from snugllm.spec.placement import Offload, Placement, Shard
 
 any_split = settings(max_examples=200, deadline=None, derandomize=True)
@@ -13,7 +16,7 @@ def shards(ranks, **placement):
 
 
 def attention(heads, kv_heads, head_dim=128):
-    return AttentionSpec(heads, kv_heads, head_dim, 1.0, RopeSpec(head_dim, 1e4))
+    return AttentionSpec("self_attn", heads, kv_heads, head_dim, 1.0, RopeSpec(head_dim, 1e4))
 
 
 @any_split
@@ -28,7 +31,7 @@ def test_widths_are_covered_once_in_whole_blocks(ranks, block, width):
 @any_split
 @given(RANKS, BLOCKS, st.integers(1, 12), st.integers(1, 12), st.sampled_from([20, 64, 80, 128]))
 def test_each_query_head_is_on_one_rank_with_its_kv_head(ranks, block, kv_heads, group, head_dim):
-    parts = [shard.heads(attention(kv_heads * group, kv_heads, head_dim)) for shard in shards(ranks, block=block)]
+    parts = [attention(kv_heads * group, kv_heads, head_dim).split(shard) for shard in shards(ranks, block=block)]
     assert sorted(head for queries, _ in parts for head in queries.own) == list(range(kv_heads * group))
     for queries, kv in (part for part in parts if part.queries):
         assert queries.own.start * head_dim % block == 0
@@ -37,7 +40,7 @@ def test_each_query_head_is_on_one_rank_with_its_kv_head(ranks, block, kv_heads,
 
 
 def test_kv_heads_are_repeated_when_ranks_outnumber_them():
-    parts = [shard.heads(attention(64, 4)) for shard in shards(8, block=128)]
+    parts = [attention(64, 4).split(shard) for shard in shards(8, block=128)]
     assert sorted((kv.own.start, len(kv), len(queries)) for queries, kv in parts) == [(n // 2, 1, 8) for n in range(8)]
 
 
@@ -46,6 +49,6 @@ def test_kv_heads_are_repeated_when_ranks_outnumber_them():
 def test_whole_experts_are_each_in_one_place(ranks, experts, data):
     offload = Offload(data.draw(st.integers(0, experts)), 512, 1)
     spec = MoeSpec(experts, 384, RouterSpec(1, True))
-    shares = [shard.experts(spec) for shard in shards(ranks, whole_experts=True, offload=offload)]
+    shares = [spec.split(shard) for shard in shards(ranks, whole_experts=True, offload=offload)]
     assert [expert for share in shares for expert in (*share.resident, *share.hosted)] == list(range(experts))
     assert sum(len(share.resident) for share in shares) == offload.gpu_experts

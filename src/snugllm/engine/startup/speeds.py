@@ -1,0 +1,75 @@
+"""Timing the CPU on a model's experts, and the bus on their bytes."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from snugllm.kernels import native
+from snugllm.kernels.experts.fused import FusedExperts
+from snugllm.kernels.experts.route import Routing
+from snugllm.model.experts.bank import Bank
+from snugllm.model.memory.arena import Arena, torch_dtype
+from snugllm.model.spec import ModelSpec
+from snugllm.planner.expert_costs import sample_bank
+from snugllm.spec.machine import Speeds
+from snugllm.spec.sizes import MIB, ceil_div
+from snugllm.system.quotas import pins_little
+
+_SAMPLE = 512 * MIB  # of experts, which is more than a CPU's caches hold
+_MOST_EXPERTS = 256
+_COPIED = 64 * MIB
+_MANY_TOKENS = 20  # for an expert, which is about where the CPU and the bus cost the same
+_REPEATS = 3
+_PATIENCE = 0.3  # seconds
+
+
+@torch.inference_mode()
+def measure_speeds(model: ModelSpec, threads: int | None) -> Speeds:
+    native.set_threads(threads)
+    bank = _pinned_sample(model)
+    dtype = torch_dtype(model.dtype)
+    reading = _seconds_per_expert(bank, dtype, tokens=1)
+    working = _seconds_per_expert(bank, dtype, tokens=_MANY_TOKENS)
+
+    # A copy may not straddle tensors, which are pinned apart.
+    source = bank.tensors[0].flatten().view(torch.uint8)[:_COPIED]
+    target = torch.empty_like(source, device="cuda")
+    return Speeds(
+        bus=len(source) / _least_seconds(lambda: target.copy_(source)),
+        ram=bank.expert_bytes / reading,
+        arithmetic=_MANY_TOKENS * bank.expert_weights / max(working - reading, working / 4),
+        measured=True,
+    )
+
+
+def _pinned_sample(model: ModelSpec) -> Bank:
+    """Return experts whose weights are zeros."""
+    one = sample_bank(model, Arena(torch.device("meta")), experts=1)
+    experts = min(ceil_div(_SAMPLE, one.expert_bytes), _MOST_EXPERTS)
+    sizes = Arena(torch.device("meta"))
+    sample_bank(model, sizes, experts)
+    arena = Arena(torch.device("cpu"), budget=sizes.taken)
+    bank = sample_bank(model, arena, experts)
+    if not pins_little():  # There the sample would be pinned, and so copied faster than a model's experts will be.
+        arena.pin_experts()
+    return bank
+
+
+def _seconds_per_expert(bank: Bank, dtype: torch.dtype, tokens: int) -> float:
+    """Time a step in which every token chooses every expert."""
+    experts = len(bank)
+    routing = Routing(torch.arange(experts, dtype=torch.int32).repeat(tokens, 1), torch.ones(tokens, experts))
+    x = torch.zeros(tokens, bank.gate_up.layout.columns, dtype=dtype)
+    job = FusedExperts(x, routing, bank.slot_of, bank.gate_up, bank.down, activation=bank.activation)
+    compute = job.native if native.available() else job.reference
+    return _least_seconds(lambda: compute(job.output())) / experts
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < _REPEATS and sum(times) < _PATIENCE:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,31 @@
+"""Dense projections, which blocks are made of."""
+
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from snugllm.kernels.codecs.matrix import Matrix
+from snugllm.kernels.matmul.linear import Linear
+from snugllm.kernels.operation import Run
+from snugllm.model.weights.parameters import Modules, Weights
+from snugllm.spec.placement import Cut
+
+
+class Projection:
+    """A projection joins a checkpoint's `modules` that read one input. Neighbours in one format take one matmul."""
+
+    def __init__(self, weights: Weights, modules: Modules, columns: int | Cut, *, bias: bool = False) -> None:
+        # Ranks that split the columns add up their results, so only the first adds the bias.
+        has_bias = bias and Cut.of(columns).own.start == 0
+        self._matrices: list[Matrix] = []
+        self._biases: list[Tensor | None] = []
+        for _, names in groupby(modules, key=weights.format_of):
+            joined = {name: modules[name] for name in names}
+            self._matrices.append(weights.matrix(joined, columns))
+            biases = {f"{name}.bias": rows for name, rows in joined.items()}
+            self._biases.append(weights.joined(biases, "bias") if has_bias else None)
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        results = [run(Linear(x, matrix, bias)) for matrix, bias in zip(self._matrices, self._biases, strict=True)]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)

@@ -1,0 +1,102 @@
+"""Grouped-query attention to a sliding window, whose keys and values are a ring for each request.
+
+Position p has the entry p % window of its slot's ring. The ring is laid out in pages, and the order of keys does not
+matter to a softmax, so a decode is ordinary paged attention to the ring's written entries. A prefill would overwrite
+keys that its first tokens still need. So its new keys wait in the workspace, and enter the ring afterwards.
+"""
+
+import torch
+from torch import Tensor
+
+from snugllm.kernels.attention.decode import DecodeAttention
+from snugllm.kernels.attention.paged import PageTable
+from snugllm.kernels.attention.prefill import PrefillAttention, Window
+from snugllm.kernels.attention.rings import FindRings, RingPlaces
+from snugllm.model.batch import Batch
+from snugllm.model.blocks.paged_kv import RotateAndCache, empty_result
+from snugllm.model.builder import Builder
+from snugllm.model.libraries.chosen import AttentionBackends
+from snugllm.model.libraries.library import HeadSizes
+from snugllm.model.stores import Store
+from snugllm.spec.placement import Cut
+from snugllm.spec.sizes import ceil_div
+from snugllm.spec.step import PAGE_SIZE
+
+
+class _RingTables:
+    """All the blocks with one size of window share these, which are filled once a step."""
+
+    def __init__(self, builder: Builder, window: int) -> None:
+        limits = builder.limits
+        slots = limits.max_num_seqs
+        self.window = window
+        self.ring_pages = ceil_div(window, PAGE_SIZE)
+        self.places = RingPlaces(
+            locations=builder.table(limits.max_num_batched_tokens),
+            lengths=builder.table(slots),
+            page_starts=builder.table(slots),
+        )
+        # This table counts up from 0. It lists all the rings' pages, and all the locations in a step's own cache.
+        self.counting = builder.table(max(slots * self.ring_pages, limits.max_num_batched_tokens))
+        torch.arange(len(self.counting), out=self.counting)
+        builder.preludes.append(self._fill)
+
+    def page_table(self, batch: Batch, lengths: Tensor) -> PageTable:
+        return PageTable(
+            query_starts=batch.table.query_starts,
+            lengths=lengths,
+            page_starts=self.places.page_starts,
+            pages=self.counting,
+            max_length=self.window,
+        )
+
+    def _fill(self, batch: Batch) -> None:
+        inputs = batch.inputs
+        batch.run(
+            FindRings(
+                visible=inputs.visible,
+                token_spans=inputs.token_spans,
+                lengths=inputs.lengths,
+                slots=inputs.span_slots,
+                window=self.window,
+                into=self.places,
+            )
+        )
+
+
+class RingKv:
+    def __init__(self, builder: Builder, name: str, sizes: HeadSizes, kv_heads: Cut, window: int) -> None:
+        self._tables = builder.shared((_RingTables, window), lambda: _RingTables(builder, window))
+        ring = (self._tables.ring_pages, 2, PAGE_SIZE, sizes.kv_heads, sizes.key_dim)
+        self.cache = builder.store(name, Store("request", ring, builder.cache_dtype, kv_heads)).flatten(0, 1)
+        self._scale = sizes.scale
+        AttentionBackends.of(builder, sizes._replace(window=window), decode=[], prefill=[])  # No library reads a ring.
+
+    def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache) -> Tensor:
+        """Return the attended values, which are like the queries."""
+        shape = batch.shape
+        places = self._tables.places
+        attended = self._prefill(batch, rotate_and_cache) if shape.prefills else None
+        queries = rotate_and_cache(self.cache, places.locations[: shape.tokens])
+        if attended is None:
+            attended = empty_result(batch, queries)
+        if shape.decodes:
+            table = self._tables.page_table(batch, places.lengths)
+            batch.run(DecodeAttention(queries, self.cache, table, range(shape.decodes), self._scale, into=attended))
+        return attended
+
+    def _prefill(self, batch: Batch, rotate_and_cache: RotateAndCache) -> Tensor:
+        shape = batch.shape
+        step_cache = self.cache.new_empty(ceil_div(shape.tokens, PAGE_SIZE), *self.cache.shape[1:])
+        queries = rotate_and_cache(step_cache, self._tables.counting[: shape.tokens])
+        return batch.run(
+            PrefillAttention(
+                queries,
+                self.cache,
+                self._tables.page_table(batch, batch.table.lengths),
+                range(shape.decodes, shape.spans),
+                self._scale,
+                into=empty_result(batch, queries),
+                window=Window(self._tables.window, step_cache),
+            )
+        )

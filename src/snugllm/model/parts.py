@@ -1,0 +1,50 @@
+"""A decoder is made of blocks over a stream. These are what the two must do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from snugllm.model.batch import Batch
+
+
+@dataclass(frozen=True)
+class KeyCost:
+    """This is what one query costs for each key that it attends to, on one rank. `snug bench` finds floors by it."""
+
+    bytes: int
+    flops: int
+    window: int | None = None  # the most keys that a query sees
+
+
+class Block(ABC):
+    """A block is one rank's share of an attention, an MLP or a mixture of experts.
+
+    Blocks with equal specs and formats must do equal work, since the planner may measure only the first of them.
+    """
+
+    key_cost: KeyCost | None = None
+
+    @abstractmethod
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor | None:
+        """Return this rank's part of the result, which is like `x`. None stands for zeros."""
+
+
+class Stream(ABC):
+    """The stream is the residual, with its norms and its sums over ranks. Blocks are counted from the model's first."""
+
+    @abstractmethod
+    def begin(self, batch: Batch, embeddings: Tensor) -> None:
+        """Start a forward pass."""
+
+    @abstractmethod
+    def read(self, batch: Batch, block: int) -> Tensor:
+        """Return a block's input."""
+
+    @abstractmethod
+    def write(self, batch: Batch, block: int, part: Tensor) -> None:
+        """Take this rank's part of a block's result."""
+
+    @abstractmethod
+    def end(self, batch: Batch) -> Tensor:
+        """Return the last hidden state of each token, and let go of all that the pass has made."""

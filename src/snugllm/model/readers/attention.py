@@ -1,0 +1,100 @@
+"""The config fields of attention. Defaults are those of transformers."""
+
+from snugllm.checkpoint.config import Config
+from snugllm.model.blocks.attention import AttentionSpec, QkNorm
+from snugllm.model.blocks.latent_attention import LatentSpec
+from snugllm.model.blocks.rotary import Yarn
+from snugllm.model.readers.model import layer_indices
+from snugllm.model.readers.rope import read_rope
+
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
+
+
+def read_attention(
+    config: Config,
+    module: str,
+    *,
+    head_dim: int | None = None,
+    qk_norm: QkNorm | None = None,
+    theta: float = 10000.0,
+    rotary_share: float = 1.0,
+    reads_windows: bool = False,
+) -> AttentionSpec:
+    """Read grouped-query attention, with a family's defaults. Unless the family `reads_windows`, they are refused."""
+    heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    head_dim = config.count("head_dim", head_dim or config.count("hidden_size") // heads)
+    if heads % kv_heads:
+        raise config.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
+
+    kinds = set(config.get("layer_types", list[str], []))
+    unknown = kinds - {_FULL, _SLIDING}
+    if unknown:
+        raise config.unsupported(f"layers of the type {min(unknown)}")
+    if not reads_windows and (_SLIDING in kinds or read_switched_window(config)):
+        raise config.unsupported("sliding-window attention in this family")
+
+    bias = config.get("attention_bias", bool, False)
+    return AttentionSpec(
+        module,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        rope=read_rope(config, head_dim, theta=theta, share=rotary_share),
+        qkv_bias=bias,
+        out_bias=bias,
+        qk_norm=qk_norm,
+    )
+
+
+def read_window(config: Config, default: int | None = None) -> int | None:
+    """Return the size of the sliding window. The default is for a field that is missing, and null means none."""
+    if config.only("sliding_window"):
+        return config.count("sliding_window")
+    return None if "sliding_window" in config._fields else default
+
+
+def read_switched_window(config: Config) -> int | None:
+    """Return the size of the window in Qwen's configs, which have one even where they do not use it."""
+    if not config.get("use_sliding_window", bool, False):
+        return None
+    return read_window(config, default=4096)
+
+
+def read_layer_windows(config: Config, window: int | None) -> list[int | None]:
+    """Return each layer's window, as `layer_types` says. Without that, the first `max_window_layers` have none."""
+    indices = layer_indices(config)
+    kinds = config.get("layer_types", list[str], [])
+    if not kinds:
+        first_sliding = config.get("max_window_layers", int, 28)
+        return [window if index >= first_sliding else None for index in indices]
+    if _SLIDING in kinds and len(kinds) < len(indices):
+        raise config.error(f"layer_types has {len(kinds)} entries, and there are {len(indices)} layers")
+    if _SLIDING in kinds and window is None:
+        raise config.error(f"layer_types has {_SLIDING}, and use_sliding_window or sliding_window is not set")
+    sliding = {index for index, kind in enumerate(kinds) if kind == _SLIDING}
+    return [window if index in sliding else None for index in indices]
+
+
+def read_latent(config: Config, module: str, *, norm_eps: float) -> LatentSpec:
+    """Read DeepSeek's multi-head latent attention."""
+    nope_dim = config.count("qk_nope_head_dim")
+    rope = read_rope(config, config.count("qk_rope_head_dim"))
+    if rope.width != config.count("qk_rope_head_dim"):
+        raise config.unsupported("partial rotary embeddings in latent attention")
+    score_gain = rope.scaling.score_gain if isinstance(rope.scaling, Yarn) else 1
+    return LatentSpec(
+        module,
+        heads=config.count("num_attention_heads"),
+        query_rank=config.count("q_lora_rank") if config.only("q_lora_rank") else None,
+        rank=config.count("kv_lora_rank"),
+        nope_dim=nope_dim,
+        value_dim=config.count("v_head_dim"),
+        scale=(nope_dim + rope.width) ** -0.5 * score_gain,
+        rope=rope,
+        interleaved=config.get("rope_interleave", bool, True),
+        bias=config.get("attention_bias", bool, False),
+        norm_eps=norm_eps,
+    )

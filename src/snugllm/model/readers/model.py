@@ -1,0 +1,66 @@
+"""The config fields of a whole model. Defaults are those of transformers."""
+
+from collections.abc import Sequence
+
+from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.quantisation import read_quantisation
+from snugllm.model.blocks.rotary import RopeSpec, Yarn
+from snugllm.model.spec import Layer, ModelSpec, StreamSpec
+from snugllm.spec.formats import DTYPES, DType
+
+_MOST_LAYERS = 1000
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+
+
+def layer_indices(config: Config) -> range:
+    return range(config.count("num_hidden_layers", most=_MOST_LAYERS))
+
+
+def read_eps(config: Config, default: float = 1e-6) -> float:
+    return config.positive("rms_norm_eps", default)
+
+
+def read_decoder(
+    config: Config,
+    layers: Sequence[Layer],
+    stream: StreamSpec,
+    rope: RopeSpec,
+    *,
+    embedding: str = "model.embed_tokens.weight",
+    head: str = "lm_head.weight",
+) -> ModelSpec:
+    """Return the model that has these layers. Its `rope` may lengthen its context."""
+    dtype = _read_dtype(config)
+    positions = config.count("max_position_embeddings")
+    if isinstance(rope.scaling, Yarn):  # People add it to a config and leave the length as it was.
+        positions = max(positions, int(rope.scaling.factor * rope.scaling.original_positions))
+    return ModelSpec(
+        family=config.get("model_type", str),
+        dtype=dtype,
+        cache_dtype=dtype,
+        vocab_size=config.count("vocab_size"),
+        hidden_size=config.count("hidden_size"),
+        max_positions=positions,
+        layers=tuple(layers),
+        stream=stream,
+        embedding=embedding,
+        head=head,
+        tied_embeddings=config.get("tie_word_embeddings", bool, False),
+        quantisation=read_quantisation(config),
+        skipped=_draft_layers(config, layers),
+    )
+
+
+def _draft_layers(config: Config, layers: Sequence[Layer]) -> tuple[str, ...]:
+    """Return the names of multi-token prediction's layers, whose numbers follow those of the model's own."""
+    count = min(config.get(config.spelling(*_DRAFT_LAYERS), int, 0), _MOST_LAYERS)
+    stem, _, _ = layers[-1].name.rpartition(".")
+    return tuple(f"{stem}.{index}." for index in range(len(layers), len(layers) + count))
+
+
+def _read_dtype(config: Config) -> DType:
+    name = config.get(config.spelling("dtype", "torch_dtype"), str, "bfloat16")
+    for dtype in DTYPES:
+        if dtype == name:
+            return dtype
+    raise config.unsupported(f"weights of type {name}")

@@ -1,0 +1,92 @@
+"""A model's architecture is frozen data: its layers' blocks, and the stream that joins them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import astuple, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from snugllm.spec.formats import CacheType, DType
+from snugllm.spec.quantisation import Quantisation
+
+if TYPE_CHECKING:
+    from snugllm.model.blocks.moe import MoeSpec
+    from snugllm.model.builder import Builder
+    from snugllm.model.parts import Block, Stream
+
+
+class BlockSpec(ABC):
+    """Subclasses are frozen dataclasses that hold a block's sizes, and its tensors' names within a layer."""
+
+    @abstractmethod
+    def build(self, builder: "Builder", layer: str) -> "Block | None":
+        """Build one rank's share of the block in the layer of this name, or return None if it has no share."""
+
+    @property
+    def moe(self) -> "MoeSpec | None":
+        """These are the block's routed experts, if it has any. The planner may move them to host memory."""
+        return None
+
+
+class StreamSpec(ABC):
+    """Subclasses are frozen dataclasses that say how blocks read and write the residual."""
+
+    @abstractmethod
+    def build(self, builder: "Builder") -> "Stream":
+        """Build the stream, which is whole on every rank."""
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """A sublayer is a block, with the name of the norm through which it reads the stream."""
+
+    norm: str
+    block: BlockSpec
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str  # with which the names of its tensors begin
+    sublayers: tuple[Sublayer, ...]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    dtype: DType  # of activations, and of weights that are not quantised
+    cache_dtype: CacheType
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    layers: tuple[Layer, ...]
+    stream: StreamSpec
+    embedding: str  # the name of its tensor
+    head: str
+    tied_embeddings: bool = False
+    logit_scale: float = 1.0
+    quantisation: Quantisation = field(default_factory=Quantisation)
+    renamed: tuple[tuple[str, str], ...] = ()  # starts of the checkpoint's names, and what the layers call them
+    skipped: tuple[str, ...] = ()  # starts of the names of tensors that generating text does not need
+
+    @property
+    def blocks(self) -> list[tuple[str, BlockSpec]]:
+        """These are all the blocks in their order, each with the name of its layer."""
+        return [(layer.name, sublayer.block) for layer in self.layers for sublayer in layer.sublayers]
+
+    @property
+    def moe(self) -> "MoeSpec | None":
+        """The first block of routed experts stands for all, since they have the same number of experts."""
+        for _, block in self.blocks:
+            if block.moe:
+                return block.moe
+        return None
+
+    def own_name(self, stored: str) -> str:
+        """Return what the layers call a checkpoint's tensor."""
+        for start, own_start in self.renamed:
+            if stored.startswith(start):
+                return own_start + stored.removeprefix(start)
+        return stored
+
+    def identity(self) -> tuple[Any, ...]:
+        """Return the plain values that decide, with the weights, what a prompt leaves in the stores."""
+        layers = tuple(astuple(layer) for layer in self.layers)
+        return self.vocab_size, self.hidden_size, layers, tuple(vars(self.stream).values())

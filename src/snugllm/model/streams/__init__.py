@@ -1,0 +1,1 @@
+"""The streams that families join their blocks with."""

@@ -1,0 +1,44 @@
+"""A plan is a function of three things, and of nothing else: the model, the machine and the options."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from snugllm.kernels.backend import Target
+from snugllm.model.spec import ModelSpec
+from snugllm.planner.ranks import place_ranks
+from snugllm.spec.machine import Machine
+from snugllm.spec.options import Options
+from snugllm.spec.placement import Placement
+
+
+@dataclass(frozen=True)
+class Deployment:
+    published: ModelSpec  # in the checkpoint's types
+    machine: Machine
+    options: Options
+
+    @cached_property
+    def model(self) -> ModelSpec:
+        """This is the model in the types that the options ask for."""
+        options = self.options
+        dtype = self.published.dtype if options.dtype == "auto" else options.dtype
+        cache_dtype = dtype if options.kv_cache_dtype == "auto" else "float8_e4m3fn"
+        return replace(self.published, dtype=dtype, cache_dtype=cache_dtype)
+
+    @cached_property
+    def placement(self) -> Placement:
+        """This is the layout of the ranks, with all experts on their devices."""
+        return place_ranks(self.model, self.machine, self.options)
+
+    @cached_property
+    def target(self) -> Target:
+        machine = self.machine
+        fewest_ranks = len(self.placement.ranks_on(self.placement.nodes - 1))  # which share a node's cores
+        threads = max(1, (self.options.cpu_threads or machine.cores) // fewest_ranks)
+        return Target(
+            gpu=machine.gpu,
+            has_native=machine.has_native,
+            torch_threads=threads,
+            attention_backend=self.options.attention_backend,
+            unusable_libraries=machine.absent_libraries + machine.faults,
+        )

@@ -1,0 +1,235 @@
+"""Choosing what the options leave open, so that the model fits: limits, and how many experts stay on the GPU."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from snugllm.planner.bounds import MOST_POOL_TOKENS
+from snugllm.planner.deployment import Deployment
+from snugllm.planner.expert_costs import expert_costs
+from snugllm.planner.ledger import Arrangement, add_up
+from snugllm.planner.states import with_fewest_states, with_states
+from snugllm.planner.steps import step_sizes
+from snugllm.planner.survey import store_sizes
+from snugllm.spec.limits import Limits
+from snugllm.spec.placement import Offload
+from snugllm.spec.sizes import GIB, KIB, ceil_div, round_up
+from snugllm.spec.step import PAGE_SIZE
+
+_SHORTEST_CONTEXT = 256
+_USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the context falls below this.
+_OFFLOADED_POOL = 32768  # Beyond this many tokens, GPU memory does more good as experts.
+_CPU_POOL = 2 * GIB
+_EMPTY_POOL = 2**22  # tokens. Where pages hold nothing, they still cost the scheduler a little.
+
+_STREAM_BUFFER_PER_TOKEN = 64 * KIB  # The copies run ahead during attention, which takes longer in a larger step.
+
+
+def fit_memory(deployment: Deployment) -> Arrangement | None:
+    """Return the best arrangement that fits."""
+    longest = _longest_context(deployment)
+    best = _Search(deployment, longest).best()
+    if best or deployment.options.max_model_len:
+        return best
+    # States take the same memory in any context that needs them. A context that needs none may still fit.
+    stateless = _longest_stateless(deployment, longest)
+    if _SHORTEST_CONTEXT <= stateless < longest:
+        return _Search(deployment, stateless).best()
+    return None
+
+
+def nearest_miss(deployment: Deployment) -> Arrangement:
+    """Where no arrangement fits, return one that shows what is short."""
+    return _Search(deployment, _longest_context(deployment)).nearest_miss()
+
+
+def _longest_context(deployment: Deployment) -> int:
+    """Return the context that was asked for, or else one that no pool could outgrow."""
+    model = deployment.model
+    options = deployment.options
+    gpu = deployment.machine.gpu
+    if options.max_model_len:
+        return options.max_model_len
+    if options.kv_cache_tokens:
+        return min(model.max_positions, options.kv_cache_tokens)
+    memory = gpu.memory * deployment.placement.ranks if gpu else _CPU_POOL
+    ceiling = _tokens_in(memory, store_sizes(model, model.max_positions).page)
+    return min(model.max_positions, max(ceiling, _SHORTEST_CONTEXT if gpu else _USEFUL_CONTEXT))
+
+
+def _longest_stateless(deployment: Deployment, longest: int) -> int:
+    """Return the longest context, up to `longest`, in which no block has a store per request. It may be 0."""
+
+    def has_states(context: int) -> bool:
+        return store_sizes(deployment.model, context).state > 0
+
+    if not has_states(longest):
+        return longest
+    return bisect_left(range(1, longest + 1), True, key=has_states)
+
+
+def _tokens_in(memory: int, page_bytes: int) -> int:
+    return memory // page_bytes * PAGE_SIZE if page_bytes else MOST_POOL_TOKENS
+
+
+class _Candidate(NamedTuple):
+    bare: Arrangement  # with a pool of one page and, if the planner places experts, none on the GPU
+    room: int  # the most tokens that its pool could hold
+
+    @property
+    def gpu_experts(self) -> int | None:
+        offload = self.bare.placement.offload
+        return offload.gpu_experts if offload else None
+
+    @property
+    def places_experts(self) -> bool:
+        offload = self.bare.placement.offload
+        return offload is not None and offload.follows_routing
+
+
+@dataclass(frozen=True)
+class _Search:
+    deployment: Deployment
+    longest: int  # context
+
+    def best(self) -> Arrangement | None:
+        for candidate, room in self._promising():
+            filled = self._filled(candidate, room)
+            if filled.fits:
+                return filled
+        return None
+
+    def nearest_miss(self) -> Arrangement:
+        """If only RAM is short, this is what a useful deployment needs. Otherwise it is the least."""
+        useful = self._least_pool(_USEFUL_CONTEXT)
+        for candidate in self._candidates(endless_ram=True):
+            if candidate.room >= useful:
+                return self._filled(candidate, useful)
+        *_, least = step_sizes(self.deployment, self.longest, offloaded=candidate.gpu_experts is not None)
+        if candidate.bare.limits.has_states:
+            least = with_fewest_states(self.deployment, least)
+        candidate = candidate._replace(bare=self._add_up(least, candidate.gpu_experts))
+        return self._filled(candidate, self._least_pool(_SHORTEST_CONTEXT))
+
+    def _promising(self) -> Iterator[tuple[_Candidate, int]]:
+        """Yield candidates, each with a pool to try. A room is an estimate, so each has a second, smaller pool."""
+        useful = self._least_pool(_USEFUL_CONTEXT)
+        shortest = self._least_pool(_SHORTEST_CONTEXT)
+        cramped = []
+        for candidate in self._candidates():
+            if candidate.room >= useful:
+                yield candidate, candidate.room
+                yield candidate, useful
+            elif candidate.room >= shortest:
+                cramped.append(candidate)
+        for candidate in sorted(cramped, key=lambda each: -each.room):
+            yield candidate, candidate.room
+            yield candidate, shortest
+
+    def _least_pool(self, context: int) -> int:
+        """Return the tokens that the pool must hold for this context, unless the options ask for another."""
+        options = self.deployment.options
+        return options.kv_cache_tokens or options.max_model_len or min(self.longest, context)
+
+    def _candidates(self, *, endless_ram: bool = False) -> Iterator[_Candidate]:
+        """Yield candidates with the experts where the options put them, and then with the planner placing them."""
+        gpu = self.deployment.machine.gpu
+        moe = self.deployment.model.moe
+        given = self.deployment.options.gpu_experts
+        offloads = gpu and moe and given is not None and given < moe.experts
+        yield from self._ladder(gpu_experts=given if offloads else None, counts_ram=False)
+        if gpu and not gpu.unified and moe and given is None:
+            yield from self._ladder(gpu_experts=0, counts_ram=not endless_ram)
+
+    def _ladder(self, *, gpu_experts: int | None, counts_ram: bool) -> Iterator[_Candidate]:
+        """Yield ever smaller steps. If it `counts_ram`, a room leaves space for the experts that RAM cannot hold."""
+        for bare in self._bare_arrangements(gpu_experts):
+            experts = self._fewest_gpu_experts(bare) if counts_ram else 0
+            yield _Candidate(bare, room=self._room(bare, experts))
+            # A smaller step takes a little less RAM, which may spare the GPU an expert.
+            weights = bare.device.items["weights"] + max(0, experts - 1) * bare.trace.ranks[0].expert_bytes
+            if weights > bare.device.capacity:
+                return
+
+    def _bare_arrangements(self, gpu_experts: int | None) -> Iterator[Arrangement]:
+        for limits in step_sizes(self.deployment, self.longest, offloaded=gpu_experts is not None):
+            bare = self._add_up(limits, gpu_experts)
+            if bare.limits.has_states:
+                bare = self._add_up(with_states(self.deployment, bare), gpu_experts)
+            yield bare
+        if bare.limits.has_states:
+            yield self._add_up(with_fewest_states(self.deployment, bare.limits), gpu_experts)
+
+    def _filled(self, candidate: _Candidate, room: int) -> Arrangement:
+        """Return the candidate with a pool of at most `room` tokens."""
+        options = self.deployment.options
+        limits = candidate.bare.limits
+        if candidate.places_experts:
+            room = min(room, max(_OFFLOADED_POOL, options.max_model_len or 0))
+        context = limits.max_model_len if options.kv_cache_tokens else min(limits.max_model_len, room)
+        pool = options.kv_cache_tokens or max(self._worthwhile_pool(candidate, context, room), context)
+        limits = replace(limits, max_model_len=context, kv_cache_tokens=round_up(pool, PAGE_SIZE))
+        if candidate.places_experts:
+            return self._with_most_experts(limits)
+        return self._add_up(limits, candidate.gpu_experts)
+
+    def _worthwhile_pool(self, candidate: _Candidate, context: int, room: int) -> int:
+        """Return how many of the `room` tokens are worth their memory."""
+        limits = candidate.bare.limits
+        page_bytes = store_sizes(self.deployment.model, context).page
+        request = round_up(context, PAGE_SIZE)
+        if page_bytes == 0:  # Pages still name the prefixes of snapshots.
+            return min((limits.max_num_seqs + limits.snapshots) * request, _EMPTY_POOL)
+        need = limits.max_num_seqs * request
+        if self.deployment.machine.gpu is None:  # RAM is not ours alone: by default, take only a modest share.
+            modest = room if self.deployment.options.max_num_seqs else _tokens_in(_CPU_POOL, page_bytes)
+            return min(need, modest, room // 2 // PAGE_SIZE * PAGE_SIZE)
+        return min(need, room) if candidate.places_experts else room
+
+    def _with_most_experts(self, limits: Limits) -> Arrangement:
+        moe = self.deployment.model.moe
+        assert moe
+        empty = self._add_up(limits, gpu_experts=0)
+        ranks = zip(empty.devices, empty.trace.ranks, strict=True)
+        per_rank = min(device.spare // memory.expert_bytes for device, memory in ranks if memory.expert_bytes)
+        step = empty.placement.ranks if empty.placement.whole_experts else 1
+        # Buffers and tables vary a little with the count.
+        for gpu_experts in range(min(per_rank * step, moe.experts - 1), 0, -step):
+            arrangement = self._add_up(limits, gpu_experts)
+            if arrangement.device.spare >= 0:
+                return arrangement
+        return empty
+
+    def _fewest_gpu_experts(self, bare: Arrangement) -> int:
+        """Return how many of each layer's experts every rank must take, for the rest to fit in host memory."""
+        short = -bare.host.spare
+        if short <= 0:
+            return 0
+        nodes = [bare.placement.ranks_on(node) for node in range(bare.placement.nodes)]
+        return ceil_div(short, max(sum(bare.trace.ranks[rank].expert_bytes for rank in node) for node in nodes))
+
+    def _room(self, bare: Arrangement, experts: int) -> int:
+        """Return the most tokens in the pool, if each rank takes this many more of each layer's experts."""
+        rooms = [MOST_POOL_TOKENS]
+        for device, memory in zip(bare.devices, bare.trace.ranks, strict=True):
+            page_bytes = device.items["kv_cache"]
+            spare = device.spare - experts * memory.expert_bytes + page_bytes
+            rooms.append(_tokens_in(spare, page_bytes) if page_bytes or spare >= 0 else 0)
+        return min(rooms)
+
+    def _add_up(self, limits: Limits, gpu_experts: int | None) -> Arrangement:
+        deployment = self.deployment
+        options = deployment.options
+        has_states = store_sizes(deployment.model, limits.max_model_len).state > 0
+        limits = replace(limits, has_states=has_states, snapshots=limits.snapshots if has_states else 0)
+        if gpu_experts is None:
+            return add_up(deployment, limits, deployment.placement)
+        costs = expert_costs(deployment.model, deployment.machine.speeds)
+        offload = Offload(
+            gpu_experts=gpu_experts,
+            stream_threshold=options.stream_threshold or costs.threshold,
+            stream_buffer=_STREAM_BUFFER_PER_TOKEN * limits.max_num_batched_tokens,
+            follows_routing=options.gpu_experts is None,
+        )
+        return add_up(deployment, limits, replace(deployment.placement, offload=offload))

@@ -1,0 +1,30 @@
+"""Tracing a model within limits that a test has chosen."""
+
+import torch
+
+from snugllm.kernels.backend import Target
+from snugllm.model.builder import Builder
+from snugllm.model.memory.arena import Arena
+from snugllm.model.program import Program
+from snugllm.planner.shapes import covering_shapes
+from snugllm.planner.trace import trace_launches, trace_memory
+from snugllm.planner.tracer import Tracer
+from snugllm.spec.placement import UNSHARDED
+
+
+def without_flashinfer(gpu):
+    return Target(gpu, unusable_libraries=(("flashinfer", "it is not installed"),))
+
+
+def launches_within(model, limits, gpu):
+    """Return one rank's launches, by their keys."""
+    target = without_flashinfer(gpu)
+    trace = trace_memory(model, limits, UNSHARDED.placement, target, "both")
+    shapes = covering_shapes(limits, trace.hints)
+    _, launches = trace_launches(model, limits, UNSHARDED, target, shapes, trace.ranks[0].lasting)
+    return launches
+
+
+def meta_program(model, limits, target, shard=UNSHARDED, budget=None):
+    choose = Tracer(target, keep_launches=False).choose
+    return Program(Builder(model, limits, Arena(torch.device("meta"), budget), shard, target.gpu, choose))
