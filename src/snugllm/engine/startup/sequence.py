@@ -135,7 +135,7 @@ class Startup:
         assert isinstance(self.ranks, LeadingRank)
         runner = self._load_runner()
         scheduler = Scheduler(self.plan.limits, headroom=DECODE_HEADROOM if self.plan.role == "decode" else 0)
-        handover = Handover(self.ranks, self._transfers.pullers, tell_server)
+        handover = Handover(self.ranks, self._transfers, tell_server)
         engine = Engine(scheduler, runner, self.ranks, Grammars(get_tokenizer), handover)
         stored = self._checkpoint.tensors(self.plan)
         return engine, identify(self.plan, stored, runner.program.stores, self._transfers.memories)

@@ -2,11 +2,11 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 from snugllm.engine.ranks.membership import LeadingRank
-from snugllm.engine.transfer.puller import Puller
+from snugllm.engine.transfer.transfers import Transfers
 from snugllm.spec.commands import Answer
 from snugllm.spec.handover import Leased, Pull, Pulled
 
@@ -15,9 +15,9 @@ TellServer: TypeAlias = Callable[[Leased | Pulled], None]
 
 
 class Handover:
-    def __init__(self, ranks: LeadingRank, pullers: Sequence[Puller], tell_server: TellServer) -> None:
+    def __init__(self, ranks: LeadingRank, transfers: Transfers, tell_server: TellServer) -> None:
         self._ranks = ranks
-        self._pullers = pullers
+        self._transfers = transfers  # Peers can read this rank's memory only while it lasts.
         self._tell_server = tell_server
         self._reports: defaultdict[int, list[Pulled]] = defaultdict(list)  # by request
         self._lock = threading.Lock()
@@ -28,7 +28,7 @@ class Handover:
             self._tell_server(message)
         else:
             self._ranks.tell(message)
-            self._pullers[message.peer].start(message, self._collect)
+            self._transfers.pullers[message.peer].start(message, self._collect)
 
     def _collect(self, report: Answer) -> None:
         """Take one rank's report. The server hears of a pull once every rank is done with it."""
