@@ -227,3 +227,11 @@ def test_a_reset_keeps_what_leases_hold_and_what_pulls_write(snapshots):
     assert pair.decode.scheduler.load.held_pages == 3
     pair.is_due = lambda: True
     pair.run()
+
+
+def test_a_request_whose_states_did_not_come_starts_from_its_own_nodes_snapshot():
+    pair = Pair(limits_of(128, seqs=2, budget=128, pages=32, snapshots=4))
+    pair.run(Job(0, [7] * 40, 1))
+    pair.fails = lambda: True
+    pair.run(Job(1, [7] * 70, 1))
+    assert pair.decode.device.computed == (40 - 32) + (70 - 32)

@@ -141,3 +141,13 @@ def test_nobody_shares_a_page_whose_last_position_is_run_again_for_a_late_mask()
     simulation.run(masked, longer)
     assert simulation.device.computed == (32 + 1 + 2) + (24 + 2)
     assert [simulation.answers[i] for i in range(2)] == [answer_alone(masked), answer_alone(longer)]
+
+
+@pytest.mark.parametrize("late_steps", range(4, 8))
+def test_a_prompt_that_was_held_up_does_not_join_a_suspects_second_try(late_steps):
+    simulation = Simulation(
+        limits_of(64, seqs=3, budget=16, pages=16), is_late=lambda: simulation.counters.steps <= late_steps
+    )
+    innocent = Job(2, [1] * 40, 1)
+    simulation.run(Job(0, [3] * 19 + [POISON], 1, Sampling(masked=True)), Job(1, [2, POISON], 1), innocent)
+    assert simulation.answers[2] == answer_alone(innocent)

@@ -112,3 +112,11 @@ def test_a_preempted_request_resumes_from_its_snapshot():
     assert simulation.device.computed == (20 + 39) + (40 + 39) + (64 - 32)
     for job in jobs:
         simulation.assert_right(job)
+
+
+def test_pages_that_match_count_as_used_although_they_are_computed_again():
+    simulation = Simulation(limits_of(256, seqs=1, budget=256, pages=16, snapshots=8))
+    branch = [1] * 48 + [2] * 17
+    assert [simulation.hits(prompt) for prompt in ([1] * 65, [3] * 65, branch)] == [0, 0, 0]
+    simulation.hits([4] * 176)  # It evicts four pages.
+    assert simulation.hits(branch) == 64
