@@ -13,9 +13,11 @@ from types import SimpleNamespace
 import anthropic
 import psutil
 import pytest
+import torch
 
 from snugllm import LLM, SamplingParams
 from tests.support.checkpoints import SMALL, save_random
+from tests.support.parity import reference_logits
 from tests.support.roles import FOR_PREFILL, post, prefilled, router, two_nodes
 from tests.support.server import HTTP, eventually, idle_metrics, metrics
 from tests.support.tokenisers import save_talker
@@ -325,3 +327,21 @@ def test_latents_in_fp8_go_to_two_ranks_and_are_recomputed_when_prefill_dies_mid
         assert (gained["pulled"], gained["failed"]) == (0, 2)
         decode.process.terminate()
         assert "REMOTE_DISCONNECT" in decode.process.stderr.read()
+
+
+def test_windows_go_from_two_ranks_to_one_and_a_prompt_that_gets_no_snapshot_is_computed_by_decode(tmp_path):
+    folder = save_random(SMALL["qwen3_window"], tmp_path)
+    flags = ("--served-model-name", "m", "--device", "cpu", "--dtype", "float32", "--skip-tokenizer-init")
+    prompts = [prompt_of(150), prompt_of(150)]
+    with two_nodes(folder, *flags, prefill=("--tp", "2", "--max-snapshots", "1")) as (prefill, decode):
+        with counting(decode) as gained:
+            reply = post(decode, prefilled(prefill, GREEDY | {"prompt": prompts, "logprobs": 0}))
+        idle_metrics(prefill.url)
+    assert gained["failed"] == 1
+    assert gained["pulled"] == 144
+
+    answers = tokens(reply)
+    chosen = torch.tensor(answers).view(-1, 1)
+    expected = reference_logits(folder, torch.float32, prompts, answers).log_softmax(-1).gather(1, chosen)
+    scores = [score for choice in reply.json()["choices"] for score in choice["logprobs"]["token_logprobs"]]
+    assert scores == pytest.approx(expected.flatten().tolist(), abs=1e-4)

@@ -6,7 +6,7 @@ import re
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import msgspec
 
@@ -14,7 +14,6 @@ from snugllm.checkpoint.shards import StoredTensor
 from snugllm.model.stores import HeldStore
 from snugllm.planner.plan import Plan
 from snugllm.spec.handover import Node, RankMemory
-from snugllm.spec.model import ModelSpec
 from snugllm.spec.sizes import KIB, ceil_div
 from snugllm.spec.step import PAGE_SIZE
 
@@ -32,18 +31,11 @@ def identify(
     return Node(
         engine_id=uuid.uuid4().hex,
         model=plan.name,
-        fingerprint=_hash_values([_architecture(plan.model), hash_weights(stored)]),
+        fingerprint=_hash_values([plan.model.identity(), hash_weights(stored)]),
         cache_dtype=plan.model.cache_dtype,
         layout=_hash_layout(stores),
         memories=memories,
     )
-
-
-def _architecture(model: ModelSpec) -> object:
-    if hasattr(model, "identity"):
-        return model.identity()
-    scales = [model.embedding_scale, model.residual_scale, model.logit_scale]
-    return [model.vocab_size, model.hidden_size, model.norm_eps, scales, [astuple(layer) for layer in model.layers]]
 
 
 def _hash_layout(stores: Mapping[str, HeldStore]) -> str:

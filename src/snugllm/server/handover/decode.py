@@ -129,7 +129,7 @@ class DecodeLink(EngineLink):
                 self._give_up(PeerError(f"{peer.url} made other tokens of the prompt, or had another cache_salt"))
                 self._return(peer, lease)
             elif len(prompt.job.prompt) - prefix.length > PAGE_SIZE:
-                self._give_up(PeerError(f"{peer.url} had no snapshot free for the prompt's states"))
+                self._give_up(PeerError(f"{peer.url} had no snapshot free for it: raise that node's --max-snapshots"))
                 self._return(peer, lease)
             else:
                 source = RemotePrefix(self._peers.index(peer), node.memories, lease, prefix)
