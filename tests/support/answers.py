@@ -1,4 +1,4 @@
-"""Taking a model's answer through a `Generation`, cut into tokens in any way."""
+"""These helpers take a model's answer through a `Generation`, cut into tokens in any way."""
 
 import json
 import re
@@ -29,8 +29,8 @@ def plainly(text):
     return text.replace("<", "<" + _PLAIN)
 
 
-class Vocabulary:
-    """It stands for a tokeniser. Besides its markers, it has a token for any text that it is asked for."""
+class StandInTokenizer:
+    """This stands for a tokeniser. Besides its markers, it has a token for any text that it is asked for."""
 
     def __init__(self, markers):
         self.spellings = ["", *markers]
@@ -66,8 +66,8 @@ def at_random(random):
 
 
 def generate(name, text, *, cut=list, markers=MARKERS, reasoning="possible", use=USE, ending="stop", **params):
-    """The model ends its turn, meets its `length`, or goes on if `ending` is None."""
-    vocabulary = Vocabulary(markers)
+    """Return the generation of a text. The model ends its turn, meets its `length`, or goes on if `ending` is None."""
+    vocabulary = StandInTokenizer(markers)
     tokens = vocabulary.encode(text, cut)
     form = AnswerForm(reasoning, TOOL_SYNTAXES.get(name), use)
     job = Job(0, [0], len(tokens) + 1, Sampling(), frozenset({0}), None)

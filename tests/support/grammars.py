@@ -1,4 +1,4 @@
-"""Asking a request's grammar what it allows, and what the parser makes of that."""
+"""These helpers ask a request's grammar what it allows, and what the parser makes of that."""
 
 import random
 
@@ -15,16 +15,27 @@ from snugllm.text.tools import ToolUse
 from tests.support.tokenisers import END
 
 CLOSERS = [
-    *("</think>", '"', "}", "]", END),
-    *("</arg_value>", "</arg_value><arg_key>", "</arg_value></tool_call>"),
-    *("</arg_value>\n<arg_key>", "</arg_value>\n</tool_call>"),
-    *("\n</parameter>", "\n</parameter>\n<parameter=", "\n</parameter>\n</function>\n</tool_call>"),
-    *('</parameter>\n<parameter name="', "</parameter>\n</invoke>", "\n</minimax:tool_call>"),
+    "</think>",
+    '"',
+    "}",
+    "]",
+    END,
+    "</arg_value>",
+    "</arg_value><arg_key>",
+    "</arg_value></tool_call>",
+    "</arg_value>\n<arg_key>",
+    "</arg_value>\n</tool_call>",
+    "\n</parameter>",
+    "\n</parameter>\n<parameter=",
+    "\n</parameter>\n</function>\n</tool_call>",
+    '</parameter>\n<parameter name="',
+    "</parameter>\n</invoke>",
+    "\n</minimax:tool_call>",
 ]
 
 
 def form_of(syntax, parameters, choice="required", *, strict=False, reasoning=None):
-    """The form of an answer with one tool, whose name is `act`."""
+    """Return the form of an answer with one tool, whose name is `act`."""
     function = {"name": "act", "parameters": parameters, "strict": strict}
     return AnswerForm(reasoning, TOOL_SYNTAXES[syntax], ToolUse.parse([{"function": function}], choice))
 
@@ -50,7 +61,7 @@ def allowed_tokens(matcher):
 
 
 def answer_to(frontend, form, tokens, **output):
-    """The parsed answer of a model that writes these tokens and then ends, each of which its mask must allow."""
+    """Return the parsed answer of a model that writes these tokens and then ends. Its mask must allow each."""
     generation, matcher = start(frontend, form, **output)
     for place, token in enumerate([*tokens, *frontend.encode(END)]):
         assert token in allowed_tokens(matcher), f"The grammar stops after {frontend.decode(tokens[:place])!r}."
@@ -59,7 +70,7 @@ def answer_to(frontend, form, tokens, **output):
 
 
 def wander(frontend, form, seed, phrases=CLOSERS, **output):
-    """A random answer, from a writer who likes the `phrases`: as they stand, those that close what is open."""
+    """Return a random answer from a writer who likes the `phrases`, which by default close what is open."""
     generation, matcher = start(frontend, form, **output)
     rng = random.Random(seed)
     favourites = [frontend.encode(phrase) for phrase in phrases]

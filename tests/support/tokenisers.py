@@ -1,4 +1,4 @@
-"""A small tokeniser that needs no download, with the markers of every family."""
+"""This small tokeniser needs no download, and has the markers of every family."""
 
 import json
 
@@ -55,9 +55,10 @@ _CORPUS = ['{"name": "find_train", "arguments": {"to": "Oslo", "seats": 2}}\n</a
 
 
 def save_tokeniser(folder, template=TEMPLATE, markers=MARKERS):
-    """As in real ones, some markers are special tokens and some are only added."""
+    """Save the tokeniser. As in real ones, some markers are special tokens and some are only added."""
     raw = Tokenizer(models.BPE())
-    raw.pre_tokenizer, raw.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    raw.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    raw.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet, show_progress=False)
     raw.train_from_iterator(_CORPUS, trainer)
@@ -74,7 +75,7 @@ def frontend_of(folder, **options):
 
 
 def save_talker(folder):
-    """A small model with random weights and this tokeniser."""
+    """Save a small model with random weights and this tokeniser."""
     config = SMALL["qwen3_moe"]
     config = type(config).from_dict(config.to_dict() | {"vocab_size": VOCAB})
     return save_tokeniser(save_random(config, folder))

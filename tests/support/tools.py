@@ -1,4 +1,4 @@
-"""Tools, and one call to them as each family writes it."""
+"""These are some tools, and one call to them as each family writes it."""
 
 
 def tool(name, required=(), **properties):

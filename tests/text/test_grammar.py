@@ -50,6 +50,7 @@ bare_syntaxes = pytest.mark.parametrize(
     ("frontend", "name"),
     [
         ("tokens", "glm45"),
+        ("text", "glm45"),
         ("tokens", "glm47"),
         ("text", "glm47"),
         ("Qwen", "qwen3_coder"),

@@ -1,6 +1,6 @@
-"""Putting a client's messages into one plain form, whichever of the accepted ones they came in."""
+"""A client's messages may come in several forms. This module puts them all into one plain form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
@@ -12,55 +12,70 @@ Message: TypeAlias = Mapping[str, Any]
 
 
 def plain_messages(messages: Sequence[Message], *, split_reasoning: bool) -> list[dict[str, Any]]:
-    """Content is a string, arguments are objects, reasoning has both its names, and results are in the calls' order."""
+    """Return messages whose content is a string, whose arguments are objects and whose reasoning has both its names.
+
+    Results are put in the order of their calls. With `split_reasoning`, reasoning that stands in an earlier answer's
+    content is taken out of it.
+    """
     if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
         raise BadInputError("messages must be a list of at least one message, each with a role and content.")
+    plain = [_plain_message(message, split_reasoning=split_reasoning) for message in messages]
     ordered: list[dict[str, Any]] = []
-    plain = (_plain(message, split_reasoning) for message in messages)
     for are_results, group in groupby(plain, key=lambda message: message["role"] == "tool"):
-        # Most templates show no ids, so only its place says which call a result answers.
-        calls = ordered[-1].get("tool_calls", []) if ordered and are_results else []
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        ordered += sorted(group, key=lambda message: places.get(str(message.get("tool_call_id")), len(places)))
+        if are_results and ordered:
+            ordered += _in_order_of_calls(results=group, calls=ordered[-1].get("tool_calls", []))
+        else:
+            ordered += group
     return ordered
 
 
-def _plain(given: Message, split_reasoning: bool) -> dict[str, Any]:
+def _in_order_of_calls(*, results: Iterable[dict[str, Any]], calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Sort results. Most templates show no ids, so only its place says which call a result answers."""
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    return sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+
+
+def _plain_message(given: Message, *, split_reasoning: bool) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
     message["content"] = text_of(given.get("content"))
-    if calls := message.pop("tool_calls", None):
+    calls = message.pop("tool_calls", None)
+    if calls:
         if not isinstance(calls, list):
             raise BadInputError("A message's tool_calls must be a list.")
-        message["tool_calls"] = list(map(_plain_call, calls))
+        message["tool_calls"] = [_plain_call(call) for call in calls]
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     if split_reasoning and message["role"] == "assistant" and not reasoning and THINK_END in message["content"]:
         thoughts, _, content = message["content"].partition(THINK_END)
-        reasoning, message["content"] = thoughts.strip().removeprefix(THINK).strip(), content.lstrip()
+        reasoning = thoughts.strip().removeprefix(THINK).strip()
+        message["content"] = content.lstrip()
     if reasoning:
         if not isinstance(reasoning, str):
             raise BadInputError("A message's reasoning must be a string.")
-        message["reasoning_content"] = message["reasoning"] = reasoning
+        message["reasoning_content"] = reasoning
+        message["reasoning"] = reasoning
     return message
 
 
 def _plain_call(call: Any) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadInputError("Each of a message's tool_calls needs a function with a name.")
+    name = function["name"]
     arguments = function.get("arguments") or {}
     if not isinstance(arguments, str | Mapping):
         raise BadInputError(f"The arguments of the earlier call to {name:.80} must be JSON text or an object.")
-    arguments = read_arguments(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = read_arguments(arguments)
     return {"id": str(call.get("id")), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def text_of(content: Any) -> str:
-    """A message's content is a string or a list of parts."""
+    """Return the text of a message's content, which is a string or a list of parts."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list) or not all(isinstance(part, Mapping) for part in content):
         raise BadInputError("A message's content must be a string or a list of parts.")
-    return "\n".join(map(_text_of_part, content))
+    return "\n".join(_text_of_part(part) for part in content)
 
 
 def _text_of_part(part: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
-"""Checking a request, and filling in its defaults, so that the engine only ever sees valid jobs."""
+"""The frontend checks each request and fills in its defaults, so that the engine only ever sees valid jobs."""
 
 import itertools
+import logging
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,18 +12,20 @@ from typing import Any, TypeAlias
 import msgspec
 from llguidance import LLTokenizer
 
+from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError, TooLongError
 from snugllm.spec.markup import THINK
 from snugllm.spec.messages import Job, Vocabulary
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, SamplingParams
-from snugllm.system.console import warn
 from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
 from snugllm.text.dialects.form import AnswerForm
 from snugllm.text.generation import Generation
 from snugllm.text.grammar import GrammarWriter, grammar_tokenizer, needs_grammar
 from snugllm.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 Prompt: TypeAlias = str | Sequence[int] | ChatPrompt
 
@@ -33,49 +36,55 @@ _ENDING = 8  # tokens of a prompt that show whether it opens the reasoning
 
 
 class Frontend:
+    """A frontend turns one model's prompts into jobs, each with the `Generation` that will read its tokens."""
+
     def __init__(self, source: ModelSource, options: Options, max_model_len: int, vocab_size: int) -> None:
         self.max_model_len = max_model_len
         self._vocab_size = vocab_size
         self._ids = itertools.count()
         self._prefix_caching = options.enable_prefix_caching
-        self.tokenizer = None if options.skip_tokenizer_init else Tokenizer(source, options)
-        self._chat = self.tokenizer and ChatEncoder(self.tokenizer, options)
-        if self._chat and self._chat.writes_tools_itself:
-            warn("The chat template does not show tools, so Snug describes any in the system message.")
+        self.tokenizer: Tokenizer | None = None
+        self._chat: ChatEncoder | None = None
+        if not options.skip_tokenizer_init:
+            self.tokenizer = Tokenizer(source, options)
+            self._chat = ChatEncoder(self.tokenizer, options)
+            if self._chat.writes_tools_itself:
+                logger.warning("The chat template does not show tools, so Snug describes any in the system message.")
 
-        generation = source.generation_config()
-        defaults = generation.only(*_MODEL_DEFAULTS)
-        if not generation.get("do_sample", bool, True):
-            defaults["temperature"] = 0
-        try:
-            self._defaults = SamplingParams(**defaults, max_tokens=generation.get("max_new_tokens", int, 0) or None)
-        except BadInputError as error:
-            raise BadInputError(f"In {generation.origin}, {error}") from error
+        generation_config = source.generation_config()
+        self._defaults = _default_params(generation_config)
         self._eos = {
-            *generation.token_ids("eos_token_id"),
+            *generation_config.token_ids("eos_token_id"),
             *source.config(options.hf_overrides).token_ids("eos_token_id"),
         }
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._eos.add(self.tokenizer.eos_token_id)
 
     def vocabulary(self) -> Vocabulary | None:
-        """None if this model's answers cannot be held to a grammar."""
-        return self.tokenizer.vocabulary(self._vocab_size, self._eos) if self.tokenizer and self._eos else None
+        """Return what grammars need to know of the tokeniser, or None if this model's answers cannot be held to one."""
+        if self.tokenizer is None or not self._eos:
+            return None
+        return self.tokenizer.vocabulary(self._vocab_size, self._eos)
 
     @cached_property
     def grammar_tokenizer(self) -> LLTokenizer | None:
-        """A server makes it before it listens, and `LLM` for the first request that needs it."""
+        """Return llguidance's tokeniser. A server makes it before it listens, and `LLM` when a request needs it."""
         try:
-            return grammar_tokenizer(vocabulary) if (vocabulary := self.vocabulary()) else None
+            vocabulary = self.vocabulary()
+            return grammar_tokenizer(vocabulary) if vocabulary else None
         except ValueError as error:
-            warn(f"Requests for constrained output will be refused, since llguidance cannot use the tokeniser: {error}")
+            logger.warning(
+                "Requests for constrained output will be refused, since llguidance cannot use the tokeniser: %s", error
+            )
             return None
 
     def token_bytes(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """Return a token's bytes, which may be only part of a character."""
         if self.grammar_tokenizer:
             return self.grammar_tokenizer.decode_bytes([token])
-        return (self.tokenizer.decode([token]) if self.tokenizer else f"token_id:{token}").encode()
+        if self.tokenizer:
+            return self.tokenizer.decode([token]).encode()
+        return f"token_id:{token}".encode()
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> list[int]:
         """Tokenise a text, unless it has clearly more than `most` tokens."""
@@ -99,7 +108,8 @@ class Frontend:
         """Make the answers of each of one request's prompts. They share their settings and their grammar."""
         if params.stop_strings:
             self._require_tokenizer("A stop string")
-        params = replace(self._defaults, **{name: value for name, value in vars(params).items() if value is not None})
+        given = {name: value for name, value in vars(params).items() if value is not None}
+        params = replace(self._defaults, **given)
         own_stops = frozenset(self._checked(params.stop_token_ids or (), "stop_token_ids"))
         all_stops = own_stops | self._eos
         sampling = self._sampling(params)
@@ -107,23 +117,26 @@ class Frontend:
         for prompt in prompts:
             tokens = self._prompt_tokens(prompt)
             form = _form_of(prompt)
-            grammar = self._grammar(tokens, form, params, grammars) if is_constrained(prompt, params) else None
+            grammar = None
+            if is_constrained(prompt, params):
+                grammar = self._grammar(tokens, form, params, written=grammars)
+            # A grammar that is complete allows nothing but the end.
+            ignores_eos = params.ignore_eos and not grammar
             room = self.max_model_len - len(tokens)
-            jobs = (
-                Job(
+            generations = []
+            for seed in _seeds(params):
+                job = Job(
                     request_id=next(self._ids),
                     prompt=tokens,
                     max_tokens=min(int(params.max_tokens or room), room),
                     sampling=msgspec.structs.replace(sampling, seed=seed, masked=grammar is not None),
-                    # A grammar that is complete allows nothing but the end.
-                    stop_token_ids=own_stops if params.ignore_eos and not grammar else all_stops,
+                    stop_token_ids=own_stops if ignores_eos else all_stops,
                     grammar=grammar,
                     prefix_caching=self._prefix_caching,
                     cache_salt=cache_salt,
                 )
-                for seed in _seeds(params)
-            )
-            yield [Generation(job, params, self.tokenizer, form, eos=self._eos) for job in jobs]
+                generations.append(Generation(job, params, self.tokenizer, form, eos=self._eos))
+            yield generations
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, ChatPrompt):
@@ -149,8 +162,9 @@ class Frontend:
                 "Constrained output needs an end-of-sequence token and a tokeniser that llguidance reads, "
                 "which this model lacks."
             )
-        if form.reasoning is None and tokenizer.decode(prompt[-_ENDING:]).rstrip().endswith(THINK):
-            form = replace(form, reasoning="open" if self._chat and self._chat.dialect.reasoning else None)
+        reasons = self._chat is not None and self._chat.dialect.reasoning is not None
+        if reasons and form.reasoning is None and tokenizer.decode(prompt[-_ENDING:]).rstrip().endswith(THINK):
+            form = replace(form, reasoning="open")
         for other_form, grammar in written:
             if other_form == form:
                 return grammar
@@ -161,11 +175,14 @@ class Frontend:
         return grammar
 
     def _sampling(self, params: SamplingParams) -> Sampling:
-        biases = params.logit_bias or {}
+        given_biases = params.logit_bias or {}
+        biased_tokens = self._checked(given_biases, "logit_bias")
+        biases = {token: float(bias) for token, bias in zip(biased_tokens, given_biases.values(), strict=True)}
         temperature = 1.0 if params.temperature is None else float(params.temperature)
         top_k = int(params.top_k or 0)
+        is_greedy = temperature < _COLDEST or top_k == 1
         return Sampling(
-            temperature=0.0 if temperature < _COLDEST or top_k == 1 else temperature,
+            temperature=0.0 if is_greedy else temperature,
             top_k=top_k if 0 < top_k < self._vocab_size else 0,
             top_p=1.0 if params.top_p is None else float(params.top_p),
             min_p=float(params.min_p or 0),
@@ -174,7 +191,7 @@ class Frontend:
             frequency_penalty=float(params.frequency_penalty or 0),
             logprobs=None if params.logprobs is None else int(params.logprobs),
             prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
-            logit_bias=dict(zip(self._checked(biases, "logit_bias"), map(float, biases.values()), strict=True)) or None,
+            logit_bias=biases or None,
         )
 
     def _checked(self, tokens: Iterable[Any], what: str) -> list[int]:
@@ -192,8 +209,20 @@ class Frontend:
 
 
 def is_constrained(prompt: Prompt, params: SamplingParams) -> bool:
-    """Whether the prompt's answers need a grammar."""
+    """Say whether the prompt's answers need a grammar."""
     return needs_grammar(_form_of(prompt), params.structured_outputs)
+
+
+def _default_params(generation_config: Config) -> SamplingParams:
+    """Return the settings that the model's publishers recommend."""
+    defaults = generation_config.only(*_MODEL_DEFAULTS)
+    if not generation_config.get("do_sample", bool, True):
+        defaults["temperature"] = 0
+    try:
+        max_tokens = generation_config.get("max_new_tokens", int, 0) or None
+        return SamplingParams(**defaults, max_tokens=max_tokens)
+    except BadInputError as error:
+        raise BadInputError(f"In {generation_config.origin}, {error}") from error
 
 
 def _form_of(prompt: Prompt) -> AnswerForm:
@@ -203,4 +232,5 @@ def _form_of(prompt: Prompt) -> AnswerForm:
 def _seeds(params: SamplingParams) -> list[int]:
     """Give a seed to each of a prompt's answers."""
     first = secrets.randbits(63) if params.seed is None else int(params.seed)
-    return [first, *((first + choice * _SEED_STRIDE) % 2**64 for choice in range(1, params.n))]
+    others = [(first + choice * _SEED_STRIDE) % 2**64 for choice in range(1, params.n)]
+    return [first, *others]

@@ -1,4 +1,4 @@
-"""One request as a front sees it: a job goes out, tokens come back, and text comes of them."""
+"""A generation is one answer as the frontend sees it: a job goes out, tokens come back, and text is made of them."""
 
 from collections.abc import Container
 from functools import partial
@@ -16,6 +16,8 @@ from snugllm.text.tokenizer import Tokenizer
 
 
 class Generation:
+    """A generation detokenises and parses the tokens of one job, and keeps all that has come of them."""
+
     def __init__(
         self,
         job: Job,
@@ -58,25 +60,30 @@ class Generation:
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended the answer."""
+        """Return the stop string that ended the answer, if one did."""
         return self._stops.found
 
     @property
     def ends_in_calls(self) -> bool:
-        """Whether the answer has calls, and none of them was cut off or broken beyond repair."""
+        """Say whether the answer has calls, and none of them was cut off or broken beyond repair."""
         is_ended_by_token = self.finish_reason == "stop" and not self.stop_string
         return is_ended_by_token and self._parser is not None and self._parser.has_whole_calls
 
     def advance(self, update: Update) -> list[Piece]:
-        """What is new. The engine knows nothing of text: abort the job once `finish_reason` is set."""
+        """Take the job's next token, and return the new pieces.
+
+        The engine knows nothing of text, so the caller must abort the job once `finish_reason` is set.
+        """
         self.finish_reason = update.finish_reason
         if update.error:
             self.error = update.exception()
             return []
         self.token_ids.append(update.token)
         self.cached_tokens = update.cached_tokens
-        self.scores += [update.score] if update.score else []
-        self.prompt_scores += update.prompt_scores or []
+        if update.score:
+            self.scores.append(update.score)
+        if update.prompt_scores:
+            self.prompt_scores += update.prompt_scores
         text = self._text_of(update)
         pieces = self._parse(self._parser, text) if self._parser else self._pass_on(text)
         if self.stop_string:
@@ -92,9 +99,12 @@ class Generation:
         if marker and marker in text:
             before, _, after = text.rpartition(marker)
             text = before + as_token(marker) + after
-        return text + self._detokenizer.flush() if update.finish_reason else text
+        if update.finish_reason:
+            text += self._detokenizer.flush()
+        return text
 
     def _pass_on(self, text: str) -> list[Piece]:
+        """Return text as content, for an answer that can have neither reasoning nor calls."""
         text = self._stops.push(text)
         if self.finish_reason:
             text += self._stops.flush()

@@ -1,4 +1,4 @@
-"""Writing what an answer must look like as one grammar, in llguidance's dialect of Lark."""
+"""This module writes what an answer must look like as one grammar, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Callable, Mapping, Set
@@ -26,12 +26,15 @@ __all__ = ["GrammarWriter", "compile_grammar", "explain", "grammar_tokenizer", "
 
 
 def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    """This takes about a second, and holds the interpreter's lock."""
-    shared: dict[str, Any] = {"n_vocab": vocabulary.size, "eos_token": vocabulary.eos}
+    """Make llguidance's tokeniser. This takes about a second, and holds the interpreter's lock."""
     if vocabulary.ranks is None:
-        return LLTokenizer(vocabulary.source, **shared)
+        return LLTokenizer(vocabulary.source, n_vocab=vocabulary.size, eos_token=vocabulary.eos)
     tokenizer: LLTokenizer = LLTokenizer.from_tiktoken(  # type: ignore[attr-defined]
-        encoder=vocabulary.ranks, special_tokens=vocabulary.special, pattern=vocabulary.source, **shared
+        encoder=vocabulary.ranks,
+        special_tokens=vocabulary.special,
+        pattern=vocabulary.source,
+        n_vocab=vocabulary.size,
+        eos_token=vocabulary.eos,
     )
     return tokenizer
 
@@ -41,7 +44,7 @@ def needs_grammar(form: AnswerForm, output: StructuredOutputsParams | None) -> b
 
 
 class GrammarWriter:
-    """It is good for one grammar. Its private methods give expressions."""
+    """A writer is good for one grammar. Its private methods return expressions."""
 
     def __init__(
         self, tokenizer: LLTokenizer, added_tokens: Mapping[str, int], *, favoured: Set[int] = frozenset()
@@ -72,7 +75,7 @@ class GrammarWriter:
         if not syntax or not tools.allowed:
             answer = self._rules.rule(self._output(output, form)) if output else markers.without([])
             thoughts = markers.then(markers.without([THINK_END]), THINK_END)
-            return self._after_reasoning(form, answer, lambda then: f"{thoughts} {then}")
+            return self._after_reasoning(form, answer, reasoning=lambda then: f"{thoughts} {then}")
 
         writer = CallWriter(self._rules, markers, self._scalars, syntax, form.markers)
         calls = writer.after_opener(tools.allowed, several=tools.most_calls is None)
@@ -83,9 +86,14 @@ class GrammarWriter:
         elif output:
             answer = self._rules.rule(f"{self._output(output, form)} | {only_calls}")
         else:
-            answer = prose.write(calls, not_first=[THINK] if form.reasoning == "possible" else [])
-        # A call may also end the reasoning.
-        return self._after_reasoning(form, answer, lambda then: prose.write(calls, Ending(THINK_END, then)))
+            not_first = [THINK] if form.reasoning == "possible" else []
+            answer = prose.write(calls, not_first=not_first)
+
+        def reasoning(then: str) -> str:
+            """Write thoughts, which a call may end as well as their closer."""
+            return prose.write(calls, Ending(marker=THINK_END, then=then))
+
+        return self._after_reasoning(form, answer, reasoning=reasoning)
 
     def _after_reasoning(self, form: AnswerForm, answer: str, reasoning: Callable[[str], str]) -> str:
         """Put any reasoning before the answer. `reasoning` writes thoughts, their closer and then its argument."""
@@ -96,18 +104,24 @@ class GrammarWriter:
         opening = rf'"\n"? {self._markers.literal(THINK)}'
         if form.reasoning == "possible":
             return f"{opening} {reasoned} | {answer}"
-        return f"({opening})? {reasoned}" if self._markers.token(THINK) else reasoned
+        if self._markers.token(THINK):  # The model may repeat the opener that ends its prompt.
+            return f"({opening})? {reasoned}"
+        return reasoned
 
     def _output(self, output: StructuredOutputsParams, form: AnswerForm) -> str:
         if output.regex is not None:
             require_cheap(output.regex, self._budget)
-            return self._rules.terminal(f"/{regex_to_lark(output.regex, 'dw')}/") if output.regex else '""'
+            if not output.regex:
+                return '""'
+            return self._rules.terminal(f"/{regex_to_lark(output.regex, 'dw')}/")
         if output.choice is not None:
             self._budget.spend(limits.CHOICES, len(output.choice))
             return self._rules.terminal(self._rules.choice(output.choice))
         schema = _schema_of(output)
-        reasoning_tokens = self._markers.tokens(self._markers.unfavoured([THINK, THINK_END] if form.reasoning else []))
-        writer = JsonWriter(JsonRules(self._rules, self._scalars, FORMAT_STYLE, reasoning_tokens), schema, strict=True)
+        reasoning_markers = [THINK, THINK_END] if form.reasoning else []
+        reasoning_tokens = self._markers.tokens(self._markers.unfavoured(reasoning_markers))
+        json_rules = JsonRules(self._rules, self._scalars, FORMAT_STYLE, marker_tokens=reasoning_tokens)
+        writer = JsonWriter(json_rules, schema, strict=True)
         value = writer.value([schema])
         writer.brancher.require_exclusive()
         if value is None:

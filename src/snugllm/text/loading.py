@@ -1,4 +1,4 @@
-"""Finding a model's tokeniser files, and the class that reads them."""
+"""These functions find a model's tokeniser files, and the class that reads them."""
 
 import logging
 from fnmatch import fnmatch
@@ -18,7 +18,7 @@ _KIMI_CODE = ("tokenization_kimi", "tokenization_moonshot")
 
 
 def has_tokeniser(source: ModelSource) -> bool:
-    """Tell whether the model has a vocabulary, or settings that ask for code to make one."""
+    """Say whether the model has a vocabulary, or settings that ask for code to make one."""
     return bool({_WHOLE, *_VOCABULARIES}.intersection(source.names()) or source.file("tokenizer_config.json"))
 
 
@@ -57,7 +57,7 @@ def load_backend(source: ModelSource, settings: Config, *, trusted: bool) -> Any
 
 
 def _is_kimi(source: ModelSource, settings: Config, code: str) -> bool:
-    """tiktoken.model does not say how text is split, so only Moonshot's own classes are known by it."""
+    """Say whether the tokeniser is Kimi's. tiktoken.model does not say how text is split, so the class must show it."""
     if code:
         is_moonshots = any(module in code for module in _KIMI_CODE)
     else:

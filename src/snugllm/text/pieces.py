@@ -1,4 +1,4 @@
-"""An answer, as the pieces that stream and as the message that they add up to."""
+"""An answer streams as pieces, which add up to a message."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ Kind: TypeAlias = Literal["reasoning", "content", "call", "arguments"]
 
 
 class Piece(NamedTuple):
+    """A piece is some more of the reasoning, the content or a call's arguments, or it is the start of a call."""
+
     kind: Kind
     text: str  # of a call, its name
     call: int = 0  # which of the answer's calls it belongs to
@@ -16,9 +18,13 @@ class Piece(NamedTuple):
 
 
 def merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """With neighbours of one kind joined."""
-    groups = (list(group) for _, group in groupby(pieces, key=lambda piece: (piece.kind, piece.call)))
-    return [group[0]._replace(text="".join(piece.text for piece in group)) for group in groups]
+    """Return the pieces with neighbours of one kind joined."""
+    joined = []
+    for _, group in groupby(pieces, key=lambda piece: (piece.kind, piece.call)):
+        neighbours = list(group)
+        text = "".join(piece.text for piece in neighbours)
+        joined.append(neighbours[0]._replace(text=text))
+    return joined
 
 
 @dataclass
@@ -30,6 +36,8 @@ class Call:
 
 @dataclass
 class Answer:
+    """An answer is what the pieces of one generation add up to."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[Call] = field(default_factory=list)
@@ -43,16 +51,19 @@ class Answer:
             elif piece.kind == "content":
                 answer.content += piece.text
             elif piece.kind == "call":
-                answer.calls.append(Call(piece.call_id, piece.text))
+                answer.calls.append(Call(id=piece.call_id, name=piece.text))
             else:
                 answer.calls[piece.call].arguments += piece.text
         return answer
 
     def message(self) -> dict[str, Any]:
-        """In OpenAI's form. Clients know the reasoning by either of two names."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.content or (None if self.calls else "")}
+        """Return the answer as a message in OpenAI's form. Clients know the reasoning by either of two names."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.calls and not self.content:
+            message["content"] = None
         if self.reasoning:
-            message["reasoning_content"] = message["reasoning"] = self.reasoning
+            message["reasoning_content"] = self.reasoning
+            message["reasoning"] = self.reasoning
         if self.calls:
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

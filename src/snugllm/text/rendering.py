@@ -1,4 +1,4 @@
-"""Choosing a chat template, trying it out, and running it in transformers' sandbox."""
+"""This module chooses a chat template, tries it out, and runs it in transformers' sandbox."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,8 +12,17 @@ from snugllm.text.tokenising.escaping import BREAK
 
 # transformers would take these for its own arguments.
 _NOT_VARIABLES = {
-    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
-    *("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask", "sanitize_control_tokens"),
+    "conversation",
+    "messages",
+    "tools",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "tokenize",
+    "return_dict",
+    "return_tensors",
+    "return_assistant_tokens_mask",
+    "sanitize_control_tokens",
 }
 
 _PROBE = "31415926"  # No filter of case or of markup changes it.
@@ -23,7 +32,7 @@ _CHOSEN_NAMES = ("default", "tool_use")  # transformers takes no other of a mode
 
 
 class GivenTemplate:
-    """The template that --chat-template holds or names."""
+    """This is the template that --chat-template holds or names."""
 
     def __init__(self, option: str) -> None:
         if "{{" in option or "{%" in option or not option.strip():
@@ -35,32 +44,31 @@ class GivenTemplate:
                 self.source = Path(option).expanduser().read_text(encoding="utf-8-sig")
 
     def check(self, backend: Any) -> None:
-        if fault := _fault(backend, self.source):
+        fault = _fault(backend, self.source)
+        if fault:
             raise BadInputError(f"{self.name} {fault}. Correct it, or leave it out to use the model's own template.")
 
 
 class ChatTemplate:
-    """The operator's template, or else the model's. A fault in the model's own refuses only chats."""
+    """This is the operator's template, or else the model's. A fault in the model's own refuses only chats."""
 
     def __init__(self, backend: Any, model: str, given: GivenTemplate | None) -> None:
         self._backend = backend
         self._model = model
         self._given = given.source if given else None
-        own = backend.chat_template  # Some models have several, by name.
-        sources = list(own.values()) if isinstance(own, dict) else [] if own is None else [own]
-        self.own_source = "".join(map(str, sources))
+        own = _own_templates(backend)
+        self.own_source = "".join(str(source) for source in own.values())
         self.source = self._given or self.own_source
-        self.exists = bool(given or sources)
+        self.exists = bool(given or own)
         self.fault: str | None = None
-        if isinstance(own, dict):
-            sources = [own[name] for name in _CHOSEN_NAMES if name in own]
         if given:
             given.check(backend)
-            sources = [given.source]
-        elif faults := [fault for source in sources if (fault := _fault(backend, source))]:
-            self.fault = f"The chat template of {model} {faults[0]}."
+            in_use = [given.source]
+        else:
+            in_use = [own[name] for name in _CHOSEN_NAMES if name in own]
+            self.fault = _first_fault(backend, in_use, model=model)
         self._shows_only_first = not self.fault and any(
-            _shows_question(backend, source, _AFTER_SYSTEM) is False for source in sources
+            _shows_question(backend, source, _AFTER_SYSTEM) is False for source in in_use
         )
 
     @property
@@ -88,7 +96,8 @@ class ChatTemplate:
                 "The chat template drops a question that follows another message. "
                 "Send one message alone, or give another template with --chat-template."
             )
-        if reserved := sorted(_NOT_VARIABLES.intersection(variables or ())):
+        reserved = sorted(_NOT_VARIABLES.intersection(variables or ()))
+        if reserved:
             raise BadInputError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
         try:
             text: str = self._backend.apply_chat_template(
@@ -112,6 +121,22 @@ def check_given_template(options: Options) -> None:
         from transformers import PreTrainedTokenizerBase  # This takes seconds.
 
         GivenTemplate(options.chat_template).check(PreTrainedTokenizerBase(bos_token="", eos_token=""))
+
+
+def _own_templates(backend: Any) -> dict[str, Any]:
+    """Return the model's templates by name. Most have only the default one."""
+    own = backend.chat_template
+    if own is None:
+        return {}
+    return own if isinstance(own, dict) else {"default": own}
+
+
+def _first_fault(backend: Any, sources: list[Any], *, model: str) -> str | None:
+    for source in sources:
+        fault = _fault(backend, source)
+        if fault:
+            return f"The chat template of {model} {fault}."
+    return None
 
 
 def _fault(backend: Any, source: Any) -> str | None:

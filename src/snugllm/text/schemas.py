@@ -1,4 +1,4 @@
-"""What Snug reads from a JSON schema itself. It may be any JSON at all, since clients' schemas are often loose."""
+"""These functions read a JSON schema, which may be any JSON at all, since clients' schemas are often loose."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,7 +42,11 @@ def require_depth(value: Any, most: int, what: str) -> None:
 
 
 def _instances(values: list[Any], kinds: set[Any]) -> list[Any]:
-    return list(compress(values, map(kinds.__contains__, map(type, values)))) if kinds else []
+    """Return the values whose type is among `kinds`. The loops are `map`'s and `compress`'s, which run in C."""
+    if not kinds:
+        return []
+    are_wanted = map(kinds.__contains__, map(type, values))
+    return list(compress(values, are_wanted))
 
 
 def type_name(value: Any) -> str:
@@ -76,7 +80,8 @@ def alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, 
         yield schema
         reference = schema.get("$ref")
         targets = [follow(reference, root)] if isinstance(reference, str) else []
-        for others in (targets, *(listed(schema.get(keyword)) for keyword in ("anyOf", "oneOf", "allOf"))):
+        combined = [listed(schema.get(keyword)) for keyword in ("anyOf", "oneOf", "allOf")]
+        for others in (targets, *combined):
             waiting += others[:room]
             room = max(0, room - len(others))
 
@@ -102,6 +107,7 @@ def other_properties(root: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def constants(schema: Mapping[str, Any]) -> list[Any]:
+    """Return the values that the schema's `const` or `enum` lists."""
     return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
 
 
@@ -122,4 +128,7 @@ def named_types(names: Iterable[Any]) -> set[str]:
 
 
 def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    """Return the value of a keyword that takes one item or a list, as a list."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""The model's tokeniser and chat template."""
+"""This module wraps a model's tokeniser, and holds its chat template."""
 
 from collections.abc import Collection, Sequence
 
@@ -15,6 +15,8 @@ from snugllm.text.tokenising.length import refuse_if_too_long
 
 
 class Tokenizer:
+    """A tokeniser encodes and decodes text, through transformers or straight through the Rust library under it."""
+
     def __init__(self, source: ModelSource, options: Options) -> None:
         given = None if options.chat_template is None else GivenTemplate(options.chat_template)
         settings = source.settings("tokenizer_config.json")
@@ -25,18 +27,19 @@ class Tokenizer:
             self._rust.no_padding()
         added = self._backend.added_tokens_decoder
         self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
-        self.special_ids = frozenset({*self._backend.all_special_ids, *(i for i in added if added[i].special)})
+        added_special = [index for index, token in added.items() if token.special]
+        self.special_ids = frozenset([*self._backend.all_special_ids, *added_special])
         # Several families do not call the tokens of roles, calls and reasoning special.
-        self.control_tokens = [t for t, i in self.added_tokens.items() if i in self.special_ids or TAG.fullmatch(t)]
+        self.control_tokens = [
+            text for text, index in self.added_tokens.items() if index in self.special_ids or TAG.fullmatch(text)
+        ]
         # With no files at all, transformers makes some families a tokeniser of special tokens alone.
         if not self.decode(self._encode("a 1"), hidden=self.special_ids).strip():
             raise BadInputError(f"{source.location} has no tokeniser. {ADVICE}")
         self.eos_token_id: int | None = self._backend.eos_token_id
         self._opening, self._closing = self._around_prompts(settings)
         self.template = ChatTemplate(self._backend, source.name, given)
-        self.render = self.template.render
         self.template_source = self.template.source
-        self.own_template_source = self.template.own_source
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> list[int]:
         """Tokenise a text, in which a control token's spelling becomes that token. Other threads run meanwhile.
@@ -49,8 +52,9 @@ class Tokenizer:
         tokens = self._encode(text)
         if not add_special_tokens:
             return tokens
-        is_opened = tokens[: len(self._opening)] == self._opening
-        return [*(() if is_opened else self._opening), *tokens, *self._closing]
+        if tokens[: len(self._opening)] != self._opening:
+            tokens = self._opening + tokens
+        return tokens + self._closing
 
     def encode_escaped(self, text: str, *, most: int | None = None) -> list[int]:
         """Tokenise a rendered chat, in which no token spans a BREAK. `most` is as for `encode`."""
@@ -61,8 +65,10 @@ class Tokenizer:
         line = self.encode("\n", add_special_tokens=False)
         for part in others:
             behind = self.encode("\n" + part, add_special_tokens=False)
-            is_apart = behind[: len(line)] == line
-            tokens += behind[len(line) :] if is_apart else self.encode(part, add_special_tokens=False)
+            if behind[: len(line)] == line:
+                tokens += behind[len(line) :]
+            else:
+                tokens += self.encode(part, add_special_tokens=False)
         return tokens
 
     def decode(self, tokens: Sequence[int], *, hidden: Collection[int] = ()) -> str:
@@ -72,14 +78,16 @@ class Tokenizer:
         return str(self._backend.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def vocabulary(self, size: int, eos: Collection[int]) -> Vocabulary | None:
-        """For grammars, if the tokeniser is of a kind that llguidance reads."""
+        """Return what grammars need to know, or None if the tokeniser is of no kind that llguidance reads."""
         if self._rust:
-            return Vocabulary(size, sorted(eos), self._rust.to_str())
+            return Vocabulary(size=size, eos=sorted(eos), source=self._rust.to_str())
         encoding = getattr(self._backend, "model", None)  # Kimi's is tiktoken's.
         if encoding is None or not hasattr(encoding, "_mergeable_ranks"):
             return None
         special = {text: token for text, token in encoding._special_tokens.items() if token < size}
-        return Vocabulary(size, sorted(eos), encoding._pat_str, encoding._mergeable_ranks, special)
+        return Vocabulary(
+            size=size, eos=sorted(eos), source=encoding._pat_str, ranks=encoding._mergeable_ranks, special=special
+        )
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self._rust:  # transformers would also keep each token's text, and free them all while other threads wait.

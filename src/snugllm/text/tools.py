@@ -1,4 +1,4 @@
-"""The tools that a request offers, and how the model may use them."""
+"""A request offers tools, and says how the model may use them."""
 
 import json
 import re
@@ -18,6 +18,8 @@ _MOST_TOOLS = 1024
 
 @dataclass(frozen=True)
 class FunctionTool:
+    """A tool is a function of the client's that the model may ask it to call."""
+
     name: str
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
@@ -26,13 +28,16 @@ class FunctionTool:
 
     @classmethod
     def parse(cls, given: Any) -> Self:
-        """From OpenAI's form."""
-        kind = given.get("type", "function") if isinstance(given, Mapping) else None
-        if kind != "function" or not isinstance(function := given.get("function"), Mapping):
+        """Check a tool that is given in OpenAI's form."""
+        function = None
+        if isinstance(given, Mapping) and given.get("type", "function") == "function":
+            function = given.get("function")
+        if not isinstance(function, Mapping):
             raise BadInputError(
                 f'Each of tools must be {{"type": "function", "function": {{...}}}}, not {given!r:.80}.'
             )
-        name, parameters = function.get("name"), function.get("parameters") or {"type": "object", "properties": {}}
+        name = function.get("name")
+        parameters = function.get("parameters") or {"type": "object", "properties": {}}
         if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
             raise BadInputError(
                 f"A tool's name has 1 to 256 characters, without spaces, quotes or brackets. {name!r:.80} is not one."
@@ -40,15 +45,21 @@ class FunctionTool:
         if not isinstance(parameters, Mapping):
             raise BadInputError(f"The parameters of the tool {name} must be a JSON schema, which is an object.")
         schemas.require_depth(parameters, schemas.DEEPEST_SCHEMA, f"The schema of the tool {name}")
-        return cls(name, str(function.get("description") or ""), parameters, bool(function.get("strict")))
+        description = str(function.get("description") or "")
+        return cls(name=name, description=description, parameters=parameters, strict=bool(function.get("strict")))
 
     @cached_property
     def properties(self) -> dict[str, Any]:
         return schemas.properties(self.parameters)
 
+    @property
+    def required(self) -> list[str]:
+        """Return the keys that the top of the schema requires."""
+        return [key for key in schemas.listed(self.parameters.get("required")) if isinstance(key, str)]
+
     def types_of(self, key: str) -> set[str]:
         """Return the JSON types that an argument may have. None are given if the schema has none."""
-        listed = key if key in self.properties else None
+        listed = key if key in self.properties else None  # All the keys that are not listed share one entry.
         if listed not in self._types:
             schema = schemas.other_properties(self.parameters) if listed is None else self.properties[listed]
             self._types[listed] = schemas.types(schema, self.parameters)
@@ -61,6 +72,8 @@ class FunctionTool:
 
 @dataclass(frozen=True)
 class ToolUse:
+    """This says which tools a request shows to the model, and which calls it allows or requires."""
+
     offered: tuple[FunctionTool, ...] = ()  # to be shown in the prompt
     allowed: tuple[FunctionTool, ...] = ()
     required: bool = False
@@ -68,30 +81,32 @@ class ToolUse:
 
     @classmethod
     def parse(cls, tools: Sequence[Any] | None, choice: Any = None, *, parallel: bool = True) -> Self | None:
-        """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
-        if len(tools or ()) > _MOST_TOOLS:
-            raise BadInputError(f"A request may have {_MOST_TOOLS} tools, and this one has {len(tools or ())}.")
-        offered = tuple(map(FunctionTool.parse, tools or ()))
-        if len({tool.name for tool in offered}) < len(offered):
-            raise BadInputError("Two of tools have the same name. Give each its own.")
-        if not offered:
+        """Check OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. The result is None if there are no tools."""
+        if not tools:
             if choice not in (None, "none", "auto"):
                 raise BadInputError("tool_choice asks for a call, and the request has no tools.")
             return None
+        if len(tools) > _MOST_TOOLS:
+            raise BadInputError(f"A request may have {_MOST_TOOLS} tools, and this one has {len(tools)}.")
+        offered = tuple(FunctionTool.parse(tool) for tool in tools)
+        if len({tool.name for tool in offered}) < len(offered):
+            raise BadInputError("Two of tools have the same name. Give each its own.")
         if choice == "none":
             return cls(most_calls=0)
         if choice in (None, "auto", "required"):
-            return cls(offered, offered, choice == "required", None if parallel else 1)
+            most_calls = None if parallel else 1
+            return cls(offered=offered, allowed=offered, required=choice == "required", most_calls=most_calls)
         function = choice.get("function") if isinstance(choice, Mapping) else None
         if not isinstance(function, Mapping):
             raise BadInputError(f"tool_choice must be none, auto, required or a named function, not {choice!r:.80}.")
-        if not (named := tuple(tool for tool in offered if tool.name == function.get("name"))):
+        named = tuple(tool for tool in offered if tool.name == function.get("name"))
+        if not named:
             raise BadInputError(f"tool_choice names {function.get('name')!r:.80}, which is not among the tools.")
-        return cls(offered, named, required=True, most_calls=1)
+        return cls(offered=offered, allowed=named, required=True, most_calls=1)
 
 
 def read_arguments(text: str) -> dict[str, Any]:
-    """A call's arguments as an object, even if they were cut off or broken: a conversation must be able to go on."""
+    """Return a call's arguments as an object, even if they are cut off or broken, so that a conversation can go on."""
     try:
         value = from_json(text.strip() or "{}", allow_inf_nan=False, allow_partial="trailing-strings")
     except ValueError:

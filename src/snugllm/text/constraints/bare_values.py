@@ -115,7 +115,8 @@ class BareText:
     def _up_to_closer(self, condition: str) -> str:
         """Write text and the first closer outside an inner call. Text that holds no marker meets the `condition`."""
         forms = [self._markers.then(f"{self._text} & {condition}", self.closer)]
-        if tokens := self._idle_tokens():
+        tokens = self._idle_tokens()
+        if tokens:
             forms.append(f"{self._text} {self._rules.either(tokens)} {self._stretch(self.closer)}")
         if self._after_opener:
             forms.append(f"{self._stretch(self._opener)} {self._after_opener}")
@@ -148,12 +149,13 @@ class BareText:
     def _rest_of_inner_call(self) -> str:
         end = self._syntax.closers[0]
         tokens = self._markers.tokens(marker for marker in self._inner_markers if marker != end)
-        return self._text_and_tokens(self._markers.without([end]), tokens, end)
+        return self._text_and_tokens(self._markers.without([end]), tokens, end=end)
 
     def _stretch(self, end: str) -> str:
-        return self._text_and_tokens(self._text, self._idle_tokens(), end)
+        return self._text_and_tokens(self._text, self._idle_tokens(), end=end)
 
-    def _text_and_tokens(self, text: str, tokens: list[str], end: str) -> str:
+    def _text_and_tokens(self, text: str, tokens: list[str], *, end: str) -> str:
+        """Write any mixture of `text` and `tokens`, and then the marker `end`."""
         before = f"({text} {self._rules.either(tokens)})* " if tokens else ""
         return self._rules.rule(before + self._markers.then(text, end))
 

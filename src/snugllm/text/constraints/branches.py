@@ -1,9 +1,9 @@
-"""Multiplying out a schema's `$ref`, `allOf`, `anyOf` and `oneOf`, into branches that have none of them."""
+"""A schema's `$ref`, `allOf`, `anyOf` and `oneOf` are multiplied out here, into branches that have none of them."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any, TypeAlias
 
 from snugllm.text import schemas
@@ -26,20 +26,21 @@ class Branch:
 
     @cached_property
     def types(self) -> frozenset[str]:
-        """The JSON types that the value may have, with integers as numbers."""
+        """Return the JSON types that the value may have, with integers as numbers."""
         named = (schemas.named_types(schemas.listed(names)) for names in values_of(self.parts, "type"))
         return schemas.TYPES.intersection(*named)
 
     @cached_property
     def is_whole(self) -> bool:
-        """Whether a number must be an integer."""
+        """Say whether a number must be an integer."""
         return any("number" not in schemas.listed(names) for names in values_of(self.parts, "type"))
 
     @cached_property
     def constants(self) -> _Constants | None:
-        """The values of the right types that every `enum` and `const` lists, if there is any such keyword."""
+        """Return the values of the right types that every `enum` and `const` lists, or None without such keywords."""
         common: _Constants | None = None
-        for values in [*values_of(self.parts, "enum"), *([value] for value in values_of(self.parts, "const"))]:
+        lists = values_of(self.parts, "enum") + [[value] for value in values_of(self.parts, "const")]
+        for values in lists:
             self._budget.spend(limits.CHOICES, len(values))
             listed = {self._comparable(value): value for value in values if self._has_type(value)}
             common = listed if common is None else {key: common[key] for key in common if key in listed}
@@ -48,14 +49,16 @@ class Branch:
     @cached_property
     def required(self) -> dict[str, None]:
         lists = values_of(self.parts, "required")
-        limits.PROPERTIES.require(sum(map(len, lists)))
-        self._budget.spend(limits.CONSTANTS, sum(map(len, lists)))
+        count = sum(len(keys) for keys in lists)
+        limits.PROPERTIES.require(count)
+        self._budget.spend(limits.CONSTANTS, count)
         return dict.fromkeys(key for keys in lists for key in keys)
 
     def bounds(self, what: str) -> tuple[int, int | None]:
         """Return the least and the most `Items`, `Properties` or `Length`."""
         least = max(values_of(self.parts, f"min{what}"), default=0)
-        return least, min(values_of(self.parts, f"max{what}"), default=None)
+        most = min(values_of(self.parts, f"max{what}"), default=None)
+        return least, most
 
     def with_part(self, part: Part) -> "Branch":
         return Branch((*self.parts, part), self._budget)
@@ -73,7 +76,7 @@ class Branch:
 
 
 class Brancher:
-    """Finds the branches of one schema's subschemas. A value fits a schema if it fits any of its branches.
+    """This finds the branches of one schema's subschemas. A value fits a schema if it fits any of its branches.
 
     Equal sets of parts give the very same branch, so a recursive schema has finitely many.
     """
@@ -84,7 +87,7 @@ class Brancher:
         self._references = References(root, budget)
         self._anything = Branch((), budget)
         self._branches: dict[frozenset[int], Branch] = {}
-        # By identity. Each schema is kept, so that no other can get its identity.
+        # Schemas are looked up by identity. Each is kept, so that no other can get its identity.
         self._expanded: dict[int, tuple[Any, list[Branch]]] = {}
         self._exclusive: list[list[list[Branch]]] = []  # the alternatives of each oneOf
         self._properties: dict[tuple[Branch, str], list[Branch]] = {}
@@ -97,12 +100,12 @@ class Brancher:
         return branches
 
     def require_exclusive(self) -> None:
-        """Each oneOf has been taken for an anyOf, which is right only if no value fits two of its alternatives."""
+        """Refuse a schema in which a value may fit two alternatives of a oneOf. Each has been taken for an anyOf."""
         while self._exclusive:
             alternatives = self._exclusive.pop()
-            if not _have_distinct_constants(alternatives) and not all(
-                self._are_apart(first, second, depth=0) for first, second in combinations(alternatives, 2)
-            ):
+            if _have_distinct_constants(alternatives):
+                continue
+            if not all(self._are_apart(first, second, depth=0) for first, second in combinations(alternatives, 2)):
                 raise CannotFollowError(
                     "a value may fit two alternatives of a oneOf. Use anyOf, or give each a required constant."
                 )
@@ -173,7 +176,7 @@ class Brancher:
         return self._branches[key]
 
     def _are_apart(self, firsts: list[Branch], seconds: list[Branch], depth: int) -> bool:
-        """Whether it is certain that no value fits both."""
+        """Say whether it is certain that no value fits both."""
         self._budget.spend(limits.COMPARISONS, 1 + len(firsts) * len(seconds))
         return all(self._branches_are_apart(first, second, depth) for first in firsts for second in seconds)
 
@@ -184,7 +187,7 @@ class Brancher:
         common = self._kinds(first) & self._kinds(second)
         if common != {"object"} or depth == _DEEPEST_TAG:
             return not common
-        for key in (key for branch in (first, second) for key in branch.required):
+        for key in chain(first.required, second.required):
             if self._are_apart(self._property(first, key), self._property(second, key), depth + 1):
                 return True
         return False
@@ -198,19 +201,22 @@ class Brancher:
     def _property(self, branch: Branch, key: str) -> list[Branch]:
         """Return branches that a property's value must fit. Those of `patternProperties` are left out."""
         if (branch, key) not in self._properties:
-            self._properties[branch, key] = self.of(
-                part.get("properties", {}).get(
-                    key, "patternProperties" in part or part.get("additionalProperties", True)
-                )
-                for part in branch.parts
-            )
+            self._properties[branch, key] = self.of(_schema_of_property(part, key) for part in branch.parts)
         return self._properties[branch, key]
 
 
+def _schema_of_property(part: Part, key: str) -> Any:
+    if key in part.get("properties", ()):
+        return part["properties"][key]
+    if "patternProperties" in part:
+        return True
+    return part.get("additionalProperties", True)
+
+
 def _have_distinct_constants(alternatives: Sequence[list[Branch]]) -> bool:
-    """A long list of titled constants is common, and needs no comparing in pairs."""
+    """Say whether the alternatives list different constants. Long lists of those are common, and need no pairing."""
     seen: set[tuple[str, Any]] = set()
-    for branch in (branch for alternative in alternatives for branch in alternative):
+    for branch in chain.from_iterable(alternatives):
         if branch.constants is None or not seen.isdisjoint(branch.constants):
             return False
         seen.update(branch.constants)

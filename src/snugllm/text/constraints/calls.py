@@ -1,4 +1,4 @@
-"""Rules for tool calls whose arguments fit their schemas."""
+"""These rules are for tool calls whose arguments fit their schemas."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,6 +21,8 @@ _NOT_STRINGS = sorted(schemas.TYPES - {"string"})
 
 
 class CallWriter:
+    """This writes the rules for the calls of one turn, in one syntax."""
+
     def __init__(
         self, rules: Rules, markers: Markers, scalars: Scalars, syntax: ToolSyntax, all_markers: tuple[str, ...]
     ) -> None:
@@ -28,7 +30,8 @@ class CallWriter:
         self._rules = rules
         self._markers = markers
         self._syntax = syntax
-        self._json = JsonRules(rules, scalars, CALL_STYLE, markers.tokens(markers.unfavoured(all_markers)))
+        marker_tokens = markers.tokens(markers.unfavoured(all_markers))
+        self._json = JsonRules(rules, scalars, CALL_STYLE, marker_tokens=marker_tokens)
         self._bare = BareText(rules, markers, syntax, all_markers) if syntax.argument else None
 
     def after_opener(self, tools: Sequence[FunctionTool], *, several: bool) -> str:
@@ -36,7 +39,10 @@ class CallWriter:
         syntax = self._syntax
         literal = self._markers.literal
         head, middle, _ = syntax.call
-        number = f'":" {self._rules.terminal("/[0-9]{1,6}/")}' if syntax.numbered else ""
+        number = ""
+        if syntax.numbered:
+            digits = self._rules.terminal("/[0-9]{1,6}/")
+            number = f'":" {digits}'
         # Strict tools go first, so that no others can use up the limits that they need.
         ordered = sorted(tools, key=lambda tool: not tool.strict)
         named = [f"{to_json(tool.name)} {number} {literal(middle)} {self._rest_of_call(tool)}" for tool in ordered]
@@ -53,8 +59,8 @@ class CallWriter:
             raise CannotFollowError(f"Unsatisfiable schema: no arguments fit that of the tool {tool.name}. Correct it.")
         if rest is None:  # The schema contradicts itself, so each argument is held to what is left of its own.
             properties = {key: each if writer.value([each]) else True for key, each in tool.properties.items()}
-            required = [key for key in schemas.listed(tool.parameters.get("required")) if isinstance(key, str)]
-            rest = self._arguments(writer, {"properties": properties, "required": required} if properties else {})
+            schema = {"properties": properties, "required": tool.required} if properties else {}
+            rest = self._arguments(writer, schema)
         assert rest
         return rest
 
@@ -65,12 +71,17 @@ class CallWriter:
         for branch in branches:
             closed = len(branches) == 1 and _lists_all(branch)
             properties = writer.properties(branch, bare_keys=self._bare is not None, closed=closed)
-            forms.append(self._pairs(writer, branch, properties) if self._bare else writer.object(branch, properties))
+            if self._bare:
+                forms.append(self._pairs(writer, branch, properties))
+            else:
+                forms.append(writer.object(branch, properties))
         possible = [form for form in forms if form]
         if not possible:
             return None
         arguments = self._rules.rule(" | ".join(possible))
-        return arguments if self._bare else f"{arguments} {self._markers.literal(self._syntax.call.tail)}"
+        if self._bare:  # Its punctuation ends the call.
+            return arguments
+        return f"{arguments} {self._markers.literal(self._syntax.call.tail)}"
 
     def _pairs(self, writer: JsonWriter, branch: Branch, properties: Properties) -> str | None:
         assert self._bare
@@ -81,9 +92,13 @@ class CallWriter:
                 named.append(member._replace(required=key in branch.required))
             elif key in branch.required:
                 return None
-        keyed = (*properties.matching, *properties.rest)
-        others = (self._pair(writer, keys.named(self._rules), conjunction) for keys, conjunction in keyed)
-        members = Members(named, [member for member in others if member], *branch.bounds("Properties"))
+        others = []
+        for keys, conjunction in (*properties.matching, *properties.rest):
+            member = self._pair(writer, keys.named(self._rules), conjunction)
+            if member:
+                others.append(member)
+        least, most = branch.bounds("Properties")
+        members = Members(named=named, others=others, least=least, most=most)
         return write_object(self._rules, members, self._bare.punctuation)
 
     def _pair(self, writer: JsonWriter, key: str, conjunction: Iterable[Any]) -> Member | None:
@@ -94,17 +109,23 @@ class CallWriter:
         middle = self._markers.literal(self._syntax.argument.middle)
         branches = writer.brancher.of(conjunction)
         if any("string" in branch.types and branch.constants is None for branch in branches):
-            return Member(key, f"{middle} {bare.plain}", doubtful_value=bare.doubtful and f"{middle} {bare.doubtful}")
+            doubtful = f"{middle} {bare.doubtful}" if bare.doubtful else None
+            return Member(key=key, value=f"{middle} {bare.plain}", doubtful_value=doubtful)
         forms = []
-        if texts := [text for branch in branches for text in writer.constants(branch, ["string"])]:
+        texts = [text for branch in branches for text in writer.constants(branch, ["string"])]
+        if texts:
             choice = self._rules.choice(texts)
             forms.append(self._markers.then(f"{choice} {to_json(bare.gap)}", bare.closer))
-        if other := writer.value_of(branches, _NOT_STRINGS):
-            forms.append(f"{other} {self._markers.literal(bare.gap + bare.closer)}")
-        return Member(key, f"{middle} {self._rules.rule(' | '.join(forms))}") if forms else None
+        not_string = writer.value_of(branches, _NOT_STRINGS)
+        if not_string:
+            forms.append(f"{not_string} {self._markers.literal(bare.gap + bare.closer)}")
+        if not forms:
+            return None
+        value = self._rules.rule(" | ".join(forms))
+        return Member(key=key, value=f"{middle} {value}")
 
 
 def _lists_all(branch: Branch) -> bool:
-    """Arguments that a tool does not list are of no use to it, unless it says so."""
+    """Say whether a tool takes only the arguments that it lists. Others are of no use to it, unless it says so."""
     says_so = values_of(branch.parts, "additionalProperties") or values_of(branch.parts, "propertyNames")
     return bool(values_of(branch.parts, "properties")) and not says_so

@@ -1,4 +1,4 @@
-"""Regular expressions for the numbers of a range in scientific notation, which llguidance's ranges leave out."""
+"""These regular expressions match a range's numbers in scientific notation, which llguidance's ranges leave out."""
 
 import operator
 from collections import defaultdict
@@ -17,7 +17,7 @@ _MOST_EXPONENT = 307  # Up to here, no number overflows a double or loses digits
 _FRACTIONS = {r"(?:\.0{1,14})?": ("", ""), r"\.[0-9]{0,13}[1-9]": (".00000000000001", ".99999999999999")}
 
 
-def scientific(lower: Mapping[str, float], upper: Mapping[str, float]) -> Iterator[str]:
+def scientific(*, lower: Mapping[str, float], upper: Mapping[str, float]) -> Iterator[str]:
     """Yield expressions for numbers such as `2.5e-05` that lie within these bounds, which are a schema's keywords."""
     lowest = max(lower.values(), default=-inf)
     highest = min(upper.values(), default=inf)
@@ -37,7 +37,7 @@ def _exponent_of(size: float) -> int:
 
 
 def _of_one_sign(sign: str, exponents: range, fits: Callable[[str], bool]) -> Iterator[str]:
-    """Any digits go with the exponents in the middle. At either end, only some do."""
+    """Yield the expressions of one sign. Any digits go with the exponents in the middle, and only some at the ends."""
 
     def takes_any_digits(exponent: int) -> bool:
         return fits(f"{sign}1e{exponent}") and fits(f"{sign}10e{exponent}")
@@ -49,7 +49,7 @@ def _of_one_sign(sign: str, exponents: range, fits: Callable[[str], bool]) -> It
         yield from _at_an_end(sign, exponents[-1], fits)
         exponents = exponents[:-1]
     if exponents:
-        yield rf"{sign}[1-9](?:\.[0-9]{{1,17}})?{_exponents(exponents[0], exponents[-1])}"
+        yield rf"{sign}[1-9](?:\.[0-9]{{1,17}})?{_exponents(first=exponents[0], last=exponents[-1])}"
 
 
 def _at_an_end(sign: str, exponent: int, fits: Callable[[str], bool]) -> Iterator[str]:
@@ -60,15 +60,17 @@ def _at_an_end(sign: str, exponent: int, fits: Callable[[str], bool]) -> Iterato
                 digits[fraction] += digit
     if digits:
         forms = "|".join(f"[{firsts}]{fraction}" for fraction, firsts in digits.items())
-        yield f"{sign}(?:{forms}){_exponents(exponent, exponent)}"
+        yield f"{sign}(?:{forms}){_exponents(first=exponent, last=exponent)}"
 
 
 def _exponents(first: int, last: int) -> str:
     forms = []
     if first < 0:
-        forms.append(f"-0?(?:{'|'.join(_integers(max(-last, 1), -first))})")
+        negative = "|".join(_integers(first=max(-last, 1), last=-first))
+        forms.append(f"-0?(?:{negative})")
     if last >= 0:
-        forms.append(rf"\+?0?(?:{'|'.join(_integers(max(first, 0), last))})")
+        positive = "|".join(_integers(first=max(first, 0), last=last))
+        forms.append(rf"\+?0?(?:{positive})")
     return f"[eE](?:{'|'.join(forms)})"
 
 

@@ -1,4 +1,4 @@
-"""Rules for the JSON that fits a schema.
+"""These rules are for the JSON that fits a schema.
 
 llguidance has a compiler of its own for this, but it fixes the order of properties. A model that writes one out of
 turn then cannot go back to those that it passed over, and they are lost.
@@ -21,7 +21,7 @@ from snugllm.text.constraints.rules import NOTHING, Rules
 from snugllm.text.constraints.scalars import Lexeme, Scalars, has_conditions
 from snugllm.text.tools import to_json
 
-_TEXT = r'(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u00[01][0-9a-fA-F])*'
+_CHARACTER = r'(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u00[01][0-9a-fA-F])'
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _KINDS = sorted(schemas.TYPES)
@@ -30,7 +30,7 @@ _MOST_UNIQUE = 50  # Each needs a bit of a rule's parameter.
 
 @dataclass(frozen=True)
 class JsonStyle:
-    """How JSON is laid out. The first three are regular expressions."""
+    """A style says how JSON is laid out. Its texts are regular expressions."""
 
     space: str  # inside brackets
     comma: str
@@ -41,12 +41,12 @@ class JsonStyle:
 # With no bound on white space, a model that is denied its favourite token may write it until the context ends.
 _SPACE = r"[ \n\r\t]{0,40}"
 # The model is not shown a format, so its author may rely on the order: reasons, say, before a verdict.
-FORMAT_STYLE = JsonStyle(_SPACE, f"{_SPACE},{_SPACE}", f"{_SPACE}:{_SPACE}", keep_order=True)
-CALL_STYLE = JsonStyle("", ", ", ": ", keep_order=False)
+FORMAT_STYLE = JsonStyle(space=_SPACE, comma=f"{_SPACE},{_SPACE}", colon=f"{_SPACE}:{_SPACE}", keep_order=True)
+CALL_STYLE = JsonStyle(space="", comma=", ", colon=": ", keep_order=False)
 
 
 class JsonRules:
-    """What all the schemas of one style share within a grammar."""
+    """These are the rules that all the schemas of one style share within a grammar."""
 
     def __init__(self, rules: Rules, scalars: Scalars, style: JsonStyle, marker_tokens: Sequence[str]) -> None:
         """A string that has no conditions may hold `marker_tokens`, which llguidance never takes for text."""
@@ -57,20 +57,22 @@ class JsonRules:
         self.colon = rules.terminal(f"/{style.colon}/")
         self.braces = self._brackets(r"\{", r"\}", style)
         self.brackets = self._brackets(r"\[", r"\]", style)
-        self.string = rules.terminal(f'/"{_TEXT}"/')
+        self.string = rules.terminal(f'/"{_CHARACTER}*"/')
         if marker_tokens:
             marker = rules.either(marker_tokens)
-            start, middle, end = (rules.terminal(f"/{each}/") for each in (f'"{_TEXT}', f"{_TEXT[:-1]}+", f'{_TEXT}"'))
+            start = rules.terminal(f'/"{_CHARACTER}*/')
+            middle = rules.terminal(f"/{_CHARACTER}+/")
+            end = rules.terminal(f'/{_CHARACTER}*"/')
             self.string = rules.rule(f"{self.string} | {start} ({marker} {middle}?)* {marker} {end}")
 
     def _brackets(self, opener: str, closer: str, style: JsonStyle) -> Punctuation:
         opening = self.rules.terminal(f"/{opener}{style.space}/")
         closing = self.rules.terminal(f"/{style.space}{closer}/")
-        return Punctuation(opening, self.comma, closing, empty=f"{opening} {closing}")
+        return Punctuation(opening=opening, separator=self.comma, closing=closing, empty=f"{opening} {closing}")
 
 
 class JsonWriter:
-    """Writes the rules of one schema. Its methods give an expression, or None if no value fits.
+    """This writes the rules of one schema. Its methods return an expression, or None if no value fits.
 
     Clients write tools' schemas for models to read. So unless it is `strict`, what cannot be followed is left out.
     """
@@ -103,10 +105,7 @@ class JsonWriter:
         literals = []
         for branch in branches:
             if branch.constants is None:
-                for kind in kinds:
-                    if kind in branch.types:
-                        is_container = kind in ("array", "object")
-                        forms.append(self._container(branch, kind) if is_container else self._scalar(branch, kind))
+                forms += [self._of_kind(branch, kind) for kind in kinds if kind in branch.types]
                 continue
             for constant in self.constants(branch, kinds):
                 if isinstance(constant, dict | list):
@@ -120,6 +119,11 @@ class JsonWriter:
             forms.append(self._rules.terminal(self._rules.choice(literals)))
         possible = [form for form in forms if form]
         return self._rules.either(possible) if possible else None
+
+    def _of_kind(self, branch: Branch, kind: str) -> str | None:
+        if kind in ("array", "object"):
+            return self._container(branch, kind)
+        return self._scalar(branch, kind)
 
     def constants(self, branch: Branch, kinds: Sequence[str]) -> list[Any]:
         """Return those of a branch's constants that fit its other keywords too."""
@@ -142,7 +146,7 @@ class JsonWriter:
         finder = PropertyFinder(self.brancher, self._scalars, self._rules, bare_keys=bare_keys)
         with self._if_possible():
             return finder.find(branch, closed=closed)
-        parts = tuple(map(_without_key_patterns, branch.parts))
+        parts = tuple(_without_key_patterns(part) for part in branch.parts)
         return finder.find(Branch(parts, self._budget), closed=closed)
 
     def object(self, branch: Branch, properties: Properties) -> str | None:
@@ -151,20 +155,22 @@ class JsonWriter:
         for key, conjunction in properties.named.items():
             value = self.value_of(self.brancher.of(conjunction), _KINDS)
             if value:
-                named.append(Member(to_json(key), f"{shared.colon} {value}", key in branch.required))
+                named.append(Member(key=to_json(key), value=f"{shared.colon} {value}", required=key in branch.required))
             elif key in branch.required:
                 return None
         others = []
         for keys, conjunction in (*properties.matching, *properties.rest):
             value = self.value_of(self.brancher.of(conjunction), _KINDS)
             if value:
-                others.append(Member(keys.named(self._rules), f"{shared.colon} {value}"))
-        members = Members(named, others, *branch.bounds("Properties"))
+                others.append(Member(key=keys.named(self._rules), value=f"{shared.colon} {value}"))
+        least, most = branch.bounds("Properties")
+        members = Members(named=named, others=others, least=least, most=most)
         return write_object(self._rules, members, shared.braces, keep_order=shared.keep_order)
 
     def _container(self, branch: Branch, kind: str) -> str | None:
         if (branch, kind) not in self._written:
-            name = self._written[branch, kind] = self._rules.reserve()  # Its members may lead back to it.
+            name = self._rules.reserve()
+            self._written[branch, kind] = name  # Its members may lead back to it.
             self._depth += 1
             limits.CHAIN.require(self._depth)
             expression = self._array(branch) if kind == "array" else self.object(branch, self.properties(branch))
@@ -176,12 +182,14 @@ class JsonWriter:
 
     def _array(self, branch: Branch) -> str | None:
         least, most = branch.bounds("Items")
-        leading = max(map(len, values_of(branch.parts, "prefixItems")), default=0)
+        leading = max((len(prefix) for prefix in values_of(branch.parts, "prefixItems")), default=0)
         limits.PROPERTIES.require(leading)
         self._budget.spend(limits.SUBSCHEMAS, leading * len(branch.parts) // 4)
         items = []  # The last stands for all further ones.
         for place in range(leading + 1):
-            item = self.value_of(self.brancher.of(_item_schemas(branch, place)), _KINDS) if place != most else None
+            if place == most:
+                break
+            item = self.value_of(self.brancher.of(_item_schemas(branch, place)), _KINDS)
             if not item:
                 most = place
                 break
@@ -193,24 +201,26 @@ class JsonWriter:
         forms = [] if least else [marks.empty]
         if items:
             is_unique = any(values_of(branch.parts, "uniqueItems")) and most != 1
-            unique = self._unique_items(branch, least, most) if is_unique else None
-            sequence = self._sequence(items, least, most) if unique is None else unique
-            forms += [f"{marks.opening} {sequence} {marks.closing}"] if sequence else []
+            sequence = None
+            if is_unique:
+                sequence = self._unique_items(branch, least=least, most=most)
+            if sequence is None:
+                sequence = self._sequence(items, least=least, most=most)
+            if sequence:
+                forms.append(f"{marks.opening} {sequence} {marks.closing}")
         return " | ".join(forms)
 
-    def _sequence(self, items: list[str], least: int, most: int | None) -> str:
+    def _sequence(self, items: list[str], *, least: int, most: int | None) -> str:
         """Write one item or more."""
         comma = self._shared.comma
-        rest = repeated(
-            f"({comma} {items[-1]})", max(0, least - len(items)), None if most is None else most - len(items)
-        )
+        rest = repeated(f"({comma} {items[-1]})", least=least, most=most, written=len(items))
         for place in reversed(range(1, len(items))):
             rest = f"{comma} {items[place]} {rest}"
             if place >= least:
                 rest = f"{self._rules.rule(rest)}?"
         return f"{items[0]} {rest}"
 
-    def _unique_items(self, branch: Branch, least: int, most: int | None) -> str | None:
+    def _unique_items(self, branch: Branch, *, least: int, most: int | None) -> str | None:
         """Write one item or more, all different. A grammar can do that only for a short list of constants."""
         item_branches = self.brancher.of(values_of(branch.parts, "items"))
         is_listed = all(each.constants is not None for each in item_branches)
@@ -223,7 +233,8 @@ class JsonWriter:
                 )
             return None
         distinct = {(schemas.type_name(each), each): to_json(each) for each in constants}
-        members = Members([Member(literal, '""') for literal in distinct.values()], [], max(1, least), most)
+        named = [Member(key=literal, value='""') for literal in distinct.values()]
+        members = Members(named=named, others=[], least=max(1, least), most=most)
         marks = Punctuation(opening="", separator=self._shared.comma, closing='""', empty="")
         return write_object(self._rules, members, marks) or ""
 
@@ -239,8 +250,12 @@ class JsonWriter:
                 return lexeme.named(self._rules) if lexeme else None
         if kind == "string":
             return self._shared.string
+        if kind == "null":
+            return self._rules.terminal('"null"')
+        if kind == "boolean":
+            return self._rules.terminal("/true|false/")
         number = _INTEGER if branch.is_whole else _NUMBER
-        return self._rules.terminal({"null": '"null"', "boolean": "/true|false/", "number": f"/{number}/"}[kind])
+        return self._rules.terminal(f"/{number}/")
 
     def _fitting(self, constants: list[Any], branch: Branch, kind: str) -> list[Any]:
         if has_conditions(branch, kind):
@@ -259,16 +274,21 @@ class JsonWriter:
 
 
 def _spelling(constant: Any) -> str:
-    """A whole number is written without a fraction, which an integer must not have."""
-    return to_json(int(constant) if isinstance(constant, float) and constant.is_integer() else constant)
+    """Return a constant as JSON. A whole number is written without a fraction, which an integer must not have."""
+    if isinstance(constant, float) and constant.is_integer():
+        return to_json(int(constant))
+    return to_json(constant)
 
 
 def _item_schemas(branch: Branch, place: int) -> list[Any]:
-    return [
-        part["prefixItems"][place] if place < len(part.get("prefixItems", ())) else part["items"]
-        for part in branch.parts
-        if place < len(part.get("prefixItems", ())) or "items" in part
-    ]
+    """Return the schemas that an array's item at this place must fit."""
+    conjunction = []
+    for part in branch.parts:
+        if place < len(part.get("prefixItems", ())):
+            conjunction.append(part["prefixItems"][place])
+        elif "items" in part:
+            conjunction.append(part["items"])
+    return conjunction
 
 
 def _spelt_out(constant: dict[str, Any] | list[Any]) -> Part:
@@ -281,5 +301,7 @@ def _spelt_out(constant: dict[str, Any] | list[Any]) -> Part:
 
 
 def _without_key_patterns(part: Part) -> Part:
-    dropped = {"propertyNames", "patternProperties", *(["additionalProperties"] if "patternProperties" in part else [])}
+    dropped = {"propertyNames", "patternProperties"}
+    if "patternProperties" in part:
+        dropped.add("additionalProperties")
     return {keyword: value for keyword, value in part.items() if keyword not in dropped}

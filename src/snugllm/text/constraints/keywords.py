@@ -1,4 +1,4 @@
-"""Which keywords of a JSON schema bind a value, and which of them Snug can hold an answer to."""
+"""This module knows which keywords of a JSON schema bind a value, and which of them Snug can hold an answer to."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -7,14 +7,21 @@ from snugllm.text import schemas
 from snugllm.text.constraints.limits import CannotFollowError
 
 Part: TypeAlias = dict[str, Any]
-"""One schema's keywords, all well formed, and spelt as in the draft of 2020."""
+"""A part holds one schema's keywords, all well formed, and spelt as in the draft of 2020."""
 
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 
 # No grammar expresses these in general. Keywords that are in neither table are annotations.
 _LACKING = (
-    *("if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
-    *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
+    "if",
+    "contains",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+    "$dynamicRef",
+    "$recursiveRef",
 )
 
 
@@ -69,14 +76,19 @@ def read_keywords(schema: Mapping[str, Any], *, strict: bool) -> Part:
 
 
 def _modernise(part: Part) -> None:
+    """Respell the keywords of older drafts."""
     additional_items = part.pop("additionalItems", True)
     if isinstance(part.get("items"), list):
         part["prefixItems"] = part["items"]
         part["items"] = additional_items
     for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and inclusive in part:
+        if not isinstance(part.get(exclusive), bool):
+            continue
+        is_exclusive = part.pop(exclusive)
+        if is_exclusive and inclusive in part:
             part[exclusive] = part.pop(inclusive)
 
 
 def values_of(parts: tuple[Part, ...], keyword: str) -> list[Any]:
+    """Return a keyword's value in each of the parts that have it."""
     return [part[keyword] for part in parts if keyword in part]

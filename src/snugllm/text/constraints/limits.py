@@ -1,4 +1,4 @@
-"""How large one request's grammar may be.
+"""These limits say how large one request's grammar may be.
 
 llguidance cannot be interrupted, and it overflows its stack or takes gigabytes before some of its own limits apply.
 So everything that costs it time or memory is counted here first.
@@ -14,7 +14,7 @@ from snugllm.spec.errors import BadInputError
 
 
 class CannotFollowError(BadInputError):
-    """A format or a tool's schema that no grammar of Snug's can express."""
+    """No grammar of Snug's can express a format or a tool's schema."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"Snug cannot follow the requested format: {cause}")
@@ -33,7 +33,7 @@ class Limit(NamedTuple):
 _SMALLER = "Use a smaller schema, or fewer tools."
 _SIMPLER = "Use a simpler expression."
 
-# Of one thing.
+# These limits are on one thing.
 SCHEMA_TEXT = Limit(2**22, "characters in its schema", _SMALLER)
 CHAIN = Limit(128, "levels of definitions that lead to one another", "Flatten the schema.")
 RULE_CHAIN = Limit(4 * CHAIN.most, "rules that lead to one another", CHAIN.advice)
@@ -43,7 +43,7 @@ CONDITIONS = Limit(32, "patterns, formats or multiples for one value", _SMALLER)
 TRIED_TEXT = Limit(2**15, "characters in a key or a constant that must also match a pattern", _SMALLER)
 GROUPS = Limit(32, "levels of groups in a pattern", _SIMPLER)
 
-# Of a whole grammar.
+# These limits are on a whole grammar.
 SUBSCHEMAS = Limit(20_000, "subschemas, with each combination of anyOf, oneOf and allOf counted", _SMALLER)
 CHOICES = Limit(50_000, "choices and values of enum", "List fewer.")
 CONSTANTS = Limit(4 * CHOICES.most, "uses of keys and of values of enum", "List fewer.")
@@ -59,7 +59,7 @@ GRAMMAR_TEXT = Limit(2**21, "characters as a grammar", _SMALLER)
 
 
 class Budget:
-    """What one grammar has used of each limit."""
+    """A budget counts what one grammar has used of each limit."""
 
     def __init__(self) -> None:
         self._spent: Counter[Limit] = Counter()

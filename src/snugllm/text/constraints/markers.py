@@ -1,4 +1,4 @@
-"""Writing a syntax's markers, each of which is either a token of the vocabulary or plain text."""
+"""Each of a syntax's markers is either a token of the vocabulary or plain text, and a grammar must write it as such."""
 
 from collections.abc import Iterable, Mapping, Set
 
@@ -13,9 +13,10 @@ SPACE = r"/[\s\x1c-\x1f]*/"  # what the parser skips between markers
 
 
 class Markers:
-    """llguidance never takes a control token for the text that it spells, and neither does the parser.
+    """This writes expressions for markers, and for the text between them.
 
-    A token cannot be part of a terminal, so text that may hold one is cut into lexemes wherever one stands.
+    llguidance never takes a control token for the text that it spells, and neither does the parser. A token cannot be
+    part of a terminal, so text that may hold one is cut into lexemes wherever one stands.
     """
 
     def __init__(
@@ -38,12 +39,16 @@ class Markers:
         return [marker for marker in markers if not self.is_favoured(marker)]
 
     def token(self, marker: str) -> str | None:
+        """Return the expression for a marker's token, or None if the marker is plain text."""
         token = self._added.get(marker)
-        return f"<[{token}]>" if token is not None and self._tokenizer.is_special_token(token) else None
+        if token is None or not self._tokenizer.is_special_token(token):
+            return None
+        return f"<[{token}]>"
 
     def tokens(self, markers: Iterable[str]) -> list[str]:
         """Return the tokens of those markers that have one."""
-        return [token for token in map(self.token, markers) if token]
+        tokens = [self.token(marker) for marker in markers]
+        return [token for token in tokens if token]
 
     def literal(self, text: str) -> str:
         """Write a text of the syntax's own, in which each marker ends a lexeme or is its token."""
@@ -51,7 +56,10 @@ class Markers:
         start = 0
         for tag in TAG.finditer(text):
             token = self.token(tag[0])
-            parts += [to_json(text[start : tag.start()]), token] if token else [to_json(text[start : tag.end()])]
+            if token:
+                parts += [to_json(text[start : tag.start()]), token]
+            else:
+                parts.append(to_json(text[start : tag.end()]))
             start = tag.end()
         parts.append(to_json(text[start:]))
         return " ".join(part for part in parts if part != '""') or '""'
@@ -63,13 +71,15 @@ class Markers:
     def without(self, markers: Iterable[str]) -> str:
         """Name a terminal for any text that spells none of those markers that are plain text."""
         spellings = self.spellings(markers)
-        return self._rules.terminal(
-            f"{ANY_TEXT} & ~({ANY_TEXT} {either(spellings)} {ANY_TEXT})" if spellings else ANY_TEXT
-        )
+        if not spellings:
+            return self._rules.terminal(ANY_TEXT)
+        return self._rules.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {either(spellings)} {ANY_TEXT})")
 
     def then(self, text: str, marker: str, condition: str = ANY_TEXT) -> str:
         """Write `text` and then a marker. The lexeme, which holds a plain marker too, meets the `condition`."""
         token = self.token(marker)
         lexeme = f"({text})" if token else f"({text}) {to_json(marker)}"
-        name = self._rules.terminal(lexeme if condition == ANY_TEXT else f"{lexeme} & {condition}")
+        if condition != ANY_TEXT:
+            lexeme = f"{lexeme} & {condition}"
+        name = self._rules.terminal(lexeme)
         return f"{name} {token}" if token else name

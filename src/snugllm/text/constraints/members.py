@@ -1,4 +1,4 @@
-"""Rules for an object's members, which may come in any order.
+"""These rules are for an object's members, which may come in any order.
 
 Listing the orders would take a rule for each subset of the members. But llguidance's rules may carry a parameter of
 64 bits, and this one records which members have come. Where the bits run out, required members are counted off in
@@ -13,6 +13,7 @@ from snugllm.text.constraints import limits
 from snugllm.text.constraints.rules import Rules
 
 _BITS = 64
+_LARGEST_COUNT = 2**24  # No answer is long enough to tell larger counts from those that llguidance takes.
 
 
 class Member(NamedTuple):
@@ -38,6 +39,8 @@ class Punctuation(NamedTuple):
 
 
 class Members(NamedTuple):
+    """These are the members that an object may have, with bounds on their number."""
+
     named: Sequence[Member]
     others: Sequence[Member]  # Each may come any number of times, once the required ones have come.
     least: int = 0
@@ -55,41 +58,55 @@ def write_object(rules: Rules, members: Members, marks: Punctuation, *, keep_ord
         most = len(optional) if most is None else min(most, len(optional))
     if most is not None and most < least:
         return None
-    others = members.others if most != 0 else []
-    optional = optional if most != 0 else []
+    others = members.others
+    if most == 0:
+        optional = []
+        others = []
 
-    forms = [marks.empty] if not required and not least else []
+    forms = []
+    if not required and not least:
+        forms.append(marks.empty)
     if required or optional or (others and marks.overruns):
         is_bounded = most is not None and (bool(others) or most < len(optional))
-        record = _Record(rules, required, optional, others, least, most if is_bounded else None, keep_order=keep_order)
+        record = _Record(
+            rules,
+            required=required,
+            optional=optional,
+            others=others,
+            least=least,
+            most=most if is_bounded else None,
+            keep_order=keep_order,
+        )
         forms.append(f"{marks.opening} {record.write(marks)}::0")
     elif others:
         member = rules.rule(" | ".join(f"{each.key} {each.value}" for each in others))
-        more = repeated(f"({marks.separator} {member})", max(0, least - 1), None if most is None else most - 1)
+        more = repeated(f"({marks.separator} {member})", least=least, most=most, written=1)
         forms.append(f"{marks.opening} {member} {more} {marks.closing}")
     return " | ".join(forms)
 
 
-def repeated(expression: str, least: int, most: int | None) -> str:
-    """Repeat an expression. No answer is long enough to tell larger counts from those that llguidance takes."""
-    largest = 2**24
-    if most == 0:
+def repeated(expression: str, *, least: int, most: int | None, written: int) -> str:
+    """Repeat an expression, so that there are from `least` to `most` along with those already `written`."""
+    fewest = min(max(0, least - written), _LARGEST_COUNT)
+    if most is None or most - written >= _LARGEST_COUNT:
+        return f"{expression}{{{fewest},}}"
+    if most == written:
         return ""
-    return f"{expression}{{{min(least, largest)},{'' if most is None or most >= largest else most}}}"
+    return f"{expression}{{{fewest},{most - written}}}"
 
 
 class _Record:
-    """Shares out the parameter's bits: first a flag for each member, then a place in the order, then a count."""
+    """A record shares out the parameter's bits: a flag for each member, then a place in the order, then a count."""
 
     def __init__(
         self,
         rules: Rules,
+        *,
         required: list[Member],
         optional: list[Member],
         others: Sequence[Member],
         least: int,
         most: int | None,
-        *,
         keep_order: bool,
     ) -> None:
         limits.PROPERTIES.require(least)
@@ -100,7 +117,8 @@ class _Record:
         self._count = f"[{count_start}:{_BITS}]" if count_start < _BITS else None
 
         needs_order = keep_order or len(required) > count_start
-        flags = count_start - (len(required).bit_length() if needs_order else 0)
+        place_bits = len(required).bit_length() if needs_order else 0
+        flags = count_start - place_bits
         self._place = f"[{flags}:{count_start}]"
         required = [member._replace(key=rules.literal(member.key)) for member in required]
         self._flagged_required = [] if keep_order else required[:flags]
@@ -117,30 +135,34 @@ class _Record:
         after = rules.reserve()
         after_doubt = rules.reserve()
 
-        def alternatives(each: Member, change: str, condition: str) -> list[str]:
-            forms = [(each.value, after), (each.doubtful_value, after_doubt)]
-            return [
-                _when(f"{each.key} {rules.rule(value)} {then}::{change}", condition) for value, then in forms if value
-            ]
+        def alternatives(each: Member, *, change: str, condition: str) -> list[str]:
+            """Write a member that may come under the `condition`, and makes this `change` to the parameter."""
+            forms = [f"{each.key} {rules.rule(each.value)} {after}::{change}"]
+            if each.doubtful_value:
+                forms.append(f"{each.key} {rules.rule(each.doubtful_value)} {after_doubt}::{change}")
+            return [_when(form, condition) for form in forms]
 
         required: list[str] = []
         optional: list[str] = []
-        for bit, each in enumerate([*self._flagged_required, *self._flagged_optional]):
-            (required if each.required else optional).extend(alternatives(each, f"set_bit({bit})", f"bit_clear({bit})"))
+        for bit, each in enumerate(self._flagged_required):
+            required += alternatives(each, change=f"set_bit({bit})", condition=f"bit_clear({bit})")
+        for bit, each in enumerate(self._flagged_optional, len(self._flagged_required)):
+            optional += alternatives(each, change=f"set_bit({bit})", condition=f"bit_clear({bit})")
         for place, each in enumerate(self._ordered):
-            required += alternatives(each, f"incr({self._place})", f"eq({self._place}, {place})")
+            required += alternatives(each, change=f"incr({self._place})", condition=f"eq({self._place}, {place})")
         for each in self._unrecorded:
-            optional += alternatives(each, "_", "")
+            optional += alternatives(each, change="_", condition="")
         # A model that may write any key, and may not close, might never hit on the keys that are missing.
         for each in self._others:
-            optional += alternatives(each, "_", self._has_required())
+            optional += alternatives(each, change="_", condition=self._has_required())
         if self._count:
             counted = rules.reserve()
             rules.define(counted, " | ".join(optional), parametric=True)
             optional = [_when(f"{counted}::incr({self._count})", self._has_room())]
         rules.define(member, " | ".join([*required, *optional]), parametric=True)
 
-        may_close = _all(self._has_required(), f"ge({self._count}, {self._least})" if self._least else "")
+        has_enough = f"ge({self._count}, {self._least})" if self._least else ""
+        may_close = _all(self._has_required(), has_enough)
         may_go_on = self._may_go_on()
         ways = [_when(marks.closing, may_close), _when(f"{marks.separator} {member}::_", may_go_on)]
         rules.define(after, " | ".join(ways), parametric=True)
@@ -152,13 +174,14 @@ class _Record:
 
     def _has_required(self) -> str:
         flagged = f"is_ones([0:{len(self._flagged_required)}])" if self._flagged_required else ""
-        return _all(flagged, f"eq({self._place}, {len(self._ordered)})" if self._ordered else "")
+        ordered = f"eq({self._place}, {len(self._ordered)})" if self._ordered else ""
+        return _all(flagged, ordered)
 
     def _has_room(self) -> str:
         return "" if self._most is None else f"lt({self._count}, {self._most})"
 
     def _may_go_on(self) -> str:
-        """A separator must not come unless some member may follow it."""
+        """Return the condition for a separator, which must not come unless some member may follow it."""
         ways = [f"not({self._has_required()})"] if self._has_required() else []
         if self._unrecorded or self._others:
             ways.append(self._has_room())
@@ -180,7 +203,9 @@ def _grouped(rules: Rules, members: list[Member]) -> list[Member]:
 
 def _all(first: str, second: str) -> str:
     """Join two conditions. An empty one always holds."""
-    return f"and({first}, {second})" if first and second else first or second
+    if first and second:
+        return f"and({first}, {second})"
+    return first or second
 
 
 def _when(expression: str, condition: str) -> str:

@@ -1,4 +1,4 @@
-"""Which properties an object may have, and which schemas each one's value must fit."""
+"""This module finds which properties an object may have, and which schemas each one's value must fit."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ _BARE_KEY = r'/[^\s<>"\\\x00-\x1f]{1,64}/'
 
 
 class Properties(NamedTuple):
-    """Keys, each with the schemas that its value must fit."""
+    """These are an object's keys, each with the schemas that its value must fit."""
 
     named: dict[str, list[Any]]
     matching: list[tuple[Lexeme, list[Any]]]  # other keys that match one of patternProperties
@@ -31,7 +31,7 @@ class PropertyFinder:
         self._bare_keys = bare_keys
 
     def find(self, branch: Branch, *, closed: bool) -> Properties:
-        """A `closed` object has none of the `rest`."""
+        """Return the properties of the objects that fit a branch. A `closed` object has none of the `rest`."""
         names = [each for each in self._brancher.of(values_of(branch.parts, "propertyNames")) if "string" in each.types]
         keys = self._named_keys(branch, names)
         patterns = self._patterns(branch)
@@ -45,31 +45,35 @@ class PropertyFinder:
                 pattern for pattern in patterns if self._scalars.accepts(quoted(patterns[pattern]), to_json(key))
             ]
             is_allowed = is_any_name or any(self._fits(key, each) for each in names)
-            named[key] = _schemas_of(branch, key, matched) if is_allowed else [False]
+            named[key] = _schemas_of(branch, key=key, patterns=matched) if is_allowed else [False]
 
         def others(pattern: str | None) -> list[tuple[Lexeme, list[Any]]]:
-            schemas = _schemas_of(branch, None, [] if pattern is None else [pattern])
+            """Return the keys that are not named, and that match this pattern or else none."""
+            matched = [] if pattern is None else [pattern]
+            schemas = _schemas_of(branch, key=None, patterns=matched)
             if any(schema is False for schema in schemas):
                 return []
             # A key that matches two patterns is left out.
             taken = [self._rules.choice(to_json(key)[1:-1] for key in keys)] if keys else []
             taken += [terminal for other, terminal in patterns.items() if other != pattern]
             conditions = [f"~({' | '.join(taken)})"] if taken else []
-            conditions += [] if pattern is None else [f"({patterns[pattern]})"]
+            if pattern is not None:
+                conditions.append(f"({patterns[pattern]})")
             if is_any_name and not patterns:
                 return [(self._lexeme(conditions), schemas)]
             lexemes = (self._key_lexeme(each, conditions) for each in open_names)
             return [(lexeme, schemas) for lexeme in lexemes if lexeme]
 
-        return Properties(
-            named, [each for pattern in patterns for each in others(pattern)], [] if closed else others(None)
-        )
+        matching = [each for pattern in patterns for each in others(pattern)]
+        rest = [] if closed else others(None)
+        return Properties(named=named, matching=matching, rest=rest)
 
     def _named_keys(self, branch: Branch, names: list[Branch]) -> list[str]:
-        tables = [*values_of(branch.parts, "properties"), branch.required]
-        limits.PROPERTIES.require(sum(map(len, tables[:-1])))
+        tables = values_of(branch.parts, "properties")
+        limits.PROPERTIES.require(sum(len(table) for table in tables))
         limits.PROPERTIES.require(sum(len(each.constants or ()) for each in names))
         keys = [key for table in tables for key in table]
+        keys += branch.required
         keys += [key for each in names for kind, key in each.constants or () if kind == "string"]
         self._budget.spend(limits.CONSTANTS, len(keys) * max(1, len(names)))
         return list(dict.fromkeys(keys))
@@ -77,7 +81,7 @@ class PropertyFinder:
     def _patterns(self, branch: Branch) -> dict[str, str]:
         """Return the terminal of each pattern for keys."""
         tables = values_of(branch.parts, "patternProperties")
-        limits.CONDITIONS.require(sum(map(len, tables)))
+        limits.CONDITIONS.require(sum(len(table) for table in tables))
         return {pattern: self._scalars.pattern_terminal(pattern) for table in tables for pattern in table}
 
     def _key_lexeme(self, names: Branch, conditions: list[str]) -> Lexeme | None:
@@ -101,7 +105,8 @@ class PropertyFinder:
             return lexeme is not None and self._scalars.accepts(lexeme, to_json(key))
 
 
-def _schemas_of(branch: Branch, key: str | None, patterns: list[str]) -> list[Any]:
+def _schemas_of(branch: Branch, *, key: str | None, patterns: list[str]) -> list[Any]:
+    """Return the schemas for the value of a key that matches these patterns. The key is None if it is not named."""
     schemas = []
     for part in branch.parts:
         own = [part["properties"][key]] if key in part.get("properties", ()) else []

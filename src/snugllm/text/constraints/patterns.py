@@ -1,4 +1,4 @@
-"""Turning a schema's `pattern`, which is in JavaScript's syntax, into a terminal for the inside of a JSON string.
+"""A schema's `pattern` is in JavaScript's syntax. This module turns it into a terminal for the inside of a string.
 
 llguidance reads most patterns itself. This is for the rest, and above all for look-ahead, which Zod and pydantic
 write. A terminal may use "and" and "not", so `(?=A)B` is the texts that match B and begin with A.
@@ -7,6 +7,7 @@ write. A terminal may use "and" and "not", so `(?=A)B` is the texts that match B
 import re
 from collections.abc import Callable
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from snugllm.text.constraints import limits
@@ -16,7 +17,7 @@ from snugllm.text.constraints.rules import NOTHING
 _UNESCAPED = r'[^"\\\x00-\x1f]'
 _ESCAPED = {'"': r"\\\x22", "\\": r"\\\\", "\n": r"\\n", "\r": r"\\r", "\t": r"\\t", "\b": r"\\b", "\f": r"\\f"}
 CHARACTER = rf'(?:{_UNESCAPED}|\\["\\nrtbf])'
-"""One character of a JSON string. Each has one spelling here, so that "not" cannot be evaded by another."""
+"""This matches one character of a JSON string. Each has one spelling, so that "not" cannot be evaded by another."""
 
 _ANY = f"/{CHARACTER}*/"
 _LONGEST_TERMINAL = 2**16
@@ -30,7 +31,7 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0"}
 
 
 class _PatternGroup(NamedTuple):
-    """A group that is a look-ahead, or has one or an anchor inside it."""
+    """Such a group is a look-ahead, or has one or an anchor inside it."""
 
     opener: str
     alternatives: list[list["_Item"]]
@@ -52,6 +53,8 @@ def require_cheap(regex: str, budget: limits.Budget) -> None:
 
 
 class PatternReader:
+    """This reads one pattern, and writes its terminal."""
+
     def __init__(self, pattern: str, class_holds: Callable[[str, str], bool]) -> None:
         """`class_holds` says whether a class, in Rust's syntax, holds a character."""
         self._pattern = pattern
@@ -70,7 +73,7 @@ class PatternReader:
 
     def _then(self, items: list[_Item], rest: str, *, at_start: bool | None) -> str:
         """Return an expression for the items and then the `rest`. `at_start` is None where it may be either."""
-        leading = next((index for index, item in enumerate(items) if not _is_assertion(item)), len(items))
+        leading = len(list(takewhile(_is_assertion, items)))  # These match no text.
         for index, item in reversed(list(enumerate(items))):
             is_at_start = None if at_start and index > leading else at_start
             if isinstance(item, _PatternGroup):
@@ -94,7 +97,8 @@ class PatternReader:
         inside = " | ".join(self._then(items, after, at_start=at_start) for items in group.alternatives)
         if not _is_assertion(group):
             return f"({inside})"
-        return f"({'~' if group.opener == '(?!' else ''}({inside}) & {rest})"
+        negation = "~" if group.opener == "(?!" else ""
+        return f"({negation}({inside}) & {rest})"
 
     def _read_alternatives(self, depth: int) -> list[list[_Item]]:
         limits.GROUPS.require(depth)
@@ -118,7 +122,8 @@ class PatternReader:
         plain = [[item for item in items if _is_plain(item) and isinstance(item, str)] for items in group.alternatives]
         if _is_assertion(group) or plain != group.alternatives:
             return group
-        return f"(?:{'|'.join(map(''.join, plain))})"
+        inside = "|".join("".join(items) for items in plain)
+        return f"(?:{inside})"
 
     def _read_quantifier(self, item: _Item) -> _Item:
         found = _QUANTIFIER.match(self._pattern, self._position)
@@ -140,7 +145,8 @@ class PatternReader:
             return self._in_json(r"[^\n\r\u2028\u2029]")
         if token.startswith("["):
             return self._in_json(self._class(token[1:-1]))
-        if named := _named_class(token):
+        named = _named_class(token)
+        if named:
             return self._in_json(named)
         character = self._character(token)
         return f"(?:{_ESCAPED[character]})" if character in _ESCAPED else _spelt(character, in_json=True)
@@ -149,14 +155,18 @@ class PatternReader:
         members = []
         for first, last in _IN_CLASS.findall(inside.removeprefix("^")):
             ends = ["\b" if end == r"\b" else end for end in (first, last) if end]
-            is_range = not any(map(_named_class, ends))
-            spelt = (_named_class(end) or _spelt(self._character(end)) for end in ends)
-            members.append(("-" if is_range else r"\-").join(spelt))
-        return f"[{'^' if inside.startswith('^') else ''}{''.join(members) or '[a&&b]'}]"
+            is_range = not any(_named_class(end) for end in ends)
+            dash = "-" if is_range else r"\-"
+            members.append(dash.join(_named_class(end) or _spelt(self._character(end)) for end in ends))
+        negation = "^" if inside.startswith("^") else ""
+        listed = "".join(members) or "[a&&b]"
+        return f"[{negation}{listed}]"
 
     def _in_json(self, members: str) -> str:
-        escapes = (escape for character, escape in _ESCAPED.items() if self._class_holds(members, character))
-        return f"(?:{'|'.join([f'[{members}&&{_UNESCAPED}]', *escapes])})"
+        """Return a regular expression for the members of a class as a JSON string spells them."""
+        forms = [f"[{members}&&{_UNESCAPED}]"]
+        forms += [escape for character, escape in _ESCAPED.items() if self._class_holds(members, character)]
+        return f"(?:{'|'.join(forms)})"
 
     def _character(self, token: str) -> str:
         if len(token) == 1:
@@ -172,7 +182,12 @@ class PatternReader:
 
 
 def _named_class(token: str) -> str | None:
-    return token if token.startswith((r"\p{", r"\P{")) else _CLASSES.get(token[1:]) if token[0] == "\\" else None
+    r"""Return a class such as `\d` in Rust's syntax, or None if the token is no such class."""
+    if token.startswith((r"\p{", r"\P{")):
+        return token
+    if token.startswith("\\"):
+        return _CLASSES.get(token[1:])
+    return None
 
 
 def _spelt(character: str, *, in_json: bool = False) -> str:
@@ -182,7 +197,9 @@ def _spelt(character: str, *, in_json: bool = False) -> str:
 
 
 def _is_assertion(item: _Item) -> bool:
-    return item.opener in ("(?=", "(?!") if isinstance(item, _PatternGroup) else item in ("^", "$")
+    if isinstance(item, _PatternGroup):
+        return item.opener in ("(?=", "(?!")
+    return item in ("^", "$")
 
 
 def _is_plain(item: _Item) -> bool:

@@ -1,4 +1,4 @@
-"""Rules for free text in which a call may begin, and in which an opener may also be only mentioned or quoted.
+"""These rules are for free text in which a call may begin, and in which an opener may also be mentioned or quoted.
 
 Whatever the parser would take for a call must be held to its schema. So an opener is left free only where the parser
 is sure to read it as text: before what no call begins with, or in plain Markdown's code spans and fences. After
@@ -26,31 +26,44 @@ _NAME_TEXT = 1024  # characters
 
 
 class _Quote(NamedTuple):
+    """These regular expressions match the parts of a code span or a fence."""
+
     start: str  # from the start of a line
     inside: str
     end: str
     after: str  # the character that shows that the run has ended
 
 
-def _fence(before: str, run: str) -> _Quote:
+def _fence(run: str, *, before: str) -> _Quote:
     shorter_run = f"{run[0]}{{0,{len(run) - 1}}}"
-    return _Quote(before + run + _LANGUAGE, f"(?:{shorter_run}[^{run[0]}])*{shorter_run}", rf"\n {{0,3}}{run}", r"\n")
+    return _Quote(
+        start=before + run + _LANGUAGE,
+        inside=f"(?:{shorter_run}[^{run[0]}])*{shorter_run}",
+        end=rf"\n {{0,3}}{run}",
+        after=r"\n",
+    )
 
 
 _TILDES = "~~~"  # Unlike backticks, they open a fence only at the start of a line.
-_FENCES = {run: _fence(f"{_PLAIN}*", run) for run in ("```", "````")} | {_TILDES: _fence(" {0,3}", _TILDES)}
-_QUOTES = {"span": _Quote(f"{_SPANS}`", _IN_SPAN, "`", "[^`]"), **_FENCES}
+_FENCES = {
+    "```": _fence("```", before=f"{_PLAIN}*"),
+    "````": _fence("````", before=f"{_PLAIN}*"),
+    _TILDES: _fence(_TILDES, before=" {0,3}"),
+}
+_QUOTES = {"span": _Quote(start=f"{_SPANS}`", inside=_IN_SPAN, end="`", after="[^`]"), **_FENCES}
 # Any text leads to the place "unknown". In the place "unfollowed", a quote that is less plain may be open.
 _PLACES = ("unknown", "unfollowed", "outside", *_QUOTES)
 
 
 class Ending(NamedTuple):
+    """An ending is a marker that ends the text, and what follows it."""
+
     marker: str
     then: str  # an expression
 
 
 class ProseWriter:
-    """The text is cut into lexemes at each marker, and there is a rule for each place in which a marker may stand."""
+    """This cuts text into lexemes at each marker, and writes a rule for each place in which a marker may stand."""
 
     def __init__(
         self,
@@ -74,7 +87,9 @@ class ProseWriter:
         rules = self._rules
         markers = self._markers
         syntax = self._syntax
-        stops = (*syntax.openers, *([ending.marker] if ending else []))
+        stops = list(syntax.openers)
+        if ending:
+            stops.append(ending.marker)
         text = markers.without(stops)
         idle_tokens = markers.tokens(marker for marker in self._all_markers if marker not in stops)
         places = [place for place in _PLACES if place != "unfollowed" or not ending]
@@ -84,6 +99,7 @@ class ProseWriter:
         after_example = None if ending else rules.reserve()
 
         def ways_on(place: str, condition: str, before_idle: str = ANY_TEXT) -> str:
+            """Write all that may follow a place. Its first lexeme meets the `condition`."""
             ways = []
             for target, way in _ways_from(rules, place).items():
                 if target not in places:
@@ -92,15 +108,22 @@ class ProseWriter:
                 if idle_tokens:
                     before = rules.terminal(f"{lexeme} & {before_idle}")
                     ways.append(f"{before} {rules.either(idle_tokens)} {going_on[target]}")
-                for opener in syntax.openers if target in _QUOTES else (syntax.openers[0], *syntax.other_openers):
-                    after = going_on[target] if target in _QUOTES else mentioned[target]
-                    if target == "unknown":
-                        after = f"({calls} | {after})"
-                    elif target == "unfollowed":
-                        after = f"({calls} {after_example} | {after})"
-                    ways.append(f"{markers.then(lexeme, opener)} {after}")
+                if target in _QUOTES:
+                    openers = syntax.openers
+                    after = going_on[target]
+                else:
+                    openers = (syntax.openers[0], *syntax.other_openers)
+                    after = mentioned[target]
+                if target == "unknown":
+                    after = f"({calls} | {after})"
+                elif target == "unfollowed":
+                    after = f"({calls} {after_example} | {after})"
+                ways += [f"{markers.then(lexeme, opener)} {after}" for opener in openers]
             last = f"/{_way_out(place)}/ & {condition}"
-            ways.append(f"{markers.then(last, ending.marker)} {ending.then}" if ending else rules.terminal(last))
+            if ending:
+                ways.append(f"{markers.then(last, ending.marker)} {ending.then}")
+            else:
+                ways.append(rules.terminal(last))
             return " | ".join(ways)
 
         for place, name in going_on.items():
@@ -138,17 +161,18 @@ def _ways_from_outside(rules: Rules, *, at_line_start: bool) -> dict[str, str]:
         lines = rules.terminal(rf'{first} "\n" {lines}')
     ways = {"unknown": ANY_TEXT, "unfollowed": _named(rules, _UNFOLLOWED)}
     for place, way in {"outside": line, **into}.items():
-        ways[place] = rules.terminal(f"{lines} {way}" if at_line_start or place == _TILDES else f"{lines}? {way}")
+        before = lines if at_line_start or place == _TILDES else f"{lines}?"
+        ways[place] = rules.terminal(f"{before} {way}")
     return ways
 
 
 def _named(rules: Rules, regex: str) -> str:
-    """llguidance reads a regular expression anew wherever it is written out, so each is written once."""
+    """Name a regular expression, since llguidance would read it anew wherever it is written out."""
     return rules.terminal(f"/{regex}/")
 
 
 def _way_out(place: str) -> str:
-    """A quote that is never closed quotes nothing, so the text must not end in one."""
+    """Return a regular expression for the last of the text. It must close an open quote, or that quotes nothing."""
     if place not in _QUOTES:
         return _ANYTHING
     _, inside, end, after = _QUOTES[place]
@@ -164,7 +188,14 @@ def _mention(syntax: ToolSyntax, tools: Sequence[FunctionTool]) -> str:
         return f"{something} & ~({SPACE} {to_json(syntax.before_name[0])} {ANY_TEXT})"
     # Here a tool's name comes next, which may be any word. JSON needs no marker between itself and the name.
     start = r"/[ .,;:!?)`'\x22]/" if syntax.argument else "/ ?[.,;!?)`]| [A-Za-z]+[ ,.][ A-Za-z]/"
-    # Many names would make each lexeme costly, so then only their beginnings are kept out.
-    beginnings = (sorted({tool.name[:length] for tool in tools}) for length in (256, 8, 4, 3, 2, 1))
-    names = either(map(to_json, next((each for each in beginnings if len("".join(each)) <= _NAME_TEXT), [""])))
+    names = either(to_json(beginning) for beginning in _beginnings_of_names(tools))
     return f"{something} & {start} {ANY_TEXT} & ~({SPACE} {names} {ANY_TEXT})"
+
+
+def _beginnings_of_names(tools: Sequence[FunctionTool]) -> list[str]:
+    """Return the tools' names. Many would make each lexeme costly, so then they are cut short."""
+    for length in (256, 8, 4, 3, 2, 1):
+        beginnings = sorted({tool.name[:length] for tool in tools})
+        if len("".join(beginnings)) <= _NAME_TEXT:
+            return beginnings
+    return [""]

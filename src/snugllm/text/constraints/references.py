@@ -1,4 +1,4 @@
-"""Finding the schema that a `$ref` names. Nothing is ever fetched."""
+"""This module finds the schema that a `$ref` names. Nothing is ever fetched."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -31,16 +31,19 @@ class References:
 
     @cached_property
     def _index(self) -> tuple[dict[int, str], dict[str, Any]]:
-        """The base address of each subschema, by its identity; and the subschemas that have addresses or anchors."""
+        """Return the base address of each subschema by its identity, and the subschemas by address or anchor."""
         bases: dict[int, str] = {}
         named: dict[str, Any] = {_ROOT: self._root}
         text = msgspec.json.encode(self._root)
-        waiting: list[tuple[Any, str]] = [(self._root, _ROOT)] if b'"$id"' in text or b'"$anchor"' in text else []
+        if b'"$id"' not in text and b'"$anchor"' not in text:
+            return bases, named
+        waiting: list[tuple[Any, str]] = [(self._root, _ROOT)]
         while waiting:
             value, base = waiting.pop()
             if isinstance(value, Mapping):
                 address, _, anchor = _text(value.get("$id")).partition("#")
-                base = bases[id(value)] = _joined(base, address)
+                base = _joined(base, address)
+                bases[id(value)] = base
                 named.setdefault(base, value)
                 named.setdefault(f"{base}#{_text(value.get('$anchor')) or anchor}", value)
             members = value.values() if isinstance(value, Mapping) else value
@@ -51,7 +54,9 @@ class References:
 
 
 def _joined(base: str, address: str) -> str:
-    return urljoin(base, address[:_LONGEST_ADDRESS])[:_LONGEST_ADDRESS] if address else base
+    if not address:
+        return base
+    return urljoin(base, address[:_LONGEST_ADDRESS])[:_LONGEST_ADDRESS]
 
 
 def _text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Collecting the rules of a grammar, in llguidance's dialect of Lark."""
+"""This module collects the rules of a grammar, in llguidance's dialect of Lark."""
 
 import itertools
 import json
@@ -46,16 +46,19 @@ def explain(matcher: LLMatcher) -> str:
     text = re.sub(r"^at \d+\(\d+\): | ?<non-verbose/>", "", text)
     if re.match("lexer error|fuel exhausted|initial lexer", text):
         return f"it is too complex for llguidance ({text}). Use simpler patterns, or fewer choices."
-    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+    if len(text) > 400:
+        return f"{text[:200]} ... {text[-200:]}"
+    return text
 
 
 def either(expressions: Iterable[str]) -> str:
+    """Return an expression for any one of these."""
     distinct = list(dict.fromkeys(expressions))
     return distinct[0] if len(distinct) == 1 else f"({' | '.join(distinct)})"
 
 
 class Rules:
-    """Gives names to expressions. Equal expressions get one name.
+    """This gives names to expressions. Equal expressions get one name.
 
     A terminal is one lexeme, which is a regular expression. The lexer takes the longest, and never goes back.
     """
@@ -63,22 +66,26 @@ class Rules:
     def __init__(self, budget: limits.Budget) -> None:
         self.budget = budget
         self._numbers = itertools.count()
-        self._names: dict[tuple[str, str], str] = {}
+        self._rule_names: dict[str, str] = {}  # by expression
+        self._terminal_names: dict[str, str] = {}
         self._lines: list[str] = []
         self._bodies: dict[str, str] = {}  # of rules
 
     def rule(self, expression: str) -> str:
         """Name an expression in which all regular expressions are named terminals."""
-        if ("rule", expression) not in self._names:
-            name = self._names["rule", expression] = self.reserve()
+        if expression not in self._rule_names:
+            name = self.reserve()
+            self._rule_names[expression] = name
             self.define(name, expression)
-        return self._names["rule", expression]
+        return self._rule_names[expression]
 
     def terminal(self, expression: str) -> str:
-        if ("terminal", expression) not in self._names:
-            name = self._names["terminal", expression] = f"T{next(self._numbers)}"
+        """Name an expression that is one lexeme."""
+        if expression not in self._terminal_names:
+            name = f"T{next(self._numbers)}"
+            self._terminal_names[expression] = name
             self._add(f"{name}: {expression}")
-        return self._names["terminal", expression]
+        return self._terminal_names[expression]
 
     def either(self, expressions: Iterable[str]) -> str:
         """Name a choice between names."""
@@ -94,9 +101,9 @@ class Rules:
         return self._choice(list(dict.fromkeys(texts)), depth=0)
 
     def _choice(self, texts: list[str], depth: int) -> str:
-        """llguidance would go through a long list for each byte that it tries, so that is sorted by its beginnings."""
+        """Group a long list by its beginnings, since llguidance would go through all of it for each byte it tries."""
         if len(texts) <= _LONGEST_LIST or depth == _DEEPEST_LIST:
-            return either(map(self.literal, texts))
+            return either(self.literal(text) for text in texts)
         start = len(os.path.commonprefix(texts))  # noqa: RUF071  (These are no paths.)
         groups = defaultdict(list)
         for text in texts:
@@ -111,7 +118,8 @@ class Rules:
     def define(self, name: str, expression: str, *, parametric: bool = False) -> None:
         self.budget.spend(limits.RULES)
         self._bodies[name] = expression
-        self._add(f"{name}{'::_' if parametric else ''}: {expression}")
+        parameter = "::_" if parametric else ""
+        self._add(f"{name}{parameter}: {expression}")
 
     def grammar(self, start: str) -> str:
         self._require_shallow(start)

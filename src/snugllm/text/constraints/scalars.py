@@ -1,6 +1,6 @@
-"""Lexemes for strings and numbers that have patterns, formats, lengths or ranges. llguidance makes most of them."""
+"""These lexemes are for strings and numbers with patterns, formats, lengths or ranges. Most are llguidance's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,28 +25,35 @@ _CONDITIONS = {
     "number": {*_LOWER_BOUNDS, *_UPPER_BOUNDS, "multipleOf"},
 }
 
+_LLGUIDANCE_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 # To JSON Schema, any format that a reader does not know is an annotation.
 _FORMATS: dict[str, dict[str, Any]] = {
-    **{name: {"format": name} for name in ("date-time", "date", "time", "duration", "email", "hostname")},
-    **{name: {"format": name} for name in ("ipv4", "ipv6", "uuid", "uri")},
+    **{name: {"format": name} for name in _LLGUIDANCE_FORMATS},
     **{f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89abAB]"} for version in range(1, 9)},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
 }
 
 
 class Lexeme(NamedTuple):
-    """The texts that match either a JSON schema or a terminal's expression."""
+    """A lexeme stands for the texts that match either a JSON schema or a terminal's expression."""
 
     schema: str | None = None
     terminal: str | None = None
 
     def named(self, rules: Rules) -> str:
-        names = [rules.rule(f"%json {self.schema}")] if self.schema else []
-        return rules.either([*names, rules.terminal(self.terminal)] if self.terminal else names)
+        names = []
+        if self.schema:
+            names.append(rules.rule(f"%json {self.schema}"))
+        if self.terminal:
+            names.append(rules.terminal(self.terminal))
+        return rules.either(names)
 
 
 class Scalars:
-    """A lexeme that may fail is tried alone, so that the fault is known to be its own. None stands for no value."""
+    """This makes the lexemes of one grammar. Its methods return None where no value fits.
+
+    A lexeme that may fail is tried alone, so that the fault is known to be its own.
+    """
 
     def __init__(self, budget: limits.Budget) -> None:
         self._budget = budget
@@ -59,7 +66,9 @@ class Scalars:
         least, most = _lengths(branch)
         if most is not None and most < least:
             return None
-        schema = {"type": "string", "minLength": least} | ({} if most is None else {"maxLength": most})
+        schema: dict[str, Any] = {"type": "string", "minLength": least}
+        if most is not None:
+            schema["maxLength"] = most
         patterns = _distinct(branch, "pattern")
         formats = [_FORMATS[name] for name in _distinct(branch, "format") if name in _FORMATS]
         if not patterns and not formats:
@@ -79,8 +88,10 @@ class Scalars:
         if formats and not patterns:
             raise CannotFollowError(f"the format {min(formats)} cannot apply to these keys. Use a pattern.")
         least, most = _lengths(branch)
-        length = f"/{CHARACTER}{{{least},{'' if most is None else most}}}/"
-        return " & ".join([length, *(f"({self.pattern_terminal(pattern)})" for pattern in patterns)])
+        upper = "" if most is None else most
+        conditions = [f"/{CHARACTER}{{{least},{upper}}}/"]
+        conditions += [f"({self.pattern_terminal(pattern)})" for pattern in patterns]
+        return " & ".join(conditions)
 
     def pattern_terminal(self, pattern: str) -> str:
         if pattern not in self._terminals:
@@ -89,23 +100,26 @@ class Scalars:
         return self._terminals[pattern]
 
     def number(self, branch: Branch) -> Lexeme | None:
-        lower = {key: max(values) for key in _LOWER_BOUNDS if (values := values_of(branch.parts, key))}
-        upper = {key: min(values) for key in _UPPER_BOUNDS if (values := values_of(branch.parts, key))}
+        lower = _tightest(branch, _LOWER_BOUNDS, choose=max)
+        upper = _tightest(branch, _UPPER_BOUNDS, choose=min)
         steps = [{"multipleOf": step} for step in _distinct(branch, "multipleOf")]
         lowest = max(lower.values(), default=-_WIDEST)
         highest = min(upper.values(), default=_WIDEST)
-        exponents = [] if branch.is_whole else list(scientific(lower, upper))
+        exponents = [] if branch.is_whole else list(scientific(lower=lower, upper=upper))
 
         # Past llguidance's ranges, up to a bound such as the largest double, only whole numbers are written out.
         outer: list[str] = []
         if lowest < -_WIDEST <= highest:
-            outer += (f"-{each}" for each in _wide_integers(int(-lowest) - (lower.get("exclusiveMinimum") == lowest)))
+            is_exclusive = lower.get("exclusiveMinimum") == lowest
+            outer += [f"-{each}" for each in _wide_integers(int(-lowest) - int(is_exclusive))]
             lower = {"minimum": -_WIDEST}
         if lowest <= _WIDEST < highest:
-            outer += _wide_integers(int(highest) - (upper.get("exclusiveMaximum") == highest))
+            is_exclusive = upper.get("exclusiveMaximum") == highest
+            outer += _wide_integers(int(highest) - int(is_exclusive))
             upper = {"maximum": _WIDEST}
 
-        lexeme = _json_lexeme({"type": "integer" if branch.is_whole else "number", **lower, **upper, "allOf": steps})
+        kind = "integer" if branch.is_whole else "number"
+        lexeme = _json_lexeme({"type": kind, **lower, **upper, "allOf": steps})
         if (outer or exponents) and not steps:
             lexeme = lexeme._replace(terminal=f"/{'|'.join([*outer, *exponents])}/")
         is_short = all(len(repr(bound)) < 12 and "e" not in repr(bound) for bound in (lower | upper).values())
@@ -113,6 +127,7 @@ class Scalars:
         return self._without_trial(lexeme) if is_ordinary else self.tried(lexeme)
 
     def tried(self, lexeme: Lexeme) -> Lexeme | None:
+        """Return the lexeme once it has compiled, or None if no text matches it."""
         matcher = self._matcher(lexeme)
         if not matcher.is_error():
             return lexeme
@@ -156,10 +171,9 @@ def quoted(inside: str) -> Lexeme:
 
 def has_conditions(branch: Branch, kind: str) -> bool:
     """Say whether any keyword but `type`, `enum` and `const` binds a value of this type."""
-    return kind in _CONDITIONS and any(
-        not _CONDITIONS[kind].isdisjoint(part) or (kind == "string" and part.get("format") in _FORMATS)
-        for part in branch.parts
-    )
+    if kind == "string" and any(name in _FORMATS for name in values_of(branch.parts, "format")):
+        return True
+    return kind in _CONDITIONS and any(not _CONDITIONS[kind].isdisjoint(part) for part in branch.parts)
 
 
 @cache
@@ -177,9 +191,21 @@ def _distinct(branch: Branch, keyword: str) -> list[Any]:
     return values
 
 
+def _tightest(branch: Branch, keywords: tuple[str, ...], *, choose: Callable[[list[Any]], Any]) -> dict[str, Any]:
+    """Return one bound for each of the keywords that the branch has."""
+    bounds = {}
+    for keyword in keywords:
+        values = values_of(branch.parts, keyword)
+        if values:
+            bounds[keyword] = choose(values)
+    return bounds
+
+
 def _lengths(branch: Branch) -> tuple[int, int | None]:
     least, most = branch.bounds("Length")
-    return min(least, _LONGEST), None if most is None or most >= _LONGEST else most
+    if most is not None and most >= _LONGEST:
+        most = None
+    return min(least, _LONGEST), most
 
 
 def _wide_integers(most: int) -> Iterator[str]:

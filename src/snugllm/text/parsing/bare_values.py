@@ -1,4 +1,4 @@
-"""Finding the end of a value that stands bare between markers, any of which may also be part of it.
+"""This module finds the end of a value that stands bare between markers, any of which may also be part of it.
 
 A marker ends a value only if what may follow a value does follow. Where the text fits either way, the reader looks
 further for a closer that nothing else has opened: such a stray one shows that the value goes on.
@@ -17,7 +17,7 @@ _NAME = re.compile(r"[^\s<>]*")
 
 
 class Doubts(Enum):
-    """How far to look when it is not plain whether a value has ended."""
+    """This says how far to look when it is not plain whether a value has ended."""
 
     NONE = auto()  # A grammar holds the call, so it has no slips, and only a call in a value holds what would end it.
     FEW = auto()  # The call may be an example, and the prose after it may mention markers.
@@ -25,7 +25,7 @@ class Doubts(Enum):
 
 
 class BareReader:
-    """It reads the values of one call."""
+    """This reads the values of one call."""
 
     def __init__(
         self,
@@ -122,10 +122,11 @@ class BareReader:
         may_be_slip = self._keys.lacks(key.name) and (is_closed or (marker == self._next_key and key.is_exact))
         if not may_be_slip or self._doubts is Doubts.NONE:
             return here
-        return here if (yield from self._lookahead(self._comes_again(key))) else None
+        comes_again = yield from self._lookahead(self._comes_again(key))
+        return here if comes_again else None
 
     def _end_before_call_ends(self, here: int, *, is_closed: bool) -> Reading[int | None]:
-        """Do the same where no key follows, so that the value ends only if the call does."""
+        """Answer for `_end_of_text` where no key follows, so that the value ends only if the call does."""
         scanner = self._scanner
         closers = []
         for closer in self._syntax.closers:

@@ -1,4 +1,4 @@
-"""Reading tool calls in any of the syntaxes."""
+"""This module reads tool calls in any of the syntaxes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, igno
 from snugllm.text.tools import FunctionTool
 
 Begin: TypeAlias = Callable[[str], Sink]
-"""It is given a call's name, and returns the sink for that call's arguments."""
+"""Such a function is given a call's name, and returns the sink for that call's arguments."""
 
 
 @dataclass
 class Calls:
-    """It tells how calls that follow one another were written."""
+    """This records how calls that follow one another were written."""
 
     are_whole: bool = True  # Otherwise the last one's JSON is left unclosed, so that no client takes it for complete.
     are_closed: bool = True  # The last one had its closing marker.
@@ -28,6 +28,8 @@ class Calls:
 
 
 class CallReader:
+    """This reader finds where calls begin and end, and leaves their heads and their arguments to others."""
+
     def __init__(
         self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, FunctionTool], *, forced: bool
     ) -> None:
@@ -44,7 +46,9 @@ class CallReader:
 
     def may_begin_line(self, character: str) -> bool:
         """Say whether a call that lacks its opener could begin so, where no other marker would announce it."""
-        return character == "{" if self._syntax.is_json else self._heads.may_begin_name(character)
+        if self._syntax.is_json:
+            return character == "{"
+        return self._heads.may_begin_name(character)
 
     def begins(self) -> Reading[bool]:
         """Say whether a call begins here. One that lacks its opener is known only by its closer."""
@@ -73,7 +77,9 @@ class CallReader:
         head = yield from scanner.attempt(self._heads.read())
         while head:
             yield from self._read_rest(head, begin, doubts, calls)
-            head = (yield from scanner.attempt(self._next_head())) if calls.are_whole else None
+            if not calls.are_whole:
+                break
+            head = yield from scanner.attempt(self._next_head())
         if calls.are_whole:
             yield from self._close_section()
         calls.end = scanner.position
@@ -184,9 +190,14 @@ class CallReader:
         return True
 
     def _further_member(self) -> Reading[str | None]:
+        """Take a member that follows the arguments, and return its key."""
         scanner = self._scanner
-        key = (yield from self._heads.member_key()) if (yield from scanner.skip(",")) else None
-        return key if key and (yield from collect_json(scanner, self._syntax.closers)) else None
+        if not (yield from scanner.skip(",")):
+            return None
+        key = yield from self._heads.member_key()
+        if not key or not (yield from collect_json(scanner, self._syntax.closers)):
+            return None
+        return key
 
     def _close_section(self) -> Reading[None]:
         self._scanner.ran_out = False
@@ -202,4 +213,5 @@ class CallReader:
 
 
 def _unheard(name: str) -> Sink:
+    """Begin a call that is only being looked at."""
     return ignore

@@ -1,4 +1,4 @@
-"""Reading the head of a call: all that comes before its arguments, and shows that it is a call at all."""
+"""The head of a call is all that comes before its arguments, and shows that it is a call at all."""
 
 import json
 import re
@@ -17,7 +17,8 @@ from snugllm.text.tools import FunctionTool, to_json
 _NAME = re.compile(r'[^\s<>"\\{}`]*')
 _LONGEST_NAME = 320  # with the prefix and the number of an id
 _PLAUSIBLE_NAME = re.compile(r"\w[\w.:/-]{0,255}")  # for a tool that was not offered
-_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")
+_USUAL_ARGUMENTS_KEYS = ("arguments", "parameters")
+_ARGUMENTS_KEYS = (*_USUAL_ARGUMENTS_KEYS, "args", "input")
 _IDLE_KEYS = ("id", "type", "index")
 
 
@@ -28,7 +29,7 @@ class Head(NamedTuple):
 
 
 class HeadReader:
-    """Its readers return None for text that is no call, and leave it to the caller to put that text back."""
+    """This reads heads. It returns None for text that is no call, and leaves it to the caller to put that text back."""
 
     def __init__(self, scanner: Scanner, syntax: ToolSyntax, tools: Mapping[str, FunctionTool]) -> None:
         self._scanner = scanner
@@ -50,7 +51,9 @@ class HeadReader:
             head = yield from self._before_pairs(is_doubtful=not has_opener)
         else:
             head = yield from self._before_json()
-        return head and head._replace(has_opener=has_opener)
+        if head is None:
+            return None
+        return head._replace(has_opener=has_opener)
 
     def in_object(self, *, is_doubtful: bool = False) -> Reading[Head | None]:
         """Read an object that holds the name, up to its arguments if they follow the name and else to its end."""
@@ -61,7 +64,7 @@ class HeadReader:
         while (key := (yield from scanner.attempt(self.member_key()))) is not None:
             if is_doubtful and not members and key not in ("name", "arguments"):
                 return None
-            is_arguments = key in _ARGUMENTS_KEYS[:2] and "name" in members
+            is_arguments = key in _USUAL_ARGUMENTS_KEYS and "name" in members
             if is_arguments and (yield from scanner.ahead(self._begins_object())):
                 return Head(members["name"])
             value = yield from collect_json(scanner, self._syntax.closers)
@@ -100,17 +103,19 @@ class HeadReader:
         listed = self._tools[name].properties if name in self._tools else {}
         others = {key: value for key, value in members.items() if key in listed or key not in _IDLE_KEYS}
         if others.keys() <= listed.keys() - {"arguments"}:  # The arguments stand beside the name, or there are none.
-            arguments = _as_arguments(others)
-        else:
-            arguments = next((_as_arguments(others[key]) for key in _ARGUMENTS_KEYS if key in others), None)
-        return None if arguments is None else Head(name, arguments)
+            return _head_with(name, _as_arguments(others))
+        for key in _ARGUMENTS_KEYS:
+            if key in others:
+                return _head_with(name, _as_arguments(others[key]))
+        return None
 
     def _before_json(self) -> Reading[Head | None]:
+        """Read a head whose name stands before the arguments' JSON, as DeepSeek's and Kimi's do."""
         scanner = self._scanner
         syntax = self._syntax
-        head, middle, _ = map(words, syntax.call)
-        if not syntax.numbered and len(head) > 1:
-            yield from scanner.attempt(self._words_then_marker(head[1:]))
+        middle = words(syntax.call.middle)
+        if not syntax.numbered and syntax.before_name:
+            yield from scanner.attempt(self._words_then_marker(syntax.before_name))
         yield from scanner.space()
         word = yield from scanner.run(_NAME, most=_LONGEST_NAME)
         name = name_in_id(word, self._tools) if syntax.numbered else word
@@ -120,18 +125,23 @@ class HeadReader:
         yield from scanner.space()
         has_object = yield from scanner.ahead(self._begins_object())
         if name is None:
-            return (yield from self._nameless()) if is_parted and has_object else None
+            if not (is_parted and has_object):
+                return None
+            return (yield from self._nameless())
         if not self._is_name(name, is_doubtful=not (is_parted and has_object)):
             return None
         if has_object:
             return Head(name)
         arguments = yield from self._whole_arguments()
-        return None if arguments is None else Head(name, arguments)
+        return _head_with(name, arguments)
 
     def _nameless(self) -> Reading[Head | None]:
+        """Read the arguments of a call that has no name, and find the tool by them."""
         arguments = yield from self._whole_arguments()
-        tool = only_tool_for(json.loads(arguments), self._tools.values()) if arguments else None
-        return Head(tool.name, arguments) if tool else None
+        if not arguments:
+            return None
+        tool = only_tool_for(json.loads(arguments), self._tools.values())
+        return Head(name=tool.name, arguments=arguments) if tool else None
 
     def _words_then_marker(self, expected: tuple[str, ...]) -> Reading[bool]:
         """Skip words only along with the marker that ends them, since a name may begin as they do."""
@@ -147,6 +157,7 @@ class HeadReader:
         return None if value is None else _as_arguments(_decoded(value))
 
     def _before_pairs(self, *, is_doubtful: bool) -> Reading[Head | None]:
+        """Read a head whose arguments are pairs of a key and a bare value."""
         scanner = self._scanner
         syntax = self._syntax
         if syntax.before_name and not (yield from scanner.skip(*syntax.before_name)):
@@ -204,9 +215,15 @@ class HeadReader:
         return not (yield from self._scanner.peek_past_space()) and not self._scanner.cut_off
 
     def _is_name(self, name: object, *, is_doubtful: bool = False) -> bool:
+        """Say whether this may be a tool's name. Where the call `is_doubtful`, it must be one that was offered."""
         if not isinstance(name, str):
             return False
         return name in self._tools or (not is_doubtful and bool(_PLAUSIBLE_NAME.fullmatch(name)))
+
+
+def _head_with(name: str, arguments: str | None) -> Head | None:
+    """Return a head that holds its arguments, unless they were beyond repair."""
+    return None if arguments is None else Head(name=name, arguments=arguments)
 
 
 def _decoded(text: str) -> Any:
@@ -217,11 +234,13 @@ def _decoded(text: str) -> Any:
 
 
 def _as_arguments(value: Any) -> str | None:
-    """Models also write their arguments as a string that holds JSON, or as something empty."""
+    """Return arguments as a JSON object. Models also write them as a string that holds JSON, or as something empty."""
     if isinstance(value, str) and value.strip():
         value = _decoded(repaired(value) or '"beyond repair"')
     if value is None or value == [] or value == "":
         return "{}"
+    if not isinstance(value, dict):
+        return None
     with suppress(ValueError, RecursionError):  # A number may be too large, or a string no valid Unicode.
-        return to_json(value).encode().decode() if isinstance(value, dict) else None
+        return to_json(value).encode().decode()
     return None

@@ -1,4 +1,4 @@
-"""Reading an argument's key, with the markers around it, in the syntaxes whose values are bare."""
+"""Where values are bare, each argument begins with a key between markers. This module reads it."""
 
 import re
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Key(NamedTuple):
 
 
 class KeyReader:
-    """It serves one call. A slip is forgiven only around a key that the call still lacks."""
+    """This reads the keys of one call. A slip is forgiven only around a key that the call still lacks."""
 
     def __init__(self, scanner: Scanner, syntax: ToolSyntax, tool: FunctionTool | None) -> None:
         assert syntax.argument
@@ -38,18 +38,22 @@ class KeyReader:
         return key in self._listed and key not in self.given
 
     def is_foreign(self, key: str) -> bool:
+        """Say whether the tool lists its keys, and has no more use for this one."""
         return bool(self._listed) and not self.lacks(key)
 
     def read(self) -> Reading[Key | None]:
         """Read up to the start of the value. The caller puts the text back if there is no key."""
         scanner = self._scanner
         scanner.ran_out = False
-        counts = [(yield from self._count(self._opener))]
-        if not counts[0]:
-            if not self._listed:
-                return None
+        openers = yield from self._count(self._opener)
+        if openers:
+            name = yield from self._name(self._characters)
+        elif self._listed:
             yield from scanner.space()
-        name = yield from self._name(self._characters if counts[0] else _WORD)
+            name = yield from self._name(_WORD)
+        else:
+            return None
+        counts = [openers]  # of each marker around the key
         for word in self._middle:
             counts.append((yield from self._count(word)))
         is_exact = all(count == 1 for count in counts)

@@ -1,4 +1,4 @@
-"""Working out which tool a call means, where its name is garbled or missing. Nothing is guessed."""
+"""These functions work out which tool a call means, where its name is garbled or missing. Nothing is guessed."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -49,11 +49,11 @@ def name_before_key(word: str, tools: Mapping[str, FunctionTool]) -> str | None:
 
 
 def _takes(tool: FunctionTool, arguments: Mapping[str, Any]) -> bool:
-    if not all(key in arguments for key in schemas.listed(tool.parameters.get("required")) if isinstance(key, str)):
+    """Say whether the arguments have the keys and the types that the tool's schema asks for."""
+    if not all(key in arguments for key in tool.required):
         return False
-    takes_others = tool.parameters.get(
-        "additionalProperties", "properties" not in tool.parameters and not tool.properties
-    )
+    lists_nothing = "properties" not in tool.parameters and not tool.properties
+    takes_others = tool.parameters.get("additionalProperties", lists_nothing)
     for key, value in arguments.items():
         if key not in tool.properties and takes_others is False:
             return False

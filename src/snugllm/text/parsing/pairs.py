@@ -1,4 +1,4 @@
-"""Reading arguments that are written as pairs of a key and a bare value, and making a JSON object of them."""
+"""Some syntaxes write arguments as pairs of a key and a bare value. This module makes a JSON object of them."""
 
 import re
 
@@ -14,7 +14,7 @@ _ANYTHING = re.compile(r".*", re.DOTALL)
 
 
 class PairReader:
-    """It reads the arguments of one call."""
+    """This reads the arguments of one call."""
 
     def __init__(
         self, scanner: Scanner, syntax: ToolSyntax, tool: FunctionTool | None, *, keys: KeyReader, values: BareReader
@@ -26,7 +26,7 @@ class PairReader:
         self._values = values
 
     def read(self, sink: Sink) -> Reading[bool]:
-        """Say whether the object is whole. The call's own closers are left unread."""
+        """Pass the object on, and say whether it is whole. The call's own closers are left unread."""
         scanner = self._scanner
         while key := (yield from scanner.attempt(self._keys.read())):
             sink(", " if self._keys.given else "{")

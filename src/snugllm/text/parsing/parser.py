@@ -1,4 +1,4 @@
-"""Splitting an answer into reasoning, content and tool calls as it comes. Whole replies take the same path."""
+"""The parser splits an answer into reasoning, content and tool calls as it comes. Whole replies take the same path."""
 
 import secrets
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from snugllm.text.pieces import Kind, Piece, merged
 
 
 class Parser:
-    """It also ends the answer at a stop string, since only it knows where the reasoning is over."""
+    """A parser reads one answer. It also looks for stop strings, since only it knows where the reasoning is over."""
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class Parser:
         tokens: frozenset[str] = frozenset(),
         stops: Sequence[str] = (),
     ) -> None:
-        """`verbatim` content obeys a grammar. Markers that are among `tokens` count only when pushed `as_token`."""
+        """Content is `verbatim` if it obeys a grammar. A marker among `tokens` counts only when pushed `as_token`."""
         self.stops = StopFilter(stops)
         self.is_full = False  # The model began a call more than it may, so the answer should end here.
         self._form = form
@@ -47,6 +47,7 @@ class Parser:
         return self._call_count > 0 and self._are_calls_whole
 
     def push(self, text: str) -> list[Piece]:
+        """Read more of the answer, and return the pieces that have become certain."""
         if self._is_answering:
             self._feed_answer(text)
         else:
@@ -57,7 +58,7 @@ class Parser:
         return merged(pieces) if len(pieces) > 1 else pieces
 
     def finish(self, *, cut_off: bool) -> list[Piece]:
-        """An answer is `cut_off` unless the model ended it."""
+        """Return the last pieces. An answer is `cut_off` unless the model ended it."""
         if self._scanner.ended:
             return []
         self._scanner.end(cut_off=cut_off)
@@ -114,7 +115,7 @@ class Parser:
         return ending
 
     def _opens_reasoning(self) -> Reading[bool]:
-        """After a prompt that closed the reasoning, THINK is a word of the answer unless it begins a whole block."""
+        """Say whether THINK opens the reasoning here. After a prompt that closed it, THINK must begin a whole block."""
         scanner = self._scanner
         if not (yield from scanner.skip(THINK)):
             return False
@@ -154,11 +155,13 @@ class Parser:
         yield from self._scanner.until((), self._write_content)
 
     def _call_starts(self) -> tuple[str, ...]:
-        """A grammar binds the model to the schemas only at an opener, so under one a call must have its opener."""
+        """Return where a call may begin. A grammar binds only from an opener on, so under one a call needs that."""
         syntax = self._form.syntax
         if syntax is None:
             return ()
-        return syntax.call_starts if self._form.tools.offered and not self._has_grammar else syntax.openers
+        if self._has_grammar or not self._form.tools.offered:
+            return syntax.openers
+        return syntax.call_starts
 
     def _read_calls(self) -> Reading[None]:
         assert self._calls
@@ -175,7 +178,7 @@ class Parser:
         call_id = f"call_{secrets.token_hex(12)}"
         if form.syntax and form.syntax.numbered:
             call_id = form.syntax.call_id(name, form.earlier_calls + index)
-        self._pieces.append(Piece("call", name, index, call_id))
+        self._pieces.append(Piece("call", text=name, call=index, call_id=call_id))
         self._call_count += 1
         return self._writer("arguments", index)
 
@@ -193,7 +196,7 @@ class Parser:
 
 
 class _Trimmer:
-    """Drops white space until the text has `begun`, and holds back any at the end, since a marker may follow."""
+    """A trimmer drops white space until the text has `begun`. It holds back any at the end, as a marker may follow."""
 
     def __init__(self, sink: Sink) -> None:
         self.begun = False
@@ -203,7 +206,8 @@ class _Trimmer:
     def write(self, text: str) -> None:
         if not self.begun:
             text = text.lstrip()
-        if body := text.rstrip():
+        body = text.rstrip()
+        if body:
             self.begun = True
             self.flush()
             self._sink(body)

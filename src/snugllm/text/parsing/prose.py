@@ -1,4 +1,4 @@
-"""Reading reasoning or content up to the next marker that counts. One in a code fence or span is only an example."""
+"""Reasoning and content are read up to the next marker that counts. One in a code fence or span is only an example."""
 
 import re
 from typing import Literal, NamedTuple, TypeAlias
@@ -22,10 +22,10 @@ class _Quoted(NamedTuple):
 
 
 class ProseReader:
-    """Text goes on as it comes, up to a quoted marker. That waits until it is known whether its quote is closed."""
+    """This reader passes text on as it comes. At a quoted marker, it waits to see whether the quote is closed."""
 
     def __init__(self, scanner: Scanner, calls: CallReader | None, *, quotes_think_end: bool) -> None:
-        """Under a grammar, nothing `quotes_think_end`: the first one starts the part that the grammar holds."""
+        """`quotes_think_end` is false under a grammar, since the first THINK_END starts the part that it holds."""
         self._scanner = scanner
         self._calls = calls
         self._quotes_think_end = quotes_think_end
@@ -69,7 +69,9 @@ class ProseReader:
     def _next_marker(self, marker: str, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
         """Pass on a marker as text, and all up to the next one."""
         sink(self._scanner.take(len(marker)))
-        return _LINE_START if marker == "\n" else (yield from self._scanner.until(markers, sink))
+        if marker == "\n":
+            return _LINE_START
+        return (yield from self._scanner.until(markers, sink))
 
     def _begins_call(self, marker: str, markers: tuple[str, ...]) -> Reading[bool]:
         if self._calls is None or marker == "\n":
@@ -162,4 +164,6 @@ class ProseReader:
     def _ends_span(self) -> Reading[bool]:
         """Say whether the backtick that closes a span comes straight after THINK_END, as when a model mentions it."""
         self._scanner.take(len(THINK_END))
-        return self._quotes.opened_by() == (yield from self._scanner.run(_BACKTICKS)) == "`"
+        opening = self._quotes.opened_by()
+        closing = yield from self._scanner.run(_BACKTICKS)
+        return opening == "`" and closing == "`"

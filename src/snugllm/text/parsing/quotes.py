@@ -1,4 +1,4 @@
-"""Following Markdown's code fences and code spans, in which a marker is only an example."""
+"""This module follows Markdown's code fences and code spans, in which a marker is only an example."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,10 @@ _MOST_INDENT = 3  # A closing fence may stand this much further in than the open
 
 @dataclass
 class Quotes:
-    """A span lasts to the end of its line at most. Ask about the state only where no run of backticks is cut in two."""
+    """This tracks whether the text so far ends in a fence or a span. A span lasts to the end of its line at most.
+
+    Ask about the state only where no run of backticks is cut in two.
+    """
 
     _has_closed: bool = False  # A quote has been closed since `branch` made this one.
     _may_have_closed: bool = False  # Since then, a line has come that either closes the fence or opens an inner one.
@@ -74,7 +77,8 @@ class Quotes:
         self._is_line_start = True
         if self._run and not self._is_fence:
             self._is_fence = self._may_be_fence
-            self._run = self._run if self._is_fence else ""
+            if not self._is_fence:
+                self._run = ""
 
     def _read(self, *, ends_line: bool) -> None:
         text = "".join(self._unread)
@@ -89,11 +93,9 @@ class Quotes:
 
     def _read_in_fence(self, text: str) -> None:
         closing = _CLOSING.fullmatch(text) if self._is_line_start else None
-        if (
-            not closing
-            or not closing["run"].startswith(self._run)
-            or closing.start("run") > self._column + _MOST_INDENT
-        ):
+        if not closing or not closing["run"].startswith(self._run):
+            return
+        if closing.start("run") > self._column + _MOST_INDENT:
             return
         if _ONE_WORD.fullmatch(closing["rest"]):
             self._may_have_closed = True

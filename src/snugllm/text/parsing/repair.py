@@ -1,4 +1,4 @@
-"""Reading JSON as models write it. Valid JSON passes unchanged, and a slip that has only one reading is put right."""
+"""This module reads JSON as models write it. Valid JSON passes unchanged, and a slip with one reading is put right."""
 
 import re
 
@@ -19,7 +19,7 @@ _CLOSERS_AND_SPACE = re.compile(r"[\]}\s]*")
 
 
 class JsonReader:
-    """It reads one value. What reaches the sink is whole, valid JSON exactly if `read` returns True."""
+    """This reads one value. What reaches the sink is whole, valid JSON exactly if `read` returns True."""
 
     def __init__(self, scanner: Scanner, sink: Sink, enders: tuple[str, ...] = ()) -> None:
         """Outside strings, any of `enders` closes what is still open, as does the end of the model's turn."""
@@ -57,7 +57,8 @@ class JsonReader:
         else:
             word = yield from scanner.run(_BARE_KEY)
             is_key = bool(word) and (yield from scanner.peek_past_space()) == ":"
-            self._sink(to_json(word) if is_key else "")
+            if is_key:
+                self._sink(to_json(word))
         space = yield from scanner.run(_SPACE)
         if not is_key or not (yield from scanner.accept(":")):
             return False
@@ -152,7 +153,9 @@ class JsonReader:
             digits = yield from scanner.run(_HEX_DIGITS, most=length)
             if len(digits) == length:
                 return f"\\u{digits:0>4}"
-            return f"\\\\{letter}{digits}" if (yield from scanner.peek()) else ""
+            if not (yield from scanner.peek()):
+                return ""
+            return f"\\\\{letter}{digits}"
         return "\\\\"
 
     def _write_escaped(self, text: str) -> None:
@@ -180,7 +183,8 @@ def repaired(text: str) -> str | None:
         results.append((yield from collect_json(scanner)))
 
     next(read(), None)
-    return None if scanner.take(len(text)).strip() else results[0]
+    rest = scanner.take(len(text))
+    return None if rest.strip() else results[0]
 
 
 def may_begin_json(text: str) -> bool:

@@ -1,10 +1,10 @@
-"""Reading text that arrives in pieces, with code that looks as if it had all of it.
+"""A scanner lets code read text that arrives in pieces as if it had all of it.
 
 A reader is a generator that yields when it needs more text. What it reads never depends on how the text was cut.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from typing import TypeAlias, TypeVar
 
@@ -32,7 +32,10 @@ def ignore(text: str) -> None:
 
 
 class Scanner:
-    """A marker that is among `tokens` is recognised only where it was fed `as_token`. All that is taken is plain."""
+    """A scanner holds the text that has come so far, and a position in it to which readers may return.
+
+    A marker that is among `tokens` is recognised only where it was fed `as_token`. All that is taken is plain.
+    """
 
     def __init__(self, tokens: frozenset[str] = frozenset()) -> None:
         self.ended = False
@@ -65,7 +68,7 @@ class Scanner:
         return unread
 
     def end(self, *, cut_off: bool) -> None:
-        """From now on, no reader waits."""
+        """Mark the end of the text, after which no reader waits."""
         self.ended = True
         self.cut_off = cut_off
 
@@ -91,13 +94,19 @@ class Scanner:
         pattern = _whole_or_begun(markers, self._tokens)
         while True:
             found = pattern.search(self._text, self._at)
-            if text := self.take((found.start() if found else len(self._text)) - self._at):
+            end = found.start() if found else len(self._text)
+            text = self.take(end - self._at)
+            if text:
                 sink(text)
             if found and found["whole"]:
                 return as_text(found["whole"])
             if self.ended:
                 self.ran_out = True
-                (unsure if unsure and self.cut_off else sink)(self.take(len(self._text)))
+                rest = self.take(len(self._text))
+                if unsure and self.cut_off:
+                    unsure(rest)
+                else:
+                    sink(rest)
                 return None
             yield
 
@@ -106,8 +115,9 @@ class Scanner:
         parts = []
         while True:
             found = characters.match(self._text, self._at, self._at + most)
-            parts.append(self.take(len(found[0]) if found else 0))
-            most -= len(parts[-1])
+            length = len(found[0]) if found else 0
+            parts.append(self.take(length))
+            most -= length
             if self._at < len(self._text) or not most:
                 return "".join(parts)
             if self.ended:
@@ -143,6 +153,7 @@ class Scanner:
         return character
 
     def sees(self, word: str) -> Reading[bool]:
+        """Say whether the word comes next, and leave it unread."""
         word = _spelt(word, self._tokens)
         while not self._text.startswith(word, self._at):
             if not word.startswith(self._text[self._at : self._at + len(word)]):
@@ -201,7 +212,7 @@ class Scanner:
 
 
 class Lookahead:
-    """It looks ahead for readers that may go far, and declines once they have read the text too many times over.
+    """A lookahead runs readers that may go far, and declines once they have read the text too many times over.
 
     A model that repeats a marker without end therefore costs linear time.
     """
@@ -235,7 +246,12 @@ def _spelt(word: str, tokens: frozenset[str]) -> str:
 def _whole_or_begun(markers: tuple[str, ...], tokens: frozenset[str]) -> re.Pattern[str]:
     """Return a pattern that matches a marker, or the start of one at the end of the text."""
     spelt = [_spelt(marker, tokens) for marker in markers]
-    whole = "|".join(map(re.escape, spelt)) or "(?!)"
-    begun = "|".join({re.escape(marker[:end]) for marker in spelt for end in range(1, len(marker))}) or "(?!)"
-    firsts = "|".join({re.escape(marker[0]) for marker in spelt}) or "(?!)"  # Most characters are spared the lists.
+    whole = _any_of(spelt)
+    begun = _any_of({marker[:end] for marker in spelt for end in range(1, len(marker))})
+    firsts = _any_of({marker[0] for marker in spelt})  # Most characters are spared the lists.
     return re.compile(rf"(?={firsts})(?:(?P<whole>{whole})|(?:{begun})\Z)")
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """Return a pattern for any of the texts. If there are none, it matches nothing."""
+    return "|".join(re.escape(text) for text in texts) or "(?!)"

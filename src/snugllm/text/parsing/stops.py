@@ -1,4 +1,4 @@
-"""Ending streamed text at a stop string, without showing any part of it."""
+"""A stop string ends streamed text, and no part of it is shown."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -9,7 +9,10 @@ from snugllm.text.parsing.scanner import as_text
 
 
 class StopFilter:
-    """Each character costs about two binary searches, however many stop strings nearly match."""
+    """A filter holds back what may grow into a stop string.
+
+    Each character costs about two binary searches, however many stop strings nearly match.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
@@ -25,7 +28,8 @@ class StopFilter:
         searched = len(self._held)
         text = self._held + text
         plain = as_text(text)
-        if match := self._index.first_match(plain, after=searched):
+        match = self._index.first_match(plain, after=searched)
+        if match:
             start, self.found = match
             self._held = ""
         else:
@@ -40,7 +44,7 @@ class StopFilter:
 
 
 class _Index:
-    """It holds stop strings sorted by their beginnings and by their endings."""
+    """An index holds stop strings sorted by their beginnings and by their endings."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(stops)
@@ -60,8 +64,9 @@ class _Index:
             backwards = text[max(0, end - self._longest) : end][::-1]
             place = bisect_right(self._reversed, backwards)
             if place and backwards.startswith(self._reversed[place - 1]):
-                stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
-                return end - len(stop), stop
+                matching = [stop for stop in self._stops if text.endswith(stop, 0, end)]
+                longest = max(matching, key=len)
+                return end - len(longest), longest
         return None
 
     def start_of_partial_match(self, text: str) -> int:

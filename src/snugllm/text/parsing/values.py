@@ -1,4 +1,4 @@
-"""Making JSON of an argument that the model writes bare, where only the tool's schema tells 2 from "2"."""
+"""This module makes JSON of an argument that the model writes bare, where only the tool's schema tells 2 from "2"."""
 
 import ast
 import re
@@ -17,7 +17,7 @@ _LONGEST_LITERAL = 2**16  # Python's parser takes a hundred times a text's size 
 
 
 class ValueWriter:
-    """A string goes on as it comes, once it is known to be one. Anything else waits for its end."""
+    """This passes a string on as it comes, once it is known to be one. Any other value waits for its end."""
 
     def __init__(self, types: set[str], sink: Sink) -> None:
         self._types = types
@@ -39,7 +39,10 @@ class ValueWriter:
             self._begin_string()
 
     def close(self) -> None:
-        self._sink('"' if self._is_string else _typed("".join(self._held), self._types))
+        if self._is_string:
+            self._sink('"')
+        else:
+            self._sink(_typed("".join(self._held), self._types))
 
     def _can_only_be_string(self, start: str) -> bool:
         if re.fullmatch(r"\s*(?:[-+.\deE]*|(?i:true|false|null|none))\s*", start):
@@ -58,12 +61,13 @@ def container_begun_by(character: str) -> str | None:
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """A value that fits none of its types stays a string, for the client to refuse."""
+    """Return a value as JSON. One that fits none of its types stays a string, for the client to refuse."""
     bare = text.strip()
     spellings = [bare]
-    if types:
-        spellings += [bare.lower()] if bare.lower() in ("true", "false", "null") else []
-        spellings += [] if "string" in types else _from_python(bare) or [repaired(bare) or bare]
+    if types and bare.lower() in ("true", "false", "null"):
+        spellings.append(bare.lower())
+    if types and "string" not in types:
+        spellings.append(_from_python(bare) or repaired(bare) or bare)
     for spelling in spellings:
         with suppress(ValueError, RecursionError):
             kind = type_name(msgspec.json.decode(spelling))
@@ -73,12 +77,12 @@ def _typed(text: str, types: set[str]) -> str:
     return to_json(text)
 
 
-def _from_python(text: str) -> list[str]:
-    """Some templates show earlier arguments as Python prints them, and their models answer in kind."""
+def _from_python(text: str) -> str | None:
+    """Return a Python literal as JSON. Some templates show earlier arguments so, and their models answer in kind."""
     if len(text) > _LONGEST_LITERAL:
-        return []
+        return None
     # A warning would put the text in the log.
     with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [to_json(ast.literal_eval(text))]
-    return []
+        return to_json(ast.literal_eval(text))
+    return None

@@ -1,4 +1,4 @@
-"""Declaring tools in TypeScript, as Kimi-K2.5 learnt to read them. The layout is that of its tool_declaration_ts.py."""
+"""Kimi-K2.5 learnt to read tools that are declared in TypeScript. The layout is that of its tool_declaration_ts.py."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ def declare_tools(tools: Sequence[Mapping[str, Any]]) -> str:
 
 
 class _Function:
-    """Writes one function, and gathers the definitions that its schema holds."""
+    """This writes one function, and gathers the definitions that its schema holds."""
 
     def __init__(self) -> None:
         self._definitions: dict[str, Any] = {}
@@ -51,14 +51,17 @@ class _Function:
         lines = []
         if self._refers_to_root:
             required = set(schema.get("required", ()))
-            fields = [self._field(schema, name, _INDENT, required) for name in schema.get("properties", ())]
+            fields = [
+                self._field(schema, name, indent=_INDENT, required=required) for name in schema.get("properties", ())
+            ]
             lines.append(f"interface {_ROOT} {_braces(fields, '')}\n")
             parameters = _ROOT
         for name, definition in list(self._definitions.items()):
             lines.append(_comment(definition.get("description"), ""))
             lines.append(f"interface {name} {self._type(definition, '')}\n")
         lines.append(_comment(function.get("description"), ""))
-        return "".join([*lines, f"type {function['name']} = (_: {parameters}) => any;"])
+        lines.append(f"type {function['name']} = (_: {parameters}) => any;")
+        return "".join(lines)
 
     def _type(self, schema: Any, indent: str) -> str:
         if len(indent) > _DEEPEST * len(_INDENT):
@@ -85,24 +88,27 @@ class _Function:
         inner = indent + _INDENT
         required = set(schema.get("required", ()))
         names = sorted(schema.get("properties", ()), key=lambda name: (name not in required, name))
-        fields = [self._field(schema, name, inner, required) for name in names]
+        fields = [self._field(schema, name, indent=inner, required=required) for name in names]
         others = schema.get("additionalProperties")
         if others is not None:
-            fields.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
+            other_type = "never" if others is False else self._type(others, inner)
+            fields.append(f"{inner}[k: string]: {other_type}")
         return _braces(fields, indent)
 
-    def _field(self, owner: Mapping[str, Any], name: str, indent: str, required: set[str]) -> str:
+    def _field(self, owner: Mapping[str, Any], name: str, *, indent: str, required: set[str]) -> str:
         schema = owner["properties"][name]
         remarks = _remarks(schema, indent)
         default = schema.get("default") if isinstance(schema, Mapping) else None
         if default is not None:
             shown = repr(default) if isinstance(default, int | float) else json.dumps(default, ensure_ascii=False)
             remarks += f"{indent}// Default: {shown}\n"
-        return f"{remarks}{indent}{name}{'' if name in required else '?'}: {self._type(schema, indent)}"
+        optional = "" if name in required else "?"
+        return f"{remarks}{indent}{name}{optional}: {self._type(schema, indent)}"
 
     def _array(self, items: Any, indent: str) -> str:
         inner = indent + _INDENT
-        if remarks := _remarks(items, inner):
+        remarks = _remarks(items, inner)
+        if remarks:
             return f"Array<\n{remarks}{inner}{self._type(items, inner)}\n{indent}>"
         return f"Array<{self._type(items, indent)}>"
 
@@ -117,7 +123,9 @@ class _Function:
 
 
 def _braces(fields: list[str], indent: str) -> str:
-    return "{\n" + ",\n".join(fields) + f"\n{indent}}}" if fields else "{}"
+    if not fields:
+        return "{}"
+    return "{\n" + ",\n".join(fields) + f"\n{indent}}}"
 
 
 def _remarks(schema: Any, indent: str) -> str:
@@ -126,8 +134,12 @@ def _remarks(schema: Any, indent: str) -> str:
         return ""
     remarks = _comment(schema.get("description"), indent)
     is_plain = isinstance(schema.get("type"), str) and not {"$ref", "anyOf", "enum"} & schema.keys()
-    bounds = [f"{key}: {schema[key]}" for key in _BOUNDS.get(schema["type"], ()) if key in schema] if is_plain else []
-    return remarks + (f"{indent}// {', '.join(bounds)}\n" if bounds else "")
+    if not is_plain:
+        return remarks
+    bounds = [f"{key}: {schema[key]}" for key in _BOUNDS.get(schema["type"], ()) if key in schema]
+    if bounds:
+        remarks += f"{indent}// {', '.join(bounds)}\n"
+    return remarks
 
 
 def _comment(text: str | None, indent: str) -> str:

@@ -1,4 +1,4 @@
-"""Keeping a client's text from turning into control tokens on its way through the chat template."""
+"""Escaping keeps a client's text from turning into control tokens on its way through the chat template."""
 
 import math
 import re
@@ -15,15 +15,16 @@ _BLOCK = 2**14  # characters
 
 
 class Escaper:
+    """An escaper marks each spelling of a control token, so that it is tokenised as text."""
+
     def __init__(self, control_tokens: Iterable[str]) -> None:
         tokens = [token for token in control_tokens if len(token) > 1]
         self._longest = max(map(len, tokens), default=0)
-        rests = _by_first(tokens)
-        starts = (f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items())
+        starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(tokens).items()]
         self._start = re.compile("|".join(starts) or "(?!)")
 
     def __call__(self, value: Any) -> Any:
-        """Any JSON, with a BREAK after the first character of each control token in its strings and keys."""
+        """Return any JSON with a BREAK after the first character of each control token in its strings and keys."""
         if isinstance(value, str):
             require_unicode(value)
             return self._mark(value) if len(value) <= _BLOCK else "".join(self._marked_blocks(value))
@@ -31,13 +32,15 @@ class Escaper:
             raise BadInputError("A number in the messages or tools is too large for JSON.")
         if isinstance(value, Mapping):
             return {self(key): self(member) for key, member in value.items()}
-        return list(map(self, value)) if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        return value
 
     def _mark(self, text: str) -> str:
         return self._start.sub(lambda found: found[0] + BREAK, text)
 
     def _marked_blocks(self, text: str) -> Iterator[str]:
-        """A substitution holds two strings for each match, so a long text is marked a block at a time."""
+        """Mark a long text a block at a time, since a substitution holds two strings for each match."""
         for start in range(0, len(text), _BLOCK):
             end = start + _BLOCK
             ahead = text[end : end + self._longest]  # It completes any token that starts in the block.
@@ -52,13 +55,15 @@ def require_unicode(text: str) -> None:
 
 
 def _any_of(texts: list[str]) -> str:
-    """A pattern in the shape of a trie, since a tokeniser may have a thousand control tokens that begin alike."""
+    """Return a pattern in the shape of a trie, since a thousand control tokens may begin alike."""
     if "" in texts:
         return ""
-    return "(?:" + "|".join(re.escape(first) + _any_of(rest) for first, rest in _by_first(texts).items()) + ")"
+    branches = [re.escape(first) + _any_of(rests) for first, rests in _by_first(texts).items()]
+    return f"(?:{'|'.join(branches)})"
 
 
 def _by_first(texts: Iterable[str]) -> dict[str, list[str]]:
+    """Group texts by their first character, and return the rest of each."""
     rests = defaultdict(list)
     for text in texts:
         rests[text[0]].append(text[1:])

@@ -1,4 +1,4 @@
-"""Kimi's tokeniser, read from its tiktoken.model without the code that comes with the model.
+"""This module reads Kimi's tokeniser from its tiktoken.model, without the code that comes with the model.
 
 The pattern, the special tokens, the cuts in long texts and the template's variables are those of Moonshot's
 tokenization_kimi.py.
@@ -43,7 +43,7 @@ _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN}
 
 
 class KimiTokenizer(PreTrainedTokenizerBase):
-    """transformers reads the settings and renders chats, and tiktoken does the rest."""
+    """In this tokeniser, transformers reads the settings and renders chats, and tiktoken does the rest."""
 
     vocab_files_names = {"vocab_file": "tiktoken.model"}  # noqa: RUF012  (transformers declares it so.)
 
@@ -74,7 +74,7 @@ class KimiTokenizer(PreTrainedTokenizerBase):
         return [self._special[token] for token in self.all_special_tokens if token in self._special]
 
     def convert_tokens_to_ids(self, tokens: Any) -> Any:
-        """transformers asks this for the id of a special token."""
+        """Return the id of a special token, which is all that transformers asks of this."""
         return self._special.get(tokens)
 
     def encode(self, text: str, **_: Any) -> list[int]:
@@ -131,4 +131,6 @@ def _pieces(text: str) -> Iterator[str]:
 def _sorted_keys(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _sorted_keys(value[key]) for key in sorted(value)}
-    return list(map(_sorted_keys, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_sorted_keys(item) for item in value]
+    return value

@@ -1,4 +1,4 @@
-"""Refusing a text that is far too long before it is tokenised, which takes about a hundred times its size."""
+"""Tokenising takes about a hundred times a text's size in RAM, so one that is far too long is refused before that."""
 
 import string
 from collections.abc import Callable, Sized
@@ -18,14 +18,16 @@ def refuse_if_too_long(text: str, most: int | None, encode: Callable[[str], Size
     if most is None or len(text) <= max(most, _SLICE):
         return
     clearly_more = most + most // 4 + 256  # Cuts still leave the count a little uncertain.
-    start = counted = 0
+    start = 0
+    counted = 0
     while start < len(text):
         cut = _next_cut(text, start)
         overlap = text[cut : cut + _OVERLAP]
         counted += len(encode(text[start:cut] + overlap)) - len(encode(overlap))
         if counted > clearly_more:
+            estimate = counted * len(text) // min(cut, len(text))
             raise TooLongError(
-                f"The prompt has about {counted * len(text) // min(cut, len(text))} tokens, and this model's maximum "
+                f"The prompt has about {estimate} tokens, and this model's maximum "
                 f"context length is {most} tokens with the answer. Shorten it, or raise --max-model-len."
             )
         start = cut
