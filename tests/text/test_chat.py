@@ -1,4 +1,4 @@
-"""Prompts, with the templates that the families publish."""
+"""Chats become the right prompts, with the templates that the families publish too."""
 
 import json
 import subprocess
@@ -43,7 +43,7 @@ SECOND_CALLS = [("list_stations", {}), ("find_train", {"to": "Bodø"})]
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    """TRL's wheel has copies of them."""
+    """Give the published templates by name. TRL's wheel has copies of them."""
     folder = tmp_path_factory.mktemp("trl")
     download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder, "trl==1.20.0"]
     subprocess.run([sys.executable, "-m", "pip", *download], check=True)

@@ -1,4 +1,4 @@
-"""The tokens around a raw prompt, as tokenizer_config.json and the tokeniser's own post-processor ask for them."""
+"""A raw prompt gets the tokens around it that tokenizer_config.json and the tokeniser's post-processor ask for."""
 
 import json
 

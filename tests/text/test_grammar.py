@@ -26,7 +26,8 @@ BOOK["function"]["parameters"]["$defs"] = {"leg": {"type": "integer", "minimum":
 SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in (*TOOLS, BOOK)}
 
 
-NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
+NUMBER = {"type": "integer"}
+TEXT = {"type": "string"}
 FILE = {"properties": {"path": TEXT, "text": TEXT}, "required": ["path", "text"]}
 VOCABULARIES = {
     "tokens": MARKERS,
@@ -119,7 +120,8 @@ def test_each_tool_choice_allows_what_it_should(frontend, name):
 
 @pytest.mark.parametrize("reasoning", [None, "open", "possible", "closed"])
 def test_formats_hold_the_content_and_leave_the_reasoning_free(frontend, reasoning):
-    form, choices = AnswerForm(reasoning), ["yes", "yes, </think> but", 'a "b"/c']
+    form = AnswerForm(reasoning)
+    choices = ["yes", "yes, </think> but", 'a "b"/c']
     for seed in range(3):
         jsonschema.validate(json.loads(wander(frontend, form, seed, json=SCHEMAS["find"]).content), SCHEMAS["find"])
         assert isinstance(json.loads(wander(frontend, form, seed, json_object=True).content), dict)

@@ -1,4 +1,4 @@
-"""Large and hostile formats. They are tried in a child with little memory and stack, which a fault may kill."""
+"""Large and hostile formats are tried in a child with little memory and stack, which a fault may kill."""
 
 import json
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Kimi's tokeniser, from files laid out as Moonshot publishes them, against tiktoken itself."""
+"""Kimi's tokeniser is read from files laid out as Moonshot publishes them, and checked against tiktoken itself."""
 
 import base64
 import json
@@ -73,7 +73,8 @@ def declared(frontend, parameters):
 
 @pytest.mark.parametrize("trusted", [False, True])
 def test_tokens_are_tiktokens_and_no_code_runs(folder, trusted):
-    frontend, rng = load(folder, trust_remote_code=trusted), random.Random(0)
+    frontend = load(folder, trust_remote_code=trusted)
+    rng = random.Random(0)
     for _ in range(200):
         text = "".join(rng.choices([*LETTERS * 3, *NAMED], k=30))
         tokens = frontend.encode(text)

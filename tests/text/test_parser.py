@@ -1,4 +1,4 @@
-"""Reasoning and tool calls, in every syntax and however the text is cut."""
+"""Reasoning and tool calls are read in every syntax and however the text is cut."""
 
 import json
 
@@ -33,7 +33,7 @@ def parser_of(name, reasoning="possible", use=USE):
 
 
 def parse(name, deltas, reasoning="possible", *, cut_off=False, use=USE):
-    """The reasoning, the content, and each call's name and arguments."""
+    """Return the reasoning, the content, and each call's name and arguments."""
     parser = parser_of(name, reasoning, use)
     pieces = [piece for delta in deltas for piece in parser.push(delta)] + parser.finish(cut_off=cut_off)
     answer = Answer.of(pieces)
@@ -42,7 +42,7 @@ def parse(name, deltas, reasoning="possible", *, cut_off=False, use=USE):
 
 
 def read(name, text, *settings, **options):
-    """Whole, which must equal one character at a time, with the arguments decoded."""
+    """Parse a text whole and by characters, which must agree, and decode the arguments."""
     reasoning, content, calls = whole = parse(name, [text], *settings, **options)
     assert parse(name, text, *settings, **options) == whole
     return reasoning, content, [(tool_name, json.loads(arguments)) for tool_name, arguments in calls]
@@ -78,8 +78,11 @@ def test_a_megabyte_streams_and_nothing_piles_up(name, key, monkeypatch):
     line = 'print("<b>a line of a file that an agent writes, with enough in it to look like one</b>")\n'
     lines = [line] * (2**20 // len(line) + 1)
     value = "".join(lines) if key == "text" else ["".join(lines)]
-    text, parser, pieces = TOOL_SYNTAXES[name].write([("typed", {key: value})]), parser_of(name), []
-    feed, held = Scanner.feed, []
+    text = TOOL_SYNTAXES[name].write([("typed", {key: value})])
+    parser = parser_of(name)
+    pieces = []
+    feed = Scanner.feed
+    held = []
     monkeypatch.setattr(Scanner, "feed", lambda self, more: (feed(self, more), held.append(len(self._text))))
     for start in range(0, len(text), 1000):
         pieces += parser.push(text[start : start + 1000])

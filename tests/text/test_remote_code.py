@@ -1,4 +1,4 @@
-"""A tokeniser that comes as code, beside a config that names code too, as Kimi's do."""
+"""A tokeniser may come as code, beside a config that names code too, as Kimi's do."""
 
 import json
 

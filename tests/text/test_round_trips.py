@@ -1,4 +1,4 @@
-"""Properties of every syntax, with tokens for its markers and without. The texts are drawn from fixed seeds."""
+"""These properties hold for every syntax, with tokens for its markers and without. The texts have fixed seeds."""
 
 import json
 import re

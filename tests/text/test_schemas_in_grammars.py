@@ -1,4 +1,4 @@
-"""Schemas as pydantic and Zod write them. jsonschema is the judge of what fits."""
+"""Grammars follow schemas as pydantic and Zod write them. jsonschema is the judge of what fits."""
 
 import decimal
 import enum

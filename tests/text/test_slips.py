@@ -133,9 +133,21 @@ def test_a_call_beyond_repair_does_not_look_finished(name, written):
 @pytest.mark.parametrize(
     "call_id",
     [
-        *("call00012", "7", "functions.7", "call_12", "", "call_9f2c1b7e4d", "toolu_01A09q90qw90lq917835lq9"),
-        *("call_0:1", "call_abc123", "functions.call_1", "chatcmpl-tool-9a8b", "call_function_123_1", "call_x7Kp2q"),
-        *("call_abcdefghijklmnopqrstuvwx", "call_00_AbCdEf1234567890abcdEFGH"),
+        "call00012",
+        "7",
+        "functions.7",
+        "call_12",
+        "",
+        "call_9f2c1b7e4d",
+        "toolu_01A09q90qw90lq917835lq9",
+        "call_0:1",
+        "call_abc123",
+        "functions.call_1",
+        "chatcmpl-tool-9a8b",
+        "call_function_123_1",
+        "call_x7Kp2q",
+        "call_abcdefghijklmnopqrstuvwx",
+        "call_00_AbCdEf1234567890abcdEFGH",
     ],
 )
 def test_an_id_without_a_name_means_the_only_tool_that_takes_the_arguments(call_id):

@@ -25,7 +25,7 @@ def byte_level():
 
 @cache
 def sentencepiece():
-    """Built as Llama 2's is: it drops a leading space, and spells unknown characters in bytes."""
+    """Build one as Llama 2's is built: it drops a leading space, and spells unknown characters in bytes."""
     vocabulary = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     raw = RawTokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, [("▁", "a")], byte_fallback=True))
     raw.add_special_tokens(["<s>"])
@@ -40,7 +40,8 @@ def sentencepiece():
 @given(prompt=TEXT, first=TEXT, second=TEXT)
 def test_pieces_are_whole_characters_and_join_to_the_text(kind, prompt, first, second):
     encode, decode, special = kind()
-    prompt, answer = encode("a" + prompt), [*encode(first), special, *encode(second)]
+    prompt = encode("a" + prompt)
+    answer = [*encode(first), special, *encode(second)]
     detokenizer = Detokenizer(decode, prompt)
     pieces = [detokenizer.push(token) for token in answer]
     assert "".join(pieces) == decode(prompt + answer)[len(decode(prompt)) :]
@@ -58,13 +59,15 @@ def test_broken_bytes_read_as_they_do_whole(tokens):
 
 @pytest.mark.parametrize("run", [[b"\xff"], [b"\x97\xa5\xe6"], [b"\xf0", b"\x9f", b"\x99"]])
 def test_an_endless_run_of_unfinished_characters_takes_linear_time(run):
-    spellings, decoded = [b"\xe6", *run], []
+    spellings = [b"\xe6", *run]
+    decoded = []
 
     def decode(tokens):
         decoded.append(len(tokens))
         return b"".join(spellings[token] for token in tokens).decode(errors="replace")
 
-    tokens, detokenizer = [0, *list(range(1, len(spellings))) * 100], Detokenizer(decode, [])
+    tokens = [0, *list(range(1, len(spellings))) * 100]
+    detokenizer = Detokenizer(decode, [])
     text = "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
     assert max(decoded) < 30
     assert text == decode(tokens)
@@ -80,7 +83,8 @@ def test_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
     for end in reversed(range(len(text) + 1)):
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
-    stop_filter, shown = StopFilter(stops), ""
+    stop_filter = StopFilter(stops)
+    shown = ""
     for piece in pieces:
         shown += stop_filter.push(piece)
         if stop_filter.found:
