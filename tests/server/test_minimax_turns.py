@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from snugllm.spec.options import Options
+from snugllm.spec.server_options import ServerOptions
 from tests.support.scripted import scripted_server
 from tests.support.tokenisers import MINIMAX_MARKERS, MINIMAX_TEMPLATE, VOCAB, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS, for_anthropic
@@ -20,7 +20,7 @@ NEXT_PROMPT_ENDING = (
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = save_tokeniser(tmp_path_factory.mktemp("minimax"), MINIMAX_TEMPLATE, MINIMAX_MARKERS)
-    with scripted_server(folder, Options(served_model_name="m"), VOCAB) as server:
+    with scripted_server(folder, ServerOptions.parse(served_model_name="m"), VOCAB) as server:
         server.say(TURN)
         yield server
 
