@@ -1,4 +1,4 @@
-// The C functions that Python calls through ctypes, which releases the GIL around each.
+// Python calls these C functions through ctypes, which releases the GIL around each.
 #include "numa.h"
 #include "paths.h"
 #include "pool.h"
@@ -18,7 +18,16 @@ int snug_rope_and_cache(const RopeAndCache* op) { return path().rope_and_cache(*
 int snug_decode_attention(const DecodeAttention* op) { return path().decode_attention(*op), true; }
 int snug_route(const Route* op) { return route(*op), true; }
 
-// Null past the last.
+// Python compares these with the sizes of its own structures.
+int snug_linear_size() { return sizeof(Linear); }
+int snug_fused_experts_size() { return sizeof(FusedExperts); }
+int snug_gated_activation_size() { return sizeof(GatedActivation); }
+int snug_add_rms_norm_size() { return sizeof(AddRmsNorm); }
+int snug_rope_and_cache_size() { return sizeof(RopeAndCache); }
+int snug_decode_attention_size() { return sizeof(DecodeAttention); }
+int snug_route_size() { return sizeof(Route); }
+
+// It returns null past the last.
 const char* snug_path_name(int index) {
     return index < std::ssize(usable_paths()) ? usable_paths()[index]->name : nullptr;
 }

@@ -1,4 +1,4 @@
-// What Python passes. Every field is made of 8-byte words, which `native.pack` writes in the order given here.
+// Python passes these structures. native_arguments.py declares the same fields, and checks the sizes against these.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +12,15 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 
-enum class Type : Index { float32, bfloat16, float16, fp8, int4, int32 };
+// This is the type of a tensor's elements. It says nothing of a matrix's layout, which its codec does.
+enum class Type : Index { float32 = 0, bfloat16 = 1, float16 = 2, fp8 = 3, uint8 = 4, int32 = 5 };
+
+// Each is the `native_id` of a class in kernels/codecs/, and has a decoder in this folder's kernels/codecs/.
+enum class Codec : Index { plain = 0, fp8 = 1, int4 = 2 };
 
 constexpr Index bytes(Type type, Index count) {
     switch (type) {
-        case Type::int4: return (count + 1) >> 1;
+        case Type::uint8:
         case Type::fp8: return count;
         case Type::bfloat16:
         case Type::float16: return 2 * count;
@@ -24,7 +28,7 @@ constexpr Index bytes(Type type, Index count) {
     }
 }
 
-// A contiguous tensor, or None.
+// This is a contiguous tensor, or None.
 template <class Element>
 struct Tensor {
     Element* data;
@@ -34,7 +38,7 @@ struct Tensor {
     Element& operator[](Index index) const { return data[index]; }
 };
 
-// One whose type is known only at run time.
+// This is a tensor whose type is known only at run time.
 struct Array {
     Byte* data;
     Type type;
@@ -44,39 +48,36 @@ struct Array {
     Array operator+(Index index) const { return {data + bytes(type, index), type}; }
 };
 
-// As in matrix.py: one matrix, or the first of a stack.
+// This is one matrix, or the first of a stack. The fields are those of `Matrix` and `Layout` in matrix.py.
 struct Matrix {
-    Array values;        // [rows, pitch]
-    Array scales;        // [groups, scale_pitch]
-    Tensor<Byte> zeros;  // like `scales`
+    Codec codec;
+    Array values, scales, extras;
     Index rows, columns, scale_rows, group;
+    Index pitch, scales_size, extras_size;  // in elements
 
-    Index row_bytes() const { return bytes(values.type, values.type == Type::int4 ? round_up(columns, 8) : columns); }
+    Index row_bytes() const { return bytes(values.type, pitch); }
     const Byte* row(Index index) const { return values.data + index * row_bytes(); }
     Index scale_pitch() const { return ceil_div(rows, scale_rows); }
 
     Matrix operator[](Index slot) const {
         Matrix entry = *this;
-        entry.values.data += slot * rows * row_bytes();
-        if (scales) {
-            const Index first = slot * ceil_div(columns, group) * scale_pitch();
-            entry.scales = scales + first;
-            if (zeros) entry.zeros.data += first;
-        }
+        entry.values = values + slot * rows * pitch;
+        if (scales) entry.scales = scales + slot * scales_size;
+        if (extras) entry.extras = extras + slot * extras_size;
         return entry;
     }
 };
 
-// As in spec/activation.py.
+// These are the functions of spec/activation.py.
 enum class Activation : Index { silu = 0, gelu_tanh = 1 };
 
-// Memory that the planner counted.
+// This is memory that the planner counted.
 struct Scratch {
-    Tensor<Byte> memory;
+    Byte* data;
     Index size;
 };
 
-// The operations. Their tensors' shapes are given with the Python classes of the same names.
+// Each operation has a structure. Its tensors' shapes are given with the Python class of the same name.
 
 struct Linear {
     Array out, x, bias;
@@ -138,7 +139,7 @@ struct Route {
     Tensor<float> weights, logits, bias;
     Index tokens, experts, top_k, groups, top_groups, sigmoid, renormalise;
     double scale;
-    Tensor<float> scratch;  // [2 * experts + groups]
+    Scratch scratch;  // of 2 * experts + groups floats
 };
 
 }  // namespace snug

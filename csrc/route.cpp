@@ -40,7 +40,9 @@ void close_worst_groups(const Route& op, float* merits, float* group_merits) {
 }  // namespace
 
 void route(const Route& op) {
-    float *scores = op.scratch.data, *merits = scores + op.experts, *group_merits = merits + op.experts;
+    float* scores = reinterpret_cast<float*>(op.scratch.data);
+    float* merits = scores + op.experts;
+    float* group_merits = merits + op.experts;
     for (Index token = 0; token < op.tokens; ++token) {
         score(op, &op.logits[token * op.experts], scores);
         for (Index i = 0; i < op.experts; ++i) {

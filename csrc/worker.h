@@ -1,4 +1,4 @@
-// The CPU's half of hybrid decode: a thread that serves expert layers to a GPU through host memory.
+// This is the CPU's half of hybrid decode: a thread that serves expert layers to a GPU through host memory.
 #pragma once
 
 #include <atomic>

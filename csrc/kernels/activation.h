@@ -1,4 +1,4 @@
-// The gated activation between an MLP's two matmuls.
+// This is the gated activation between an MLP's two matmuls.
 #pragma once
 
 #include "vectors.h"

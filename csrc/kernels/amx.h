@@ -1,11 +1,11 @@
-// The tiled product's engine for AMX, which multiplies tiles of bfloat16 and sums in float32.
+// This is the GEMM's engine for AMX, which multiplies tiles of bfloat16 and sums in float32.
 #pragma once
 
-#include "tiled.h"
+#include "gemm.h"
 
 namespace snug {
 namespace {
-namespace tiled {
+namespace gemm {
 
 // Registers 0 to 3 hold sums, 4 and 5 the panel's two halves, and 6 and 7 two tiles of tokens.
 struct AmxEngine {
@@ -26,13 +26,13 @@ struct AmxEngine {
 
     static Floats input(Pair arranged, int = 0) { return Floats(_mm512_cvtne2ps_pbh(arranged.high, arranged.low)); }
 
-    template <Type kType>
+    template <class Decoder>
     void fill(const Matrix& matrix, Index first_row, Index rows, Index begin, Index end) {
-        if (kType == Type::bfloat16 && (end - begin) % kStep == 0) {
+        if (std::is_same_v<Decoder, PlainDecoder<Type::bfloat16>> && (end - begin) % kStep == 0) {
             for (Index row = 0; row < rows; ++row) {
-                const Byte* source = matrix.row(first_row + row) + bytes(kType, begin);
+                const Byte* source = matrix.row(first_row + row) + Decoder::bytes(begin);
                 for (Index step = 0; step < (end - begin) / kStep; ++step) {
-                    write(panel[step][row], read<Floats>(source + bytes(kType, step * kStep)));
+                    write(panel[step][row], read<Floats>(source + Decoder::bytes(step * kStep)));
                 }
             }
             return;
@@ -40,7 +40,7 @@ struct AmxEngine {
         const auto take = [this](Index row, Index column, Pair weights) {
             write(panel[column / kStep][row], input(weights));
         };
-        decode_block<kType, kDepth>(matrix, first_row, rows, begin, end, take);
+        decode_block<Decoder, kDepth>(matrix, first_row, rows, begin, end, take);
     }
 
     void add(Sums* sums, const float* inputs, Index tile_size, Index tile, Index tiles, Index depth, Lookahead& next) {
@@ -80,6 +80,6 @@ struct AmxEngine {
     }
 };
 
-}  // namespace tiled
+}  // namespace gemm
 }  // namespace
 }  // namespace snug

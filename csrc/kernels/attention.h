@@ -1,4 +1,4 @@
-// Grouped-query attention for spans of one token.
+// This is grouped-query attention for spans of one token.
 #pragma once
 
 #include "elementwise.h"

@@ -1,7 +1,7 @@
-// The unit of a product's work: some rows of a matrix times some tokens.
+// A block is the unit of a matmul's work: some rows of a matrix times some tokens.
 #pragma once
 
-#include "weights.h"
+#include "codecs/decoders.h"
 
 namespace snug {
 namespace {
@@ -13,11 +13,11 @@ using Results = float[kBlockTokens][kBlockRows];
 struct Block {
     const Matrix& matrix;
     Index first_row, rows;
-    const float* inputs;  // as the form that multiplies them has laid them out
+    const float* inputs;  // as the GEMV or the GEMM has laid them out
     Index tokens;
 };
 
-// The floats that one token's input takes in any layout.
+// Returns the floats that one token's input takes in any layout.
 constexpr Index padded(Index columns) { return round_up(columns, 32); }
 
 }  // namespace

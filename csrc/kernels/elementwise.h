@@ -1,4 +1,4 @@
-// The operations between products. In decode, each would cost more in calls to torch than it has arithmetic.
+// These are the operations between matmuls. In decode, each would cost more in calls to torch than it has arithmetic.
 #pragma once
 
 #include <cmath>

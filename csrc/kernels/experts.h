@@ -1,11 +1,11 @@
-// The routed experts of one layer. As in moe.py, a *pair* is one token's use of one expert.
+// This runs the routed experts of one layer. As in grouped.py, a *pair* is one token's use of one expert.
 #pragma once
 
 #include <algorithm>
 #include <functional>
 
 #include "activation.h"
-#include "product.h"
+#include "matmul.h"
 
 namespace snug {
 namespace {
@@ -86,7 +86,8 @@ class ExpertLayer {
         wave_.multiply(batch, inputs_, matrix, width_ + first, rows, ups);
         for (Index i = 0; i < batch.tokens; ++i) {
             for (Index row = 0; row < rows; row += kLanes) {
-                const Floats gated = activate(op_.activation, read<Floats>(&gates[i][row]), read<Floats>(&ups[i][row]));
+                const Floats gate = read<Floats>(&gates[i][row]);
+                const Floats gated = activate(op_.activation, gate, read<Floats>(&ups[i][row]));
                 store(activation(batch, i) + first, row, rows, gated);
             }
         }
@@ -125,7 +126,7 @@ class ExpertLayer {
     Wave wave_;
     Use* pairs_;
     float* totals_;       // [tokens, padded hidden]
-    float* inputs_;       // the wave's, for one product and then for the other
+    float* inputs_;       // the wave's, for one matmul and then for the other
     float* activations_;  // [the wave's rows, padded width]
 };
 

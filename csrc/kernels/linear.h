@@ -1,7 +1,7 @@
-// A dense product.
+// This is a dense matmul.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 namespace snug {
 namespace {

@@ -1,4 +1,4 @@
-// Between float32 and the types that numbers are stored in.
+// These functions convert between float32 and the types that numbers are stored in.
 #pragma once
 
 #include <type_traits>

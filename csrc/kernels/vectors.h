@@ -1,4 +1,4 @@
-// The widest vectors of the instruction set that is being compiled for, in the compiler's portable notation.
+// These are the widest vectors of the instruction set that is being compiled for, in the compiler's portable notation.
 #pragma once
 
 #include <bit>

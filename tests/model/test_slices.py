@@ -31,7 +31,7 @@ ROWS, COLUMNS, ENTRIES = 200, 296, 3
 def stored(weight_format, name, *shape):
     tensors = {}
     for part in weight_format.parts:
-        size = (*shape[:-2], *part.shape(*shape[-2:]))
+        size = (*shape[:-2], *part.shapes(rows=shape[-2], columns=shape[-1])[0])
         kind = {"I32": torch.int32, "F8_E4M3": FP8}.get(part.dtypes[0], torch.float32)
         tensors[part.name(name)] = (torch.randn(size) * (2**29 if kind == torch.int32 else 1)).to(kind)
     return tensors

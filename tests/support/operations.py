@@ -81,7 +81,7 @@ def linear(dtype, tokens, rows, columns, kind, bias=True):
     return Linear(torch.randn(tokens, columns, dtype=dtype), weights, torch.randn(rows, dtype=dtype) if bias else None)
 
 
-def head_product(dtype, tokens, kind, absorb, heads=2, run=70, rows=range(30, 70), rank=150):
+def per_head(dtype, tokens, kind, absorb, heads=2, run=70, rows=range(30, 70), rank=150):
     x = torch.randn(tokens, heads, len(rows) + 6 if absorb else rank, dtype=dtype)
     return PerHeadMatmul(x, matrix(kind, dtype, heads * run, rank), rows, absorb)
 
@@ -243,7 +243,7 @@ CASES = {
     },
     **{
         f"{'absorb' if absorb else 'expand'}-{kind}-{tokens}": partial(
-            head_product, tokens=tokens, kind=kind, absorb=absorb
+            per_head, tokens=tokens, kind=kind, absorb=absorb
         )
         for tokens in (2, 19)
         for kind in ("plain", "fp8-block", "int4", "int4-zeros")

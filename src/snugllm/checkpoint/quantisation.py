@@ -1,4 +1,4 @@
-"""Reading a config's `quantization_config`. Whatever Snug cannot decode is refused by name."""
+"""This reads a config's `quantization_config`. Whatever Snug cannot decode is refused by name."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -36,31 +36,38 @@ def _scales_cache(config: Config) -> bool:
 def refuse_undeclared(source: ModelSource) -> None:
     """Some writers describe their scheme in a file of their own, and leave the config as it was."""
     for name, writer in _OWN_FILES.items():
-        if path := source.file(name):
+        path = source.file(name)
+        if path:
             algorithm = Config.read(path, name).section("quantization").get("quant_algo", str, "")
+            method = f"{writer} to {algorithm}" if algorithm else writer
             raise BadInputError(
-                f"{source.name} has {name}, so it is quantised by {writer}{f' to {algorithm}' if algorithm else ''}, "
+                f"{source.name} has {name}, so it is quantised by {method}, "
                 "which Snug does not support. Use a checkpoint whose config.json has a quantization_config."
             )
 
 
 def _fp8(config: Config) -> Quantisation:
-    if (code := config.get("fmt", str, "e4m3")) not in ("e4m3", "float8_e4m3fn"):
+    code = config.get("fmt", str, "e4m3")
+    if code not in ("e4m3", "float8_e4m3fn"):
         raise config.unsupported(f"fp8 quantisation to {code}")
     if config.only("weight_block_size"):
-        block, suffixes = _block(config, "weight_block_size"), ("weight_scale_inv", "weight_scale")
+        block = _block(config, "weight_block_size")
+        suffixes = ("weight_scale_inv", "weight_scale")
     else:
-        block, suffixes = (WHOLE, WHOLE), ("weight_scale", "weight_scale_inv")
-    return _everywhere(config, *(formats.fp8(block, suffix) for suffix in suffixes))
+        block = (WHOLE, WHOLE)
+        suffixes = ("weight_scale", "weight_scale_inv")
+    return _everywhere(config, [formats.fp8(block, suffix) for suffix in suffixes])
 
 
 def _awq(config: Config) -> Quantisation:
     _require_four_bits(config, "AWQ")
-    if (version := config.get(config.spelling("version", "format"), str, "gemm").lower()) != "gemm":
+    version = config.get(config.spelling("version", "format"), str, "gemm").lower()
+    if version != "gemm":
         raise config.unsupported(f"AWQ in the {version} layout")
     if not config.get("zero_point", bool, True):
         raise config.unsupported("AWQ without zero points")
-    return _everywhere(config, formats.awq(_group(config, config.get("group_size", int, 128))))
+    group = _group(config, config.get("group_size", int, 128))
+    return _everywhere(config, [formats.awq(group)])
 
 
 def _gptq(config: Config) -> Quantisation:
@@ -74,7 +81,8 @@ def _gptq(config: Config) -> Quantisation:
         raise config.unsupported("GPTQ with activation reordering (desc_act)")
     exceptions = config.get("dynamic", dict[str, dict[str, Any]], {})
     symmetric = config.get("sym", bool, True) or any(settings.get("sym") for settings in exceptions.values())
-    quantisation = _everywhere(config, formats.gptq(group, zero_offset=int(layout == "gptq"), symmetric=symmetric))
+    zero_offset = 1 if layout == "gptq" else 0
+    quantisation = _everywhere(config, [formats.gptq(group, zero_offset=zero_offset, symmetric=symmetric)])
     left_out = []
     for pattern, settings in exceptions.items():
         if pattern.startswith("-:"):
@@ -89,7 +97,8 @@ def _gptq(config: Config) -> Quantisation:
 def _compressed_tensors(config: Config) -> Quantisation:
     if config.get("transform_config", dict[str, Any], {}):
         raise config.unsupported("rotated weights (transform_config)")
-    if (sparsity := config.section("sparsity_config").get("format", str, "dense")) != "dense":
+    sparsity = config.section("sparsity_config").get("format", str, "dense")
+    if sparsity != "dense":
         raise config.unsupported(f"{sparsity} sparsity")
     schemes = []
     for name in config.get("config_groups", dict[str, Any], {}):
@@ -103,22 +112,28 @@ def _compressed_tensors(config: Config) -> Quantisation:
 
 
 def _compressed_formats(group: Config, layout: str) -> tuple[WeightFormat, ...]:
-    weights, inputs = group.section("weights"), group.section("input_activations")
-    bits, number = weights.get("num_bits", int, 16), weights.get("type", str, "int")
+    weights = group.section("weights")
+    inputs = group.section("input_activations")
+    bits = weights.get("num_bits", int, 16)
+    number = weights.get("type", str, "int")
     strategy = weights.get("strategy", str, "group" if weights.only("group_size") else "tensor")
     symmetric = weights.get("symmetric", bool, True)
     if (bits, number) == (4, "float"):
-        raise group.unsupported(f"{'MXFP4' if weights.get('group_size', int, 16) == 32 else 'NVFP4'} ({layout})")
+        name = "MXFP4" if weights.get("group_size", int, 16) == 32 else "NVFP4"
+        raise group.unsupported(f"{name} ({layout})")
     if weights.only("actorder").get("actorder", False) not in (False, "weight", "static"):
         raise group.unsupported("activation reordering (actorder)")
-    activations = (inputs.get("num_bits", int, 16), inputs.get("type", str, "float"))
-    if activations not in ((16, "float"), (8, "float")):
-        raise group.unsupported(f"{activations[0]}-bit {activations[1]} activations")
+    input_bits = inputs.get("num_bits", int, 16)
+    input_number = inputs.get("type", str, "float")
+    if input_bits not in (16, 8) or input_number != "float":
+        raise group.unsupported(f"{input_bits}-bit {input_number} activations")
 
     if (bits, number) == (8, "float") and symmetric and layout in ("float-quantized", "naive-quantized"):
         blocks = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE)}
-        if block := _block(weights, "block_structure") if strategy == "block" else blocks.get(strategy):
-            return (formats.fp8(block, "weight_scale"),)
+        if strategy == "block":
+            return (formats.fp8(_block(weights, "block_structure"), "weight_scale"),)
+        if strategy in blocks:
+            return (formats.fp8(blocks[strategy], "weight_scale"),)
     if (bits, number, layout) == (4, "int", "pack-quantized") and strategy in ("group", "channel"):
         size = _group(weights, weights.get("group_size", int)) if strategy == "group" else WHOLE
         with_zeros = formats.packed_int4(size, symmetric=False)
@@ -127,12 +142,15 @@ def _compressed_formats(group: Config, layout: str) -> tuple[WeightFormat, ...]:
     raise group.unsupported(f"{kind} weights with {strategy} scales ({layout})")
 
 
-def _everywhere(config: Config, *stored_as: WeightFormat) -> Quantisation:
-    """Exceptions are any run of whole parts of a module's name, where * stands for anything."""
+def _everywhere(config: Config, stored_as: Iterable[WeightFormat]) -> Quantisation:
+    """Give these formats to every module but the config's exceptions.
+
+    An exception is any run of whole parts of a module's name, where * stands for anything.
+    """
     names = config.get(config.spelling("modules_to_not_convert", "ignored_layers"), list[str], [])
     parts = "|".join(re.escape(name.strip(".")).replace(r"\*", ".*") for name in names)
     ignored = re.compile(rf"(.*\.)?({parts})(\.|$)") if names else None
-    return Quantisation((Scheme(EVERY_MODULE, stored_as),), ignored)
+    return Quantisation((Scheme(EVERY_MODULE, tuple(stored_as)),), ignored)
 
 
 def _modules(config: Config, entries: Iterable[str]) -> re.Pattern[str]:
@@ -143,7 +161,8 @@ def _modules(config: Config, entries: Iterable[str]) -> re.Pattern[str]:
 
 
 def _require_four_bits(config: Config, method: str) -> None:
-    if (bits := config.get("bits", int, 4)) != 4:
+    bits = config.get("bits", int, 4)
+    if bits != 4:
         raise config.unsupported(f"{bits}-bit {method}")
 
 

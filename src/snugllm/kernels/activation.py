@@ -67,7 +67,10 @@ class GatedSilu(Operation[Tensor]):
         return 6 * self.gate_up.numel()
 
     def native(self, out: Tensor) -> None:
-        native.call("gated_activation", out, self.gate_up, *out.shape, self.activation)
+        tokens, width = out.shape
+        native.call(
+            "gated_activation", out=out, gate_up=self.gate_up, tokens=tokens, width=width, activation=self.activation
+        )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, width = out.shape

@@ -1,4 +1,4 @@
-"""Residual add with RMSNorm."""
+"""The residual add and RMSNorm are one operation."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ from snugllm.kernels.overlap import take_turn
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In float32, over the last dimension."""
+    """Return `x` normalised over its last dimension, in float32."""
     x = x.float()
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).mul_(weight)
 
 
 @dataclass
 class AddRmsNorm(Operation[Tensor]):
-    """`residual += scale * x` in place. The result is the normalised residual, or without one `x`."""
+    """It adds `scale * x` to the residual in place, and normalises that. Without a residual it normalises `x`."""
 
     x: Tensor  # [tokens, width]
     residual: Tensor | None
@@ -36,16 +36,27 @@ class AddRmsNorm(Operation[Tensor]):
         return torch.empty_like(self.x)
 
     def reference(self, out: Tensor) -> None:
+        total = self.x
         if self.residual is not None:
-            self.residual.copy_(self.residual.float().add(self.x, alpha=self.scale))
-        out.copy_(rms_norm(self.x if self.residual is None else self.residual, self.weight, self.eps))
+            total = self.residual.copy_(self.residual.float().add(self.x, alpha=self.scale))
+        out.copy_(rms_norm(total, self.weight, self.eps))
 
     def reference_scratch(self) -> int:
         return 4 * 4 * self.x.numel()
 
     def native(self, out: Tensor) -> None:
-        inputs = (self.x, self.residual, self.weight, *self.x.shape)
-        native.call("add_rms_norm", out, *inputs, float(self.eps), float(self.scale))
+        tokens, width = self.x.shape
+        native.call(
+            "add_rms_norm",
+            out=out,
+            x=self.x,
+            residual=self.residual,
+            weight=self.weight,
+            tokens=tokens,
+            width=width,
+            eps=self.eps,
+            scale=self.scale,
+        )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, width = self.x.shape
@@ -54,7 +65,14 @@ class AddRmsNorm(Operation[Tensor]):
             Launch(
                 _add_rms_norm,
                 grid=lambda _: (tokens,),
-                args=(out, self.x, self.residual, self.weight, float(self.eps), float(self.scale)),
+                args={
+                    "out": out,
+                    "x": self.x,
+                    "residual": self.residual,
+                    "weight": self.weight,
+                    "eps": float(self.eps),
+                    "scale": float(self.scale),
+                },
                 constants={"WIDTH": width},
                 tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 256, most=16)}],
             )

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's matrices are quantised, and how."""
+"""This says which of a checkpoint's matrices are quantised, and how."""
 
 import math
 import re
@@ -12,6 +12,8 @@ EVERY_MODULE = re.compile("")
 
 @dataclass(frozen=True)
 class Scheme:
+    """A scheme is one way of quantising, with the modules that a config gives it to."""
+
     targets: re.Pattern[str]  # matches at the start of the modules that the config gives it to
     formats: tuple[WeightFormat, ...]  # the config's own, then others that writers store it as
 
@@ -27,21 +29,28 @@ class Quantisation:
 
     @property
     def block(self) -> int:
-        """A run of columns that holds whole words and whole groups, in every format."""
-        parts = (part for scheme in self.schemes for each in scheme.formats for part in each.parts)
-        return math.lcm(*(part.block[1] for part in parts if part.block[1] != WHOLE))
+        """A run of this many columns holds whole words and whole groups, in every format."""
+        widths = [part.block[1] for scheme in self.schemes for each in scheme.formats for part in each.parts]
+        return math.lcm(*(width for width in widths if width != WHOLE))
 
     def format_of(self, weights: Sequence[str], *, usually_quantised: bool = True) -> WeightFormat:
-        """`weights` are the names that one matrix may have, the published one first."""
+        """Return the format of one matrix. `weights` are the names that it may have, the published one first."""
         module = weights[0].removesuffix(".weight")
         named = [scheme for scheme in self.schemes if scheme.targets.match(module)]
         if self.tensors is None:
             ignored = self.ignored is not None and self.ignored.match(module)
-            return named[0].formats[0] if named and usually_quantised and not ignored else PLAIN
+            if named and usually_quantised and not ignored:
+                return named[0].formats[0]
+            return PLAIN
+        candidates = [PLAIN]
+        for scheme in (*named, *self.schemes):
+            candidates += scheme.formats
         # One that lacks a part is still chosen by the rest, so that the loader names the part.
-        candidates = (PLAIN, *(each for scheme in (*named, *self.schemes) for each in scheme.formats))
         return max(candidates, key=lambda each: max(self._parts_held(each, weight) for weight in weights))
 
     def _parts_held(self, weight_format: WeightFormat, weight: str) -> int:
-        held = [part.name(weight) in (self.tensors or ()) for part in weight_format.parts]
-        return sum(held) if held[0] else 0
+        """Count the format's parts that the checkpoint has. Without the values, none counts."""
+        tensors = self.tensors or ()
+        if weight_format.values.name(weight) not in tensors:
+            return 0
+        return sum(part.name(weight) in tensors for part in weight_format.parts)

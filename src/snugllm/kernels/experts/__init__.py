@@ -1,1 +1,1 @@
-"""Routing tokens to experts, and running those on the GPU or on the CPU."""
+"""These operations route tokens to experts, and run those on the GPU or on the CPU."""

@@ -1,4 +1,4 @@
-"""The CPU's side of the hand-off in handoff.py."""
+"""This is the CPU's side of the hand-off in handoff.py."""
 
 import threading
 import time
@@ -14,37 +14,40 @@ from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.handoff import DONE, POSTED, STALLED, TOKENS, Mailbox
 from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.native_arguments import pack
 from snugllm.spec.activation import SILU, Activation
 from snugllm.spec.errors import OffPlanError
 from snugllm.system.console import traceback_if_asked
 
 Stacks: TypeAlias = tuple[Matrix, Matrix]
-"""A layer's `gate_up` and `down`."""
+"""These are a layer's `gate_up` and `down`."""
 
 _PAUSE = 50e-6
 
 
 class Worker:
-    """A thread that polls the mailbox while jobs are expected, and sleeps otherwise. It is the pool's first."""
+    """A worker's thread polls the mailbox while jobs are expected, and sleeps otherwise. It is the pool's first."""
 
     def __init__(
         self, mailbox: Mailbox, layers: Sequence[Stacks], scratch: Tensor, activation: Activation = SILU
     ) -> None:
         if scratch.nbytes < self.scratch_bytes(mailbox, layers):
             raise OffPlanError("The CPU's worker was given too little scratch")
-        self._thread: _NativeThread | _SlowThread
-        if native.available():
+        self._thread: _NativeThread | _TorchThread
+        if _runs_natively(layers):
             self._thread = _NativeThread(mailbox, layers, scratch, activation)
         else:
-            self._thread = _SlowThread(mailbox, layers, activation)
+            self._thread = _TorchThread(mailbox, layers, activation)
         self._close = weakref.finalize(self, _stop, self._thread, mailbox.signals)
 
     @staticmethod
     def scratch_bytes(mailbox: Mailbox, layers: Sequence[Stacks]) -> int:
-        """On the slow path torch allocates this much instead, and the scratch is never touched."""
-        kinds = {(gate_up.layout, down.layout): (gate_up, down) for gate_up, down in layers}
-        jobs = [_job(mailbox, stacks, len(mailbox.x)) for stacks in kinds.values()]
-        return max(job.native_scratch() if native.available() else job.reference_scratch() for job in jobs)
+        """Return the size of its scratch. Where torch does the work, it allocates this much instead."""
+        distinct = {(gate_up.layout, down.layout): (gate_up, down) for gate_up, down in layers}
+        jobs = [_job(mailbox, stacks, len(mailbox.x)) for stacks in distinct.values()]
+        if _runs_natively(layers):
+            return max(job.native_scratch() for job in jobs)
+        return max(job.reference_scratch() for job in jobs)
 
     def expect(self, jobs: int) -> None:
         assert self._close.alive, "The worker is closed"
@@ -57,30 +60,42 @@ class Worker:
 
 
 @torch.inference_mode()
-def _stop(thread: "_NativeThread | _SlowThread", signals: Tensor) -> None:
+def _stop(thread: "_NativeThread | _TorchThread", signals: Tensor) -> None:
     signals[STALLED] = 1  # A step in flight must not wait for it.
     thread.close()
 
 
+def _runs_natively(layers: Sequence[Stacks]) -> bool:
+    return native.available() and all(native.can_decode(matrix) for stacks in layers for matrix in stacks)
+
+
 def _job(mailbox: Mailbox, stacks: Stacks, tokens: int, activation: Activation = SILU) -> FusedExperts:
-    """The mailbox names slots, so the table maps each to itself, and -1 to -1."""
-    x, slots, weights, out = (rows[:tokens] for rows in mailbox[1:])
-    identity = torch.tensor([*range(len(stacks[0].values)), -1], dtype=torch.int32)
-    return FusedExperts(x, Routing(slots, weights), identity, *stacks, into=out, activation=activation)
+    """Return one layer's work on the mailbox's first rows."""
+    gate_up, down = stacks
+    # The mailbox names slots, so the table maps each to itself, and -1 to -1.
+    identity = torch.tensor([*range(len(down.values)), -1], dtype=torch.int32)
+    return FusedExperts(
+        x=mailbox.x[:tokens],
+        routing=Routing(experts=mailbox.slots[:tokens], weights=mailbox.weights[:tokens]),
+        slot_of=identity,
+        gate_up=gate_up,
+        down=down,
+        into=mailbox.out[:tokens],
+        activation=activation,
+    )
 
 
 class _NativeThread:
     def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks], scratch: Tensor, activation: Activation) -> None:
         self._in_use = (mailbox, layers, scratch)  # The thread has only their addresses.
-        signals, x, slots, weights, out = mailbox
-        jobs = [
-            (out, x, None, slots, None, weights, *each, *slots.shape, activation, scratch, scratch.nbytes)
-            for each in layers
-        ]
+        packed = []
+        for stacks in layers:
+            job = _job(mailbox, stacks, len(mailbox.x), activation)
+            arguments = job.native_arguments(mailbox.out, scratch=scratch)
+            arguments["slot_of"] = None  # Without a table, the library takes the mailbox's slots as they are.
+            packed.append(bytes(pack("fused_experts", arguments)))
         native.threads()
-        self._handle = native.library().snug_worker_open(
-            signals.data_ptr(), b"".join(map(native.pack, jobs)), len(jobs)
-        )
+        self._handle = native.library().snug_worker_open(mailbox.signals.data_ptr(), b"".join(packed), len(packed))
 
     def expect(self, jobs: int) -> None:
         native.library().snug_worker_expect(self._handle, jobs)
@@ -89,8 +104,8 @@ class _NativeThread:
         native.library().snug_worker_close(self._handle)
 
 
-class _SlowThread:
-    """Where Snug was installed without a compiler."""
+class _TorchThread:
+    """It serves where Snug was installed without a compiler, or the library has no decoder for a codec."""
 
     def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks], activation: Activation) -> None:
         self._mailbox = mailbox
@@ -118,7 +133,8 @@ class _SlowThread:
                 time.sleep(_PAUSE)
             if self._closing:
                 return
-            stacks, signals[POSTED] = self._layers[signals[POSTED] - 1], 0
+            stacks = self._layers[signals[POSTED] - 1]
+            signals[POSTED] = 0
             try:
                 job = _job(self._mailbox, stacks, int(signals[TOKENS]), self._activation)
                 job.reference(job.output())

@@ -1,6 +1,7 @@
-"""The routed experts of one layer, with no word to the host."""
+"""One operation runs the routed experts of a layer, with no word to the host."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,19 +10,19 @@ from snugllm.kernels import native
 from snugllm.kernels.activation import activate
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.codecs.matrix import Matrix
-from snugllm.kernels.experts.gemv import run_ungrouped
-from snugllm.kernels.experts.grouped import run_grouped
+from snugllm.kernels.experts.gemv import launch_gemvs
+from snugllm.kernels.experts.grouped import launch_grouped_gemms
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.launch import Launcher
-from snugllm.kernels.matmul.gemm import product, product_scratch
-from snugllm.kernels.matmul.gemv import by_token
+from snugllm.kernels.matmul.gemv import suits_gemv
+from snugllm.kernels.matmul.reference import matmul, matmul_scratch
 from snugllm.kernels.operation import Operation
 from snugllm.spec.activation import SILU, Activation
 
 
 @dataclass
 class FusedExperts(Operation[Tensor]):
-    """The weighted sum of each token's experts. One that has no slot here adds nothing."""
+    """The result is the weighted sum of each token's experts. One that has no slot here adds nothing."""
 
     x: Tensor  # [tokens, hidden]
     routing: Routing
@@ -34,6 +35,12 @@ class FusedExperts(Operation[Tensor]):
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
+    @property
+    def case(self) -> str:
+        if self.suits_native:
+            return "FusedExperts"
+        return f"FusedExperts, {self.gate_up.layout.kind} and {self.down.layout.kind}"
+
     def output(self) -> Tensor:
         return torch.empty_like(self.x) if self.into is None else self.into
 
@@ -42,30 +49,60 @@ class FusedExperts(Operation[Tensor]):
         total = torch.zeros_like(self.x, dtype=torch.float32)
         for slot in slots[slots >= 0].unique().tolist():
             tokens, ranks = torch.where(slots == slot)
-            hidden = activate(product(self.x[tokens], self.gate_up[slot]), self.activation)
-            result = product(hidden, self.down[slot]).mul_(self.routing.weights[tokens, ranks, None])
+            hidden = activate(matmul(self.x[tokens], self.gate_up[slot]), self.activation)
+            result = matmul(hidden, self.down[slot]).mul_(self.routing.weights[tokens, ranks, None])
             total.index_add_(0, tokens, result)
-        out.copy_(total if self.shared is None else total.add_(self.shared))
+        if self.shared is not None:
+            total.add_(self.shared)
+        out.copy_(total)
 
     def reference_scratch(self) -> int:
-        (tokens, hidden), width = self.x.shape, self.down.layout.columns
+        tokens, hidden = self.x.shape
+        width = self.down.layout.columns
         held = 4 * tokens * (3 * hidden + width) + 64 * self.routing.experts.numel()
-        return held + max(product_scratch(tokens, self.gate_up), product_scratch(tokens, self.down))
+        return held + max(matmul_scratch(tokens, self.gate_up), matmul_scratch(tokens, self.down))
+
+    @property
+    def suits_native(self) -> bool:
+        return native.can_decode(self.gate_up) and native.can_decode(self.down)
 
     def native(self, out: Tensor) -> None:
-        experts, weights = self.routing
-        inputs = (self.x, self.shared, experts, self.slot_of, weights, self.gate_up, self.down, *experts.shape)
-        native.call("fused_experts", out, *inputs, self.activation, *native.scratch(self.native_scratch()))
+        scratch = native.scratch(self.native_scratch())
+        native.call("fused_experts", **self.native_arguments(out, scratch=scratch))
+
+    def native_arguments(self, out: Tensor, *, scratch: Tensor) -> dict[str, Any]:
+        """Return the fields of the structure that the C++ library takes."""
+        tokens, top_k = self.routing.experts.shape
+        return {
+            "out": out,
+            "x": self.x,
+            "shared": self.shared,
+            "experts": self.routing.experts,
+            "slot_of": self.slot_of,
+            "weights": self.routing.weights,
+            "gate_up": self.gate_up,
+            "down": self.down,
+            "tokens": tokens,
+            "top_k": top_k,
+            "activation": self.activation,
+            "scratch": scratch,
+        }
 
     def native_scratch(self) -> int:
         tokens, top_k = self.routing.experts.shape
-        return native.experts_scratch(tokens, top_k, self.gate_up.layout, self.down.layout)
+        return native.experts_scratch(tokens=tokens, top_k=top_k, gate_up=self.gate_up.layout, down=self.down.layout)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens = len(out)
         if len(self.down.values) == 0:
-            out.zero_() if self.shared is None else out.copy_(self.shared)
+            self._without_experts(out)
+        elif suits_gemv(tokens, self.gate_up) and suits_gemv(tokens, self.down):
+            launch_gemvs(self, out, launcher)
         else:
-            run = run_ungrouped if by_token(len(out), self.gate_up, self.down) else run_grouped
-            run(
-                out, self.x, self.routing, self.slot_of, self.gate_up, self.down, self.shared, self.activation, launcher
-            )
+            launch_grouped_gemms(self, out, launcher)
+
+    def _without_experts(self, out: Tensor) -> None:
+        if self.shared is None:
+            out.zero_()
+        else:
+            out.copy_(self.shared)

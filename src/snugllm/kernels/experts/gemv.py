@@ -1,52 +1,63 @@
-"""The routed experts of a few tokens, in two launches: pairs are not grouped, and each reads its own expert."""
+"""The routed experts of a few tokens take two GEMVs. Pairs are not grouped, and each reads its own expert."""
+
+from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.activation import activate_tile, activation_constants
-from snugllm.kernels.codecs.matrix import Matrix
-from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
-from snugllm.kernels.matmul.gemv import multiply_vector, vector_choices, vector_tiles
+from snugllm.kernels.matmul.gemv import gemv_choices, gemv_rows, gemv_tiles
 from snugllm.kernels.overlap import await_earlier, let_next_start
-from snugllm.spec.activation import SILU, Activation
+from snugllm.spec.activation import SILU
+
+if TYPE_CHECKING:
+    from snugllm.kernels.experts.fused import FusedExperts
 
 
-def run_ungrouped(
-    out: Tensor,
-    x: Tensor,
-    routing: Routing,
-    slot_of: Tensor,
-    gate_up: Matrix,
-    down: Matrix,
-    shared: Tensor | None,
-    activation: Activation,
-    launcher: Launcher,
-) -> None:
-    (tokens, top_k), hidden, width = routing.experts.shape, down.layout.rows, down.layout.columns
-    activations = x.new_empty(tokens * top_k, width)
+def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None:
+    tokens, top_k = layer.routing.experts.shape
+    hidden = layer.down.layout.rows
+    width = layer.down.layout.columns
+    activations = layer.x.new_empty(tokens * top_k, width)
     launcher(
         Launch(
             _gated_vector,
             grid=lambda tile: (tokens * top_k * triton.cdiv(width, tile["BLOCK_N"]),),
-            args=(activations, x, readable(gate_up.values, launcher.gpu), gate_up.scales, routing.experts, slot_of),
-            constants={"LAYOUT": gate_up.layout, "TOP_K": top_k, **activation_constants(activation)},
-            tiles=vector_tiles(gate_up, 2),
+            args={
+                "activations": activations,
+                "x": layer.x,
+                "values": readable(layer.gate_up.values, launcher.gpu),
+                "scales": layer.gate_up.scales,
+                "experts": layer.routing.experts,
+                "slot_of": layer.slot_of,
+            },
+            constants={"LAYOUT": layer.gate_up.layout, "TOP_K": top_k, **activation_constants(layer.activation)},
+            tiles=gemv_tiles(layer.gate_up, rows_per_output=2),
             size_class=FEW_TOKENS,
-            choices=vector_choices(gate_up),
+            choices=gemv_choices(layer.gate_up),
         )
     )
     launcher(
         Launch(
             _summed_vectors,
             grid=lambda tile: (triton.cdiv(hidden, tile["BLOCK_N"]), tokens),
-            args=(out, activations, readable(down.values, launcher.gpu), down.scales, *routing, slot_of, shared),
-            constants={"LAYOUT": down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
-            tiles=vector_tiles(down, power_of_two(top_k)),
+            args={
+                "out": out,
+                "activations": activations,
+                "values": readable(layer.down.values, launcher.gpu),
+                "scales": layer.down.scales,
+                "experts": layer.routing.experts,
+                "weights": layer.routing.weights,
+                "slot_of": layer.slot_of,
+                "shared": layer.shared,
+            },
+            constants={"LAYOUT": layer.down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
+            tiles=gemv_tiles(layer.down, rows_per_output=power_of_two(top_k)),
             size_class=FEW_TOKENS,
-            choices=vector_choices(down),
+            choices=gemv_choices(layer.down),
         )
     )
 
@@ -71,14 +82,14 @@ def _gated_vector(
     pair = tl.program_id(0) // tl.cdiv(WIDTH, BLOCK_N)
     first = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK_N) * BLOCK_N
     await_earlier(launch_pdl)
-    let_next_start(launch_pdl)  # Only now, because the second product reads the routing before it waits.
+    let_next_start(launch_pdl)  # Only now, because the second GEMV reads the routing before it waits.
     slot = tl.load(slot_of + tl.load(experts + pair))
     if slot < 0:
         return
     both = tl.arange(0, 2 * BLOCK_N)
     row = tl.minimum(first + both // 2, WIDTH - 1) + both % 2 * WIDTH
     inputs = x + pair // TOP_K * LAYOUT.columns + tl.arange(0, 1)
-    total = multiply_vector(inputs, values, scales, slot, row, LAYOUT, BLOCK_K, False)
+    total = gemv_rows(inputs, values, scales, slot, row, LAYOUT, BLOCK_K, WAITS=False)
     gate, up = total.reshape(BLOCK_N, 2).split()
     column = first + tl.arange(0, BLOCK_N)
     tl.store(activations + pair * WIDTH + column, activate_tile(gate, up, ACTIVATION), column < WIDTH)
@@ -103,14 +114,16 @@ def _summed_vectors(
 ) -> None:
     """A program takes some of one token's outputs, from the same rows of all its experts."""
     let_next_start(launch_pdl)
-    first, token = tl.program_id(0) * BLOCK_N, tl.program_id(1)
+    first = tl.program_id(0) * BLOCK_N
+    token = tl.program_id(1)
     each = tl.arange(0, BLOCK_TOP * BLOCK_N)
     pair = token * TOP_K + tl.minimum(each // BLOCK_N, TOP_K - 1)
     row = tl.minimum(first + each % BLOCK_N, LAYOUT.rows - 1)
-    slot, weight = tl.load(slot_of + tl.load(experts + pair)), tl.load(weights + pair)
+    slot = tl.load(slot_of + tl.load(experts + pair))
+    weight = tl.load(weights + pair)
     inputs = activations + pair * LAYOUT.columns
     # An expert that is elsewhere reads slot 0, which spares the loads their masks.
-    results = multiply_vector(inputs, values, scales, tl.maximum(slot, 0), row, LAYOUT, BLOCK_K, launch_pdl)
+    results = gemv_rows(inputs, values, scales, tl.maximum(slot, 0), row, LAYOUT, BLOCK_K, launch_pdl)
     results = tl.where((slot >= 0) & (each < TOP_K * BLOCK_N), weight * results, 0.0)
     total = tl.sum(results.reshape(BLOCK_TOP, BLOCK_N), axis=0)
     column = first + tl.arange(0, BLOCK_N)

@@ -1,92 +1,136 @@
-"""The routed experts of many tokens.
+"""The routed experts of many tokens take two grouped GEMMs.
 
-A *pair* is one token's use of one expert. Pairs are grouped by expert, go through both products as one ragged
+A *pair* is one token's use of one expert. Pairs are grouped by expert, go through both GEMMs as one ragged
 batch, and are summed back by token.
 """
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.activation import activate_tile, activation_constants
-from snugllm.kernels.codecs.matrix import Layout, Matrix, entry_of
-from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.codecs.matrix import entry_of
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
-from snugllm.kernels.matmul.gemm import Operands, hold_rows, multiply
+from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile, hold_rows
 from snugllm.kernels.overlap import take_turn
-from snugllm.spec.activation import SILU, Activation
+from snugllm.spec.activation import SILU
+
+if TYPE_CHECKING:
+    from snugllm.kernels.experts.fused import FusedExperts
 
 
-def run_grouped(
-    out: Tensor,
-    x: Tensor,
-    routing: Routing,
-    slot_of: Tensor,
-    gate_up: Matrix,
-    down: Matrix,
-    shared: Tensor | None,
-    activation: Activation,
-    launcher: Launcher,
-) -> None:
-    (tokens, top_k), experts, hidden = routing.experts.shape, len(slot_of), down.layout.rows
-    pairs, size = tokens * top_k, size_class(tokens)
-    order = slot_of.new_empty(pairs)  # pairs, by expert
-    groups = slot_of.new_empty(2, experts)  # where each expert's pairs start in `order`, and their count
-    block = power_of_two(size * top_k // 2, least=128, most=4096)
-    launcher(
-        Launch(
-            _group_pairs,
-            grid=lambda _: (experts,),
-            args=(order, groups, routing.experts, slot_of, tokens),
-            constants={"TOP_K": top_k},
-            tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=16)}],
-            size_class=size,
-        )
-    )
+class _Grouping(NamedTuple):
+    order: Tensor  # [pairs], by expert
+    groups: Tensor  # [2, experts]: where each expert's pairs start in `order`, and their count
 
-    def product(inputs: Tensor, matrix: Matrix, width: int) -> Tensor:
-        results, layout = x.new_empty(pairs, width), matrix.layout
-        operands = Operands.prepare(inputs, matrix, launcher)
 
-        def grid(tile: Tile) -> tuple[int]:
-            # Each slot in use may end in one partial block.
-            blocks = min(pairs, pairs // tile["BLOCK_M"] + len(matrix.values))
-            return (blocks * triton.cdiv(layout.rows, tile["BLOCK_N"] * tile["TILES"]),)
-
-        constants = {"TOP_K": top_k, "GATED": matrix is gate_up, "EXPERTS": experts}
-        variant = activation_constants(activation) if matrix is gate_up else {}
-        launcher(
-            Launch(
-                _expert_product,
-                grid,
-                args=(results, *operands, order, groups, slot_of),
-                constants={"LAYOUT": layout, **constants, "BLOCK_EXPERTS": power_of_two(experts), **variant},
-                tiles=_tiles(operands, layout, size, top_k / experts),
-                size_class=size,
-                choices=operands.choices(layout),
-            )
-        )
-        return results
-
-    results = product(product(x, gate_up, down.layout.columns), down, hidden)
+def launch_grouped_gemms(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None:
+    grouping = _launch_grouping(layer, launcher)
+    activations = _launch_gemm(layer, layer.x, grouping, launcher, gated=True)
+    results = _launch_gemm(layer, activations, grouping, launcher, gated=False)
+    tokens, top_k = layer.routing.experts.shape
+    hidden = layer.down.layout.rows
     launcher(
         Launch(
             _sum_pairs,
             grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
-            args=(out, results, *routing, slot_of, shared),
+            args={
+                "out": out,
+                "results": results,
+                "experts": layer.routing.experts,
+                "weights": layer.routing.weights,
+                "slot_of": layer.slot_of,
+                "shared": layer.shared,
+            },
             constants={"HIDDEN": hidden, "TOP_K": top_k},
             tiles=[{"BLOCK": 256, "num_warps": 1}],
         )
     )
 
 
-def _tiles(operands: Operands, layout: Layout, tokens: int, pairs_per_token: float) -> Iterator[Tile]:
-    """Where a tile takes a single step, finding its pairs would take as long, so a program takes several TILES."""
-    for tile in operands.tiles(layout, tokens * pairs_per_token, widest=128 if tokens > FEW_TOKENS else 64):
-        columns = min(tokens, 1024) if tile["BLOCK_K"] >= layout.columns else 0
-        yield {**tile, "TILES": power_of_two(columns // tile["BLOCK_N"])}
+def _launch_grouping(layer: "FusedExperts", launcher: Launcher) -> _Grouping:
+    tokens, top_k = layer.routing.experts.shape
+    experts = len(layer.slot_of)
+    order = layer.slot_of.new_empty(tokens * top_k)
+    groups = layer.slot_of.new_empty(2, experts)
+    block = power_of_two(size_class(tokens) * top_k // 2, least=128, most=4096)
+    launcher(
+        Launch(
+            _group_pairs,
+            grid=lambda _: (experts,),
+            args={
+                "order": order,
+                "groups": groups,
+                "experts": layer.routing.experts,
+                "slot_of": layer.slot_of,
+                "tokens": tokens,
+            },
+            constants={"TOP_K": top_k},
+            tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=16)}],
+            size_class=size_class(tokens),
+        )
+    )
+    return _Grouping(order=order, groups=groups)
+
+
+def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher: Launcher, *, gated: bool) -> Tensor:
+    """Launch the `gated` GEMM, which is that of the gate and up projections, or else that of the down projection."""
+    tokens, top_k = layer.routing.experts.shape
+    pairs = tokens * top_k
+    experts = len(layer.slot_of)
+    matrix = layer.gate_up if gated else layer.down
+    width = matrix.layout.rows // 2 if gated else matrix.layout.rows
+    out = x.new_empty(pairs, width)
+    operands = GemmOperands.prepare(x, matrix, launcher)
+    constants = {
+        "LAYOUT": matrix.layout,
+        "TOP_K": top_k,
+        "GATED": gated,
+        "EXPERTS": experts,
+        "BLOCK_EXPERTS": power_of_two(experts),
+    }
+    if gated:
+        constants.update(activation_constants(layer.activation))
+
+    def grid(tile: Tile) -> tuple[int]:
+        # Each slot in use may end in one partial block.
+        blocks = min(pairs, pairs // tile["BLOCK_M"] + len(matrix.values))
+        return (blocks * triton.cdiv(matrix.layout.rows, tile["BLOCK_N"] * tile["TILES"]),)
+
+    launcher(
+        Launch(
+            _expert_product,
+            grid=grid,
+            args={
+                "out": out,
+                **operands.args,
+                "order": grouping.order,
+                "groups": grouping.groups,
+                "slot_of": layer.slot_of,
+            },
+            constants=constants,
+            tiles=_tiles(operands, tokens=size_class(tokens), share=top_k / experts),
+            size_class=size_class(tokens),
+            choices=operands.choices(),
+        )
+    )
+    return out
+
+
+def _tiles(operands: GemmOperands, *, tokens: int, share: float) -> Iterator[Tile]:
+    """Return the tiles for experts that each get about this share of the tokens.
+
+    Where a tile takes a single step, finding its pairs would take as long, so a program takes several TILES.
+    """
+    widest = 128 if tokens > FEW_TOKENS else 64
+    for tile in operands.tiles(tokens=tokens * share, widest=widest):
+        tiles = 1
+        if tile["BLOCK_K"] >= operands.layout.columns:
+            tiles = power_of_two(min(tokens, 1024) // tile["BLOCK_N"])
+        yield {**tile, "TILES": tiles}
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -100,18 +144,21 @@ def _group_pairs(
     BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A counting sort without atomics: each expert's program counts the pairs before its own, then lists its own.
+    """Sort the pairs without atomics: each expert's program counts the pairs before its own, then lists its own.
 
     Each lane has a run of the list to itself, so lanes wait for each other only between the two loops.
     """
-    expert, count = tl.program_id(0), tl.num_programs(0)
+    expert = tl.program_id(0)
+    count = tl.num_programs(0)
     take_turn(launch_pdl)
     pairs = tl.where(tl.load(slot_of + expert) < 0, 0, tokens) * TOP_K  # An expert that is elsewhere gets none.
-    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    own = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
         chosen = tl.load(experts + pair, pair < pairs, count)
-        earlier, own = earlier + (chosen < expert).to(tl.int32), own + (chosen == expert).to(tl.int32)
+        earlier += (chosen < expert).to(tl.int32)
+        own += (chosen == expert).to(tl.int32)
     start = tl.sum(earlier)
     cursor = start + tl.cumsum(own, axis=0) - own
     for first in range(0, pairs, BLOCK):
@@ -130,7 +177,7 @@ def _expert_product(
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
+    extras: tl.tensor,
     order: tl.tensor,
     groups: tl.tensor,
     slot_of: tl.tensor,
@@ -147,37 +194,77 @@ def _expert_product(
 ) -> None:
     """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
     ACROSS: tl.constexpr = (LAYOUT.rows + BLOCK_N * TILES - 1) // (BLOCK_N * TILES)
-    block, first_tile = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * TILES
+    block = tl.program_id(0) // ACROSS
+    first_tile = tl.program_id(0) % ACROSS * TILES
     every = tl.arange(0, BLOCK_EXPERTS)
     blocks = tl.cdiv(tl.load(groups + EXPERTS + every, every < EXPERTS, 0), BLOCK_M)
     passed = tl.cumsum(blocks, axis=0) <= block
     expert = tl.sum(passed.to(tl.int32))
     if expert >= EXPERTS:
         return
-    slot, start = tl.load(slot_of + expert), tl.load(groups + expert)
+    slot = tl.load(slot_of + expert)
+    start = tl.load(groups + expert)
     end = start + tl.load(groups + EXPERTS + expert)
     start += (block - tl.sum(tl.where(passed, blocks, 0))) * BLOCK_M
-    values += slot.to(tl.int64) * (LAYOUT.rows * LAYOUT.pitch)
+    values = entry_of(values, slot, LAYOUT.rows * LAYOUT.pitch)
     if scales is not None:
-        scales = entry_of(scales, slot, LAYOUT)
-    if zeros is not None:
-        zeros = entry_of(zeros, slot, LAYOUT)
-    arguments = (out, x, x_scales, values, scales, zeros, order, start, end, first_tile)
-    if BLOCK_M >= 64 and (scales is None or x_scales is not None):  # noqa: SIM102 (the first is decided at compile time)
+        scales = entry_of(scales, slot, LAYOUT.scales_size)
+    if extras is not None:
+        extras = entry_of(extras, slot, LAYOUT.extras_size)
+    DECODES: tl.constexpr = x_scales is None and LAYOUT.codec.needs_decoding
+    if BLOCK_M >= 64 and not DECODES:  # noqa: SIM102 (the first is decided at compile time)
         if end - start <= BLOCK_M // 4:  # An expert's last block is often nearly empty.
-            _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M // 4, BLOCK_N, BLOCK_K, TILES, ACTIVATION)
+            _gemm_block(
+                out,
+                x,
+                x_scales,
+                values,
+                scales,
+                extras,
+                order,
+                start,
+                end,
+                first_tile,
+                LAYOUT,
+                TOP_K,
+                GATED,
+                BLOCK_M // 4,
+                BLOCK_N,
+                BLOCK_K,
+                TILES,
+                ACTIVATION,
+            )
             return
-    _multiply_pairs(*arguments, LAYOUT, TOP_K, GATED, BLOCK_M, BLOCK_N, BLOCK_K, TILES, ACTIVATION)
+    _gemm_block(
+        out,
+        x,
+        x_scales,
+        values,
+        scales,
+        extras,
+        order,
+        start,
+        end,
+        first_tile,
+        LAYOUT,
+        TOP_K,
+        GATED,
+        BLOCK_M,
+        BLOCK_N,
+        BLOCK_K,
+        TILES,
+        ACTIVATION,
+    )
 
 
 @triton.jit
-def _multiply_pairs(
+def _gemm_block(
     out: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
+    extras: tl.tensor,
     order: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -191,14 +278,15 @@ def _multiply_pairs(
     TILES: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """GATED is the first product: it gathers tokens, applies the activation and writes by expert.
+    """Multiply one block of pairs. GATED is the first GEMM: it gathers tokens, activates and writes by expert.
 
-    Its tile takes turns between 8 gate rows and 8 up rows, which puts each two in one thread. The second product
+    Its tile takes turns between 8 gate rows and 8 up rows, which puts each two in one thread. The second GEMM
     reads by expert and scatters to pairs.
     """
     N: tl.constexpr = LAYOUT.rows // 2 if GATED else LAYOUT.rows
     COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    PERIOD: tl.constexpr = (16 if GATED else 1) if LAYOUT.scale_rows % COLUMNS == 0 and N % COLUMNS == 0 else None
+    TURN: tl.constexpr = 16 if GATED else 1
+    PERIOD: tl.constexpr = TURN if LAYOUT.scale_rows % COLUMNS == 0 and N % COLUMNS == 0 else None
     row = start + tl.arange(0, BLOCK_M)
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     real_row = tl.minimum(row, end - 1)
@@ -213,7 +301,7 @@ def _multiply_pairs(
             matrix_row = tl.minimum(matrix_row, N - 1)
         if GATED:
             matrix_row += index // 8 % 2 * N
-        total = multiply(x, x_scales, token, values, scales, zeros, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
+        total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
         if GATED:
             gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
             total = activate_tile(gate, up, ACTIVATION).reshape(BLOCK_M, COLUMNS)

@@ -1,4 +1,4 @@
-"""Handing a layer's tokens to the CPU and taking back the result, in launches that a CUDA graph can hold.
+"""The GPU hands a layer's tokens to the CPU and takes back the result, in launches that a CUDA graph can hold.
 
 Both sides read and write one mailbox in pinned memory. The GPU fills it and sets POSTED. The CPU's worker clears
 that, computes, and sets DONE, which the GPU polls.
@@ -17,15 +17,21 @@ from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
 
-# Words of `Mailbox.signals`. Each side polls a cache line of its own, and the GPU reads DONE and STALLED as one.
-POSTED, TOKENS, DONE, STALLED = 0, 1, 16, 17
+# These are words of `Mailbox.signals`. Each side polls a cache line of its own.
+POSTED = 0
+TOKENS = 1
+DONE = 16
+STALLED = 17  # The GPU reads it and DONE as one.
 SIGNALS = 32
 
 MOST_POLLS = 2**26
-"""Then the GPU sets STALLED and waits no more. A poll crosses the bus, so this is about a minute."""
+"""After this many the GPU sets STALLED and waits no more. A poll crosses the bus, so this is about a minute."""
 
 _BLOCK = 1024
-_POSTED, _TOKENS, _DONE, _STALLED = map(tl.constexpr, (POSTED, TOKENS, DONE, STALLED))
+_POSTED = tl.constexpr(POSTED)
+_TOKENS = tl.constexpr(TOKENS)
+_DONE = tl.constexpr(DONE)
+_STALLED = tl.constexpr(STALLED)
 
 
 class Mailbox(NamedTuple):
@@ -38,6 +44,8 @@ class Mailbox(NamedTuple):
 
 @dataclass
 class Post(Operation[None]):
+    """It puts a layer's tokens and their routing in the mailbox, and tells the CPU."""
+
     x: Tensor  # [tokens, hidden]
     routing: Routing
     slot_of: Tensor  # [experts] int32
@@ -50,35 +58,59 @@ class Post(Operation[None]):
         return None
 
     def reference(self, out: None) -> None:
-        box, tokens = self.mailbox, len(self.x)
-        box.x[:tokens], box.weights[:tokens] = self.x, self.routing.weights
+        box = self.mailbox
+        tokens = len(self.x)
+        box.x[:tokens] = self.x
+        box.weights[:tokens] = self.routing.weights
         box.slots[:tokens] = self.slot_of[self.routing.experts].masked_fill_(self.visible[:, None] == 0, -1)
         if self.uses is not None:
             self.uses += torch.bincount(self.routing.experts[self.visible > 0].flatten(), minlength=len(self.uses))
-        box.signals[TOKENS], box.signals[DONE] = tokens, 0
+        box.signals[TOKENS] = tokens
+        box.signals[DONE] = 0
         box.signals[POSTED] = self.layer + 1
 
     def reference_scratch(self) -> int:
         return 16 * (self.routing.experts.numel() + len(self.slot_of))
 
     def triton(self, out: None, launcher: Launcher) -> None:
-        (tokens, hidden), top_k, box = self.x.shape, self.routing.experts.shape[1], self.mailbox
+        tokens, hidden = self.x.shape
+        top_k = self.routing.experts.shape[1]
+        box = self.mailbox
         launcher(
             Launch(
                 _post_rows,
                 grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
-                args=(*box[:4], self.uses, self.x, *self.routing, self.slot_of, self.visible),
+                args={
+                    "signals": box.signals,
+                    "box_x": box.x,
+                    "box_slots": box.slots,
+                    "box_weights": box.weights,
+                    "uses": self.uses,
+                    "x": self.x,
+                    "experts": self.routing.experts,
+                    "weights": self.routing.weights,
+                    "slot_of": self.slot_of,
+                    "visible": self.visible,
+                },
                 constants={"HIDDEN": hidden, "TOP_K": top_k},
                 tiles=[{"BLOCK": _BLOCK, "BLOCK_TOP": power_of_two(top_k), "num_warps": 4}],
             )
         )
-        # A launch of its own, so that all the rows have landed before the flag does.
-        launcher(Launch(_raise_flag, lambda _: (1,), (box.signals, self.layer + 1), {}, [{"num_warps": 1}]))
+        # The flag has a launch of its own, so that all the rows have landed before it does.
+        launcher(
+            Launch(
+                _raise_flag,
+                grid=lambda _: (1,),
+                args={"signals": box.signals, "value": self.layer + 1},
+                constants={},
+                tiles=[{"num_warps": 1}],
+            )
+        )
 
 
 @dataclass
 class Collect(Operation[Tensor]):
-    """Waits for the CPU's result of the last `Post`, and adds `total` to it."""
+    """It waits for the CPU's result of the last `Post`, and adds `total` to it."""
 
     mailbox: Mailbox
     tokens: int
@@ -89,7 +121,8 @@ class Collect(Operation[Tensor]):
         return torch.empty_like(self.mailbox.x[: self.tokens], device=self.device)
 
     def reference(self, out: Tensor) -> None:
-        signals, result = self.mailbox.signals, self.mailbox.out[: self.tokens]
+        signals = self.mailbox.signals
+        result = self.mailbox.out[: self.tokens]
         while not signals[DONE] and not signals[STALLED]:
             time.sleep(0)
         out.copy_(result if self.total is None else result + self.total)
@@ -98,13 +131,22 @@ class Collect(Operation[Tensor]):
         return 8 * self.mailbox.out[: self.tokens].numel()
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        box, hidden = self.mailbox, out.shape[1]
-        launcher(Launch(_await_flag, lambda _: (1,), (box.signals, MOST_POLLS), {}, [{"num_warps": 1}]))
+        box = self.mailbox
+        hidden = out.shape[1]
+        launcher(
+            Launch(
+                _await_flag,
+                grid=lambda _: (1,),
+                args={"signals": box.signals, "polls": MOST_POLLS},
+                constants={},
+                tiles=[{"num_warps": 1}],
+            )
+        )
         launcher(
             Launch(
                 _collect_rows,
                 grid=lambda tile: (self.tokens, triton.cdiv(hidden, tile["BLOCK"])),
-                args=(out, box.out, self.total),
+                args={"out": out, "result": box.out, "total": self.total},
                 constants={"HIDDEN": hidden},
                 tiles=[{"BLOCK": _BLOCK, "num_warps": 4}],
             )
@@ -132,8 +174,10 @@ def _post_rows(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     tl.store(box_x + token * HIDDEN + column, tl.load(x + token * HIDDEN + column, column < HIDDEN), column < HIDDEN)
     if tl.program_id(1) == 0:
-        pair, real = token * TOP_K + tl.arange(0, BLOCK_TOP), tl.arange(0, BLOCK_TOP) < TOP_K
-        expert, shown = tl.load(experts + pair, real, 0), tl.load(visible + token) > 0
+        pair = token * TOP_K + tl.arange(0, BLOCK_TOP)
+        real = tl.arange(0, BLOCK_TOP) < TOP_K
+        expert = tl.load(experts + pair, real, 0)
+        shown = tl.load(visible + token) > 0
         tl.store(box_slots + pair, tl.where(shown, tl.load(slot_of + expert), -1), real)
         if uses is not None:
             tl.atomic_add(uses + expert, 1, real & shown, sem="relaxed")

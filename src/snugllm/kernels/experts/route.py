@@ -1,4 +1,4 @@
-"""Choosing each token's experts from the router's logits."""
+"""This operation chooses each token's experts from the router's logits."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +25,8 @@ class Routing(NamedTuple):
 
 @dataclass
 class Route(Operation[Routing]):
+    """The result is the experts of each token, with their weights."""
+
     logits: Tensor  # [tokens, experts] float32
     spec: RouterSpec
     bias: Tensor | None = None  # [experts] float32, which sways the choice and not the weights
@@ -33,7 +35,7 @@ class Route(Operation[Routing]):
 
     def output(self) -> Routing:
         shape = (len(self.logits), self.spec.top_k)
-        return Routing(self.logits.new_empty(shape, dtype=torch.int32), self.logits.new_empty(shape))
+        return Routing(experts=self.logits.new_empty(shape, dtype=torch.int32), weights=self.logits.new_empty(shape))
 
     def reference(self, out: Routing) -> None:
         spec = self.spec
@@ -56,43 +58,67 @@ class Route(Operation[Routing]):
         return 4 * (3 * self.logits.numel() + len(self.logits) * (6 * self.spec.top_k + 8 * self.spec.groups))
 
     def native(self, out: Routing) -> None:
-        spec, (scratch, _) = self.spec, native.scratch(self.native_scratch())
-        settings = (spec.top_k, spec.groups, spec.top_groups, spec.sigmoid, spec.renormalise, float(spec.scale))
-        native.call("route", *out, self.logits, self.bias, *self.logits.shape, *settings, scratch)
+        tokens, experts = self.logits.shape
+        spec = self.spec
+        native.call(
+            "route",
+            chosen=out.experts,
+            weights=out.weights,
+            logits=self.logits,
+            bias=self.bias,
+            tokens=tokens,
+            experts=experts,
+            top_k=spec.top_k,
+            groups=spec.groups,
+            top_groups=spec.top_groups,
+            sigmoid=spec.sigmoid,
+            renormalise=spec.renormalise,
+            scale=spec.scale,
+            scratch=native.scratch(self.native_scratch()),
+        )
 
     def native_scratch(self) -> int:
         return 4 * (2 * self.logits.shape[1] + self.spec.groups)
 
     def triton(self, out: Routing, launcher: Launcher) -> None:
-        (tokens, experts), spec = self.logits.shape, self.spec
+        tokens, experts = self.logits.shape
+        spec = self.spec
         groups = spec.groups if spec.top_groups < spec.groups else 1
-        blocks = {"BLOCK_GROUPS": groups, "BLOCK_MEMBERS": experts // groups}
+        members = experts // groups
         launcher(
             Launch(
                 _route,
                 grid=lambda _: (tokens,),
-                args=(*out, self.logits, self.bias, float(spec.scale)),
+                args={
+                    "experts": out.experts,
+                    "weights": out.weights,
+                    "logits": self.logits,
+                    "bias": self.bias,
+                    "scale": float(spec.scale),
+                },
                 constants={
                     "GROUPS": groups,
-                    "MEMBERS": experts // groups,
+                    "MEMBERS": members,
                     "TOP_GROUPS": spec.top_groups,
                     "TOP_K": spec.top_k,
                     "SIGMOID": spec.sigmoid,
                     "RENORMALISE": spec.renormalise,
                 },
-                tiles=[{name: power_of_two(size) for name, size in blocks.items()} | {"num_warps": 1}],
+                tiles=[{"BLOCK_GROUPS": power_of_two(groups), "BLOCK_MEMBERS": power_of_two(members), "num_warps": 1}],
             )
         )
 
 
 @triton.jit
 def _open_groups(merit: tl.tensor, TOP_GROUPS: tl.constexpr, TWO_BEST: tl.constexpr) -> tl.tensor:
-    """Whether each row is among the best, going by its best member or by the sum of its best two."""
-    group, member = tl.arange(0, merit.shape[0]), tl.arange(0, merit.shape[1])[None, :]
+    """Tell whether each row is among the best, going by its best member or by the sum of its best two."""
+    group = tl.arange(0, merit.shape[0])
+    member = tl.arange(0, merit.shape[1])[None, :]
     total = tl.max(merit, axis=1)
     if TWO_BEST:
         total += tl.max(tl.where(member == tl.argmax(merit, axis=1)[:, None], _NEVER, merit), axis=1)
-    own, other = total[:, None], total[None, :]
+    own = total[:, None]
+    other = total[None, :]
     beaten = (other > own) | (other == own) & (group[None, :] < group[:, None])
     return tl.sum(beaten.to(tl.int32), axis=1) < TOP_GROUPS
 
@@ -115,7 +141,8 @@ def _route(
     launch_pdl: tl.constexpr = False,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    group, member = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_MEMBERS)[None, :]
+    group = tl.arange(0, BLOCK_GROUPS)[:, None]
+    member = tl.arange(0, BLOCK_MEMBERS)[None, :]
     real = (group < GROUPS) & (member < MEMBERS)
     expert = tl.where(real, group * MEMBERS + member, GROUPS * MEMBERS)
     sway = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
@@ -132,13 +159,14 @@ def _route(
     if GROUPS > 1:
         merit = tl.where(_open_groups(merit, TOP_GROUPS, SIGMOID)[:, None], merit, _NEVER)
 
-    # As integers in the same order, because a warp finds the largest of those in one instruction.
+    # Merits become integers in the same order, because a warp finds the largest of those in one instruction.
     key = merit.to(tl.int32, bitcast=True)
     key ^= key >> 31 & 0x7FFFFFFF
     rank = tl.full(key.shape, TOP_K, tl.int32)
     for k in tl.static_range(TOP_K):
         chosen = expert == tl.min(tl.where(key == tl.max(key), expert, GROUPS * MEMBERS))
-        rank, key = tl.where(chosen, k, rank), tl.where(chosen, -(2**31), key)
+        rank = tl.where(chosen, k, rank)
+        key = tl.where(chosen, -(2**31), key)
     if RENORMALISE:
         score /= tl.sum(tl.where(rank < TOP_K, score, 0.0)) + 1e-20
     tl.store(experts + token * TOP_K + rank, expert, rank < TOP_K)

@@ -1,1 +1,1 @@
-"""Dense matrix multiplication, in every codec."""
+"""These operations multiply by a dense matrix, in any codec."""

@@ -1,4 +1,4 @@
-"""`matrix @ x` for one token, where all the time goes to reading the matrix.
+"""Dense layers and experts share this GEMV, `matrix @ x` for one token, whose time goes to reading the matrix.
 
 A program asks for a few whole rows at once and holds them in registers. Activations are never quantised.
 """
@@ -6,8 +6,8 @@ A program asks for a few whole rows at once and holds them in registers. Activat
 import triton
 import triton.language as tl
 
-from snugllm.kernels.codecs.matrix import Matrix, entry_of, load_columns
-from snugllm.kernels.fp8 import widen
+from snugllm.kernels.codecs.loads import load_columns
+from snugllm.kernels.codecs.matrix import Matrix, entry_of
 from snugllm.kernels.launch import FEW_TOKENS, Choices, Tile, doublings, power_of_two
 from snugllm.kernels.overlap import await_earlier
 from snugllm.spec.sizes import KIB, round_up
@@ -17,46 +17,60 @@ _WARP_BYTES = 4 * KIB
 _MOST_BYTES = 64 * KIB  # of weights in one program's registers
 
 
-def by_token(tokens: int, *matrices: Matrix) -> bool:
-    """Whether each token is multiplied on its own. Decoding int4 leaves no time for that without matrix units."""
-    return tokens <= FEW_TOKENS and all(matrix.layout.kind != "int4" for matrix in matrices)
+def suits_gemv(tokens: int, matrix: Matrix) -> bool:
+    """Tell whether each token is multiplied on its own, and not in a GEMM."""
+    return tokens <= FEW_TOKENS and matrix.layout.codec.decode_values is not None
 
 
-def vector_tiles(matrix: Matrix, rows_per_output: int, *, dense: bool = False) -> list[Tile]:
-    """A program computes BLOCK_N outputs, in pieces of BLOCK_K columns that pad a row by an eighth at most.
+def gemv_tiles(matrix: Matrix, *, rows_per_output: int, dense: bool = False) -> list[Tile]:
+    """Return the tile with which a program computes BLOCK_N outputs, in pieces of BLOCK_K columns.
 
     A `dense` matrix is fetched before its input exists, so what counts is the work after that, and warps divide the
     columns. For experts it is the rate of reading, which is best where warps divide the rows.
     """
-    columns, item_size = matrix.layout.columns, matrix.values.itemsize
+    columns = matrix.layout.columns
+    item_size = matrix.values.itemsize
     row_bytes = columns * item_size
-    rows = power_of_two(_WARP_BYTES // row_bytes, least=4 if dense or item_size > 1 else 2, most=64)
-    rows = max(rows_per_output, min(rows, power_of_two(_MOST_BYTES // 2 // row_bytes + 1)))
-    warps = _warps(rows * row_bytes, item_size, None if dense else rows)
-    piece = warps * _WARP_LOAD // item_size if dense else max(1, warps // rows) * 256
+    least_rows = 4 if dense or item_size > 1 else 2
+    rows = power_of_two(_WARP_BYTES // row_bytes, least=least_rows, most=64)
+    rows = min(rows, power_of_two(_MOST_BYTES // 2 // row_bytes + 1))
+    rows = max(rows, rows_per_output)
+    if dense:
+        warps = _warps(program_bytes=rows * row_bytes, item_size=item_size)
+        piece = warps * _WARP_LOAD // item_size
+    else:
+        warps = _expert_warps(rows=rows, program_bytes=rows * row_bytes, item_size=item_size)
+        piece = max(1, warps // rows) * 256
     piece = min(piece, power_of_two(columns))
-    while piece > 256 and round_up(columns, piece) > columns * 9 / 8:
+    while piece > 256 and round_up(columns, piece) > columns * 9 / 8:  # Pieces pad a row by an eighth at most.
         piece //= 2
     return [{"BLOCK_N": rows // rows_per_output, "BLOCK_K": piece, "num_warps": warps}]
 
 
-def _warps(program_bytes: int, item_size: int, expert_rows: int | None) -> int:
+def _warps(*, program_bytes: int, item_size: int) -> int:
     loads = program_bytes // _WARP_BYTES
-    warps = power_of_two(loads if item_size > 1 else loads // 2 + 1, least=2, most=16)  # fp8 does better with fewer
-    if expert_rows is None:
-        return warps
-    if expert_rows >= 8:  # Each warp gets rows of its own.
+    if item_size == 1:  # Weights of one byte do better with fewer warps.
+        loads = loads // 2 + 1
+    return power_of_two(loads, least=2, most=16)
+
+
+def _expert_warps(*, rows: int, program_bytes: int, item_size: int) -> int:
+    warps = _warps(program_bytes=program_bytes, item_size=item_size)
+    if rows >= 8:  # Each warp gets rows of its own.
         return max(warps, power_of_two(program_bytes // KIB, most=8))
-    return 1 if item_size == 1 and program_bytes <= 4 * _WARP_BYTES else warps
+    if item_size == 1 and program_bytes <= 4 * _WARP_BYTES:
+        return 1
+    return warps
 
 
-def vector_choices(matrix: Matrix) -> Choices:
-    pieces = doublings(min(256, whole := power_of_two(matrix.layout.columns)), whole)
+def gemv_choices(matrix: Matrix) -> Choices:
+    whole_row = power_of_two(matrix.layout.columns)
+    pieces = doublings(min(256, whole_row), whole_row)
     return {"BLOCK_N": doublings(1, 64), "BLOCK_K": pieces, "num_warps": doublings(1, 16)}
 
 
 @triton.jit
-def multiply_vector(
+def gemv_rows(
     inputs: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
@@ -66,7 +80,7 @@ def multiply_vector(
     BLOCK_K: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> tl.tensor:
-    """Each `row`, of the matrix in its `slot`, times the vector that `inputs` points to, in float32.
+    """Return each `row`, of the matrix in its `slot`, times the vector that `inputs` points to, in float32.
 
     `inputs` and `slot` have one entry, or one a row. With WAITS, the rows are on their way before the inputs exist.
     """
@@ -75,21 +89,24 @@ def multiply_vector(
     GROUPS: tl.constexpr = max(1, BLOCK_K // LAYOUT.group)  # in a piece
     rows = values + (slot.to(tl.int64) * LAYOUT.rows + row) * LAYOUT.pitch
     if scales is not None:
-        scales = entry_of(scales, slot, LAYOUT) + row // LAYOUT.scale_rows
-    weights, factors, vectors = tl.tuple([]), tl.tuple([]), tl.tuple([])
+        scales = entry_of(scales, slot, LAYOUT.scales_size) + row // LAYOUT.scale_rows
+    weights = tl.tuple([])
+    factors = tl.tuple([])
     for piece in tl.static_range(PIECES):
         weights += (load_columns(rows, piece * BLOCK_K, LAYOUT.columns, BLOCK_K, ONCE=True),)
         if GROUPED:
             group = tl.minimum(piece * BLOCK_K // LAYOUT.group + tl.arange(0, GROUPS), LAYOUT.groups - 1)
             factors += (tl.load(scales[:, None] + group[None, :] * LAYOUT.scale_pitch),)
     row_scale = 1.0 if GROUPED or scales is None else tl.load(scales)
+
     await_earlier(WAITS)
+    vectors = tl.tuple([])
     for piece in tl.static_range(PIECES):
         vectors += (load_columns(inputs, piece * BLOCK_K, LAYOUT.columns, BLOCK_K),)
 
     total = tl.zeros((row.shape[0], GROUPS if GROUPED else BLOCK_K), tl.float32)
     for piece in tl.static_range(PIECES):
-        terms = widen(weights[piece], tl.float32) * vectors[piece].to(tl.float32)
+        terms = LAYOUT.codec.decode_values(weights[piece]) * vectors[piece].to(tl.float32)
         if GROUPED:
             terms = tl.sum(terms.reshape(row.shape[0], GROUPS, BLOCK_K // GROUPS), axis=2) * factors[piece]
         total += terms

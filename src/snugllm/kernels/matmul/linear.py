@@ -1,4 +1,4 @@
-"""A dense product. On a GPU, cuBLAS takes plain matrices, and Triton quantised ones and the smallest steps."""
+"""This is a dense matmul. On a GPU, cuBLAS takes plain matrices, and Triton quantised ones and the smallest steps."""
 
 from dataclasses import dataclass
 
@@ -12,19 +12,20 @@ from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON, Backend, Targe
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
-from snugllm.kernels.matmul.gemm import Operands, multiply, product, product_scratch
-from snugllm.kernels.matmul.gemv import by_token, multiply_vector, vector_choices, vector_tiles
+from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile
+from snugllm.kernels.matmul.gemv import gemv_choices, gemv_rows, gemv_tiles, suits_gemv
+from snugllm.kernels.matmul.reference import matmul, matmul_scratch
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
 
-_BAND = tl.constexpr(8)
+_BAND = tl.constexpr(8)  # blocks of tokens
 
 
 class CublasBackend(Backend):
     name = "cublas"
 
     def refusal(self, work: "Linear", target: Target) -> str | None:
-        if target.gpu and work.matrix.layout.kind == "plain" and len(work.x) > FEW_TOKENS:
+        if target.gpu and not work.matrix.layout.codec.needs_decoding and len(work.x) > FEW_TOKENS:
             return None
         return f"it takes only unquantised matrices on a GPU, for more than {FEW_TOKENS} tokens"
 
@@ -41,6 +42,8 @@ CUBLAS = CublasBackend()
 
 @dataclass
 class Linear(Operation[Tensor]):
+    """The result is `x @ matrix.T + bias`."""
+
     x: Tensor  # [tokens, columns]
     matrix: Matrix
     bias: Tensor | None = None
@@ -50,21 +53,34 @@ class Linear(Operation[Tensor]):
 
     @property
     def case(self) -> str:
-        return f"Linear, {self.matrix.layout.kind}" + (", few tokens" if len(self.x) <= FEW_TOKENS else "")
+        name = f"Linear, {self.matrix.layout.kind}"
+        if len(self.x) <= FEW_TOKENS:
+            return f"{name}, few tokens"
+        return name
 
     def output(self) -> Tensor:
-        return self.x.new_empty(len(self.x), self.matrix.layout.rows) if self.into is None else self.into
+        if self.into is not None:
+            return self.into
+        return self.x.new_empty(len(self.x), self.matrix.layout.rows)
 
     def reference(self, out: Tensor) -> None:
-        result = product(self.x, self.matrix)
-        out.copy_(result if self.bias is None else result.add_(self.bias))
+        result = matmul(self.x, self.matrix)
+        if self.bias is not None:
+            result.add_(self.bias)
+        out.copy_(result)
 
     def reference_scratch(self) -> int:
-        return product_scratch(len(self.x), self.matrix)
+        return matmul_scratch(len(self.x), self.matrix)
+
+    @property
+    def suits_native(self) -> bool:
+        return native.can_decode(self.matrix)
 
     def native(self, out: Tensor) -> None:
         scratch = native.scratch(self.native_scratch())
-        native.call("linear", out, self.x, self.bias, self.matrix, len(self.x), *scratch)
+        native.call(
+            "linear", out=out, x=self.x, bias=self.bias, matrix=self.matrix, tokens=len(self.x), scratch=scratch
+        )
 
     def native_scratch(self) -> int:
         return native.linear_scratch(len(self.x), self.matrix.layout)
@@ -79,36 +95,48 @@ class Linear(Operation[Tensor]):
             torch.mm(self.x, weight.T, out_dtype=out.dtype, out=out)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (self._by_token if by_token(len(self.x), self.matrix) else self._by_tile)(out, launcher)
+        if suits_gemv(len(self.x), self.matrix):
+            self._launch_gemv(out, launcher)
+        else:
+            self._launch_gemm(out, launcher)
 
-    def _by_token(self, out: Tensor, launcher: Launcher) -> None:
-        tokens, layout = len(self.x), self.matrix.layout
+    def _launch_gemv(self, out: Tensor, launcher: Launcher) -> None:
+        tokens = len(self.x)
+        layout = self.matrix.layout
         launcher(
             Launch(
                 _dense_vector,
                 grid=lambda tile: (tokens * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
-                args=(out, self.x, readable(self.matrix.values, launcher.gpu), self.matrix.scales, self.bias, tokens),
+                args={
+                    "out": out,
+                    "x": self.x,
+                    "values": readable(self.matrix.values, launcher.gpu),
+                    "scales": self.matrix.scales,
+                    "bias": self.bias,
+                    "tokens": tokens,
+                },
                 constants={"LAYOUT": layout},
-                tiles=vector_tiles(self.matrix, 1, dense=True),
+                tiles=gemv_tiles(self.matrix, rows_per_output=1, dense=True),
                 size_class=FEW_TOKENS,
                 # Where it starts early, timing it alone would say little of its time in a step.
-                choices={} if launcher.gpu.overlaps_launches else vector_choices(self.matrix),
+                choices={} if launcher.gpu.overlaps_launches else gemv_choices(self.matrix),
             )
         )
 
-    def _by_tile(self, out: Tensor, launcher: Launcher) -> None:
-        tokens, layout = len(self.x), self.matrix.layout
-        operands = Operands.prepare(self.x, self.matrix, launcher)
+    def _launch_gemm(self, out: Tensor, launcher: Launcher) -> None:
+        tokens = len(self.x)
+        layout = self.matrix.layout
+        operands = GemmOperands.prepare(self.x, self.matrix, launcher)
         widest = power_of_two(layout.rows // launcher.gpu.multiprocessors + 1, least=16)
         launcher(
             Launch(
                 _dense_product,
                 grid=lambda tile: (triton.cdiv(tokens, tile["BLOCK_M"]) * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
-                args=(out, *operands, self.bias, tokens),
+                args={"out": out, **operands.args, "bias": self.bias, "tokens": tokens},
                 constants={"LAYOUT": layout},
-                tiles=operands.tiles(layout, size_class(tokens), widest),
+                tiles=operands.tiles(tokens=size_class(tokens), widest=widest),
                 size_class=size_class(tokens),
-                choices=operands.choices(layout),
+                choices=operands.choices(),
             )
         )
 
@@ -128,11 +156,13 @@ def _dense_vector(
 ) -> None:
     """Neighbouring programs take the same rows for different tokens, so the matrix leaves memory once."""
     let_next_start(launch_pdl)
-    token, column = tl.program_id(0) % tokens, tl.program_id(0) // tokens * BLOCK_N + tl.arange(0, BLOCK_N)
-    row, only = tl.minimum(column, LAYOUT.rows - 1), tl.arange(0, 1)
+    token = tl.program_id(0) % tokens
+    column = tl.program_id(0) // tokens * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = tl.minimum(column, LAYOUT.rows - 1)
+    only = tl.arange(0, 1)  # There is one vector, and one matrix.
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
     inputs = x + token * LAYOUT.columns + only
-    total = multiply_vector(inputs, values, scales, only, row, LAYOUT, BLOCK_K, launch_pdl)
+    total = gemv_rows(inputs, values, scales, only, row, LAYOUT, BLOCK_K, launch_pdl)
     tl.store(out + token * LAYOUT.rows + column, total + offset, column < LAYOUT.rows)
 
 
@@ -143,7 +173,7 @@ def _dense_product(
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
+    extras: tl.tensor,
     bias: tl.tensor,
     tokens: int,
     LAYOUT: tl.constexpr,
@@ -153,7 +183,8 @@ def _dense_product(
 ) -> None:
     """Programs go down a band of token blocks before they go across, so that neighbours share both inputs."""
     N: tl.constexpr = LAYOUT.rows
-    band, place = tl.program_id(0) // (_BAND * tl.cdiv(N, BLOCK_N)), tl.program_id(0) % (_BAND * tl.cdiv(N, BLOCK_N))
+    band = tl.program_id(0) // (_BAND * tl.cdiv(N, BLOCK_N))
+    place = tl.program_id(0) % (_BAND * tl.cdiv(N, BLOCK_N))
     height = tl.minimum(_BAND, tl.cdiv(tokens, BLOCK_M) - band * _BAND)
     token = (band * _BAND + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
     column = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -161,7 +192,7 @@ def _dense_product(
     # Ragged rows and columns read the last real one, which spares the loop its masks.
     row = column if N % BLOCK_N == 0 else tl.minimum(column, N - 1)
     PERIOD: tl.constexpr = 1 if LAYOUT.scale_rows % BLOCK_N == 0 else None
-    total = multiply(x, x_scales, tl.minimum(token, tokens - 1), values, scales, zeros, row, LAYOUT, BLOCK_K, PERIOD)
+    total = gemm_tile(x, x_scales, tl.minimum(token, tokens - 1), values, scales, extras, row, LAYOUT, BLOCK_K, PERIOD)
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[None, :]
     target = out + token.to(tl.int64)[:, None] * N + column[None, :]

@@ -1,13 +1,13 @@
-"""Products with each head's own rows of the matrix that expands a latent, which absorbed attention needs."""
+"""Absorbed MLA multiplies by each head's own rows of the matrix that expands a latent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.codecs.matrix import Matrix, decode_tile
+from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, shrinking, size_class
 from snugllm.kernels.operation import Operation
@@ -29,54 +29,76 @@ class PerHeadMatmul(Operation[Tensor]):
     into: Tensor | None = None
 
     def output(self) -> Tensor:
+        if self.into is not None:
+            return self.into
+        tokens, heads, _ = self.x.shape
         width = self.matrix.layout.columns if self.absorb else len(self.rows)
-        return self.x.new_empty(*self.x.shape[:2], width) if self.into is None else self.into
+        return self.x.new_empty(tokens, heads, width)
 
     def reference(self, out: Tensor) -> None:
-        run = self.matrix.layout.rows // self.x.shape[1]
-        for head, (x, result) in enumerate(zip(self.x.unbind(1), out.unbind(1), strict=True)):
+        heads = self.x.shape[1]
+        run = self.matrix.layout.rows // heads
+        for head in range(heads):
             weights = self.matrix.decoded(head * run + self.rows.start, head * run + self.rows.stop)
-            result.copy_(x[:, : len(self.rows)].float() @ weights if self.absorb else x.float() @ weights.T)
+            if self.absorb:
+                out[:, head] = self.x[:, head, : len(self.rows)].float() @ weights
+            else:
+                out[:, head] = self.x[:, head].float() @ weights.T
 
     def reference_scratch(self) -> int:
         sides = len(self.rows) + self.matrix.layout.columns
         return 2 * self.matrix.decoding_scratch(len(self.rows)) + 4 * len(self.x) * sides
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        (tokens, heads, width), matrix = out.shape, self.matrix
-        few, weights = tokens <= FEW_TOKENS, (readable(matrix.values, launcher.gpu), matrix.scales, matrix.zeros)
+        tokens, heads, width = out.shape
+        args: dict[str, Tensor | int | None] = {
+            "out": out,
+            "x": self.x,
+            "values": readable(self.matrix.values, launcher.gpu),
+            "scales": self.matrix.scales,
+            "extras": self.matrix.extras,
+        }
+        if tokens <= FEW_TOKENS:
+            kernel = _head_vector
+            tiles = self._gemv_tiles()
+        else:
+            kernel = _head_product
+            tiles = self._gemm_tiles(many=size_class(tokens) > 64 and out.itemsize == 2)
+            args["tokens"] = tokens
         across = "BLOCK_RANK" if self.absorb else "BLOCK_ROWS"
+
+        def grid(tile: Tile) -> tuple[int, int, int]:
+            return triton.cdiv(tokens, tile.get("BLOCK_M", 1)), triton.cdiv(width, tile[across]), heads
+
         launcher(
             Launch(
-                _head_vector if few else _head_product,
-                grid=lambda tile: (
-                    triton.cdiv(tokens, tile.get("BLOCK_M", 1)),
-                    triton.cdiv(width, tile[across]),
-                    heads,
-                ),
-                args=(out, self.x, *weights, *(() if few else (tokens,))),
+                kernel,
+                grid=grid,
+                args=args,
                 constants={
-                    "LAYOUT": matrix.layout,
+                    "LAYOUT": self.matrix.layout,
                     "HEADS": heads,
                     "X_WIDTH": self.x.shape[2],
                     "FIRST_ROW": self.rows.start,
                     "ROWS": len(self.rows),
                     "ABSORB": self.absorb,
                 },
-                tiles=self._vector_tiles() if few else self._tiles(size_class(tokens) > 64 and out.itemsize == 2),
+                tiles=tiles,
                 size_class=size_class(tokens),
             )
         )
 
-    def _vector_tiles(self) -> list[Tile]:
-        rows, rank = power_of_two(len(self.rows)), power_of_two(self.matrix.layout.columns, least=32)
-        return [{"BLOCK_ROWS": rows if self.absorb else 8, "BLOCK_RANK": 32 if self.absorb else rank, "num_warps": 2}]
+    def _gemv_tiles(self) -> Iterable[Tile]:
+        if self.absorb:
+            return [{"BLOCK_ROWS": power_of_two(len(self.rows)), "BLOCK_RANK": 32, "num_warps": 2}]
+        return [{"BLOCK_ROWS": 8, "BLOCK_RANK": power_of_two(self.matrix.layout.columns, least=32), "num_warps": 2}]
 
-    def _tiles(self, many: bool) -> Iterator[Tile]:
+    def _gemm_tiles(self, *, many: bool) -> Iterable[Tile]:
+        square = self.absorb or many
         best = {
             "BLOCK_M": 64 if many else 16,
-            "BLOCK_ROWS": power_of_two(len(self.rows), least=16, most=64 if self.absorb or many else 32),
-            "BLOCK_RANK": power_of_two(self.matrix.layout.columns, least=32, most=64 if self.absorb or many else 128),
+            "BLOCK_ROWS": power_of_two(len(self.rows), least=16, most=64 if square else 32),
+            "BLOCK_RANK": power_of_two(self.matrix.layout.columns, least=32, most=64 if square else 128),
             "num_warps": 4,
             "num_stages": 3,
         }
@@ -89,7 +111,7 @@ def _head_vector(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
+    extras: tl.tensor,
     LAYOUT: tl.constexpr,
     HEADS: tl.constexpr,
     X_WIDTH: tl.constexpr,
@@ -100,7 +122,7 @@ def _head_vector(
     BLOCK_RANK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """For one token. A tile covers the whole side that is summed, and is fetched before the input exists."""
+    """A program takes one token. Its tile covers the side that is summed, and is fetched before the input exists."""
     head = tl.program_id(2)
     own = tl.program_id(0) * HEADS + head
     first = tl.program_id(1) * BLOCK_RANK if ABSORB else 0
@@ -108,7 +130,9 @@ def _head_vector(
     column = first + tl.arange(0, BLOCK_RANK)
     matrix_row = head * (LAYOUT.rows // HEADS) + FIRST_ROW + tl.minimum(row, ROWS - 1)
     let_next_start(launch_pdl)
-    weights = decode_tile(values, scales, zeros, matrix_row, first, x.dtype.element_ty, LAYOUT, BLOCK_RANK)
+    weights = LAYOUT.codec.decode_tile(
+        values, scales, extras, matrix_row, first, x.dtype.element_ty, LAYOUT, BLOCK_RANK
+    )
     await_earlier(launch_pdl)
     if ABSORB:
         inputs = tl.load(x + own * X_WIDTH + row[:, None], row[:, None] < ROWS, 0.0)
@@ -116,7 +140,8 @@ def _head_vector(
         tl.store(out + own * LAYOUT.columns + column, total, column < LAYOUT.columns)
     else:
         inputs = tl.load(x + own * X_WIDTH + column[None, :], column[None, :] < LAYOUT.columns, 0.0)
-        tl.store(out + own * ROWS + row, tl.sum(weights.to(tl.float32) * inputs.to(tl.float32), axis=1), row < ROWS)
+        target = out + own * ROWS + row
+        tl.store(target, tl.sum(weights.to(tl.float32) * inputs.to(tl.float32), axis=1), row < ROWS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -125,7 +150,7 @@ def _head_product(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
+    extras: tl.tensor,
     tokens: int,
     LAYOUT: tl.constexpr,
     HEADS: tl.constexpr,
@@ -142,16 +167,19 @@ def _head_product(
     BLOCK_DEPTH: tl.constexpr = BLOCK_ROWS if ABSORB else BLOCK_RANK
     BLOCK_WIDTH: tl.constexpr = BLOCK_RANK if ABSORB else BLOCK_ROWS
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    first_column, head = tl.program_id(1) * BLOCK_WIDTH, tl.program_id(2)
+    first_column = tl.program_id(1) * BLOCK_WIDTH
+    head = tl.program_id(2)
     own = token.to(tl.int64) * HEADS + head
 
     total = tl.zeros((BLOCK_M, BLOCK_WIDTH), tl.float32)
     for first in range(0, DEPTH, BLOCK_DEPTH):
         depth = first + tl.arange(0, BLOCK_DEPTH)[None, :]
         a = tl.load(x + own * X_WIDTH + depth, (token < tokens) & (depth < DEPTH), 0.0)
-        row = tl.minimum((first if ABSORB else first_column) + tl.arange(0, BLOCK_ROWS), ROWS - 1)
+        top = first if ABSORB else first_column
+        left = first_column if ABSORB else first
+        row = tl.minimum(top + tl.arange(0, BLOCK_ROWS), ROWS - 1)
         row += head * (LAYOUT.rows // HEADS) + FIRST_ROW
-        b = decode_tile(values, scales, zeros, row, first_column if ABSORB else first, a.dtype, LAYOUT, BLOCK_RANK)
+        b = LAYOUT.codec.decode_tile(values, scales, extras, row, left, a.dtype, LAYOUT, BLOCK_RANK)
         if ABSORB:
             total = tl.dot(a, b, total, input_precision="ieee")
         else:

@@ -1,1 +1,1 @@
-"""A rank's parameters, and how a checkpoint's tensors fill them."""
+"""This package holds a rank's parameters, and fills them from a checkpoint's tensors."""

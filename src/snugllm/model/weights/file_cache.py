@@ -1,4 +1,4 @@
-"""Taking a checkpoint out of the system's file cache.
+"""These functions take a checkpoint out of the system's file cache.
 
 With unified memory, that cache shares the pool with the weights, and the GPU's driver does not reclaim it in time.
 """

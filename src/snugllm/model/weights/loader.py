@@ -1,4 +1,4 @@
-"""Filling a model's parameters, from a checkpoint or at random."""
+"""The loader fills a model's parameters, from a checkpoint or at random."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -22,16 +22,15 @@ _TYPES = {
     "F8_E4M3": FP8,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I32": torch.int32,
+    "U8": torch.uint8,
 }
 
 # Large embeddings keep tokens distinct through the layers, so that routing spreads as in a trained model.
 _DUMMY_DEVIATIONS: dict[Role, float] = {"embedding": 4, "head": 0.02, "router": 0.02, "matrix": 0.01, "bias": 0.01}
-_DUMMY_SCALES = {FP8: 0.01 / 0.6, torch.uint8: 0.01 / 4.6}  # over the deviation of the values that are drawn
 
 
 def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
     """Stream the checkpoint in the order of its files, a piece for each reader at a time."""
-    unsigned_zero = gpu is not None and gpu.fp8 == "e4m3fnuz"  # There, the byte of -0 means NaN.
     unified = gpu is not None and gpu.unified
 
     @torch.inference_mode()  # It holds for one thread only.
@@ -39,9 +38,11 @@ def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
         values = _read(piece, source.columns)
         if unified:
             release_piece(piece)
-        if unsigned_zero and values.dtype == FP8:
-            values.view(torch.uint8).masked_fill_(values.view(torch.uint8) == 0x80, 0)
-        target.copy_(source.convert(values) if source.convert else values)
+        if source.convert:
+            values = source.convert(values)
+        if source.codec and gpu:
+            source.codec.adapt(values, gpu)
+        target.copy_(values)
 
     queued: deque[Future[None]] = deque()
     total = sum(match.stored.size for match in matches)
@@ -50,7 +51,7 @@ def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
             pieces = list(_pieces(match))
             for piece, target in pieces:
                 queued.append(readers.submit(fill, target, piece, match.source))
-                if len(queued) > 2 * READERS:  # So that an error or Ctrl-C has little to wait for.
+                if len(queued) > 2 * READERS:  # An error or Ctrl-C then has little to wait for.
                     queued.popleft().result()
                 advance(match.stored.size // len(pieces))
         for each in queued:
@@ -66,41 +67,47 @@ def _read(piece: StoredTensor, columns: range | None) -> Tensor:
 
 
 def _pieces(match: Match) -> Iterator[tuple[StoredTensor, Tensor]]:
-    """Each read, and what it fills: an entry of a stack at most, and only some rows if the format allows."""
+    """Yield each read, and what it fills: an entry of a stack at most, and only some rows if the format allows."""
     whole, source, tensor = match
-    entries = zip(map(whole.entry, source.entries), tensor, strict=True) if source.entries else [(whole, tensor)]
-    for stored, entry in entries:
-        target = entry[source.region]
-        if source.rows is None or source.at_once:
-            yield stored if source.rows is None else stored.rows(source.rows), target
-            continue
+    if not source.entries:
+        yield from _runs_of_rows(whole, source, tensor[source.region])
+        return
+    for index, entry in zip(source.entries, tensor, strict=True):
+        yield from _runs_of_rows(whole.entry(index), source, entry[source.region])
+
+
+def _runs_of_rows(stored: StoredTensor, source: Source, target: Tensor) -> Iterator[tuple[StoredTensor, Tensor]]:
+    if source.rows is None:
+        yield stored, target
+    elif source.at_once:
+        yield stored.rows(source.rows), target
+    else:
         step = max(1, MOST_READ * stored.shape[0] // stored.size)
         for first in range(0, len(source.rows), step):
             yield stored.rows(source.rows[first : first + step]), target[first : first + step]
 
 
 def load_dummy(parameters: Sequence[Parameter]) -> None:
+    """Fill the parameters at random, with the same numbers each time."""
     device = parameters[0].tensor.device
     generator = torch.Generator(device).manual_seed(0)
-    scale = 1.0
     with progress_bar("Making weights", sum(parameter.tensor.nbytes for parameter in parameters)) as advance:
         for parameter in parameters:
-            tensor, role = parameter.tensor, parameter.role
+            tensor = parameter.tensor
             if tensor.device == device:
-                _draw(tensor, role, scale, generator)
+                _fill_dummy(tensor, parameter, generator)
             else:  # A CPU would take minutes over the experts in its memory.
                 for entry in tensor:
-                    entry.copy_(_draw(torch.empty_like(entry, device=device), role, scale, generator))
-            scale = scale if role == "zero" else _DUMMY_SCALES.get(tensor.dtype, scale)
+                    entry.copy_(_fill_dummy(torch.empty_like(entry, device=device), parameter, generator))
             advance(tensor.nbytes)
 
 
-def _draw(tensor: Tensor, role: Role, scale: float, generator: torch.Generator) -> Tensor:
-    if tensor.dtype in _DUMMY_SCALES and role != "zero":
-        tensor.view(torch.uint8).random_(0, 256, generator=generator)
-        if tensor.dtype == FP8:  # Values stay under 2, and are neither NaN nor -0.
-            tensor.view(torch.uint8).bitwise_and_(0xBF).bitwise_or_(1)
-        return tensor
-    if role in _DUMMY_DEVIATIONS:
-        return tensor.normal_(0, _DUMMY_DEVIATIONS[role], generator=generator)
-    return tensor.fill_({"norm": 1, "zero": 8, "scale": scale}[role])
+def _fill_dummy(tensor: Tensor, parameter: Parameter, generator: torch.Generator) -> Tensor:
+    deviation = _DUMMY_DEVIATIONS.get(parameter.role, _DUMMY_DEVIATIONS["matrix"])
+    if parameter.layout:
+        parameter.layout.codec.fill_dummy(parameter.part, tensor, deviation=deviation, generator=generator)
+    elif parameter.role == "norm":
+        tensor.fill_(1)
+    else:
+        tensor.normal_(0, deviation, generator=generator)
+    return tensor

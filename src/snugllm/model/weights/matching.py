@@ -1,4 +1,4 @@
-"""Pairing a checkpoint's tensors with a model's parameters, and refusing what would not load as it was meant."""
+"""This pairs a checkpoint's tensors with a model's parameters, and refuses what would not load as it was meant."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -14,22 +14,25 @@ from snugllm.spec.model import ModelSpec
 
 _ADVICE = "Check that config.json, and any --hf-overrides, belong to these weights."
 
-# What follows from the config, and calibrated scales of activations, which Snug measures as it goes.
+# These follow from the config, or are calibrated scales of activations, which Snug measures as it goes.
 _REDUNDANT = re.compile(r"\.(weight_shape|(weight_)?g_idx|inv_freq|(input|activation|[qkv]|kv|prob)_scale)$")
 CACHE_SCALES = re.compile(r"\.(k|v|kv)_scale$")
 
 
 class Match(NamedTuple):
+    """A match is a checkpoint's tensor, with the source that names it and the parameter's tensor that it fills."""
+
     stored: StoredTensor
     source: Source
     tensor: Tensor
 
 
 def require_names(parameters: Sequence[Parameter], names: Container[str]) -> list[tuple[Source, Tensor]]:
-    """The sources of the layout that the checkpoint has for each parameter."""
+    """Return each parameter's sources, in the way that the checkpoint stores it. A missing one is refused."""
     found = []
     for parameter in parameters:
-        for source in max(parameter.layouts(), key=lambda sources: sum(source.name in names for source in sources)):
+        likeliest = max(parameter.alternatives(), key=lambda sources: sum(source.name in names for source in sources))
+        for source in likeliest:
             if source.name not in names:
                 raise BadInputError(f"The model needs the tensor {source.name}, and the checkpoint lacks it. {_ADVICE}")
             found.append((source, parameter.tensor))
@@ -37,10 +40,9 @@ def require_names(parameters: Sequence[Parameter], names: Container[str]) -> lis
 
 
 def match(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> list[Match]:
-    """Where each of the checkpoint's tensors goes. This reads no weights."""
-    return [
-        Match(_checked(source, stored[source.name]), source, to) for source, to in require_names(parameters, stored)
-    ]
+    """Return where each of the checkpoint's tensors goes. This reads no weights."""
+    found = require_names(parameters, stored)
+    return [Match(_checked(source, stored[source.name]), source, tensor) for source, tensor in found]
 
 
 def leftovers(
@@ -50,7 +52,7 @@ def leftovers(
 
     A tensor that is None is known only by its name, so what depends on its values goes unchecked.
     """
-    known = {source.name for parameter in parameters for layout in parameter.layouts() for source in layout}
+    known = {source.name for parameter in parameters for sources in parameter.alternatives() for source in sources}
     modules = {name.rpartition(".")[0] for name in known}
     layers = tuple(f"model.layers.{index}." for index in range(len(model.layers)))
     unexplained = []
@@ -102,7 +104,7 @@ def _checked(source: Source, tensor: StoredTensor) -> StoredTensor:
 
 
 def _counts_groups(tensor: StoredTensor) -> bool:
-    """Whether columns go to groups of one size, in order."""
+    """Tell whether columns go to groups of one size, in order."""
     if tensor.dtype not in ("I32", "I64"):
         return False
     groups = tensor.read().view(np.int32 if tensor.dtype == "I32" else np.int64)

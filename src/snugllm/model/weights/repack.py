@@ -1,4 +1,4 @@
-"""From a rank's part of a checkpoint's matrix to the one layout that `Matrix` has for each kind."""
+"""This converts a rank's share of a checkpoint's matrix to the tensors of its codec, as the format describes it."""
 
 from dataclasses import dataclass
 
@@ -10,62 +10,75 @@ from snugllm.spec.formats import Part, WeightFormat
 from snugllm.spec.placement import Cut
 from snugllm.spec.sizes import ceil_div
 
+_NIBBLES = 8  # in a 32-bit word
+_SYMMETRIC_ZERO = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Repacker:
-    """`columns` starts where a block does, and `rows` anywhere."""
+    """A repacker converts one part of one matrix. `columns` starts where a block does, and `rows` anywhere."""
 
     stored_as: WeightFormat
+    part: Part
     layout: Layout
     rows: Cut
     columns: Cut
 
     def values(self, stored: Tensor) -> Tensor:
-        """These come as the rank's window, or a run of its rows. Scales and zeros come whole."""
-        part, layout = self.stored_as.values, self.layout
-        stored = stored if part.transposed else stored.T
-        if part.block[0] == 1:
-            own = stored.T
-            return own.contiguous().view(torch.uint8) if layout.kind == "int4" else own
-        nibbles = torch.nn.functional.pad(self._unpack_rows(stored), (0, 0, 0, 2 * layout.pitch - layout.columns))
-        return (nibbles[0::2] | nibbles[1::2] << 4).T
+        """Convert the rank's window of the values, or a run of its rows."""
+        by_column = self._columns_first(stored)
+        if self.part.nibble_rows:
+            missing_columns = 2 * self.layout.pitch - self.layout.columns
+            nibbles = torch.nn.functional.pad(self._unpack_rows(by_column), (0, 0, 0, missing_columns))
+            return (nibbles[0::2] | nibbles[1::2] << 4).T
+        if self.part.block[1] > 1:  # Several weights share an element, and their bytes stay as they are.
+            return by_column.T.contiguous().view(torch.uint8)
+        return by_column.T
 
-    def scales(self, stored: Tensor) -> Tensor:
+    def by_group(self, stored: Tensor) -> Tensor:
+        """Convert the rank's share of scales or extras, which are given whole."""
+        if stored.dim() < 2:
+            stored = stored.reshape(-1, 1)
+        own = self.columns.own
+        width = self.part.block[1]
+        groups = self._columns_first(stored)[own.start // width : ceil_div(own.stop, width)]
+        if self.part.nibble_rows:
+            return self._zero_points(groups, whole=stored)
+        return self._scales(groups)
+
+    def _scales(self, groups: Tensor) -> Tensor:
         """Where a join or a cut falls inside a block, the layout's blocks are lower, and scales repeat."""
-        part, rows = self.stored_as.scales, self.rows
-        assert part
-        by_group = self._by_column(stored.reshape(-1, 1) if stored.dim() < 2 else stored, part)
-        height = part.block[0] if by_group.shape[1] == ceil_div(rows.whole, part.block[0]) else 1
-        index = torch.arange(rows.own.start, rows.own.stop, self.layout.scale_rows) // height
-        return by_group.float()[:, index.clamp_(max=by_group.shape[1] - 1)]
+        stored_rows = groups.shape[1]
+        height = self.part.block[0]
+        if stored_rows != ceil_div(self.rows.whole, height):  # It has one number, or one a row.
+            height = 1
+        own = self.rows.own
+        index = torch.arange(own.start, own.stop, self.layout.scale_rows) // height
+        return groups.float()[:, index.clamp_(max=stored_rows - 1)]
 
-    def zeros(self, stored: Tensor) -> Tensor:
+    def _zero_points(self, groups: Tensor, *, whole: Tensor) -> Tensor:
         """Unpack the rank's zero points.
 
         Symmetric GPTQ has a zero of 8, which writers store as 7 or as 8, whatever format they declare. A matrix whose
         zeros vary further is asymmetric, as a config may allow for some modules.
         """
-        assert self.stored_as.zeros
         own = self.rows.own
-        words = self._by_column(stored, self.stored_as.zeros)[:, own.start // 8 : ceil_div(own.stop, 8)]
-        zeros = self._unpack_rows(words)
-        if self.stored_as.symmetric and _are_alike(stored):
-            return torch.full_like(zeros, 8)
+        zeros = self._unpack_rows(groups[:, own.start // _NIBBLES : ceil_div(own.stop, _NIBBLES)])
+        if self.stored_as.symmetric and _are_alike(whole):
+            return torch.full_like(zeros, _SYMMETRIC_ZERO)
         return zeros + self.stored_as.zero_offset
 
-    def _by_column(self, stored: Tensor, part: Part) -> Tensor:
-        """The rank's columns, as the first dimension."""
-        own, width = self.columns.own, part.block[1]
-        return (stored if part.transposed else stored.T)[own.start // width : ceil_div(own.stop, width)]
+    def _columns_first(self, stored: Tensor) -> Tensor:
+        return stored if self.part.transposed else stored.T
 
     def _unpack_rows(self, words: Tensor) -> Tensor:
-        """[n, the words that hold them] int32 to [n, the rank's rows] uint8."""
-        own = self.rows.own
+        """Turn int32 of `[n, the words that hold the rank's rows]` into uint8 of `[n, the rank's rows]`."""
         packed = torch.flatten(words).contiguous().view(torch.uint8).view(*words.shape, 4)
-        nibbles = packed.new_empty(*words.shape, 8)
-        for place, row in enumerate(self.stored_as.nibble_rows):
+        nibbles = packed.new_empty(*words.shape, _NIBBLES)
+        for place, row in enumerate(self.part.nibble_rows):
             nibbles[..., row] = packed[..., place // 2] >> 4 * (place % 2) & 15
-        return torch.flatten(nibbles, 1)[:, own.start % 8 : own.start % 8 + len(own)]
+        first = self.rows.own.start % _NIBBLES
+        return torch.flatten(nibbles, 1)[:, first : first + len(self.rows)]
 
 
 def _are_alike(words: Tensor) -> bool:

@@ -1,4 +1,4 @@
-// The product for few tokens, whose time goes to reading the matrix. Each weight goes from memory to a register and
+// The GEMV serves few tokens, whose time goes to reading the matrix. Each weight goes from memory to a register and
 // is used there. Inputs are rows of float32.
 //
 // A block is read as kRuns runs of consecutive rows, side by side. Each run is then a long stream of bytes, which the
@@ -9,10 +9,10 @@
 
 namespace snug {
 namespace {
-namespace streamed {
+namespace gemv {
 
 constexpr int kRuns = 4, kMostTokens = kLanes == 16 ? 4 : 2;  // whose sums fit the registers
-constexpr Index kSlab = 8192;                                 // columns whose scales are at hand at once
+constexpr Index kStripe = 8192;                               // columns whose scales are at hand at once
 constexpr Index kAhead = 512;                                 // bytes that a run asks for early
 
 inline void lay_out(float* inputs, const Array* tokens, Index count, const Matrix& matrix) {
@@ -24,13 +24,15 @@ inline void lay_out(float* inputs, const Array* tokens, Index count, const Matri
     }
 }
 
-// A block's columns from `begin` to `end`, with their scales.
-template <Type kType>
-struct Slab {
-    Index begin, end;
-    Scales<kType, kSlab> scales[kBlockRows / kLanes];
+// A stripe is a block's columns from `begin` to `end`, with their scales.
+template <class Decoder>
+struct Stripe {
+    using Scales = typename Decoder::template Scales<kStripe>;
 
-    Slab(const Block& block, Index begin) : begin(begin), end(least(begin + kSlab, block.matrix.columns)) {
+    Index begin, end;
+    Scales scales[kBlockRows / kLanes];
+
+    Stripe(const Block& block, Index begin) : begin(begin), end(least(begin + kStripe, block.matrix.columns)) {
         for (Index top = 0; top < block.rows; top += kLanes) {
             scales[top / kLanes].read(block.matrix, block.first_row + top, least(kLanes, block.rows - top), begin, end);
         }
@@ -38,25 +40,27 @@ struct Slab {
 };
 
 // Adds the products of row `turn` of each run.
-template <Type kType, int kTokens>
-void add_products(const Block& block, const Slab<kType>& slab, Index turn, Index token, Results& results) {
-    constexpr Index kStepBytes = bytes(kType, kStep);
+template <class Decoder, int kTokens>
+void add_products(const Block& block, const Stripe<Decoder>& stripe, Index turn, Index token, Results& results) {
+    constexpr Index kStepBytes = Decoder::bytes(kStep);
     const Matrix& matrix = block.matrix;
-    const Index width = padded(matrix.columns), run = ceil_div(block.rows, kRuns), end = slab.end;
+    const Index width = padded(matrix.columns);
+    const Index run = ceil_div(block.rows, kRuns);
+    const Index end = stripe.end;
     const float* inputs = block.inputs + token * width;
     const Byte* rows[kRuns];
-    typename Scales<kType, kSlab>::Row scales[kRuns];
+    typename Stripe<Decoder>::Scales::Row scales[kRuns];
     UNROLL for (int r = 0; r < kRuns; ++r) {
         const size_t row = least(r * run + turn, block.rows - 1);  // Past the last real one, they repeat it.
         rows[r] = matrix.row(block.first_row + row);
-        scales[r] = slab.scales[row / kLanes].row(row % kLanes);
+        scales[r] = stripe.scales[row / kLanes].row(row % kLanes);
     }
 
     Floats totals[kRuns][kTokens] = {};
-    for (Index group = 0, column = slab.begin; column < end; ++group) {
+    for (Index group = 0, column = stripe.begin; column < end; ++group) {
         Floats sums[kRuns][kTokens] = {};
         const auto step = [&](int r, const Byte* source) __attribute__((always_inline)) {
-            const Pair weights = decode<kType>(source, scales[r].zero(group));
+            const Pair weights = Decoder::decode(source, scales[r][group]);
             UNROLL for (int t = 0; t < kTokens; ++t) {
                 sums[r][t] += weights.low * read<Floats>(inputs + t * width + column);
                 sums[r][t] += weights.high * read<Floats>(inputs + t * width + column + kLanes);
@@ -64,7 +68,7 @@ void add_products(const Block& block, const Slab<kType>& slab, Index turn, Index
         };
         const Index last = least(column + matrix.group, end);
         for (; column + kStep <= last; column += kStep) {
-            const Index offset = bytes(kType, column);
+            const Index offset = Decoder::bytes(column);
             UNROLL for (int r = 0; r < kRuns; ++r) {
                 prefetch<Level::first>(rows[r] + offset + kAhead);
                 if (kStepBytes > kCacheLine) prefetch<Level::first>(rows[r] + offset + kAhead + kCacheLine);
@@ -73,12 +77,12 @@ void add_products(const Block& block, const Slab<kType>& slab, Index turn, Index
         }
         if (column < last) [[unlikely]] {
             UNROLL for (int r = 0; r < kRuns; ++r) {
-                step(r, Padded(rows[r] + bytes(kType, column), bytes(kType, last - column)).data);
+                step(r, Padded(rows[r] + Decoder::bytes(column), Decoder::bytes(last - column)).data);
             }
             column = last;
         }
         UNROLL for (int r = 0; r < kRuns; ++r) {
-            UNROLL for (int t = 0; t < kTokens; ++t) totals[r][t] += sums[r][t] * scales[r].scale(group);
+            UNROLL for (int t = 0; t < kTokens; ++t) totals[r][t] += sums[r][t] * scales[r][group].scale;
         }
     }
     UNROLL for (int r = 0; r < kRuns; ++r) {
@@ -87,23 +91,23 @@ void add_products(const Block& block, const Slab<kType>& slab, Index turn, Index
 }
 
 // Takes the tokens from `token` on, in passes as wide as can be.
-template <Type kType, int kTokens = kMostTokens>
-INLINE void add_passes(const Block& block, const Slab<kType>& slab, Index turn, Index token, Results& results) {
+template <class Decoder, int kTokens = kMostTokens>
+INLINE void add_passes(const Block& block, const Stripe<Decoder>& stripe, Index turn, Index token, Results& results) {
     for (; token + kTokens <= block.tokens; token += kTokens) {
-        add_products<kType, kTokens>(block, slab, turn, token, results);
+        add_products<Decoder, kTokens>(block, stripe, turn, token, results);
     }
-    if constexpr (kTokens > 1) add_passes<kType, kTokens - 1>(block, slab, turn, token, results);
+    if constexpr (kTokens > 1) add_passes<Decoder, kTokens - 1>(block, stripe, turn, token, results);
 }
 
-template <Type kType>
+template <class Decoder>
 void multiply(const Block& block, Results& results) {
     std::memset(results, 0, block.tokens * sizeof results[0]);
-    for (Index begin = 0; begin < block.matrix.columns; begin += kSlab) {
-        const Slab<kType> slab(block, begin);
-        for (Index turn = 0; turn < ceil_div(block.rows, kRuns); ++turn) add_passes(block, slab, turn, 0, results);
+    for (Index begin = 0; begin < block.matrix.columns; begin += kStripe) {
+        const Stripe<Decoder> stripe(block, begin);
+        for (Index turn = 0; turn < ceil_div(block.rows, kRuns); ++turn) add_passes(block, stripe, turn, 0, results);
     }
 }
 
-}  // namespace streamed
+}  // namespace gemv
 }  // namespace
 }  // namespace snug

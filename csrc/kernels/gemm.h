@@ -1,4 +1,4 @@
-// The product for many tokens, whose time goes to arithmetic. A panel of the matrix is decoded into the first-level
+// The GEMM serves many tokens, whose time goes to arithmetic. A panel of the matrix is decoded into the first-level
 // cache and multiplied by every token. Vectors run across tokens, which is why the matrix needs no repacking.
 //
 // An engine does the arithmetic. Its inputs are tiles of kLanes tokens: [padded columns / kColumnsPerLane][kLanes].
@@ -8,18 +8,16 @@
 
 namespace snug {
 namespace {
-namespace tiled {
+namespace gemm {
 
 using Sums = Floats[kBlockTokens / kLanes];  // of one row
 
 // Asks for the next panel's bytes a few lines at a time, so that they arrive during this one's arithmetic.
 class Lookahead {
   public:
-    Lookahead(const Matrix& matrix, Index first_row, Index rows, Index begin, Index end)
-        : row_(matrix.row(first_row) + bytes(matrix.values.type, begin)),
-          row_bytes_(matrix.row_bytes()),
-          length_(bytes(matrix.values.type, end - begin)),
-          rows_(rows) {}
+    // `offset` and `length` are in bytes, and pick a part of each row.
+    Lookahead(const Matrix& matrix, Index first_row, Index rows, Index offset, Index length)
+        : row_(matrix.row(first_row) + offset), row_bytes_(matrix.row_bytes()), length_(length), rows_(rows) {}
 
     INLINE void fetch_line() {
         if (rows_ <= 0) return;
@@ -33,7 +31,7 @@ class Lookahead {
     Index row_bytes_, length_, rows_, offset_ = 0;
 };
 
-// Multiply-adds in float32.
+// This engine does multiply-adds in float32.
 struct VectorEngine {
     static constexpr Index kRows = kLanes == 16 ? 8 : 4, kDepth = 256, kColumnsPerLane = 1;
 
@@ -41,13 +39,13 @@ struct VectorEngine {
 
     static Floats input(Pair arranged, int part) { return part ? arranged.high : arranged.low; }
 
-    template <Type kType>
+    template <class Decoder>
     void fill(const Matrix& matrix, Index first_row, Index rows, Index begin, Index end) {
         const auto take = [this](Index row, Index column, Pair weights) {
             write(&panel[row][column], weights.low);
             write(&panel[row][column + kLanes], weights.high);
         };
-        decode_block<kType, kDepth>(matrix, first_row, rows, begin, end, take);
+        decode_block<Decoder, kDepth>(matrix, first_row, rows, begin, end, take);
     }
 
     template <int kTiles = 3>
@@ -95,7 +93,7 @@ void lay_out(float* tile, const Array* tokens, Index count, const Matrix& matrix
     }
 }
 
-template <class Engine, Type kType>
+template <class Engine, class Decoder>
 void multiply(const Block& block, Results& results) {
     const Matrix& matrix = block.matrix;
     const Index tiles = ceil_div(block.tokens, kLanes), tile_size = padded(matrix.columns) * kLanes;
@@ -108,7 +106,8 @@ void multiply(const Block& block, Results& results) {
         if (top >= block.rows) top = 0, begin += Engine::kDepth;
         if (begin >= matrix.columns) top = block.rows, begin = 0;  // The thread's next block is usually the one below.
         const Index end = least(begin + Engine::kDepth, matrix.columns);
-        return Lookahead(matrix, block.first_row + top, Engine::kRows, begin, end);
+        return Lookahead(matrix, block.first_row + top, Engine::kRows, Decoder::bytes(begin),
+                         Decoder::bytes(end - begin));
     };
     for (Index begin = 0; begin < matrix.columns; begin += Engine::kDepth) {
         const Index end = least(begin + Engine::kDepth, matrix.columns);
@@ -116,7 +115,7 @@ void multiply(const Block& block, Results& results) {
         for (Index top = 0; top < block.rows; top += Engine::kRows) {
             const Index rows = least(Engine::kRows, block.rows - top);
             if (rows < Engine::kRows) std::memset(engine.panel, 0, sizeof engine.panel);
-            engine.template fill<kType>(matrix, block.first_row + top, rows, begin, end);
+            engine.template fill<Decoder>(matrix, block.first_row + top, rows, begin, end);
             Lookahead next = panel_at(top + Engine::kRows, begin);
             engine.add(sums + top, inputs, tile_size, 0, tiles, round_up(end - begin, kStep), next);
         }
@@ -132,6 +131,6 @@ void multiply(const Block& block, Results& results) {
     }
 }
 
-}  // namespace tiled
+}  // namespace gemm
 }  // namespace
 }  // namespace snug

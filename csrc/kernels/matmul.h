@@ -1,4 +1,4 @@
-// What dense layers and experts share: choosing a product's form, and dividing it among threads.
+// Dense layers and experts share this matmul, which chooses between the GEMV and the GEMM and divides the work.
 //
 // A *batch* is up to kBlockTokens tokens that meet the same matrix. A *wave* is as many batches as the scratch holds
 // the inputs of. That bounds the scratch whatever the step's size, and keeps it in cache.
@@ -6,8 +6,8 @@
 
 #include "../numa.h"
 #include "../pool.h"
-#include "streamed.h"
-#include "tiled.h"
+#include "gemm.h"
+#include "gemv.h"
 
 #ifdef __AMX_BF16__
 #include "amx.h"
@@ -18,14 +18,14 @@ namespace {
 
 constexpr Index kWaveRows = 576;
 
-// The rows of input that a wave may need for this many uses of a token. `wave_rows` in native.py is the same.
+// Returns the rows of input that a wave may need for this many uses of a token. native.py has the same function.
 constexpr Index wave_rows(Index uses) { return least(kWaveRows, 4 * uses); }
 
 struct Batch {
     Index slot;
     Index first, tokens;  // among the operation's uses of tokens
     Index row;            // where its inputs start in the wave's
-    bool is_tiled;
+    bool is_gemm;
 };
 
 class Wave {
@@ -43,10 +43,10 @@ class Wave {
 
     // It is false if there is no room. Padding to whole tiles at most quadruples a batch.
     bool add(Index slot, Index first, Index tokens) {
-        const bool is_tiled = tokens > most_streamed();
-        const Index rows = is_tiled ? round_up(tokens, kLanes) : tokens;
+        const bool is_gemm = tokens > most_for_gemv();
+        const Index rows = is_gemm ? round_up(tokens, kLanes) : tokens;
         if (rows_ + rows > kWaveRows) return false;
-        batches_[count_++] = {slot, first, tokens, rows_, is_tiled};
+        batches_[count_++] = {slot, first, tokens, rows_, is_gemm};
         rows_ += rows;
         if (tokens > most_tokens_) most_tokens_ = tokens;
         return true;
@@ -63,17 +63,17 @@ class Wave {
             Array tokens[kLanes];
             for (Index i = 0; i < count; ++i) tokens[i] = source(batch, first + i);
             float* target = inputs + (batch.row + first) * padded(matrix.columns);
-            if (!batch.is_tiled) return streamed::lay_out(target, tokens, count, matrix);
-            with_engine([&]<class Engine> { tiled::lay_out<Engine>(target, tokens, count, matrix); });
+            if (!batch.is_gemm) return gemv::lay_out(target, tokens, count, matrix);
+            with_engine([&]<class Engine> { gemm::lay_out<Engine>(target, tokens, count, matrix); });
         });
     }
 
     void multiply(const Batch& batch, const float* inputs, const Matrix& matrix, Index first_row, Index rows,
                   Results& results) const {
         const Block block = {matrix, first_row, rows, inputs + batch.row * padded(matrix.columns), batch.tokens};
-        with_weight_type(matrix.values.type, [&]<Type kType> {
-            if (!batch.is_tiled) return streamed::multiply<kType>(block, results);
-            with_engine([&]<class Engine> { tiled::multiply<Engine, kType>(block, results); });
+        with_decoder(matrix, [&]<class Decoder> {
+            if (!batch.is_gemm) return gemv::multiply<Decoder>(block, results);
+            with_engine([&]<class Engine> { gemm::multiply<Engine, Decoder>(block, results); });
         });
     }
 
@@ -90,21 +90,21 @@ class Wave {
     }
 
   private:
-    Index most_streamed() const { return uses_amx_ || kLanes < 16 ? 4 : 8; }
+    Index most_for_gemv() const { return uses_amx_ || kLanes < 16 ? 4 : 8; }
 
     template <class Body>
     void with_engine(const Body& body) const {
 #ifdef __AMX_BF16__
-        if (uses_amx_) return body.template operator()<tiled::AmxEngine>();
+        if (uses_amx_) return body.template operator()<gemm::AmxEngine>();
 #endif
-        body.template operator()<tiled::VectorEngine>();
+        body.template operator()<gemm::VectorEngine>();
     }
 
-    // Threads finish together if each has many blocks, but low blocks make short runs in the streamed form, and the
-    // tiled form reads its inputs again for every block.
+    // Threads finish together if each has many blocks, but low blocks make short runs in the GEMV, and the
+    // GEMM reads its inputs again for every block.
     Index block_height(Index rows, Index matrices) const {
-        const bool is_tiled = most_tokens_ > most_streamed();
-        const Index lowest = is_tiled ? 32 : 8, wanted = pool_size() * (is_tiled ? 4 : matrices > 1 ? 16 : 8);
+        const bool is_gemm = most_tokens_ > most_for_gemv();
+        const Index lowest = is_gemm ? 32 : 8, wanted = pool_size() * (is_gemm ? 4 : matrices > 1 ? 16 : 8);
         Index height = kBlockRows;
         while (height > lowest && rows * matrices < wanted * height) height /= 2;
         return height;
@@ -131,7 +131,7 @@ class Wave {
 class Carver {
   public:
     explicit Carver(const Scratch& scratch)
-        : next_(reinterpret_cast<Index>(scratch.memory.data)), end_(next_ + scratch.size) {}
+        : next_(reinterpret_cast<Index>(scratch.data)), end_(next_ + scratch.size) {}
 
     template <class Element>
     Element* take(Index count) {

@@ -1,0 +1,24 @@
+// This decodes the layout of codecs/plain.py, in each of the types that a model may have.
+#pragma once
+
+#include "scales.h"
+
+namespace snug {
+namespace {
+
+template <Type kType>
+struct PlainDecoder {
+    template <Index kColumns>
+    using Scales = NoScales;
+
+    static constexpr Index bytes(Index columns) { return snug::bytes(kType, columns); }
+
+    INLINE static Pair arrange(Pair inputs) { return inputs; }
+
+    INLINE static Pair decode(const Byte* source, Factors) {
+        return {widen<kType>(source), widen<kType>(source + bytes(kLanes))};
+    }
+};
+
+}  // namespace
+}  // namespace snug

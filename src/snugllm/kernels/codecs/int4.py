@@ -1,0 +1,102 @@
+"""An int4 weight is a nibble, less its group's zero point, times its group's scale.
+
+A byte holds two nibbles, the first in its low half, and a row is padded to whole 32-bit words. The zero points are the
+matrix's `extras`, and are all 8 if it has none.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.codecs.codec import Codec, TensorSpec
+from snugllm.kernels.codecs.loads import load_columns
+from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_scales, scales_of_rows, split_groups
+from snugllm.spec.formats import PartName
+from snugllm.spec.sizes import round_up
+
+if TYPE_CHECKING:
+    from snugllm.kernels.codecs.matrix import Layout, Matrix
+
+_USUAL_ZERO = 8
+_DUMMY_DEVIATION = 4.6  # of random nibbles
+
+
+class Int4Codec(Codec):
+    """It has no GEMV: decoding leaves no time to multiply without matrix instructions."""
+
+    native_id = 2
+    weights_per_element = 2
+
+    def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
+        by_group = (layout.groups, layout.scale_pitch)
+        return {
+            "values": TensorSpec((layout.rows, round_up(layout.columns, 8) // 2), torch.uint8, loading_bytes=8),
+            "scales": TensorSpec(by_group),
+            "extras": TensorSpec(by_group, torch.uint8, loading_bytes=8),
+        }
+
+    def decode(self, matrix: "Matrix", rows: range) -> Tensor:
+        assert matrix.scales is not None
+        layout = matrix.layout
+        packed = matrix.values[rows.start : rows.stop]
+        nibbles = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)
+        weights = split_groups(nibbles[:, : layout.columns], layout)
+        if matrix.extras is None:
+            weights -= _USUAL_ZERO
+        else:
+            weights -= scales_of_rows(matrix.extras, layout, rows)
+        weights *= scales_of_rows(matrix.scales, layout, rows)
+        return join_groups(weights, layout)
+
+    def decoding_scratch(self, layout: "Layout", rows: int) -> int:
+        return grouped_scratch(layout, rows)
+
+    def fill_dummy(self, part: PartName, tensor: Tensor, *, deviation: float, generator: torch.Generator) -> None:
+        if part == "values":
+            tensor.random_(0, 256, generator=generator)
+        elif part == "scales":
+            tensor.fill_(deviation / _DUMMY_DEVIATION)
+        else:
+            tensor.fill_(_USUAL_ZERO)
+
+    @staticmethod
+    @triton.jit
+    def decode_tile(
+        values: tl.tensor,
+        scales: tl.tensor,
+        extras: tl.tensor,
+        row: tl.tensor,
+        first: int,
+        dtype: tl.constexpr,
+        LAYOUT: tl.constexpr,
+        BLOCK_K: tl.constexpr,
+    ) -> tl.tensor:
+        rows = values + row.to(tl.int64) * LAYOUT.pitch
+        packed = load_columns(rows, tl.multiple_of(first // 2, BLOCK_K // 2), LAYOUT.pitch, BLOCK_K // 2)
+        levels = _levels(packed, dtype).reshape(row.shape[0], BLOCK_K)
+        if extras is not None:
+            levels -= (load_scales(extras, row, first, LAYOUT, BLOCK_K).to(tl.float32) - 8).to(levels.dtype)
+        return levels.to(dtype) * load_scales(scales, row, first, LAYOUT, BLOCK_K)
+
+
+@triton.jit
+def _levels(packed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return each byte's two nibbles, less 8, as 16-bit floats. Decoding bounds int4, so this converts nothing.
+
+    One multiply-add copies the byte to both halves of a register and adds an exponent to each. A mask leaves one
+    nibble in each mantissa, where it counts in ones above a power of two. Keep the constants scalar: with a
+    tensor among them, Triton sends the decoded tile through shared memory.
+    """
+    if dtype == tl.bfloat16:
+        pair = (packed.to(tl.uint32) * 0x8001 + 0x41804300) & 0x41F8430F
+        low = pair.to(tl.uint16).to(tl.bfloat16, bitcast=True) - (128.0 + 8)
+        high = (pair >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True) - (16.0 + 8)
+    else:
+        pair = (packed.to(tl.uint32) * 0x10001 + 0x54006400) & 0x54F0640F
+        low = pair.to(tl.uint16).to(tl.float16, bitcast=True) - (1024.0 + 8)
+        high = (pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True) - (64.0 + 8)
+    return tl.join(low, high)

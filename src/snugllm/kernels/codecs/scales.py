@@ -1,0 +1,53 @@
+"""Codecs whose weights share a scale in blocks decode with these functions, in torch and in Triton.
+
+Scales go by group first, as kernels read them: their shape is `[groups, scale_pitch]`. So do zero points.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from snugllm.kernels.codecs.matrix import Layout
+
+
+def split_groups(values: Tensor, layout: "Layout") -> Tensor:
+    """Copy `[rows, columns]` into float32 of `[rows, groups, group]`. The end of a ragged group is left unset."""
+    group = min(layout.group, layout.columns)
+    grouped = values.new_empty(len(values), layout.groups, group, dtype=torch.float32)
+    join_groups(grouped, layout).copy_(values)
+    return grouped
+
+
+def join_groups(grouped: Tensor, layout: "Layout") -> Tensor:
+    """Return a view of `[rows, groups, group]` as `[rows, columns]`."""
+    return grouped.flatten(1)[:, : layout.columns]
+
+
+def scales_of_rows(scales: Tensor, layout: "Layout", rows: range) -> Tensor:
+    """Return the scales, or the zero points, of some rows as float32 of `[rows, groups, 1]`."""
+    own = torch.arange(rows.start, rows.stop, device=scales.device) // layout.scale_rows
+    return scales.T[own, :, None].float()
+
+
+def grouped_scratch(layout: "Layout", rows: int) -> int:
+    """Return the bytes of some rows in groups, with two more for each weight on its way there, and of their scales."""
+    padded_columns = layout.groups * min(layout.group, layout.columns)
+    return rows * (6 * padded_columns + 16 * (layout.groups + 2))
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor, row: tl.tensor, first: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Load the scale, or the zero point, of each weight in a tile."""
+    ROWS: tl.constexpr = row.shape[0]
+    GROUPS: tl.constexpr = max(1, BLOCK_K // LAYOUT.group)
+    group = first // LAYOUT.group + tl.arange(0, GROUPS)
+    if LAYOUT.groups % GROUPS != 0:
+        group = tl.minimum(group, LAYOUT.groups - 1)
+    loaded = tl.load(scales + group[None, :] * LAYOUT.scale_pitch + (row // LAYOUT.scale_rows)[:, None])
+    return tl.broadcast_to(loaded[:, :, None], (ROWS, GROUPS, BLOCK_K // GROUPS)).reshape(ROWS, BLOCK_K)

@@ -1,0 +1,223 @@
+"""These are the structures of csrc/arguments.h, field for field, and the conversions that fill them."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugllm.kernels.codecs.matrix import Layout, Matrix
+from snugllm.spec.activation import Activation
+
+_TYPE_IDS = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float8_e4m3fn: 3,
+    torch.uint8: 4,
+    torch.int32: 5,
+}
+_ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1}
+
+
+class _ActivationId(c_int64):
+    """A field of this type is filled from an `Activation`."""
+
+
+class _Array(ctypes.Structure):
+    """A field of this type is filled from a contiguous tensor, or from None."""
+
+    _fields_ = (("data", c_void_p), ("type", c_int64))
+
+
+class _Scratch(ctypes.Structure):
+    """A field of this type is filled from a tensor, whose bytes the operation may overwrite."""
+
+    _fields_ = (("data", c_void_p), ("size", c_int64))
+
+
+class _NativeMatrix(ctypes.Structure):
+    """A field of this type is filled from a `Matrix` whose codec has a `native_id`."""
+
+    _fields_ = (
+        ("codec", c_int64),
+        ("values", _Array),
+        ("scales", _Array),
+        ("extras", _Array),
+        ("rows", c_int64),
+        ("columns", c_int64),
+        ("scale_rows", c_int64),
+        ("group", c_int64),
+        ("pitch", c_int64),
+        ("scales_size", c_int64),
+        ("extras_size", c_int64),
+    )
+
+
+def _structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+STRUCTURES = {
+    "linear": _structure(
+        "Linear",
+        out=_Array,
+        x=_Array,
+        bias=_Array,
+        matrix=_NativeMatrix,
+        tokens=c_int64,
+        scratch=_Scratch,
+    ),
+    "fused_experts": _structure(
+        "FusedExperts",
+        out=_Array,
+        x=_Array,
+        shared=_Array,
+        experts=_Array,
+        slot_of=_Array,
+        weights=_Array,
+        gate_up=_NativeMatrix,
+        down=_NativeMatrix,
+        tokens=c_int64,
+        top_k=c_int64,
+        activation=_ActivationId,
+        scratch=_Scratch,
+    ),
+    "gated_activation": _structure(
+        "GatedActivation",
+        out=_Array,
+        gate_up=_Array,
+        tokens=c_int64,
+        width=c_int64,
+        activation=_ActivationId,
+    ),
+    "add_rms_norm": _structure(
+        "AddRmsNorm",
+        out=_Array,
+        x=_Array,
+        residual=_Array,
+        weight=_Array,
+        tokens=c_int64,
+        width=c_int64,
+        eps=c_double,
+        scale=c_double,
+    ),
+    "rope_and_cache": _structure(
+        "RopeAndCache",
+        out=_Array,
+        qkv=_Array,
+        norm_weights=_Array,
+        rotations=_Array,
+        positions=_Array,
+        locations=_Array,
+        cache=_Array,  # This field and the next three are a `Cache`.
+        page_size=c_int64,
+        kv_heads=c_int64,
+        head_dim=c_int64,
+        tokens=c_int64,
+        heads=c_int64,
+        rotary_width=c_int64,
+        eps=c_double,
+    ),
+    "decode_attention": _structure(
+        "DecodeAttention",
+        out=_Array,
+        queries=_Array,
+        lengths=_Array,
+        page_starts=_Array,
+        pages=_Array,
+        cache=_Array,  # This field and the next three are a `Cache`.
+        page_size=c_int64,
+        kv_heads=c_int64,
+        head_dim=c_int64,
+        spans=c_int64,
+        heads=c_int64,
+        scale=c_double,
+    ),
+    "route": _structure(
+        "Route",
+        chosen=_Array,
+        weights=_Array,
+        logits=_Array,
+        bias=_Array,
+        tokens=c_int64,
+        experts=c_int64,
+        top_k=c_int64,
+        groups=c_int64,
+        top_groups=c_int64,
+        sigmoid=c_int64,
+        renormalise=c_int64,
+        scale=c_double,
+        scratch=_Scratch,
+    ),
+}
+"""Each of the library's operations takes one structure, which is listed under the operation's name."""
+
+
+def pack(operation: str, arguments: Mapping[str, Any]) -> ctypes.Structure:
+    """Fill an operation's structure, given each of its fields by name. It has only the addresses of the tensors."""
+    conversions = _conversions(operation)
+    if arguments.keys() != conversions.keys():  # ctypes would leave a missing field at zero.
+        raise TypeError(f"The native {operation} takes {', '.join(conversions)}, and got {', '.join(arguments)}")
+    return STRUCTURES[operation](*[convert(arguments[name]) for name, convert in conversions.items()])
+
+
+@cache
+def _conversions(operation: str) -> dict[str, Callable[[Any], Any]]:
+    """Return the function that converts each field's argument, in the order of the fields."""
+    by_type: dict[type, Callable[[Any], Any]] = {
+        c_int64: int,
+        c_double: float,
+        _ActivationId: _activation_id,
+        _Array: _array,
+        _Scratch: _scratch,
+        _NativeMatrix: _matrix,
+    }
+    return {field[0]: by_type[field[1]] for field in STRUCTURES[operation]._fields_}
+
+
+def _activation_id(activation: Activation) -> int:
+    return _ACTIVATION_IDS[activation.function]
+
+
+_NO_ARRAY = _Array()
+
+
+def _array(tensor: Tensor | None) -> _Array:
+    if tensor is None:
+        return _NO_ARRAY
+    assert tensor.is_cpu
+    assert tensor.is_contiguous()
+    return _Array(tensor.data_ptr(), _TYPE_IDS[tensor.dtype])
+
+
+def _scratch(tensor: Tensor) -> _Scratch:
+    assert tensor.is_cpu
+    return _Scratch(tensor.data_ptr(), tensor.nbytes)
+
+
+def _matrix(matrix: Matrix) -> _NativeMatrix:
+    packed = _NativeMatrix.from_buffer_copy(_without_tensors(matrix.layout))
+    packed.values = _array(matrix.values)
+    if matrix.scales is not None:
+        packed.scales = _array(matrix.scales)
+        packed.extras = _array(matrix.extras)
+    return packed
+
+
+@cache
+def _without_tensors(layout: Layout) -> _NativeMatrix:
+    """Fill the fields that a layout decides, once: a decode step makes hundreds of calls."""
+    return _NativeMatrix(
+        codec=layout.codec.native_id,
+        rows=layout.rows,
+        columns=layout.columns,
+        scale_rows=layout.scale_rows,
+        group=layout.group,
+        pitch=layout.pitch,
+        scales_size=layout.scales_size,
+        extras_size=layout.extras_size,
+    )
