@@ -1,4 +1,4 @@
-"""Giving each launch the best tile that the compiler shows to fit."""
+"""The planner gives each launch the best tile that the compiler shows to fit."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,35 +16,59 @@ _HARMLESS_SPILLS = 256  # bytes a thread. Fewer are mostly addresses, which a lo
 
 
 def choose_tile(launch: Launch, gpu: Gpu, winner: Tile | None = None) -> PlannedLaunch | Problem:
-    """The first tile that fits and keeps to its registers. If all spill, the one that spills least."""
-    overlap = {"launch_pdl": True} if gpu.overlaps_launches and "launch_pdl" in launch.kernel.arg_names else {}
-    tiles: list[Tile] = [{**each, **overlap} for each in launch.tiles]
-    stale: list[tuple[Tile, str]] = []
+    """Choose the first tile that fits and keeps to its registers. If all spill, choose the one that spills least."""
+    tiles = _offered_tiles(launch, gpu)
+    passed_over: list[tuple[Tile, str]] = []
     if winner and _is_allowed(winner, tiles, launch.choices):
         tiles.insert(0, winner)
     elif winner:
-        stale.append((winner, "it was tuned for another version of the kernel"))
-    tried: list[tuple[Tile, fit.Footprint]] = []
-    for tile in tiles:
-        if any(each.fits and _same_registers(tile, other) for other, each in tried):
-            continue
-        tried.append((tile, footprint := _measure(launch, tile, gpu)))
-        if _is_good(footprint):
-            break
-    if not (fitting := [(tile, footprint) for tile, footprint in tried if footprint.fits]):
+        passed_over.append((winner, "it was tuned for another version of the kernel"))
+
+    tried = _measure_until_good(launch, tiles, gpu)
+    fitting = [(tile, footprint) for tile, footprint in tried if footprint.fits]
+    if not fitting:
+        _, smallest = tried[-1]
         return Problem(
-            f"Kernel {launch.name}: its smallest tile {tried[-1][1].refusal}.",
+            f"Kernel {launch.name}: its smallest tile {smallest.refusal}.",
             "Raise --shared-memory if you capped it, or use --device cpu.",
         )
-    best, footprint = min(fitting, key=lambda each: each[1].spills)
-    others = [(tile, each.refusal or f"spills {each.spills:,} bytes a thread") for tile, each in tried if tile != best]
-    sizes = " ".join(f"{name.lower()}={value}" for name, value in launch.constants.items())
-    needs = (footprint.shared_memory, footprint.spills)
-    return PlannedLaunch(launch.name, launch.size_label, sizes, best, *needs, (*stale, *others), tuned=best is winner)
+    best, needs = min(fitting, key=lambda each: each[1].spills)
+    for tile, footprint in tried:
+        if tile != best:
+            passed_over.append((tile, footprint.refusal or f"spills {footprint.spills:,} bytes a thread"))
+    return PlannedLaunch(
+        kernel=launch.name,
+        size_class=launch.size_label,
+        sizes=" ".join(f"{name.lower()}={value}" for name, value in launch.constants.items()),
+        tile=best,
+        shared_memory=needs.shared_memory,
+        spills=needs.spills,
+        passed_over=tuple(passed_over),
+        tuned=best is winner,
+    )
+
+
+def _offered_tiles(launch: Launch, gpu: Gpu) -> list[Tile]:
+    """Return the launch's own tiles, which overlap it with its neighbours where the kernel and the GPU both can."""
+    if gpu.overlaps_launches and "launch_pdl" in launch.kernel.arg_names:
+        return [{**tile, "launch_pdl": True} for tile in launch.tiles]
+    return list(launch.tiles)
+
+
+def _measure_until_good(launch: Launch, tiles: Sequence[Tile], gpu: Gpu) -> list[tuple[Tile, fit.Footprint]]:
+    tried: list[tuple[Tile, fit.Footprint]] = []
+    for tile in tiles:
+        if any(footprint.fits and _same_registers(tile, other) for other, footprint in tried):
+            continue
+        footprint = _measure(launch, tile, gpu)
+        tried.append((tile, footprint))
+        if _is_good(footprint):
+            break
+    return tried
 
 
 def good_tiles(launch: Launch, tiles: Sequence[Tile], gpu: Gpu) -> list[Tile]:
-    """Those that a plan would take, which are then in Triton's cache."""
+    """Return those of the tiles that a plan would take. They are then in Triton's cache."""
     with _compilers() as pool:
         footprints = pool.map(lambda tile: _measure(launch, tile, gpu), tiles)
         return [tile for tile, footprint in zip(tiles, footprints, strict=True) if _is_good(footprint)]
@@ -63,7 +87,7 @@ def _is_good(footprint: fit.Footprint) -> bool:
 
 
 def _is_allowed(winner: Tile, tiles: Sequence[Tile], choices: Choices) -> bool:
-    """Other tiles might compile, and give wrong results."""
+    """Tell whether tuning could have reached this tile from one of these. Others might compile, and be wrong."""
     return any(
         winner.keys() == tile.keys()
         and all(value == tile[name] or value in choices.get(name, ()) for name, value in winner.items())
@@ -72,14 +96,18 @@ def _is_allowed(winner: Tile, tiles: Sequence[Tile], choices: Choices) -> bool:
 
 
 def _same_registers(tile: Tile, other: Tile) -> bool:
-    """Stages are held in shared memory."""
+    """Tell whether two tiles differ only in their stages, which are held in shared memory."""
     return {**tile, "num_stages": 0} == {**other, "num_stages": 0}
 
 
-def choose_tiles(launches: Mapping[str, Launch], gpu: Gpu) -> tuple[dict[str, PlannedLaunch], list[Problem]]:
+def choose_tiles(
+    launches: Mapping[str, Launch], gpu: Gpu, winners: Mapping[str, Tile] | None = None
+) -> tuple[dict[str, PlannedLaunch], list[Problem]]:
+    """Choose a tile for each launch. Launches and `winners` are both by `Launch.key`."""
+    if winners is None:
+        winners = load_winners(gpu)
     planned: dict[str, PlannedLaunch] = {}
     problems: list[Problem] = []
-    winners = load_winners(gpu)
     with progress_bar("Checking kernels", len(launches)) as advance, _compilers() as pool:
         choices = pool.map(lambda key: choose_tile(launches[key], gpu, winners.get(key)), launches)
         for key, choice in zip(launches, choices, strict=True):

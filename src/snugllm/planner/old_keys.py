@@ -1,0 +1,29 @@
+"""Winners are stored by `Launch.key`, which holds names. This gives the key of today for one of an earlier release.
+
+Whoever renames a kernel that has `choices`, or one of its constants, adds a line here.
+"""
+
+import re
+
+_RENAMED_KERNELS = {
+    "dense_product": "dense_gemm",
+    "dense_vector": "dense_gemv",
+    "expert_product": "expert_gemm",
+    "gated_vector": "gate_up_gemv",
+    "summed_vectors": "down_gemv",
+}
+
+_RENAMED_CONSTANTS = {
+    "expanded_attention": {"GRANULE": "RAGGED_MULTIPLE"},
+    "prefill_attention": {"GRANULE": "RAGGED_MULTIPLE"},
+}
+"""Constants are listed under their kernel's name of today."""
+
+
+def current_key(stored: str) -> str:
+    """Return the key that the same launch has today. A key of today is returned as it is."""
+    kernel, bracket, rest = stored.partition("[")
+    kernel = _RENAMED_KERNELS.get(kernel, kernel)
+    for old, new in _RENAMED_CONSTANTS.get(kernel, {}).items():
+        rest = re.sub(rf"\b{old}=", f"{new}=", rest)
+    return kernel + bracket + rest
