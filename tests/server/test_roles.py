@@ -137,7 +137,8 @@ def test_only_what_the_prefix_cache_lacks_is_pulled(nodes):
     with counting(nodes.decode) as gained:
         assert tokens(post(nodes.front, GREEDY | {"prompt": longer, "n": 2})) == 2 * alone(nodes.llm, longer)
     assert (gained["pulled"], gained["prefix_cache_hits_total"]) == (36, 64 + 96)
-    assert gained["nixl_bytes_transferred_sum"] == 3 * nodes.llm.plan.model.page_bytes(16)
+    page_bytes = sum(held.store.row_bytes for held in nodes.llm.engine.runner.program.stores.values())
+    assert gained["nixl_bytes_transferred_sum"] == 3 * page_bytes
 
 
 def test_a_prompt_that_is_scored_is_computed_by_decode(nodes):
