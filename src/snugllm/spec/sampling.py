@@ -26,8 +26,8 @@ class _Range:
     whole: bool = False
 
     def check(self, name: str, value: Any) -> None:
-        kind: type = Integral if self.whole else Real
-        if isinstance(value, bool) or not isinstance(value, kind):
+        is_number = isinstance(value, Integral if self.whole else Real) and not isinstance(value, bool)
+        if not is_number:
             noun = "a whole number" if self.whole else "a number"
             raise BadInputError(f"{name} must be {noun}, not {value!r}.")
         if not self.least <= value <= self.most:

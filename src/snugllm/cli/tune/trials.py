@@ -13,7 +13,7 @@ from snugllm.cli.bench.replays import microseconds
 from snugllm.cli.tune.rehearsal import Sample
 from snugllm.kernels.backend import TRITON
 from snugllm.kernels.launch import Launch, Tile
-from snugllm.planner.trace import LaunchRecorder
+from snugllm.planner.tracer import LaunchRecorder
 from snugllm.spec.machine import Gpu
 
 logger = logging.getLogger(__name__)

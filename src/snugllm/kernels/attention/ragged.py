@@ -51,8 +51,6 @@ class RaggedAttention(Operation[Tensor]):
             if length:
                 yield slice(end - length, end)
 
-    squares = ragged_parts
-
     def output(self) -> Tensor:
         return self.into
 
@@ -75,6 +73,3 @@ class RaggedAttention(Operation[Tensor]):
 def ragged_length(tokens: tl.tensor, RAGGED_MULTIPLE: tl.constexpr) -> tl.tensor:
     """Return how many of a span's tokens are in its ragged part. A multiple of 0 means that no library takes any."""
     return tokens - tokens % RAGGED_MULTIPLE if RAGGED_MULTIPLE else tokens * 0
-
-
-square_of = ragged_length

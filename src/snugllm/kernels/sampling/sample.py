@@ -76,8 +76,8 @@ class Sample(Operation[Tensor]):
 
     def reference_scratch(self) -> int:
         rows, vocab = self.logits.shape
-        bias_and_mask_bytes = 4 * self.steering.shape[1] + 8 * MOST_BIASES
-        row_bytes = _BYTES_PER_LOGIT * vocab + bias_and_mask_bytes
+        mask_and_bias_bytes = 4 * self.steering.shape[1] + 8 * MOST_BIASES
+        row_bytes = _BYTES_PER_LOGIT * vocab + mask_and_bias_bytes
         return min(rows, _CHUNK_ROWS) * row_bytes + 64 * rows
 
     def _chunks(self) -> Iterator[slice]:
@@ -88,7 +88,7 @@ class Sample(Operation[Tensor]):
         """Apply biases, masks and penalties to a copy, since log-probabilities come from the model's own logits."""
         logits = self.logits[rows]
         if self.work.steer:
-            logits = _bias_and_mask(logits, table=self.steering[self.steering_rows[rows]])
+            logits = _mask_and_bias(logits, table=self.steering[self.steering_rows[rows]])
         if self.work.penalise:
             settings = SampleSettings.columns_of(self.settings[rows])
             logits = _penalise(logits, seen=self.seen[self.slots[rows]], settings=settings)
@@ -99,7 +99,7 @@ class Sample(Operation[Tensor]):
             self.seen[self.slots, tokens] += 2
 
 
-def _bias_and_mask(logits: Tensor, table: Tensor) -> Tensor:
+def _mask_and_bias(logits: Tensor, table: Tensor) -> Tensor:
     tokens, biases, mask_words = table.tensor_split([MOST_BIASES, 2 * MOST_BIASES], dim=1)
     shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
     mask_bytes = mask_words.view(torch.uint8)[:, :, None]

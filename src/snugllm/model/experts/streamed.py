@@ -30,7 +30,7 @@ class Streamer:
 
     def __init__(self, arena: Arena, banks: Sequence[Bank], buffer_bytes: int) -> None:
         self._schedule: list[_Turn] = []
-        self.turns: dict[Bank, range] = {}  # each bank's places in `_schedule`
+        self._turns: dict[Bank, range] = {}  # each bank's places in `_schedule`
         buffers: dict[Hashable, list[Bank]] = {}  # Layers that differ in format cannot share them.
         for bank in banks:
             buffer_slots = min(len(bank), max(1, buffer_bytes // bank.expert_bytes))
@@ -43,7 +43,7 @@ class Streamer:
                 slots = range(start, min(start + buffer_slots, len(bank)))
                 buffer = buffers[kind][len(self._schedule) % _BUFFERS]
                 self._schedule.append(_Turn(bank=bank, slots=slots, buffer=buffer))
-            self.turns[bank] = range(first_turn, len(self._schedule))
+            self._turns[bank] = range(first_turn, len(self._schedule))
 
         self._device = arena.module
         self._copy_stream = self._device.Stream()
@@ -57,7 +57,7 @@ class Streamer:
     def __call__(self, run: Run, bank: Bank, x: Tensor, routing: Routing, total: Tensor | None) -> Tensor:
         """Return what `bank(...)` would if it were on the GPU. Banks must come in their order, after `begin`."""
         total = torch.zeros_like(x, dtype=torch.float32) if total is None else total.float()
-        turns = self.turns[bank]
+        turns = self._turns[bank]
         tables = _slot_tables(bank, buffer_slots=len(self._schedule[turns.start].buffer))
         for index in turns:
             buffer = self._schedule[index].buffer
