@@ -3,18 +3,22 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve test test-gpu test-granite test-matrix test-sanitised lint
+.PHONY: serve test test-fast test-gpu test-granite test-matrix test-sanitised lint
 
 serve: $(INSTALLED)
 	$(BIN)/snug serve $(MODEL) $(ARGS)
 
-# A process a core, with one thread each, is faster than threads that share small products.
+# A process a core, with one thread each, is faster than threads that share small matmuls.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Triton's interpreter cannot share a process with its compiler.
 test: $(INSTALLED)
-	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
-	$(PYTEST) -m "not interpreter and not gpu and not matrix and not granite"
+	TRITON_INTERPRET=1 $(PYTEST) --durations 5 -m interpreter
+	$(PYTEST) --durations 20 -m "not (interpreter or gpu or matrix or granite)"
+
+# This reaches every package, but downloads nothing, starts no process and compiles few kernels.
+test-fast: $(INSTALLED)
+	$(PYTEST) -m "not (interpreter or gpu or matrix or granite or hub or slow)" $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu $(ARGS)
