@@ -1,16 +1,20 @@
 """These are the structures of csrc/arguments.h, field for field, and the conversions that fill them."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Mapping
 from ctypes import c_double, c_int64, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from snugllm.kernels.codecs.matrix import Layout, Matrix
+from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.spec.activation import Activation
+
+_Conversion: TypeAlias = Callable[[Any], tuple[int, ...]]
+"""A conversion turns an argument into the words of its field."""
 
 _TYPE_IDS = {
     torch.float32: 0,
@@ -23,8 +27,10 @@ _TYPE_IDS = {
 _ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1}
 
 
-class _ActivationId(c_int64):
+class _NativeActivation(ctypes.Structure):
     """A field of this type is filled from an `Activation`."""
+
+    _fields_ = (("function", c_int64),)
 
 
 class _Array(ctypes.Structure):
@@ -83,7 +89,7 @@ STRUCTURES = {
         down=_NativeMatrix,
         tokens=c_int64,
         top_k=c_int64,
-        activation=_ActivationId,
+        activation=_NativeActivation,
         scratch=_Scratch,
     ),
     "gated_activation": _structure(
@@ -92,7 +98,7 @@ STRUCTURES = {
         gate_up=_Array,
         tokens=c_int64,
         width=c_int64,
-        activation=_ActivationId,
+        activation=_NativeActivation,
     ),
     "add_rms_norm": _structure(
         "AddRmsNorm",
@@ -157,67 +163,75 @@ STRUCTURES = {
 """Each of the library's operations takes one structure, which is listed under the operation's name."""
 
 
-def pack(operation: str, arguments: Mapping[str, Any]) -> ctypes.Structure:
-    """Fill an operation's structure, given each of its fields by name. It has only the addresses of the tensors."""
-    conversions = _conversions(operation)
-    if arguments.keys() != conversions.keys():  # ctypes would leave a missing field at zero.
+def pack(operation: str, arguments: Mapping[str, Any]) -> bytes:
+    """Return an operation's structure, given each of its fields by name. It has only the addresses of the tensors.
+
+    A decode step makes hundreds of calls, and `struct` writes these bytes in half the time that ctypes would take.
+    """
+    conversions, packer = _recipe(operation)
+    if arguments.keys() != conversions.keys():
         raise TypeError(f"The native {operation} takes {', '.join(conversions)}, and got {', '.join(arguments)}")
-    return STRUCTURES[operation](*[convert(arguments[name]) for name, convert in conversions.items()])
+    words: list[float] = []
+    for name, convert in conversions.items():
+        if convert:
+            words += convert(arguments[name])
+        else:
+            words.append(arguments[name])
+    return packer.pack(*words)
 
 
 @cache
-def _conversions(operation: str) -> dict[str, Callable[[Any], Any]]:
-    """Return the function that converts each field's argument, in the order of the fields."""
-    by_type: dict[type, Callable[[Any], Any]] = {
-        c_int64: int,
-        c_double: float,
-        _ActivationId: _activation_id,
+def _recipe(operation: str) -> tuple[dict[str, _Conversion | None], struct.Struct]:
+    """Return each field's conversion, which is None for a number, and what packs the words that they give."""
+    by_type: dict[type, _Conversion] = {
+        _NativeActivation: _activation,
         _Array: _array,
         _Scratch: _scratch,
         _NativeMatrix: _matrix,
     }
-    return {field[0]: by_type[field[1]] for field in STRUCTURES[operation]._fields_}
+    structure = STRUCTURES[operation]
+    conversions = {field[0]: by_type.get(field[1]) for field in structure._fields_}
+    return conversions, struct.Struct(_format(structure))
 
 
-def _activation_id(activation: Activation) -> int:
-    return _ACTIVATION_IDS[activation.function]
+def _format(declared: Any) -> str:
+    """Spell a ctypes type as `struct` does."""
+    if issubclass(declared, ctypes.Structure):
+        return "".join(_format(field[1]) for field in declared._fields_)
+    return str(declared._type_)
 
 
-_NO_ARRAY = _Array()
+def _activation(activation: Activation) -> tuple[int, ...]:
+    return (_ACTIVATION_IDS[activation.function],)
 
 
-def _array(tensor: Tensor | None) -> _Array:
+def _array(tensor: Tensor | None) -> tuple[int, ...]:
     if tensor is None:
-        return _NO_ARRAY
+        return 0, 0
     assert tensor.is_cpu
     assert tensor.is_contiguous()
-    return _Array(tensor.data_ptr(), _TYPE_IDS[tensor.dtype])
+    return tensor.data_ptr(), _TYPE_IDS[tensor.dtype]
 
 
-def _scratch(tensor: Tensor) -> _Scratch:
+def _scratch(tensor: Tensor) -> tuple[int, ...]:
     assert tensor.is_cpu
-    return _Scratch(tensor.data_ptr(), tensor.nbytes)
+    return tensor.data_ptr(), tensor.nbytes
 
 
-def _matrix(matrix: Matrix) -> _NativeMatrix:
-    packed = _NativeMatrix.from_buffer_copy(_without_tensors(matrix.layout))
-    packed.values = _array(matrix.values)
-    if matrix.scales is not None:
-        packed.scales = _array(matrix.scales)
-        packed.extras = _array(matrix.extras)
-    return packed
-
-
-@cache
-def _without_tensors(layout: Layout) -> _NativeMatrix:
-    """Fill the fields that a layout decides, once: a decode step makes hundreds of calls."""
-    return _NativeMatrix(
-        codec=layout.codec.native_id,
-        rows=layout.rows,
-        columns=layout.columns,
-        scale_rows=layout.scale_rows,
-        group=layout.group,
-        pitch=layout.pitch,
-        scales_size=layout.scales_size,
-        extras_size=layout.extras_size,
+def _matrix(matrix: Matrix) -> tuple[int, ...]:
+    layout = matrix.layout
+    codec = layout.codec.native_id
+    assert codec is not None
+    return (
+        codec,
+        *_array(matrix.values),
+        *_array(matrix.scales),
+        *_array(matrix.extras),
+        layout.rows,
+        layout.columns,
+        layout.scale_rows,
+        layout.group,
+        layout.pitch,
+        layout.scales_size,
+        layout.extras_size,
     )

@@ -93,7 +93,7 @@ class _NativeThread:
             job = _job(mailbox, stacks, len(mailbox.x), activation)
             arguments = job.native_arguments(mailbox.out, scratch=scratch)
             arguments["slot_of"] = None  # Without a table, the library takes the mailbox's slots as they are.
-            packed.append(bytes(pack("fused_experts", arguments)))
+            packed.append(pack("fused_experts", arguments))
         native.threads()
         self._handle = native.library().snug_worker_open(mailbox.signals.data_ptr(), b"".join(packed), len(packed))
 
