@@ -1,4 +1,4 @@
-"""Random matrices of each kind, as they sit in memory."""
+"""This makes random matrices of each kind, as they sit in memory."""
 
 import torch
 
@@ -6,7 +6,7 @@ from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import FP8
 from snugllm.spec.formats import WHOLE
 
-# Kind, rows and columns that share a scale, and whether there are zeros.
+# Each case is a codec, the rows and columns that share a scale, and whether there are zero points.
 KINDS = {
     "plain": ("plain", 1, WHOLE, False),
     "fp8-block": ("fp8", 128, 128, False),
@@ -19,10 +19,11 @@ KINDS = {
 
 
 def matrix(kind, dtype, rows, columns, stack=()):
-    """A product with it keeps its input's scale. Scales differ by a factor of up to four."""
+    """Return a matrix whose matmul keeps its input's scale. Its scales differ by a factor of up to four."""
     kind, scale_rows, group, has_zeros = KINDS[kind]
     layout = Layout(kind, rows, columns, scale_rows, group if group < columns else WHOLE)
-    shape, by_group = (*stack, rows, layout.pitch), (*stack, layout.groups, layout.scale_pitch)
+    shape = (*stack, rows, layout.pitch)
+    by_group = (*stack, layout.groups, layout.scale_pitch)
     if kind == "plain":
         return Matrix(layout, torch.empty(shape, dtype=dtype).normal_(0, columns**-0.5))
     values = torch.randint(256, shape, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Quantising a checkpoint with other people's writers, and decoding it again with their readers.
+"""This quantises a checkpoint with other people's writers, and decodes it again with their readers.
 
     python -m tests.support.writers SOURCE_FOLDER TARGET_FOLDER FORMAT...
 
@@ -122,11 +122,13 @@ PATCHING_WRITERS = {
 
 
 def quantise(source, target, writer, matrices=MATRICES, *, twin=True):
-    """Writes `target`, and in its folder `decoded` a twin that holds the same numbers unquantised."""
-    stored, decoded = {}, {}
+    """Write `target`, and in its folder `decoded` a twin that holds the same numbers unquantised."""
+    stored = {}
+    decoded = {}
     for shard in sorted(source.glob("*.safetensors")):
         for name, tensor in load_file(shard).items():
-            parts, plain = (re.search(matrices, name) and _write(writer, tensor)) or ({"weight": tensor}, tensor)
+            written = _write(writer, tensor) if re.search(matrices, name) else None
+            parts, plain = written or ({"weight": tensor}, tensor)
             stem = name.removesuffix("weight")
             stored |= {name + s[6:] if s.startswith("weight") else stem + s: part for s, part in parts.items()}
             decoded[name] = plain.float() if twin else None
@@ -142,7 +144,8 @@ def quantise(source, target, writer, matrices=MATRICES, *, twin=True):
 def _write(writer, tensor):
     if tensor.dim() == 2:
         return writer.write(tensor)
-    if None in (entries := [writer.write(entry) for entry in tensor]):
+    entries = [writer.write(entry) for entry in tensor]
+    if None in entries:
         return None
     parts, plain = zip(*entries, strict=True)
     return {suffix: torch.stack([each[suffix] for each in parts]) for suffix in parts[0]}, torch.stack(plain)

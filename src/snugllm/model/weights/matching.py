@@ -54,7 +54,7 @@ def leftovers(
     """
     known = {source.name for parameter in parameters for sources in parameter.alternatives() for source in sources}
     modules = {name.rpartition(".")[0] for name in known}
-    layers = tuple(f"model.layers.{index}." for index in range(len(model.layers)))
+    layers = tuple(f"{layer.name}." for layer in model.layers)
     unexplained = []
     for name, tensor in stored.items():
         if name in known or name.startswith(model.skipped):
