@@ -10,6 +10,7 @@ import torch
 from triton.runtime import JITFunction
 
 from snugllm import kernels
+from snugllm.kernels.codecs import CODECS
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.planner import make_plan
 from snugllm.spec.machine import Machine
@@ -32,7 +33,9 @@ def plan(model, gpu, **options):
 def all_kernels():
     """The Triton functions that no other one calls."""
     modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")]
-    functions = [value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)]
+    owners = modules + [type(codec) for codec in CODECS.values()]
+    members = [getattr(owner, name) for owner in owners for name in vars(owner)]
+    functions = [value for value in members if isinstance(value, JITFunction)]
     calls = set(re.findall(r"(?<!def )\b(\w+)\(", "".join(each.src for each in functions)))
     return {each.__name__.removeprefix("_") for each in functions if each.__name__ not in calls}
 

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from snugllm.checkpoint.shards import StoredTensor
+from snugllm.model.spec import ModelSpec
 from snugllm.model.weights.sources import Parameter, Source
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.model import ModelSpec
 
 _ADVICE = "Check that config.json, and any --hf-overrides, belong to these weights."
 
