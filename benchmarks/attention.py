@@ -5,25 +5,17 @@
 "Snug" is --attention-backend auto. It needs a GPU with 8 GB. docs/performance.md has the method.
 """
 
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from itertools import chain
 
 import torch
-from attention_cases import CASES, Case
+from attention_cases import CASES
 from contest import Entry, contest
 from results import SNUG, Results, Row, arguments
-from torch import Tensor
 from unplanned import Unplanned, by_reference
 
-from snugllm.kernels.operation import Run
-
 LIBRARIES = ["flashinfer", "cudnn"]
-
-
-def snug(case: Case, run: Run, backend: str) -> Callable[[], Tensor]:
-    return partial(case.snug, case.batch_for(run, backend))
 
 
 def main() -> None:
@@ -36,10 +28,10 @@ def main() -> None:
         with torch.device("cuda"):
             case.draw()
         row = Row(f"Attention, {case.phase}", case.name, 1e6 * results.roofline.seconds(case.bytes, case.flops))
-        named = (Entry(f"{SNUG}, {name}", "as planned", partial(snug, case, run, name)) for name in backends)
+        named = (Entry(f"{SNUG}, {name}", "as planned", partial(case.prepare, run, name)) for name in backends)
         entries = chain(named, *(peer.entries(case) for peer in peers))
         results.add(
-            contest(row, snug(case, run, "auto"), entries, snug(case, by_reference, "triton")(), tolerance=1e-2)
+            contest(row, case.prepare(run, "auto"), entries, case.prepare(by_reference, "triton")(), tolerance=1e-2)
         )
     results.summarise()
 

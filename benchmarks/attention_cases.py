@@ -1,28 +1,33 @@
 """Attention's inputs in bfloat16, which Snug and its peers all read. Pages lie in a random order."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from snugllm.engine.runner.staging import Staging
 from snugllm.engine.startup.probe import probe
 from snugllm.kernels.attention.absorbed import AbsorbedAttention
 from snugllm.kernels.attention.paged import PageTable
+from snugllm.kernels.backend import Target
+from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.operation import Run
-from snugllm.model.blocks.attention import Attention
-from snugllm.model.blocks.batch import Batch
-from snugllm.model.blocks.latent_attention import LatentAttention
-from snugllm.model.libraries.chosen import LibraryKernels
-from snugllm.model.libraries.kernel import HostTable, Setting, delegated
+from snugllm.model.batch import Batch
+from snugllm.model.blocks.attention import AttentionSpec
+from snugllm.model.blocks.latent_attention import LatentSpec
+from snugllm.model.blocks.rotary import RopeSpec
+from snugllm.model.builder import Builder
+from snugllm.model.inputs import Inputs, inputs_length
 from snugllm.model.memory.arena import Arena
-from snugllm.model.weights.loader import load_dummy
-from snugllm.model.weights.parameters import Weights
-from snugllm.planner.attention import with_backends
+from snugllm.model.parts import Block
+from snugllm.model.spec import ModelSpec
+from snugllm.model.streams.pre_norm import PreNormSpec
+from snugllm.planner.tracer import Tracer
 from snugllm.spec.limits import Limits
-from snugllm.spec.model import AttentionSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 from snugllm.spec.options import Options
-from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import PAGE_SIZE, Span, Step
 
@@ -46,30 +51,38 @@ class Case(ABC):
         lengths = torch.full((self.batch,), self.context, dtype=torch.int32)
         order = torch.randperm(self.batch * pages, dtype=torch.int32)
         self.table = PageTable(spans * self.new, lengths, spans * pages, order, self.context)
-        places = order.view(self.batch, -1, 1) * PAGE_SIZE + torch.arange(PAGE_SIZE, dtype=torch.int32)
-        self._locations = places.flatten(1)[:, -self.new :].flatten()
-        layers = (LayerSpec(self.spec, MlpSpec(RANK)),)
-        self.model = ModelSpec("", "bfloat16", "bfloat16", RANK, RANK, self.context, 1e-6, False, layers)
-        self.weights = Weights(Arena(order.device), self.model.dtype, Quantisation())
 
-    def batch_for(self, run: Run, backend: str) -> Batch:
-        """As an engine with this --attention-backend has it. Like a peer's, a library's plan is not timed."""
-        table, options = self.table, Options(device="cuda", attention_backend=backend)
-        limits = Limits(self.context, self.batch, self.batch * self.new, self.batch * self.context)
-        model, pages = with_backends(self.model, probe(options), options), range(self.context // PAGE_SIZE)
-        shape = Step([Span(0, 0, self.context - self.new, range(self.new), pages, Sampling(), True)] * self.batch).shape
-        setting = Setting(self.weights.arena, model, self.spec, limits, torch.zeros_like(table.pages))
-        libraries = LibraryKernels.of(setting)
-        for kernel in libraries.kernels:
-            kernel.build()
-        setting.pages.copy_(table.pages)
-        torch.cuda.synchronize()
-        places = (table.query_starts, table.page_starts, table.lengths, table.lengths, table.page_starts)
-        libraries.prepare(HostTable(*(each.cpu() for each in places)), shape)
-        return Batch(run, shape, None, self._locations, None, None, table, len(table.pages), None, libraries)
+    def prepare(self, run: Run, backend: str) -> Callable[[], Tensor]:
+        """Return the work as an engine with this --attention-backend has it. A library's plan is not timed."""
+        builder = self._builder(backend)
+        block = self.spec.build(builder, "layer")
+        spans = [
+            Span(slot, slot, self.context - self.new, [0] * self.new, pages, Sampling(), samples=True)
+            for slot, pages in enumerate(self.table.pages.view(self.batch, -1).tolist())
+        ]
+        shape = Step(spans).shape
+        staging = Staging(torch.zeros(inputs_length(builder.limits), dtype=torch.int32), builder.limits)
+        staging.write(spans, shape)
+        for backends in builder.attention_backends:
+            for library in backends.libraries:
+                library.build()
+            torch.cuda.synchronize()
+            backends.prepare(staging.tensors, shape)
+        builder.listed_pages.copy_(self.table.pages)
+        inputs = Inputs.over(staging.tensors.buffer.cuda(), builder.limits).cut_to(shape)
+        return partial(self.snug, block, Batch(run, shape, inputs, self.table))
+
+    def _builder(self, backend: str) -> Builder:
+        """Its pool has one page, since all backends read the case's own cache."""
+        machine = probe(Options(device="cuda"))
+        target = Target(machine.gpu, attention_backend=backend, unusable_libraries=machine.absent_libraries)
+        model = ModelSpec("", "bfloat16", "bfloat16", RANK, RANK, self.context, (), PreNormSpec(1e-6), "", "")
+        limits = Limits(self.context, self.batch, self.batch * self.new, PAGE_SIZE)
+        choose = Tracer(target, keep_launches=False).choose
+        return Builder(model, limits, Arena(self.table.pages.device), gpu=machine.gpu, choose=choose)
 
     @abstractmethod
-    def snug(self, batch: Batch) -> Tensor: ...
+    def snug(self, block: Block, batch: Batch) -> Tensor: ...
 
     @property
     def phase(self) -> str:
@@ -89,17 +102,17 @@ class Grouped(Case):
 
     @property
     def spec(self) -> AttentionSpec:
-        return AttentionSpec(self.heads, KV_HEADS, HEAD_DIM, self.scale, RopeSpec(HEAD_DIM, 1e4))
+        return AttentionSpec("attention", self.heads, KV_HEADS, HEAD_DIM, self.scale, RopeSpec(HEAD_DIM, 1e4))
 
     def draw(self) -> None:
         super().draw()
         self.queries = normal(self.batch * self.new, self.heads, HEAD_DIM)
-        self.layer = Attention(self.weights, "attention", self.spec, self.model, torch.empty(0), len(self.table.pages))
-        self.cache = self.layer.cache.normal_()
+        self.cache = normal(len(self.table.pages), 2, PAGE_SIZE, KV_HEADS, HEAD_DIM)
         self.bytes, self.flops = self.cache.nbytes + 2 * self.queries.nbytes, 4 * HEAD_DIM * self.scores
 
-    def snug(self, batch: Batch) -> Tensor:
-        return self.layer.attend(batch, self.queries)
+    def snug(self, block: Block, batch: Batch) -> Tensor:
+        block.kv.cache = self.cache
+        return block.kv.attend(batch, self.queries)
 
 
 class Latent(Case):
@@ -107,7 +120,8 @@ class Latent(Case):
 
     @property
     def spec(self) -> LatentSpec:
-        return LatentSpec(self.heads, None, RANK, NOPE, VALUE, self.scale, RopeSpec(ROPE, 1e4), True, False)
+        rope = RopeSpec(ROPE, 1e4)
+        return LatentSpec("attention", self.heads, None, RANK, NOPE, VALUE, self.scale, rope, True, False, 1e-6)
 
 
 class Absorbed(Latent):
@@ -120,10 +134,10 @@ class Absorbed(Latent):
         self.bytes = self.cache.nbytes + 2 * self.queries.nbytes + self.rotary.nbytes
         self.flops = 2 * (2 * RANK + ROPE) * self.scores
 
-    def snug(self, batch: Batch) -> Tensor:
+    def snug(self, block: Block, batch: Batch) -> Tensor:
         places = (self.table.lengths, self.table.page_starts[:-1], self.table.pages, self.context)
         operation = AbsorbedAttention(self.queries, self.rotary, self.cache, *places, self.scale)
-        return batch.run(delegated(operation, batch.libraries.decode))
+        return batch.run(operation.by(block.backends.decode))
 
 
 class Expanded(Latent):
@@ -133,15 +147,15 @@ class Expanded(Latent):
         super().draw()
         self.queries = normal(self.batch * self.new, self.heads, NOPE + ROPE)
         self.rotary = self.queries[..., NOPE:].contiguous()
-        pages = len(self.table.pages)
-        self.layer = LatentAttention(self.weights, "attention", self.spec, self.model, torch.empty(0), pages)
-        load_dummy(self.weights.parameters)
-        self.cache, self.expansion = self.layer.cache.normal_(), self.layer.expansion.values.normal_(0, RANK**-0.5)
+        self.cache = normal(len(self.table.pages), PAGE_SIZE, RANK + ROPE)
+        self.expansion = normal(self.heads * (NOPE + VALUE), RANK) * RANK**-0.5
         self.bytes = self.cache.nbytes + self.expansion.nbytes + 2 * self.queries.nbytes
         self.flops = 2 * (NOPE + ROPE + VALUE) * self.scores + 2 * self.batch * self.context * self.expansion.numel()
 
-    def snug(self, batch: Batch) -> Tensor:
-        return self.layer.attend(batch, self.queries, self.rotary)
+    def snug(self, block: Block, batch: Batch) -> Tensor:
+        block.cache = self.cache
+        block.expansion = Matrix.plain(self.expansion)
+        return block.attend(batch, self.queries, self.rotary)
 
 
 CASES = (

@@ -24,7 +24,6 @@ from shapes import MODELS, save_config
 
 from snugllm import LLM
 from snugllm.cli.bench.floors import Demands
-from snugllm.cli.bench.profile import watching
 from snugllm.cli.bench.stopwatch import generator
 from snugllm.kernels.experts.fused import FusedExperts
 
@@ -34,9 +33,8 @@ PEERS = {"sglang": "SGLang", "transformers": "transformers"}
 def run_snug(folder: str, args: argparse.Namespace, **options: Any) -> tuple[Times, Demands]:
     start = time.perf_counter()
     llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
-    print(
-        f"Snug was ready in {time.perf_counter() - start:.1f} s, with {llm.plan.limits} and {llm.plan.model.libraries}"
-    )
+    attention = llm.plan.to_json()["attention"]
+    print(f"Snug was ready in {time.perf_counter() - start:.1f} s, with {llm.plan.limits} and {attention}")
     compiled, ran = [], []
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.listener = lambda **event: compiled.append(event["src"])
@@ -49,7 +47,7 @@ def run_snug(folder: str, args: argparse.Namespace, **options: Any) -> tuple[Tim
 
     generate = generator(llm, temperature=0)
     prompt = routed_prompt(generate, args)
-    with watching(note):
+    with llm.engine.runner.watching(note):
         generate([prompt], 1)
     show_routing(SNUG, ran)
     return times, Demands.of(llm)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from snugllm import LLM, SamplingParams
-from snugllm.cli.bench.profile import watching
 from snugllm.kernels.experts.route import Route
 from snugllm.model.experts.popularity import PERIOD, Popularity
 
@@ -36,7 +35,7 @@ def record(new_tokens: int) -> np.ndarray:
         if isinstance(operation, Route) and len(operation.logits) == 1:
             chosen.append(np.bincount(out.experts[0].numpy(), minlength=operation.logits.shape[1]) > 0)
 
-    with LLM(MODEL, device="cpu", max_model_len=1024) as llm, watching(note):
+    with LLM(MODEL, device="cpu", max_model_len=1024) as llm, llm.engine.runner.watching(note):
         for question in QUESTIONS:
             llm.chat([{"role": "user", "content": question}], SamplingParams(seed=0, max_tokens=new_tokens))
         return np.array(chosen).reshape(-1, len(llm.plan.model.layers), len(chosen[0]))

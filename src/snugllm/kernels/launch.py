@@ -23,13 +23,13 @@ SIZE_CLASSES = (FEW_TOKENS, 64, 512)
 _LARGE_STEP = 4096
 
 Choices: TypeAlias = Mapping[str, Sequence[int]]
-"""For some of a tile's entries, the values that `snug tune` may try, ascending. Any mix of them must be right."""
+"""`snug tune` may try these values, which ascend, for some of a tile's entries. Any mix of them must be right."""
 
 PIPELINES: Choices = {"num_warps": (2, 4, 8), "num_stages": (2, 3, 4, 5)}
 
 
 def size_class(tokens: int) -> int:
-    """The token count that a step's tiles are chosen for."""
+    """Return the token count that a step's tiles are chosen for."""
     return next((bound for bound in SIZE_CLASSES if tokens <= bound), _LARGE_STEP)
 
 
@@ -80,8 +80,9 @@ def _any_size() -> int:
 
 @cache
 def _key(name: str, size: str, constants: tuple[tuple[str, Any], ...], dtypes: tuple[Any, ...]) -> str:
-    types = (str(dtype).removeprefix("torch.") for dtype in dtypes)
-    return f"{name}[{size}]({', '.join([*types, *(f'{key}={value}' for key, value in constants)])})"
+    types = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    settings = [f"{constant}={value}" for constant, value in constants]
+    return f"{name}[{size}]({', '.join(types + settings)})"
 
 
 class Launcher(Protocol):
@@ -92,17 +93,18 @@ class Launcher(Protocol):
 
 
 def shrinking(best: Tile, **least: int) -> Iterator[Tile]:
-    """`best`, then ever smaller tiles, down to the `least` of each block and no pipelining.
+    """Yield `best`, then ever smaller tiles, down to the `least` of each block and no pipelining.
 
     Stages go first, since a third buys less than a wide block does. Then the largest block is halved.
     """
     tile = dict(best)
     while True:
         yield dict(tile)
+        reducible = [block for block in least if tile[block] > least[block]]
         if tile["num_stages"] > 2:
             tile["num_stages"] -= 1
-        elif blocks := [block for block in least if tile[block] > least[block]]:
-            tile[max(blocks, key=tile.__getitem__)] //= 2
+        elif reducible:
+            tile[max(reducible, key=lambda block: tile[block])] //= 2
         elif tile["num_stages"] > 1:
             tile["num_stages"] = 1
         else:
@@ -114,5 +116,5 @@ def doublings(least: int, most: int) -> tuple[int, ...]:
 
 
 def power_of_two(size: int, least: int = 1, most: int = 2**30) -> int:
-    """The block that covers `size`, within bounds."""
+    """Return the block that covers `size`, within bounds."""
     return max(least, min(most, 1 << max(size - 1, 0).bit_length()))

@@ -1,4 +1,4 @@
-"""The host's ends of each step's copies to and from the device."""
+"""Each step's copies to and from the device have their other ends here."""
 
 import torch
 from torch import Tensor

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 
 from torch.profiler import ProfilerActivity, profile
 
-from snugllm.kernels.operation import Operation, Out
 from snugllm.llm import LLM
 
 HOST = "host"
@@ -27,22 +26,10 @@ def _by_kernel(work: Callable[[], object]) -> dict[str, float]:
 
 
 def _by_operation(llm: LLM, work: Callable[[], object]) -> dict[str, float]:
-    runner = llm.engine.runner
-    untimed = runner.run
     intervals: list[tuple[str, float, float]] = []
-
-    def timed(operation: Operation[Out], /) -> Out:
-        start = time.perf_counter()
-        out = untimed(operation)
-        intervals.append((operation.case, start, time.perf_counter()))
-        return out
-
     began = time.perf_counter()
-    runner.run = timed
-    try:
+    with llm.engine.runner.watching(lambda op, _, start: intervals.append((op.case, start, time.perf_counter()))):
         work()
-    finally:
-        runner.run = untimed
     parts = share_out(intervals)
     return parts | {HOST: time.perf_counter() - began - sum(parts.values())}
 

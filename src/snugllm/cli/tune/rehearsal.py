@@ -12,7 +12,7 @@ from torch import Tensor
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.runner.dispatch import planned_program
 from snugllm.kernels.backend import TRITON
-from snugllm.kernels.operation import Operation, Out
+from snugllm.kernels.operation import Operation
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
 from snugllm.model.weights.loader import load_dummy
@@ -51,18 +51,14 @@ def rehearse(plan: Plan, rank: int, device: torch.device) -> list[Rehearsed]:
     runner = Runner(program, plan)
     ran: list[Operation[Any]] = []
 
-    def noting(operation: Operation[Out], /) -> Out:
-        ran.append(operation)
-        return runner.dispatcher(operation)
-
     def restore(inputs: Tensor, shape: StepShape) -> None:
         program.inputs.buffer.copy_(inputs)
         program.begin(runner.dispatcher, shape)
 
-    runner.run = noting
     rehearsed = []
     for index, step in enumerate(typical_steps(plan.limits, plan.model.vocab_size)):
-        runner.start(step)
+        with runner.watching(lambda operation, *_: ran.append(operation)):
+            runner.start(step)
         restore_step = partial(restore, program.inputs.buffer.clone(), step.shape)
         for operation in ran:
             if plan.backends[operation.case].name == TRITON.name:

@@ -1,6 +1,8 @@
 """Running steps on the device without waiting for them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import cycle
 from typing import Any, TypeAlias
 
@@ -14,7 +16,7 @@ from snugllm.engine.runner.offloading import Offloading
 from snugllm.engine.runner.sampling import SteeringStaging, sample_work, seen_row
 from snugllm.engine.runner.scores import read_scores
 from snugllm.engine.runner.staging import Staging
-from snugllm.kernels.operation import Run
+from snugllm.kernels.operation import Operation, Out, Run
 from snugllm.model.program import Program
 from snugllm.planner.plan import Plan
 from snugllm.spec.sampling import TokenScore
@@ -33,7 +35,7 @@ class Runner:
     def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
         self.program = program
         self.dispatcher = Dispatcher(plan, program.weights.shard.rank)
-        self.run: Run = self.dispatcher  # A profiler may wrap it.
+        self._run: Run = self.dispatcher
         self.offloading = Offloading(program.host) if program.host else None
         self._group = group
         self._vocab_size = plan.model.vocab_size
@@ -53,8 +55,6 @@ class Runner:
     def start(self, step: Step) -> None:
         """Queue a step's copies, and then its forward pass."""
         carry_out(step.copies, self.program.stores)
-        if not step.spans:
-            return
         shape = self._padded(step)
         self._upload(step.spans, shape)
         for span in step.spans:
@@ -73,8 +73,7 @@ class Runner:
         """Queue the rest of a step. If any span is steered, the step before it must have been waited for."""
         tokens = next(self._tokens)[: len(step.spans)]
         scores = next(self._scores)[: step.shape.tokens] if step.scores else None
-        if step.spans:
-            self._sample_into(tokens, scores, step.spans, masks)
+        self._sample_into(tokens, scores, step.spans, masks)
         done = self._event()
         done.record()
 
@@ -91,10 +90,25 @@ class Runner:
     def follow(self, step: Step) -> None:
         """Queue a step on a rank that does not sample. So ranks need no masks, and cannot draw different tokens."""
         self.start(step)
-        if step.spans:
-            self._share_tokens()
+        self._share_tokens()
         if self.offloading:
             self.offloading.check()
+
+    @contextmanager
+    def watching(self, after: Callable[[Operation[Any], Any, float], None]) -> Iterator[None]:
+        """Within the block, `after` gets each operation that runs outside a graph, its result, and when it began."""
+
+        def watched(operation: Operation[Out], /) -> Out:
+            start = time.perf_counter()
+            out = self.dispatcher(operation)
+            after(operation, out, start)
+            return out
+
+        self._run = watched
+        try:
+            yield
+        finally:
+            self._run = self.dispatcher
 
     def close(self) -> None:
         """Let go of all that uses the ranks' group, which is about to be closed."""
@@ -118,11 +132,11 @@ class Runner:
         work = sample_work(spans)
         if work.steer:
             self._steer(spans, masks)
-        sampled = program.sample(self.run, len(spans), work)
+        sampled = program.sample(self._run, len(spans), work)
         self._share_tokens()
         tokens.copy_(sampled, non_blocking=True)
         if scores is not None:
-            program.score(self.run, sampled)
+            program.score(self._run, sampled)
             scores.copy_(program.scores[: len(scores)], non_blocking=True)
 
     def _share_tokens(self) -> None:
@@ -151,4 +165,4 @@ class Runner:
         return step.shape
 
     def _forward(self, shape: StepShape) -> None:
-        self.program.forward(self.run, shape)
+        self.program.forward(self._run, shape)

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """A model's config and tensors, which go by the decoder's names for them. Only `tensors` downloads weights."""
+    """A checkpoint is a config with tensors, which go by the layers' names. Only `tensors` downloads weights."""
 
     def __init__(self, source: ModelSource, options: Options) -> None:
         self._source = source
@@ -78,7 +78,7 @@ class Checkpoint:
 
     @property
     def unchecked(self) -> str | None:
-        """A note on what `check` could not see."""
+        """This is a note on what `check` could not see."""
         if self._is_dummy or self._is_on_disk:
             return None
         if self._names:
@@ -125,7 +125,7 @@ class Checkpoint:
 
     @cached_property
     def _names(self) -> dict[str, None] | None:
-        """The tensors' names, in the checkpoint's order, if they can be had."""
+        """These are the tensors' names, in the checkpoint's order, if they can be had."""
         names = tensor_names(self._source)
         return dict.fromkeys(map(self._configured.own_name, names)) if names else None
 

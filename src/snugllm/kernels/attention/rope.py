@@ -25,7 +25,7 @@ def rotated(x: Tensor, rotations: Tensor) -> Tensor:
 
 @dataclass
 class RopeAndCache(Operation[Tensor]):
-    """Writes keys and values to the cache. The result is the queries, [tokens, heads, head_dim]."""
+    """Write the keys and values to the cache, and return the queries as [tokens, heads, head_dim]."""
 
     qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
     cache: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
@@ -46,7 +46,8 @@ class RopeAndCache(Operation[Tensor]):
         queries, keys, values = self.qkv.split([out.shape[1], kv_heads, kv_heads], dim=1)
         out.copy_(self._rotate(queries, norm=0))
         real = self.locations >= 0
-        page, offset = self.locations[real] // page_size, self.locations[real] % page_size
+        page = self.locations[real] // page_size
+        offset = self.locations[real] % page_size
         self.cache[page, 0, offset] = saturated(self._rotate(keys, norm=1)[real], self.cache.dtype)
         self.cache[page, 1, offset] = saturated(values[real], self.cache.dtype)
 
@@ -69,14 +70,27 @@ class RopeAndCache(Operation[Tensor]):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, all_heads, head_dim = self.qkv.shape
         _, _, page_size, kv_heads, _ = self.cache.shape
-        inputs = (self.qkv, as_bytes(self.cache), self.rotations, self.positions, self.locations, self.norm_weights)
         half = self.rotations.shape[1] // 2
-        blocks = {"BLOCK_HALF": power_of_two(half), "BLOCK_REST": power_of_two(head_dim - 2 * half)}
+        tile = {
+            "BLOCK_HEADS": 8,
+            "BLOCK_HALF": power_of_two(half),
+            "BLOCK_REST": power_of_two(head_dim - 2 * half),
+            "num_warps": 2,
+        }
         launcher(
             Launch(
                 _rope_and_cache,
                 grid=lambda tile: (tokens, triton.cdiv(all_heads, tile["BLOCK_HEADS"])),
-                args=(out, *inputs, float(self.eps)),
+                args={
+                    "queries": out,
+                    "qkv": self.qkv,
+                    "cache": as_bytes(self.cache),
+                    "rotations": self.rotations,
+                    "positions": self.positions,
+                    "locations": self.locations,
+                    "norm_weights": self.norm_weights,
+                    "eps": float(self.eps),
+                },
                 constants={
                     "HEADS": out.shape[1],
                     "KV_HEADS": kv_heads,
@@ -84,7 +98,7 @@ class RopeAndCache(Operation[Tensor]):
                     "HALF": half,
                     "PAGE_SIZE": page_size,
                 },
-                tiles=[{"BLOCK_HEADS": 8, **blocks, "num_warps": 2}],
+                tiles=[tile],
             )
         )
 
@@ -109,19 +123,26 @@ def _rope_and_cache(
     BLOCK_REST: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A program takes some of one token's heads, be they queries, keys or values, each in three pieces."""
+    """A program takes some of one token's heads, be they queries, keys or values.
+
+    A head has three pieces: the low and the high half of the part that turns, and the rest.
+    """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    dim, rest_dim = tl.arange(0, BLOCK_HALF)[None, :], 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
+    dim = tl.arange(0, BLOCK_HALF)[None, :]
+    rest_dim = 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
     in_half = (head < HEADS + 2 * KV_HEADS) & (dim < HALF)
     in_rest = (head < HEADS + 2 * KV_HEADS) & (rest_dim < HEAD_DIM)
 
     location = tl.load(locations + token).to(tl.int64)
     rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + dim
-    cos, sin = tl.load(rotation, dim < HALF, 0.0), tl.load(rotation + HALF, dim < HALF, 0.0)
+    cos = tl.load(rotation, mask=dim < HALF, other=0.0)
+    sin = tl.load(rotation + HALF, mask=dim < HALF, other=0.0)
     if norm_weights is not None:
-        gains = _load_pieces(norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM, dim, rest_dim, in_half, in_rest, HALF)
+        own_weights = norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM
+        low_gain, high_gain, rest_gain = _load_pieces(own_weights, dim, rest_dim, in_half, in_rest, HALF)
     take_turn(launch_pdl)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
@@ -129,26 +150,29 @@ def _rope_and_cache(
     if norm_weights is not None:
         squares = tl.sum(low * low + high * high, axis=1) + tl.sum(rest * rest, axis=1)
         scale = tl.rsqrt(squares[:, None] / HEAD_DIM + eps)
-        low *= tl.where(is_value, 1.0, scale * gains[0])
-        high *= tl.where(is_value, 1.0, scale * gains[1])
-        rest *= tl.where(is_value, 1.0, scale * gains[2])
-    low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
+        low *= tl.where(is_value, 1.0, scale * low_gain)
+        high *= tl.where(is_value, 1.0, scale * high_gain)
+        rest *= tl.where(is_value, 1.0, scale * rest_gain)
+    turned_low = tl.where(is_value, low, low * cos - high * sin)
+    turned_high = tl.where(is_value, high, high * cos + low * sin)
 
     row = (location // PAGE_SIZE * 2 + is_value.to(tl.int64)) * PAGE_SIZE + location % PAGE_SIZE
     entry = cache + (row * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM
     query = queries + (token * HEADS + head) * HEAD_DIM
     is_cached = (head >= HEADS) & (location >= 0)
-    _store_piece(query, is_query, entry, is_cached, dim, in_half, low)
-    _store_piece(query, is_query, entry, is_cached, HALF + dim, in_half, high)
-    _store_piece(query, is_query, entry, is_cached, rest_dim, in_rest, rest)
+    _store_piece(query, is_query, entry, is_cached, dim=dim, inside=in_half, piece=turned_low)
+    _store_piece(query, is_query, entry, is_cached, dim=HALF + dim, inside=in_half, piece=turned_high)
+    _store_piece(query, is_query, entry, is_cached, dim=rest_dim, inside=in_rest, piece=rest)
 
 
 @triton.jit
 def _load_pieces(
     heads: tl.tensor, dim: tl.tensor, rest_dim: tl.tensor, in_half: tl.tensor, in_rest: tl.tensor, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    low, high = tl.load(heads + dim, in_half, 0.0), tl.load(heads + HALF + dim, in_half, 0.0)
-    return low.to(tl.float32), high.to(tl.float32), tl.load(heads + rest_dim, in_rest, 0.0).to(tl.float32)
+    low = tl.load(heads + dim, mask=in_half, other=0.0)
+    high = tl.load(heads + HALF + dim, mask=in_half, other=0.0)
+    rest = tl.load(heads + rest_dim, mask=in_rest, other=0.0)
+    return low.to(tl.float32), high.to(tl.float32), rest.to(tl.float32)
 
 
 @triton.jit
@@ -161,5 +185,5 @@ def _store_piece(
     inside: tl.tensor,
     piece: tl.tensor,
 ) -> None:
-    tl.store(query + dim, piece, inside & is_query)
-    tl.store(entry + dim, narrow(piece, entry.dtype.element_ty), inside & is_cached)
+    tl.store(query + dim, piece, mask=inside & is_query)
+    tl.store(entry + dim, narrow(piece, entry.dtype.element_ty), mask=inside & is_cached)

@@ -36,7 +36,7 @@ class Arena:
 
     def __init__(self, device: torch.device, budget: Mapping[str, int] | None = None) -> None:
         self.device = device
-        # For streams and events. Without a GPU they do nothing.
+        # Streams and events come from here. Without a GPU they do nothing.
         self.module = torch.cuda if device.type == "cuda" else torch.cpu
         self.taken: Counter[str] = Counter()
         self.experts: Region | None = None
@@ -45,7 +45,7 @@ class Arena:
         self._blocks: dict[str, Tensor] = {}
 
     def take(self, line: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """An uninitialised tensor."""
+        """Return an uninitialised tensor."""
         size = math.prod(shape) * dtype.itemsize
         if line == "experts":
             self._keep_within_a_piece(size)
