@@ -19,11 +19,11 @@ from snugllm.spec.errors import BadInputError, EngineDeadError
 from snugllm.spec.messages import Abort, Failed, FinishReason
 from snugllm.spec.sampling import SamplingParams, TokenScore
 from snugllm.spec.server_options import ServerOptions
-from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
 from snugllm.system.console import be_quiet, notices_by_default
 from snugllm.system.site import find_site
 from snugllm.text.chat import Chat, ChatPrompt
 from snugllm.text.conversation import Message
+from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Answer

@@ -7,7 +7,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from tests.support.tools import CALLS, OSLO, TOOLS
 
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Two to Oslo."}]}

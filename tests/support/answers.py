@@ -9,8 +9,8 @@ from typing import NamedTuple
 from snugllm import SamplingParams
 from snugllm.spec.messages import Job, Update
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse

@@ -6,9 +6,9 @@ import numpy as np
 
 from snugllm import SamplingParams, StructuredOutputsParams
 from snugllm.spec.messages import Update
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.chat import ChatPrompt
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.grammar import compile_grammar
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse

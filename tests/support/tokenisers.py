@@ -6,9 +6,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import PreTrainedTokenizerFast
 
 from snugllm.checkpoint.source import find_model
-from snugllm.spec.markup import THINK, THINK_END
 from snugllm.spec.options import Options
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.dialects.markup import THINK, THINK_END
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.frontend import Frontend
 from tests.support.checkpoints import SMALL, save_random
 

@@ -9,8 +9,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from snugllm import BadInputError
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.chat import Chat
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.checkpoints import GRANITE
 from tests.support.tokenisers import END, frontend_of, save_tokeniser

@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 
 from snugllm import BadInputError
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.grammars import CLOSERS, accepts, allows, answer_to, form_of, start, wander
 from tests.support.tokenisers import END, MARKERS, MINIMAX_MARKERS, frontend_of, save_tokeniser

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from snugllm import BadInputError
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.schemas import require_depth
 from snugllm.text.tools import FunctionTool, ToolUse
 from tests.support.grammars import allowed_tokens, form_of, start

@@ -6,9 +6,9 @@ import pytest
 
 from snugllm import SamplingParams, StructuredOutputsParams
 from snugllm.spec.messages import Update
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.chat import ChatPrompt
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.answers import SAVE, USE, calls_made_by, generate, plainly, read, result_of, whole
 from tests.support.tokenisers import END, MARKERS, frontend_of, save_tokeniser

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from snugllm.spec.syntaxes import TOOL_SYNTAXES, reasoning_syntax, tool_syntax
 from snugllm.text.chat import Chat
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES, reasoning_syntax, tool_syntax
 from snugllm.text.tools import ToolUse
 from tests.support.answers import TEXT, generate, read, result_of
 from tests.support.grammars import answer_to

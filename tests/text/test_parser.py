@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.parsing.parser import Parser
 from snugllm.text.parsing.scanner import Scanner
 from snugllm.text.pieces import Answer

@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
-from snugllm.spec.markup import THINK, THINK_END, words
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.dialects.markup import THINK, THINK_END, words
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
 from tests.support.answers import TEXT, at_random, generate, plainly, result_of, whole

@@ -16,8 +16,8 @@ import pydantic
 import pytest
 
 from snugllm import BadInputError
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from tests.support.grammars import accepts, answer_to, form_of, start, wander
 from tests.support.tokenisers import frontend_of, save_tokeniser
 

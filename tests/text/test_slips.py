@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.answers import SAVE, TEXT, generate, read
 from tests.support.tools import CALLS, OSLO, TOOLS, tool

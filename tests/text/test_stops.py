@@ -2,7 +2,7 @@
 
 import pytest
 
-from snugllm.spec.syntaxes import TOOL_SYNTAXES
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.parsing.stops import StopFilter
 from tests.support.answers import calls_made_by, generate, read, result_of, whole
 from tests.support.tools import CALLS, OSLO

@@ -5,8 +5,8 @@ import json
 import logging
 import os
 import sys
-from dataclasses import field, make_dataclass, replace
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated
 
 import typer
 
@@ -69,17 +69,10 @@ def plan(
     if as_json:
         print(json.dumps(made.to_json(), indent=2))
     else:
-        print(report(made, _side_by_side(options), probed=absent is None))
+        print(report(made, options, probed=absent is None))
         if explained:
             print(f"\n{explain(made)}")
     raise typer.Exit(0 if made.fits else 1)
-
-
-def _side_by_side(options: ServerOptions) -> Any:
-    """Return one dataclass with the engine's options and the server's, as the report prints them."""
-    values = options.flag_values()
-    members = [(each.name, each.type, field(default=each.default, repr=each.repr)) for each in values]
-    return make_dataclass("Flags", members)(*values.values())
 
 
 @app.command()

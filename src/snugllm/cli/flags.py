@@ -14,7 +14,7 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import SIZES, flag
 from snugllm.spec.sampling import SamplingParams
 from snugllm.spec.server_options import FLAGS, ServerOptions
-from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
+from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
 from itertools import accumulate
 
 import msgspec
@@ -11,7 +10,8 @@ import msgspec
 from snugllm.planner.plan import Ledger, Plan
 from snugllm.spec.formats import PLAIN
 from snugllm.spec.machine import Gpu
-from snugllm.spec.options import SIZES, Options, flag
+from snugllm.spec.options import SIZES, flag
+from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.sizes import format_size
 
 WIDTH = 80
@@ -26,7 +26,7 @@ _MARKS = {"weights": "#", "experts": "%", "kv_cache": "=", "workspace": "+"}
 _OTHER_MARK = ":"
 
 
-def report(plan: Plan, options: Options, *, probed: bool) -> str:
+def report(plan: Plan, options: ServerOptions, *, probed: bool) -> str:
     """Where the machine was not `probed`, the sizes in `options` described it, and are no part of the command."""
     sections = [_verdict(plan)]
     rank = ", fullest rank" if plan.placement.ranks > 1 else ""
@@ -119,10 +119,9 @@ def _limits(plan: Plan) -> Iterator[str]:
         yield _row("ceiling on one user's decode", f"{plan.decode_ceiling:,.{digits}f} tokens/s") + f"  ({basis})"
 
 
-def _command(plan: Plan, options: Options, probed: bool) -> Iterator[str]:
+def _command(plan: Plan, options: ServerOptions, probed: bool) -> Iterator[str]:
     words = [f"snug serve {shlex.quote(plan.name)}"]
-    for option in fields(options):
-        value = getattr(options, option.name)
+    for option, value in options.flag_values().items():
         if value != option.default and (probed or option.name not in SIZES):
             words += _as_flags(option.name, value if option.repr else "YOUR_KEY")
     yield "To run it:"

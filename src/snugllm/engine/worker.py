@@ -26,7 +26,7 @@ from snugllm.spec.messages import (
     Updates,
     frame,
 )
-from snugllm.system.console import be_quiet, traceback_if_asked
+from snugllm.system.console import be_quiet, show_notices, traceback_if_asked
 from snugllm.system.site import find_site
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
+    show_notices()
     # systemd signals every process, but these are for whatever started this one, which lets requests finish first.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)

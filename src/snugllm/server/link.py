@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from snugllm.server.engine_process import EngineProcess
-from snugllm.server.fields import KvTransferParams
 from snugllm.server.metrics import Metrics
+from snugllm.server.requests.fields import KvTransferParams
 from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Abort, FromEngine, Job, Jobs, ToEngine, Update, Updates

@@ -22,7 +22,7 @@ class Start(Struct, frozen=True, tag=True):
     options: Options
 
 
-class Vocabulary(Struct, frozen=True):
+class GrammarVocabulary(Struct, frozen=True):
     """This describes the tokeniser, as grammars need it."""
 
     size: int  # the model's
@@ -35,7 +35,7 @@ class Vocabulary(Struct, frozen=True):
 class Prepare(Struct, frozen=True, tag=True):
     """The server answers `Planned` with this."""
 
-    vocabulary: Vocabulary | None
+    vocabulary: GrammarVocabulary | None
 
 
 class Job(Struct, frozen=True, tag=True):

@@ -97,9 +97,6 @@ class Options:
         """These are the base URLs of the prefill nodes."""
         return read_list("prefill_peers", given=self.prefill_peers, read_item=read_peer)
 
-    def for_engine(self) -> "Options":
-        return self
-
     @classmethod
     def parse(cls, **given: Any) -> "Options":
         """Check options as people give them: sizes may have units, and overrides may be JSON text."""

@@ -47,11 +47,6 @@ class ServerOptions:
         """These are the allowed hosts' names, without ports."""
         return read_list("allowed_hosts", given=self.allowed_hosts, read_item=read_host)
 
-    @property
-    def peers(self) -> list[str]:
-        """These are the base URLs of the prefill nodes, from which the server claims leases."""
-        return self.engine.peers
-
     def flag_values(self) -> dict[Field[Any], Any]:
         """Return the value of each of `FLAGS`."""
         values = {each: getattr(self.engine, each.name) for each in fields(Options)}

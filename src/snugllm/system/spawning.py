@@ -11,13 +11,6 @@ from snugllm.spec.server_options import KEY_VARIABLE
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-_WORKER = """
-from snugllm.engine.worker import main
-from snugllm.system.console import show_notices
-show_notices()
-main()
-"""
-
 
 def spawn_worker(
     variables: Mapping[str, str] | None = None, *, own_session: bool = False
@@ -34,7 +27,7 @@ def spawn_worker(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],
+            [sys.executable, "-P", "-m", "snugllm.engine.worker", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             env=environment,

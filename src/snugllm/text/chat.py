@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.markup import THINK_END
 from snugllm.spec.options import Options
 from snugllm.text.conversation import Message, plain_messages
 from snugllm.text.dialects.dialect import Dialect
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.markup import THINK_END
 from snugllm.text.templates.adapter import TemplateAdapter
 from snugllm.text.tokenising.escaping import Escaper
 from snugllm.text.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.markup import THINK, THINK_END
+from snugllm.text.dialects.markup import THINK, THINK_END
 from snugllm.text.tools import read_arguments
 
 Message: TypeAlias = Mapping[str, Any]

@@ -15,12 +15,12 @@ from llguidance import LLTokenizer
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError, TooLongError
-from snugllm.spec.markup import THINK
-from snugllm.spec.messages import Job, Vocabulary
+from snugllm.spec.messages import GrammarVocabulary, Job
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, SamplingParams
 from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.markup import THINK
 from snugllm.text.generation import Generation
 from snugllm.text.grammar import GrammarWriter, grammar_tokenizer, needs_grammar
 from snugllm.text.tokenizer import Tokenizer
@@ -60,7 +60,7 @@ class Frontend:
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._eos.add(self.tokenizer.eos_token_id)
 
-    def vocabulary(self) -> Vocabulary | None:
+    def vocabulary(self) -> GrammarVocabulary | None:
         """Return what grammars need to know of the tokeniser, or None if this model's answers cannot be held to one."""
         if self.tokenizer is None or not self._eos:
             return None

@@ -7,8 +7,7 @@ from typing import Any
 from llguidance import LLTokenizer, regex_to_lark
 
 from snugllm.spec.errors import BadInputError, as_bad_input
-from snugllm.spec.markup import THINK, THINK_END
-from snugllm.spec.messages import Vocabulary
+from snugllm.spec.messages import GrammarVocabulary
 from snugllm.spec.sampling import StructuredOutputsParams
 from snugllm.text import schemas
 from snugllm.text.constraints import limits
@@ -21,11 +20,12 @@ from snugllm.text.constraints.prose import Ending, ProseWriter
 from snugllm.text.constraints.rules import Rules, compile_grammar, explain
 from snugllm.text.constraints.scalars import Scalars
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.markup import THINK, THINK_END
 
 __all__ = ["GrammarWriter", "compile_grammar", "explain", "grammar_tokenizer", "needs_grammar"]
 
 
-def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+def grammar_tokenizer(vocabulary: GrammarVocabulary) -> LLTokenizer:
     """Make llguidance's tokeniser. This takes about a second, and holds the interpreter's lock."""
     if vocabulary.ranks is None:
         return LLTokenizer(vocabulary.source, n_vocab=vocabulary.size, eos_token=vocabulary.eos)

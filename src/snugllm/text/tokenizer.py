@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.markup import TAG
-from snugllm.spec.messages import Vocabulary
+from snugllm.spec.messages import GrammarVocabulary
 from snugllm.spec.options import Options
-from snugllm.text.loading import ADVICE, load_backend
-from snugllm.text.rendering import ChatTemplate, GivenTemplate
+from snugllm.text.dialects.markup import TAG
+from snugllm.text.templates.rendering import ChatTemplate, GivenTemplate
 from snugllm.text.tokenising.escaping import BREAK, require_unicode
 from snugllm.text.tokenising.length import refuse_if_too_long
+from snugllm.text.tokenising.loading import ADVICE, load_backend
 
 
 class Tokenizer:
@@ -77,15 +77,15 @@ class Tokenizer:
             return str(self._rust.decode(shown, skip_special_tokens=False))
         return str(self._backend.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def vocabulary(self, size: int, eos: Collection[int]) -> Vocabulary | None:
+    def vocabulary(self, size: int, eos: Collection[int]) -> GrammarVocabulary | None:
         """Return what grammars need to know, or None if the tokeniser is of no kind that llguidance reads."""
         if self._rust:
-            return Vocabulary(size=size, eos=sorted(eos), source=self._rust.to_str())
+            return GrammarVocabulary(size=size, eos=sorted(eos), source=self._rust.to_str())
         encoding = getattr(self._backend, "model", None)  # Kimi's is tiktoken's.
         if encoding is None or not hasattr(encoding, "_mergeable_ranks"):
             return None
         special = {text: token for text, token in encoding._special_tokens.items() if token < size}
-        return Vocabulary(
+        return GrammarVocabulary(
             size=size, eos=sorted(eos), source=encoding._pat_str, ranks=encoding._mergeable_ranks, special=special
         )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
+from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 
 SWITCH_VALUE = re.compile(r"true|false|-?\d+", re.IGNORECASE)
 

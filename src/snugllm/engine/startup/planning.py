@@ -76,7 +76,7 @@ def _start_other_ranks(estimate: Plan, options: Options, ranks: LeadingRank) -> 
     if nodes > 1:
         raise BadInputError(f"Ranks on {nodes} nodes need torchrun to start them. For this one, give --nnodes 1.")
     estimate.require_fit()  # before a process starts
-    ranks.join(Start(estimate.name, options.for_engine()))
+    ranks.join(Start(estimate.name, options))
 
 
 def _require_equal_plans(plan: Plan, options: Options, ranks: Ranks) -> None:

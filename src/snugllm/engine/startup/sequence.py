@@ -34,8 +34,8 @@ from snugllm.spec.options import Options
 from snugllm.system.quotas import usable_cores
 from snugllm.system.site import ALONE, find_site
 from snugllm.text.frontend import Frontend
-from snugllm.text.loading import has_tokeniser
-from snugllm.text.rendering import check_given_template
+from snugllm.text.templates.rendering import check_given_template
+from snugllm.text.tokenising.loading import has_tokeniser
 
 logger = logging.getLogger(__name__)
 

@@ -92,7 +92,7 @@ class Attention(Block):
             norms = {f"{name}.q_norm.weight": spec.head_dim, f"{name}.k_norm.weight": spec.head_dim}
             self._head_norms = weights.joined(norms, "norm").view(2, -1)
         elif spec.qk_norm:
-            self._norm_across_heads = _NormAcrossHeads(builder, name, spec, self._eps)
+            self._norm_across_heads = _WideQkNorm(builder, name, spec, self._eps)
 
         sizes = HeadSizes(
             heads=len(heads.queries),
@@ -132,7 +132,7 @@ class Attention(Block):
         return self._out(batch.run, attended.flatten(1))
 
 
-class _NormAcrossHeads:
+class _WideQkNorm:
     """The norm spans heads that are on other ranks, so the ranks add up their sums of squares first."""
 
     def __init__(self, builder: Builder, name: str, spec: AttentionSpec, eps: float) -> None:

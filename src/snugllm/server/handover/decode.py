@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from snugllm.server.engine_process import EngineProcess
-from snugllm.server.fields import KvTransferParams
 from snugllm.server.handover.leases import is_for
 from snugllm.server.handover.peer import Peer, PeerError, require_alike
 from snugllm.server.link import EngineLink, Receiver
+from snugllm.server.requests.fields import KvTransferParams
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.handover import Node, Pulled, RemotePrefix, Settle
 from snugllm.spec.limits import Limits
@@ -38,7 +38,7 @@ class DecodeLink(EngineLink):
     ) -> None:
         super().__init__(process, model_name, limits, options)
         self._node = node
-        self._peers = [Peer(url, options.api_key) for url in options.peers]
+        self._peers = [Peer(url, options.api_key) for url in options.engine.peers]
         self._claims: dict[int, _ClaimedLease] = {}  # by request, until its pages have been read
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failures = self.metrics.counter("nixl_num_failed_transfers", "Prompts whose pages could not be had.")

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from snugllm.server.engine_process import EngineProcess
-from snugllm.server.fields import Body, KvTransferParams, Lease
 from snugllm.server.handover.leases import LEASES_ROUTE, NODE_ROUTE, new_lease
 from snugllm.server.limits import MOST_ANSWERS
 from snugllm.server.link import EngineLink, Receiver
+from snugllm.server.requests.fields import Body, KvTransferParams, Lease
 from snugllm.server.service import Service
 from snugllm.spec.handover import Leased, LeasedPrefix, Node, Offer, Release
 from snugllm.spec.limits import Limits

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
-from snugllm.server.fields import Body, Fields
 from snugllm.server.limits import MOST_ANSWERS, MOST_MESSAGES
+from snugllm.server.requests.fields import Body, Fields
 from snugllm.server.requests.generating import GeneratingBody
 from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED

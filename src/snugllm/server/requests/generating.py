@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
-from snugllm.server.fields import Body, Fields, KvTransferParams
 from snugllm.server.limits import LONGEST_SALT, LONGEST_STOP, MOST_STOP_TOKENS, MOST_STOPS
+from snugllm.server.requests.fields import Body, Fields, KvTransferParams
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams, require_few_biases

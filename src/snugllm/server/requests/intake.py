@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
 from snugllm.server import limits
-from snugllm.server.fields import Body, KvTransferParams
+from snugllm.server.requests.fields import Body, KvTransferParams
 from snugllm.server.requests.generating import GeneratingBody
 from snugllm.spec.errors import BadInputError, TooLongError, as_bad_input
 from snugllm.spec.sampling import SamplingParams

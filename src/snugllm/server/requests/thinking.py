@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool
 
-from snugllm.server.fields import Fields
+from snugllm.server.requests.fields import Fields
 from snugllm.spec.errors import BadInputError
 
 

@@ -6,10 +6,10 @@ does in an inner call, which lasts from an opener, a name and the marker of a ke
 
 from typing import NamedTuple
 
-from snugllm.spec.markup import ToolSyntax, words
 from snugllm.text.constraints.markers import ANY_TEXT, SPACE, Markers
 from snugllm.text.constraints.members import Overruns, Punctuation
 from snugllm.text.constraints.rules import NOTHING, Rules, either
+from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.tools import to_json
 
 _NAME = r"/[^\s\x1c-\x1f<>]+/"

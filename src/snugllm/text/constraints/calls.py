@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from snugllm.spec.markup import ToolSyntax
 from snugllm.text import schemas
 from snugllm.text.constraints.bare_values import BareText
 from snugllm.text.constraints.branches import Branch
@@ -15,6 +14,7 @@ from snugllm.text.constraints.members import Member, Members, write_object
 from snugllm.text.constraints.objects import Properties
 from snugllm.text.constraints.rules import Rules
 from snugllm.text.constraints.scalars import Scalars
+from snugllm.text.dialects.markup import ToolSyntax
 from snugllm.text.tools import FunctionTool, to_json
 
 _NOT_STRINGS = sorted(schemas.TYPES - {"string"})

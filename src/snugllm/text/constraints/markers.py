@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Set
 
 from llguidance import LLTokenizer
 
-from snugllm.spec.markup import TAG
 from snugllm.text.constraints.rules import Rules, either
+from snugllm.text.dialects.markup import TAG
 from snugllm.text.tools import to_json
 
 ANY_TEXT = "/(?s:.*)/"

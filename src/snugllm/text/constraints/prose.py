@@ -9,9 +9,9 @@ from a call.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snugllm.spec.markup import ToolSyntax
 from snugllm.text.constraints.markers import ANY_TEXT, SPACE, Markers
 from snugllm.text.constraints.rules import Rules, either
+from snugllm.text.dialects.markup import ToolSyntax
 from snugllm.text.tools import FunctionTool, to_json
 
 _PLAIN = r"(?:[^`~\n]|~[^`~\n])"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from snugllm.spec.markup import THINK, THINK_END, ReasoningSyntax, ToolSyntax
 from snugllm.spec.options import Options
-from snugllm.spec.syntaxes import reasoning_syntax, tool_syntax
 from snugllm.text.dialects.form import ReasoningState
+from snugllm.text.dialects.markup import THINK, THINK_END, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from snugllm.spec.markup import THINK, THINK_END, ToolSyntax
+from snugllm.text.dialects.markup import THINK, THINK_END, ToolSyntax
 from snugllm.text.tools import FunctionTool, ToolUse
 
 ReasoningState: TypeAlias = Literal["open", "possible", "closed"]

@@ -8,7 +8,7 @@ import re
 import sys
 from enum import Enum, auto
 
-from snugllm.spec.markup import ToolSyntax, words
+from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.parsing.heads import HeadReader
 from snugllm.text.parsing.keys import Key, KeyReader, take_quote
 from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore

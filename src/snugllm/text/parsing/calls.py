@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from snugllm.spec.markup import ToolSyntax, words
+from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.parsing.bare_values import BareReader, Doubts
 from snugllm.text.parsing.heads import Head, HeadReader
 from snugllm.text.parsing.keys import KeyReader

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from snugllm.spec.markup import ToolSyntax, words
+from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.parsing.keys import KeyReader, take_quote
 from snugllm.text.parsing.naming import name_before_key, name_in_id, only_tool_for
 from snugllm.text.parsing.repair import JsonReader, collect_json, repaired

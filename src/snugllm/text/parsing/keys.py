@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from snugllm.spec.markup import ToolSyntax, words
+from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.parsing.scanner import Reading, Scanner
 from snugllm.text.tools import FunctionTool
 

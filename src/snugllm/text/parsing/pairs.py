@@ -2,7 +2,7 @@
 
 import re
 
-from snugllm.spec.markup import ToolSyntax
+from snugllm.text.dialects.markup import ToolSyntax
 from snugllm.text.parsing.bare_values import BareReader
 from snugllm.text.parsing.keys import KeyReader
 from snugllm.text.parsing.repair import JsonReader, may_begin_json

@@ -3,8 +3,8 @@
 import secrets
 from collections.abc import Sequence
 
-from snugllm.spec.markup import THINK, THINK_END
 from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.markup import THINK, THINK_END
 from snugllm.text.parsing.calls import CallReader
 from snugllm.text.parsing.prose import Ending, ProseReader
 from snugllm.text.parsing.scanner import Reading, Scanner, Sink, as_text, ignore

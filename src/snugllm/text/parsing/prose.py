@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple, TypeAlias
 
-from snugllm.spec.markup import THINK_END
+from snugllm.text.dialects.markup import THINK_END
 from snugllm.text.parsing.calls import CallReader
 from snugllm.text.parsing.quotes import Quotes
 from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore

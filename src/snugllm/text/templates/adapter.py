@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, Literal, TypeAlias
 
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.markup import ToolSyntax
+from snugllm.text.dialects.markup import ToolSyntax
 from snugllm.text.tools import to_json
 
 Json: TypeAlias = dict[str, Any]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.markup import THINK, THINK_END, Frame, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.markup import THINK, THINK_END, Frame, ReasoningSyntax, ToolSyntax
 
 # A template gets the first syntax whose sign it matches.
 TOOL_SYNTAXES = {
