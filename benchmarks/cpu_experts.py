@@ -21,7 +21,6 @@ from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
-from snugllm.kernels.fp8 import FP8
 from snugllm.spec.formats import WHOLE
 from snugllm.system.quotas import usable_cores
 
@@ -39,16 +38,18 @@ FORMATS = {
 
 
 def random_stack(layout: Layout, count: int, parts: int) -> Matrix:
-    dtype = {"plain": torch.bfloat16, "fp8": FP8, "int4": torch.uint8}[layout.kind]
-    values = torch.empty(count, layout.rows, layout.pitch, dtype=dtype)
-    native.place(Matrix(layout, values), parts)
-    one, spread = torch.randn(values.shape[1:]), layout.columns**-0.5
-    scales = (0.5 + torch.rand(count, layout.groups, layout.scale_pitch)) * spread
-    if layout.kind == "plain":
-        return Matrix(layout, values.copy_((one * spread).to(dtype)))
-    if layout.kind == "fp8":
-        return Matrix(layout, values.copy_((one * 80).clamp(-448, 448).to(dtype)), scales / 80)
-    return Matrix(layout, values.copy_(torch.randint(256, one.shape, dtype=dtype)), (scales / 4.6).bfloat16())
+    """Return a stack of one random matrix, repeated. It has no zero points, since kt-kernel's int4 takes none."""
+    specs = {name: spec for name, spec in layout.tensors.items() if name != "extras"}
+    tensors = {
+        name: torch.empty(count, *spec.shape, dtype=spec.dtype or torch.bfloat16) for name, spec in specs.items()
+    }
+    stack = Matrix(layout, **tensors)
+    native.place(stack, parts)
+    for name, tensor in tensors.items():
+        one = torch.empty_like(tensor[0])
+        layout.codec.fill_dummy(name, one, deviation=layout.columns**-0.5, generator=torch.default_generator)
+        tensor.copy_(one)
+    return stack
 
 
 def bandwidth(size: int) -> float:
@@ -174,7 +175,7 @@ def main() -> None:
         hidden, width = SHAPES[shape]
         for name in args.formats:
             kind, scale_rows, group, classes = FORMATS[name]
-            size = 3 * hidden * width * {"plain": 2, "fp8": 1, "int4": 0.5}[kind]
+            size = 3 * random_stack(Layout(kind, hidden, width, scale_rows, group), count=1, parts=1).values.nbytes
             count = TOP_K * math.ceil(args.gigabytes * 1e9 / size / TOP_K)
             gate_up = random_stack(Layout(kind, 2 * width, hidden, scale_rows, group), count, parts=2)
             down = random_stack(Layout(kind, hidden, width, scale_rows, group), count, parts=1)

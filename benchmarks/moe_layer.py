@@ -15,6 +15,7 @@ from results import Results, Row, arguments
 from unplanned import Unplanned
 
 from snugllm.cli.bench.roofline import Roofline
+from snugllm.kernels.codecs import CODECS
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
 from snugllm.model.memory.arena import Arena
@@ -86,7 +87,7 @@ def main() -> None:
         torch.manual_seed(0)
         with torch.device("cuda"):
             operations = layers(shape, args.tokens)
-        in_fp8 = shape.stored_as.kind == "fp8" and bool(snug.gpu.fp8)
+        in_fp8 = CODECS[shape.stored_as.kind].suits_fp8_instructions and bool(snug.gpu.fp8)
         for layer in operations:
             group = "One layer of experts" + (", int4" if shape.stored_as is INT4 else "")
             row = Row(group, f"{shape.label} x {len(layer.x)}", floor(layer, results.roofline, in_fp8))

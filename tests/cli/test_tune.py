@@ -36,11 +36,11 @@ def test_the_cpu_has_nothing_to_tune(small_moe):
 
 
 def test_the_report_names_what_changed():
-    default = PlannedLaunch("dense_product", "<= 64", "rows=8", {"BLOCK_M": 16, "num_warps": 4}, 0, 0, ())
+    default = PlannedLaunch("dense_gemm", "<= 64", "rows=8", {"BLOCK_M": 16, "num_warps": 4}, 0, 0, ())
     results = [session.Tuned(default, None, 1), session.Tuned(default, {"BLOCK_M": 32, "num_warps": 4}, 1.25)]
     assert tuning_report(results, "FILE").splitlines() == [
         "1 of 2 launches have a faster tile than their default.",
-        "  dense_product [<= 64] rows=8",
+        "  dense_gemm [<= 64] rows=8",
         "    1.25 x: m=32, not m=16",
         "Later plans take them from FILE.",
     ]
@@ -65,7 +65,7 @@ def test_a_model_runs_on_its_winners(tmp_path, monkeypatch, capsys, family, opti
     folder = save_random(SMALL[family], tmp_path / "model")
     tuned = session.tune(str(folder), Options(**options))
     assert "another result" not in capsys.readouterr().err
-    assert {each.default.kernel for each in tuned.values()} >= {"expert_product", "gated_vector", "summed_vectors"}
+    assert {each.default.kernel for each in tuned.values()} >= {"expert_gemm", "gate_up_gemv", "down_gemv"}
     with LLM(folder, skip_tokenizer_init=True, **options) as llm:
         taken = {key: launch.tile for key, launch in llm.plan.launches.items() if launch.tuned}
         assert taken == load_winners(llm.plan.gpu) != {}, winners_file().read_text()

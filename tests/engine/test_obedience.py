@@ -7,7 +7,7 @@ import torch
 
 from snugllm import LLM
 from snugllm.engine.runner.dispatch import Dispatcher
-from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.activation import GatedActivation
 from snugllm.model.memory.arena import Arena
 from snugllm.planner.plan import PlannedBackend
 from snugllm.spec.errors import OffPlanError
@@ -20,13 +20,15 @@ def plan(small_moe):
 
 
 def test_an_unplanned_operation_does_not_run(plan):
-    with pytest.raises(OffPlanError, match="GatedSilu"):
-        Dispatcher(replace(plan, backends={}))(GatedSilu(torch.ones(1, 2)))
+    with pytest.raises(OffPlanError, match="GatedActivation"):
+        Dispatcher(replace(plan, backends={}))(GatedActivation(torch.ones(1, 2)))
 
 
 def test_an_unplanned_launch_does_not_run(plan):
-    with pytest.raises(OffPlanError, match="gated_silu"):
-        Dispatcher(replace(plan, backends={"GatedSilu": PlannedBackend("triton", ())}))(GatedSilu(torch.ones(1, 2)))
+    with pytest.raises(OffPlanError, match="gated_activation"):
+        Dispatcher(replace(plan, backends={"GatedActivation": PlannedBackend("triton", ())}))(
+            GatedActivation(torch.ones(1, 2))
+        )
 
 
 def test_memory_beyond_the_ledger_is_not_given():

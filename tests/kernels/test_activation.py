@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.activations import ACT2FN
 
-from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.activation import GatedActivation
 from snugllm.spec.activation import GELU_TANH, SILU
 from tests.support.operations import experts
 
@@ -16,7 +16,7 @@ ACTIVATIONS = pytest.mark.parametrize(("activation", "name"), [(SILU, "silu"), (
 def test_a_dense_activation_is_that_of_transformers(activation, name, backend):
     gate = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-1e4, -200, 200, 1e4])])
     up = torch.linspace(-2, 3, len(gate))
-    operation = GatedSilu(torch.cat([gate, up])[None], activation)
+    operation = GatedActivation(torch.cat([gate, up])[None], activation)
     out = operation.output()
     getattr(operation, backend)(out)
     torch.testing.assert_close(out[0], ACT2FN[name](gate) * up)

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from snugllm.fit import compiler
-from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.activation import GatedActivation
 from snugllm.kernels.backend import Target
 from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox
 from snugllm.planner.tracer import Tracer
@@ -76,7 +76,9 @@ def test_on_amd_the_cpus_result_is_not_read_from_a_cache():
 
 
 def test_on_amd_a_launch_has_one_binary_for_tensors_under_and_over_2_gib():
-    small, large = (launches_of(GatedSilu(meta(tokens, 4096)), MI300X)["gated_silu"] for tokens in (1000, 2**20))
+    small, large = (
+        launches_of(GatedActivation(meta(tokens, 4096)), MI300X)["gated_activation"] for tokens in (1000, 2**20)
+    )
     assert small.key == large.key
     assert specialised(small, MI300X)[0].hash() == specialised(large, MI300X)[0].hash()
 

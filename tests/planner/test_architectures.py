@@ -14,13 +14,13 @@ from tests.support.tracing import launches_within
 
 # For each architecture, the kernels that are most its own, or that other engines overflow on it.
 SAMPLE = {
-    "sm_80": ("GLM-4.7", "fp8-channel", "float8_e4m3fn", ["expert_product", "decode_attention", "rope_and_cache"]),
-    "sm_86": ("Kimi-K2", "awq", "float8_e4m3fn", ["head_product", "absorbed_attention"]),
-    "sm_89": ("GLM-4.7", "fp8-channel", "bfloat16", ["expert_product"]),
-    "sm_90": ("Kimi-K2", "int4", "bfloat16", ["dense_product"]),
-    "sm_100": ("Kimi-K2", "fp8-block", "bfloat16", ["expert_product", "expanded_attention"]),
+    "sm_80": ("GLM-4.7", "fp8-channel", "float8_e4m3fn", ["expert_gemm", "decode_attention", "rope_and_cache"]),
+    "sm_86": ("Kimi-K2", "awq", "float8_e4m3fn", ["head_gemm", "absorbed_attention"]),
+    "sm_89": ("GLM-4.7", "fp8-channel", "bfloat16", ["expert_gemm"]),
+    "sm_90": ("Kimi-K2", "int4", "bfloat16", ["dense_gemm"]),
+    "sm_100": ("Kimi-K2", "fp8-block", "bfloat16", ["expert_gemm", "expanded_attention"]),
     "sm_120": ("Kimi-K2", "int4-experts", "float8_e4m3fn", ["expanded_attention", "absorbed_attention"]),
-    "gfx942": ("Kimi-K2", "fp8-block", "float8_e4m3fn", ["quantise_rows", "expert_product", "summed_vectors"]),
+    "gfx942": ("Kimi-K2", "fp8-block", "float8_e4m3fn", ["quantise_rows", "expert_gemm", "down_gemv"]),
     "gfx950": ("GLM-4.7", "fp8-channel", "float8_e4m3fn", ["quantise_rows", "decode_attention", "pick_token"]),
 }
 
@@ -50,7 +50,7 @@ def test_every_kernel_fits_in_every_size_class(tmp_path, gpu, model, weights):
     launches = {}
     for cache in ("bfloat16", "float8_e4m3fn"):
         for launch in launches_of(tmp_path, gpu, model, weights, cache):
-            launches.setdefault(launch.size_label if launch.name == "dense_product" else launch.key, launch)
+            launches.setdefault(launch.size_label if launch.name == "dense_gemm" else launch.key, launch)
     planned, problems = choose_tiles(launches, gpu)
     assert problems == []
     assert max(launch.shared_memory for launch in planned.values()) <= gpu.shared_memory

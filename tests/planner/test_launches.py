@@ -59,7 +59,7 @@ def test_every_kernel_compiles_and_fits(gpu):
 
 def test_with_no_experts_on_the_gpu_and_no_streaming_no_expert_kernel_is_launched():
     launches = plan(WIDE, H100, gpu_experts=0, max_num_batched_tokens=1).launches.values()
-    assert not {"gated_vector", "expert_product"} & {launch.kernel for launch in launches}
+    assert not {"gate_up_gemv", "expert_gemm"} & {launch.kernel for launch in launches}
 
 
 def test_launches_overlap_only_where_the_gpu_can():
@@ -67,7 +67,7 @@ def test_launches_overlap_only_where_the_gpu_can():
         return {launch.kernel for launch in plan(WIDE, gpu).launches.values() if launch.tile.get("launch_pdl")}
 
     assert overlapping(RTX_4090) == set()
-    assert overlapping(H100) >= {"add_rms_norm", "dense_vector", "route", "gated_vector", "summed_vectors"}
+    assert overlapping(H100) >= {"add_rms_norm", "dense_gemv", "route", "gate_up_gemv", "down_gemv"}
 
 
 def test_a_cap_changes_only_the_tiles_that_exceed_it():
@@ -80,7 +80,7 @@ def test_a_cap_changes_only_the_tiles_that_exceed_it():
 def test_a_kernel_with_no_tile_that_fits_is_named():
     made = plan(AWKWARD, replace(H100, shared_memory=512), max_num_batched_tokens=5)
     assert not made.fits
-    assert any("expert_product" in p.message and "limit is 512" in p.message for p in made.problems)
+    assert any("expert_gemm" in p.message and "limit is 512" in p.message for p in made.problems)
 
 
 def test_peak_follows_frees_and_ignores_views():

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from snugllm.engine.startup.probe import probe
-from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.activation import GatedActivation
 from snugllm.kernels.attention.decode import DecodeAttention
 from snugllm.kernels.attention.gather import GatherKv
 from snugllm.kernels.attention.join_rotary import JoinRotary
@@ -47,7 +47,7 @@ def norm(dtype, tokens, width, alone=False):
 
 
 def activation(dtype, tokens, width, function=SILU):
-    return GatedSilu(torch.randn(tokens, 2 * width, dtype=dtype), function)
+    return GatedActivation(torch.randn(tokens, 2 * width, dtype=dtype), function)
 
 
 def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=None):

@@ -49,7 +49,7 @@ def activation_constants(activation: Activation) -> dict[str, Activation]:
 
 
 @dataclass
-class GatedSilu(Operation[Tensor]):
+class GatedActivation(Operation[Tensor]):
     """The result is `activation(gate) * up`, for a dense MLP."""
 
     gate_up: Tensor  # [tokens, 2 * width]
@@ -76,7 +76,7 @@ class GatedSilu(Operation[Tensor]):
         tokens, width = out.shape
         launcher(
             Launch(
-                _gated_silu,
+                _gated_activation,
                 grid=lambda tile: (tokens, triton.cdiv(width, tile["BLOCK"])),
                 args={"out": out, "gate_up": self.gate_up},
                 constants={"WIDTH": width, **activation_constants(self.activation)},
@@ -86,7 +86,7 @@ class GatedSilu(Operation[Tensor]):
 
 
 @triton.jit
-def _gated_silu(
+def _gated_activation(
     out: tl.tensor,
     gate_up: tl.tensor,
     WIDTH: tl.constexpr,

@@ -149,9 +149,7 @@ def _function(operation: str) -> "ctypes._NamedFuncPointer":
     return library()[f"snug_{operation}"]
 
 
-def call(operation: str, /, *in_order: Any, **arguments: Any) -> None:
+def call(operation: str, /, **arguments: Any) -> None:
     """Run an operation, without the GIL. The arguments are the fields of its structure in native_arguments.py."""
-    if in_order:
-        arguments = {field[0]: value for field, value in zip(STRUCTURES[operation]._fields_, in_order, strict=True)}
     if not _function(operation)(pack(operation, arguments)):
         raise OffPlanError(f"The native {operation} needs more scratch than it declared")

@@ -25,7 +25,7 @@ class BuiltBlock:
         parameters = builder.weights.parameters
         first = len(parameters)
         block = spec.build(builder, layer)
-        formats = tuple((each.tensor.shape, each.tensor.dtype) for each in parameters[first:])
+        formats = tuple((each.tensor.shape, each.tensor.dtype, each.layout) for each in parameters[first:])
         return cls(layer, block, kind=(spec, formats))
 
     def compute(self, batch: Batch, x: Tensor) -> Tensor:

@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from snugllm.cli.bench.roofline import Roofline
-from snugllm.kernels.fp8 import FP8
 from snugllm.llm import LLM
 from snugllm.model.parts import KeyCost
 from snugllm.planner.plan import Plan
@@ -39,14 +36,12 @@ class Demands:
     def of(cls, llm: LLM) -> "Demands":
         plan = llm.plan
         program = llm.engine.runner.program
-        # An int4 byte has two weights, and fp8 instructions are twice as fast.
-        worth = {torch.uint8: 2, FP8: 0.5 if plan.gpu and plan.gpu.fp8 else 1}
         flops = 0.0
         for parameter in program.weights.parameters:
-            if parameter.role in ("matrix", "router"):
+            if parameter.layout and parameter.role in ("matrix", "router"):
                 tensor = parameter.tensor
-                used = _chosen(plan) if tensor.ndim == 3 else 1
-                flops += 2 * used * tensor.numel() * worth.get(tensor.dtype, 1)
+                used = _chosen(plan) * len(tensor) if tensor.ndim == 3 else 1
+                flops += used * parameter.layout.flops_per_token(plan.gpu)
         return cls(
             plan=plan,
             resident_experts=sum(each.resident.nbytes for each in program.banks if each.resident),

@@ -18,8 +18,6 @@ _ADDRESS = ("host", "port")
 # Other engines let the first of each pair exceed the second, which then binds. The planner refuses that.
 _BOUNDS = (("max_num_seqs", "max_num_batched_tokens"), ("max_model_len", "kv_cache_tokens"))
 _NATIVE_METHODS = {"BF16", "FP8", "FP8_PERCHANNEL", "RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8", "NVFP4"}
-# What the values of --quantization have in their names, for each kind of weights.
-_FORMAT_WORDS = {"fp8": ("fp8", "compressed"), "int4": ("awq", "gptq", "marlin", "wna16", "compressed")}
 
 
 class Translation:
@@ -129,5 +127,5 @@ class Translation:
             model = read_model(source.config(overrides))
         except SnugError:  # The command meets the same error next, and it is no fault of this flag.
             return True
-        kinds = {each.kind for scheme in model.quantisation.schemes for each in scheme.formats}
-        return any(word in asked for kind in kinds for word in _FORMAT_WORDS[kind])
+        formats = [each for scheme in model.quantisation.schemes for each in scheme.formats]
+        return any(word in asked for each in formats for word in each.methods)

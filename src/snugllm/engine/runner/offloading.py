@@ -39,6 +39,6 @@ class Offloading:
     def _start(self) -> None:
         host = self._host
         host.mailbox.signals.zero_()
-        self.worker = Worker(host.mailbox, host.stacks, host.scratch)
+        self.worker = Worker(host.mailbox, host.stacks, host.scratch, host.activation)
         if host.mover:
             host.mover.reset()

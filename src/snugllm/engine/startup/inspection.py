@@ -18,6 +18,7 @@ from snugllm.model.spec import ModelSpec
 from snugllm.model.weights.matching import CACHE_SCALES, leftovers, match, refuse_cache_scales, require_names
 from snugllm.model.weights.sources import Parameter
 from snugllm.planner.plan import Plan
+from snugllm.spec.formats import PLAIN
 from snugllm.spec.options import Options
 
 logger = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ class Checkpoint:
         names = self._names or ()
         if model.embedding not in names:
             return False
-        if model.quantisation.format_of([model.head], usually_quantised=False).kind != "plain":
+        if model.quantisation.format_of([model.head], usually_quantised=False) != PLAIN:
             return True
         if model.head not in names:
             return False

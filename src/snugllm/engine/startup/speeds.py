@@ -62,7 +62,7 @@ def _seconds_per_expert(bank: Bank, dtype: torch.dtype, tokens: int) -> float:
     routing = Routing(torch.arange(experts, dtype=torch.int32).repeat(tokens, 1), torch.ones(tokens, experts))
     x = torch.zeros(tokens, bank.gate_up.layout.columns, dtype=dtype)
     job = FusedExperts(x, routing, bank.slot_of, bank.gate_up, bank.down, activation=bank.activation)
-    compute = job.native if native.available() else job.reference
+    compute = job.native if native.available() and job.suits_native else job.reference
     return _least_seconds(lambda: compute(job.output())) / experts
 
 

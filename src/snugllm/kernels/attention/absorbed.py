@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snugllm.kernels.attention.softmax import LOG2_E, fold
 from snugllm.kernels.attention.splits import Splits, find_split, store_split
-from snugllm.kernels.codecs.matrix import load_columns
+from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.fp8 import readable, widen
 from snugllm.kernels.launch import PIPELINES, Launch, Launcher, Tile, doublings, power_of_two, shrinking
 from snugllm.kernels.operation import Operation

@@ -34,8 +34,22 @@ class DecodeAttention(PagedAttention):
 
     def native(self, out: Tensor) -> None:
         table = self.table
-        inputs = (self.queries, table.lengths, table.page_starts, table.pages, self.cache, *self.cache.shape[2:])
-        native.call("decode_attention", out, *inputs, len(self.spans), out.shape[1], float(self.scale))
+        _, _, page_size, kv_heads, head_dim = self.cache.shape
+        native.call(
+            "decode_attention",
+            out=out,
+            queries=self.queries,
+            lengths=table.lengths,
+            page_starts=table.page_starts,
+            pages=table.pages,
+            cache=self.cache,
+            page_size=page_size,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            spans=len(self.spans),
+            heads=out.shape[1],
+            scale=self.scale,
+        )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         for first in range(0, len(self.spans), MOST_TOKENS):

@@ -14,7 +14,7 @@ from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PREFILL_CHOICES, find_rows
 from snugllm.kernels.attention.ragged import ragged_length
 from snugllm.kernels.attention.softmax import LOG2_E, fold
-from snugllm.kernels.codecs.matrix import load_columns
+from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.launch import Launch, Launcher, Tile, power_of_two, shrinking
 from snugllm.kernels.operation import Operation
 from snugllm.spec.step import PAGE_SIZE

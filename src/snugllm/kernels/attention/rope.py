@@ -63,9 +63,25 @@ class RopeAndCache(Operation[Tensor]):
         return self.qkv.shape[2] <= native.WIDEST_HEAD
 
     def native(self, out: Tensor) -> None:
-        inputs = (self.qkv, self.norm_weights, self.rotations, self.positions, self.locations)
-        sizes = (*self.cache.shape[2:], *out.shape[:2], self.rotations.shape[1])
-        native.call("rope_and_cache", out, *inputs, self.cache, *sizes, float(self.eps))
+        tokens, heads, _ = out.shape
+        _, _, page_size, kv_heads, head_dim = self.cache.shape
+        native.call(
+            "rope_and_cache",
+            out=out,
+            qkv=self.qkv,
+            norm_weights=self.norm_weights,
+            rotations=self.rotations,
+            positions=self.positions,
+            locations=self.locations,
+            cache=self.cache,
+            page_size=page_size,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            tokens=tokens,
+            heads=heads,
+            rotary_width=self.rotations.shape[1],
+            eps=self.eps,
+        )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, all_heads, head_dim = self.qkv.shape

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from snugllm.kernels.codecs import CODECS
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
-from snugllm.kernels.codecs.loads import load_columns as load_columns
 from snugllm.spec.formats import WHOLE, PartName
 from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import ceil_div

@@ -24,7 +24,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
     activations = layer.x.new_empty(tokens * top_k, width)
     launcher(
         Launch(
-            _gated_vector,
+            _gate_up_gemv,
             grid=lambda tile: (tokens * top_k * triton.cdiv(width, tile["BLOCK_N"]),),
             args={
                 "activations": activations,
@@ -42,7 +42,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
     )
     launcher(
         Launch(
-            _summed_vectors,
+            _down_gemv,
             grid=lambda tile: (triton.cdiv(hidden, tile["BLOCK_N"]), tokens),
             args={
                 "out": out,
@@ -63,7 +63,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
 
 
 @triton.jit
-def _gated_vector(
+def _gate_up_gemv(
     activations: tl.tensor,
     x: tl.tensor,
     values: tl.tensor,
@@ -96,7 +96,7 @@ def _gated_vector(
 
 
 @triton.jit
-def _summed_vectors(
+def _down_gemv(
     out: tl.tensor,
     activations: tl.tensor,
     values: tl.tensor,

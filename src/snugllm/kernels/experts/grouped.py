@@ -102,7 +102,7 @@ def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher
 
     launcher(
         Launch(
-            _expert_product,
+            _expert_gemm,
             grid=grid,
             args={
                 "out": out,
@@ -171,7 +171,7 @@ def _group_pairs(
 
 
 @triton.jit
-def _expert_product(
+def _expert_gemm(
     out: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,

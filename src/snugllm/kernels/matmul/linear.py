@@ -105,7 +105,7 @@ class Linear(Operation[Tensor]):
         layout = self.matrix.layout
         launcher(
             Launch(
-                _dense_vector,
+                _dense_gemv,
                 grid=lambda tile: (tokens * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
                 args={
                     "out": out,
@@ -130,7 +130,7 @@ class Linear(Operation[Tensor]):
         widest = power_of_two(layout.rows // launcher.gpu.multiprocessors + 1, least=16)
         launcher(
             Launch(
-                _dense_product,
+                _dense_gemm,
                 grid=lambda tile: (triton.cdiv(tokens, tile["BLOCK_M"]) * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
                 args={"out": out, **operands.args, "bias": self.bias, "tokens": tokens},
                 constants={"LAYOUT": layout},
@@ -142,7 +142,7 @@ class Linear(Operation[Tensor]):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _dense_vector(
+def _dense_gemv(
     out: tl.tensor,
     x: tl.tensor,
     values: tl.tensor,
@@ -167,7 +167,7 @@ def _dense_vector(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _dense_product(
+def _dense_gemm(
     out: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,

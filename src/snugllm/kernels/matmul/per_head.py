@@ -59,10 +59,10 @@ class PerHeadMatmul(Operation[Tensor]):
             "extras": self.matrix.extras,
         }
         if tokens <= FEW_TOKENS:
-            kernel = _head_vector
+            kernel = _head_gemv
             tiles = self._gemv_tiles()
         else:
-            kernel = _head_product
+            kernel = _head_gemm
             tiles = self._gemm_tiles(many=size_class(tokens) > 64 and out.itemsize == 2)
             args["tokens"] = tokens
         across = "BLOCK_RANK" if self.absorb else "BLOCK_ROWS"
@@ -106,7 +106,7 @@ class PerHeadMatmul(Operation[Tensor]):
 
 
 @triton.jit
-def _head_vector(
+def _head_gemv(
     out: tl.tensor,
     x: tl.tensor,
     values: tl.tensor,
@@ -145,7 +145,7 @@ def _head_vector(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _head_product(
+def _head_gemm(
     out: tl.tensor,
     x: tl.tensor,
     values: tl.tensor,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from snugllm.kernels.activation import GatedSilu
+from snugllm.kernels.activation import GatedActivation
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
@@ -37,5 +37,5 @@ class Mlp(Block):
         self._activation = spec.activation
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        activated = batch.run(GatedSilu(self._gate_up(batch.run, x), self._activation))
+        activated = batch.run(GatedActivation(self._gate_up(batch.run, x), self._activation))
         return self._down(batch.run, activated)
