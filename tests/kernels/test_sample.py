@@ -12,8 +12,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from snugllm.engine.runner.sampling import SteeringStaging, seen_row
-from snugllm.kernels.sampling.sample import Sample, SampleWork, steering_width
+from snugllm.engine.runner.sampling import MaskAndBiasStaging, seen_row
+from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import NO_TOKEN, History, Span
@@ -36,15 +36,15 @@ def sample(request):
         columns = [torch.as_tensor(value).float().expand(rows) for value in (NEUTRAL | given).values()]
         sampling = Sampling(logit_bias=bias, masked=True)
         span = Span(request_id=0, slot=0, start=0, tokens=[0], pages=[0], sampling=sampling, samples=True)
-        staging = SteeringStaging(torch.zeros(2, steering_width(vocab), dtype=torch.int32))
+        staging = MaskAndBiasStaging(torch.zeros(2, mask_and_bias_width(vocab), dtype=torch.int32))
         operation = Sample(
             logits=logits.repeat(rows, 1).to(device),
             settings=torch.stack(columns, dim=1).to(device),
             work=SampleWork(),
             slots=torch.arange(rows, dtype=torch.int32, device=device),
             seen=seen_row(History(PROMPT, OUTPUT), vocab).repeat(rows, 1).to(device),
-            steering_rows=torch.ones(rows, dtype=torch.int32, device=device),
-            steering=staging.write([span], masks={0: mask}).to(device),
+            mask_and_bias_rows=torch.ones(rows, dtype=torch.int32, device=device),
+            masks_and_biases=staging.write([span], masks={0: mask}).to(device),
         )
         tokens = planned_launcher().run(operation) if device == "cuda" else by_reference(operation)
         return tokens.cpu()

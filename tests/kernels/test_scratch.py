@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from snugllm.kernels.fp8 import FP8
-from snugllm.kernels.sampling.sample import Sample, SampleWork, steering_width
+from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from tests.support.latent import DEEPSEEK, latent_error
 from tests.support.operations import activation, attention, experts, latent_rope, linear, norm, rope, route
@@ -16,8 +16,8 @@ from tests.support.operations import activation, attention, experts, latent_rope
 def sample(dtype, rows):
     settings = torch.tensor([1, 9, 0.9, 0, 1, 0, 0, 0.5]).repeat(rows, 1)
     seen = torch.zeros(rows, 5000, dtype=torch.int32)
-    steering = (torch.arange(rows), torch.zeros(rows, steering_width(5000), dtype=torch.int32))
-    return Sample(torch.randn(rows, 5000), settings, SampleWork(), torch.arange(rows), seen, *steering)
+    masks_and_biases = (torch.arange(rows), torch.zeros(rows, mask_and_bias_width(5000), dtype=torch.int32))
+    return Sample(torch.randn(rows, 5000), settings, SampleWork(), torch.arange(rows), seen, *masks_and_biases)
 
 
 CASES = {

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from snugllm.engine.startup.probe import probe
 from snugllm.kernels.activation import GatedActivation
 from snugllm.kernels.attention.decode import DecodeAttention
-from snugllm.kernels.attention.gather import GatherKv
+from snugllm.kernels.attention.gather import EntryParts, GatherKv
 from snugllm.kernels.attention.join_rotary import JoinRotary
 from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
 from snugllm.kernels.attention.paged import PageTable
@@ -23,8 +23,8 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.matmul.linear import CUBLAS, Linear
 from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
-from snugllm.kernels.sampling.draw import SampleSettings
 from snugllm.kernels.sampling.sample import Sample, SampleWork
+from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.model.blocks.attention import Attention
 from snugllm.planner.tiles import choose_tile
 from snugllm.spec.activation import GELU_TANH, SILU
@@ -119,9 +119,9 @@ def grouped_error(run, dtype, heads, kv_heads, head_dim, spans, libraries, cache
     return float(torch.tensor(list(map(relative_error, actual.split(counts), whole.into.split(counts)))).max())
 
 
-def unpage(dtype, page_shape, first_width, pages=None, cache_dtype=None):
+def gather_kv(dtype, page_shape, parts, pages=None, cache_dtype=None):
     cache = torch.randn(4, *page_shape).to(cache_dtype or dtype)
-    return GatherKv(cache, ints([3, 0, 2, 1] if pages else [47, 0, -1, 17, 63]), first_width, dtype, pages)
+    return GatherKv(cache, ints([3, 0, 2, 1] if pages else [47, 0, -1, 17, 63]), parts, dtype, pages)
 
 
 def join_rotary(dtype, tokens, heads, nope, turned, value):
@@ -139,7 +139,9 @@ def sample(dtype, vocab, rows, work):
     neutral = SampleSettings(1, 0, 1, 0, 1, 0, 0, 0)
     settings = torch.tensor([neutral._replace(**{"uniform": torch.rand(()).item()} | row) for row in rows])
     logits = (24 * torch.randn(len(rows), vocab)).round() / 8
-    return Sample(logits, settings, SampleWork(penalise=False, steer=False)._replace(**work), None, None, None, None)
+    return Sample(
+        logits, settings, SampleWork(penalise=False, mask_and_bias=False)._replace(**work), None, None, None, None
+    )
 
 
 def spoilt_sample(dtype, work):
@@ -187,9 +189,19 @@ CASES = {
     "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
     "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
     "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
-    "unpage-grouped": partial(unpage, page_shape=(2, PAGE_SIZE, 3, 10), first_width=30, cache_dtype=FP8),
-    "unpage-latent": partial(unpage, page_shape=(PAGE_SIZE, 46), first_width=40),
-    "unpage-pages": partial(unpage, page_shape=(PAGE_SIZE, 576), first_width=512, pages=range(1, 4), cache_dtype=FP8),
+    "gather_kv-grouped": partial(
+        gather_kv, page_shape=(2, PAGE_SIZE, 3, 10), parts=EntryParts.key_and_value(30), cache_dtype=FP8
+    ),
+    "gather_kv-latent": partial(
+        gather_kv, page_shape=(PAGE_SIZE, 46), parts=EntryParts.latent_and_rotary_key(rank=40, rope=6)
+    ),
+    "gather_kv-pages": partial(
+        gather_kv,
+        page_shape=(PAGE_SIZE, 576),
+        parts=EntryParts.latent_and_rotary_key(rank=512, rope=64),
+        pages=range(1, 4),
+        cache_dtype=FP8,
+    ),
     "join-rotary": partial(join_rotary, tokens=3, heads=20, nope=10, turned=6, value=18),
     "decode-fp8": partial(attention, heads=4, kv_heads=2, head_dim=24, spans=DECODES, cache_dtype=FP8),
     "prefill-fp8": partial(attention, heads=2, kv_heads=1, head_dim=64, spans=PREFILLS, first=2, cache_dtype=FP8),
@@ -211,11 +223,11 @@ CASES = {
         route, tokens=9, experts=30, top_k=4, renormalise=True, sigmoid=True, groups=6, top_groups=2
     ),
     "route-softmax-groups": partial(route, tokens=9, experts=15, top_k=5, renormalise=False, groups=5, top_groups=2),
-    "sample-greedy": partial(sample, vocab=4099, rows=[{}, {}], work={"draw": False}),
+    "sample-greedy": partial(sample, vocab=4099, rows=[{}, {}], work={"randomise": False}),
     "sample-uncut": partial(sample, vocab=4099, rows=UNCUT, work={"truncate": False}),
     "sample-cut": partial(sample, vocab=2500, rows=CUT + UNCUT[:2], work={}),
     "sample-spoilt": partial(spoilt_sample, work={}),
-    "sample-spoilt-greedy": partial(spoilt_sample, work={"draw": False}),
+    "sample-spoilt-greedy": partial(spoilt_sample, work={"randomise": False}),
     "experts-few-ragged": partial(experts, tokens=2, count=7, top_k=3, hidden=70, width=21, slots=4, shared=True),
     "experts-few-gelu": partial(experts, tokens=2, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),
     "experts-gelu": partial(experts, tokens=9, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),

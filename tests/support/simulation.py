@@ -58,7 +58,7 @@ class PretendRunner:
         self._contexts = []  # that each span of the newest step has read
 
     def launch(self, step):
-        assert not any(span.steered for span in step.spans)
+        assert not any(span.has_mask_or_bias for span in step.spans)
         self.start(step)
         return self.sample(step, {})
 

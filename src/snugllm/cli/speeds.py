@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from snugllm.cli.bench.session import Measured, Phase
+from snugllm.cli.bench.session import Measured, TimedPhase
 from snugllm.cli.report import wrapped
 
 _LEAST_SHARE = 0.01
@@ -26,7 +26,7 @@ def speed_report(measured: Measured) -> str:
     return "\n\n".join("\n".join(section) for section in sections)
 
 
-def _phase(title: str, phase: Phase) -> Iterator[str]:
+def _phase(title: str, phase: TimedPhase) -> Iterator[str]:
     def speed(name: str, seconds: float) -> str:
         return f"  {name:<10}{1000 * seconds:>12,.2f} ms{phase.tokens / seconds:>12,.1f} tokens/s"
 

@@ -101,8 +101,8 @@ class Engine:
         self.ranks.tell(RunStep(step))
         for span in step.spans:
             self.grammars.begin(span.request_id)
-        if any(span.steered for span in step.spans):
-            return self._steered_step(step)
+        if any(span.has_mask_or_bias for span in step.spans):
+            return self._step_with_masks(step)
         wait = self.runner.launch(step)
         updates = self._complete()
         self._in_flight = _InFlight(step, wait)
@@ -119,7 +119,7 @@ class Engine:
             self.grammars.advance(update)
         return updates
 
-    def _steered_step(self, step: Step) -> list[Update]:
+    def _step_with_masks(self, step: Step) -> list[Update]:
         """Run a step with masks. They depend on the last step's tokens, so they are made during the forward pass.
 
         A request whose mask is late loses its turn, and the others go on.

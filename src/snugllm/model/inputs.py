@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from snugllm.kernels.sampling.draw import SampleSettings
+from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import round_up
 from snugllm.spec.step import StepShape
@@ -14,7 +14,7 @@ from snugllm.spec.step import StepShape
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 _BY_TOKEN = ("tokens", "positions", "locations", "visible", "first_pages", "token_spans", "following")
-_BY_SPAN = ("lengths", "span_slots", "last_tokens", "slots", "steering_rows")
+_BY_SPAN = ("lengths", "span_slots", "last_tokens", "slots", "mask_and_bias_rows")
 _STARTS = ("query_starts", "page_starts", "new_starts")  # Each has one more entry, where the last span ends.
 
 
@@ -43,7 +43,7 @@ class Inputs(Generic[Array]):
     # These have an entry for each real span, which is a row of the sampler.
     last_tokens: Array  # the index of the span's last token in the step
     slots: Array
-    steering_rows: Array  # 0 for a span with no bias or mask
+    mask_and_bias_rows: Array  # 0 for a span with no bias or mask
     settings: Array  # float32 bits: a row of SampleSettings' fields a span
 
     # This comes last, because only the part in use is copied.

@@ -7,9 +7,9 @@ from snugllm.kernels.attention.page_table import ListPages
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.collective import Group
 from snugllm.kernels.operation import Run
-from snugllm.kernels.sampling.draw import SampleSettings
-from snugllm.kernels.sampling.sample import Sample, SampleWork, steering_width
+from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
+from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
 from snugllm.model.decoder import BuiltBlock, ComputeBlock, Decoder
@@ -57,11 +57,13 @@ class Program:
         self.logits = arena.take("logits", (slots, vocab_size), torch.float32).zero_()
         self.seen = arena.take("penalties", (slots, vocab_size), torch.int32).zero_()
         # There is a row for each span with a bias or a mask, behind one that changes nothing.
-        self.steering = arena.take("masks_and_biases", (1 + slots, steering_width(vocab_size)), torch.int32).zero_()
+        self.masks_and_biases = arena.take(
+            "masks_and_biases", (1 + slots, mask_and_bias_width(vocab_size)), torch.int32
+        ).zero_()
         # A row scores the token that follows one of a step's.
         self.scores = arena.take("logits", (limits.max_num_batched_tokens, SCORE_WIDTH), torch.float32).zero_()
         self.host_buffers = HostBuffers(
-            arena, inputs=self.inputs.buffer, steering=self.steering, scores=self.scores, slots=slots
+            arena, inputs=self.inputs.buffer, masks_and_biases=self.masks_and_biases, scores=self.scores, slots=slots
         )
 
     def prepare(self, host_inputs: Inputs[Tensor], shape: StepShape) -> None:
@@ -114,8 +116,8 @@ class Program:
                 work=work,
                 slots=slots,
                 seen=self.seen,
-                steering_rows=self.inputs.steering_rows[:spans],
-                steering=self.steering,
+                mask_and_bias_rows=self.inputs.mask_and_bias_rows[:spans],
+                masks_and_biases=self.masks_and_biases,
             )
         )
         self.last_sampled[slots] = tokens.int().clamp_(min=0)  # The next step must not look NO_TOKEN up.

@@ -156,7 +156,7 @@ class Sampling(Struct, frozen=True):
         return cls(**given)
 
     @property
-    def steered(self) -> bool:
+    def has_mask_or_bias(self) -> bool:
         """Tell whether the request has a grammar mask or a logit bias."""
         return self.masked or bool(self.logit_bias)
 

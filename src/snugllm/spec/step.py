@@ -62,8 +62,8 @@ class Span(Struct, frozen=True):
         return ceil_div(self.end, PAGE_SIZE)
 
     @property
-    def steered(self) -> bool:
-        return self.samples and self.sampling.steered
+    def has_mask_or_bias(self) -> bool:
+        return self.samples and self.sampling.has_mask_or_bias
 
 
 class StepShape(NamedTuple):

@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 Prompt: TypeAlias = str | Sequence[int] | ChatPrompt
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_COLDEST = 1e-5  # A lower temperature is greedy.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of neighbouring seeds differ
 _ENDING = 8  # tokens of a prompt that show whether it opens the reasoning
 
@@ -112,7 +111,8 @@ class Frontend:
         params = replace(self._defaults, **given)
         own_stops = frozenset(self._checked(params.stop_token_ids or (), "stop_token_ids"))
         all_stops = own_stops | self._eos
-        sampling = self._sampling(params)
+        self._checked(params.logit_bias or (), "logit_bias")
+        sampling = Sampling.of(params, self._vocab_size)
         grammars: list[tuple[AnswerForm, str]] = []
         for prompt in prompts:
             tokens = self._prompt_tokens(prompt)
@@ -173,26 +173,6 @@ class Frontend:
         grammar = writer.write(form, params.structured_outputs)
         written.append((form, grammar))
         return grammar
-
-    def _sampling(self, params: SamplingParams) -> Sampling:
-        given_biases = params.logit_bias or {}
-        biased_tokens = self._checked(given_biases, "logit_bias")
-        biases = {token: float(bias) for token, bias in zip(biased_tokens, given_biases.values(), strict=True)}
-        temperature = 1.0 if params.temperature is None else float(params.temperature)
-        top_k = int(params.top_k or 0)
-        is_greedy = temperature < _COLDEST or top_k == 1
-        return Sampling(
-            temperature=0.0 if is_greedy else temperature,
-            top_k=top_k if 0 < top_k < self._vocab_size else 0,
-            top_p=1.0 if params.top_p is None else float(params.top_p),
-            min_p=float(params.min_p or 0),
-            repetition_penalty=float(params.repetition_penalty or 1),
-            presence_penalty=float(params.presence_penalty or 0),
-            frequency_penalty=float(params.frequency_penalty or 0),
-            logprobs=None if params.logprobs is None else int(params.logprobs),
-            prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
-            logit_bias=biases or None,
-        )
 
     def _checked(self, tokens: Iterable[Any], what: str) -> list[int]:
         checked = []

@@ -63,7 +63,7 @@ def _require(subject: str, *, asked: int, most: int, flag: str) -> None:
 
 
 @dataclass(frozen=True)
-class Phase:
+class TimedPhase:
     """A phase is what was measured of the prefill, or of the decode."""
 
     tokens: int
@@ -100,8 +100,8 @@ class Measured:
     plan: Plan
     workload: Workload
     roofline: Roofline
-    prefill: Phase
-    decode: Phase
+    prefill: TimedPhase
+    decode: TimedPhase
 
     @property
     def device(self) -> str:
@@ -149,8 +149,8 @@ def measure(model: str, options: Options, workload: Workload, repeats: int) -> M
         plan=plan,
         workload=workload,
         roofline=roofline,
-        prefill=Phase(tokens=length, seconds=prefill_seconds, floor=prefill_floor, parts=prefill_parts),
-        decode=Phase(tokens=batch, seconds=decode_seconds, floor=decode_floor, parts=decode_parts),
+        prefill=TimedPhase(tokens=length, seconds=prefill_seconds, floor=prefill_floor, parts=prefill_parts),
+        decode=TimedPhase(tokens=batch, seconds=decode_seconds, floor=decode_floor, parts=decode_parts),
     )
 
 

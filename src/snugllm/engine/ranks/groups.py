@@ -49,9 +49,6 @@ class RankGroup(ABC):
         self._aborted.set()
 
 
-Group = RankGroup
-
-
 class GlooGroup(RankGroup):
     """gloo works in host memory, so no CUDA graph can hold its collectives."""
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from snugllm.engine.copies import carry_out
-from snugllm.engine.ranks.groups import Group
+from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.dispatch import Dispatcher
 from snugllm.engine.runner.offloading import Offloading
-from snugllm.engine.runner.sampling import SteeringStaging, sample_work, seen_row
+from snugllm.engine.runner.sampling import MaskAndBiasStaging, sample_work, seen_row
 from snugllm.engine.runner.scores import read_scores
 from snugllm.engine.runner.staging import Staging
 from snugllm.kernels.operation import Operation, Out, Run
@@ -32,7 +32,7 @@ class Runner:
     on_logits: Callable[[int, int, Tensor], None] | None = None
     """If set, it gets a request's id, the position that is about to be sampled, and a copy of the logits for it."""
 
-    def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
+    def __init__(self, program: Program, plan: Plan, group: RankGroup | None = None) -> None:
         self.program = program
         self.dispatcher = Dispatcher(plan, program.weights.shard.rank)
         self._run: Run = self.dispatcher
@@ -43,12 +43,12 @@ class Runner:
         self._uploaded: Any = self._event()
         buffers = program.host_buffers
         self._staging = Staging(buffers.inputs, plan.limits)
-        self._steering = SteeringStaging(buffers.steering)
+        self._masks_and_biases = MaskAndBiasStaging(buffers.masks_and_biases)
         self._tokens = cycle(buffers.tokens)
         self._scores = cycle(buffers.scores)
 
     def launch(self, step: Step) -> Wait:
-        """Queue the whole of a step that has no steered span."""
+        """Queue the whole of a step that has no span with a grammar mask or a logit bias."""
         self.start(step)
         return self.sample(step, {})
 
@@ -70,7 +70,7 @@ class Runner:
         return False
 
     def sample(self, step: Step, masks: Mapping[int, bytes]) -> Wait:
-        """Queue the rest of a step. If any span is steered, the step before it must have been waited for."""
+        """Queue the rest of a step. If any span has a mask or a bias, the step before it must have been waited for."""
         tokens = next(self._tokens)[: len(step.spans)]
         scores = next(self._scores)[: step.shape.tokens] if step.scores else None
         self._sample_into(tokens, scores, step.spans, masks)
@@ -130,8 +130,8 @@ class Runner:
                 if span.samples:
                     self.on_logits(span.request_id, span.end, logits.to("cpu", copy=True))
         work = sample_work(spans)
-        if work.steer:
-            self._steer(spans, masks)
+        if work.mask_and_bias:
+            self._copy_masks_and_biases(spans, masks)
         sampled = program.sample(self._run, len(spans), work)
         self._share_tokens()
         tokens.copy_(sampled, non_blocking=True)
@@ -153,9 +153,9 @@ class Runner:
         self.program.prepare(self._staging.tensors, shape)
         self._uploaded.record()
 
-    def _steer(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> None:
-        staged = self._steering.write(spans, masks)
-        self.program.steering[: len(staged)].copy_(staged, non_blocking=True)
+    def _copy_masks_and_biases(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> None:
+        staged = self._masks_and_biases.write(spans, masks)
+        self.program.masks_and_biases[: len(staged)].copy_(staged, non_blocking=True)
 
     def _expect(self, shape: StepShape) -> None:
         if self.offloading:

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from snugllm.engine.ranks.groups import Group
+from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.base import Runner, Wait
 from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.kernels.sampling.sample import SampleWork
@@ -22,7 +22,7 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class GpuRunner(Runner):
-    def __init__(self, program: Program, plan: Plan, group: Group | None = None) -> None:
+    def __init__(self, program: Program, plan: Plan, group: RankGroup | None = None) -> None:
         super().__init__(program, plan, group)
         self.replays = 0
         self._planned = plan.graphs
@@ -94,8 +94,8 @@ class GpuRunner(Runner):
         super()._forward(shape)
 
     def _rehearse_sampling(self, spans: int) -> None:
-        self._steer([], {})
-        for work in (SampleWork(), SampleWork(penalise=False, draw=False, truncate=False, steer=False)):
+        self._copy_masks_and_biases([], {})
+        for work in (SampleWork(), SampleWork(penalise=False, randomise=False, truncate=False, mask_and_bias=False)):
             tokens = self.program.sample(self.dispatcher, spans, work)
         self._share_tokens()
         self.program.score(self.dispatcher, tokens)

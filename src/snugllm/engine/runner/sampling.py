@@ -18,7 +18,7 @@ _ALLOW_ALL = -1  # a word of a grammar mask, with every bit set
 _request_settings = attrgetter(*SampleSettings._fields[:-1])  # all but the random number
 
 
-class SteeringStaging:
+class MaskAndBiasStaging:
     """This is the host's copy of the sampler's table of logit biases and grammar masks.
 
     Row 0 changes no logit, and serves every span that has neither. Each of the other spans gets the next row.
@@ -34,7 +34,7 @@ class SteeringStaging:
 
     def write(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> Tensor:
         """Fill in a step's rows, and return those to copy to the device. `masks` has the grammar masks by request."""
-        spans_with_rows = [span for span in spans if span.steered]
+        spans_with_rows = [span for span in spans if span.has_mask_or_bias]
         for row, span in enumerate(spans_with_rows, start=1):
             biases = span.sampling.logit_bias or {}
             fill(self._tokens[row], list(biases), 0)
@@ -64,9 +64,9 @@ def sample_work(spans: Sequence[Span]) -> SampleWork:
     not_greedy = [sampling for sampling in samplings if sampling.temperature > 0]
     return SampleWork(
         penalise=any(sampling.penalised for sampling in samplings),
-        draw=bool(not_greedy),
+        randomise=bool(not_greedy),
         truncate=any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in not_greedy),
-        steer=any(sampling.steered for sampling in samplings),
+        mask_and_bias=any(sampling.has_mask_or_bias for sampling in samplings),
     )
 
 

@@ -72,8 +72,8 @@ class Staging:
         inputs = self._inputs
         fill(inputs.last_tokens[: shape.spans], last_tokens, 0)
         fill(inputs.slots[: shape.spans], [span.slot for span in spans], 0)
-        steered = np.array([span.steered for span in spans], dtype=np.int32)
-        fill(inputs.steering_rows[: shape.spans], steered * steered.cumsum(), 0)
+        has_mask_or_bias = np.array([span.has_mask_or_bias for span in spans], dtype=np.int32)
+        fill(inputs.mask_and_bias_rows[: shape.spans], has_mask_or_bias * has_mask_or_bias.cumsum(), 0)
         settings = [setting for span in spans for setting in sample_settings(span)]
         inputs.settings.view(np.float32)[: len(settings)] = settings
 

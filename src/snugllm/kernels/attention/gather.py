@@ -46,13 +46,6 @@ class GatherKv(Operation[tuple[Tensor, Tensor]]):
     dtype: torch.dtype
     pages: range | None = None  # If given, `places` lists pages instead, and these of them are read whole.
 
-    def __post_init__(self) -> None:
-        width: object = self.parts
-        if isinstance(width, int) and self.cache.dim() == 3:
-            self.parts = EntryParts.latent_and_rotary_key(rank=width, rope=self.cache.shape[2] - width)
-        elif isinstance(width, int):
-            self.parts = EntryParts.key_and_value(width)
-
     @property
     def _entries(self) -> int:
         if self.pages is None:

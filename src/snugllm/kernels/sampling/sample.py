@@ -24,12 +24,12 @@ class SampleWork(NamedTuple):
     """These are the stages that some row needs. A stage changes nothing in the rows that do not need it."""
 
     penalise: bool = True  # repetition, presence and frequency penalties
-    draw: bool = True  # sampling at a temperature above 0; without it, every row is greedy
+    randomise: bool = True  # sampling at a temperature above 0; without it, every row is greedy
     truncate: bool = True  # top-k and top-p
-    steer: bool = True  # grammar masks and logit biases
+    mask_and_bias: bool = True  # grammar masks and logit biases
 
 
-def steering_width(vocab_size: int) -> int:
+def mask_and_bias_width(vocab_size: int) -> int:
     """Return the number of int32 in a row that holds one request's logit biases and grammar mask.
 
     The row has MOST_BIASES tokens, then their biases as float32, and then a bit for each token that may come next.
@@ -50,8 +50,8 @@ class Sample(Operation[Tensor]):
     work: SampleWork
     slots: Tensor  # [rows] into `seen`
     seen: Tensor  # [slots, vocab] int32: twice a token's count in the answer, plus 1 if the prompt has it
-    steering_rows: Tensor  # [rows] into `steering`
-    steering: Tensor  # [any, steering_width] int32
+    mask_and_bias_rows: Tensor  # [rows] into `masks_and_biases`
+    masks_and_biases: Tensor  # [any, mask_and_bias_width] int32
 
     def output(self) -> Tensor:
         return self.logits.new_empty(len(self.logits), dtype=torch.int64)
@@ -69,14 +69,14 @@ class Sample(Operation[Tensor]):
                 logits=self._adjusted_logits(rows),
                 settings=self.settings[rows],
                 launcher=launcher,
-                randomise=self.work.draw,
+                randomise=self.work.randomise,
                 truncate=self.work.truncate,
             )
         self._count_as_seen(out)
 
     def reference_scratch(self) -> int:
         rows, vocab = self.logits.shape
-        mask_and_bias_bytes = 4 * self.steering.shape[1] + 8 * MOST_BIASES
+        mask_and_bias_bytes = 4 * self.masks_and_biases.shape[1] + 8 * MOST_BIASES
         row_bytes = _BYTES_PER_LOGIT * vocab + mask_and_bias_bytes
         return min(rows, _CHUNK_ROWS) * row_bytes + 64 * rows
 
@@ -87,8 +87,8 @@ class Sample(Operation[Tensor]):
     def _adjusted_logits(self, rows: slice) -> Tensor:
         """Apply biases, masks and penalties to a copy, since log-probabilities come from the model's own logits."""
         logits = self.logits[rows]
-        if self.work.steer:
-            logits = _mask_and_bias(logits, table=self.steering[self.steering_rows[rows]])
+        if self.work.mask_and_bias:
+            logits = _mask_and_bias(logits, table=self.masks_and_biases[self.mask_and_bias_rows[rows]])
         if self.work.penalise:
             settings = SampleSettings.columns_of(self.settings[rows])
             logits = _penalise(logits, seen=self.seen[self.slots[rows]], settings=settings)
@@ -116,7 +116,7 @@ def _penalise(logits: Tensor, seen: Tensor, settings: SampleSettings) -> Tensor:
 
 
 def _choose(out: Tensor, logits: Tensor, settings: SampleSettings, work: SampleWork) -> None:
-    if work.draw:
+    if work.randomise:
         out.copy_(_sample_by_sorting(logits, settings, truncate=work.truncate))
     else:
         out.copy_(logits.argmax(-1))

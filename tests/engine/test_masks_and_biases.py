@@ -52,7 +52,7 @@ def within_the_plan(llm):
     assert torch.cuda.max_memory_allocated() - resident <= llm.plan.device.items["workspace"]
 
 
-def test_each_request_of_a_batch_gets_its_own_steering(llm):
+def test_each_request_of_a_batch_gets_its_own_mask_and_bias(llm):
     alone = llm.generate("free", replace(FREE, logprobs=1))[0].outputs[0]
     params = [
         SamplingParams(n=70, top_p=0.9, structured_outputs=StructuredOutputsParams(json=SCHEMA), max_tokens=400),
@@ -71,7 +71,7 @@ def test_each_request_of_a_batch_gets_its_own_steering(llm):
     assert biased.outputs[0].token_ids == [65] * 24
     assert alone.token_ids[0] in biased.outputs[0].logprobs[0]  # Scores are the model's own.
     assert choice.outputs[0].text in ("yes", "no")
-    assert llm.plan.device.items["masks_and_biases"] >= llm.engine.runner.program.steering.nbytes
+    assert llm.plan.device.items["masks_and_biases"] >= llm.engine.runner.program.masks_and_biases.nbytes
 
 
 def test_a_late_mask_holds_up_nobody_else_and_changes_nothing(llm, monkeypatch):
