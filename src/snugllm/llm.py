@@ -126,7 +126,8 @@ class LLM:
         self._open: dict[int, Generation] = {}
         # A dropped stream may be collected in the middle of a step, so the next step aborts its request.
         self._abandoned: list[int] = []
-        self._engine = startup.load()
+        frontend = self._frontend  # The engine must not hold this object, which closes it when it is dropped.
+        self._engine = startup.load(lambda: frontend.grammar_tokenizer)
         self._stop_ranks = weakref.finalize(self, self._engine.close)  # It also runs at exit.
 
     def _check_frontend(self, frontend: Frontend) -> None:
@@ -248,8 +249,6 @@ class LLM:
         unfinished = list(generations)
         try:
             with self._lock:
-                if any(generation.job.grammar for generation in generations):
-                    self.engine.grammars.tokenizer = self._frontend.grammar_tokenizer
                 for generation in generations:
                     self._open[generation.job.request_id] = generation
                     self.engine.submit(msgspec.structs.replace(generation.job, client=generations[0].job.request_id))

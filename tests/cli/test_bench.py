@@ -72,7 +72,10 @@ def test_experts_in_ram_bound_decode_as_the_plan_says_and_prefill_by_the_bus(tmp
     options = Options(gpu_experts=0, host_memory=64 * GIB)
     model = Startup(tmp_path, Options(device="cpu")).plan.model
     plan = plan_memory("granite", model, suppose(find_gpu("rtx-4090"), options), options)
-    demands, roofline = Demands(plan, resident_experts=0, token_flops=0), Roofline(plan.gpu.bandwidth, 1e15)
+    demands, roofline = (
+        Demands(plan, resident_experts=0, token_flops=0, key_costs=[]),
+        Roofline(plan.gpu.bandwidth, 1e15),
+    )
     decode, prefill = demands.decode(roofline, batch=1, context=0), demands.prefill(roofline, 2048)
     assert (decode.bound, 1 / decode.seconds) == ("RAM", pytest.approx(plan.decode_ceiling))
     assert (prefill.bound, prefill.seconds * plan.speeds.bus) == (

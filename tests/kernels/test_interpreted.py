@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from snugllm.kernels.experts import handoff
 from snugllm.kernels.experts.route import Route, Routing
 from snugllm.kernels.fp8 import FP8, narrow, saturated, widen
-from snugllm.spec.model import RouterSpec
+from snugllm.spec.routing import RouterSpec
 from snugllm.spec.step import NO_TOKEN
 from tests.support.batches import ragged_by_reference
 from tests.support.gpus import A100, H100, MI300X, RTX_4090

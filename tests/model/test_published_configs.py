@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from snugllm import BadInputError
 from snugllm.checkpoint.source import find_model
+from snugllm.model.builder import Builder
 from snugllm.model.families import read_model
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
@@ -34,6 +35,7 @@ GIGABYTES = {
     "Kimi-K2-Instruct": 1029,
     "Kimi-K2-int4": 594,
     "Kimi-K2.5": 594,
+    "MiniMax-M2.7": 230.1,
     "Mixtral-8x7B-v0.1": 2 * 46.7,
     "Qwen3-30B-A3B-FP8": 31.2,
 }
@@ -45,7 +47,7 @@ def read(path, **overrides):
 
 def gigabytes_of_weights(path):
     arena = Arena(torch.device("meta"))
-    Program(read(path), Limits(16, 1, 1, 16), arena)
+    Program(Builder(read(path), Limits(16, 1, 1, 16), arena))
     return arena.taken["weights"] / 1e9
 
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from snugllm.model.blocks.attention import AttentionSpec
 from snugllm.model.blocks.moe import MoeSpec
 from snugllm.model.blocks.rotary import RopeSpec
-from snugllm.spec.model import RouterSpec
 from snugllm.spec.placement import Offload, Placement, Shard
+from snugllm.spec.routing import RouterSpec
 
 any_split = settings(max_examples=200, deadline=None, derandomize=True)
 RANKS, BLOCKS = st.integers(1, 40), st.sampled_from([1, 8, 32, 128])

@@ -37,7 +37,7 @@ def test_a_sample_of_launches_fits(tmp_path, gpu):
     """A kernel's last launch is of the largest steps."""
     model, weights, cache, kernels = SAMPLE[gpu.arch]
     last = {launch.name: launch for launch in launches_of(tmp_path, gpu, model, weights, cache)}
-    planned, problems = choose_tiles({name: last[name] for name in kernels}, gpu)
+    planned, problems = choose_tiles({name: last[name] for name in kernels}, gpu, winners={})
     assert (list(planned), problems) == (kernels, [])
     assert ("quantise_rows" in last) == (weights.startswith("fp8") and gpu.arch not in ("sm_80", "sm_86"))
 
@@ -51,6 +51,6 @@ def test_every_kernel_fits_in_every_size_class(tmp_path, gpu, model, weights):
     for cache in ("bfloat16", "float8_e4m3fn"):
         for launch in launches_of(tmp_path, gpu, model, weights, cache):
             launches.setdefault(launch.size_label if launch.name == "dense_gemm" else launch.key, launch)
-    planned, problems = choose_tiles(launches, gpu)
+    planned, problems = choose_tiles(launches, gpu, winners={})
     assert problems == []
     assert max(launch.shared_memory for launch in planned.values()) <= gpu.shared_memory

@@ -9,7 +9,7 @@ import torch
 
 from snugllm import BadInputError, fit
 from snugllm.planner.tiles import choose_tiles
-from snugllm.planner.trace import LaunchRecorder
+from snugllm.planner.tracer import LaunchRecorder
 from snugllm.planner.winners import load_winners, store_winners, winners_file
 from tests.support.gpus import H100, RTX_4090
 from tests.support.operations import linear
@@ -22,7 +22,7 @@ def planned(gpu=H100):
     with torch.device("meta"):
         operation = linear(torch.bfloat16, tokens=50, rows=64, columns=512, kind="int4")
     operation.triton(operation.output(), recorder := LaunchRecorder(gpu, keep=True))
-    (only,) = choose_tiles(recorder.launches, gpu)[0].items()
+    (only,) = choose_tiles(recorder.launches, gpu, load_winners(gpu))[0].items()
     return only
 
 

@@ -25,15 +25,14 @@ from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.sampling.sample import Sample, SampleWork
 from snugllm.kernels.sampling.settings import SampleSettings
-from snugllm.model.blocks.attention import Attention
 from snugllm.planner.tiles import choose_tile
 from snugllm.spec.activation import GELU_TANH, SILU
 from snugllm.spec.machine import Gpu
-from snugllm.spec.model import AttentionSpec, RopeSpec, RouterSpec
 from snugllm.spec.options import Options
+from snugllm.spec.routing import RouterSpec
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
-from tests.support.batches import batch_of, ints
+from tests.support.batches import ints
 from tests.support.matrices import KINDS, matrix
 from tests.support.parity import relative_error
 
@@ -103,20 +102,6 @@ def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None
     kind = DecodeAttention if max(counts) == 1 else PrefillAttention
     cache = cache.to(cache_dtype or dtype)
     return kind(queries, cache, table, range(first, len(spans)), 2 * head_dim**-0.5, torch.randn_like(queries))
-
-
-def grouped_error(run, dtype, heads, kv_heads, head_dim, spans, libraries, cache_dtype=None):
-    """The worst error of any span, as the layer divides the work between Triton and the libraries."""
-    whole = attention(dtype, heads, kv_heads, head_dim, spans, cache_dtype=cache_dtype)
-    layer = object.__new__(Attention)
-    layer.spec, layer.cache = (
-        AttentionSpec(heads, kv_heads, head_dim, whole.scale, RopeSpec(head_dim, 1e4)),
-        whole.cache,
-    )
-    actual = layer.attend(batch_of(run, layer.spec, dtype, whole.table, libraries), whole.queries)
-    whole.reference(whole.into)
-    counts = [new for _, new in spans]
-    return float(torch.tensor(list(map(relative_error, actual.split(counts), whole.into.split(counts)))).max())
 
 
 def gather_kv(dtype, page_shape, parts, pages=None, cache_dtype=None):

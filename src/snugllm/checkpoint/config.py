@@ -100,6 +100,10 @@ class Config:
             return [value]
         return self.get(name, list[int], [])
 
+    def is_null(self, name: str) -> bool:
+        """Tell whether a field is there and null, which for a few fields means something else than its default."""
+        return name in self._fields and self._fields[name] is None
+
     def only(self, *names: str) -> dict[str, Any]:
         """Return those of these fields that are there, unchecked."""
         return {name: self._fields[name] for name in names if self._fields.get(name) is not None}

@@ -37,15 +37,13 @@ def size_class(tokens: int) -> int:
 class Launch:
     kernel: Any  # a triton.jit function
     grid: Callable[[Tile], tuple[int, ...]]
-    args: Any  # by name, without the optional ones that it does not use
+    args: Mapping[str, Any]  # by name, without the optional ones that it does not use
     constants: Mapping[str, Any]
     tiles: Iterable[Tile]  # best first; only the planner reads them
     size_class: int | None = None
     choices: Choices = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.args, Mapping):
-            object.__setattr__(self, "args", dict(zip(self.kernel.arg_names, self.args, strict=False)))
         # On AMD, Triton compiles another binary, with 32-bit offsets, for each tensor whose storage is under 2 GiB.
         # One launch meets both kinds. Triton takes the size from an argument's `ptr_range`, where it has one.
         for arg in self.args.values():

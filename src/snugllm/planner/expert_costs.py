@@ -14,7 +14,7 @@ from snugllm.spec.machine import Speeds
 from snugllm.spec.placement import Offload, Placement, Shard
 
 _SUPPOSED = Speeds(bus=25e9, ram=100e9, arithmetic=0.5e12)  # PCIe 4 by 16, and a desktop's 16 cores
-_THRESHOLDS = [2**power for power in range(4, 15)]
+_THRESHOLDS = [1 << power for power in range(4, 15)]
 _ALL_HOSTED = Shard(Placement(offload=Offload(gpu_experts=0, stream_threshold=1, stream_buffer=1)))
 
 

@@ -78,7 +78,7 @@ def check_kernels(plan: Plan, machine: Machine) -> Plan:
         backends |= own_backends
         launches |= own_launches
         keys[shard] = frozenset(own_launches)
-    planned, refused = choose_tiles(launches, plan.gpu) if plan.gpu else ({}, [])
+    planned, refused = choose_tiles(launches, plan.gpu, machine.tuned_tiles) if plan.gpu else ({}, [])
     return replace(
         plan,
         backends=backends,

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from snugllm import fit
 from snugllm.kernels.launch import Choices, Launch, Tile
 from snugllm.planner.plan import PlannedLaunch, Problem
-from snugllm.planner.winners import load_winners
 from snugllm.spec.machine import Gpu
 from snugllm.system.console import progress_bar
 from snugllm.system.quotas import usable_cores
@@ -101,11 +100,9 @@ def _same_registers(tile: Tile, other: Tile) -> bool:
 
 
 def choose_tiles(
-    launches: Mapping[str, Launch], gpu: Gpu, winners: Mapping[str, Tile] | None = None
+    launches: Mapping[str, Launch], gpu: Gpu, winners: Mapping[str, Tile]
 ) -> tuple[dict[str, PlannedLaunch], list[Problem]]:
     """Choose a tile for each launch. Launches and `winners` are both by `Launch.key`."""
-    if winners is None:
-        winners = load_winners(gpu)
     planned: dict[str, PlannedLaunch] = {}
     problems: list[Problem] = []
     with progress_bar("Checking kernels", len(launches)) as advance, _compilers() as pool:

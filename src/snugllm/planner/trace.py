@@ -20,7 +20,7 @@ from snugllm.planner.peak import PeakMemory
 from snugllm.planner.plan import PlannedBackend, Reads
 from snugllm.planner.shapes import peak_shapes
 from snugllm.planner.survey import stand_ins
-from snugllm.planner.tracer import LaunchRecorder, Tracer  # noqa: F401
+from snugllm.planner.tracer import Tracer
 from snugllm.spec.limits import Limits
 from snugllm.spec.placement import Placement, Shard
 from snugllm.spec.step import StepShape

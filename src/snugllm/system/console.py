@@ -59,14 +59,6 @@ def notices_by_default() -> Iterator[None]:
         _logger.setLevel(logging.NOTSET)
 
 
-def notice(message: str) -> None:
-    _logger.info(message)
-
-
-def warn(message: str) -> None:
-    _logger.warning(message)
-
-
 def be_quiet() -> None:
     """Silence this process. Every rank but the first does so, since it would say the same."""
     _logger.setLevel(logging.CRITICAL)

@@ -37,9 +37,6 @@ class Rehearsed(NamedTuple):
     restore: Callable[[], None]  # puts back that step's inputs, which later steps overwrite
 
 
-Sample = Rehearsed
-
-
 class _NoOtherRanks:
     def sum(self, part: Tensor) -> None:
         """One rank rehearses alone, so its part stands for the sum."""

@@ -10,7 +10,7 @@ from functools import partial
 from torch import Tensor
 
 from snugllm.cli.bench.replays import microseconds
-from snugllm.cli.tune.rehearsal import Sample
+from snugllm.cli.tune.rehearsal import Rehearsed
 from snugllm.kernels.backend import TRITON
 from snugllm.kernels.launch import Launch, Tile
 from snugllm.planner.tracer import LaunchRecorder
@@ -37,7 +37,7 @@ class Trial:
     """A trial is a launch, with one operation that makes it from each of the rehearsed steps."""
 
     launch: Launch
-    samples: dict[int, Sample] = field(default_factory=dict)  # by step
+    samples: dict[int, Rehearsed] = field(default_factory=dict)  # by step
 
     def cost(self, gpu: Gpu, tiles: Mapping[str, Tile], tile: Tile) -> float:
         """Time the operations with `tile`, while other launches keep their `tiles`. Return the geometric mean, in µs.
@@ -62,14 +62,14 @@ class Trial:
         return statistics.geometric_mean(times)
 
 
-def _result(sample: Sample, launcher: _TrialLauncher) -> Tensor:
+def _result(sample: Rehearsed, launcher: _TrialLauncher) -> Tensor:
     """Run an operation, and return a copy of its result. It may add to its output, so that starts as zeros."""
     out: Tensor = sample.operation.output().zero_()
     TRITON.run(sample.operation, out, launcher)
     return out.float().clone()
 
 
-def trials(samples: Iterable[Sample], gpu: Gpu) -> dict[str, Trial]:
+def trials(samples: Iterable[Rehearsed], gpu: Gpu) -> dict[str, Trial]:
     """Return a trial for each launch that has choices, by `Launch.key`."""
     found: dict[str, Trial] = {}
     for sample in samples:

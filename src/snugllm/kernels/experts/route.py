@@ -13,7 +13,7 @@ from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
-from snugllm.spec.model import RouterSpec
+from snugllm.spec.routing import RouterSpec
 
 _NEVER = tl.constexpr(-float("inf"))
 

@@ -16,8 +16,8 @@ from snugllm.model.parts import Block
 from snugllm.model.spec import BlockSpec
 from snugllm.model.weights.parameters import Stack, Weights
 from snugllm.spec.activation import SILU, Activation
-from snugllm.spec.model import RouterSpec
 from snugllm.spec.placement import Cut, Shard
+from snugllm.spec.routing import RouterSpec
 
 
 @dataclass(frozen=True)

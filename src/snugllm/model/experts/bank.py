@@ -9,7 +9,7 @@ from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
-from snugllm.spec.activation import SILU, Activation
+from snugllm.spec.activation import Activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Bank:
     # This table is on the device, and has -1 for an expert that is elsewhere. Kernels reach experts only through it,
     # so one can move without a new CUDA graph.
     slot_of: Tensor
-    activation: Activation = SILU
+    activation: Activation
 
     def __len__(self) -> int:
         return len(self.down.parts[0])

@@ -12,7 +12,7 @@ from snugllm.model.readers.mlp import read_mlp, read_moe, require_routing
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
 from snugllm.model.streams.pre_norm import PreNormSpec
-from snugllm.spec.model import RouterSpec
+from snugllm.spec.routing import RouterSpec
 
 # modeling_deepseek.py, which DeepSeek and Kimi publish with their weights, leaves q_a_layernorm and kv_a_layernorm at
 # this default, even where rms_norm_eps is 1e-5, as in Kimi-K2.5.

@@ -53,7 +53,7 @@ def read_window(config: Config, default: int | None = None) -> int | None:
     """Return the size of the sliding window. The default is for a field that is missing, and null means none."""
     if config.only("sliding_window"):
         return config.count("sliding_window")
-    return None if "sliding_window" in config._fields else default
+    return None if config.is_null("sliding_window") else default
 
 
 def read_switched_window(config: Config) -> int | None:

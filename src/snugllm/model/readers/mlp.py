@@ -4,7 +4,7 @@ from snugllm.checkpoint.config import Config
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.spec.activation import GELU_TANH, SILU, Activation
-from snugllm.spec.model import RouterSpec
+from snugllm.spec.routing import RouterSpec
 
 _MOST_EXPERTS = 4096
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH}

@@ -11,12 +11,3 @@ class RouterSpec:
     sigmoid: bool = False  # Else scores are a softmax. Sigmoids come with a correction bias.
     groups: int = 1
     top_groups: int = 1  # Experts come from this many groups, ranked by their best softmax or two best sigmoids.
-
-
-def __getattr__(name: str) -> object:
-    from importlib import import_module
-
-    homes = {"ModelSpec": "spec", "AttentionSpec": "blocks.attention", "RopeSpec": "blocks.rotary"}
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(import_module(f"snugllm.model.{homes[name]}"), name)
