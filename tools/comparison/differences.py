@@ -74,10 +74,7 @@ def _compare_values(path: str, *, old: Any, new: Any) -> Iterator[Difference]:
             else:
                 yield from _compare_values(_join(path, key), old=old[key], new=new[key])
     elif path == "plan.warnings":
-        for warning in set(new) - set(old):
-            yield Difference(f"warns: {_without_numbers(warning)}")
-        for warning in set(old) - set(new):
-            yield Difference(f"does not warn: {_without_numbers(warning)}")
+        yield from _compare_warnings(old=old, new=new)
     elif path in ("plan.ranks", "plan.problems") and len(old) == len(new):
         # The device's ledger is one of the ranks'.
         path = path.replace("ranks", "memory.device")
@@ -85,6 +82,18 @@ def _compare_values(path: str, *, old: Any, new: Any) -> Iterator[Difference]:
             yield from _compare_values(path, old=old_item, new=new_item)
     else:
         yield _change(path, old=old, new=new)
+
+
+def _compare_warnings(*, old: list[str], new: list[str]) -> Iterator[Difference]:
+    old_by_wording = {_without_numbers(warning): warning for warning in old}
+    new_by_wording = {_without_numbers(warning): warning for warning in new}
+    for wording in old_by_wording | new_by_wording:
+        if wording not in old_by_wording:
+            yield Difference(f"warns: {wording}")
+        elif wording not in new_by_wording:
+            yield Difference(f"does not warn: {wording}")
+        elif old_by_wording[wording] != new_by_wording[wording]:
+            yield Difference("a warning has other numbers", example=new_by_wording[wording])
 
 
 def _join(path: str, key: str) -> str:

@@ -27,12 +27,9 @@ def pair_launches(*, old: list[Fields], new: list[Fields]) -> Iterator[tuple[Fie
         for j, after in enumerate(new):
             if before.get("size_class") != after.get("size_class"):
                 continue
-            likeness = _likeness(before, after)
             names_changed = before["kernel"] not in new_kernels and after["kernel"] not in old_kernels
-            # Only Triton's launches have sizes and a tile, by which they are known under another name.
-            is_renamed = names_changed and before["backend"] == "triton" and likeness > 0.5
-            if before["kernel"] == after["kernel"] or is_renamed:
-                candidates.append((-likeness, i, j))
+            if before["kernel"] == after["kernel"] or (names_changed and _has_same_values(before, after)):
+                candidates.append((-_likeness(before, after), i, j))
 
     unpaired_old = dict(enumerate(old))
     unpaired_new = dict(enumerate(new))
@@ -43,6 +40,16 @@ def pair_launches(*, old: list[Fields], new: list[Fields]) -> Iterator[tuple[Fie
         yield before, None
     for after in unpaired_new.values():
         yield None, after
+
+
+def _has_same_values(one: Fields, other: Fields) -> bool:
+    """Return whether two launches have the same sizes and tile, whatever those are called. A library's has neither."""
+    values = _sizes_and_tile(one)
+    return bool(values) and values == _sizes_and_tile(other)
+
+
+def _sizes_and_tile(launch: Fields) -> list[str]:
+    return sorted(str(value) for name, value in launch.items() if name.startswith(("sizes.", "tile.")))
 
 
 def _likeness(one: Fields, other: Fields) -> float:

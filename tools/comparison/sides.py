@@ -21,7 +21,8 @@ _SOURCE_FOLDERS = ("src", "csrc")
 
 def record_side(commit: str | None, cases: Sequence[Case], cache: Path) -> dict[str, Any]:
     """Return the recordings of a commit, or of the working tree, by title. Only those not yet cached are made."""
-    tree = commit or _snapshot_working_tree()
+    # A branch may move meanwhile, so its name is read once.
+    tree = _git("rev-parse", f"{commit}^{{tree}}").decode().strip() if commit else _snapshot_working_tree()
     # Commits with the same source share their recordings.
     source_ids = _git("rev-parse", *[f"{tree}:{folder}" for folder in _SOURCE_FOLDERS]).decode().split()
     recordings = cache / "recordings" / "-".join(each[:10] for each in source_ids)
