@@ -37,7 +37,12 @@ def dummy(tmp_path, request):
 
 @pytest.mark.parametrize(
     ("dummy", "weights", "cache"),
-    [("qwen3_moe", "bf16", "auto"), ("deepseek_v3", "fp8-block", "fp8")],
+    [
+        ("qwen3_moe", "bf16", "auto"),
+        ("deepseek_v3", "fp8-block", "fp8"),
+        ("qwen3_window", "bf16", "auto"),
+        ("minimax_m2", "fp8-block", "auto"),
+    ],
     indirect=["dummy"],
 )
 def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, weights, cache, shared_memory, compiles):
