@@ -15,8 +15,10 @@ TESTS = Path(__file__).parents[1]
 # Each is a part of a test's id.
 SLOW = (
     # These compile whole models' kernels.
+    "test_a_library_that_fails_to_build_is_found_by_the_planner",
     "test_architectures.py",
     "test_launches.py",
+    "test_the_pool_gets_the_rest_of_the_gpu",
     # Snug starts processes in these.
     "test_ranks_lifecycle.py",
     # These take about ten seconds of CPU time or more, and quicker tests reach the same code.
@@ -27,6 +29,7 @@ SLOW = (
     "test_plan_cases.py",
     "test_strict_tools_leave_a",
     "test_too_little_ram_to_load_onto_a_gpu_is_refused",
+    "test_too_many_snapshots_are_named",
 )
 
 
