@@ -27,6 +27,12 @@ def test_help_does_not_import_torch(command):
     assert b"torch" not in done.stderr
 
 
+def test_listing_gpus_does_not_import_torch():
+    done = subprocess.run([sys.executable, "-X", "importtime", *SNUG[1:], "gpus"], capture_output=True)
+    assert b"rtx-4090" in done.stdout
+    assert b"torch" not in done.stderr
+
+
 def test_plan_needs_only_a_config(snug, tmp_path):
     REAL_WIDTH["granitemoe"].to_json_file(tmp_path / "granite.json")
     status, out, _ = snug("plan", tmp_path / "granite.json", "--json", "--kv-cache-tokens", 8000)

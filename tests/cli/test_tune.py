@@ -62,6 +62,7 @@ def test_a_model_runs_on_its_winners(tmp_path, monkeypatch, capsys, family, opti
 
     monkeypatch.setattr(session, "descend", one_step)
     options |= {"dtype": "bfloat16", "max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 2048}
+    options["max_snapshots"] = len(MANY_PROMPTS)
     folder = save_random(SMALL[family], tmp_path / "model")
     tuned = session.tune(str(folder), Options(**options))
     assert "another result" not in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Grammars and biases in the real engine, on a model of random weights that knows no JSON."""
 
+import itertools
 import json
 import re
 import threading
@@ -87,6 +88,18 @@ def test_a_late_mask_holds_up_nobody_else_and_changes_nothing(llm, monkeypatch):
     assert llm.engine.grammars.late()
     may_finish.set()
     assert [first + "".join(constrained), *free] == expected
+
+
+def test_penalties_do_not_count_the_token_of_a_late_mask(llm, monkeypatch):
+    grammars = llm.engine.grammars
+    params = replace(DIGITS, max_tokens=12, frequency_penalty=2.0, repetition_penalty=1.5)
+    expected = texts(llm.generate("a", params))
+    counts = llm.engine.runner.program.seen.clone()
+    collect = grammars.collect
+    is_late = itertools.cycle([True, False, False])
+    monkeypatch.setattr(grammars, "collect", lambda *given: {} if next(is_late) else collect(*given))
+    assert texts(llm.generate("a", params)) == expected
+    assert llm.engine.runner.program.seen.equal(counts)
 
 
 def test_a_grammar_that_fails_on_the_way_ends_only_its_own_request(llm, monkeypatch):

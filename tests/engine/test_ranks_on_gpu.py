@@ -13,11 +13,11 @@ from snugllm.engine.ranks import groups
 from snugllm.engine.ranks.membership import LeadingRank
 from snugllm.engine.ranks.rendezvous import open_store
 from snugllm.engine.startup import planning
-from snugllm.planner.planner import make_plan
 from snugllm.spec.sizes import format_size
 from snugllm.system.site import ALONE, LOOPBACK
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.parity import assert_matches, exercise, relative_error
+from tests.support.tracing import make_plan
 
 pytestmark = pytest.mark.gpu
 
@@ -65,7 +65,7 @@ def test_an_nccl_collective_replays_inside_a_decode_graph(tmp_path, monkeypatch)
     def connect(ranks, plan):
         if plan.gpu:
             ranks.group = nccl_alone()
-            ranks.group._summing.reduceOp = torch.distributed._make_nccl_premul_sum(0.5)
+            ranks.group._sum_options.reduceOp = torch.distributed._make_nccl_premul_sum(0.5)
         else:
             idle = dict.fromkeys(("broadcast", "watch", "abort"), lambda *_: None)
             ranks.group = SimpleNamespace(sum=lambda part: part.mul_(0.5), **idle)

@@ -46,7 +46,8 @@ def test_a_tile_that_spills_is_passed_over(gpu):
     """A warp's registers cannot hold a sum of 256 x 256 / 2 numbers."""
     matrix = torch.empty(2**20, dtype=torch.bfloat16, device="meta")
     tiles = [{"BLOCK": block, "num_warps": 2, "num_stages": stages} for block, stages in ((256, 1), (256, 0), (32, 1))]
-    chosen = choose_tile(Launch(matmul, None, [matrix] * 3, {"K": 1024}, tiles), gpu)
+    args = dict.fromkeys(matmul.arg_names[:3], matrix)
+    chosen = choose_tile(Launch(matmul, grid=None, args=args, constants={"K": 1024}, tiles=tiles), gpu)
     assert (chosen.tile, chosen.spills) == (tiles[2], 0)
     assert [(tile, reason.split()[0]) for tile, reason in chosen.passed_over] == [(tiles[0], "spills")]
 

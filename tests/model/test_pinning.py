@@ -6,10 +6,10 @@ import platform
 import pytest
 import torch
 
+from snugllm.engine.startup.speeds import measure_speeds
 from snugllm.model.memory import arena as arena_module
 from snugllm.model.memory.arena import Arena
 from snugllm.model.memory.region import Region
-from snugllm.planner import speeds
 from snugllm.spec.sizes import GIB, KIB, MIB
 from tests.support.checkpoints import SMALL, spec_of
 
@@ -96,5 +96,5 @@ def test_on_wsl2_the_bus_is_timed_from_memory_that_is_not_pinned(driver, monkeyp
     )
     system = platform.uname()._replace(release=kernel)
     monkeypatch.setattr(platform, "uname", lambda: system)
-    assert speeds._measure(spec_of(SMALL["qwen3_moe"]), 2, 1000).measured
+    assert measure_speeds(spec_of(SMALL["qwen3_moe"]), threads=2).measured
     assert set(seen) == {pinned}

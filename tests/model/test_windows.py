@@ -1,5 +1,7 @@
 """Sliding windows and MiniMax-M2 against transformers, in each way that the engine may compute a request."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -68,7 +70,7 @@ def test_a_conversation_computes_little_more_than_each_turn(tmp_path):
             conversation += turn
             (answer,) = generate(llm, [conversation], params)
             computed = len(conversation) - (llm.counters.cached_tokens - before.cached_tokens)
-            assert computed <= len(turn) + len(answer) + 16
+            assert computed <= len(turn) + len(answer) + 23
             conversation += answer
 
 
@@ -109,6 +111,27 @@ def test_mixtrals_context_is_not_cut_to_its_window():
 def test_requests_whose_rings_would_not_fit_get_a_context_that_needs_none():
     made = plan(MIXTRAL, max_num_seqs=256)
     assert (made.fits, made.limits.max_model_len, made.limits.has_states) == (True, 4096, False)
+
+
+def test_a_context_that_needs_no_rings_comes_before_experts_in_ram():
+    made = plan(MIXTRAL, max_num_seqs=112)
+    assert (made.limits.max_model_len, made.placement.offload) == (4096, None)
+    assert any("needs no states" in warning for warning in made.warnings)
+
+
+@pytest.mark.parametrize(("rings", "slots", "snapshots"), [(2, 1, 1), (4, 2, 2)])
+def test_a_few_rings_that_fit_are_used_before_steps_get_tiny(rings, slots, snapshots):
+    needed = plan(MIXTRAL, max_num_seqs=slots, max_snapshots=snapshots, max_num_batched_tokens=2048).device
+    memory = int((needed.total + needed.items["states"] // slots // 2) / Options().gpu_memory_utilization)
+    made = plan(MIXTRAL, replace(H100, memory=memory, free_memory=memory))
+    limits = made.limits
+    assert (limits.max_num_seqs + limits.snapshots, limits.max_num_batched_tokens) == (rings, 2048)
+    assert any("--max-model-len 4096" in warning for warning in made.warnings)
+
+
+def test_a_prefill_node_without_snapshots_is_warned_of():
+    warnings = plan(MIXTRAL, role="prefill", max_snapshots=0).warnings
+    assert any("decode nodes compute every prompt again" in warning for warning in warnings)
 
 
 def test_without_the_prefix_cache_there_are_no_snapshots():

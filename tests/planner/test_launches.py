@@ -12,13 +12,13 @@ from triton.runtime import JITFunction
 from snugllm import kernels
 from snugllm.kernels.codecs import CODECS
 from snugllm.planner.peak import PeakMemory
-from snugllm.planner.planner import make_plan
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB
 from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100, RTX_4090
 from tests.support.published import FORMATS
+from tests.support.tracing import make_plan
 
 WIDE = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 AWKWARD = spec_of(SMALL["qwen3_moe"])

@@ -5,13 +5,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from snugllm import BadInputError, DoesNotFitError
-from snugllm.planner.planner import make_plan, plan_memory
+from snugllm.planner.planner import plan_memory
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB, MIB
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100, RTX_4090
+from tests.support.tracing import make_plan
 
 CPU = Machine(None, 64 * GIB)
 QWEN3_30B = spec_of(REAL_WIDTH["qwen3_moe"], num_hidden_layers=48, max_position_embeddings=40960)

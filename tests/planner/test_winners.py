@@ -64,6 +64,12 @@ def test_a_damaged_file_is_ignored_with_a_warning_and_kept_aside(damage, capsys)
     assert winners_file().with_suffix(".damaged").read_bytes() == damage
 
 
+def test_a_file_that_an_editor_saved_with_a_byte_order_mark_is_read():
+    store_winners(H100, {"key": WINNER})
+    winners_file().write_text(winners_file().read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert load_winners(H100) == {"key": WINNER}
+
+
 def test_storing_keeps_what_others_stored_and_the_format_stays():
     store_winners(RTX_4090, {"theirs": WINNER | {"launch_pdl": True}})
     with ThreadPoolExecutor(4) as pool:

@@ -38,15 +38,15 @@ class Block(PeakMemory):
 
 
 @pytest.mark.parametrize(
-    ("family", "weights", "gpu_experts"),
+    ("family", "weights", "gpu_experts", "leaves_gaps"),
     [
-        ("glm4_moe", "fp8-channel", 0),
-        ("glm4_moe", None, None),
-        ("deepseek_v3", "fp8-block", 3),
-        ("qwen3_moe", None, None),
+        ("glm4_moe", "fp8-channel", 0, True),
+        ("glm4_moe", None, None, False),
+        ("deepseek_v3", "fp8-block", 3, True),
+        ("qwen3_moe", None, None, True),
     ],
 )
-def test_no_step_overflows_the_reserved_block(family, weights, gpu_experts):
+def test_no_step_overflows_the_reserved_block(family, weights, gpu_experts, leaves_gaps):
     changes = {"num_hidden_layers": 5, "max_position_embeddings": 32768, "quantization_config": FORMATS.get(weights)}
     model = spec_of(REAL_WIDTH[family], **changes)
     plan = plan_memory("model", model, Machine(H100, 128 * GIB), Options(gpu_experts=gpu_experts))
@@ -59,5 +59,5 @@ def test_no_step_overflows_the_reserved_block(family, weights, gpu_experts):
             program.forward(Tracer(plan.target, keep_launches=False), shape._replace(scored=range(0)))
         return block.overflows
 
-    assert overflows(workspace, 8192)
+    assert bool(overflows(workspace, 8192)) == leaves_gaps
     assert not any(overflows(workspace + gaps, tokens) for tokens in (8192, 7960, 7000, 5555))

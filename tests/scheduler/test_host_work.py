@@ -1,13 +1,16 @@
 """The host's work for a step does not grow with the context. `benchmarks/host_work.py` times it."""
 
+import itertools
+
 import pytest
 
 from snugllm.scheduler.request import Request
 from snugllm.scheduler.scheduler import Scheduler
 from snugllm.spec.commands import RunStep
 from snugllm.spec.messages import Job, frame
+from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import PAGE_SIZE
-from tests.support.simulation import limits_of
+from tests.support.simulation import Simulation, limits_of
 
 
 def advance(scheduler):
@@ -52,3 +55,11 @@ def test_a_request_that_waits_for_room_is_not_matched_again_at_each_step(snapsho
         advance(scheduler)
     assert scheduler.load.waiting == 1
     assert asked == [0, 0]  # for the two pages that the running request has filled
+
+
+def test_a_late_mask_does_not_send_the_history_again():
+    is_late = itertools.cycle([True, True, False])
+    simulation = Simulation(limits_of(128, seqs=1, budget=128, pages=8), is_late=lambda: next(is_late))
+    simulation.hits([1] * 50, max_tokens=20, sampling=Sampling(masked=True, presence_penalty=1.0))
+    assert simulation.device.computed > 50 + 20
+    assert simulation.device.histories == 1

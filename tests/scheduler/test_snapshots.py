@@ -13,7 +13,7 @@ def with_snapshots(count, **keywords):
     return Simulation(limits_of(256, seqs=8, budget=256, pages=128, snapshots=count), **keywords)
 
 
-def test_a_prompt_goes_on_from_the_last_page_boundary_of_an_earlier_one():
+def test_a_prompt_goes_on_from_near_the_end_of_an_earlier_one():
     simulation = with_snapshots(4)
     first = Job(0, [1] * 40, max_tokens=30)
     simulation.run(first)
@@ -36,26 +36,26 @@ def test_without_snapshots_there_are_no_hits_and_prompts_are_not_cut():
 
 def test_the_least_recently_used_snapshot_is_evicted():
     simulation = with_snapshots(2)
-    assert [simulation.hits([token] * 33) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 32, 0, 32, 0]
+    assert [simulation.hits([token] * 40) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 32, 0, 32, 0]
 
 
 def test_a_snapshot_is_of_no_use_once_its_pages_are_evicted():
     simulation = Simulation(limits_of(64, seqs=1, budget=64, pages=4, snapshots=4))
-    assert [simulation.hits([token] * 33) for token in (1, 2, 1, 1)] == [0, 0, 0, 32]
+    assert [simulation.hits([token] * 40) for token in (1, 2, 1, 1)] == [0, 0, 0, 32]
 
 
 @pytest.mark.parametrize("snapshots", [1, 8])
 def test_the_answers_to_one_prompt_compute_it_once(snapshots):
     simulation = with_snapshots(snapshots)
-    simulation.run(*(Job(i, [*SYSTEM, 1], 1) for i in range(6)))
-    assert simulation.device.computed == 64 + 6
+    simulation.run(*(Job(i, SYSTEM + [1] * 8, 1) for i in range(6)))
+    assert simulation.device.computed == 64 + 6 * 8
     assert simulation.counters.steps == 2
 
 
 def test_prompts_that_arrive_together_compute_their_system_prompt_twice():
     simulation = with_snapshots(8)
-    simulation.run(*(Job(i, SYSTEM + [10 + i] * 20, 1) for i in range(6)))
-    assert simulation.device.computed == 2 * 64 + 6 * 20
+    simulation.run(*(Job(i, SYSTEM + [10 + i] * 30, 1) for i in range(6)))
+    assert simulation.device.computed == 2 * 64 + 6 * 30
 
 
 def test_others_pass_a_request_that_waits_for_a_snapshot_and_it_goes_on_if_that_never_comes():
@@ -116,7 +116,37 @@ def test_a_preempted_request_resumes_from_its_snapshot():
 
 def test_pages_that_match_count_as_used_although_they_are_computed_again():
     simulation = Simulation(limits_of(256, seqs=1, budget=256, pages=16, snapshots=8))
-    branch = [1] * 48 + [2] * 17
-    assert [simulation.hits(prompt) for prompt in ([1] * 65, [3] * 65, branch)] == [0, 0, 0]
+    branch = [1] * 48 + [2] * 24
+    assert [simulation.hits(prompt) for prompt in ([1] * 72, [3] * 72, branch)] == [0, 0, 0]
     simulation.hits([4] * 176)  # It evicts four pages.
     assert simulation.hits(branch) == 64
+
+
+@pytest.mark.parametrize("length", range(64, 80))
+def test_the_next_turn_hits_although_the_template_drops_the_end_of_the_prompt(length):
+    simulation = with_snapshots(4)
+    think = [8, 9, 10, 9]
+    simulation.hits([1] * length + think)
+    assert simulation.hits([1] * length + [2] * 30) > length - 24
+
+
+def test_conversations_that_take_turns_need_two_snapshots_each():
+    simulation = Simulation(limits_of(512, seqs=1, budget=512, pages=128, snapshots=6))
+    conversations = [[token] * 100 for token in (1, 2, 3)]
+    for turn in range(5):
+        for conversation in conversations:
+            hits = simulation.hits(conversation, max_tokens=40)
+            assert turn == 0 or hits > len(conversation) - 60 - 24
+            conversation += answer_alone(Job(0, conversation, 40)) + [4] * 20
+
+
+def test_a_long_prompt_ends_although_other_clients_keep_coming():
+    simulation = Simulation(limits_of(256, seqs=2, budget=16, pages=64, snapshots=2))
+    long = Job(1, [2] * 200, max_tokens=1)
+    simulation.add(Job(0, [1], max_tokens=250), long)
+    for client in range(2, 40):
+        simulation.tick(4)
+        simulation.add(Job(client, [3], max_tokens=1, client=client))
+    assert long.request_id in simulation.finished
+    simulation.run()
+    simulation.assert_right(long)

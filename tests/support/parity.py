@@ -39,7 +39,7 @@ def generate_beside_failure(llm, failing_prompt, prompts, params):
         llm.engine.submit(Job(request_id=request_id, prompt=prompt, max_tokens=params.max_tokens, sampling=sampling))
         answers[request_id] = []
     endings = {}
-    while len(endings) < len(answers):
+    while not llm.engine.idle:
         for update in llm.engine.step():
             answers[update.request_id].append(update.token)
             if update.finish_reason:

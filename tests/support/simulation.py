@@ -51,6 +51,7 @@ class PretendRunner:
         self.states = {}  # by InSlot or InSnapshot
         self.in_flight = []  # each step, with the pages that it reads by request
         self.computed = 0  # tokens
+        self.histories = 0  # that it has been sent
         self._tables = {}  # by slot: the request, and its pages
         self._last_sampled = {}  # by slot
         self._counted = {}  # by slot: the request whose penalties it counts
@@ -88,6 +89,7 @@ class PretendRunner:
         scores = {}
         for span, context in zip(step.spans, self._contexts, strict=True):
             if span.history:
+                self.histories += 1
                 assert len(span.history.prompt) + len(span.history.output) == span.end
                 self._counted[span.slot] = span.request_id
             if span.samples and span.sampling.penalised:
@@ -95,7 +97,6 @@ class PretendRunner:
             token = token_after(context)
             if span.samples and span.sampling.masked and span.request_id not in masks:
                 token = (token + 1) % VOCAB
-                self._counted[span.slot] = None
                 self._withdrawn[span.slot] = span.request_id
             sampled.append(NO_TOKEN if POISON in context else token)
             self._last_sampled[span.slot] = max(sampled[-1], 0)

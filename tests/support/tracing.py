@@ -6,6 +6,7 @@ from snugllm.kernels.backend import Target
 from snugllm.model.builder import Builder
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
+from snugllm.planner.planner import check_kernels, plan_memory
 from snugllm.planner.shapes import covering_shapes
 from snugllm.planner.trace import trace_launches, trace_memory
 from snugllm.planner.tracer import Tracer
@@ -28,3 +29,7 @@ def launches_within(model, limits, gpu):
 def meta_program(model, limits, target, shard=UNSHARDED, budget=None):
     choose = Tracer(target, keep_launches=False).choose
     return Program(Builder(model, limits, Arena(torch.device("meta"), budget), shard, target.gpu, choose))
+
+
+def make_plan(name, model, machine, options):
+    return check_kernels(plan_memory(name, model, machine, options), machine)

@@ -1,1 +1,1 @@
-"""The snug command."""
+"""This package is the `snug` command."""

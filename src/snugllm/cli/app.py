@@ -12,6 +12,7 @@ import typer
 
 from snugllm import __version__
 from snugllm.cli.flags import with_flags
+from snugllm.cli.gpus import gpu_table
 from snugllm.spec.catalogue import find_gpu, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
@@ -78,8 +79,6 @@ def plan(
 @app.command()
 def gpus() -> None:
     """List the accelerators that `snug plan --gpu` knows."""
-    from snugllm.cli.report import gpu_table
-
     print(gpu_table(known_gpus().values()))
 
 

@@ -1,4 +1,4 @@
-"""Each choice of a backend or a tile, and why the others lost."""
+"""`--explain` lists each choice of a backend or a tile, and why the others lost."""
 
 from collections.abc import Iterator
 

@@ -1,15 +1,14 @@
-"""A plan as text for people, in 80 columns of ASCII."""
+"""This writes a plan as text for people, in 80 columns of ASCII."""
 
 import shlex
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 
 import msgspec
 
 from snugllm.planner.plan import Ledger, Plan
 from snugllm.spec.formats import PLAIN
-from snugllm.spec.machine import Gpu
 from snugllm.spec.options import SIZES, flag
 from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.sizes import format_size
@@ -44,14 +43,6 @@ def report(plan: Plan, options: ServerOptions, *, probed: bool) -> str:
     return "\n\n".join("\n".join(section) for section in sections)
 
 
-def gpu_table(gpus: Iterable[Gpu]) -> str:
-    rows = [("Name", "Arch", "Memory", "GB/s", "Shared memory", "fp8")]
-    for gpu in gpus:
-        sizes = (format_size(gpu.memory), f"{(gpu.bandwidth or 0) / 1e9:,.0f}", f"{gpu.shared_memory:,}")
-        rows.append((gpu.name, gpu.arch, *sizes, gpu.fp8 or "no"))
-    return "\n".join("{:<14}{:<11}{:>10}{:>8}{:>15}  {}".format(*row) for row in rows)
-
-
 def wrapped(text: str, indent: str = "", hanging: str = "") -> str:
     return textwrap.fill(
         text,
@@ -64,16 +55,22 @@ def wrapped(text: str, indent: str = "", hanging: str = "") -> str:
 
 
 def _verdict(plan: Plan) -> Iterator[str]:
-    gpu, model = plan.gpu, plan.model
+    gpu = plan.gpu
+    model = plan.model
+    placement = plan.placement
     yield f"{plan.name} {'fits' if plan.fits else 'does not fit'} this machine."  # one line, however long the path
-    placement, device = plan.placement, f"{gpu.name} ({gpu.arch})" if gpu else "CPU"
+    device = f"{gpu.name} ({gpu.arch})" if gpu else "CPU"
     facts = [device if placement.ranks == 1 else f"{placement.ranks} x {device}"]
-    facts += [f"{placement.nodes} nodes"] if placement.nodes > 1 else []
-    facts += ["whole experts on each rank"] if placement.whole_experts else []
-    facts += [f"{plan.role} only"] if plan.role != "both" else []
+    if placement.nodes > 1:
+        facts.append(f"{placement.nodes} nodes")
+    if placement.whole_experts:
+        facts.append("whole experts on each rank")
+    if plan.role != "both":
+        facts.append(f"{plan.role} only")
     facts.append(model.dtype)
     facts += [f"weights in {name}" for name in plan.weight_formats if name != PLAIN.name]
-    facts += ["KV cache in fp8"] if model.cache_dtype != model.dtype else []
+    if model.cache_dtype != model.dtype:
+        facts.append("KV cache in fp8")
     yield wrapped(", ".join(facts), "  ")
     if gpu and plan.fits and plan.kernels_checked:
         most = max(launch.shared_memory for launch in plan.launches.values())
@@ -87,10 +84,12 @@ def _ledger(title: str, ledger: Ledger) -> Iterator[str]:
     ]
     yield f"{title}: {format_size(ledger.total)} of {format_size(ledger.capacity)}"
     # What passes the capacity goes on beyond the closing bracket.
-    unit, bar = max(ledger.total, ledger.capacity) / _BAR, ""
+    unit = max(ledger.total, ledger.capacity) / _BAR
+    bar = ""
     for line, end in zip(lines, accumulate(ledger.items[line] for line in lines), strict=True):
         bar = bar.ljust(round(end / unit), _MARKS.get(line, _OTHER_MARK))
-    bar, capacity = bar.ljust(_BAR, "."), min(round(ledger.capacity / unit), _BAR - (ledger.spare < 0))
+    bar = bar.ljust(_BAR, ".")
+    capacity = min(round(ledger.capacity / unit), _BAR - (ledger.spare < 0))
     yield f"  [{bar[:capacity]}]{bar[capacity:]}"
     for line in lines:
         name = _LINE_NAMES.get(line, line.replace("_", " "))

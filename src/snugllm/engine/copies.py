@@ -1,4 +1,4 @@
-"""Carrying out a step's copies on one rank."""
+"""Each rank carries out a step's copies here."""
 
 from collections.abc import Mapping, Sequence
 

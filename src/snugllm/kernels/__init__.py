@@ -1,4 +1,4 @@
-"""One file an operation: its Triton source, tile candidates and torch reference."""
+"""Each operation has a file, with its Triton source, its candidate tiles and its torch reference."""
 
 from snugllm.system.requirements import require_triton
 

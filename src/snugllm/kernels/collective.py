@@ -1,4 +1,4 @@
-"""Adding up the ranks' parts of a result."""
+"""This operation adds up the ranks' parts of a result."""
 
 from dataclasses import dataclass
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""A Triton launch that still lacks its tile.
+"""A launch is a call of a Triton kernel that still lacks its tile.
 
 A kernel's model sizes are constants, its varying integers are not specialised, and its tensors are aligned and may
 be of any size. So a launch's key decides its binary, and a model has few keys.

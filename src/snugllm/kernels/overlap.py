@@ -2,7 +2,8 @@
 
 A kernel opts in with the parameter `launch_pdl`, which is also Triton's option of that name. The planner sets it
 where the GPU has the feature. Until it has waited, such a kernel writes nothing, and reads only what no kernel of
-the step writes: weights and the step's inputs. Its first program must wait, since later kernels wait only for it.
+the layers writes: weights, the step's inputs, and the tables that `Program.begin` makes of those. Its first program
+must wait, since later kernels wait only for it.
 
 Programs that start early are packed onto whichever multiprocessors have room. So kernels with few long programs,
 which are attention and the tiled matmuls, stay out: packed, they take up to twice as long.

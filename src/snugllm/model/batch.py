@@ -1,4 +1,4 @@
-"""What every block knows of the step that it is computing."""
+"""A batch is what every block knows of the step that it is computing."""
 
 from dataclasses import dataclass
 

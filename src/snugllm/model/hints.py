@@ -1,4 +1,4 @@
-"""What the planner must know of a block, and cannot see by running it on one step."""
+"""Hints are what the planner must know of a block, and cannot see by running it on one step."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A step's inputs, laid out in one buffer so that one copy takes them to the device."""
+"""A step's inputs lie in one buffer, so that one copy takes them to the device."""
 
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar

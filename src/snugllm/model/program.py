@@ -1,4 +1,4 @@
-"""One rank's model, with all the device state that steps read and write."""
+"""A program is one rank's model, with all the device state that steps read and write."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from snugllm.kernels.attention.page_table import ListPages
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.collective import Group
 from snugllm.kernels.operation import Run
-from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_width
+from snugllm.kernels.sampling.sample import ONCE_IN_ANSWER, Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.model.batch import Batch
@@ -122,6 +122,10 @@ class Program:
         )
         self.last_sampled[slots] = tokens.int().clamp_(min=0)  # The next step must not look NO_TOKEN up.
         return tokens
+
+    def forget_sample(self, slot: int, token: Tensor) -> None:
+        """Take a token that has just been sampled out of the counts that penalties read."""
+        self.seen[slot][token] -= ONCE_IN_ANSWER
 
     def score(self, run: Run, sampled: Tensor) -> None:
         """Fill the row of `scores` for each span's last token. Inside a prompt, the prompt says what follows it."""

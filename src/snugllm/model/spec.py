@@ -66,6 +66,10 @@ class ModelSpec:
     renamed: tuple[tuple[str, str], ...] = ()  # starts of the checkpoint's names, and what the layers call them
     skipped: tuple[str, ...] = ()  # starts of the names of tensors that generating text does not need
 
+    def __post_init__(self) -> None:
+        counts = {block.moe.experts for _, block in self.blocks if block.moe}
+        assert len(counts) <= 1, "every block of routed experts must have the same number of experts"
+
     @property
     def blocks(self) -> list[tuple[str, BlockSpec]]:
         """These are all the blocks in their order, each with the name of its layer."""

@@ -1,4 +1,4 @@
-"""What blocks remember from one step to the next. The scheduler knows it only as pages, slots and snapshots."""
+"""A store is what a block remembers between steps. The scheduler knows it only as pages, slots and snapshots."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""From tokens to hidden states, and back to logits. Each rank has a run of the vocabulary."""
+"""The vocabulary turns tokens into hidden states, and those back into logits. Each rank has a run of it."""
 
 from torch import Tensor
 

@@ -1,1 +1,1 @@
-"""Trace the program, choose backends and tiles, and add up memory, before any weight is read."""
+"""The planner traces the program, chooses backends and tiles, and adds up memory, before any weight is read."""

@@ -1,4 +1,4 @@
-"""Refusing options that contradict the model, the machine or each other."""
+"""This refuses options that contradict the model, the machine or each other."""
 
 from snugllm.planner.deployment import Deployment
 from snugllm.spec.errors import BadInputError

@@ -1,10 +1,11 @@
-"""What a plan that fits gave up, and what else its user should know."""
+"""Caveats say what a plan that fits gave up, and what else its user should know."""
 
 from collections.abc import Iterator
 
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.ledger import Arrangement
+from snugllm.planner.states import longest_stateless
 from snugllm.planner.steps import step_sizes
 from snugllm.spec.sizes import format_size
 
@@ -43,10 +44,14 @@ def _given_up(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
             f"To fit, {experts - offload.gpu_experts} of each layer's {experts} routed experts are in host "
             "memory, which is slower. --gpu-experts asks for another split."
         )
+    stateless = longest_stateless(model, model.max_positions)
     if not options.max_model_len and limits.max_model_len < model.max_positions:
+        cause = "what the KV pool holds"
+        if limits.max_model_len == stateless:
+            cause = "the longest in which a request needs no states of its own"
         yield (
             f"The context is {limits.max_model_len:,} of the model's {model.max_positions:,} tokens, which is "
-            "what the KV pool holds. --max-model-len asks for another."
+            f"{cause}. --max-model-len asks for another."
         )
     usual = next(step_sizes(deployment, limits.max_model_len, offloaded=offload is not None))
     if limits.max_num_batched_tokens < usual.max_num_batched_tokens:
@@ -55,9 +60,16 @@ def _given_up(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
             "so long prompts are slower."
         )
     if limits.max_num_seqs < usual.max_num_seqs:
-        yield f"To fit, {limits.max_num_seqs} requests run at once and not {usual.max_num_seqs}."
-    if limits.has_states and not limits.snapshots and options.enable_prefix_caching and options.max_snapshots is None:
-        yield "To fit, no snapshot of a request's states is kept, so the prefix cache finds nothing."
+        running = "1 request runs" if limits.max_num_seqs == 1 else f"{limits.max_num_seqs} requests run"
+        note = f"To fit, {running} at once and not {usual.max_num_seqs}."
+        if limits.has_states and stateless:
+            note += f" With --max-model-len {stateless}, a request would hold only the memory that its tokens fill."
+        yield note
+    if limits.has_states and not limits.snapshots:
+        if options.role == "prefill":
+            yield "No snapshot of a request's states is kept, so decode nodes compute every prompt again."
+        elif options.enable_prefix_caching and options.max_snapshots is None:
+            yield "To fit, no snapshot of a request's states is kept, so the prefix cache finds nothing."
 
 
 def _slow_threshold(deployment: Deployment, chosen: Arrangement, given: int) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What an expert in host memory costs on the CPU and over the bus, and so which steps should stream them."""
+"""What an expert in host memory costs, on the CPU and over the bus, decides which steps stream the experts."""
 
 from dataclasses import replace
 from functools import lru_cache

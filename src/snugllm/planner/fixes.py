@@ -1,4 +1,4 @@
-"""Saying what is short, and what would help. Each fix has been planned, and its memory fits."""
+"""This says what is short, and what would help. Each fix has been planned, and its memory fits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Which steps get a CUDA graph: those that the GPU would finish before the host had launched them."""
+"""A step gets a CUDA graph if the GPU would finish it before the host had launched it."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Adding up memory. What cannot be traced is a named allowance, which the engine checks at start-up."""
+"""The ledger adds up memory. What cannot be traced is a named allowance, which the engine checks at start-up."""
 
 from collections import Counter
 from dataclasses import dataclass

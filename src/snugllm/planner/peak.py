@@ -1,4 +1,4 @@
-"""Following the memory that torch's allocator would hand out."""
+"""This follows the memory that torch's allocator would hand out."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence

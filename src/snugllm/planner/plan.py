@@ -1,4 +1,4 @@
-"""The planner's decisions, which the engine obeys."""
+"""A plan holds the planner's decisions, which the engine obeys."""
 
 import hashlib
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""From a model, a machine and options to a plan. The same three always give the same plan."""
+"""A model, a machine and options give a plan: first of memory, and then of kernels."""
 
 import logging
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from snugllm.planner.caveats import caveats
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.fixes import shortfalls
+from snugllm.planner.graphs import Graphs
 from snugllm.planner.ledger import Arrangement
 from snugllm.planner.plan import Plan, PlannedBackend, Problem, Reads
 from snugllm.planner.search import fit_memory, nearest_miss
@@ -24,10 +25,6 @@ from snugllm.spec.options import Options
 from snugllm.spec.sizes import ceil_div, format_size
 
 logger = logging.getLogger(__name__)
-
-
-def make_plan(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
-    return check_kernels(plan_memory(name, model, machine, options), machine)
 
 
 def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
@@ -55,7 +52,7 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
         ),
         speeds=expert_costs(deployment.model, machine.speeds).speeds if chosen.placement.offload else None,
         shapes=tuple(covering_shapes(chosen.limits, chosen.trace.hints)),
-        graphs=chosen.trace.graphs,
+        graphs=chosen.trace.graphs if chosen.fits else Graphs(),
         backends=chosen.trace.backends,
         problems=problems,
         warnings=() if problems else tuple(caveats(deployment, chosen)),

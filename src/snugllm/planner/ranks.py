@@ -1,4 +1,4 @@
-"""Laying a model out over ranks and nodes."""
+"""This lays a model out over ranks and nodes."""
 
 from dataclasses import replace
 

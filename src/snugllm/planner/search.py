@@ -1,6 +1,5 @@
-"""Choosing what the options leave open, so that the model fits: limits, and how many experts stay on the GPU."""
+"""The search chooses what the options leave open, so that the model fits: limits, and the experts on the GPU."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from snugllm.planner.bounds import MOST_POOL_TOKENS
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.ledger import Arrangement, add_up
-from snugllm.planner.states import with_fewest_states, with_states
+from snugllm.planner.states import longest_stateless, with_fewest_states, with_states
 from snugllm.planner.steps import step_sizes
 from snugllm.planner.survey import store_sizes
 from snugllm.spec.limits import Limits
@@ -19,6 +18,7 @@ from snugllm.spec.step import PAGE_SIZE
 
 _SHORTEST_CONTEXT = 256
 _USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the context falls below this.
+_TOLERABLE_CONTEXT = 4096  # if the states of any longer one would push experts out
 _OFFLOADED_POOL = 32768  # Beyond this many tokens, GPU memory does more good as experts.
 _CPU_POOL = 2 * GIB
 _EMPTY_POOL = 2**22  # tokens. Where pages hold nothing, they still cost the scheduler a little.
@@ -30,13 +30,19 @@ def fit_memory(deployment: Deployment) -> Arrangement | None:
     """Return the best arrangement that fits."""
     longest = _longest_context(deployment)
     best = _Search(deployment, longest).best()
-    if best or deployment.options.max_model_len:
+    if deployment.options.max_model_len:
         return best
-    # States take the same memory in any context that needs them. A context that needs none may still fit.
-    stateless = _longest_stateless(deployment, longest)
-    if _SHORTEST_CONTEXT <= stateless < longest:
-        return _Search(deployment, stateless).best()
-    return None
+    # States take the same memory in any context that needs them, so a context that needs none may fare better.
+    stateless = longest_stateless(deployment.model, longest)
+    if not _SHORTEST_CONTEXT <= stateless < longest:
+        return best
+    if best is None or not best.limits.has_states:
+        return _Search(deployment, stateless).best() or best
+    if best.placement.offload and stateless >= _TOLERABLE_CONTEXT:
+        shorter = _Search(deployment, stateless).best()
+        if shorter and not shorter.placement.offload:
+            return shorter
+    return best
 
 
 def nearest_miss(deployment: Deployment) -> Arrangement:
@@ -56,17 +62,6 @@ def _longest_context(deployment: Deployment) -> int:
     memory = gpu.memory * deployment.placement.ranks if gpu else _CPU_POOL
     ceiling = _tokens_in(memory, store_sizes(model, model.max_positions).page)
     return min(model.max_positions, max(ceiling, _SHORTEST_CONTEXT if gpu else _USEFUL_CONTEXT))
-
-
-def _longest_stateless(deployment: Deployment, longest: int) -> int:
-    """Return the longest context, up to `longest`, in which no block has a store per request. It may be 0."""
-
-    def has_states(context: int) -> bool:
-        return store_sizes(deployment.model, context).state > 0
-
-    if not has_states(longest):
-        return longest
-    return bisect_left(range(1, longest + 1), True, key=has_states)
 
 
 def _tokens_in(memory: int, page_bytes: int) -> int:
@@ -148,15 +143,20 @@ class _Search:
             experts = self._fewest_gpu_experts(bare) if counts_ram else 0
             yield _Candidate(bare, room=self._room(bare, experts))
             # A smaller step takes a little less RAM, which may spare the GPU an expert.
-            weights = bare.device.items["weights"] + max(0, experts - 1) * bare.trace.ranks[0].expert_bytes
-            if weights > bare.device.capacity:
+            fixed = bare.device.items["weights"] + max(0, experts - 1) * bare.trace.ranks[0].expert_bytes
+            if self.deployment.options.max_snapshots:
+                fixed += bare.device.items.get("snapshots", 0)
+            if fixed > bare.device.capacity:
                 return
 
     def _bare_arrangements(self, gpu_experts: int | None) -> Iterator[Arrangement]:
-        for limits in step_sizes(self.deployment, self.longest, offloaded=gpu_experts is not None):
+        pool_pages = ceil_div(self._least_pool(_USEFUL_CONTEXT), PAGE_SIZE)
+        for rung, limits in enumerate(step_sizes(self.deployment, self.longest, offloaded=gpu_experts is not None)):
             bare = self._add_up(limits, gpu_experts)
             if bare.limits.has_states:
-                bare = self._add_up(with_states(self.deployment, bare), gpu_experts)
+                # The largest steps give way before the states do. The others free too little to be worth it.
+                limits = with_states(self.deployment, bare, pool_pages=pool_pages, may_have_few=rung > 0)
+                bare = self._add_up(limits, gpu_experts)
             yield bare
         if bare.limits.has_states:
             yield self._add_up(with_fewest_states(self.deployment, bare.limits), gpu_experts)
@@ -165,7 +165,7 @@ class _Search:
         """Return the candidate with a pool of at most `room` tokens."""
         options = self.deployment.options
         limits = candidate.bare.limits
-        if candidate.places_experts:
+        if candidate.places_experts and candidate.bare.device.items["kv_cache"]:
             room = min(room, max(_OFFLOADED_POOL, options.max_model_len or 0))
         context = limits.max_model_len if options.kv_cache_tokens else min(limits.max_model_len, room)
         pool = options.kv_cache_tokens or max(self._worthwhile_pool(candidate, context, room), context)

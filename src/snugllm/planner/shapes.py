@@ -1,4 +1,4 @@
-"""The few step shapes that stand for all that the scheduler can send.
+"""A few step shapes stand for all that the scheduler can send.
 
 A step's launches change only at the sizes where tiles do, and at those that a block declares in its hints.
 """

@@ -1,32 +1,52 @@
-"""Choosing how many slots and snapshots there are, for a model whose requests each have states of a fixed size."""
+"""Where each request has states of a fixed size, this chooses how many slots and snapshots there are."""
 
+from bisect import bisect_left
 from dataclasses import replace
 
+from snugllm.model.spec import ModelSpec
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.ledger import Arrangement
+from snugllm.planner.survey import store_sizes
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import GIB
 
 # States take at most these shares of the memory that the rest of the plan leaves.
-_BESIDE_EXPERTS = 0.25  # which would be the faster for any of it
+_BESIDE_EXPERTS = 0.25  # The rest goes to experts, since each one on the GPU makes the model faster.
 _BESIDE_PAGES = 0.5
 _ALONE = 0.95
 _MOST_ON_CPU = 2 * GIB  # RAM is not ours alone.
 
-_FEWEST_SLOTS = 4  # unless the model cannot fit with them
-_FEWEST_SNAPSHOTS = 2
+_USEFUL_SLOTS = 4  # These two go beyond the shares, as far as memory has room.
+_USEFUL_SNAPSHOTS = 2
 _MOST_SNAPSHOTS_PER_SLOT = 4
 
 
-def with_states(deployment: Deployment, bare: Arrangement) -> Limits:
-    """Return the limits of an arrangement that has no snapshots, with as many slots and snapshots as it can afford."""
+def longest_stateless(model: ModelSpec, longest: int) -> int:
+    """Return the longest context, up to `longest`, in which no block has a store per request. It may be 0."""
+
+    def has_states(context: int) -> bool:
+        return store_sizes(model, context).state > 0
+
+    if not has_states(longest):
+        return longest
+    return bisect_left(range(1, longest + 1), True, key=has_states)
+
+
+def with_states(deployment: Deployment, bare: Arrangement, *, pool_pages: int, may_have_few: bool) -> Limits:
+    """Return the limits of an arrangement that has no snapshots, with as many slots and snapshots as it can afford.
+
+    It gets a useful number unless it `may_have_few`, and that number does not fit beside a pool of `pool_pages`.
+    """
     limits = bare.limits
-    affordable = _affordable_states(deployment, bare)
-    slots = limits.max_num_seqs
-    if not deployment.options.max_num_seqs:
-        for_slots = affordable * 2 // 3 if _wants_snapshots(deployment) else affordable
-        slots = min(slots, max(for_slots, _FEWEST_SLOTS))
-    snapshots = max(min(affordable - slots, _MOST_SNAPSHOTS_PER_SLOT * slots), _FEWEST_SNAPSHOTS)
+    given_slots = deployment.options.max_num_seqs
+    wants_snapshots = _wants_snapshots(deployment)
+    useful = (given_slots or min(limits.max_num_seqs, _USEFUL_SLOTS)) + (_USEFUL_SNAPSHOTS if wants_snapshots else 0)
+    if may_have_few:
+        useful = min(useful, _states_beside_pool(bare, pool_pages))
+    states = max(_affordable_states(deployment, bare), useful)
+    for_slots = states * 2 // 3 if wants_snapshots else states
+    slots = given_slots or max(1, min(limits.max_num_seqs, for_slots))
+    snapshots = max(0, min(states - slots, _MOST_SNAPSHOTS_PER_SLOT * slots))
     return replace(limits, max_num_seqs=slots, snapshots=_given_snapshots(deployment, default=snapshots))
 
 
@@ -61,5 +81,15 @@ def _affordable_states(deployment: Deployment, bare: Arrangement) -> int:
             budget = int(share * (device.spare + states))
             if is_on_cpu:
                 budget = min(budget, _MOST_ON_CPU // bare.placement.ranks)
+            counts.append(budget * bare.limits.max_num_seqs // states)
+    return min(counts)
+
+
+def _states_beside_pool(bare: Arrangement, pages: int) -> int:
+    counts = []
+    for device in bare.devices:
+        states = device.items.get("states", 0)
+        if states:
+            budget = device.spare + states - pages * device.items["kv_cache"]
             counts.append(budget * bare.limits.max_num_seqs // states)
     return min(counts)

@@ -1,4 +1,4 @@
-"""The sizes of step that the planner tries."""
+"""The planner tries these sizes of step."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

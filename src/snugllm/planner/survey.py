@@ -1,4 +1,4 @@
-"""Building one of each of a model's distinct blocks, which answers some questions far sooner than a trace."""
+"""A survey builds one of each of a model's distinct blocks, which answers some questions far sooner than a trace."""
 
 from collections import Counter
 from collections.abc import Hashable

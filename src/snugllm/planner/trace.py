@@ -1,4 +1,4 @@
-"""Running the real program on meta tensors, to learn its backends, launches and allocations."""
+"""A trace runs the real program on meta tensors, to learn its backends, launches and allocations."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The planner's stand-ins for the engine. They choose backends and take notes, and compute nothing."""
+"""These stand in for the engine in a trace. They choose backends and take notes, and compute nothing."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -83,7 +83,7 @@ def _inherited(entries: _Entries) -> _Entries:
 
 def _read() -> _Stored:
     try:
-        return msgspec.json.decode(winners_file().read_bytes(), type=_Stored)
+        return msgspec.json.decode(winners_file().read_text(encoding="utf-8-sig"), type=_Stored)
     except (FileNotFoundError, NotADirectoryError):
         return {}
 

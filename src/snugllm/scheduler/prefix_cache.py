@@ -12,6 +12,9 @@ from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
 
+_UNSTABLE_TAIL = 8  # tokens. Chat templates end a prompt with a few, such as <think>, that the next turn leaves out.
+_WORTH_A_SNAPSHOT = 1024  # tokens
+
 
 class _Refusal(NamedTuple):
     """A waiting request was refused, since it would take this many of the available pages.
@@ -27,7 +30,7 @@ class _Refusal(NamedTuple):
 class PrefixCache:
     """This implements `Cache`, whose methods state the contracts.
 
-    A request with states takes up to two snapshots. One is at the last page boundary of its prompt, for a request that
+    A request with states takes up to two snapshots. One is shortly before the end of its prompt, for a request that
     goes on from there. The other is where its pages matched further than any snapshot, since prompts branch there.
     """
 
@@ -241,10 +244,15 @@ class PrefixCache:
         if not self._limits.snapshots:
             return []
         stops = set()
-        if request.shares_pages or request.awaits_lease:
+        if request.awaits_lease:
             stops.add((request.length - 1) // PAGE_SIZE * PAGE_SIZE)
-        if hit.pages_beyond:
-            stops.add(hit.length + len(hit.pages_beyond) * PAGE_SIZE)
+        elif request.shares_pages:
+            stable = (request.length - _UNSTABLE_TAIL) // PAGE_SIZE * PAGE_SIZE
+            stops.add(max(stable, hit.length, request.remote_length))
+        # A conversation matches a little beyond its snapshot in every turn, and that is no branch.
+        beyond = len(hit.pages_beyond) * PAGE_SIZE
+        if beyond >= min(hit.length, _WORTH_A_SNAPSHOT):
+            stops.add(hit.length + beyond)
         return sorted(stops - {0})
 
     def _take_snapshot(self, request: Request, reservation: Reservation) -> list[Copy]:

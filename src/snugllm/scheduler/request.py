@@ -73,6 +73,11 @@ class Request:
         return min(self.scheduled, len(self.tokens))
 
     @property
+    def is_in_prompt(self) -> bool:
+        """It has more than one token still to schedule. After a preemption, its answer so far counts as prompt."""
+        return self.length - self.scheduled > 1
+
+    @property
     def has_all_tokens(self) -> bool:
         return self.length - len(self.job.prompt) >= self.job.max_tokens
 
@@ -154,7 +159,6 @@ class Request:
         """Throw away the token that the newest span samples, so that the span's last position is run again."""
         self.scheduled -= 1
         self.pending -= 1
-        self._history_sent = False  # The device counts that token all the same.
 
     def complete(self, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
         """Take what the device made of one of its spans."""

@@ -46,6 +46,7 @@ class Scheduler:
         self.outbox: list[Leased | Pull] = []  # The engine passes these on after each step.
         self._budget = limits.max_num_batched_tokens
         self._headroom = headroom
+        self._has_states = limits.has_states
         self._requests: dict[int, Request] = {}
         self._waiting = WaitingLines()
         self._running: list[Request] = []  # oldest first
@@ -104,7 +105,7 @@ class Scheduler:
             request_id = request.job.request_id
             if budget == 0 or request.has_all_tokens or request_id in held or request_id in self._pulls:
                 continue
-            if request.length - request.scheduled > 1 and not self._may_join(request, spans):
+            if request.is_in_prompt and not self._may_join(request, spans):
                 continue
             if self._grow(request):
                 budget -= self._add_span(request, budget, spans, copies)
@@ -243,8 +244,10 @@ class Scheduler:
         if request is None or self._shares[request.job.client] or self._has_room(request):
             return
         [(client, _)] = self._shares.most_common(1)
-        theirs = [each for each in self._running if each.job.client == client]
-        self._preempt(theirs[-1])
+        youngest = next(each for each in reversed(self._running) if each.job.client == client)
+        if self._has_states and youngest.is_in_prompt:
+            return  # It would lose all that it has computed, and might never reach its end.
+        self._preempt(youngest)
 
     def _preempt(self, request: Request) -> None:
         self._put_back(request)

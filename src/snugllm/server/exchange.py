@@ -30,7 +30,7 @@ class Delta(NamedTuple):
 
 
 class Exchange:
-    """Making one submits the jobs. They stop when the client leaves, if nothing has stopped them before."""
+    """An exchange submits its jobs as it is made. They stop when the client leaves, if not before."""
 
     def __init__(
         self,

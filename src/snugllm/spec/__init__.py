@@ -1,1 +1,1 @@
-"""Frozen data that the other packages exchange. No torch."""
+"""The other packages exchange this frozen data. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The activation of a gated MLP, which kernels take as a constant."""
+"""This names the activation of a gated MLP, which kernels take as a constant."""
 
 from dataclasses import dataclass
 from typing import Literal

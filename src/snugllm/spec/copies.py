@@ -1,4 +1,4 @@
-"""Orders to copy a request's pages or states from one place to another."""
+"""These orders copy a request's pages or states from one place to another."""
 
 from typing import TypeAlias
 

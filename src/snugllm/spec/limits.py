@@ -1,4 +1,4 @@
-"""The bounds that the planner sets."""
+"""The planner sets these bounds."""
 
 from dataclasses import dataclass
 

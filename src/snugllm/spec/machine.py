@@ -1,4 +1,4 @@
-"""The hardware and the installation that a plan is made for."""
+"""A machine is the hardware and the installation that a plan is made for."""
 
 import re
 from collections.abc import Mapping
@@ -63,7 +63,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Speeds:
-    """The host does this much in a second."""
+    """These are the rates, per second, at which the host serves experts that live in its memory."""
 
     bus: float  # bytes copied to the GPU
     ram: float  # bytes of experts read by the CPU's kernels

@@ -1,4 +1,4 @@
-"""The options of the planner, the engine and the text layer. Each field is also a flag, and an argument of `LLM`."""
+"""The planner, the engine and the text layer have these options. Each is also a flag, and an argument of `LLM`."""
 
 import difflib
 import json

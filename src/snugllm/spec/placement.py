@@ -1,4 +1,4 @@
-"""Which rank holds which part of a model, and in which memory. Each block splits itself with these tools."""
+"""A placement says which rank holds which part of a model, and in which memory. Blocks split themselves by it."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How a router chooses experts."""
+"""This says how a router chooses experts."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The options of the HTTP server. They stay in its process, and only their `engine` goes to any other."""
+"""The HTTP server's options stay in its process, and only their `engine` goes to any other."""
 
 import math
 from dataclasses import Field, dataclass, field, fields

@@ -1,4 +1,4 @@
-"""What the scheduler asks of the device: a list of token spans under one token budget."""
+"""A step is what the scheduler asks of the device: a list of token spans under one token budget."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""What this process learns from its surroundings, and how it speaks to its user."""
+"""This package reads the process's surroundings, and speaks to its user."""

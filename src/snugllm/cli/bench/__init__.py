@@ -1,1 +1,1 @@
-"""Measuring an engine, and the floor that its machine sets."""
+"""This package measures an engine, and the floor that its machine sets."""

@@ -1,4 +1,4 @@
-"""The least time that a model's steps can take on a machine, if routing is even."""
+"""A floor is the least time that a model's steps can take on a machine, if routing is even."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

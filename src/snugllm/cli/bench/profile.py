@@ -1,4 +1,4 @@
-"""Where the time of some work goes: to which kernels on a GPU, and to which operations on the CPU."""
+"""A profile says where the time of some work goes: to which kernels on a GPU, and to which operations on the CPU."""
 
 import math
 import re

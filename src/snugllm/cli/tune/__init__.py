@@ -1,1 +1,1 @@
-"""Timing each launch's tiles, so that the planner can take the winners."""
+"""This package times each launch's tiles, so that the planner can take the winners."""

@@ -1,4 +1,4 @@
-"""Typical steps through a model's first layers, with random weights, which give each launch inputs to be timed on."""
+"""A rehearsal takes typical steps through a model's first layers, to give each launch inputs to be timed on."""
 
 import random
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Tuning each launch of a model, and storing the winners as they are found."""
+"""`snug tune` tunes each launch of a model, and stores the winners as they are found."""
 
 from collections.abc import Iterator
 from functools import partial

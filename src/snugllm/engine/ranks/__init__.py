@@ -1,1 +1,1 @@
-"""The processes that share a model, and the links between them."""
+"""Ranks are the processes that share a model. This package starts them and links them."""

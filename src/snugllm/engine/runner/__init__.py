@@ -1,1 +1,1 @@
-"""Running steps on the device, as the plan says."""
+"""This package runs steps on the device, as the plan says."""

@@ -1,4 +1,4 @@
-"""Filling the host's buffers."""
+"""This fills the host's buffers."""
 
 from collections.abc import Sequence
 

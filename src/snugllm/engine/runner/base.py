@@ -1,4 +1,4 @@
-"""Running steps on the device without waiting for them."""
+"""A runner queues steps on the device without waiting for them."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -70,7 +70,10 @@ class Runner:
         return False
 
     def sample(self, step: Step, masks: Mapping[int, bytes]) -> Wait:
-        """Queue the rest of a step. If any span has a mask or a bias, the step before it must have been waited for."""
+        """Queue the rest of a step. If any span has a mask or a bias, the step before it must have been waited for.
+
+        The token of a span whose mask is missing will be thrown away, so penalties do not count it.
+        """
         tokens = next(self._tokens)[: len(step.spans)]
         scores = next(self._scores)[: step.shape.tokens] if step.scores else None
         self._sample_into(tokens, scores, step.spans, masks)
@@ -133,6 +136,9 @@ class Runner:
         if work.mask_and_bias:
             self._copy_masks_and_biases(spans, masks)
         sampled = program.sample(self._run, len(spans), work)
+        for row, span in enumerate(spans):
+            if span.samples and span.sampling.masked and span.sampling.penalised and span.request_id not in masks:
+                program.forget_sample(span.slot, sampled[row : row + 1])
         self._share_tokens()
         tokens.copy_(sampled, non_blocking=True)
         if scores is not None:

@@ -1,4 +1,4 @@
-"""Running each operation on the backend, and each launch with the tile, that the plan names."""
+"""The dispatcher runs each operation on the backend, and each launch with the tile, that the plan names."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugllm.engine.runner.arrays import fill
-from snugllm.kernels.sampling.sample import SampleWork
+from snugllm.kernels.sampling.sample import ONCE_IN_ANSWER, SampleWork
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.step import History, Span
@@ -73,6 +73,6 @@ def sample_work(spans: Sequence[Span]) -> SampleWork:
 def seen_row(history: History, vocab_size: int) -> Tensor:
     """Return a request's row of `Sample.seen`: twice each token's count in the answer, plus 1 if the prompt has it."""
     answer_counts = np.bincount(np.array(history.output, dtype=np.int64), minlength=vocab_size)
-    row = 2 * answer_counts.astype(np.int32)
+    row = ONCE_IN_ANSWER * answer_counts.astype(np.int32)
     row[history.prompt] |= 1
     return torch.from_numpy(row)

@@ -1,4 +1,4 @@
-"""Writing a step into the host's copy of the program's inputs. The work does not grow with the context."""
+"""Staging writes a step into the host's copy of the program's inputs. The work does not grow with the context."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""From a model's name to a running engine."""
+"""This package leads from a model's name to a running engine."""

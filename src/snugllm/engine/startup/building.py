@@ -1,4 +1,4 @@
-"""From a plan to one rank's runner: its memory, its slice of the weights, and its graphs."""
+"""This builds one rank's runner from a plan: its memory, its slice of the weights, and its graphs."""
 
 import logging
 from collections.abc import Mapping

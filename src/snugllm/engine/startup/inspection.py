@@ -1,4 +1,4 @@
-"""What a checkpoint's files say before its weights are read: first to the planner, and then against the plan."""
+"""A checkpoint's files are inspected before its weights are read: for the planner, and then against the plan."""
 
 import logging
 from dataclasses import replace

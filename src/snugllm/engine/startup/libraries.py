@@ -1,4 +1,4 @@
-"""Finding a library that does not work on this machine, before any weight is read."""
+"""This finds a library that does not work on this machine, before any weight is read."""
 
 import logging
 from dataclasses import replace

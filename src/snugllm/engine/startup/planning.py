@@ -1,4 +1,4 @@
-"""Planning for the machine at hand. The planner measures nothing, so what a plan turns out to need is probed here."""
+"""This plans for the machine at hand. The planner measures nothing, so what a plan needs is probed here."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Describing the machine at hand, or another. Nothing after this asks which GPU it is on."""
+"""The probe describes the machine at hand, or another. Nothing after it asks which GPU it is on."""
 
 from collections.abc import Sequence
 from dataclasses import replace

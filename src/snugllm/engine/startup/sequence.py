@@ -11,9 +11,9 @@ import torch
 from snugllm.checkpoint.hub import NotCachedError
 from snugllm.checkpoint.shards import StoredTensor, has_weights
 from snugllm.checkpoint.source import ModelSource, find_model
+from snugllm.engine.follower import follow
 from snugllm.engine.grammars.masks import GetTokenizer, Grammars
 from snugllm.engine.loop import Engine
-from snugllm.engine.ranks.follower import follow
 from snugllm.engine.ranks.membership import FollowingRank, LeadingRank, Ranks
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.startup.building import load_runner

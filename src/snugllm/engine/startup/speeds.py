@@ -1,4 +1,4 @@
-"""Timing the CPU on a model's experts, and the bus on their bytes."""
+"""This times the CPU on a model's experts, and the bus on their bytes."""
 
 import time
 from collections.abc import Callable

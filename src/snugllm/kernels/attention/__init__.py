@@ -1,1 +1,1 @@
-"""Attention kernels, with the rotary positions and the cache writes that come before them."""
+"""These are the attention kernels, with the rotary positions and the cache writes that come before them."""

@@ -1,4 +1,4 @@
-"""Attention for spans of one token."""
+"""This is attention for spans of one token."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The page table, which stays on the device so that a step brings only its new pages."""
+"""The page table stays on the device, so that a step brings only its new pages."""
 
 from dataclasses import dataclass
 

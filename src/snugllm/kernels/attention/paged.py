@@ -1,4 +1,4 @@
-"""What decode and prefill attention share: their arguments, their definition and their inner loop."""
+"""Decode and prefill attention share their arguments, their definition and their inner loop."""
 
 from dataclasses import dataclass
 

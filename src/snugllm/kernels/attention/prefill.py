@@ -1,4 +1,4 @@
-"""Attention for spans of many tokens, over whatever prefix each has in the cache.
+"""This is attention for spans of many tokens, over whatever prefix each has in the cache.
 
 Where a step's tokens are too few to fill the GPU, a long prefix is split between programs. Each leaves its own
 result, and a second launch averages them by their share of the softmax.

@@ -1,4 +1,4 @@
-"""An RMSNorm across all of a token's query heads, and another across its key heads.
+"""One RMSNorm runs across all of a token's query heads, and another across its key heads.
 
 Both operations take `qkv` as [tokens, query width + 2 * key width], with one rank's heads.
 """

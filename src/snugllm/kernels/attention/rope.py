@@ -1,4 +1,4 @@
-"""Rotary positions, with the optional QK norm before them and the cache write after."""
+"""One kernel applies rotary positions, with the optional QK norm before them and the cache write after."""
 
 from dataclasses import dataclass
 

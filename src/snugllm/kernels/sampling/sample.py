@@ -15,6 +15,8 @@ from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import NO_TOKEN
 
+ONCE_IN_ANSWER = 2  # in `Sample.seen`
+
 _CHUNK_ROWS = 64  # at once, which bounds the scratch
 _BYTES_PER_LOGIT = 56  # at the peak, inside the sort
 _WEIGHT_UNIT = 2**40  # Weights become integers so that their running sums are exact, in any order.
@@ -96,7 +98,7 @@ class Sample(Operation[Tensor]):
 
     def _count_as_seen(self, tokens: Tensor) -> None:
         if self.work.penalise:
-            self.seen[self.slots, tokens] += 2
+            self.seen[self.slots, tokens] += ONCE_IN_ANSWER
 
 
 def _mask_and_bias(logits: Tensor, table: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""The blocks that families compose their layers from."""
+"""Families compose their layers from these blocks."""

@@ -1,4 +1,4 @@
-"""Grouped-query attention (GQA), over the whole context or a sliding window. Ranks split its heads."""
+"""Grouped-query attention (GQA) reads the whole context or a sliding window. Ranks split its heads."""
 
 import math
 from dataclasses import dataclass

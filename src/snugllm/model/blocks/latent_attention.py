@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA), whose store holds only latents. Ranks split its heads, and each has all latents.
+"""Multi-head latent attention (MLA) stores only latents. Ranks split its heads, and each has all the latents.
 
 A head's keys and values are the latents times its rows of one matrix. For few new tokens it is cheaper to apply
 that matrix to the queries and to the result (*absorbed*). For many, it is applied to the latents (*expanded*).

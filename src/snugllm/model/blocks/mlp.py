@@ -1,4 +1,4 @@
-"""The dense gated MLP. Ranks split its width."""
+"""This is the dense gated MLP. Ranks split its width."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The mixture of experts. Ranks take whole experts or a slice of each, and some may live in host memory."""
+"""This is the mixture of experts. Ranks take whole experts or a slice of each, and some may live in host memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Grouped-query attention to the whole context, whose keys and values are a store per token."""
+"""For attention to the whole context, keys and values are a store per token."""
 
 from collections.abc import Callable
 from dataclasses import replace

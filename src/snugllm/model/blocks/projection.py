@@ -1,4 +1,4 @@
-"""Dense projections, which blocks are made of."""
+"""Blocks are made of these dense projections."""
 
 from itertools import groupby
 

@@ -1,4 +1,4 @@
-"""Grouped-query attention to a sliding window, whose keys and values are a ring for each request.
+"""For attention to a sliding window, keys and values are a ring for each request.
 
 Position p has the entry p % window of its slot's ring. The ring is laid out in pages, and the order of keys does not
 matter to a softmax, so a decode is ordinary paged attention to the ring's written entries. A prefill would overwrite

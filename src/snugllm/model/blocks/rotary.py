@@ -1,4 +1,4 @@
-"""Rotary positions: how they are specified, and the table of angles that blocks share."""
+"""This specifies rotary positions, and makes the table of angles that blocks share."""
 
 import math
 from dataclasses import dataclass

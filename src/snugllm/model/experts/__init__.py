@@ -1,1 +1,1 @@
-"""Where routed experts live and run."""
+"""This package says where routed experts live and run."""

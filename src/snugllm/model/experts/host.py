@@ -1,4 +1,4 @@
-"""All of a rank's experts in host memory, and the two ways to run them."""
+"""A rank's experts in host memory either run on the CPU or are streamed through the GPU."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

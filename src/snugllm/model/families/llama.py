@@ -1,4 +1,4 @@
-"""Llama, and the models that share its shape, such as SmolLM2."""
+"""Llama is the plain dense decoder. Other models, such as SmolLM2, share its shape."""
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.readers.attention import (

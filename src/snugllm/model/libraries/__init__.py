@@ -1,1 +1,1 @@
-"""Attention by FlashInfer and cuDNN: what each covers, its workspaces, and its plan for each step."""
+"""FlashInfer and cuDNN say here which attention they cover, what memory they need, and how they plan a step."""

@@ -1,4 +1,4 @@
-"""The backends that attention of one size has chosen."""
+"""Attention of one size chooses its backends here, once for all its blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,8 @@ class AttentionBackends:
         cls, builder: Builder, sizes: HeadSizes, *, decode: Sequence[type[Library]], prefill: Sequence[type[Library]]
     ) -> "AttentionBackends":
         """Choose among these libraries, fastest first, and Triton. A library needs memory, so this precedes a step."""
-        return builder.shared(sizes, lambda: cls._choose(builder, sizes, decode, prefill))
+        key = (sizes, tuple(decode), tuple(prefill))
+        return builder.shared(key, lambda: cls._choose(builder, sizes, decode, prefill))
 
     @classmethod
     def _choose(

@@ -1,4 +1,4 @@
-"""cuDNN's attention, through PyTorch. That reads no pages, and so takes no decodes."""
+"""This is cuDNN's attention, through PyTorch. That reads no pages, and so takes no decodes."""
 
 from collections.abc import Sequence
 from typing import Any

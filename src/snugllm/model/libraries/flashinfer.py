@@ -1,4 +1,4 @@
-"""FlashInfer's attention. The host plans each step, and every block runs that plan.
+"""This is FlashInfer's attention. The host plans each step, and every block runs that plan.
 
 Workspace sizes follow its planners in `scheduler.cuh`, so Snug takes one release of it alone. Its kernels come in two
 families: fa2, and fa3, which needs Hopper and never splits keys.

@@ -1,1 +1,1 @@
-"""Memory that lasts as long as the model."""
+"""This package holds the memory that lasts as long as the model."""

@@ -1,4 +1,4 @@
-"""Memory that lasts as long as the model, taken under the names of the ledger's lines."""
+"""The arena hands out memory that lasts as long as the model, under the names of the ledger's lines."""
 
 import math
 from collections import Counter

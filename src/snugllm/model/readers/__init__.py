@@ -1,1 +1,1 @@
-"""Readers of the config fields that several families share."""
+"""These functions read the config fields that several families share."""

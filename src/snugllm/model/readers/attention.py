@@ -1,4 +1,4 @@
-"""The config fields of attention. Defaults are those of transformers."""
+"""These read the config fields of attention. Defaults are those of transformers."""
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm

@@ -1,4 +1,4 @@
-"""The config fields of dense MLPs and of experts. Defaults are those of transformers."""
+"""These read the config fields of dense MLPs and of experts. Defaults are those of transformers."""
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.blocks.mlp import MlpSpec

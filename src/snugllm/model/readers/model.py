@@ -1,4 +1,4 @@
-"""The config fields of a whole model. Defaults are those of transformers."""
+"""These read the config fields of a whole model. Defaults are those of transformers."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The config's rotary fields, in the spelling of transformers 4 or 5."""
+"""These read the config's rotary fields, in the spelling of transformers 4 or 5."""
 
 import math
 

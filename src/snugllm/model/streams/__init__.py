@@ -1,1 +1,1 @@
-"""The streams that families join their blocks with."""
+"""Families join their blocks with these streams."""

@@ -1,4 +1,4 @@
-"""The usual residual: each block reads it through an RMSNorm, and adds its result to it."""
+"""This is the usual residual: each block reads it through an RMSNorm, and adds its result to it."""
 
 from dataclasses import dataclass
 
