@@ -10,9 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugllm.model.batch import Batch
 from snugllm.model.decoder import BuiltBlock
-from snugllm.spec.sizes import round_up
-
-_ALLOCATOR_UNIT = 512
+from snugllm.spec.sizes import ALLOCATOR_UNIT, round_up
 
 
 class PeakMemory(TorchDispatchMode):
@@ -36,7 +34,7 @@ class PeakMemory(TorchDispatchMode):
         earlier_peak = self.peak
         self.peak = before
         result = block.compute(batch, x)
-        if self._held - before == round_up(x.nbytes, _ALLOCATOR_UNIT):
+        if self._held - before == round_up(x.nbytes, ALLOCATOR_UNIT):
             self._block_peaks[key] = self.peak - before
         self.peak = max(self.peak, earlier_peak)
         return result
@@ -55,7 +53,7 @@ class PeakMemory(TorchDispatchMode):
         given = _storages([*args, *kwargs.values()])
         for identity, storage in _storages([result]).items():
             if identity not in given:  # Otherwise it was written in place.
-                self._made(storage, round_up(storage.nbytes(), _ALLOCATOR_UNIT))
+                self._made(storage, round_up(storage.nbytes(), ALLOCATOR_UNIT))
         return result
 
     def _made(self, storage: Any, size: int) -> None:

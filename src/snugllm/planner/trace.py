@@ -106,7 +106,7 @@ def _measure(
     banks = [each.resident or each.hosted for each in program.banks]
     return RankNeeds(
         lasting=dict(program.weights.arena.taken),
-        step_peak=max(graphs.peak, prompts.peak, sampling.peak),
+        step_peak=max(graphs.peak, prompts.peak, sampling.peak) + sum(each.step_bytes for each in program.libraries),
         largest_tensor=max(graphs.largest, prompts.largest),
         graph_peak=graphs.peak,
         loading=READERS * max(parameter.scratch for parameter in program.weights.parameters),

@@ -7,6 +7,7 @@ from snugllm.spec.errors import BadInputError
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
+ALLOCATOR_UNIT = 512  # torch's allocator hands out multiples of this on a GPU.
 
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<suffix>i?b?)|b?)")
 

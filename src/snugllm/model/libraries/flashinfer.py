@@ -21,7 +21,7 @@ from snugllm.kernels.attention.splits import MOST_TOKENS
 from snugllm.kernels.launch import Launcher
 from snugllm.model.inputs import Inputs
 from snugllm.model.libraries.library import Library, RaggedLibrary
-from snugllm.spec.sizes import KIB, ceil_div
+from snugllm.spec.sizes import ALLOCATOR_UNIT, KIB, ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE, SHORT_STEP, StepShape, padded_sizes
 
 NAME = "flashinfer"
@@ -29,6 +29,7 @@ RELEASE = "0.6.18"
 _HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of keys, and of values
 _RANK = 512  # of the only latents that it takes
 _ROPE = 64
+_SPAN_TABLES = 5  # three of a paged plan, and two of a ragged one
 _NO_FASTER = "it is no faster than Triton"
 _NO_FP8 = "Snug gives it no fp8 cache to read"
 
@@ -65,6 +66,12 @@ class _WholeHeads(Library):
         if (sizes.key_dim, sizes.value_dim) not in _HEAD_DIMS:
             return f"it has no kernel for keys {sizes.key_dim} and values {sizes.value_dim} wide"
         return None
+
+    @property
+    def step_bytes(self) -> int:
+        """A plan outside a graph copies its tables of spans to the device, before it frees the last plan's."""
+        table = round_up(4 * (self.setting.limits.max_num_seqs + 1), ALLOCATOR_UNIT)
+        return 2 * _SPAN_TABLES * table
 
     @property
     def _filling_tiles(self) -> int:

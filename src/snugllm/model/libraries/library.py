@@ -95,6 +95,11 @@ class Library(Backend):
         """Say why Triton is the better choice, as measured on Hopper."""
         return None
 
+    @property
+    def step_bytes(self) -> int:
+        """It allocates up to this much by itself as it plans a step, and holds that until the next."""
+        return 0
+
     def reserve(self) -> None:
         """Take its lasting memory, which works on meta tensors and without the library."""
 
