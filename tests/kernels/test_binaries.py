@@ -34,8 +34,9 @@ def launches_of(operation, gpu):
 
 def specialised(launch, gpu):
     """The source and options that Triton's own binder makes of the launch."""
-    keywords = {**launch.constants, **next(iter(launch.tiles))}
-    return compiler._specialise(launch.kernel, (), {**launch.args, **keywords}, compiler._target(gpu.arch))
+    return compiler._specialise(
+        launch.kernel, (), launch.keywords(next(iter(launch.tiles))), compiler._target(gpu.arch)
+    )
 
 
 def assembly(name, gpu):

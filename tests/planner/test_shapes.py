@@ -65,6 +65,7 @@ class Planned:
         for key, launch in tracer.launcher.launches.items():
             assert list(launch.tiles) == self.tiles.get(key), f"{key} is not as planned"
             assert all(arg.data_ptr() % 16 == 0 for arg in launch.args.values() if isinstance(arg, torch.Tensor))
+            assert all(isinstance(arg, torch.Tensor | int | float | None) for arg in launch.args.values())
             arguments = launch.args.items()
             assert {name for name, arg in arguments if type(arg) is int} <= set(launch.kernel.do_not_specialize)
         tracer = Tracer(self.target, keep_launches=False)

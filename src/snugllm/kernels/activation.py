@@ -14,6 +14,7 @@ from snugllm.kernels.launch import Launch, Launcher
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 from snugllm.spec.activation import SILU, Activation
+from snugllm.spec.sizes import ceil_div
 
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
@@ -77,7 +78,7 @@ class GatedActivation(Operation[Tensor]):
         launcher(
             Launch(
                 _gated_activation,
-                grid=lambda tile: (tokens, triton.cdiv(width, tile["BLOCK"])),
+                grid=lambda tile: (tokens, ceil_div(width, tile["BLOCK"])),
                 args={"out": out, "gate_up": self.gate_up},
                 constants={"WIDTH": width, **activation_constants(self.activation)},
                 tiles=[{"BLOCK": 1024, "num_warps": 4}],

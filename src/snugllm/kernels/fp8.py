@@ -8,6 +8,7 @@ from torch import Tensor
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.overlap import take_turn
 from snugllm.spec.machine import Gpu
+from snugllm.spec.sizes import ceil_div
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = tl.constexpr(448.0)
@@ -62,7 +63,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def quantise_rows(x: Tensor, group: int, dtype: torch.dtype, launcher: Launcher) -> tuple[Tensor, Tensor]:
     """Return `x` in fp8, and a float32 scale for each `group` columns of each row."""
     rows, columns = x.shape
-    groups = triton.cdiv(columns, group)
+    groups = ceil_div(columns, group)
     block = power_of_two(min(group, columns))
     warps = power_of_two(block // 1024, least=4, most=16)
     out = torch.empty_like(x, dtype=dtype)
@@ -70,7 +71,7 @@ def quantise_rows(x: Tensor, group: int, dtype: torch.dtype, launcher: Launcher)
     launcher(
         Launch(
             _quantise_rows,
-            grid=lambda tile: (triton.cdiv(rows * groups, tile["BLOCK_GROUPS"]),),
+            grid=lambda tile: (ceil_div(rows * groups, tile["BLOCK_GROUPS"]),),
             args={"out": out, "scales": scales, "x": x, "rows": rows},
             constants={"COLUMNS": columns, "GROUPS": groups, "LARGEST": torch.finfo(dtype).max},
             tiles=[{"BLOCK_GROUPS": max(1, 2048 // block), "BLOCK": block, "num_warps": warps}],

@@ -43,13 +43,6 @@ class Launch:
     size_class: int | None = None
     choices: Choices = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        # On AMD, Triton compiles another binary, with 32-bit offsets, for each tensor whose storage is under 2 GiB.
-        # One launch meets both kinds. Triton takes the size from an argument's `ptr_range`, where it has one.
-        for arg in self.args.values():
-            if isinstance(arg, Tensor):
-                arg.ptr_range = _any_size  # type: ignore[attr-defined]
-
     @property
     def name(self) -> str:
         return str(self.kernel.__name__).removeprefix("_")
@@ -67,9 +60,18 @@ class Launch:
         dtypes = tuple(getattr(arg, "dtype", None) for arg in given if not isinstance(arg, int | float))
         return _key(self.name, self.size_label, tuple(self.constants.items()), dtypes)
 
+    def keywords(self, tile: Tile) -> dict[str, Any]:
+        """Return all that Triton is given, to compile or to run the kernel with this tile."""
+        # On AMD, Triton compiles another binary, with 32-bit offsets, for each tensor whose storage is under 2 GiB.
+        # One launch meets both kinds. Triton takes the size from an argument's `ptr_range`, where it has one.
+        for arg in self.args.values():
+            if isinstance(arg, Tensor):
+                arg.ptr_range = _any_size  # type: ignore[attr-defined]
+        return {**self.args, **self.constants, **tile}
+
     def start(self, tile: Tile) -> Any:
         """Run the kernel, and return the binary that ran."""
-        return self.kernel[self.grid(tile)](**self.args, **self.constants, **tile)
+        return self.kernel[self.grid(tile)](**self.keywords(tile))
 
 
 def _any_size() -> int:

@@ -78,7 +78,7 @@ def _compilers() -> ThreadPoolExecutor:
 
 
 def _measure(launch: Launch, tile: Tile, gpu: Gpu) -> fit.Footprint:
-    return fit.measure(launch.kernel, (), {**launch.args, **launch.constants, **tile}, gpu)
+    return fit.measure(launch.kernel, (), launch.keywords(tile), gpu)
 
 
 def _is_good(footprint: fit.Footprint) -> bool:

@@ -65,12 +65,12 @@ class AbsorbedAttention(Operation[Tensor]):
         _, heads, rank = out.shape
         rope = self.rotary.shape[2]
         best = self._best_tile(out)
-        head_blocks = triton.cdiv(heads, best["BLOCK_HEADS"])
+        head_blocks = ceil_div(heads, best["BLOCK_HEADS"])
         splits = Splits.of(out=out, lengths=self.lengths, programs_per_split=head_blocks, gpu=launcher.gpu)
         launcher(
             Launch(
                 _absorbed_attention,
-                grid=lambda tile: (triton.cdiv(heads, tile["BLOCK_HEADS"]), len(splits.partials)),
+                grid=lambda tile: (ceil_div(heads, tile["BLOCK_HEADS"]), len(splits.partials)),
                 args={
                     **splits.args,
                     "queries": self.queries,

@@ -21,6 +21,7 @@ from snugllm.kernels.launch import (
     shrinking,
     size_class,
 )
+from snugllm.spec.sizes import ceil_div
 
 
 class DecodeAttention(PagedAttention):
@@ -63,7 +64,7 @@ class DecodeAttention(PagedAttention):
         launcher(
             Launch(
                 _decode_attention,
-                grid=lambda tile: (kv_heads * triton.cdiv(group, tile["BLOCK_HEADS"]), len(splits.partials)),
+                grid=lambda tile: (kv_heads * ceil_div(group, tile["BLOCK_HEADS"]), len(splits.partials)),
                 args={
                     **splits.args,
                     "queries": self.queries[spans],

@@ -11,6 +11,7 @@ from torch import Tensor
 from snugllm.kernels.fp8 import readable, widen
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
+from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
 
 _BLOCK_ELEMENTS = 4096  # of each part, that one program copies
@@ -86,7 +87,7 @@ class GatherKv(Operation[tuple[Tensor, Tensor]]):
         launcher(
             Launch(
                 _gather_kv,
-                grid=lambda tile: (triton.cdiv(entries, tile["BLOCK_ENTRIES"]),),
+                grid=lambda tile: (ceil_div(entries, tile["BLOCK_ENTRIES"]),),
                 args={
                     "firsts": firsts,
                     "seconds": seconds,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
+from snugllm.spec.sizes import ceil_div
 
 
 @dataclass
@@ -44,7 +45,7 @@ class JoinRotary(Operation[Tensor]):
         launcher(
             Launch(
                 _join_rotary,
-                grid=lambda tile: (tokens, triton.cdiv(heads, tile["BLOCK_HEADS"])),
+                grid=lambda tile: (tokens, ceil_div(heads, tile["BLOCK_HEADS"])),
                 args={
                     "keys": out,
                     "queries": self.queries,

@@ -13,6 +13,7 @@ from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
+from snugllm.spec.sizes import ceil_div
 
 
 @dataclass
@@ -69,7 +70,7 @@ class LatentRopeAndCache(Operation[Tensor]):
         launcher(
             Launch(
                 _latent_rope_and_cache,
-                grid=lambda tile: (tokens, triton.cdiv(heads, tile["BLOCK_HEADS"]) + 1),
+                grid=lambda tile: (tokens, ceil_div(heads, tile["BLOCK_HEADS"]) + 1),
                 args={
                     "out": out,
                     "queries": self.queries,

@@ -55,7 +55,7 @@ class FindRings(Operation[RingPlaces]):
         launcher(
             Launch(
                 _find_rings,
-                grid=lambda tile: (triton.cdiv(tokens, tile["BLOCK"]),),
+                grid=lambda tile: (ceil_div(tokens, tile["BLOCK"]),),
                 args={
                     "locations": out.locations,
                     "ring_lengths": out.lengths,

@@ -14,6 +14,7 @@ from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
+from snugllm.spec.sizes import ceil_div
 
 
 def rotated(x: Tensor, rotations: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ class RopeAndCache(Operation[Tensor]):
         launcher(
             Launch(
                 _rope_and_cache,
-                grid=lambda tile: (tokens, triton.cdiv(all_heads, tile["BLOCK_HEADS"])),
+                grid=lambda tile: (tokens, ceil_div(all_heads, tile["BLOCK_HEADS"])),
                 args={
                     "queries": out,
                     "qkv": self.qkv,

@@ -15,6 +15,7 @@ from torch import Tensor
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
 from snugllm.kernels.overlap import take_turn
 from snugllm.spec.machine import Gpu
+from snugllm.spec.sizes import ceil_div
 
 MOST_TOKENS = 256
 """One launch takes at most this many tokens, since each of its programs reads all of their lengths."""
@@ -71,7 +72,7 @@ class Splits(NamedTuple):
         launcher(
             Launch(
                 _merge_splits,
-                grid=lambda tile: (tokens, heads, triton.cdiv(width, tile["BLOCK_DIM"])),
+                grid=lambda tile: (tokens, heads, ceil_div(width, tile["BLOCK_DIM"])),
                 args={"out": self.out, "partials": self.partials, "lse": self.lse, "places": self.places},
                 constants={"HEADS": heads, "WIDTH": width},
                 tiles=[{"BLOCK_SPLITS": block_splits, "BLOCK_DIM": block_dim, "num_warps": 1}],

@@ -12,6 +12,7 @@ from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
 from snugllm.kernels.matmul.gemv import gemv_choices, gemv_rows, gemv_tiles
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.spec.activation import SILU
+from snugllm.spec.sizes import ceil_div
 
 if TYPE_CHECKING:
     from snugllm.kernels.experts.fused import FusedExperts
@@ -25,7 +26,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
     launcher(
         Launch(
             _gate_up_gemv,
-            grid=lambda tile: (tokens * top_k * triton.cdiv(width, tile["BLOCK_N"]),),
+            grid=lambda tile: (tokens * top_k * ceil_div(width, tile["BLOCK_N"]),),
             args={
                 "activations": activations,
                 "x": layer.x,
@@ -43,7 +44,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
     launcher(
         Launch(
             _down_gemv,
-            grid=lambda tile: (triton.cdiv(hidden, tile["BLOCK_N"]), tokens),
+            grid=lambda tile: (ceil_div(hidden, tile["BLOCK_N"]), tokens),
             args={
                 "out": out,
                 "activations": activations,

@@ -17,6 +17,7 @@ from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile, hold_rows
 from snugllm.kernels.overlap import take_turn
 from snugllm.spec.activation import SILU
+from snugllm.spec.sizes import ceil_div
 
 if TYPE_CHECKING:
     from snugllm.kernels.experts.fused import FusedExperts
@@ -36,7 +37,7 @@ def launch_grouped_gemms(layer: "FusedExperts", out: Tensor, launcher: Launcher)
     launcher(
         Launch(
             _sum_pairs,
-            grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
+            grid=lambda tile: (tokens, ceil_div(hidden, tile["BLOCK"])),
             args={
                 "out": out,
                 "results": results,
@@ -98,7 +99,7 @@ def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher
     def grid(tile: Tile) -> tuple[int]:
         # Each slot in use may end in one partial block.
         blocks = min(pairs, pairs // tile["BLOCK_M"] + len(matrix.values))
-        return (blocks * triton.cdiv(matrix.layout.rows, tile["BLOCK_N"] * tile["TILES"]),)
+        return (blocks * ceil_div(matrix.layout.rows, tile["BLOCK_N"] * tile["TILES"]),)
 
     launcher(
         Launch(

@@ -16,6 +16,7 @@ from torch import Tensor
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
+from snugllm.spec.sizes import ceil_div
 
 # These are words of `Mailbox.signals`. Each side polls a cache line of its own.
 POSTED = 0
@@ -79,7 +80,7 @@ class Post(Operation[None]):
         launcher(
             Launch(
                 _post_rows,
-                grid=lambda tile: (tokens, triton.cdiv(hidden, tile["BLOCK"])),
+                grid=lambda tile: (tokens, ceil_div(hidden, tile["BLOCK"])),
                 args={
                     "signals": box.signals,
                     "box_x": box.x,
@@ -145,7 +146,7 @@ class Collect(Operation[Tensor]):
         launcher(
             Launch(
                 _collect_rows,
-                grid=lambda tile: (self.tokens, triton.cdiv(hidden, tile["BLOCK"])),
+                grid=lambda tile: (self.tokens, ceil_div(hidden, tile["BLOCK"])),
                 args={"out": out, "result": box.out, "total": self.total},
                 constants={"HIDDEN": hidden},
                 tiles=[{"BLOCK": _BLOCK, "num_warps": 4}],

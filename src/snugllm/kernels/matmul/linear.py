@@ -17,6 +17,7 @@ from snugllm.kernels.matmul.gemv import gemv_choices, gemv_rows, gemv_tiles, sui
 from snugllm.kernels.matmul.reference import matmul, matmul_scratch
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
+from snugllm.spec.sizes import ceil_div
 
 _BAND = tl.constexpr(8)  # blocks of tokens
 
@@ -106,7 +107,7 @@ class Linear(Operation[Tensor]):
         launcher(
             Launch(
                 _dense_gemv,
-                grid=lambda tile: (tokens * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
+                grid=lambda tile: (tokens * ceil_div(layout.rows, tile["BLOCK_N"]),),
                 args={
                     "out": out,
                     "x": self.x,
@@ -131,7 +132,7 @@ class Linear(Operation[Tensor]):
         launcher(
             Launch(
                 _dense_gemm,
-                grid=lambda tile: (triton.cdiv(tokens, tile["BLOCK_M"]) * triton.cdiv(layout.rows, tile["BLOCK_N"]),),
+                grid=lambda tile: (ceil_div(tokens, tile["BLOCK_M"]) * ceil_div(layout.rows, tile["BLOCK_N"]),),
                 args={"out": out, **operands.args, "bias": self.bias, "tokens": tokens},
                 constants={"LAYOUT": layout},
                 tiles=operands.tiles(tokens=size_class(tokens), widest=widest),

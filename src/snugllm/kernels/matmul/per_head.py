@@ -12,6 +12,7 @@ from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, shrinking, size_class
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start
+from snugllm.spec.sizes import ceil_div
 
 
 @dataclass
@@ -68,7 +69,7 @@ class PerHeadMatmul(Operation[Tensor]):
         across = "BLOCK_RANK" if self.absorb else "BLOCK_ROWS"
 
         def grid(tile: Tile) -> tuple[int, int, int]:
-            return triton.cdiv(tokens, tile.get("BLOCK_M", 1)), triton.cdiv(width, tile[across]), heads
+            return ceil_div(tokens, tile.get("BLOCK_M", 1)), ceil_div(width, tile[across]), heads
 
         launcher(
             Launch(

@@ -22,6 +22,7 @@ from torch import Tensor
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.overlap import take_turn
 from snugllm.kernels.sampling.settings import SampleSettings
+from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import NO_TOKEN
 
 _LARGEST_BLOCK = 2048
@@ -70,7 +71,7 @@ def sample_tokens(
     """
     rows, vocab = logits.shape
     block = power_of_two(vocab, most=_LARGEST_BLOCK)
-    blocks = triton.cdiv(vocab, block)
+    blocks = ceil_div(vocab, block)
     padded_blocks = power_of_two(blocks)
 
     def launch(kernel: triton.JITFunction, programs_per_row: int, **args: Tensor | int) -> None:
