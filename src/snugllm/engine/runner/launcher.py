@@ -82,5 +82,5 @@ def _signature(launch: Launch) -> Hashable:
             signature.append((arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31))
         else:
             assert arg is None or isinstance(arg, float), "Triton may specialise on what is inside this argument"
-            signature.append(type(arg))
+            signature.append(arg is None)
     return tuple(signature)
