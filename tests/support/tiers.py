@@ -18,17 +18,20 @@ SLOW = (
     "test_a_library_that_fails_to_build_is_found_by_the_planner",
     "test_architectures.py",
     "test_launches.py",
+    "test_other_machines.py",
+    "test_steps_shrink_before_the_context_does",
     "test_the_pool_gets_the_rest_of_the_gpu",
     # Snug starts processes in these.
     "test_ranks_lifecycle.py",
-    # These take about ten seconds of CPU time or more, and quicker tests reach the same code.
+    # These take five seconds of CPU time or more, and quicker tests reach the same code.
     "test_a_large_format_is_refused_by_its_limit_or_served_in_little_memory",
     "test_any_step_is_within_the_traced_launches_and_peak",
     "test_bench.py",
+    "test_each_fix_that_is_named_works",
+    "test_markers.py",
     "test_each_tool_choice_allows_what_it_should",
     "test_plan_cases.py",
     "test_strict_tools_leave_a",
-    "test_too_little_ram_to_load_onto_a_gpu_is_refused",
     "test_too_many_snapshots_are_named",
 )
 

@@ -65,6 +65,17 @@ def add_up(deployment: Deployment, limits: Limits, placement: Placement) -> Arra
     return Arrangement(limits, placement, trace, devices, host=fullest(nodes))
 
 
+def least_host_memory(deployment: Deployment) -> int:
+    """Return the RAM that the first node's processes take in any arrangement. This needs no trace."""
+    return sum(_process_allowance(deployment, rank) for rank in deployment.placement.ranks_on(0))
+
+
+def _process_allowance(deployment: Deployment, rank: int) -> int:
+    process = _GPU_PROCESS if deployment.machine.gpu else _PROCESS
+    server = _SERVER if rank == 0 else 0
+    return process + server
+
+
 def _capacity(deployment: Deployment) -> int:
     """Return the bytes that one rank may hold on its device."""
     machine = deployment.machine
@@ -110,9 +121,7 @@ def _host_lines(deployment: Deployment, memory: RankNeeds, rank: int) -> dict[st
             size = memory.lasting[line]
             lines[line] = power_of_two(size, most=2**62) if line in PINNED_LINES else size
     lines["loading"] = 0 if options.load_format == "dummy" else memory.loading
-    process = _GPU_PROCESS if deployment.machine.gpu else _PROCESS
-    server = _SERVER if rank == 0 else 0
-    lines["process_allowance"] = process + server + memory.libraries * _LIBRARY_PROCESS
+    lines["process_allowance"] = _process_allowance(deployment, rank) + memory.libraries * _LIBRARY_PROCESS
     if options.role != "both":
         lines["transfer_allowance"] = _TRANSFER
     return lines

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from snugllm.planner.bounds import MOST_POOL_TOKENS
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expert_costs import expert_costs
-from snugllm.planner.ledger import Arrangement, add_up
+from snugllm.planner.ledger import Arrangement, add_up, least_host_memory
 from snugllm.planner.states import longest_stateless, with_fewest_states, with_states
 from snugllm.planner.steps import step_sizes
 from snugllm.planner.survey import store_sizes
@@ -28,6 +28,8 @@ _STREAM_BUFFER_PER_TOKEN = 64 * KIB  # The copies run ahead during attention, wh
 
 def fit_memory(deployment: Deployment) -> Arrangement | None:
     """Return the best arrangement that fits."""
+    if least_host_memory(deployment) > deployment.machine.host_memory:
+        return None
     longest = _longest_context(deployment)
     best = _Search(deployment, longest).best()
     if deployment.options.max_model_len:
