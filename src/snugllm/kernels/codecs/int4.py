@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from snugllm.kernels.codecs.matrix import Layout, Matrix
 
 _USUAL_ZERO = 8
-_DUMMY_DEVIATION = 4.6  # of random nibbles
+_DUMMY_DEVIATION = 4.6  # of random odd nibbles
 
 
 class Int4Codec(Codec):
@@ -57,7 +57,7 @@ class Int4Codec(Codec):
 
     def fill_dummy(self, part: PartName, tensor: Tensor, *, deviation: float, generator: torch.Generator) -> None:
         if part == "values":
-            tensor.random_(0, 256, generator=generator)
+            tensor.random_(0, 256, generator=generator).bitwise_or_(0x11)  # Odd nibbles are centred on the zero.
         elif part == "scales":
             tensor.fill_(deviation / _DUMMY_DEVIATION)
         else:
