@@ -1,5 +1,6 @@
 """Clients that leave, an engine that dies, and a server that is told to stop."""
 
+import asyncio
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import openai
 import psutil
 import pytest
 
+from snugllm.server.engine_process import engine_process
 from tests.support.server import SNUG, eventually, idle_metrics, serving
 
 # One request can fill the pool, and would then keep the one slot for far longer than a client waits.
@@ -76,6 +78,21 @@ def test_the_engine_does_not_outlive_a_killed_server(small_moe):
     with serving(small_moe, *FLAGS, "--device", "cpu") as server:
         server.process.kill()
         assert server.process.stderr.read() == ""  # The engine shares this pipe, so its end is the engine's.
+
+
+def test_an_engine_is_ended_if_start_up_is_cancelled_while_its_socket_opens(monkeypatch):
+    async def cancelled(sock):
+        raise asyncio.CancelledError
+
+    async def start():
+        async with engine_process():
+            pass
+
+    monkeypatch.setattr(asyncio, "open_unix_connection", cancelled)
+    before = set(psutil.Process().children())
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(start())
+    assert set(psutil.Process().children()) <= before
 
 
 def test_sigterm_to_all_during_start_up_just_stops(small_moe):

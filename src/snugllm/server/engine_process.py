@@ -68,10 +68,7 @@ class EngineProcess:
 
     def kill(self) -> None:
         """End the process, with whatever it has started."""
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):  # One that is frozen may die only when it is thawed.
-            self._process.wait(_GRACE if self._has_stalled else None)
+        _kill(self._process, patience=_GRACE if self._has_stalled else None)
 
     async def _read(self) -> FromEngine:
         with suppress(OSError):
@@ -112,7 +109,11 @@ class EngineProcess:
 async def engine_process(*, among_ranks: bool = False) -> AsyncIterator[EngineProcess]:
     """Start the engine's process, and kill it when the block ends."""
     process, connection = spawn_worker(own_session=True)
-    reader, writer = await asyncio.open_unix_connection(sock=connection)
+    try:
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+    except BaseException:  # A signal to stop cancels start-up at any `await`.
+        _kill(process)
+        raise
     engine = EngineProcess(process, reader, writer)
     watching = asyncio.create_task(engine.watch(among_ranks=among_ranks))
     try:
@@ -120,3 +121,10 @@ async def engine_process(*, among_ranks: bool = False) -> AsyncIterator[EnginePr
     finally:
         watching.cancel()
         engine.kill()
+
+
+def _kill(process: subprocess.Popen[bytes], patience: float | None = None) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):  # One that is frozen may die only when it is thawed.
+        process.wait(patience)
