@@ -1,11 +1,13 @@
 """Where each request has states of a fixed size, this chooses how many slots and snapshots there are."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 
 from snugllm.model.spec import ModelSpec
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.ledger import Arrangement
+from snugllm.planner.plan import Ledger
 from snugllm.planner.survey import store_sizes
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import GIB
@@ -74,22 +76,23 @@ def _affordable_states(deployment: Deployment, bare: Arrangement) -> int:
     share = _BESIDE_PAGES if bare.device.items["kv_cache"] or is_on_cpu else _ALONE
     if offload and offload.follows_routing:
         share = _BESIDE_EXPERTS
-    counts = []
-    for device in bare.devices:
-        states = device.items.get("states", 0)
-        if states:
-            budget = int(share * (device.spare + states))
-            if is_on_cpu:
-                budget = min(budget, _MOST_ON_CPU // bare.placement.ranks)
-            counts.append(budget * bare.limits.max_num_seqs // states)
-    return min(counts)
+
+    def budget(device: Ledger) -> int:
+        size = int(share * _room_for_states(device))
+        return min(size, _MOST_ON_CPU // bare.placement.ranks) if is_on_cpu else size
+
+    return _count_states(bare, budget)
 
 
 def _states_beside_pool(bare: Arrangement, pages: int) -> int:
-    counts = []
-    for device in bare.devices:
-        states = device.items.get("states", 0)
-        if states:
-            budget = device.spare + states - pages * device.items["kv_cache"]
-            counts.append(budget * bare.limits.max_num_seqs // states)
-    return min(counts)
+    return _count_states(bare, budget=lambda device: _room_for_states(device) - pages * device.items["kv_cache"])
+
+
+def _room_for_states(device: Ledger) -> int:
+    return device.spare + device.items["states"]
+
+
+def _count_states(bare: Arrangement, budget: Callable[[Ledger], int]) -> int:
+    """Return how many requests' states fit the budget of every rank that holds any."""
+    holders = [device for device in bare.devices if device.items.get("states")]
+    return min(budget(device) * bare.limits.max_num_seqs // device.items["states"] for device in holders)
