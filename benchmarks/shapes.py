@@ -23,10 +23,18 @@ _QWEN3_30B = {
 }
 _GLM = {"moe_intermediate_size": 1536, "max_position_embeddings": 202752, "rope_theta": 1e6, "dtype": "bfloat16"}
 _PER_CHANNEL = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
+_GROUPS_OF_32 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["lm_head", "re:.*mlp.gate$"],
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _GROUPS_OF_32}},
+}
 
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": _QWEN3_30B,
     "Qwen3-30B-A3B-FP8": _QWEN3_30B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    "Qwen3-30B-A3B-int4": _QWEN3_30B | {"quantization_config": _INT4},
     "GLM-4.7-Flash": _GLM
     | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
     | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}

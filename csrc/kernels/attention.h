@@ -65,6 +65,7 @@ template <Type kCacheType>
 void attend(const DecodeAttention& op, Index span, Index head) {
     const Cache& cache = op.cache;
     const Index width = cache.head_dim, stride = bytes(kCacheType, cache.kv_heads * width), length = op.lengths[span];
+    if (length == 0) return;  // It is padding, or no decode.
     const Index row = (span * op.heads + head) * width, kv_head = head / (op.heads / cache.kv_heads);
     HeadAttention<kCacheType> attention(op.queries + row, width, stride, op.scale);
     const int32_t* page = &op.pages[op.page_starts[span]];

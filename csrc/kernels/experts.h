@@ -58,7 +58,8 @@ class ExpertLayer {
         Index count = 0;
         for (int32_t token = 0; token < op_.tokens; ++token) {
             for (Index pair = token * op_.top_k; pair < (token + 1) * op_.top_k; ++pair) {
-                const int32_t slot = op_.slot_of ? op_.slot_of[op_.experts[pair]] : op_.experts[pair];
+                const int32_t expert = op_.experts[pair];  // It is -1 for padding.
+                const int32_t slot = op_.slot_of && expert >= 0 ? op_.slot_of[expert] : expert;
                 if (slot >= 0) pairs_[count++] = {slot, token, op_.weights[pair]};
             }
         }

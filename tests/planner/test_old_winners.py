@@ -16,7 +16,6 @@ from snugllm.checkpoint.source import find_model
 from snugllm.model.families import read_model
 from snugllm.planner import tiles
 from snugllm.planner.old_keys import current_key
-from snugllm.planner.shapes import covering_shapes
 from snugllm.planner.trace import trace_launches, trace_memory
 from snugllm.planner.winners import load_winners, store_winners, winners_file
 from snugllm.spec.limits import Limits
@@ -36,7 +35,7 @@ TRACED = {
 }
 
 OLD_KEY = "gated_vector[<= 4](bfloat16, bfloat16, bfloat16, None, int32, int32, LAYOUT=plain_3072x5120, TOP_K=8)"
-NEW_KEY = "gate_up_gemv[<= 4](bfloat16, bfloat16, bfloat16, None, int32, int32, LAYOUT=plain_3072x5120, TOP_K=8)"
+NEW_KEY = "gate_up_gemv[<= 4](bfloat16, bfloat16, bfloat16, None, LAYOUT=plain_3072x5120, TOP_K=8)"
 RETUNED = {"BLOCK_N": 4, "BLOCK_K": 512, "num_warps": 8}
 
 
@@ -59,9 +58,8 @@ def traced_launches(folder, gpu):
         limits = Limits(max_model_len=8192, max_num_seqs=4, max_num_batched_tokens=tokens, kv_cache_tokens=8192)
         spec = replace(spec, cache_dtype=cache_dtype)
         placement = Placement(offload=offload)
-        trace = trace_memory(spec, limits, placement, target, "both")
-        shapes = covering_shapes(limits, trace.hints)
-        _, own = trace_launches(spec, limits, Shard(placement), target, shapes, trace.ranks[0].lasting)
+        trace = trace_memory(spec, limits, placement, target)
+        _, own = trace_launches(spec, limits, Shard(placement), target, trace.buckets, trace.ranks[0].lasting)
         launches |= own
     return launches
 
@@ -80,8 +78,8 @@ def test_every_released_winner_shows_as_tuned(tmp_path, monkeypatch, gpu):
     [
         (OLD_KEY, NEW_KEY),
         (NEW_KEY, NEW_KEY),
-        ("prefill_attention[> 512](int32, GRANULE=1024)", "prefill_attention[> 512](int32, RAGGED_MULTIPLE=1024)"),
-        ("another[any](int32, GRANULE=8)", "another[any](int32, GRANULE=8)"),
+        ("prefill_attention[> 512](int32, GRANULE=1024)", "prefill_attention[> 512](RAGGED_MULTIPLE=1024)"),
+        ("another[any](int32, GRANULE=8)", "another[any](GRANULE=8)"),
         ("no key", "no key"),
     ],
 )

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from snugllm.kernels.backend import Target
 from snugllm.kernels.sampling.sample import SampleWork
+from snugllm.model.batch import at_once
 from snugllm.planner.peak import PeakMemory
-from snugllm.planner.shapes import covering_shapes
 from snugllm.planner.trace import trace_launches, trace_memory
 from snugllm.planner.tracer import Tracer
 from snugllm.spec.limits import Limits
@@ -22,7 +22,7 @@ from snugllm.spec.step import PAGE_SIZE, Span, Step
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100
 from tests.support.published import FORMATS
-from tests.support.tracing import meta_program
+from tests.support.tracing import meta_program, take_step
 
 GROUPED = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-block"])
@@ -46,21 +46,24 @@ def span(tokens, cached=0, scored=False):
 class Planned:
     """What the planner traces for these limits, and a program to run steps on."""
 
-    def __init__(self, model, limits, target, shard=UNSHARDED, role="both"):
-        trace = trace_memory(model, limits, shard.placement, target, role)
+    def __init__(self, model, limits, target, shard=UNSHARDED):
+        trace = trace_memory(model, limits, shard.placement, target)
         self.target = target
-        self.graphs = trace.graphs
+        self.buckets = trace.buckets
         self.memory = trace.ranks[shard.rank]
-        shapes = covering_shapes(limits, trace.hints)
-        self.backends, launches = trace_launches(model, limits, shard, target, shapes, self.memory.lasting)
+        rehearsed = trace.buckets.largest_of_each_class  # Warm-up runs only these, so they must reach every launch.
+        self.backends, launches = trace_launches(model, limits, shard, target, rehearsed, self.memory.lasting)
         self.tiles = {key: list(launch.tiles) for key, launch in launches.items()}
         self.program = meta_program(model, limits, target, shard, self.memory.lasting)
 
     def assert_holds(self, spans):
         step = Step(sorted(spans, key=lambda span: len(span.tokens)))
-        shape = self.graphs.holding(step) or step.shape
+        shape = step.shape
+        bucket = self.buckets.holding(shape)
+        assert shape.spans <= bucket.rows
+        assert shape.prefills <= bucket.most_prefills
         tracer = Tracer(self.target, keep_launches=True)
-        self.program.forward(tracer, shape)
+        take_step(self.program, tracer, bucket, shape)
         assert tracer.backends.keys() <= self.backends.keys()
         for key, launch in tracer.launcher.launches.items():
             assert list(launch.tiles) == self.tiles.get(key), f"{key} is not as planned"
@@ -70,9 +73,13 @@ class Planned:
             assert {name for name, arg in arguments if type(arg) is int} <= set(launch.kernel.do_not_specialize)
         tracer = Tracer(self.target, keep_launches=False)
         with PeakMemory() as memory:
-            self.program.forward(tracer, shape)
-        assert memory.peak <= (self.memory.graph_peak if shape in self.graphs.shapes else self.memory.step_peak)
+            take_step(self.program, tracer, bucket, shape)
+        assert memory.peak <= self.memory.step_peak
         assert memory.largest <= self.memory.largest_tensor
+        if bucket in self.buckets.graphed:
+            with PeakMemory() as memory:
+                self.program.forward(self.program.batch(tracer, bucket, at_once()))
+            assert memory.peak <= self.memory.graph_peak
         with PeakMemory() as memory:
             self.program.score(tracer, self.program.sample(tracer, shape.spans, SampleWork()))
         assert memory.peak <= self.memory.step_peak
@@ -81,7 +88,7 @@ class Planned:
 @st.composite
 def steps(draw, limits):
     """The spans of a step that the scheduler could send. Some steps end just past a size where launches change."""
-    edges = st.builds(int.__add__, st.sampled_from([4, 64, 256, 512, 1024]), st.sampled_from([0, 1, 5, 64]))
+    edges = st.builds(int.__add__, st.sampled_from([4, 16, 64, 256, 512, 1024, 2048]), st.sampled_from([0, 1, 5, 64]))
     budget = min(limits.max_num_batched_tokens, draw(st.just(limits.max_num_batched_tokens) | edges))
     spans = []
     for most in draw(st.lists(st.sampled_from([1, 16, 40, budget]), min_size=1, max_size=3)):
@@ -118,7 +125,7 @@ CASES = {
 def test_any_step_is_within_the_traced_launches_and_peak(case, data, seqs, spare):
     model, target, shard = CASES[case]
     limits = Limits(4096, seqs, seqs + spare, 4096)
-    planned = Planned(model, limits, target, shard, role=data.draw(st.sampled_from(["both", "prefill"])))
+    planned = Planned(model, limits, target, shard)
     for _ in range(5):
         planned.assert_holds(data.draw(steps(limits)))
 
@@ -132,6 +139,5 @@ def test_short_spans_beyond_those_that_a_library_takes_are_planned(budget):
 
 
 def test_a_step_that_triton_takes_is_planned_where_larger_ones_go_to_a_library():
-    """A prefill node has no graph whose trace would show such a step."""
-    planned = Planned(NARROW, Limits(4096, 1, 513, 4096), AUTO, role="prefill")
+    planned = Planned(NARROW, Limits(4096, 1, 513, 4096), AUTO)
     planned.assert_holds([span(512)])

@@ -8,6 +8,7 @@ import torch
 from snugllm.model.parts import Block
 from snugllm.model.spec import BlockSpec, Sublayer
 from snugllm.model.streams.pre_norm import PreNorm, PreNormSpec
+from snugllm.planner.buckets import extreme_shapes
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.planner import plan_memory
 from snugllm.planner.tracer import Tracer
@@ -16,7 +17,7 @@ from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100
-from tests.support.tracing import meta_program
+from tests.support.tracing import meta_program, take_step
 
 LAYERS = 38
 TOKENS = 2048
@@ -86,8 +87,9 @@ def true_peak(plan):
     """Compute every block of every layer, on the largest steps."""
     program = meta_program(plan.model, plan.limits, plan.target)
     with PeakMemory() as memory:
-        for shape in plan.shapes[-2:]:
-            program.forward(Tracer(plan.target, keep_launches=False), shape)
+        bucket = plan.buckets.mixed[-1]
+        for shape in extreme_shapes(bucket):
+            take_step(program, Tracer(plan.target, keep_launches=False), bucket, shape)
     return memory.peak
 
 

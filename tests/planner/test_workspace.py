@@ -6,7 +6,7 @@ import pytest
 
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.planner import plan_memory
-from snugllm.planner.shapes import largest_shapes
+from snugllm.planner.buckets import extreme_shapes
 from snugllm.planner.tracer import Tracer
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
@@ -15,7 +15,7 @@ from snugllm.spec.sizes import GIB, MIB
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100
 from tests.support.published import FORMATS
-from tests.support.tracing import meta_program
+from tests.support.tracing import meta_program, take_step
 
 
 class Block(PeakMemory):
@@ -54,9 +54,10 @@ def test_no_step_overflows_the_reserved_block(family, weights, gpu_experts, leav
     workspace, gaps = plan.device.items["workspace"], plan.device.items["fragmentation_allowance"]
 
     def overflows(size, tokens):
-        *_, shape = largest_shapes(tokens, plan.limits)
+        bucket = next(bucket for bucket in plan.buckets.mixed if bucket.tokens >= tokens)
+        *_, shape = extreme_shapes(bucket)
         with Block(size) as block:
-            program.forward(Tracer(plan.target, keep_launches=False), shape._replace(scored=range(0)))
+            take_step(program, Tracer(plan.target, keep_launches=False), bucket, shape._replace(scored=range(0)))
         return block.overflows
 
     assert bool(overflows(workspace, 8192)) == leaves_gaps

@@ -8,7 +8,7 @@ import torch
 from snugllm.engine.runner.staging import Staging
 from snugllm.engine.startup.probe import probe
 from snugllm.kernels.backend import TRITON, Phase
-from snugllm.model.batch import Batch
+from snugllm.model.batch import Batch, at_once
 from snugllm.model.builder import Builder
 from snugllm.model.inputs import Inputs, inputs_length
 from snugllm.model.libraries.library import RaggedLibrary
@@ -100,6 +100,7 @@ def batch_of(run, builder, table):
         for slot, (length, new) in enumerate(zip(table.lengths.tolist(), counts, strict=True))
     ]
     shape = Step(spans).shape
+    bucket = shape.exact_bucket
     device = table.pages.device
     with torch.device("cpu"):
         for backends in builder.attention_backends:
@@ -108,12 +109,12 @@ def batch_of(run, builder, table):
         if device.type == "cuda":
             torch.cuda.synchronize()
         staging = Staging(torch.zeros(inputs_length(builder.limits), dtype=torch.int32), builder.limits)
-        staging.write(spans, shape)
+        staging.write(spans, bucket)
         for backends in builder.attention_backends:
-            backends.prepare(staging.tensors, shape)
+            backends.prepare(staging.tensors, bucket, shape)
     builder.listed_pages[: page_starts[-1]] = table.pages[: page_starts[-1]]
-    inputs = Inputs.over(staging.tensors.buffer.to(device), builder.limits).cut_to(shape)
-    batch = Batch(run, shape, inputs, table)
+    inputs = Inputs.over(staging.tensors.buffer.to(device), builder.limits).of_bucket(bucket)
+    batch = Batch(run, bucket, at_once(shape), inputs, table)
     for prelude in builder.preludes:
         prelude(batch)
     return batch

@@ -95,13 +95,13 @@ def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None
         position = torch.arange(length)
         entries = torch.randn(length, 2, kv_heads, head_dim, dtype=dtype)
         cache[own[position // PAGE_SIZE], :, position % PAGE_SIZE] = entries
-    counts = [max(new, 1) for _, new in spans]  # Padding, which is (0, 0), has a query and no keys.
+    counts = [max(new, 1) for _, new in spans]  # Padding, which is (0, 0), comes last. It has a query and no keys.
     starts = (ints([0, *values]).cumsum(0).int() for values in (counts, page_counts))
     table = PageTable(next(starts), ints(lengths), next(starts), pages, max(lengths))
     queries = torch.randn(sum(counts), heads, head_dim, dtype=dtype)
-    kind = DecodeAttention if max(counts) == 1 else PrefillAttention
     cache = cache.to(cache_dtype or dtype)
-    return kind(queries, cache, table, range(first, len(spans)), 2 * head_dim**-0.5, torch.randn_like(queries))
+    common = (queries, cache, table, len(spans) - first, 2 * head_dim**-0.5, torch.randn_like(queries))
+    return DecodeAttention(*common) if max(counts) == 1 else PrefillAttention(*common, ints([first, len(spans)]))
 
 
 def gather_kv(dtype, page_shape, parts, pages=None, cache_dtype=None):
@@ -116,7 +116,8 @@ def join_rotary(dtype, tokens, heads, nope, turned, value):
 
 def route(dtype, tokens, experts, **settings):
     spec = RouterSpec(**settings)
-    return Route(3 * torch.randn(tokens, experts), spec, torch.randn(experts) - 1 if spec.sigmoid else None)
+    bias = torch.randn(experts) - 1 if spec.sigmoid else None
+    return Route(3 * torch.randn(tokens, experts), spec, bias, visible=ints([7] * (tokens - 1) + [0]))
 
 
 def sample(dtype, vocab, rows, work):
@@ -137,10 +138,11 @@ def spoilt_sample(dtype, work):
     return operation
 
 
-def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False, function=SILU):
+def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False, function=SILU, padding=0):
     """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
     slots = count if slots is None else slots
     weights, chosen = (torch.rand(tokens, count) + torch.linspace(1, 0, count)).topk(top_k)
+    chosen[tokens - padding :] = -1
     slot_of = torch.randperm(count, dtype=torch.int32)
     return FusedExperts(
         torch.randn(tokens, hidden, dtype=dtype),
@@ -153,7 +155,7 @@ def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain"
     )
 
 
-DECODES = [(0, 1), (15, 1), (16, 1), (0, 0), (333, 1)]
+DECODES = [(0, 1), (15, 1), (16, 1), (333, 1), (0, 0)]
 PREFILLS = [(20, 1), (0, 1), (0, 2), (0, 37), (150, 3), (77, 70)]
 
 UNCUT = [{}, {"temperature": 0}, {"temperature": 3, "min_p": 0.1}, {"uniform": 0, "min_p": 0.1}]
@@ -192,7 +194,7 @@ CASES = {
     "prefill-fp8": partial(attention, heads=2, kv_heads=1, head_dim=64, spans=PREFILLS, first=2, cache_dtype=FP8),
     "decode-12x4": partial(attention, heads=12, kv_heads=4, head_dim=64, spans=DECODES),
     "decode-3x3": partial(attention, heads=3, kv_heads=3, head_dim=10, spans=DECODES),
-    "decode-uneven": partial(attention, heads=1, kv_heads=1, head_dim=16, spans=[(70, 1), (0, 0), (900, 1), (200, 1)]),
+    "decode-uneven": partial(attention, heads=1, kv_heads=1, head_dim=16, spans=[(70, 1), (900, 1), (200, 1), (0, 0)]),
     "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(100, 1)]),
     "prefill-6x2": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=PREFILLS, first=2),
     "prefill-71x1": partial(attention, heads=71, kv_heads=1, head_dim=16, spans=[(70, 3)]),
@@ -224,11 +226,11 @@ CASES = {
     "experts-short-rows": partial(experts, tokens=66, count=2, top_k=1, hidden=140, width=256, kind="fp8-block"),
     "experts-many-tokens": partial(experts, tokens=520, count=3, top_k=1, hidden=24, width=20),
     **{f"linear-{kind}": partial(linear, tokens=5, rows=139, columns=291, kind=kind) for kind in QUANTISED},
-    **{
-        f"vector-{kind}": partial(linear, tokens=2, rows=37, columns=611, kind=kind)
-        for kind in KINDS
-        if "int4" not in kind
-    },
+    **{f"vector-{kind}": partial(linear, tokens=2, rows=37, columns=611, kind=kind) for kind in KINDS},
+    "vector-int4-whole": partial(linear, tokens=1, rows=16, columns=2048, kind="int4"),
+    "experts-few-padded": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, padding=1),
+    "experts-padded": partial(experts, tokens=16, count=4, top_k=2, hidden=32, width=16, shared=True, padding=5),
+    "experts-few-int4-zeros": partial(experts, tokens=2, count=5, top_k=3, hidden=150, width=21, kind="int4-zeros", slots=3),
     **{
         f"experts-few-{kind}": partial(experts, tokens=1, count=3, top_k=2, hidden=150, width=40, kind=kind)
         for kind in ("fp8-block", "fp8-channel", "int4")

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.loads import load_columns
-from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_scales, scales_of_rows, split_groups
+from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_group_scales, scales_of_rows, split_groups, spread
 from snugllm.spec.formats import WHOLE, Part, WeightFormat
 
 GROUP = 16
@@ -62,7 +62,7 @@ class ToyCodec(Codec):
         nibbles = tl.join(packed & 15, packed >> 4).reshape(row.shape[0], BLOCK_K).to(tl.uint16)
         # Moved to their places in a float16, the fields give 2**-14 of the value.
         levels = ((nibbles & 8) << 12 | (nibbles & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-        exponents = load_scales(scales, row, first, LAYOUT, BLOCK_K).to(tl.float32)
+        exponents = spread(load_group_scales(scales, row, first, LAYOUT, BLOCK_K), BLOCK_K).to(tl.float32)
         return (levels * tl.exp2(exponents + 14) * tl.load(extras + row)[:, None]).to(dtype)
 
 

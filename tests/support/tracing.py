@@ -3,11 +3,11 @@
 import torch
 
 from snugllm.kernels.backend import Target
+from snugllm.model.batch import at_once
 from snugllm.model.builder import Builder
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
 from snugllm.planner.planner import check_kernels, plan_memory
-from snugllm.planner.shapes import covering_shapes
 from snugllm.planner.trace import trace_launches, trace_memory
 from snugllm.planner.tracer import Tracer
 from snugllm.spec.placement import UNSHARDED
@@ -20,15 +20,20 @@ def without_flashinfer(gpu):
 def launches_within(model, limits, gpu):
     """Return one rank's launches, by their keys."""
     target = without_flashinfer(gpu)
-    trace = trace_memory(model, limits, UNSHARDED.placement, target, "both")
-    shapes = covering_shapes(limits, trace.hints)
-    _, launches = trace_launches(model, limits, UNSHARDED, target, shapes, trace.ranks[0].lasting)
+    trace = trace_memory(model, limits, UNSHARDED.placement, target)
+    _, launches = trace_launches(model, limits, UNSHARDED, target, trace.buckets, trace.ranks[0].lasting)
     return launches
 
 
 def meta_program(model, limits, target, shard=UNSHARDED, budget=None):
     choose = Tracer(target, keep_launches=False).choose
     return Program(Builder(model, limits, Arena(torch.device("meta"), budget), shard, target.gpu, choose))
+
+
+def take_step(program, run, bucket, shape):
+    """Compute every block of every layer, and the logits."""
+    batch = program.batch(run, bucket, at_once(shape))
+    program.finish(batch, shape, program.forward(batch))
 
 
 def make_plan(name, model, machine, options):

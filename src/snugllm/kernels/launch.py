@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from snugllm.spec.machine import Gpu
@@ -17,8 +18,10 @@ Tile: TypeAlias = Mapping[str, int]
 """A tile is a launch's block sizes, with its `num_warps` and `num_stages`."""
 
 FEW_TOKENS = 4
-SIZE_CLASSES = (FEW_TOKENS, 64, 512)
-"""Tiles may differ between steps of up to this many tokens, and larger ones."""
+SIZE_CLASSES = (FEW_TOKENS, 8, 16, 32, 64, 128, 256, 512)
+"""A matmul's tiles may differ between steps of up to this many tokens, and larger ones."""
+
+_COARSE_CLASSES = (FEW_TOKENS, 64, 512)
 
 _LARGE_STEP = 4096
 
@@ -29,8 +32,13 @@ PIPELINES: Choices = {"num_warps": (2, 4, 8), "num_stages": (2, 3, 4, 5)}
 
 
 def size_class(tokens: int) -> int:
-    """Return the token count that a step's tiles are chosen for."""
+    """Return the token count that a matmul's tiles are chosen for."""
     return next((bound for bound in SIZE_CLASSES if tokens <= bound), _LARGE_STEP)
+
+
+def coarse_class(tokens: int) -> int:
+    """Return the token count that the tiles of any other kernel are chosen for."""
+    return next((bound for bound in _COARSE_CLASSES if tokens <= bound), _LARGE_STEP)
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,10 @@ class Launch:
 
     @property
     def key(self) -> str:
-        """The key names the binary. It has the types of the tensors, in the order of the kernel's parameters."""
+        """The key names the binary. It has the types of the tensors, in the order of the kernel's parameters.
+
+        Tables of int32 are left out, so that a kernel can take another and keep the tiles that users have tuned.
+        """
         given = [self.args[name] for name in self.kernel.arg_names if name in self.args]
         dtypes = tuple(getattr(arg, "dtype", None) for arg in given if not isinstance(arg, int | float))
         return _key(self.name, self.size_label, tuple(self.constants.items()), dtypes)
@@ -80,7 +91,7 @@ def _any_size() -> int:
 
 @cache
 def _key(name: str, size: str, constants: tuple[tuple[str, Any], ...], dtypes: tuple[Any, ...]) -> str:
-    types = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    types = [str(dtype).removeprefix("torch.") for dtype in dtypes if dtype != torch.int32]
     settings = [f"{constant}={value}" for constant, value in constants]
     return f"{name}[{size}]({', '.join(types + settings)})"
 

@@ -13,6 +13,7 @@ class Operation(ABC, Generic[Out]):
 
     backends: tuple[Backend, ...] = (TRITON, TORCH_ON_CPU)  # fastest first
     _library: str | None = None
+    _tiled_for: int | None = None
 
     @property
     def case(self) -> str:
@@ -26,6 +27,15 @@ class Operation(ABC, Generic[Out]):
             self.backends = (library,)
             self._library = library.name
         return self
+
+    def tiled_for(self, tokens: int) -> Self:
+        """Make the launches of a call with this many tokens. In a cut, they must not vary with the true number."""
+        self._tiled_for = tokens
+        return self
+
+    def tiled_tokens(self, own: int) -> int:
+        """Return the number of tokens that the launches are chosen for, given this call's own."""
+        return self._tiled_for or own
 
     @abstractmethod
     def output(self) -> Out:

@@ -5,8 +5,9 @@ where the GPU has the feature. Until it has waited, such a kernel writes nothing
 the layers writes: weights, the step's inputs, and the tables that `Program.begin` makes of those. Its first program
 must wait, since later kernels wait only for it.
 
-Programs that start early are packed onto whichever multiprocessors have room. So kernels with few long programs,
-which are attention and the tiled matmuls, stay out: packed, they take up to twice as long.
+Programs that start early are packed onto whichever multiprocessors have room. Kernels with few long programs, which
+are attention and the tiled matmuls, then take up to twice as long. So they must not start while the GPU is full: the
+last large kernel before them lets the next start only when it is nearly done, or a small one between them waits first.
 """
 
 import triton
@@ -36,3 +37,20 @@ def take_turn(launch_pdl: tl.constexpr) -> None:
     """
     let_next_start(launch_pdl)
     await_earlier(launch_pdl)
+
+
+@triton.jit
+def wait_then_yield(launch_pdl: tl.constexpr) -> None:
+    """Wait for the kernel ahead, and only then allow the next to start, which so finds the GPU nearly empty."""
+    await_earlier(launch_pdl)
+    let_next_start(launch_pdl)
+
+
+@triton.jit
+def prefetch(rows: tl.tensor, begin: int, end: int, launch_pdl: tl.constexpr) -> None:
+    """Ask for some elements of each row to be brought to the L2 cache, while the kernel ahead still runs."""
+    if launch_pdl:
+        LINE: tl.constexpr = 128 * 8 // rows.dtype.element_ty.primitive_bitwidth
+        for first in range(begin, end, 4 * LINE):
+            lines = rows[:, None] + tl.minimum(first + tl.arange(0, 4) * LINE, end - 1)[None, :]
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

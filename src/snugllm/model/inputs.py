@@ -9,12 +9,12 @@ from torch import Tensor
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import round_up
-from snugllm.spec.step import StepShape
+from snugllm.spec.step import Bucket
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 _BY_TOKEN = ("tokens", "positions", "locations", "visible", "first_pages", "token_spans", "following")
-_BY_SPAN = ("lengths", "span_slots", "last_tokens", "slots", "mask_and_bias_rows")
+_BY_SPAN = ("lengths", "decode_lengths", "last_tokens", "slots", "mask_and_bias_rows")
 _STARTS = ("query_starts", "page_starts", "new_starts")  # Each has one more entry, where the last span ends.
 
 
@@ -33,18 +33,18 @@ class Inputs(Generic[Array]):
     token_spans: Array
     following: Array  # the prompt's next token where its score is wanted, or else -1
 
-    # These have an entry for each span of the step's shape, in which padding may follow the decodes.
+    # These have an entry for each span, which is also a row of the sampler.
     query_starts: Array
     page_starts: Array
     new_starts: Array  # into `new_pages`
-    lengths: Array
-    span_slots: Array
-
-    # These have an entry for each real span, which is a row of the sampler.
+    lengths: Array  # 0 for padding
+    decode_lengths: Array  # and 0 for prefills too
     last_tokens: Array  # the index of the span's last token in the step
     slots: Array
     mask_and_bias_rows: Array  # 0 for a span with no bias or mask
     settings: Array  # float32 bits: a row of SampleSettings' fields a span
+
+    prefill_spans: Array  # the index of the first prefill, and the number of spans
 
     # This comes last, because only the part in use is copied.
     new_pages: Array
@@ -58,11 +58,11 @@ class Inputs(Generic[Array]):
             start += length
         return cls(buffer, **views)
 
-    def cut_to(self, shape: StepShape) -> "Inputs[Array]":
-        """Return the entries that a step of this shape has. `settings` and `new_pages` stay whole."""
-        views = {name: getattr(self, name)[: shape.tokens] for name in _BY_TOKEN}
-        views |= {name: getattr(self, name)[: shape.spans] for name in _BY_SPAN}
-        views |= {name: getattr(self, name)[: shape.spans + 1] for name in _STARTS}
+    def of_bucket(self, bucket: Bucket) -> "Inputs[Array]":
+        """Return the entries that a step in this bucket has. `settings` and `new_pages` stay whole."""
+        views = {name: getattr(self, name)[: bucket.tokens] for name in _BY_TOKEN}
+        views |= {name: getattr(self, name)[: bucket.rows] for name in _BY_SPAN}
+        views |= {name: getattr(self, name)[: bucket.rows + 1] for name in _STARTS}
         return replace(self, **views)
 
 
@@ -76,6 +76,7 @@ def _lengths(limits: Limits) -> dict[str, int]:
     lengths |= dict.fromkeys(_BY_SPAN, spans)
     lengths |= dict.fromkeys(_STARTS, spans + 1)
     lengths["settings"] = spans * len(SampleSettings._fields)
+    lengths["prefill_spans"] = 2
     lengths["new_pages"] = spans * limits.request_pages  # Each span may be the first of a request with a long hit.
     # Kernels are compiled for pointers that are aligned to 16 bytes.
     return {name: round_up(length, 4) for name, length in lengths.items()}

@@ -10,21 +10,21 @@ from snugllm.kernels.operation import Run
 from snugllm.kernels.sampling.sample import ONCE_IN_ANSWER, Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from snugllm.kernels.sampling.settings import SampleSettings
-from snugllm.model.batch import Batch
+from snugllm.model.batch import Batch, OnHost
 from snugllm.model.builder import Builder
 from snugllm.model.decoder import BuiltBlock, ComputeBlock, Decoder
 from snugllm.model.experts.host import HostExperts
 from snugllm.model.hints import Hints
 from snugllm.model.host_buffers import HostBuffers
 from snugllm.model.inputs import Inputs, inputs_length
-from snugllm.spec.step import StepShape
+from snugllm.spec.step import Bucket, StepShape
 
 SCORED_AT_ONCE = 128
 """The logits of this many tokens of a prompt exist at one time."""
 
 
 class Program:
-    """A step is `forward`, which a CUDA graph can hold, then `sample`, and `score` if asked. All read `inputs`."""
+    """A step is `forward`, which CUDA graphs can hold, then `finish` and `sample`, and `score` if asked."""
 
     def __init__(self, builder: Builder, group: Group | None = None) -> None:
         arena = builder.arena
@@ -66,19 +66,30 @@ class Program:
             arena, inputs=self.inputs.buffer, masks_and_biases=self.masks_and_biases, scores=self.scores, slots=slots
         )
 
-    def prepare(self, host_inputs: Inputs[Tensor], shape: StepShape) -> None:
+    def prepare(self, host_inputs: Inputs[Tensor], bucket: Bucket, shape: StepShape) -> None:
         """Let libraries plan a step from the host's copy of its inputs. No graph can hold this."""
         for backends in self.attention_backends:
-            backends.prepare(host_inputs, shape)
+            backends.prepare(host_inputs, bucket, shape)
 
-    def begin(self, run: Run, shape: StepShape) -> Batch:
+    def batch(self, run: Run, bucket: Bucket, on_host: OnHost) -> Batch:
+        return Batch(
+            run=run,
+            bucket=bucket,
+            on_host=on_host,
+            inputs=self.inputs.of_bucket(bucket),
+            table=self._table,
+            ranks=self._ranks,
+            group=self.group,
+            host_experts=self.host,
+        )
+
+    def begin(self, batch: Batch) -> None:
         """Derive from the inputs all that the step's blocks share."""
-        inputs = self.inputs.cut_to(shape)
-        batch = Batch(run, shape, inputs, self._table, ranks=self._ranks, group=self.group, host_experts=self.host)
-        run(
+        inputs = batch.inputs
+        batch.run(
             ListPages(
                 table=self._slot_pages,
-                slots=inputs.span_slots,
+                slots=inputs.slots,
                 new_starts=inputs.new_starts,
                 new_pages=inputs.new_pages,
                 page_starts=inputs.page_starts,
@@ -87,23 +98,31 @@ class Program:
         )
         for prelude in self._preludes:
             prelude(batch)
-        return batch
-
-    def forward(self, run: Run, shape: StepShape, compute: ComputeBlock = BuiltBlock.compute) -> None:
-        """Fill the stores, a row of `logits` for each span's last token, and the shape's rows of `scores`."""
         if self.host:
-            self.host.begin(shape)
-        # Kernels that start early take the results of `begin` for inputs. The torch kernels below keep them apart.
-        batch = self.begin(run, shape)
-        hidden = self.decoder(batch, self._tokens(batch), compute)
+            self.host.begin(batch)
 
+    def forward(self, batch: Batch, compute: ComputeBlock = BuiltBlock.compute) -> Tensor:
+        """Fill the stores, and return each token's last hidden state. Without prompts, fill `logits` too."""
+        # Kernels that start early take the results of `begin` for inputs. The torch kernels below keep them apart.
+        self.begin(batch)
+        hidden = self.decoder(batch, self._tokens(batch), compute)
+        if not batch.bucket.has_prompts:
+            self.decoder.vocabulary.logits(batch, hidden, into=self.logits[: batch.bucket.rows])
+        return hidden
+
+    def finish(self, batch: Batch, shape: StepShape, hidden: Tensor) -> None:
+        """With prompts, fill a row of `logits` for each span's last token, and the shape's rows of `scores`.
+
+        Most such steps have far fewer spans than their bucket has rows, so this stays out of the graph.
+        """
+        if not batch.bucket.has_prompts:
+            return
         # Chunks start at multiples of their size, so that their rows are aligned.
         first_scored = shape.scored.start // SCORED_AT_ONCE * SCORED_AT_ONCE
         for first in range(first_scored, shape.scored.stop, SCORED_AT_ONCE):
-            self._score_prompt(batch, hidden, slice(first, min(first + SCORED_AT_ONCE, shape.tokens)))
-        if shape.prefills:
-            hidden = hidden.index_select(0, batch.inputs.last_tokens)
-        self.decoder.vocabulary.logits(batch, hidden, into=self.logits[: shape.spans])
+            self._score_prompt(batch, hidden, slice(first, min(first + SCORED_AT_ONCE, len(hidden))))
+        last = hidden.index_select(0, batch.inputs.last_tokens[: shape.spans])
+        self.decoder.vocabulary.logits(batch, last, into=self.logits[: shape.spans])
 
     def sample(self, run: Run, spans: int, work: SampleWork) -> Tensor:
         """Return the next token of each span. The device keeps them, for a step that is sent before they are read."""

@@ -49,7 +49,7 @@ class Arrangement:
 
 def add_up(deployment: Deployment, limits: Limits, placement: Placement) -> Arrangement:
     machine = deployment.machine
-    trace = trace_memory(deployment.model, limits, placement, deployment.target, deployment.options.role)
+    trace = trace_memory(deployment.model, limits, placement, deployment.target)
     capacity = _capacity(deployment)
     device_lines = [_device_lines(deployment, trace, memory) for memory in trace.ranks]
     host_lines = [_host_lines(deployment, memory, rank) for rank, memory in enumerate(trace.ranks)]
@@ -94,8 +94,8 @@ def _device_lines(deployment: Deployment, trace: MemoryTrace, memory: RankNeeds)
     options = deployment.options
     lines = {"weights": 0, "kv_cache": 0, "workspace": memory.step_peak}
     lines |= {line: size for line, size in memory.lasting.items() if line not in HOST_LINES}
-    if trace.graphs.shapes:
-        graph_layers = len(trace.graphs.shapes) * len(deployment.model.layers)
+    if trace.buckets.graphed:
+        graph_layers = len(trace.buckets.graphed) * len(deployment.model.layers)
         lines["graphs"] = 2 * memory.graph_peak + _GRAPH_SEGMENTS + graph_layers * _GRAPH_LAYER
     # The allocator leaves gaps among the other tensors, so the largest needs room beyond them all.
     lines["fragmentation_allowance"] = memory.largest_tensor

@@ -26,4 +26,5 @@ def current_key(stored: str) -> str:
     kernel = _RENAMED_KERNELS.get(kernel, kernel)
     for old, new in _RENAMED_CONSTANTS.get(kernel, {}).items():
         rest = re.sub(rf"\b{old}=", f"{new}=", rest)
+    rest = re.sub(r"\bint32, ", "", rest)  # Keys once had the types of tables too.
     return kernel + bracket + rest

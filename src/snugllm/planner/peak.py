@@ -25,7 +25,7 @@ class PeakMemory(TorchDispatchMode):
 
     def compute_block(self, block: BuiltBlock, batch: Batch, x: Tensor) -> Tensor:
         """Compute a block, or reuse the measurement of an equal one that left nothing behind but its result."""
-        key = (block.kind, batch.shape)
+        key = (block.kind, batch.bucket)
         before = self._held
         if key in self._block_peaks:
             self.peak = max(self.peak, before + self._block_peaks[key])

@@ -10,12 +10,11 @@ import msgspec
 from snugllm.kernels.backend import TRITON, Phase, Target
 from snugllm.kernels.launch import Tile
 from snugllm.model.spec import ModelSpec
-from snugllm.planner.graphs import Graphs
+from snugllm.planner.buckets import Buckets
 from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu, Speeds
 from snugllm.spec.placement import Placement
-from snugllm.spec.step import StepShape
 from snugllm.spec.version import __version__
 
 
@@ -88,8 +87,7 @@ class Plan:
     weight_formats: tuple[str, ...]
     reads: Reads
     speeds: Speeds | None  # if experts are in host memory
-    shapes: tuple[StepShape, ...]  # Running these reaches every launch.
-    graphs: Graphs
+    buckets: Buckets
     backends: Mapping[str, PlannedBackend]  # by case. Until kernels are checked, it has only those of attention.
     launches: Mapping[str, PlannedLaunch] = field(default_factory=dict)  # by `Launch.key`
     rank_launches: tuple[frozenset[str], ...] = ()  # the keys of those that each rank makes
@@ -160,6 +158,7 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         """Return what `snug plan --json` prints."""
         offload = self.placement.offload
+        graphed = self.buckets.graphed if self.fits else []
         triton_launches = [{"backend": TRITON.name, **vars(launch)} for launch in self.launches.values()]
         library_calls = [
             {"kernel": case, "backend": backend.name, "shared_memory": None}
@@ -191,8 +190,8 @@ class Plan:
             "stream_threshold": offload.stream_threshold if offload else None,
             "speeds": vars(self.speeds) if self.speeds else None,
             "decode_ceiling": self.decode_ceiling,
-            "graph_sizes": list(self.graphs.sizes),
-            "prefill_graph_sizes": [shape.tokens for shape in self.graphs.mixed],
+            "graph_sizes": [bucket.tokens for bucket in graphed if not bucket.has_prompts],
+            "prefill_graph_sizes": [bucket.tokens for bucket in graphed if bucket.has_prompts],
             "attention": {phase: backend.name for phase, backend in self.attention.items()},
             "kernels_checked": self.kernels_checked,
             "launches": triton_launches + library_calls,

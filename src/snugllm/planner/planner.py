@@ -12,11 +12,9 @@ from snugllm.planner.caveats import caveats
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.fixes import shortfalls
-from snugllm.planner.graphs import Graphs
 from snugllm.planner.ledger import Arrangement
 from snugllm.planner.plan import Plan, PlannedBackend, Problem, Reads
 from snugllm.planner.search import fit_memory, nearest_miss
-from snugllm.planner.shapes import covering_shapes
 from snugllm.planner.survey import stand_ins
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches
@@ -51,8 +49,7 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
             host=sum(ranks[rank].reads.host for rank in chosen.placement.ranks_on(0)),
         ),
         speeds=expert_costs(deployment.model, machine.speeds).speeds if chosen.placement.offload else None,
-        shapes=tuple(covering_shapes(chosen.limits, chosen.trace.hints)),
-        graphs=chosen.trace.graphs if chosen.fits else Graphs(),
+        buckets=chosen.trace.buckets,
         backends=chosen.trace.backends,
         problems=problems,
         warnings=() if problems else tuple(caveats(deployment, chosen)),
@@ -71,7 +68,7 @@ def check_kernels(plan: Plan, machine: Machine) -> Plan:
     shards = stand_ins(plan.model, plan.placement)
     for shard in dict.fromkeys(shards):
         budget = plan.budgets[shard.rank]
-        own_backends, own_launches = trace_launches(plan.model, plan.limits, shard, plan.target, plan.shapes, budget)
+        own_backends, own_launches = trace_launches(plan.model, plan.limits, shard, plan.target, plan.buckets, budget)
         backends |= own_backends
         launches |= own_launches
         keys[shard] = frozenset(own_launches)

@@ -1,29 +1,31 @@
 """A trace runs the real program on meta tensors, to learn its backends, launches and allocations."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from torch import Tensor
 
 from snugllm.kernels.backend import Target
 from snugllm.kernels.launch import Launch
 from snugllm.kernels.sampling.sample import SampleWork
+from snugllm.model.batch import Batch, at_once
 from snugllm.model.builder import Builder
+from snugllm.model.decoder import BuiltBlock, ComputeBlock
 from snugllm.model.hints import Hints
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
 from snugllm.model.spec import ModelSpec
 from snugllm.model.weights.sources import READERS
-from snugllm.planner.graphs import Graphs, plan_graphs
+from snugllm.planner.buckets import Buckets, extreme_shapes, plan_buckets
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.plan import PlannedBackend, Reads
-from snugllm.planner.shapes import peak_shapes
 from snugllm.planner.survey import stand_ins
 from snugllm.planner.tracer import Tracer
 from snugllm.spec.limits import Limits
 from snugllm.spec.placement import Placement, Shard
-from snugllm.spec.step import StepShape
+from snugllm.spec.step import Bucket
 
 _META = torch.device("meta")
 
@@ -48,12 +50,12 @@ class RankNeeds:
 class MemoryTrace:
     ranks: tuple[RankNeeds, ...]
     hints: Hints  # of all ranks, which must take the same steps
-    graphs: Graphs
+    buckets: Buckets
     backends: Mapping[str, PlannedBackend]  # those that blocks chose as they were built
 
 
 @lru_cache(maxsize=256)
-def trace_memory(model: ModelSpec, limits: Limits, placement: Placement, target: Target, role: str) -> MemoryTrace:
+def trace_memory(model: ModelSpec, limits: Limits, placement: Placement, target: Target) -> MemoryTrace:
     """Allocations do not depend on tiles, so this compiles nothing."""
     tracer = Tracer(target, keep_launches=False)
     shards = stand_ins(model, placement)
@@ -63,11 +65,9 @@ def trace_memory(model: ModelSpec, limits: Limits, placement: Placement, target:
     }
     backends = dict(tracer.backends)
     hints = Hints.merged(program.hints for program in programs.values())
-    graphs = plan_graphs(limits, placement, target.gpu, role, hints)
-    graphed = [StepShape.decoding(limits.max_num_seqs), *graphs.mixed[-1:]]
-    with_prompts = [shape for shape in peak_shapes(limits, hints) if shape.prefills]
-    by_shard = {shard: _measure(model, program, tracer, graphed, with_prompts) for shard, program in programs.items()}
-    return MemoryTrace(tuple(by_shard[shard] for shard in shards), hints, graphs, backends)
+    buckets = plan_buckets(limits, placement, target.gpu, hints)
+    by_shard = {shard: _measure(model, program, tracer, buckets) for shard, program in programs.items()}
+    return MemoryTrace(tuple(by_shard[shard] for shard in shards), hints, buckets, backends)
 
 
 def trace_launches(
@@ -75,39 +75,47 @@ def trace_launches(
     limits: Limits,
     shard: Shard,
     target: Target,
-    shapes: Iterable[StepShape],
+    buckets: Iterable[Bucket],
     budget: Mapping[str, int],
 ) -> tuple[dict[str, PlannedBackend], dict[str, Launch]]:
     """Return each case's backend and each distinct launch. With the `budget`, tensors lie just as the engine's will."""
     tracer = Tracer(target, keep_launches=True)
     program = Program(Builder(model, limits, Arena(_META, budget), shard, target.gpu, tracer.choose))
-    for shape in shapes:
-        _walk(program, tracer, [shape])
-        program.score(tracer, program.sample(tracer, shape.spans, SampleWork()))
+    seen: set[Hashable] = set()
+
+    def once_a_kind(block: BuiltBlock, batch: Batch, x: Tensor) -> Tensor:
+        if (block.kind, batch.bucket) in seen:
+            return x
+        seen.add((block.kind, batch.bucket))
+        return block.compute(batch, x)
+
+    for bucket in buckets:
+        _walk(program, tracer, bucket, once_a_kind)
+    program.score(tracer, program.sample(tracer, len(program.logits), SampleWork()))
     return tracer.backends, tracer.launcher.launches
 
 
-def _walk(program: Program, tracer: Tracer, shapes: Iterable[StepShape]) -> PeakMemory:
-    """Take steps of these shapes through every layer."""
-    memory = PeakMemory()
-    with memory:
-        for shape in shapes:
-            program.forward(tracer, shape, memory.compute_block)
-    return memory
+def _walk(program: Program, tracer: Tracer, bucket: Bucket, compute: ComputeBlock) -> None:
+    """Take a bucket through every layer, and each of its cuts in every way that it can go."""
+    shapes = extreme_shapes(bucket)
+    batch = program.batch(tracer, bucket, at_once(*shapes))
+    program.finish(batch, shapes[0], program.forward(batch, compute))
 
 
-def _measure(
-    model: ModelSpec, program: Program, tracer: Tracer, graphed: list[StepShape], with_prompts: list[StepShape]
-) -> RankNeeds:
-    graphs = _walk(program, tracer, graphed)
-    prompts = _walk(program, tracer, with_prompts)
+def _measure(model: ModelSpec, program: Program, tracer: Tracer, buckets: Buckets) -> RankNeeds:
+    with PeakMemory() as steps:
+        for bucket in buckets.largest_of_each_way:
+            _walk(program, tracer, bucket, steps.compute_block)
+    with PeakMemory() as graphs:  # What a cut allocates is in the workspace.
+        for bucket in buckets.largest_graphed:
+            program.forward(program.batch(tracer, bucket, at_once()), graphs.compute_block)
     with PeakMemory() as sampling:  # It declares its many tensors as one, which is no largest tensor.
         program.score(tracer, program.sample(tracer, len(program.logits), SampleWork()))
     banks = [each.resident or each.hosted for each in program.banks]
     return RankNeeds(
         lasting=dict(program.weights.arena.taken),
-        step_peak=max(graphs.peak, prompts.peak, sampling.peak) + sum(each.step_bytes for each in program.libraries),
-        largest_tensor=max(graphs.largest, prompts.largest),
+        step_peak=max(steps.peak, sampling.peak) + sum(each.step_bytes for each in program.libraries),
+        largest_tensor=steps.largest,
         graph_peak=graphs.peak,
         loading=READERS * max(parameter.scratch for parameter in program.weights.parameters),
         largest_row=max((held.store.whole_row_bytes for held in program.stores.values()), default=0),

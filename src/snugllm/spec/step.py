@@ -16,7 +16,7 @@ SHORT_SPAN = PAGE_SIZE
 """Up to this many tokens, latent attention does not expand a span's keys. A full cache hit leaves no more."""
 
 SHORT_STEP = 512
-"""Up to this many tokens, a step with prompts may have a graph."""
+"""Up to this many tokens, a step's attention gains more from staying in a graph than from a library's kernel."""
 
 PENDING = -1
 """This stands for the token last sampled in a span's slot, which the host has not seen yet."""
@@ -66,8 +66,27 @@ class Span(Struct, frozen=True):
         return self.samples and self.sampling.has_mask_or_bias
 
 
+class Bucket(NamedTuple):
+    """A bucket is a size that steps are padded to. Outside a cut, launches and allocations depend on nothing else.
+
+    A step's spans lie end to end, shortest first, and the padding follows them.
+    """
+
+    tokens: int
+    rows: int  # the most spans
+    has_prompts: bool  # whether a span may have more than one token
+
+    @classmethod
+    def decoding(cls, rows: int) -> "Bucket":
+        return cls(tokens=rows, rows=rows, has_prompts=False)
+
+    @property
+    def most_prefills(self) -> int:
+        return min(self.rows, self.tokens // 2) if self.has_prompts else 0
+
+
 class StepShape(NamedTuple):
-    """A step's launches and allocations may depend on its shape, and on nothing else."""
+    """A shape has the true sizes of a step, which only the host's own work may look at."""
 
     decodes: int  # spans of one token
     prefills: int  # longer spans
@@ -77,7 +96,6 @@ class StepShape(NamedTuple):
     long_pages: range = range(0)  # where the other spans' pages are, in the list of all spans' pages
     long_sizes: tuple[tuple[int, int], ...] = ()  # the cached and the new tokens of each of those
     scored: range = range(0)  # holds every token inside a span whose follower is to be scored
-    padded: bool = False  # whether tokens may follow the last span
 
     @classmethod
     def decoding(cls, spans: int) -> "StepShape":
@@ -86,6 +104,11 @@ class StepShape(NamedTuple):
     @property
     def spans(self) -> int:
         return self.decodes + self.prefills
+
+    @property
+    def exact_bucket(self) -> Bucket:
+        """This bucket holds the step with no padding."""
+        return Bucket(tokens=self.tokens, rows=self.spans, has_prompts=self.prefills > 0)
 
     @property
     def long_spans(self) -> range:

@@ -13,6 +13,7 @@ from snugllm.engine.runner.base import Runner
 from snugllm.engine.runner.dispatch import planned_program
 from snugllm.kernels.backend import TRITON
 from snugllm.kernels.operation import Operation
+from snugllm.model.batch import at_once
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
 from snugllm.model.weights.loader import load_dummy
@@ -20,7 +21,7 @@ from snugllm.planner.plan import Plan
 from snugllm.spec.limits import Limits
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE, Span, Step, StepShape
+from snugllm.spec.step import PAGE_SIZE, Bucket, Span, Step, StepShape
 
 _META = torch.device("meta")
 _BATCHES = (1, 4, 16, 64, 256)
@@ -42,21 +43,28 @@ class _NoOtherRanks:
         """One rank rehearses alone, so its part stands for the sum."""
 
 
+class _PaddingRunner(Runner):
+    """It makes the launches of a GPU's runner, with no graphs to hide them."""
+
+    def _bucket_for(self, shape: StepShape) -> Bucket:
+        return self.buckets.holding(shape)
+
+
 def rehearse(plan: Plan, rank: int, device: torch.device) -> list[Rehearsed]:
     """Return the operations that one rank gave to Triton."""
     program = _random_program(_with_first_layers(plan, rank), rank, device)
-    runner = Runner(program, plan)
+    runner = _PaddingRunner(program, plan)
     ran: list[Operation[Any]] = []
 
-    def restore(inputs: Tensor, shape: StepShape) -> None:
+    def restore(inputs: Tensor, bucket: Bucket) -> None:
         program.inputs.buffer.copy_(inputs)
-        program.begin(runner.dispatcher, shape)
+        program.begin(program.batch(runner.dispatcher, bucket, at_once()))
 
     rehearsed = []
     for index, step in enumerate(typical_steps(plan.limits, plan.model.vocab_size)):
         with runner.watching(lambda operation, *_: ran.append(operation)):
             runner.start(step)
-        restore_step = partial(restore, program.inputs.buffer.clone(), step.shape)
+        restore_step = partial(restore, program.inputs.buffer.clone(), plan.buckets.holding(step.shape))
         for operation in ran:
             if plan.backends[operation.case].name == TRITON.name:
                 rehearsed.append(Rehearsed(operation, step=index, restore=restore_step))

@@ -17,10 +17,11 @@ from snugllm.engine.runner.sampling import MaskAndBiasStaging, sample_work, seen
 from snugllm.engine.runner.scores import read_scores
 from snugllm.engine.runner.staging import Staging
 from snugllm.kernels.operation import Operation, Out, Run
+from snugllm.model.batch import at_once
 from snugllm.model.program import Program
 from snugllm.planner.plan import Plan
 from snugllm.spec.sampling import TokenScore
-from snugllm.spec.step import Span, Step, StepShape
+from snugllm.spec.step import Bucket, Span, Step, StepShape
 
 Wait: TypeAlias = Callable[[], tuple[list[int], dict[int, list[TokenScore]]]]
 """It waits for a step, and returns the token sampled after each span, and any scores by request."""
@@ -34,6 +35,7 @@ class Runner:
 
     def __init__(self, program: Program, plan: Plan, group: RankGroup | None = None) -> None:
         self.program = program
+        self.buckets = plan.buckets
         self.dispatcher = Dispatcher(plan, program.weights.shard.rank)
         self._run: Run = self.dispatcher
         self.offloading = Offloading(program.host) if program.host else None
@@ -55,15 +57,16 @@ class Runner:
     def start(self, step: Step) -> None:
         """Queue a step's copies, and then its forward pass."""
         carry_out(step.copies, self.program.stores)
-        shape = self._padded(step)
-        self._upload(step.spans, shape)
+        shape = step.shape
+        bucket = self._bucket_for(shape)
+        self._upload(step.spans, bucket, shape)
         for span in step.spans:
             if span.history:
                 self.program.seen[span.slot].copy_(seen_row(span.history, self._vocab_size), non_blocking=True)
         if self.offloading:
-            self.offloading.rebalance(shape)
-        self._expect(shape)
-        self._forward(shape)
+            self.offloading.rebalance(bucket)
+        self._expect(bucket)
+        self._compute(bucket, shape)
 
     def is_busy(self) -> bool:
         """Tell whether the device still has queued work."""
@@ -152,23 +155,24 @@ class Runner:
     def _event(self) -> Any:
         return self._device.Event()
 
-    def _upload(self, spans: Sequence[Span], shape: StepShape) -> None:
+    def _upload(self, spans: Sequence[Span], bucket: Bucket, shape: StepShape) -> None:
         self._uploaded.synchronize()  # The last step's copy was queued behind a step that has been read by now.
-        staged = self._staging.write(spans, shape)
+        staged = self._staging.write(spans, bucket)
         self.program.inputs.buffer[: len(staged)].copy_(staged, non_blocking=True)
-        self.program.prepare(self._staging.tensors, shape)
+        self.program.prepare(self._staging.tensors, bucket, shape)
         self._uploaded.record()
 
     def _copy_masks_and_biases(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> None:
         staged = self._masks_and_biases.write(spans, masks)
         self.program.masks_and_biases[: len(staged)].copy_(staged, non_blocking=True)
 
-    def _expect(self, shape: StepShape) -> None:
+    def _expect(self, bucket: Bucket) -> None:
         if self.offloading:
-            self.offloading.expect(shape)
+            self.offloading.expect(bucket)
 
-    def _padded(self, step: Step) -> StepShape:
-        return step.shape
+    def _bucket_for(self, shape: StepShape) -> Bucket:
+        return shape.exact_bucket
 
-    def _forward(self, shape: StepShape) -> None:
-        self.program.forward(self._run, shape)
+    def _compute(self, bucket: Bucket, shape: StepShape) -> None:
+        batch = self.program.batch(self._run, bucket, at_once(shape))
+        self.program.finish(batch, shape, self.program.forward(batch))

@@ -7,11 +7,14 @@ import torch
 
 from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.base import Runner, Wait
+from snugllm.engine.runner.graphs import CapturedPass
 from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.kernels.sampling.sample import SampleWork
+from snugllm.model.batch import at_once
 from snugllm.model.program import Program
+from snugllm.planner.buckets import extreme_shapes
 from snugllm.planner.plan import Ledger, Plan
-from snugllm.spec.step import Step, StepShape
+from snugllm.spec.step import Bucket, Step, StepShape
 from snugllm.system.console import progress_bar
 
 
@@ -25,8 +28,7 @@ class GpuRunner(Runner):
     def __init__(self, program: Program, plan: Plan, group: RankGroup | None = None) -> None:
         super().__init__(program, plan, group)
         self.replays = 0
-        self._planned = plan.graphs
-        self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
+        self._passes: dict[Bucket, CapturedPass] = {}
         self._stream = _stream(program.logits.device)
         torch.cuda.synchronize()  # The weights came on another stream.
         torch.cuda.empty_cache()
@@ -35,23 +37,24 @@ class GpuRunner(Runner):
         torch.cuda.synchronize()
 
     def _warm_up(self, plan: Plan) -> None:
-        graphed = sorted(plan.graphs.shapes, key=lambda shape: -shape.tokens)  # The smaller reuse the largest's memory.
-        with progress_bar("Warming up", len(graphed) + len(plan.shapes)) as advance:
+        buckets = plan.buckets
+        graphed = sorted(buckets.graphed, reverse=True)  # The smaller reuse the largest's memory.
+        rehearsed = buckets.largest_of_each_class
+        with progress_bar("Warming up", len(graphed) + len(rehearsed)) as advance:
             pool = torch.cuda.graph_pool_handle()
-            for shape in graphed:
-                self._capture(shape, pool)
+            for bucket in graphed:
+                self._capture(bucket, pool)
                 advance(1)
             # cuBLAS takes its workspace at its first use, which would pin the block below. The smallest steps skip it.
-            with_cublas = [shape for shape in plan.shapes if shape.tokens > FEW_TOKENS]
-            self._rehearse_forward((with_cublas or plan.shapes)[0])
+            with_cublas = [bucket for bucket in rehearsed if bucket.tokens > FEW_TOKENS]
+            self._rehearse((with_cublas or rehearsed)[0])
             # Without it, large steps would scatter their tensors and pass the plan.
             self._reserve_workspace(plan.devices[self.program.weights.shard.rank])
-            for shape in plan.shapes:
-                self._rehearse_forward(shape)
-                self._rehearse_sampling(shape.spans)
+            for bucket in rehearsed:
+                self._rehearse(bucket)
                 advance(1)
-        for spans in plan.graphs.sizes:  # torch's own kernels vary with the size.
-            self._rehearse_sampling(spans)
+        for bucket in buckets.decoding:  # torch's own kernels vary with the size.
+            self._rehearse_sampling(bucket.rows)
         self.dispatcher.launcher.require_all_loaded()
 
     def start(self, step: Step) -> None:
@@ -71,27 +74,30 @@ class GpuRunner(Runner):
 
     def close(self) -> None:
         self._stream.synchronize()
-        self._graphs.clear()
+        while self._passes:
+            _, captured = self._passes.popitem()
+            captured.close()
 
     def _event(self) -> torch.cuda.Event:
         """A thread that spins on one would take a core from the CPU's experts."""
         return torch.cuda.Event(blocking=self.program.host is not None)
 
-    def _padded(self, step: Step) -> StepShape:
-        return self._planned.holding(step) or step.shape
+    def _bucket_for(self, shape: StepShape) -> Bucket:
+        return self.buckets.holding(shape)
 
-    def _forward(self, shape: StepShape) -> None:
-        if shape in self._graphs:
-            self._graphs[shape].replay()
+    def _compute(self, bucket: Bucket, shape: StepShape) -> None:
+        if bucket in self._passes:
+            self._passes[bucket].replay(shape)
             self.replays += 1
         else:
-            super()._forward(shape)
+            super()._compute(bucket, shape)
 
-    def _rehearse_forward(self, shape: StepShape) -> None:
-        """Run a step that is all padding."""
-        self._upload([], shape)
-        self._expect(shape)
-        super()._forward(shape)
+    def _rehearse(self, bucket: Bucket) -> None:
+        """Run steps that are all padding, in each way that the bucket's cuts can go."""
+        for shape in extreme_shapes(bucket):
+            self._upload([], bucket, shape)
+            self._expect(bucket)
+            Runner._compute(self, bucket, shape)
 
     def _rehearse_sampling(self, spans: int) -> None:
         self._copy_masks_and_biases([], {})
@@ -100,14 +106,16 @@ class GpuRunner(Runner):
         self._share_tokens()
         self.program.score(self.dispatcher, tokens)
 
-    def _capture(self, shape: StepShape, pool: torch.cuda._POOL_HANDLE) -> None:
-        self._rehearse_forward(shape)  # A capture allows no kernel to be loaded.
-        graph = torch.cuda.CUDAGraph()
-        self._graphs[shape] = graph
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-            super()._forward(shape)
-        self._expect(shape)
-        graph.replay()  # The first replay uploads the graph.
+    def _capture(self, bucket: Bucket, pool: torch.cuda._POOL_HANDLE) -> None:
+        self._upload([], bucket, extreme_shapes(bucket)[0])
+        self._expect(bucket)
+        # A capture allows no kernel to be loaded, so the pass runs first, without its cuts.
+        self.program.forward(self.program.batch(self.dispatcher, bucket, at_once()))
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        self._passes[bucket] = CapturedPass(self.program, self.dispatcher, bucket, pool)
+        self._expect(bucket)
+        self._passes[bucket].upload()
 
     def _reserve_workspace(self, ledger: Ledger) -> None:
         """Leave one free block in torch's cache. Steps split it, it joins up again, and nobody else can take it."""

@@ -4,7 +4,7 @@ from snugllm.kernels.experts.cpu_worker import Worker
 from snugllm.kernels.experts.handoff import STALLED
 from snugllm.model.experts.host import HostExperts
 from snugllm.spec.errors import EngineDeadError
-from snugllm.spec.step import StepShape
+from snugllm.spec.step import Bucket
 
 
 class Offloading:
@@ -14,16 +14,16 @@ class Offloading:
         self._host = host
         self._start()
 
-    def expect(self, shape: StepShape) -> None:
+    def expect(self, bucket: Bucket) -> None:
         """Tell the worker how many jobs a forward pass will give it. Call this before the pass is queued."""
-        self.worker.expect(self._host.jobs(shape))
+        self.worker.expect(self._host.jobs(bucket))
 
-    def rebalance(self, shape: StepShape) -> None:
+    def rebalance(self, bucket: Bucket) -> None:
         """Let experts change places. Call this before a step is queued.
 
         A step that streams its experts is passed over: it leaves no counts, and takes as long wherever they are.
         """
-        if self._host.mover and self._host.jobs(shape):
+        if self._host.mover and self._host.jobs(bucket):
             self._host.mover.before_step()
 
     def check(self) -> None:

@@ -9,10 +9,7 @@ from snugllm.engine.runner.arrays import fill
 from snugllm.engine.runner.sampling import sample_settings
 from snugllm.model.inputs import Inputs
 from snugllm.spec.limits import Limits
-from snugllm.spec.sampling import Sampling
-from snugllm.spec.step import PAGE_SIZE, PENDING, Span, StepShape
-
-_PADDING = Span(request_id=-1, slot=0, start=-1, tokens=[0], pages=[], sampling=Sampling(), samples=False)
+from snugllm.spec.step import PAGE_SIZE, PENDING, Bucket, Span
 
 
 class Staging:
@@ -20,31 +17,29 @@ class Staging:
         self.tensors = Inputs.over(buffer, limits)
         self._inputs = Inputs.over(buffer.numpy(), limits)
 
-    def write(self, spans: Sequence[Span], shape: StepShape) -> Tensor:
-        """Return the part of the buffer to copy. What `shape` has beyond the spans is padding, which writes nothing."""
-        decodes = sum(len(span.tokens) == 1 for span in spans)
-        gap = shape.decodes - decodes if decodes < len(spans) else 0  # Prompts start where the shape's decodes end.
-        padded = [*spans[:decodes], *[_PADDING] * gap, *spans[decodes:]]
-        self._write_spans(padded, shape)
-        self._write_tokens(padded, shape)
-
+    def write(self, spans: Sequence[Span], bucket: Bucket) -> Tensor:
+        """Return the part of the buffer to copy. What the bucket has beyond the spans is padding."""
+        self._write_spans(spans, bucket)
+        self._write_tokens(spans, bucket)
+        self._write_samples(spans, bucket)
         inputs = self._inputs
-        ends = np.delete(inputs.query_starts[1 : len(padded) + 1], slice(decodes, decodes + gap))
-        self._write_samples(spans, ends - 1, shape)
-        unused = len(inputs.new_pages) - inputs.new_starts[len(padded)]
+        unused = len(inputs.new_pages) - inputs.new_starts[len(spans)]
         return self.tensors.buffer[: len(inputs.buffer) - unused]
 
-    def _write_spans(self, spans: Sequence[Span], shape: StepShape) -> None:
+    def _write_spans(self, spans: Sequence[Span], bucket: Bucket) -> None:
         inputs = self._inputs
-        _fill_starts(inputs.query_starts[: shape.spans + 1], [len(span.tokens) for span in spans])
-        _fill_starts(inputs.page_starts[: shape.spans + 1], [span.page_count for span in spans])
-        _fill_starts(inputs.new_starts[: shape.spans + 1], [len(span.pages) for span in spans])
-        fill(inputs.lengths[: shape.spans], [span.end for span in spans], 0)
-        fill(inputs.span_slots[: shape.spans], [span.slot for span in spans], 0)
+        _fill_starts(inputs.query_starts[: bucket.rows + 1], [len(span.tokens) for span in spans])
+        _fill_starts(inputs.page_starts[: bucket.rows + 1], [span.page_count for span in spans])
+        _fill_starts(inputs.new_starts[: bucket.rows + 1], [len(span.pages) for span in spans])
+        fill(inputs.lengths[: bucket.rows], [span.end for span in spans], 0)
+        fill(inputs.slots[: bucket.rows], [span.slot for span in spans], 0)
+        decodes = sum(len(span.tokens) == 1 for span in spans)
+        fill(inputs.decode_lengths[: bucket.rows], inputs.lengths[:decodes], 0)
+        inputs.prefill_spans[:2] = decodes, len(spans)
         new_pages = [page for span in spans for page in span.pages]
         inputs.new_pages[: len(new_pages)] = new_pages
 
-    def _write_tokens(self, spans: Sequence[Span], shape: StepShape) -> None:
+    def _write_tokens(self, spans: Sequence[Span], bucket: Bucket) -> None:
         """Write what follows from the spans, which have been written."""
         inputs = self._inputs
         query_starts = inputs.query_starts[: len(spans) + 1]
@@ -52,12 +47,12 @@ class Staging:
         positions = np.arange(len(span_of)) + inputs.lengths[span_of] - query_starts[span_of + 1]
         first_pages = np.array([span.first_page for span in spans], dtype=np.int64)
         pages = inputs.new_pages[inputs.new_starts[span_of] + positions // PAGE_SIZE - first_pages[span_of]]
-        locations = np.where(positions < 0, -1, pages * PAGE_SIZE + positions % PAGE_SIZE)
+        locations = pages * PAGE_SIZE + positions % PAGE_SIZE
         tokens = [~span.slot if token == PENDING else token for span in spans for token in span.tokens]
 
-        used = slice(shape.tokens)
+        used = slice(bucket.tokens)
         fill(inputs.tokens[used], tokens, 0)
-        fill(inputs.positions[used], positions.clip(min=0), 0)
+        fill(inputs.positions[used], positions, 0)
         fill(inputs.locations[used], locations, -1)
         fill(inputs.visible[used], positions + 1, 0)
         fill(inputs.first_pages[used], inputs.page_starts[span_of], 0)
@@ -67,13 +62,12 @@ class Staging:
             if span.following:
                 inputs.following[first : first + len(span.following)] = span.following
 
-    def _write_samples(self, spans: Sequence[Span], last_tokens: np.ndarray, shape: StepShape) -> None:
-        """Write what the sampler reads, whose rows have no gap."""
+    def _write_samples(self, spans: Sequence[Span], bucket: Bucket) -> None:
+        """Write what only the sampler reads."""
         inputs = self._inputs
-        fill(inputs.last_tokens[: shape.spans], last_tokens, 0)
-        fill(inputs.slots[: shape.spans], [span.slot for span in spans], 0)
+        fill(inputs.last_tokens[: bucket.rows], inputs.query_starts[1 : len(spans) + 1] - 1, 0)
         has_mask_or_bias = np.array([span.has_mask_or_bias for span in spans], dtype=np.int32)
-        fill(inputs.mask_and_bias_rows[: shape.spans], has_mask_or_bias * has_mask_or_bias.cumsum(), 0)
+        fill(inputs.mask_and_bias_rows[: bucket.rows], has_mask_or_bias * has_mask_or_bias.cumsum(), 0)
         settings = [setting for span in spans for setting in sample_settings(span)]
         inputs.settings.view(np.float32)[: len(settings)] = settings
 

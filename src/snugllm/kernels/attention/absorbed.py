@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.attention.softmax import LOG2_E, fold
-from snugllm.kernels.attention.splits import Splits, find_split, store_split
+from snugllm.kernels.attention.splits import Splits, begin_split, find_split, is_surely_spare, store_split
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.fp8 import readable, widen
-from snugllm.kernels.launch import PIPELINES, Launch, Launcher, Tile, doublings, power_of_two, shrinking
+from snugllm.kernels.launch import PIPELINES, Launch, Launcher, Tile, coarse_class, doublings, power_of_two, shrinking
 from snugllm.kernels.operation import Operation
+from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
 
 _MOST_HEADS = 64  # in one program, whose accumulator must stay in registers
@@ -32,7 +33,7 @@ class AbsorbedAttention(Operation[Tensor]):
     queries: Tensor  # [tokens, heads, rank]
     rotary: Tensor  # [tokens, heads, rope] the queries' rotary part
     cache: Tensor  # [pages, page_size, rank + rope]
-    lengths: Tensor  # [tokens] int32; 0 for padding
+    lengths: Tensor  # [tokens] int32; 0 for padding, which comes last and gets no result
     page_starts: Tensor  # [tokens] int32, into `pages`
     pages: Tensor
     max_length: int
@@ -43,7 +44,7 @@ class AbsorbedAttention(Operation[Tensor]):
 
     def reference(self, out: Tensor) -> None:
         page_size = self.cache.shape[1]
-        for token, length in enumerate(self.lengths.tolist()):
+        for token, length in enumerate(self.lengths[self.lengths > 0].tolist()):
             first_page = int(self.page_starts[token])
             pages = self.pages[first_page : first_page + ceil_div(length, page_size)]
             out[token] = self._attend(token, pages, length)
@@ -66,7 +67,8 @@ class AbsorbedAttention(Operation[Tensor]):
         rope = self.rotary.shape[2]
         best = self._best_tile(out)
         head_blocks = ceil_div(heads, best["BLOCK_HEADS"])
-        splits = Splits.of(out=out, lengths=self.lengths, programs_per_split=head_blocks, gpu=launcher.gpu)
+        tiled_for = coarse_class(self.tiled_tokens(len(out)))
+        splits = Splits.of(out, self.lengths, tiled_for, programs_per_split=head_blocks, gpu=launcher.gpu)
         launcher(
             Launch(
                 _absorbed_attention,
@@ -92,7 +94,7 @@ class AbsorbedAttention(Operation[Tensor]):
                 choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
         )
-        splits.merge(launcher)
+        splits.merge(launcher, tiled_for)
 
     def _best_tile(self, out: Tensor) -> Tile:
         if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
@@ -129,35 +131,58 @@ def _absorbed_attention(
     BLOCK_ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    APART: tl.constexpr = False,
+    AHEAD: tl.constexpr = 0,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one token's keys, for a block of heads. Neighbours read the same keys."""
     split = tl.program_id(1)
+    if is_surely_spare(split, lengths, wanted):
+        return
     token, first_split, split_count, start, end = find_split(split, lengths, tokens=tokens, wanted=wanted)
-    if token >= tokens:
+    pages += tl.load(page_starts + token, mask=end > 0, other=0)
+    begin_split(tokens, launch_pdl)
+    if end == 0:
         return
     head = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     query_row = token * HEADS + tl.minimum(head, HEADS - 1)
-    pages += tl.load(page_starts + token)
     query = load_columns(queries + query_row * RANK, 0, RANK, BLOCK_RANK)
     rotary_query = load_columns(rotary + query_row * ROPE, 0, ROPE, BLOCK_ROPE)
 
     acc = tl.zeros((BLOCK_HEADS, BLOCK_RANK), tl.float32)
     exp_sum = tl.zeros((BLOCK_HEADS,), tl.float32)
     running_max = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
+    key = tl.arange(0, BLOCK_KEYS)
     for first_key in range(start, end, BLOCK_KEYS):
-        position = first_key + tl.arange(0, BLOCK_KEYS)
         # Past the end, read the last key again: unwritten cache may hold NaN, which a zero weight keeps.
-        source = tl.minimum(position, end - 1)
-        page = tl.load(pages + source // PAGE_SIZE).to(tl.int64)
-        entry = cache + (page * PAGE_SIZE + source % PAGE_SIZE) * (RANK + ROPE)
+        source = tl.minimum(first_key + key, end - 1).to(tl.uint32)
+        page = tl.load(pages + source // PAGE_SIZE).to(tl.uint32)
+        entry = cache + (page * PAGE_SIZE + source % PAGE_SIZE).to(tl.uint64) * (RANK + ROPE)
+        zero = 0
+        if AHEAD:
+            for each in tl.static_range(0, BLOCK_KEYS, PAGE_SIZE):
+                later = tl.load(pages + tl.minimum(first_key + AHEAD * BLOCK_KEYS + each, end - 1) // PAGE_SIZE)
+                zero += tl.inline_asm_elementwise("{ .reg .pred p; mov.b32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], 18432; mov.b32 $0, 0; }", "=r,l", [cache + later.to(tl.int64) * (PAGE_SIZE * (RANK + ROPE))], tl.int32, is_pure=True, pack=1)
         latents = widen(load_columns(entry, 0, RANK, BLOCK_RANK), query.dtype)
         rotary_keys = widen(load_columns(entry + RANK, 0, ROPE, BLOCK_ROPE), query.dtype)
 
-        products = tl.dot(query, tl.trans(latents), input_precision="ieee")
-        products = tl.dot(rotary_query, tl.trans(rotary_keys), products, input_precision="ieee")
-        products = tl.where(position[None, :] < end, products, -float("inf"))
-        acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, scale_log2, values=latents)
+        if APART:
+            products = tl.dot(rotary_query, tl.trans(rotary_keys), input_precision="ieee")
+            if APART == 2:
+                if first_key + BLOCK_KEYS > end + zero:
+                    products = tl.where(key[None, :] < end - first_key, products, -float("inf"))
+                products = tl.dot(query, tl.trans(latents), products, input_precision="ieee") * scale_log2
+            else:
+                products = (tl.dot(query, tl.trans(latents), input_precision="ieee") * scale_log2 + products * scale_log2)
+            if first_key + BLOCK_KEYS > end + zero:
+                products = tl.where(key[None, :] < end - first_key, products, -float("inf"))
+        else:
+            products = tl.dot(query, tl.trans(latents), input_precision="ieee")
+            products = tl.dot(rotary_query, tl.trans(rotary_keys), products, input_precision="ieee")
+            products = tl.where(key[None, :] < end - first_key + zero, products, -float("inf"))
+        acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, 1.0 if APART else scale_log2, values=latents)
 
+    let_next_start(launch_pdl)
     store_split(
         out=out,
         partials=partials,

@@ -7,7 +7,7 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.attention.paged import PagedAttention, attend_keys
 from snugllm.kernels.attention.softmax import LOG2_E
-from snugllm.kernels.attention.splits import MOST_TOKENS, Splits, find_split, store_split
+from snugllm.kernels.attention.splits import MOST_TOKENS, Splits, begin_split, find_split, is_surely_spare, store_split
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import (
@@ -19,15 +19,19 @@ from snugllm.kernels.launch import (
     doublings,
     power_of_two,
     shrinking,
-    size_class,
+    coarse_class,
 )
+from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
 
 
 class DecodeAttention(PagedAttention):
-    """Its spans are the step's first, so span i is token i."""
+    """Its spans are the step's first, so span i is token i. The table gives all that follow them a length of 0."""
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
+    def present_spans(self) -> range:
+        return range(int(self.table.lengths[: self.most_spans].count_nonzero()))
 
     @property
     def suits_native(self) -> bool:
@@ -47,20 +51,21 @@ class DecodeAttention(PagedAttention):
             page_size=page_size,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            spans=len(self.spans),
+            spans=self.most_spans,
             heads=out.shape[1],
             scale=self.scale,
         )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        for first in range(0, len(self.spans), MOST_TOKENS):
-            self._launch(out, slice(first, min(first + MOST_TOKENS, len(self.spans))), launcher)
+        for first in range(0, self.most_spans, MOST_TOKENS):
+            self._launch(out, slice(first, min(first + MOST_TOKENS, self.most_spans)), launcher)
 
     def _launch(self, out: Tensor, spans: slice, launcher: Launcher) -> None:
         constants = self.constants
         group = constants["GROUP"]
         kv_heads = constants["KV_HEADS"]
-        splits = Splits.of(out[spans], self.table.lengths[spans], programs_per_split=kv_heads, gpu=launcher.gpu)
+        tiled_for = coarse_class(min(self.tiled_tokens(self.most_spans), MOST_TOKENS))
+        splits = Splits.of(out[spans], self.table.lengths[spans], tiled_for, programs_per_split=kv_heads, gpu=launcher.gpu)
         launcher(
             Launch(
                 _decode_attention,
@@ -74,12 +79,12 @@ class DecodeAttention(PagedAttention):
                     "scale_log2": self.scale * LOG2_E,
                 },
                 constants=constants,
-                tiles=shrinking(_best_tile(splits.tokens, group, out.itemsize), BLOCK_KEYS=16, BLOCK_HEADS=16),
-                size_class=size_class(splits.tokens),
+                tiles=shrinking(_best_tile(tiled_for, group, out.itemsize), BLOCK_KEYS=16, BLOCK_HEADS=16),
+                size_class=tiled_for,
                 choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
         )
-        splits.merge(launcher)
+        splits.merge(launcher, tiled_for)
 
 
 def _best_tile(tokens: int, group: int, item_size: int) -> Tile:
@@ -115,11 +120,16 @@ def _decode_attention(
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one span, for query heads that share a KV head."""
     split = tl.program_id(1)
+    if is_surely_spare(split, lengths, wanted):
+        return
     span, first_split, split_count, start, end = find_split(split, lengths, tokens, wanted)
-    if span >= tokens:
+    span_pages = pages + tl.load(page_starts + span, mask=end > 0, other=0)
+    begin_split(tokens, launch_pdl)
+    if end == 0:
         return
     kv_head = tl.program_id(0) % KV_HEADS
     member = tl.program_id(0) // KV_HEADS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
@@ -135,7 +145,7 @@ def _decode_attention(
         queries=query,
         last_visible=tl.full((BLOCK_HEADS,), end - 1, tl.int32),
         head_cache=cache + kv_head * HEAD_DIM,
-        pages=pages + tl.load(page_starts + span),
+        pages=span_pages,
         start=start,
         end=end,
         scale_log2=scale_log2,
@@ -146,6 +156,7 @@ def _decode_attention(
         BLOCK_KEYS=BLOCK_KEYS,
         MASKED=True,
     )
+    let_next_start(launch_pdl)
     store_split(
         out=out,
         partials=partials,

@@ -1,5 +1,6 @@
 """Decode and prefill attention share their arguments, their definition and their inner loop."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -35,21 +36,21 @@ class PagedAttention(Operation[Tensor]):
     queries: Tensor  # [tokens, heads, head_dim]
     cache: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
     table: PageTable
-    spans: range
+    most_spans: int
     scale: float
-    into: Tensor  # like `queries`; only these spans' rows are written
+    into: Tensor  # like `queries`; only those spans' rows are written
 
     def output(self) -> Tensor:
         return self.into
 
+    @abstractmethod
+    def present_spans(self) -> range:
+        """Return the spans that it takes. This reads a tensor's values, so only the reference may ask."""
+
     def reference(self, out: Tensor) -> None:
-        for span in self.spans:
+        for span in self.present_spans():
             first, last = self.table.query_starts[span : span + 2].tolist()
-            length = int(self.table.lengths[span])
-            if length:
-                self._attend_span(out, slice(first, last), span, length)
-            else:
-                out[first:last] = 0
+            self._attend_span(out, slice(first, last), span, length=int(self.table.lengths[span]))
 
     def _attend_span(self, out: Tensor, tokens: slice, span: int, length: int) -> None:
         first_page = int(self.table.page_starts[span])

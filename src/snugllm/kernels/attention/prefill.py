@@ -18,13 +18,13 @@ from snugllm.kernels.attention.ragged import ragged_length
 from snugllm.kernels.attention.rings import attend_window_keys
 from snugllm.kernels.attention.softmax import LOG2_E
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, Tile, doublings, shrinking, size_class
-from snugllm.spec.step import SHORT_SPAN
+from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, Tile, coarse_class, doublings, shrinking
 
 PREFILL_CHOICES: Choices = {"BLOCK_ROWS": doublings(16, 128), "BLOCK_KEYS": doublings(16, 128), **PIPELINES}
 
 _ROWS_AT_ONCE = 256  # that one multiprocessor works on
-_MOST_SPLITS = 32
+_MOST_SPLITS = tl.constexpr(32)
+_SPARE_BLOCKS = tl.constexpr(64)  # Each span takes one in each split.
 _SPLIT_KEYS = tl.constexpr(512)  # at least
 _BELOW_ANY_SCORE = tl.constexpr(-1e30)
 
@@ -40,9 +40,13 @@ class Window(NamedTuple):
 class PrefillAttention(PagedAttention):
     """With a `ragged_multiple`, it resumes from the `RaggedAttention` that wrote `into` and `ragged_lse`."""
 
+    spans: Tensor  # int32: the first span that it takes, and the end of them
     ragged_multiple: int = 0
     ragged_lse: Tensor | None = None
     window: Window | None = None
+
+    def present_spans(self) -> range:
+        return range(*self.spans[:2].tolist())
 
     def _attend_span(self, out: Tensor, tokens: slice, span: int, length: int) -> None:
         if self.window is None:
@@ -72,10 +76,10 @@ class PrefillAttention(PagedAttention):
         tokens, heads, width = out.shape
         constants = {**self.constants, "RAGGED_MULTIPLE": self.ragged_multiple}
         room = _ROWS_AT_ONCE * launcher.gpu.multiprocessors // heads  # in tokens
-        splits = max(1, min(_MOST_SPLITS, room // max(tokens - self.spans.start, SHORT_SPAN)))
+        tiled_for = coarse_class(tokens)
+        may_split = self.window is None and 2 * (tokens - self.most_spans) <= room
         window_args = {}
         if self.window:
-            splits = 1
             constants["WINDOW"] = self.window.size
             window_args["step_cache"] = readable(self.window.step_cache, launcher.gpu)
         results = {
@@ -84,14 +88,15 @@ class PrefillAttention(PagedAttention):
             "lse": out.new_empty(room, heads, dtype=torch.float32),
             "query_starts": self.table.query_starts,
             "lengths": self.table.lengths,
-            "first_span": self.spans.start,
-            "end_span": self.spans.stop,
-            "splits": splits,
+            "spans": self.spans,
+            "room": room if may_split else 0,
         }
 
-        def grid(tile: Tile) -> tuple[int, int]:
-            blocks = tokens * constants["GROUP"] // tile["BLOCK_ROWS"] + len(self.spans)
-            return blocks * constants["KV_HEADS"], splits
+        def grid(tile: Tile) -> tuple[int]:
+            blocks = tokens * constants["GROUP"] // tile["BLOCK_ROWS"] + self.most_spans
+            if may_split:  # `_most_splits` keeps the tokens of all splits within the room.
+                blocks = max(blocks, room * constants["GROUP"] // tile["BLOCK_ROWS"] + _SPARE_BLOCKS.value)
+            return (blocks * constants["KV_HEADS"],)
 
         launcher(
             Launch(
@@ -108,16 +113,16 @@ class PrefillAttention(PagedAttention):
                     **window_args,
                 },
                 constants=constants,
-                tiles=_tiles(size_class(tokens), constants["BLOCK_DIM"], out.itemsize),
-                size_class=size_class(tokens),
+                tiles=_tiles(tiled_for, constants["BLOCK_DIM"], out.itemsize),
+                size_class=tiled_for,
                 choices=PREFILL_CHOICES,
             )
         )
-        if splits > 1:
+        if may_split:
             launcher(
                 Launch(
                     _merge_prefixes,
-                    grid=lambda tile: (tokens * heads // tile["BLOCK_ROWS"] + len(self.spans),),
+                    grid=lambda tile: (min(tokens, room // 2) * heads // tile["BLOCK_ROWS"] + self.most_spans,),
                     args=results,
                     constants={"HEADS": heads, "HEAD_DIM": width, "BLOCK_DIM": constants["BLOCK_DIM"]},
                     tiles=[{"BLOCK_ROWS": 8, "num_warps": 4}],
@@ -140,7 +145,8 @@ def _first_block(
     query_starts: tl.tensor, span: int, first_span: int, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tl.tensor:
     """Each span gets one spare block, so that its first follows from where its queries start."""
-    return tl.load(query_starts + span) * GROUP // BLOCK_ROWS + span - first_span
+    tokens_before = tl.load(query_starts + span) - tl.load(query_starts + first_span)
+    return tokens_before * GROUP // BLOCK_ROWS + span - first_span
 
 
 @triton.jit
@@ -164,20 +170,27 @@ def find_rows(
 
 
 @triton.jit
+def _most_splits(query_starts: tl.tensor, first_span: tl.tensor, end_span: tl.tensor, room: int) -> tl.tensor:
+    """Return the number of splits that every span may have, if the partial results have `room` for so many tokens."""
+    tokens = tl.maximum(tl.load(query_starts + end_span) - tl.load(query_starts + first_span), 1)
+    by_blocks = _SPARE_BLOCKS // (end_span - first_span + 1)
+    return tl.maximum(tl.minimum(tl.minimum(room // tokens, by_blocks), _MOST_SPLITS), 1)
+
+
+@triton.jit
 def _split_count(prefix: tl.tensor, splits: int) -> tl.tensor:
     return tl.maximum(tl.minimum(prefix // _SPLIT_KEYS, splits), 1)
 
 
-@triton.jit(do_not_specialize=["first_span", "end_span", "splits"])
+@triton.jit(do_not_specialize=["room"])
 def _prefill_attention(
     out: tl.tensor,
     partials: tl.tensor,
     lse: tl.tensor,
     query_starts: tl.tensor,
     lengths: tl.tensor,
-    first_span: int,
-    end_span: int,
-    splits: int,
+    spans: tl.tensor,
+    room: int,
     queries: tl.tensor,
     cache: tl.tensor,
     page_starts: tl.tensor,
@@ -197,9 +210,15 @@ def _prefill_attention(
 ) -> None:
     """A program takes one split for a block of one span's rows. A row is a token's query head, all of one KV head."""
     kv_head = tl.program_id(0) % KV_HEADS
-    split = tl.program_id(1)
+    first_span = tl.load(spans)
+    end_span = tl.load(spans + 1)
+    splits = _most_splits(query_starts, first_span, end_span, room)
+    split = tl.program_id(0) // KV_HEADS % splits
     # Late blocks have the most keys, so they start first.
-    block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    end_block = _first_block(query_starts, end_span, first_span, GROUP, BLOCK_ROWS)
+    block = end_block - 1 - tl.program_id(0) // KV_HEADS // splits
+    if block < 0:
+        return
     span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, GROUP, BLOCK_ROWS)
     prefix = tl.load(lengths + span) - tokens
     split_count = _split_count(prefix, splits)
@@ -275,21 +294,20 @@ def _prefill_attention(
 
     if split_count > 1:
         out = partials
-        head = (head - first_span * KV_HEADS * GROUP) * splits + split
+        head = (head - tl.load(query_starts + first_span) * KV_HEADS * GROUP) * splits + split
         tl.store(lse + head, running_max + tl.log2(exp_sum), mask=row < tokens * GROUP)
     tl.store(out + head[:, None] * HEAD_DIM + dim, acc * (1 / exp_sum)[:, None], mask=inside)
 
 
-@triton.jit(do_not_specialize=["first_span", "end_span", "splits"])
+@triton.jit(do_not_specialize=["room"])
 def _merge_prefixes(
     out: tl.tensor,
     partials: tl.tensor,
     lse: tl.tensor,
     query_starts: tl.tensor,
     lengths: tl.tensor,
-    first_span: int,
-    end_span: int,
-    splits: int,
+    spans: tl.tensor,
+    room: int,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -297,6 +315,11 @@ def _merge_prefixes(
 ) -> None:
     """A program takes a block of one span's heads. It is an online softmax whose scores are the splits' LSEs."""
     block = tl.program_id(0)
+    first_span = tl.load(spans)
+    end_span = tl.load(spans + 1)
+    splits = _most_splits(query_starts, first_span, end_span, room)
+    if (splits == 1) | (block >= _first_block(query_starts, end_span, first_span, HEADS, BLOCK_ROWS)):
+        return
     span, first_token, tokens, first_row = find_rows(query_starts, block, first_span, end_span, HEADS, BLOCK_ROWS)
     split_count = _split_count(tl.load(lengths + span) - tokens, splits)
     if (first_row < 0) | (first_row >= tokens * HEADS) | (split_count == 1):
@@ -306,8 +329,9 @@ def _merge_prefixes(
     acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
     exp_sum = tl.zeros((BLOCK_ROWS, 1), tl.float32)
     running_max = tl.full((BLOCK_ROWS, 1), -float("inf"), tl.float32)
+    first_head = tl.load(query_starts + first_span) * HEADS
     for split in tl.range(split_count, num_stages=4):
-        place = (head - first_span * HEADS) * splits + split
+        place = (head - first_head) * splits + split
         split_lse = tl.load(lse + place)
         partial = tl.load(partials + place * HEAD_DIM + dim, mask=dim < HEAD_DIM, other=0.0)
         new_max = tl.maximum(running_max, split_lse)

@@ -20,7 +20,7 @@ class RingPlaces(NamedTuple):
     """These int32 tensors say where a step reads and writes the rings, which lie end to end in whole pages."""
 
     locations: Tensor  # [tokens] -1 for padding, and for a token that leaves the window within its own span
-    lengths: Tensor  # [spans] the entries that are written, once the span is in
+    lengths: Tensor  # [spans] the entries that a decode reads, its own included; 0 for any other span
     page_starts: Tensor  # [spans] the first page of the ring
 
 
@@ -31,6 +31,7 @@ class FindRings(Operation[RingPlaces]):
     visible: Tensor  # [tokens] one more than the position; 0 for padding
     token_spans: Tensor  # [tokens]
     lengths: Tensor  # [spans]
+    decode_lengths: Tensor  # [spans] 0 for a span that is no decode
     slots: Tensor  # [spans]
     window: int
     into: RingPlaces  # They may be longer.
@@ -41,7 +42,7 @@ class FindRings(Operation[RingPlaces]):
     def reference(self, out: RingPlaces) -> None:
         page_starts = self.slots * ceil_div(self.window, PAGE_SIZE)
         out.page_starts[: len(page_starts)] = page_starts
-        out.lengths[: len(page_starts)] = self.lengths.clamp(max=self.window)
+        out.lengths[: len(page_starts)] = self.decode_lengths.clamp(max=self.window)
         positions = self.visible - 1
         stays = (positions >= 0) & (positions >= self.lengths[self.token_spans] - self.window)
         locations = page_starts[self.token_spans] * PAGE_SIZE + positions % self.window
@@ -63,6 +64,7 @@ class FindRings(Operation[RingPlaces]):
                     "visible": self.visible,
                     "token_spans": self.token_spans,
                     "lengths": self.lengths,
+                    "decode_lengths": self.decode_lengths,
                     "slots": self.slots,
                     "tokens": tokens,
                     "spans": len(self.slots),
@@ -81,6 +83,7 @@ def _find_rings(
     visible: tl.tensor,
     token_spans: tl.tensor,
     lengths: tl.tensor,
+    decode_lengths: tl.tensor,
     slots: tl.tensor,
     tokens: int,
     spans: int,
@@ -94,7 +97,8 @@ def _find_rings(
 
     is_span = index < spans
     tl.store(page_starts + index, tl.load(slots + index, mask=is_span, other=0) * RING_PAGES, mask=is_span)
-    tl.store(ring_lengths + index, tl.minimum(tl.load(lengths + index, mask=is_span, other=0), WINDOW), mask=is_span)
+    decode_length = tl.load(decode_lengths + index, mask=is_span, other=0)
+    tl.store(ring_lengths + index, tl.minimum(decode_length, WINDOW), mask=is_span)
 
     is_token = index < tokens
     span = tl.load(token_spans + index, mask=is_token, other=0)

@@ -13,7 +13,7 @@ from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.overlap import wait_then_yield
 from snugllm.spec.sizes import ceil_div
 
 
@@ -160,7 +160,7 @@ def _rope_and_cache(
     if norm_weights is not None:
         own_weights = norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM
         low_gain, high_gain, rest_gain = _load_pieces(own_weights, dim, rest_dim, in_half, in_rest, HALF)
-    take_turn(launch_pdl)
+    wait_then_yield(launch_pdl)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
     low, high, rest = _load_pieces(source, dim, rest_dim, in_half, in_rest, HALF)

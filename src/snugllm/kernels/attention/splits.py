@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, size_class
-from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
+from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import ceil_div
 
@@ -21,6 +21,7 @@ MOST_TOKENS = 256
 """One launch takes at most this many tokens, since each of its programs reads all of their lengths."""
 
 _BLOCK_TOKENS = tl.constexpr(MOST_TOKENS)
+_FEW_TOKENS = tl.constexpr(FEW_TOKENS)
 _ALIGNMENT = tl.constexpr(64)  # every split starts at a multiple of this many keys
 
 
@@ -31,16 +32,16 @@ class Splits(NamedTuple):
     partials: Tensor  # [most splits, heads, width]
     lse: Tensor  # [most splits, heads]
     places: Tensor  # [tokens, 2] a token's first split, and its count of them
-    lengths: Tensor  # [tokens]; 0 for padding, whose result is zeros
+    lengths: Tensor  # [tokens]; 0 for padding, which comes last and gets no result
     tokens: int
     wanted: int  # the number of splits that fills the GPU
 
     @classmethod
-    def of(cls, out: Tensor, lengths: Tensor, programs_per_split: int, gpu: Gpu) -> Self:
+    def of(cls, out: Tensor, lengths: Tensor, tiled_for: int, programs_per_split: int, gpu: Gpu) -> Self:
         """Allocate the buffers for as many splits as these tokens can get, whatever their lengths."""
         tokens, heads, width = out.shape
         programs = gpu.multiprocessors
-        if tokens > FEW_TOKENS:
+        if tiled_for > FEW_TOKENS:
             # Many tokens do not divide the multiprocessors evenly, and twice the programs halve what that wastes.
             programs *= 2
         wanted = max(1, programs // programs_per_split)
@@ -60,23 +61,25 @@ class Splits(NamedTuple):
         """Return the fields by name, for a kernel whose parameters have the same names."""
         return self._asdict()
 
-    def merge(self, launcher: Launcher) -> None:
+    def merge(self, launcher: Launcher, tiled_for: int) -> None:
         """Launch the kernel that combines the partial results of each token that has several splits."""
         tokens, heads, width = self.out.shape
-        if tokens <= FEW_TOKENS:
+        if tiled_for <= FEW_TOKENS:
             block_splits = 64
+            block_heads = 1
             block_dim = power_of_two(width, most=64)
         else:
-            block_splits = 8
+            block_splits = 4
+            block_heads = 4
             block_dim = power_of_two(width, most=512)
         launcher(
             Launch(
                 _merge_splits,
-                grid=lambda tile: (tokens, heads, ceil_div(width, tile["BLOCK_DIM"])),
-                args={"out": self.out, "partials": self.partials, "lse": self.lse, "places": self.places},
+                grid=lambda tile: (tokens, ceil_div(heads, tile["BLOCK_HEADS"]), ceil_div(width, tile["BLOCK_DIM"])),
+                args={"out": self.out, "partials": self.partials, "lse": self.lse, "places": self.places, "lengths": self.lengths},
                 constants={"HEADS": heads, "WIDTH": width},
-                tiles=[{"BLOCK_SPLITS": block_splits, "BLOCK_DIM": block_dim, "num_warps": 1}],
-                size_class=size_class(tokens),
+                tiles=[{"BLOCK_SPLITS": block_splits, "BLOCK_HEADS": block_heads, "BLOCK_DIM": block_dim, "num_warps": block_heads}],
+                size_class=tiled_for,
             )
         )
 
@@ -86,8 +89,24 @@ def _divide_keys(length: tl.tensor, splits_per_key: tl.tensor) -> tuple[tl.tenso
     """Return the number of keys in each of a token's splits, and the number of its splits."""
     fair_share = tl.maximum((length * splits_per_key).to(tl.int32), 1)
     split_keys = tl.maximum(tl.cdiv(length, fair_share * _ALIGNMENT), 1) * _ALIGNMENT
-    split_count = tl.maximum(tl.cdiv(length, split_keys), 1)
-    return split_keys, split_count
+    return split_keys, tl.cdiv(length, split_keys)
+
+
+@triton.jit
+def is_surely_spare(split: tl.tensor, lengths: tl.tensor, wanted: int) -> tl.tensor:
+    """Tell, from one length, that a split is spare. There are at most `wanted` more splits than real tokens.
+
+    The first split never is, since its program must wait for the kernel ahead.
+    """
+    return (split > 0) & (tl.load(lengths + tl.maximum(split - wanted, 0)) == 0)
+
+
+@triton.jit
+def begin_split(tokens: int, launch_pdl: tl.constexpr) -> None:
+    """Wait for the queries. A GEMV follows few tokens, and may fetch its weights from now on."""
+    if tokens <= _FEW_TOKENS:
+        let_next_start(launch_pdl)
+    await_earlier(launch_pdl)
 
 
 @triton.jit
@@ -96,7 +115,7 @@ def find_split(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Return a split's token, that token's first split and count of splits, and the start and end of the split's keys.
 
-    A launch has spare splits, whose token is `tokens` or more.
+    A launch has spare splits, whose keys end at 0.
     """
     every_token = tl.arange(0, _BLOCK_TOKENS)
     all_lengths = tl.load(lengths + every_token, mask=every_token < tokens, other=0)
@@ -138,7 +157,6 @@ def store_split(
     tl.store(places + 2 * token + 1, split_count)
     target = out + token * (HEADS * WIDTH) if split_count == 1 else partials + split.to(tl.int64) * (HEADS * WIDTH)
     dim = tl.arange(0, acc.shape[1])[None, :]
-    exp_sum = tl.maximum(exp_sum, 1.0)  # Only padding has less.
     targets = target + head[:, None] * WIDTH + dim
     tl.store(targets, acc * (1 / exp_sum)[:, None], mask=head_mask[:, None] & (dim < WIDTH))
     tl.store(lse + split * HEADS + head, running_max + tl.log2(exp_sum), mask=head_mask)
@@ -150,36 +168,38 @@ def _merge_splits(
     partials: tl.tensor,
     lse: tl.tensor,
     places: tl.tensor,
+    lengths: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A program takes a block of one head of one token. It is an online softmax whose scores are the splits' LSEs."""
+    """A program takes a block of some heads of one token. It is an online softmax whose scores are the splits' LSEs."""
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1)
-    dim = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+    head = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), HEADS - 1)[:, None, None]
+    dim = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, None, :]
+    length = tl.load(lengths + token)
     take_turn(launch_pdl)
     first_split = tl.load(places + 2 * token)
     split_count = tl.load(places + 2 * token + 1)
-    if split_count == 1:
+    if (length == 0) | (split_count == 1):
         return
 
-    acc = tl.zeros((BLOCK_DIM,), tl.float32)
-    exp_sum = 0.0
-    running_max = -float("inf")
+    acc = tl.zeros((BLOCK_HEADS, 1, BLOCK_DIM), tl.float32)
+    exp_sum = tl.zeros((BLOCK_HEADS, 1, 1), tl.float32)
+    running_max = tl.full((BLOCK_HEADS, 1, 1), -float("inf"), tl.float32)
     for start in range(0, split_count, BLOCK_SPLITS):
-        split = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+        split = start + tl.arange(0, BLOCK_SPLITS)[None, :, None]
         row = (first_split + split).to(tl.int64) * HEADS + head
         split_lse = tl.load(lse + row, mask=split < split_count, other=-float("inf"))
-        sources = partials + row * WIDTH + dim[None, :]
-        partial = tl.load(sources, mask=(split < split_count) & (dim < WIDTH)[None, :], other=0.0)
+        partial = tl.load(partials + row * WIDTH + dim, mask=(split < split_count) & (dim < WIDTH), other=0.0)
 
-        new_max = tl.maximum(running_max, tl.max(split_lse))
+        new_max = tl.maximum(running_max, tl.max(split_lse, axis=1, keep_dims=True))
         weights = tl.exp2(split_lse - new_max)
         rescale = tl.exp2(running_max - new_max)
-        acc = acc * rescale + tl.sum(partial.to(tl.float32) * weights, axis=0)
-        exp_sum = exp_sum * rescale + tl.sum(weights)
+        acc = acc * rescale + tl.sum(partial.to(tl.float32) * weights, axis=1, keep_dims=True)
+        exp_sum = exp_sum * rescale + tl.sum(weights, axis=1, keep_dims=True)
         running_max = new_max
     tl.store(out + (token * HEADS + head) * WIDTH + dim, acc / exp_sum, mask=dim < WIDTH)

@@ -56,6 +56,17 @@ class Codec(ABC):
     The GEMV kernels take a codec that has one. A weight must then be one element, times its scale if it has any.
     """
 
+    decode_word: ClassVar[Any] = None
+    """The Triton function `decode_word(words, x, PLACE)` multiplies the PLACE-th of the 8 codes in each int32 by `x`.
+
+    It returns two float32 factors, one made of `words` and one of `x`, whose product is that times `word_unit`. The
+    GEMV kernels take a codec that has one. A weight must then be its code, less its zero point, times its scale.
+    """
+
+    word_unit: ClassVar[float] = 1.0
+    usual_zero: ClassVar[float] = 0.0
+    """This is the zero point of a matrix that has no `extras`. Otherwise they are its zero points."""
+
     @abstractmethod
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         """Describe the tensors of one matrix."""

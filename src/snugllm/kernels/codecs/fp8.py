@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.loads import load_columns
-from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_scales, scales_of_rows, split_groups
+from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_group_scales, scales_of_rows, split_groups, spread
 from snugllm.kernels.fp8 import FP8, widen
 from snugllm.spec.formats import PartName
 from snugllm.spec.machine import Gpu
@@ -72,7 +72,7 @@ class Fp8Codec(Codec):
     ) -> tl.tensor:
         rows = values + row.to(tl.int64) * LAYOUT.pitch
         tile = widen(load_columns(rows, first, LAYOUT.pitch, BLOCK_K), tl.float32)
-        return (tile * load_scales(scales, row, first, LAYOUT, BLOCK_K)).to(dtype)
+        return (tile * spread(load_group_scales(scales, row, first, LAYOUT, BLOCK_K), BLOCK_K)).to(dtype)
 
     @staticmethod
     @triton.jit

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.loads import load_columns
-from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_scales, scales_of_rows, split_groups
+from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_group_scales, scales_of_rows, split_groups, spread
+from snugllm.kernels.target import compiles_to_ptx
 from snugllm.spec.formats import PartName
 from snugllm.spec.sizes import round_up
 
@@ -24,12 +25,32 @@ if TYPE_CHECKING:
 _USUAL_ZERO = 8
 _DUMMY_DEVIATION = 4.6  # of random odd nibbles
 
+# A selector of 8 spreads the sign of a low nibble's byte, which gives 0. The factors are 2**127 and 2**123.
+# A zero that the assembler cannot foresee is mixed into them, or it would load the constant again for every use.
+_SMALL_LEVELS = tl.constexpr("""{
+    .reg .b32 low, high, factors, offsets;
+    and.b32 low, $4, 0x0F0F0F0F;
+    and.b32 high, $4, 0xF0F0F0F0;
+    mov.b32 factors, %nsmid;
+    shr.b32 factors, factors, 16;
+    or.b32 factors, factors, 0x7D007F00;
+    mov.b32 offsets, 0xBE00BE00;
+    prmt.b32 $0, low, high, 0x8480;
+    prmt.b32 $1, low, high, 0x8581;
+    prmt.b32 $2, low, high, 0x8682;
+    prmt.b32 $3, low, high, 0x8783;
+    fma.rn.bf16x2 $0, $0, factors, offsets;
+    fma.rn.bf16x2 $1, $1, factors, offsets;
+    fma.rn.bf16x2 $2, $2, factors, offsets;
+    fma.rn.bf16x2 $3, $3, factors, offsets;
+}""")
+
 
 class Int4Codec(Codec):
-    """It has no GEMV: decoding leaves no time to multiply without matrix instructions."""
-
     native_id = 2
     weights_per_element = 2
+    word_unit = 2.0**-64
+    usual_zero = _USUAL_ZERO
 
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         by_group = (layout.groups, layout.scale_pitch)
@@ -77,10 +98,24 @@ class Int4Codec(Codec):
     ) -> tl.tensor:
         rows = values + row.to(tl.int64) * LAYOUT.pitch
         packed = load_columns(rows, tl.multiple_of(first // 2, BLOCK_K // 2), LAYOUT.pitch, BLOCK_K // 2)
-        levels = _levels(packed, dtype).reshape(row.shape[0], BLOCK_K)
+        UNIT: tl.constexpr = 1 / 64 if compiles_to_ptx() and dtype == tl.bfloat16 else 1
+        levels = (_levels(packed, dtype) if UNIT == 1 else _small_levels(packed)).reshape(row.shape[0], BLOCK_K)
         if extras is not None:
-            levels -= (load_scales(extras, row, first, LAYOUT, BLOCK_K).to(tl.float32) - 8).to(levels.dtype)
-        return levels.to(dtype) * load_scales(scales, row, first, LAYOUT, BLOCK_K)
+            zeros = (load_group_scales(extras, row, first, LAYOUT, BLOCK_K).to(tl.float32) - 8) * UNIT
+            levels -= spread(zeros.to(levels.dtype), BLOCK_K)
+        return levels.to(dtype) * spread(load_group_scales(scales, row, first, LAYOUT, BLOCK_K) * (1 / UNIT), BLOCK_K)
+
+    @staticmethod
+    @triton.jit
+    def decode_word(words: tl.tensor, x: tl.tensor, PLACE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+        """Mask the nibble where it lies, and read the word as a subnormal float32, which counts in units of 2**-149.
+
+        That holds for the low 24 bits, so only the last two nibbles need a shift.
+        """
+        if PLACE >= 6:
+            words >>= 8
+        SHIFT: tl.constexpr = 4 * (PLACE - 2 if PLACE >= 6 else PLACE)
+        return (words & (15 << SHIFT)).to(tl.float32, bitcast=True), x * 2.0 ** (149 - 64 - SHIFT)
 
 
 @triton.jit
@@ -99,4 +134,17 @@ def _levels(packed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         pair = (packed.to(tl.uint32) * 0x10001 + 0x54006400) & 0x54F0640F
         low = pair.to(tl.uint16).to(tl.float16, bitcast=True) - (1024.0 + 8)
         high = (pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True) - (64.0 + 8)
+    return tl.join(low, high)
+
+
+@triton.jit
+def _small_levels(packed: tl.tensor) -> tl.tensor:
+    """Return a 64th of what `_levels` does, in bfloat16, with 10 of NVIDIA's instructions for 8 weights and not 16.
+
+    A permutation puts each byte's two nibbles, where they lie, in the halves of a register. Read as bfloat16, a half is
+    subnormal, and so in proportion to its bits. A multiply-add scales both up, and takes the 8 off.
+    """
+    pair = tl.inline_asm_elementwise(_SMALL_LEVELS, "=r,=r,=r,=r,r", [packed], tl.uint32, is_pure=True, pack=4)
+    low = pair.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    high = (pair >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return tl.join(low, high)

@@ -14,3 +14,9 @@ def load_columns(
     if WIDTH % BLOCK == 0:
         return tl.load(rows[:, None] + column, eviction_policy=EVICTION)
     return tl.load(rows[:, None] + column, column < WIDTH, 0.0, eviction_policy=EVICTION)
+
+
+@triton.jit
+def within(row: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Return a block's rows, with the last real one in place of any past it. That spares the loads their masks."""
+    return row if ROWS % BLOCK == 0 else tl.minimum(row, ROWS - 1)

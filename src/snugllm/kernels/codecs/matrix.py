@@ -42,9 +42,10 @@ class Layout:
         constant. So the key covers the codec's functions, and all else of the codec that kernels read.
         """
         codec = self.codec
-        sources = [function.cache_key for function in (codec.decode_tile, codec.decode_values) if function]
+        functions = (codec.decode_tile, codec.decode_values, codec.decode_word)
+        sources = [function.cache_key for function in functions if function]
         shapes = [spec.shape for spec in self.tensors.values()]
-        return f"{self!r}-{sources}-{shapes}-{codec.needs_decoding}"
+        return f"{self!r}-{sources}-{shapes}-{codec.needs_decoding}-{codec.word_unit}-{codec.usual_zero}"
 
     @property
     def codec(self) -> Codec:

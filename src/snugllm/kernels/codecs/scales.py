@@ -40,14 +40,20 @@ def grouped_scratch(layout: "Layout", rows: int) -> int:
 
 
 @triton.jit
-def load_scales(
+def load_group_scales(
     scales: tl.tensor, row: tl.tensor, first: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Load the scale, or the zero point, of each weight in a tile."""
-    ROWS: tl.constexpr = row.shape[0]
+    """Load the scale, or the zero point, of each group in a tile."""
     GROUPS: tl.constexpr = max(1, BLOCK_K // LAYOUT.group)
     group = first // LAYOUT.group + tl.arange(0, GROUPS)
     if LAYOUT.groups % GROUPS != 0:
         group = tl.minimum(group, LAYOUT.groups - 1)
-    loaded = tl.load(scales + group[None, :] * LAYOUT.scale_pitch + (row // LAYOUT.scale_rows)[:, None])
-    return tl.broadcast_to(loaded[:, :, None], (ROWS, GROUPS, BLOCK_K // GROUPS)).reshape(ROWS, BLOCK_K)
+    return tl.load(scales + group[None, :] * LAYOUT.scale_pitch + (row // LAYOUT.scale_rows)[:, None])
+
+
+@triton.jit
+def spread(by_group: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Give each weight of a tile its group's entry."""
+    ROWS: tl.constexpr = by_group.shape[0]
+    GROUPS: tl.constexpr = by_group.shape[1]
+    return tl.broadcast_to(by_group[:, :, None], (ROWS, GROUPS, BLOCK_K // GROUPS)).reshape(ROWS, BLOCK_K)

@@ -45,7 +45,7 @@ class FusedExperts(Operation[Tensor]):
         return torch.empty_like(self.x) if self.into is None else self.into
 
     def reference(self, out: Tensor) -> None:
-        slots = self.slot_of[self.routing.experts]
+        slots = self.routing.slots(self.slot_of)
         total = torch.zeros_like(self.x, dtype=torch.float32)
         for slot in slots[slots >= 0].unique().tolist():
             tokens, ranks = torch.where(slots == slot)

@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.activation import activate_tile, activation_constants
-from snugllm.kernels.fp8 import readable
+from snugllm.kernels.experts.route import find_slot
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
-from snugllm.kernels.matmul.gemv import gemv_choices, gemv_rows, gemv_tiles
+from snugllm.kernels.matmul.gemv import gemv_args, gemv_choices, gemv_rows, gemv_tiles
+from snugllm.kernels.matmul.packed_gemv import lane_matrices, packed_rows
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.spec.activation import SILU
 from snugllm.spec.sizes import ceil_div
@@ -30,8 +31,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
             args={
                 "activations": activations,
                 "x": layer.x,
-                "values": readable(layer.gate_up.values, launcher.gpu),
-                "scales": layer.gate_up.scales,
+                **gemv_args(layer.gate_up, launcher.gpu),
                 "experts": layer.routing.experts,
                 "slot_of": layer.slot_of,
             },
@@ -48,15 +48,14 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
             args={
                 "out": out,
                 "activations": activations,
-                "values": readable(layer.down.values, launcher.gpu),
-                "scales": layer.down.scales,
+                **gemv_args(layer.down, launcher.gpu),
                 "experts": layer.routing.experts,
                 "weights": layer.routing.weights,
                 "slot_of": layer.slot_of,
                 "shared": layer.shared,
             },
             constants={"LAYOUT": layer.down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
-            tiles=gemv_tiles(layer.down, rows_per_output=power_of_two(top_k)),
+            tiles=gemv_tiles(layer.down, matrices=power_of_two(top_k)),
             size_class=FEW_TOKENS,
             choices=gemv_choices(layer.down),
         )
@@ -75,6 +74,7 @@ def _gate_up_gemv(
     TOP_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    extras: tl.tensor = None,
     ACTIVATION: tl.constexpr = SILU,
     launch_pdl: tl.constexpr = False,
 ) -> None:
@@ -84,14 +84,21 @@ def _gate_up_gemv(
     first = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK_N) * BLOCK_N
     await_earlier(launch_pdl)
     let_next_start(launch_pdl)  # Only now, because the second GEMV reads the routing before it waits.
-    slot = tl.load(slot_of + tl.load(experts + pair))
+    slot = find_slot(slot_of, tl.load(experts + pair))
     if slot < 0:
         return
-    both = tl.arange(0, 2 * BLOCK_N)
-    row = tl.minimum(first + both // 2, WIDTH - 1) + both % 2 * WIDTH
-    inputs = x + pair // TOP_K * LAYOUT.columns + tl.arange(0, 1)
-    total = gemv_rows(inputs, values, scales, slot, row, LAYOUT, BLOCK_K, WAITS=False)
-    gate, up = total.reshape(BLOCK_N, 2).split()
+    inputs = x + pair // TOP_K * LAYOUT.columns
+    if LAYOUT.codec.decode_word is None:
+        both = tl.arange(0, 2 * BLOCK_N)
+        row = tl.minimum(first + both // 2, WIDTH - 1) + both % 2 * WIDTH
+        total = gemv_rows(inputs + tl.arange(0, 1), values, scales, slot, row, LAYOUT, BLOCK_K, WAITS=False)
+        gate, up = total.reshape(BLOCK_N, 2).split()
+    else:
+        lanes = tl.zeros_like(lane_matrices(1, BLOCK_K))
+        gates, ups = packed_rows(
+            inputs + lanes, values, scales, extras, slot + lanes, (first, WIDTH + first), LAYOUT, BLOCK_N, BLOCK_K, False
+        )
+        gate, up = tl.sum(tl.join(gates, ups), axis=0).split()
     column = first + tl.arange(0, BLOCK_N)
     tl.store(activations + pair * WIDTH + column, activate_tile(gate, up, ACTIVATION), column < WIDTH)
 
@@ -111,23 +118,31 @@ def _down_gemv(
     BLOCK_TOP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    extras: tl.tensor = None,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes some of one token's outputs, from the same rows of all its experts."""
     let_next_start(launch_pdl)
     first = tl.program_id(0) * BLOCK_N
     token = tl.program_id(1)
-    each = tl.arange(0, BLOCK_TOP * BLOCK_N)
-    pair = token * TOP_K + tl.minimum(each // BLOCK_N, TOP_K - 1)
-    row = tl.minimum(first + each % BLOCK_N, LAYOUT.rows - 1)
-    slot = tl.load(slot_of + tl.load(experts + pair))
-    weight = tl.load(weights + pair)
-    inputs = activations + pair * LAYOUT.columns
-    # An expert that is elsewhere reads slot 0, which spares the loads their masks.
-    results = gemv_rows(inputs, values, scales, tl.maximum(slot, 0), row, LAYOUT, BLOCK_K, launch_pdl)
-    results = tl.where((slot >= 0) & (each < TOP_K * BLOCK_N), weight * results, 0.0)
-    total = tl.sum(results.reshape(BLOCK_TOP, BLOCK_N), axis=0)
     column = first + tl.arange(0, BLOCK_N)
+    if LAYOUT.codec.decode_word is None:
+        rank = tl.arange(0, BLOCK_TOP * BLOCK_N) // BLOCK_N
+    else:
+        rank = lane_matrices(BLOCK_TOP, BLOCK_K)
+    pair = token * TOP_K + tl.minimum(rank, TOP_K - 1)
+    slot = find_slot(slot_of, tl.load(experts + pair))
+    weight = tl.load(weights + pair)
+    is_computed = (slot >= 0) & (rank < TOP_K)
+    slot = tl.maximum(slot, 0)  # An expert that is elsewhere reads slot 0, which spares the loads their masks.
+    inputs = activations + pair * LAYOUT.columns
+    if LAYOUT.codec.decode_word is None:
+        row = tl.minimum(first + tl.arange(0, BLOCK_TOP * BLOCK_N) % BLOCK_N, LAYOUT.rows - 1)
+        results = gemv_rows(inputs, values, scales, slot, row, LAYOUT, BLOCK_K, launch_pdl)
+        total = tl.sum(tl.where(is_computed, weight * results, 0.0).reshape(BLOCK_TOP, BLOCK_N), axis=0)
+    else:
+        (results,) = packed_rows(inputs, values, scales, extras, slot, (first,), LAYOUT, BLOCK_N, BLOCK_K, launch_pdl)
+        total = tl.sum(tl.where(is_computed[:, None], weight[:, None] * results, 0.0), axis=0)
     if shared is not None:
         total += tl.load(shared + token * LAYOUT.rows + column, column < LAYOUT.rows, 0.0).to(tl.float32)
     tl.store(out + token * LAYOUT.rows + column, total, column < LAYOUT.rows)

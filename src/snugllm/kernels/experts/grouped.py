@@ -13,9 +13,11 @@ from torch import Tensor
 
 from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.codecs.matrix import entry_of
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
+from snugllm.kernels.experts.route import find_slot
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, coarse_class, power_of_two, size_class
+from snugllm.kernels.matmul.dense_gemm import LAB
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile, hold_rows
-from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.activation import SILU
 from snugllm.spec.sizes import ceil_div
 
@@ -57,7 +59,7 @@ def _launch_grouping(layer: "FusedExperts", launcher: Launcher) -> _Grouping:
     experts = len(layer.slot_of)
     order = layer.slot_of.new_empty(tokens * top_k)
     groups = layer.slot_of.new_empty(2, experts)
-    block = power_of_two(size_class(tokens) * top_k // 2, least=128, most=4096)
+    block = power_of_two(coarse_class(tokens) * top_k // 2, least=128, most=4096)
     launcher(
         Launch(
             _group_pairs,
@@ -71,7 +73,7 @@ def _launch_grouping(layer: "FusedExperts", launcher: Launcher) -> _Grouping:
             },
             constants={"TOP_K": top_k},
             tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=16)}],
-            size_class=size_class(tokens),
+            size_class=coarse_class(tokens),
         )
     )
     return _Grouping(order=order, groups=groups)
@@ -85,7 +87,7 @@ def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher
     matrix = layer.gate_up if gated else layer.down
     width = matrix.layout.rows // 2 if gated else matrix.layout.rows
     out = x.new_empty(pairs, width)
-    operands = GemmOperands.prepare(x, matrix, launcher)
+    operands = GemmOperands.prepare(x, matrix, launcher, quantise=LAB.get("quantise", True))
     constants = {
         "LAYOUT": matrix.layout,
         "TOP_K": top_k,
@@ -192,16 +194,20 @@ def _expert_gemm(
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
     ACTIVATION: tl.constexpr = SILU,
+    LEFT: tl.constexpr = False,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
     ACROSS: tl.constexpr = (LAYOUT.rows + BLOCK_N * TILES - 1) // (BLOCK_N * TILES)
     block = tl.program_id(0) // ACROSS
     first_tile = tl.program_id(0) % ACROSS * TILES
     every = tl.arange(0, BLOCK_EXPERTS)
+    await_earlier(launch_pdl and GATED)  # The second GEMM starts only once the first has seen the groups.
     blocks = tl.cdiv(tl.load(groups + EXPERTS + every, every < EXPERTS, 0), BLOCK_M)
     passed = tl.cumsum(blocks, axis=0) <= block
     expert = tl.sum(passed.to(tl.int32))
     if expert >= EXPERTS:
+        await_earlier(launch_pdl and not GATED)
         return
     slot = tl.load(slot_of + expert)
     start = tl.load(groups + expert)
@@ -234,6 +240,8 @@ def _expert_gemm(
                 BLOCK_K,
                 TILES,
                 ACTIVATION,
+                LEFT,
+                launch_pdl,
             )
             return
     _gemm_block(
@@ -255,6 +263,8 @@ def _expert_gemm(
         BLOCK_K,
         TILES,
         ACTIVATION,
+        LEFT,
+        launch_pdl,
     )
 
 
@@ -278,6 +288,8 @@ def _gemm_block(
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LEFT: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ) -> None:
     """Multiply one block of pairs. GATED is the first GEMM: it gathers tokens, activates and writes by expert.
 
@@ -294,6 +306,7 @@ def _gemm_block(
     pair = tl.load(order + real_row)
     token = pair // TOP_K if GATED else real_row
     index = tl.arange(0, BLOCK_N)
+    await_earlier(launch_pdl and not GATED)
     held = hold_rows(x, token, LAYOUT, BLOCK_K) if LAYOUT.columns <= BLOCK_K and x_scales is not None else None
     for tile in range(TILES):
         first_column = (first_tile + tile) * COLUMNS
@@ -302,7 +315,9 @@ def _gemm_block(
             matrix_row = tl.minimum(matrix_row, N - 1)
         if GATED:
             matrix_row += index // 8 % 2 * N
-        total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
+        total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held, LEFT=LEFT)
+        if tile == TILES - 1:
+            let_next_start(launch_pdl)
         if GATED:
             gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
             total = activate_tile(gate, up, ACTIVATION).reshape(BLOCK_M, COLUMNS)
@@ -330,7 +345,7 @@ def _sum_pairs(
     take_turn(launch_pdl)
     for rank in tl.static_range(TOP_K):
         pair = token * TOP_K + rank
-        computed = tl.load(slot_of + tl.load(experts + pair)) >= 0
+        computed = find_slot(slot_of, tl.load(experts + pair)) >= 0
         result = tl.load(results + pair * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
         total += tl.where(computed, tl.load(weights + pair) * result, 0.0)
     if shared is not None:

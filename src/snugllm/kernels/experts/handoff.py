@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.experts.route import Routing, find_slot
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
 from snugllm.spec.sizes import ceil_div
@@ -50,7 +50,6 @@ class Post(Operation[None]):
     x: Tensor  # [tokens, hidden]
     routing: Routing
     slot_of: Tensor  # [experts] int32
-    visible: Tensor  # [tokens] 0 for padding, which is given no experts
     layer: int
     mailbox: Mailbox
     uses: Tensor | None = None  # [experts] int32, which counts each one's tokens
@@ -63,9 +62,10 @@ class Post(Operation[None]):
         tokens = len(self.x)
         box.x[:tokens] = self.x
         box.weights[:tokens] = self.routing.weights
-        box.slots[:tokens] = self.slot_of[self.routing.experts].masked_fill_(self.visible[:, None] == 0, -1)
+        box.slots[:tokens] = self.routing.slots(self.slot_of)
         if self.uses is not None:
-            self.uses += torch.bincount(self.routing.experts[self.visible > 0].flatten(), minlength=len(self.uses))
+            experts = self.routing.experts
+            self.uses += torch.bincount(experts[experts >= 0], minlength=len(self.uses))
         box.signals[TOKENS] = tokens
         box.signals[DONE] = 0
         box.signals[POSTED] = self.layer + 1
@@ -91,7 +91,6 @@ class Post(Operation[None]):
                     "experts": self.routing.experts,
                     "weights": self.routing.weights,
                     "slot_of": self.slot_of,
-                    "visible": self.visible,
                 },
                 constants={"HIDDEN": hidden, "TOP_K": top_k},
                 tiles=[{"BLOCK": _BLOCK, "BLOCK_TOP": power_of_two(top_k), "num_warps": 4}],
@@ -165,7 +164,6 @@ def _post_rows(
     experts: tl.tensor,
     weights: tl.tensor,
     slot_of: tl.tensor,
-    visible: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -177,11 +175,10 @@ def _post_rows(
     if tl.program_id(1) == 0:
         pair = token * TOP_K + tl.arange(0, BLOCK_TOP)
         real = tl.arange(0, BLOCK_TOP) < TOP_K
-        expert = tl.load(experts + pair, real, 0)
-        shown = tl.load(visible + token) > 0
-        tl.store(box_slots + pair, tl.where(shown, tl.load(slot_of + expert), -1), real)
+        expert = tl.load(experts + pair, real, -1)
+        tl.store(box_slots + pair, find_slot(slot_of, expert), real)
         if uses is not None:
-            tl.atomic_add(uses + expert, 1, real & shown, sem="relaxed")
+            tl.atomic_add(uses + expert, 1, expert >= 0, sem="relaxed")
         tl.store(box_weights + pair, tl.load(weights + pair, real), real)
         if token == 0:
             tl.store(signals + _TOKENS, tl.num_programs(0))

@@ -19,8 +19,18 @@ _NEVER = tl.constexpr(-float("inf"))
 
 
 class Routing(NamedTuple):
-    experts: Tensor  # [tokens, top_k] int32, best first
+    experts: Tensor  # [tokens, top_k] int32, best first; -1 for padding
     weights: Tensor  # [tokens, top_k] float32
+
+    def slots(self, slot_of: Tensor) -> Tensor:
+        """Return the slot of each of `experts`, or -1 for padding and for an expert that is elsewhere."""
+        return slot_of[self.experts].masked_fill_(self.experts < 0, -1)
+
+
+@triton.jit
+def find_slot(slot_of: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """Return what `Routing.slots` does."""
+    return tl.load(slot_of + expert, expert >= 0, -1)
 
 
 @dataclass
@@ -30,6 +40,7 @@ class Route(Operation[Routing]):
     logits: Tensor  # [tokens, experts] float32
     spec: RouterSpec
     bias: Tensor | None = None  # [experts] float32, which sways the choice and not the weights
+    visible: Tensor | None = None  # [tokens] int32; 0 for padding, which is given no experts
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -53,6 +64,11 @@ class Route(Operation[Routing]):
             weights /= weights.sum(-1, keepdim=True) + 1e-20
         out.experts.copy_(experts)
         torch.mul(weights, spec.scale, out=out.weights)
+        self._clear_padding(out)
+
+    def _clear_padding(self, out: Routing) -> None:
+        if self.visible is not None:
+            out.experts.masked_fill_(self.visible[:, None] == 0, -1)
 
     def reference_scratch(self) -> int:
         return 4 * (3 * self.logits.numel() + len(self.logits) * (6 * self.spec.top_k + 8 * self.spec.groups))
@@ -76,9 +92,10 @@ class Route(Operation[Routing]):
             scale=spec.scale,
             scratch=native.scratch(self.native_scratch()),
         )
+        self._clear_padding(out)
 
     def native_scratch(self) -> int:
-        return 4 * (2 * self.logits.shape[1] + self.spec.groups)
+        return 4 * (2 * self.logits.shape[1] + self.spec.groups + len(self.logits))
 
     def triton(self, out: Routing, launcher: Launcher) -> None:
         tokens, experts = self.logits.shape
@@ -94,6 +111,7 @@ class Route(Operation[Routing]):
                     "weights": out.weights,
                     "logits": self.logits,
                     "bias": self.bias,
+                    "visible": self.visible,
                     "scale": float(spec.scale),
                 },
                 constants={
@@ -129,6 +147,7 @@ def _route(
     weights: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
+    visible: tl.tensor,
     scale: float,
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -146,6 +165,7 @@ def _route(
     real = (group < GROUPS) & (member < MEMBERS)
     expert = tl.where(real, group * MEMBERS + member, GROUPS * MEMBERS)
     sway = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
+    is_padding = False if visible is None else tl.load(visible + token) == 0
     take_turn(launch_pdl)
     logit = tl.load(logits + token * GROUPS * MEMBERS + expert, real, _NEVER)
     if SIGMOID:
@@ -169,5 +189,5 @@ def _route(
         key = tl.where(chosen, -(2**31), key)
     if RENORMALISE:
         score /= tl.sum(tl.where(rank < TOP_K, score, 0.0)) + 1e-20
-    tl.store(experts + token * TOP_K + rank, expert, rank < TOP_K)
+    tl.store(experts + token * TOP_K + rank, tl.where(is_padding, -1, expert), rank < TOP_K)
     tl.store(weights + token * TOP_K + rank, score * scale, rank < TOP_K)

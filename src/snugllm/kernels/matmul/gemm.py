@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.matrix import Layout, Matrix
-from snugllm.kernels.fp8 import as_bytes, hardware_type, quantise_rows
+from snugllm.kernels.fp8 import hardware_type, quantise_rows, readable
 from snugllm.kernels.launch import PIPELINES, Choices, Launcher, Tile, doublings, power_of_two, shrinking
 
 
@@ -26,16 +26,16 @@ class GemmOperands:
     extras: Tensor | None
 
     @classmethod
-    def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher) -> "GemmOperands":
+    def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher, *, quantise: bool = True) -> "GemmOperands":
         """Quantise `x` if the GPU and the codec allow it, but not from float32, which is chosen for its precision."""
         layout = matrix.layout
         fp8_type = hardware_type(launcher.gpu)
-        if fp8_type and layout.codec.suits_fp8_instructions and x.dtype != torch.float32:
+        if quantise and fp8_type and layout.codec.suits_fp8_instructions and x.dtype != torch.float32:
             x, x_scales = quantise_rows(x, layout.group, fp8_type, launcher)
             values = matrix.values.view(fp8_type)
         else:
             x_scales = None
-            values = as_bytes(matrix.values)
+            values = readable(matrix.values, launcher.gpu)
         return cls(layout, x=x, x_scales=x_scales, values=values, scales=matrix.scales, extras=matrix.extras)
 
     @property
@@ -122,6 +122,9 @@ def gemm_tile(
     BLOCK_K: tl.constexpr,
     PERIOD: tl.constexpr,
     held: tl.tuple = None,
+    begin: int = 0,
+    end: int = None,
+    LEFT: tl.constexpr = False,
 ) -> tl.tensor:
     """Return the rows `token` of `x` times the rows `row` of the matrix, in float32. All of them must exist.
 
@@ -130,11 +133,13 @@ def gemm_tile(
     Where the rows' scales repeat after a PERIOD, saying so halves the arithmetic that applies them.
     """
     DECODES: tl.constexpr = x_scales is None and LAYOUT.codec.needs_decoding
-    SWAP: tl.constexpr = token.shape[0] < 64 and row.shape[0] >= 64 and not DECODES
+    SWAP: tl.constexpr = LEFT if DECODES else token.shape[0] < 64 and row.shape[0] >= 64
+    if end is None:
+        end = LAYOUT.columns
     inputs = x + token.to(tl.int64) * LAYOUT.columns
     total = tl.zeros((row.shape[0], token.shape[0]) if SWAP else (token.shape[0], row.shape[0]), tl.float32)
     if x_scales is None:
-        for first in range(0, LAYOUT.columns, BLOCK_K):
+        for first in range(begin, end, BLOCK_K):
             a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
             b = LAYOUT.codec.decode_tile(values, scales, extras, row, first, a.dtype, LAYOUT, BLOCK_K)
             total = _dot(a, b, total, SWAP)
@@ -142,11 +147,11 @@ def gemm_tile(
         token_scales = x_scales + token.to(tl.int64) * LAYOUT.groups
         scaled_row = row if PERIOD is None else row.reshape(row.shape[0] // PERIOD, PERIOD).min(axis=0)
         row_scales = scales + scaled_row // LAYOUT.scale_rows
-        token_scale = tl.load(token_scales)
-        row_scale = tl.load(row_scales)
+        token_scale = tl.load(token_scales + begin // LAYOUT.group)
+        row_scale = tl.load(row_scales + begin // LAYOUT.group * LAYOUT.scale_pitch)
         rows = values + row.to(tl.int64) * LAYOUT.pitch
         PIECE: tl.constexpr = min(BLOCK_K, LAYOUT.group)
-        for start in range(0, LAYOUT.columns, BLOCK_K):
+        for start in range(begin, end, BLOCK_K):
             for piece in tl.static_range(0, BLOCK_K, PIECE):
                 a = load_columns(inputs, start + piece, LAYOUT.columns, PIECE) if held is None else held[piece // PIECE]
                 b = load_columns(rows, start + piece, LAYOUT.pitch, PIECE)

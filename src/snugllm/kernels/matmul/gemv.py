@@ -5,11 +5,15 @@ A program asks for a few whole rows at once and holds them in registers. Activat
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.matrix import Matrix, entry_of
+from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Choices, Tile, doublings, power_of_two
+from snugllm.kernels.matmul.packed_gemv import CHUNK, packed_choices, packed_tiles
 from snugllm.kernels.overlap import await_earlier
+from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import KIB, round_up
 
 _WARP_LOAD = 32 * 16  # bytes
@@ -19,15 +23,30 @@ _MOST_BYTES = 64 * KIB  # of weights in one program's registers
 
 def suits_gemv(tokens: int, matrix: Matrix) -> bool:
     """Tell whether each token is multiplied on its own, and not in a GEMM."""
-    return tokens <= FEW_TOKENS and matrix.layout.codec.decode_values is not None
+    layout = matrix.layout
+    is_packed = layout.codec.decode_word is not None and layout.group >= CHUNK.value
+    return tokens <= FEW_TOKENS and (is_packed or layout.codec.decode_values is not None)
 
 
-def gemv_tiles(matrix: Matrix, *, rows_per_output: int, dense: bool = False) -> list[Tile]:
+def gemv_args(matrix: Matrix, gpu: Gpu) -> dict[str, Tensor | None]:
+    """Return the matrix's tensors, by the names of the kernels' parameters."""
+    args = {"values": readable(matrix.values, gpu), "scales": matrix.scales}
+    if matrix.extras is not None:
+        args["extras"] = matrix.extras
+    return args
+
+
+def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1, dense: bool = False) -> list[Tile]:
     """Return the tile with which a program computes BLOCK_N outputs, in pieces of BLOCK_K columns.
+
+    An output takes `rows_per_output` rows of each of some `matrices`.
 
     A `dense` matrix is fetched before its input exists, so what counts is the work after that, and warps divide the
     columns. For experts it is the rate of reading, which is best where warps divide the rows.
     """
+    if matrix.layout.codec.decode_word:
+        return packed_tiles(matrix.layout, matrices=matrices, rows_per_output=rows_per_output)
+    rows_per_output *= matrices
     columns = matrix.layout.columns
     item_size = matrix.values.itemsize
     row_bytes = columns * item_size
@@ -64,6 +83,8 @@ def _expert_warps(*, rows: int, program_bytes: int, item_size: int) -> int:
 
 
 def gemv_choices(matrix: Matrix) -> Choices:
+    if matrix.layout.codec.decode_word:
+        return packed_choices(matrix.layout)
     whole_row = power_of_two(matrix.layout.columns)
     pieces = doublings(min(256, whole_row), whole_row)
     return {"BLOCK_N": doublings(1, 64), "BLOCK_K": pieces, "num_warps": doublings(1, 16)}

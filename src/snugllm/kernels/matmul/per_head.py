@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, shrinking, size_class
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, coarse_class, power_of_two, shrinking
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.spec.sizes import ceil_div
@@ -59,12 +59,13 @@ class PerHeadMatmul(Operation[Tensor]):
             "scales": self.matrix.scales,
             "extras": self.matrix.extras,
         }
-        if tokens <= FEW_TOKENS:
+        tiled_for = coarse_class(self.tiled_tokens(tokens))
+        if tiled_for <= FEW_TOKENS:
             kernel = _head_gemv
             tiles = self._gemv_tiles()
         else:
             kernel = _head_gemm
-            tiles = self._gemm_tiles(many=size_class(tokens) > 64 and out.itemsize == 2)
+            tiles = self._gemm_tiles(many=tiled_for > 64 and out.itemsize == 2)
             args["tokens"] = tokens
         across = "BLOCK_RANK" if self.absorb else "BLOCK_ROWS"
 
@@ -85,7 +86,7 @@ class PerHeadMatmul(Operation[Tensor]):
                     "ABSORB": self.absorb,
                 },
                 tiles=tiles,
-                size_class=size_class(tokens),
+                size_class=tiled_for,
             )
         )
 
@@ -130,12 +131,13 @@ def _head_gemv(
     row = (0 if ABSORB else tl.program_id(1) * BLOCK_ROWS) + tl.arange(0, BLOCK_ROWS)
     column = first + tl.arange(0, BLOCK_RANK)
     matrix_row = head * (LAYOUT.rows // HEADS) + FIRST_ROW + tl.minimum(row, ROWS - 1)
-    let_next_start(launch_pdl)
+    let_next_start(launch_pdl and not ABSORB)
     weights = LAYOUT.codec.decode_tile(
         values, scales, extras, matrix_row, first, x.dtype.element_ty, LAYOUT, BLOCK_RANK
     )
     await_earlier(launch_pdl)
     if ABSORB:
+        let_next_start(launch_pdl)  # Attention comes next.
         inputs = tl.load(x + own * X_WIDTH + row[:, None], row[:, None] < ROWS, 0.0)
         total = tl.sum(weights.to(tl.float32) * inputs.to(tl.float32), axis=0)
         tl.store(out + own * LAYOUT.columns + column, total, column < LAYOUT.columns)
@@ -162,6 +164,7 @@ def _head_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
 ) -> None:
     DEPTH: tl.constexpr = ROWS if ABSORB else LAYOUT.columns
     WIDTH: tl.constexpr = LAYOUT.columns if ABSORB else ROWS
@@ -173,6 +176,7 @@ def _head_gemm(
     own = token.to(tl.int64) * HEADS + head
 
     total = tl.zeros((BLOCK_M, BLOCK_WIDTH), tl.float32)
+    await_earlier(launch_pdl)
     for first in range(0, DEPTH, BLOCK_DEPTH):
         depth = first + tl.arange(0, BLOCK_DEPTH)[None, :]
         a = tl.load(x + own * X_WIDTH + depth, (token < tokens) & (depth < DEPTH), 0.0)
@@ -185,5 +189,6 @@ def _head_gemm(
             total = tl.dot(a, b, total, input_precision="ieee")
         else:
             total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+    let_next_start(launch_pdl)
     column = first_column + tl.arange(0, BLOCK_WIDTH)[None, :]
     tl.store(out + own * WIDTH + column, total, (token < tokens) & (column < WIDTH))

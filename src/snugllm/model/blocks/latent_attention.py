@@ -5,6 +5,7 @@ that matrix to the queries and to the result (*absorbed*). For many, it is appli
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from snugllm.kernels.attention.join_rotary import JoinRotary
 from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
 from snugllm.kernels.attention.ragged import RaggedAttention
 from snugllm.kernels.attention.splits import MOST_TOKENS
-from snugllm.kernels.launch import SIZE_CLASSES
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
@@ -34,9 +34,8 @@ from snugllm.model.spec import BlockSpec
 from snugllm.model.stores import Store
 from snugllm.spec.placement import Cut, Shard
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.step import PAGE_SIZE, StepShape
 
-_MOST_ABSORBED_PAGES = 64  # A graph cannot expand latents, since their pages vary. Over more, expanding pays.
 _OVERFLOWS = "Models of DeepSeek's kind are known to overflow float16 and write nonsense. --dtype bfloat16 is safe."
 
 
@@ -87,7 +86,7 @@ class LatentAttention(Block):
         self._heads = len(heads)
         self._entry_parts = EntryParts.latent_and_rotary_key(rank=spec.rank, rope=spec.rope.width)
         self._rotations = spec.rope.table(builder)
-        # A step's worth of keys is expanded at a time, so a small step has a small workspace.
+        # The largest step's worth of keys is expanded at a time, so a small budget has a small workspace.
         self._chunk_pages = ceil_div(builder.limits.max_num_batched_tokens, PAGE_SIZE)
         self.cache = builder.store(name, Store("token", (PAGE_SIZE, entry), builder.cache_dtype, heads=Cut.of(1)))
 
@@ -115,10 +114,6 @@ class LatentAttention(Block):
         self.key_cost = KeyCost(
             bytes=entry * builder.cache_dtype.itemsize, flops=2 * len(heads) * (key_dim + spec.value_dim)
         )
-        builder.hints.append(Hints(most_graphed_pages=_MOST_ABSORBED_PAGES))
-        if self.backends.decode:  # It takes the first MOST_TOKENS. The rest go to Triton, in their own size class.
-            overflows = frozenset(MOST_TOKENS + size for size in SIZE_CLASSES if size < MOST_TOKENS)
-            builder.hints.append(Hints(step_sizes=overflows))
         if builder.model.dtype == "float16":
             builder.hints.append(Hints(warnings=frozenset({_OVERFLOWS})))
 
@@ -143,21 +138,32 @@ class LatentAttention(Block):
     def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
         """Return [tokens, heads, value_dim]. The cache holds the step's own entries already."""
         attended = queries.new_empty(len(queries), self._heads, self._spec.value_dim)
-        short_tokens = batch.shape.short_tokens
-        for first in range(0, short_tokens, MOST_TOKENS):
-            tokens = slice(first, min(first + MOST_TOKENS, short_tokens))
-            self._absorbed(batch, queries, rotary, attended, tokens)
-        if batch.shape.long_spans:
-            self._expanded(batch, queries, rotary, attended)
+        if self.backends.needs_host(batch.bucket):
+            batch.on_host(partial(self._attend_by_shape, batch), queries, rotary, attended)
+        else:
+            self._absorbed(batch, queries, rotary, attended, tokens=len(queries))
         return attended
 
-    def _absorbed(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor, tokens: slice) -> None:
+    def _attend_by_shape(
+        self, batch: Batch, shape: StepShape, queries: Tensor, rotary: Tensor, attended: Tensor
+    ) -> None:
+        self._absorbed(batch, queries, rotary, attended, tokens=shape.short_tokens)
+        if shape.long_spans:
+            self._expanded(batch, shape, queries, rotary, attended)
+
+    def _absorbed(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor, tokens: int) -> None:
+        """Attend from this many of the step's first tokens."""
+        for first in range(0, tokens, MOST_TOKENS):
+            self._absorbed_run(batch, queries, rotary, attended, slice(first, min(first + MOST_TOKENS, tokens)))
+
+    def _absorbed_run(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor, tokens: slice) -> None:
+        most = min(batch.bucket.tokens, MOST_TOKENS)
         run = batch.run
         spec = self._spec
         key_rows = range(spec.nope_dim)
         value_rows = range(spec.nope_dim, spec.nope_dim + spec.value_dim)
         attention = AbsorbedAttention(
-            queries=run(PerHeadMatmul(queries[tokens], self.expansion, key_rows, absorb=True)),
+            queries=run(PerHeadMatmul(queries[tokens], self.expansion, key_rows, absorb=True).tiled_for(most)),
             rotary=rotary[tokens],
             cache=self.cache,
             lengths=batch.inputs.visible[tokens],
@@ -167,18 +173,17 @@ class LatentAttention(Block):
             scale=spec.scale,
         )
         library = self.backends.decode if tokens.start == 0 else None
-        latents = run(attention.by(library))
-        run(PerHeadMatmul(latents, self.expansion, value_rows, absorb=False, into=attended[tokens]))
+        latents = run(attention.tiled_for(most).by(library))
+        run(PerHeadMatmul(latents, self.expansion, value_rows, absorb=False, into=attended[tokens]).tiled_for(most))
 
-    def _expanded(self, batch: Batch, queries: Tensor, rotary: Tensor, attended: Tensor) -> None:
+    def _expanded(self, batch: Batch, shape: StepShape, queries: Tensor, rotary: Tensor, attended: Tensor) -> None:
         """Attend to the long spans' pages, cached and new alike, in chunks that keep the workspace small."""
-        shape = batch.shape
         pages = shape.long_pages
         multiple = 0
         lse = attended.new_empty(attended.shape[:2], dtype=torch.float32)
-        library = self.backends.prefill_for(shape)
+        library = self.backends.prefill_for(batch.bucket, shape)
         if isinstance(library, RaggedLibrary):
-            self._ragged(batch, queries, rotary, lse, attended, library)
+            self._ragged(batch, shape, queries, rotary, lse, attended, library)
             pages = shape.pages_before_ragged(library.multiple)
             multiple = library.multiple
         partials = torch.empty_like(attended, dtype=torch.float32)
@@ -207,7 +212,7 @@ class LatentAttention(Block):
             attend_to(pages[first : first + self._chunk_pages])
 
     def _ragged(
-        self, batch: Batch, queries: Tensor, rotary: Tensor, lse: Tensor, attended: Tensor, library: RaggedLibrary
+        self, batch: Batch, shape: StepShape, queries: Tensor, rotary: Tensor, lse: Tensor, attended: Tensor, library: RaggedLibrary
     ) -> None:
         """Give a library the new tokens' attention to each other."""
         run = batch.run
@@ -218,7 +223,7 @@ class LatentAttention(Block):
             queries=queries,
             keys=run(JoinRotary(queries, rotary, expanded, rotary_keys)),
             values=expanded[..., spec.nope_dim :],
-            shape=batch.shape,
+            shape=shape,
             ragged_multiple=library.multiple,
             scale=spec.scale,
             lse=lse,
@@ -229,5 +234,5 @@ class LatentAttention(Block):
     def _expand(self, run: Run, entries: GatherKv) -> tuple[Tensor, Tensor]:
         """Return the entries' keys and values, as [entries, heads, nope + value_dim], and their rotary keys."""
         latents, rotary_keys = run(entries)
-        expanded = run(Linear(latents, self.expansion))
+        expanded = run(Linear(latents, self.expansion).tiled_for(self._chunk_pages * PAGE_SIZE))
         return expanded.view(len(latents), self._heads, -1), rotary_keys

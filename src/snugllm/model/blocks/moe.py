@@ -118,11 +118,11 @@ class Moe(Block):
         run = batch.run
         # Logits rounded to 16 bits would often tie, and a tie picks the wrong expert half of the time.
         logits = run(Linear(x, self._router, into=x.new_empty(len(x), self._spec.experts, dtype=torch.float32)))
-        routing = run(Route(logits, self._spec.router, self._correction))
+        routing = run(Route(logits, self._spec.router, self._correction, visible=batch.inputs.visible))
 
         add_hosted = None
         if self._hosted and batch.host_experts:
-            add_hosted = batch.host_experts.start(run, batch.shape, self._hosted, x, routing, batch.inputs.visible)
+            add_hosted = batch.host_experts.start(batch, self._hosted, x, routing)
         total = self._shared(batch, x) if self._shared else None
         if self._resident:
             total = self._resident(run, x, routing, total)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -18,15 +19,10 @@ from snugllm.model.libraries.chosen import AttentionBackends
 from snugllm.model.libraries.library import HeadSizes, RaggedLibrary
 from snugllm.model.stores import Store
 from snugllm.spec.placement import Cut
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.step import PAGE_SIZE, StepShape
 
 RotateAndCache: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """It writes the step's keys and values to a cache, at the given locations, and returns the queries."""
-
-
-def empty_result(batch: Batch, queries: Tensor) -> Tensor:
-    """Padding that held leftovers would be routed to experts that no real token needs, so it gets zeros."""
-    return torch.zeros_like(queries) if batch.shape.padded else torch.empty_like(queries)
 
 
 class PagedKv:
@@ -44,25 +40,46 @@ class PagedKv:
 
     def attend(self, batch: Batch, queries: Tensor) -> Tensor:
         """Attend to the cache, which holds the step's own keys and values already."""
-        shape = batch.shape
-        scale = self._sizes.scale
-        attended = empty_result(batch, queries)
-        if shape.decodes:
-            decode = DecodeAttention(queries, self.cache, batch.table, range(shape.decodes), scale, into=attended)
-            batch.run(decode.by(self._backends.decode))
-        if shape.prefills:
-            spans = range(shape.decodes, shape.spans)
-            prefill = PrefillAttention(queries, self.cache, batch.table, spans, scale, into=attended)
-            library = self._backends.prefill_for(shape)
-            if not isinstance(library, RaggedLibrary):
-                batch.run(prefill.by(library))
-            elif shape.long_spans:
-                self._prefill_ragged(batch, prefill, library)
-            else:
-                batch.run(prefill)
+        attended = torch.empty_like(queries)
+        if self._backends.needs_host(batch.bucket):
+            batch.on_host(partial(self._attend_by_shape, batch), queries, attended)
+            return attended
+        self._decode(batch, queries, attended, rows=batch.bucket.rows)
+        if batch.bucket.has_prompts:
+            batch.run(self._prefill(batch, queries, attended))
         return attended
 
-    def _prefill_ragged(self, batch: Batch, prefill: PrefillAttention, library: RaggedLibrary) -> None:
+    def _attend_by_shape(self, batch: Batch, shape: StepShape, queries: Tensor, attended: Tensor) -> None:
+        if shape.decodes:
+            self._decode(batch, queries, attended, rows=shape.decodes)
+        prefill = self._prefill(batch, queries, attended)
+        library = self._backends.prefill_for(batch.bucket, shape)
+        if not isinstance(library, RaggedLibrary):
+            batch.run(prefill.by(library))
+        elif shape.long_spans:
+            self._prefill_ragged(batch, shape, prefill, library)
+        else:
+            batch.run(prefill)
+
+    def _decode(self, batch: Batch, queries: Tensor, attended: Tensor, rows: int) -> None:
+        table = replace(batch.table, lengths=batch.inputs.decode_lengths)
+        decode = DecodeAttention(queries, self.cache, table, rows, self._sizes.scale, into=attended)
+        batch.run(decode.tiled_for(batch.bucket.rows).by(self._backends.decode))
+
+    def _prefill(self, batch: Batch, queries: Tensor, attended: Tensor) -> PrefillAttention:
+        return PrefillAttention(
+            queries=queries,
+            cache=self.cache,
+            table=batch.table,
+            most_spans=batch.bucket.most_prefills,
+            scale=self._sizes.scale,
+            into=attended,
+            spans=batch.inputs.prefill_spans,
+        )
+
+    def _prefill_ragged(
+        self, batch: Batch, shape: StepShape, prefill: PrefillAttention, library: RaggedLibrary
+    ) -> None:
         """Give a library the new tokens' attention to each other, and let Triton add the keys before them."""
         queries = prefill.queries
         kv_heads, head_dim = self.cache.shape[3:]
@@ -73,12 +90,12 @@ class PagedKv:
             queries=queries,
             keys=keys.view(-1, kv_heads, head_dim),
             values=values.view(-1, kv_heads, head_dim),
-            shape=batch.shape,
+            shape=shape,
             ragged_multiple=library.multiple,
             scale=prefill.scale,
             lse=lse,
             into=prefill.into,
         )
         batch.run(ragged.by(library))
-        if not batch.shape.is_all_ragged(library.multiple):
+        if not shape.is_all_ragged(library.multiple):
             batch.run(replace(prefill, ragged_multiple=library.multiple, ragged_lse=lse))

@@ -13,7 +13,7 @@ from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PrefillAttention, Window
 from snugllm.kernels.attention.rings import FindRings, RingPlaces
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.paged_kv import RotateAndCache, empty_result
+from snugllm.model.blocks.paged_kv import RotateAndCache
 from snugllm.model.builder import Builder
 from snugllm.model.libraries.chosen import AttentionBackends
 from snugllm.model.libraries.library import HeadSizes
@@ -57,7 +57,8 @@ class _RingTables:
                 visible=inputs.visible,
                 token_spans=inputs.token_spans,
                 lengths=inputs.lengths,
-                slots=inputs.span_slots,
+                decode_lengths=inputs.decode_lengths,
+                slots=inputs.slots,
                 window=self.window,
                 into=self.places,
             )
@@ -74,29 +75,28 @@ class RingKv:
 
     def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache) -> Tensor:
         """Return the attended values, which are like the queries."""
-        shape = batch.shape
+        bucket = batch.bucket
         places = self._tables.places
-        attended = self._prefill(batch, rotate_and_cache) if shape.prefills else None
-        queries = rotate_and_cache(self.cache, places.locations[: shape.tokens])
+        attended = self._prefill(batch, rotate_and_cache) if bucket.has_prompts else None
+        queries = rotate_and_cache(self.cache, places.locations[: bucket.tokens])
         if attended is None:
-            attended = empty_result(batch, queries)
-        if shape.decodes:
-            table = self._tables.page_table(batch, places.lengths)
-            batch.run(DecodeAttention(queries, self.cache, table, range(shape.decodes), self._scale, into=attended))
-        return attended
+            attended = torch.empty_like(queries)
+        table = self._tables.page_table(batch, places.lengths)
+        return batch.run(DecodeAttention(queries, self.cache, table, bucket.rows, self._scale, into=attended))
 
     def _prefill(self, batch: Batch, rotate_and_cache: RotateAndCache) -> Tensor:
-        shape = batch.shape
-        step_cache = self.cache.new_empty(ceil_div(shape.tokens, PAGE_SIZE), *self.cache.shape[1:])
-        queries = rotate_and_cache(step_cache, self._tables.counting[: shape.tokens])
+        bucket = batch.bucket
+        step_cache = self.cache.new_empty(ceil_div(bucket.tokens, PAGE_SIZE), *self.cache.shape[1:])
+        queries = rotate_and_cache(step_cache, self._tables.counting[: bucket.tokens])
         return batch.run(
             PrefillAttention(
-                queries,
-                self.cache,
-                self._tables.page_table(batch, batch.table.lengths),
-                range(shape.decodes, shape.spans),
-                self._scale,
-                into=empty_result(batch, queries),
+                queries=queries,
+                cache=self.cache,
+                table=self._tables.page_table(batch, batch.table.lengths),
+                most_spans=bucket.most_prefills,
+                scale=self._scale,
+                into=torch.empty_like(queries),
+                spans=batch.inputs.prefill_spans,
                 window=Window(self._tables.window, step_cache),
             )
         )

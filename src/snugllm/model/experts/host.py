@@ -10,7 +10,7 @@ from torch import Tensor
 from snugllm.kernels.experts.cpu_worker import Worker
 from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox, Post
 from snugllm.kernels.experts.route import Routing
-from snugllm.kernels.operation import Run
+from snugllm.model.batch import Batch
 from snugllm.model.experts.bank import Bank, Banks
 from snugllm.model.experts.mover import Mover
 from snugllm.model.experts.streamed import Streamer
@@ -18,7 +18,7 @@ from snugllm.model.hints import Hints
 from snugllm.model.memory.arena import Arena
 from snugllm.spec.limits import Limits
 from snugllm.spec.placement import Offload
-from snugllm.spec.step import StepShape
+from snugllm.spec.step import Bucket, StepShape
 
 AddHosted: TypeAlias = Callable[[Tensor | None], Tensor]
 """It adds a hosted bank's part of a block's result to the rest."""
@@ -35,8 +35,7 @@ class HostExperts:
         self._threshold = offload.stream_threshold
         self.stacks = [(bank.gate_up, bank.down) for bank in self._banks]
         self.activation = self._banks[0].activation
-        # A graph holds no copies, and a step that waits for the CPU gains nothing by one.
-        self.hints = Hints(step_sizes=frozenset({self._threshold - 1} - {0}), prompts_in_graphs=False)
+        self.hints = Hints(step_sizes=frozenset({self._threshold - 1}))
 
         self.mover = None
         if resident and offload.follows_routing:
@@ -69,28 +68,40 @@ class HostExperts:
             return None
         return cls(arena, hosting, offload, limits, dtype)
 
-    def jobs(self, shape: StepShape) -> int:
+    def jobs(self, bucket: Bucket) -> int:
         """Return how many times a step hands work to the CPU."""
-        return 0 if self._streamer_for(shape) else len(self._banks)
+        return 0 if self._streamer_for(bucket) else len(self._banks)
 
-    def begin(self, shape: StepShape) -> None:
+    def begin(self, batch: Batch) -> None:
         """Start to copy the first experts, if the step streams them."""
-        streamer = self._streamer_for(shape)
+        streamer = self._streamer_for(batch.bucket)
         if streamer:
-            streamer.begin()
+            batch.on_host(lambda _: streamer.begin())
 
-    def start(self, run: Run, shape: StepShape, bank: Bank, x: Tensor, routing: Routing, visible: Tensor) -> AddHosted:
+    def start(self, batch: Batch, bank: Bank, x: Tensor, routing: Routing) -> AddHosted:
         """Start a bank's work. The GPU is free for other work until the result is called."""
-        streamer = self._streamer_for(shape)
+        streamer = self._streamer_for(batch.bucket)
         if streamer:
-            return partial(streamer, run, bank, x, routing)
+            return partial(_add_streamed, batch, streamer, bank, x, routing)
         layer = self._banks.index(bank)
         uses = self.mover.uses[layer] if self.mover else None
-        run(Post(x, routing, bank.slot_of, visible, layer, self.mailbox, uses))
-        return lambda total: run(Collect(self.mailbox, len(x), total, x.device))
+        batch.run(Post(x, routing, bank.slot_of, layer, self.mailbox, uses))
+        return lambda total: batch.run(Collect(self.mailbox, len(x), total, x.device))
 
-    def _streamer_for(self, shape: StepShape) -> Streamer | None:
-        """Decodes alone are a CUDA graph, which holds no copies."""
-        if shape.prefills and shape.tokens >= self._threshold:
+    def _streamer_for(self, bucket: Bucket) -> Streamer | None:
+        if bucket.has_prompts and bucket.tokens >= self._threshold:
             return self._streamer
         return None
+
+
+def _add_streamed(
+    batch: Batch, streamer: Streamer, bank: Bank, x: Tensor, routing: Routing, total: Tensor | None
+) -> Tensor:
+    """The copies run on another stream and ahead of the layers, so no graph can hold them."""
+
+    def stream(_: StepShape, x: Tensor, experts: Tensor, weights: Tensor, total: Tensor) -> None:
+        streamer.add(batch.run, bank, x, Routing(experts, weights), total)
+
+    total = torch.zeros_like(x, dtype=torch.float32) if total is None else total.float()
+    batch.on_host(stream, x, routing.experts, routing.weights, total)
+    return total.to(x.dtype)

@@ -54,9 +54,8 @@ class Streamer:
         for index in range(_BUFFERS):
             self._fetch(index)
 
-    def __call__(self, run: Run, bank: Bank, x: Tensor, routing: Routing, total: Tensor | None) -> Tensor:
-        """Return what `bank(...)` would if it were on the GPU. Banks must come in their order, after `begin`."""
-        total = torch.zeros_like(x, dtype=torch.float32) if total is None else total.float()
+    def add(self, run: Run, bank: Bank, x: Tensor, routing: Routing, total: Tensor) -> None:
+        """Add a bank's part of the result to `total`, which is float32. Banks come in their order, after `begin`."""
         turns = self._turns[bank]
         tables = _slot_tables(bank, buffer_slots=len(self._schedule[turns.start].buffer))
         for index in turns:
@@ -65,7 +64,6 @@ class Streamer:
             self._filled[index % _BUFFERS].wait()
             on_gpu(run, x, routing, total, into=total)
             self._fetch(index + _BUFFERS)
-        return total.to(x.dtype)
 
     def _fetch(self, index: int) -> None:
         """Queue the copies of one turn, if there is such a turn."""

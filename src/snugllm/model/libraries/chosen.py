@@ -1,5 +1,6 @@
 """Attention of one size chooses its backends here, once for all its blocks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,11 @@ from snugllm.model.builder import Builder
 from snugllm.model.hints import Hints
 from snugllm.model.inputs import Inputs
 from snugllm.model.libraries.library import HeadSizes, Library, LibrarySetting
-from snugllm.spec.step import SHORT_STEP, StepShape
+from snugllm.spec.step import SHORT_STEP, Bucket, StepShape
+
+
+MOST_ABSORBED_TOKENS = 64
+"""In a bucket of up to this many tokens, latent attention expands no keys. Even on a long prefix that is as fast."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,8 @@ class AttentionBackends:
 
     decode: Library | None = None
     prefill: Library | None = None
-    takes_short_steps: bool = False  # whether `prefill` also takes the steps that would otherwise have a graph
+    takes_short_steps: bool = False  # whether `prefill` also takes steps of up to SHORT_STEP tokens
+    most_uncut_tokens: float = 0  # Attention needs the host in any larger bucket that has prompts.
 
     @classmethod
     def of(
@@ -35,7 +41,7 @@ class AttentionBackends:
     ) -> "AttentionBackends":
         choose = builder.choose
         if builder.gpu is None or choose is None:
-            return cls()
+            return cls(most_uncut_tokens=0 if sizes.latent else math.inf)
         setting = LibrarySetting(
             arena=builder.arena,
             gpu=builder.gpu,
@@ -57,11 +63,21 @@ class AttentionBackends:
         if builder.limits.max_num_batched_tokens <= SHORT_STEP and not takes_short_steps:
             for_prefill = None  # No step would reach it.
 
-        chosen = cls(decode=for_decode, prefill=for_prefill, takes_short_steps=takes_short_steps)
+        # A library's prefill varies its launch with the step, as the expansion of latents does.
+        if takes_short_steps or (for_decode and not sizes.latent):
+            most_uncut_tokens = 0.0
+        elif sizes.latent:
+            most_uncut_tokens = MOST_ABSORBED_TOKENS
+        else:
+            most_uncut_tokens = SHORT_STEP if for_prefill else math.inf
+
+        chosen = cls(for_decode, for_prefill, takes_short_steps, most_uncut_tokens)
         for library in chosen.libraries:
             library.reserve()
-        if for_prefill:  # Its launch varies with the step, so no graph can hold it.
-            builder.hints.append(Hints(step_sizes=frozenset({SHORT_STEP}), prompts_in_graphs=not takes_short_steps))
+        if for_prefill:
+            builder.hints.append(Hints(step_sizes=frozenset({SHORT_STEP})))
+        if sizes.latent:
+            builder.hints.append(Hints(step_sizes=frozenset({MOST_ABSORBED_TOKENS})))
         builder.attention_backends.append(chosen)
         return chosen
 
@@ -69,12 +85,18 @@ class AttentionBackends:
     def libraries(self) -> list[Library]:
         return [library for library in (self.decode, self.prefill) if library]
 
-    def prefill_for(self, shape: StepShape) -> Library | None:
-        if self.prefill and shape.prefills and (self.takes_short_steps or shape.tokens > SHORT_STEP):
-            return self.prefill.for_step(shape)
+    def needs_host(self, bucket: Bucket) -> bool:
+        return bucket.has_prompts and bucket.tokens > self.most_uncut_tokens
+
+    def prefill_for(self, bucket: Bucket, shape: StepShape) -> Library | None:
+        if self.prefill and (self.takes_short_steps or bucket.tokens > SHORT_STEP):
+            return self.prefill.for_step(bucket, shape)
         return None
 
-    def prepare(self, inputs: Inputs[Tensor], shape: StepShape) -> None:
-        for library in (self.decode, self.prefill_for(shape)):
-            if library:
-                library.prepare(inputs, shape)
+    def prepare(self, inputs: Inputs[Tensor], bucket: Bucket, shape: StepShape) -> None:
+        if self.needs_host(bucket):
+            for library in (self.decode, self.prefill_for(bucket, shape)):
+                if library:
+                    library.prepare(inputs, shape)
+        elif self.decode:  # Inside a graph, it takes each of the bucket's tokens as a decode.
+            self.decode.prepare(inputs, StepShape.decoding(bucket.tokens))

@@ -22,7 +22,7 @@ from snugllm.kernels.launch import Launcher
 from snugllm.model.inputs import Inputs
 from snugllm.model.libraries.library import Library, RaggedLibrary
 from snugllm.spec.sizes import ALLOCATOR_UNIT, KIB, ceil_div, round_up
-from snugllm.spec.step import PAGE_SIZE, SHORT_STEP, StepShape, padded_sizes
+from snugllm.spec.step import PAGE_SIZE, SHORT_STEP, Bucket, StepShape, padded_sizes
 
 NAME = "flashinfer"
 RELEASE = "0.6.18"
@@ -170,7 +170,7 @@ class PagedDecode(_Paged):
         )
 
     def run(self, operation: PagedAttention, out: Tensor, launcher: Launcher) -> None:
-        tokens = len(operation.spans)
+        tokens = operation.most_spans
         self._wrappers[self._size(tokens)].run(operation.queries[:tokens], operation.cache, out=out[:tokens])
 
     def _size(self, decodes: int) -> int:
@@ -190,8 +190,8 @@ class PagedPrefill(_Paged):
             self._ragged = Ragged(self.setting)
             self._ragged.reserve()
 
-    def for_step(self, shape: StepShape) -> Library:
-        if self._ragged and shape.tokens > SHORT_STEP and shape.is_all_ragged(self._ragged.multiple):
+    def for_step(self, bucket: Bucket, shape: StepShape) -> Library:
+        if self._ragged and bucket.tokens > SHORT_STEP and shape.is_all_ragged(self._ragged.multiple):
             return self._ragged
         return self
 

@@ -13,7 +13,7 @@ from snugllm.model.memory.arena import Arena
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu
-from snugllm.spec.step import StepShape
+from snugllm.spec.step import Bucket, StepShape
 
 
 class HeadSizes(NamedTuple):
@@ -107,7 +107,7 @@ class Library(Backend):
     def build(self) -> None:
         """Compile, load and run all that a step may need."""
 
-    def for_step(self, shape: StepShape) -> "Library":
+    def for_step(self, bucket: Bucket, shape: StepShape) -> "Library":
         """Return itself, or another that it has built because that is faster for such a step."""
         return self
 

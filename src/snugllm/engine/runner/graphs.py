@@ -1,0 +1,68 @@
+"""A bucket's forward pass is captured as CUDA graphs, with a cut wherever a block needs the host."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugllm.kernels.operation import Run
+from snugllm.model.program import Program
+from snugllm.spec.step import Bucket, StepShape
+
+
+class _Cut(NamedTuple):
+    work: Callable[..., None]
+    tensors: list[Tensor]
+
+
+class CapturedPass:
+    """It holds one graph more than it has cuts. All passes share a pool of memory, since only one runs at a time."""
+
+    def __init__(self, program: Program, run: Run, bucket: Bucket, pool: torch.cuda._POOL_HANDLE) -> None:
+        """Capture the pass on the current stream. Its kernels must have been loaded."""
+        self._program = program
+        self._pool = pool
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._cuts: list[_Cut] = []
+        self._batch = program.batch(run, bucket, self._cut)
+        self._begin_graph()
+        try:
+            self._hidden = _unowned(program.forward(self._batch))
+        finally:
+            self._graphs[-1].capture_end()
+
+    def upload(self) -> None:
+        """A graph's first replay takes longer and takes memory, so replay each once, without the host's work."""
+        for graph in self._graphs:
+            graph.replay()
+
+    def replay(self, shape: StepShape) -> None:
+        """Compute the step whose inputs are on the device, up to its logits."""
+        for graph, cut in zip(self._graphs, self._cuts, strict=False):
+            graph.replay()
+            cut.work(shape, *cut.tensors)
+        self._graphs[-1].replay()
+        self._program.finish(self._batch, shape, self._hidden)
+
+    def close(self) -> None:
+        """Free the graphs now. The batch refers back to this pass, so dropping it would wait for the collector."""
+        self._graphs.clear()
+        self._cuts.clear()
+        del self._batch, self._program
+
+    def _begin_graph(self) -> None:
+        self._graphs.append(torch.cuda.CUDAGraph())
+        self._graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _cut(self, work: Callable[..., None], /, *tensors: Tensor) -> None:
+        self._graphs[-1].capture_end()
+        self._cuts.append(_Cut(work, [_unowned(tensor) for tensor in tensors]))
+        self._begin_graph()
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    """Return a view that does not keep the tensor's memory, so that later layers and other passes can reuse it."""
+    own = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), tensor.device, own.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
