@@ -15,7 +15,7 @@ from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.backend import Target
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.operation import Run
-from snugllm.model.batch import Batch
+from snugllm.model.batch import Batch, at_once
 from snugllm.model.blocks.attention import AttentionSpec
 from snugllm.model.blocks.latent_attention import LatentSpec
 from snugllm.model.blocks.rotary import RopeSpec
@@ -62,15 +62,16 @@ class Case(ABC):
         ]
         shape = Step(spans).shape
         staging = Staging(torch.zeros(inputs_length(builder.limits), dtype=torch.int32), builder.limits)
-        staging.write(spans, shape)
+        bucket = shape.exact_bucket
+        staging.write(spans, bucket)
         for backends in builder.attention_backends:
             for library in backends.libraries:
                 library.build()
             torch.cuda.synchronize()
-            backends.prepare(staging.tensors, shape)
+            backends.prepare(staging.tensors, bucket, shape)
         builder.listed_pages.copy_(self.table.pages)
-        inputs = Inputs.over(staging.tensors.buffer.cuda(), builder.limits).cut_to(shape)
-        return partial(self.snug, block, Batch(run, shape, inputs, self.table))
+        inputs = Inputs.over(staging.tensors.buffer.cuda(), builder.limits).of_bucket(bucket)
+        return partial(self.snug, block, Batch(run, bucket, at_once(shape), inputs, self.table))
 
     def _builder(self, backend: str) -> Builder:
         """Its pool has one page, since all backends read the case's own cache."""

@@ -12,7 +12,14 @@ from pathlib import Path
 
 from results import SNUG, Row
 
-COLOURS = {SNUG: "#0072b2", "SGLang": "#e69f00", "FlashInfer": "#009e73", "cuDNN": "#cc79a7", "transformers": "#777"}
+COLOURS = {
+    SNUG: "#0072b2",
+    "vLLM": "#d55e00",
+    "SGLang": "#e69f00",
+    "FlashInfer": "#009e73",
+    "cuDNN": "#cc79a7",
+    "transformers": "#777",
+}
 LEFT, SCALE, COLUMN, LINE, TOP = 250, 360, 80, 19, 76
 COLUMNS = LEFT + SCALE + 30  # where the ratios start
 LOSS = 'fill="#c00" font-weight="bold"'

@@ -1,97 +1,176 @@
-"""Decode rate and time to first token of Snug and its peers, one after the other, against the floor.
+"""Time the decode steps and first tokens of Snug and its peers, over a grid of sizes and formats.
 
-    python benchmarks/end_to_end.py --peers sglang
-    python benchmarks/end_to_end.py --model GLM-4.7-Flash
+    python benchmarks/end_to_end.py --peers vllm
+    python benchmarks/end_to_end.py --models GLM-4.7-Flash --batches 3 100 --prompts 700
 
-It needs a GPU with 80 GB and no network: weights are random. docs/performance.md has the method.
+It needs a GPU with 80 GB and no network, since weights are random. docs/performance.md has the method.
 """
 
 import argparse
-import multiprocessing
+import json
 import random
+import sys
 import tempfile
 import time
-import traceback
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
-from importlib import import_module
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-import triton
-from generations import CASES, Times, measure, routed_prompt, show_routing
+import mix
+from engine import MOST_REQUESTS, Setup, started
+from generations import GREEDY, PROMPT, STEPS, Case, Decode, FirstToken, Mix, Timing, Trial
 from results import SNUG, Results, Row, arguments
 from shapes import MODELS, save_config
 
-from snugllm import LLM
-from snugllm.cli.bench.floors import Demands
-from snugllm.cli.bench.stopwatch import generator
-from snugllm.kernels.experts.fused import FusedExperts
-
-PEERS = {"sglang": "SGLang", "transformers": "transformers"}
+GRID = ["Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B-int4", "GLM-4.7-Flash"]
+BATCHES = [1, 2, 4, 5, 8, 16, 64, 256]
+PROMPTS = [64, 256, 512, 1024, 2048, 4096, 8000]
 
 
-def run_snug(folder: str, args: argparse.Namespace, **options: Any) -> tuple[Times, Demands]:
+class Peer(NamedTuple):
+    name: str
+    models: Sequence[str]  # that it is set up for
+    takes_mix: bool = False
+    most_batch: int = MOST_REQUESTS
+
+
+PEERS = {
+    "vllm": Peer("vLLM", GRID, takes_mix=True),
+    "sglang": Peer("SGLang", GRID[:1]),
+    "transformers": Peer("transformers", GRID[:1], most_batch=64),
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = arguments(__doc__, list(PEERS))
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=GRID)
+    add("--batches", nargs="*", type=int, default=BATCHES, metavar="N", help=f"of up to {MOST_REQUESTS} requests")
+    add("--prompts", nargs="*", type=int, default=PROMPTS, metavar="TOKENS")
+    add("--random", type=int, default=0, metavar="N", help="add so many cases, whose model and size are drawn anew")
+    add("--mix", type=int, nargs="?", const=mix.REQUESTS, metavar="REQUESTS", help="give the first model the mix too")
+    add("--every-batch", type=int, metavar="N", help="also time Snug's step at every batch up to N")
+    add("--sampled", action="store_true", help="decode with temperature 0.7 and top-p 0.9, and not greedily")
+    add("--layers", type=int)
+    add("--repeats", type=int, default=3)
+    add("--snug-options", type=json.loads, default={}, metavar="JSON", help="keyword arguments of Snug's LLM")
+    add("--peer-options", type=json.loads, default={}, metavar="JSON", help="keyword arguments of the peers' engines")
+    add("--peer-python", default=sys.executable, metavar="PATH", help="the Python that has the peers")
+    args = parser.parse_args()
+    if not all(1 <= batch <= MOST_REQUESTS for batch in [*args.batches, args.every_batch or 1]):
+        parser.error(f"A batch has 1 to {MOST_REQUESTS} requests.")
+    return args
+
+
+def draw_cases(args: argparse.Namespace) -> dict[str, list[tuple[str, Case]]]:
+    """Return each model's cases, with the group that each counts in."""
+    sampling = mix.SAMPLING if args.sampled else GREEDY
+    grid: list[Case] = [*map(FirstToken, args.prompts), *(Decode(batch, sampling) for batch in args.batches)]
+    cases = {model: [("The grid", case) for case in grid if args.only.search(case.name)] for model in args.models}
+    rng = random.Random()
+    left = args.random
+    while left:
+        batch = Decode(mix.log_uniform(rng, BATCHES[0], BATCHES[-1]), sampling)
+        prompt = FirstToken(mix.log_uniform(rng, PROMPTS[0], PROMPTS[-1]))
+        drawn = batch if left % 2 else prompt
+        own = cases[rng.choice(args.models)]
+        if all(case.name != drawn.name for _, case in own):
+            own.append(("Drawn at random", drawn))
+            left -= 1
+    if args.mix:
+        cases[args.models[0]].append(("The mix", Mix(args.mix)))
+    return cases
+
+
+def setup_for(folder: str, cases: Sequence[Case], options: Mapping[str, Any]) -> Setup:
+    prompts = [case.length for case in cases if isinstance(case, FirstToken)]
+    return Setup(
+        folder=folder,
+        batches=[case.batch for case in cases if isinstance(case, Decode)],
+        prompts=prompts,
+        has_mix=any(isinstance(case, Mix) for case in cases),
+        longest=max([mix.PROMPTS[1], *prompts]) + max(mix.ANSWERS[1], PROMPT + STEPS),
+        options=options,
+    )
+
+
+def measure(trial: Trial, cases: Sequence[Case], setup: Setup, timings: dict[str, Timing]) -> None:
+    """Add to `timings` by the cases' names, so that an engine which fails keeps what it has done."""
     start = time.perf_counter()
-    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
-    attention = llm.plan.to_json()["attention"]
-    print(f"Snug was ready in {time.perf_counter() - start:.1f} s, with {llm.plan.limits} and {attention}")
-    compiled, ran = [], []
-    with triton.knobs.compilation.scope():
-        triton.knobs.compilation.listener = lambda **event: compiled.append(event["src"])
-        times = measure(partial(generator, llm), args)
-    print(f"Kernels compiled or loaded after ready: {len(compiled)}")
-
-    def note(operation: object, *_: object) -> None:
-        if isinstance(operation, FusedExperts):
-            ran.append(operation.routing.experts.cpu())
-
-    generate = generator(llm, temperature=0)
-    prompt = routed_prompt(generate, args)
-    with llm.engine.runner.watching(note):
-        generate([prompt], 1)
-    show_routing(SNUG, ran)
-    return times, Demands.of(llm)
+    print(f"{trial.engine.describe()} was ready in {time.perf_counter() - start:.1f} s.", flush=True)
+    for case in cases:
+        timing = timings[case.name] = case.measure(trial)
+        print(f"  {case.name}: {case.describe(timing.seconds)}{timing.remark}", flush=True)
+    hit = trial.experts_hit(setup.batches) if setup.batches else {}
+    if hit:
+        print("  A layer's experts that a step hits:", ", ".join(f"{hit[batch]:.1f} at {batch}" for batch in hit))
 
 
-def run_peer(name: str, folder: str, args: argparse.Namespace) -> Times:
-    return import_module(f"peers.{name}_engine").run(folder, args)
+def show_every_batch(seconds: Mapping[int, float]) -> None:
+    print("  A step's ms from batch 1 up:", *(f"{1000 * each:.2f}" for each in seconds.values()))
+    gains = {less: more / seconds[more] / (less / seconds[less]) for less, more in pairwise(seconds)}
+    if gains:
+        worst = min(gains, key=gains.__getitem__)
+        print(f"  Tokens a second at batch n + 1 over n: at least {gains[worst]:.3f}, for n = {worst}")
 
 
-def apart(*call: Any, **options: Any) -> Any:
-    """In a process of its own, which leaves the card empty however it ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), random.seed, (0,)) as pool:
-        return pool.submit(*call, **options).result()
+def compare(model: str, grouped: Sequence[tuple[str, Case]], args: argparse.Namespace, results: Results) -> None:
+    cases = [case for _, case in grouped]
+    vocab_size = MODELS[model]["vocab_size"]
+    timings: dict[str, dict[str, Timing]] = {SNUG: {}}
+    with tempfile.TemporaryDirectory() as folder:
+        save_config(model, folder, args.layers)
+        setup = setup_for(folder, cases, args.snug_options)
+        snug: Any
+        with started("snug_engine", setup) as snug:
+            measure(Trial(snug, vocab_size, args.repeats), cases, setup, timings[SNUG])
+            floors = {case.name: snug.floor(case, results.roofline) for case in cases}
+            if args.every_batch:
+                show_every_batch(snug.step_times(args.every_batch))
+        for module in args.peers:
+            peer = PEERS[module]
+            taken = [case for case in cases if takes(peer, model, case)]
+            if not taken:
+                continue
+            setup = setup_for(folder, taken, args.peer_options)
+            try:
+                with started(f"peers.{module}_engine", setup, args.peer_python) as engine:
+                    measure(Trial(engine, vocab_size, args.repeats), taken, setup, timings.setdefault(peer.name, {}))
+            except (EOFError, ConnectionError):
+                print(f"FAILED: {peer.name} on {model}")
+    for group, case in grouped:
+        own = {name: each[case.name] for name, each in timings.items() if case.name in each}
+        results.add(row_of(group, f"{model}: {case.name}", case, floors[case.name], own))
+
+
+def takes(peer: Peer, model: str, case: Case) -> bool:
+    if model not in peer.models:
+        return False
+    if isinstance(case, Decode):
+        return case.batch <= peer.most_batch
+    return peer.takes_mix or not isinstance(case, Mix)
+
+
+def row_of(group: str, name: str, case: Case, floor: float, timings: Mapping[str, Timing]) -> Row:
+    """A peer's time that is in doubt is left out, so that it flatters no ratio."""
+    row = Row(group, name, 1e6 * floor)
+    for engine, timing in timings.items():
+        doubt = timing.doubt(floor)
+        if doubt:
+            print(f"DOUBTFUL: {name}, {engine}, {case.describe(timing.seconds)}: {doubt}")
+        if engine == SNUG or not doubt:
+            row.times[engine] = 1e6 * timing.seconds
+            row.notes[engine] = case.describe(timing.seconds) + timing.remark
+    return row
 
 
 def main() -> None:
-    parser = arguments(__doc__, list(PEERS))
-    parser.add_argument("--model", choices=MODELS, default="Qwen3-30B-A3B")
-    parser.add_argument("--layers", type=int)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--shared-memory", type=int, help="also run Snug with its tiles capped to this many bytes")
-    parser.add_argument("--attention-backends", nargs="+", default=[], help="also run Snug with each, besides auto")
-    parser.add_argument("--sglang-attention", choices=["flashinfer", "triton"], default="flashinfer")
-    args = parser.parse_args()
-    if args.peers and args.model != "Qwen3-30B-A3B":
-        parser.error("The peers are set up for Qwen3-30B-A3B alone.")
+    args = parse_arguments()
     results = Results(args.json)
-    with tempfile.TemporaryDirectory() as folder:
-        save_config(args.model, folder, args.layers)
-        ours, demands = apart(run_snug, folder, args)
-        engines = {SNUG: ours}
-        if args.shared_memory:
-            engines["Snug, capped"], _ = apart(run_snug, folder, args, shared_memory=args.shared_memory)
-        for backend in args.attention_backends:
-            engines[f"Snug, {backend}"], _ = apart(run_snug, folder, args, attention_backend=backend)
-        for name in args.peers:
-            try:
-                engines[PEERS[name]] = apart(run_peer, name, folder, args)
-            except Exception:
-                print(f"FAILED: {name}\n{traceback.format_exc()}")
-    for case in (case for case in CASES if case.name in ours):
-        times = {name: 1e6 * each[case.name] for name, each in engines.items() if case.name in each}
-        notes = {name: case.describe(time / 1e6) for name, time in times.items()}
-        results.add(Row(args.model, case.name, 1e6 * case.floor(demands, results.roofline), times, notes))
+    for model, cases in draw_cases(args).items():
+        print(model, flush=True)
+        compare(model, cases, args, results)
+    results.summarise()
 
 
 if __name__ == "__main__":

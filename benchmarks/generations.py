@@ -1,93 +1,143 @@
-"""What end_to_end.py asks of every engine."""
+"""These are the cases that end_to_end.py asks of every engine."""
 
-import argparse
+import random
 import statistics
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
-import torch
-from shapes import MODELS
-from torch import Tensor
+import mix
+from engine import Engine, Sampling, SteppedEngine, Tokens
 
 from snugllm.cli.bench.floors import Demands
 from snugllm.cli.bench.roofline import Roofline
-from snugllm.cli.bench.stopwatch import Generate, Stopwatch
 
-Times = dict[str, float]  # seconds, by case
+PROMPT = 128  # tokens of each request that decodes
+STEPS = 128
+GREEDY: Sampling = {"temperature": 0}
 
-PROMPT, NEW, LONG_PROMPT, LARGE_BATCH = 128, 128, 4096, 64
-GREEDY, DRAWN = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}
+_ROUTED_TOKENS = 4096  # A prompt of this length replays no graph, so its routing can be watched.
+_WIDEST_SPREAD = 0.25  # between the repeats of a sane time
+
+
+class Timing(NamedTuple):
+    seconds: float
+    spread: float = 0  # of the repeats, as a share of their median
+    remark: str = ""
+
+    def doubt(self, floor: float) -> str | None:
+        """Return why this time cannot be trusted, if there is a reason."""
+        if self.seconds < 0.9 * floor:
+            return "it is under the floor, so routing may have collapsed"
+        if self.spread > _WIDEST_SPREAD:
+            return f"its repeats differ by {self.spread:.0%}"
+        return None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial gives one engine random prompts, which no prefix cache helps."""
+
+    engine: Engine
+    vocab_size: int
+    repeats: int
+
+    def run(self, batch: int, length: int, new_tokens: int, sampling: Sampling = GREEDY) -> tuple[float, Tokens]:
+        prompts = [random.choices(range(self.vocab_size), k=length) for _ in range(batch)]
+        return self.engine.timed(prompts, new_tokens, sampling)
+
+    def median(self, batch: int, length: int, new_tokens: int, sampling: Sampling = GREEDY) -> Timing:
+        times = [self.run(batch, length, new_tokens, sampling)[0] for _ in range(self.repeats)]
+        median = statistics.median(times)
+        return Timing(median, spread=(max(times) - min(times)) / median)
+
+    def experts_hit(self, batches: Sequence[int]) -> dict[int, float]:
+        """Return how many of a layer's experts a decode step of each size hits, if the engine shows its routing.
+
+        The tokens of the largest batch's steps are laid end to end in a prompt, and stand for those steps.
+        """
+        largest = max(batches)
+        steps = -(-_ROUTED_TOKENS // largest)
+        _, answers = self.run(largest, PROMPT, min(steps, STEPS))
+        tokens = [token for step in zip(*answers, strict=True) for token in step]
+        filler = random.choices(range(self.vocab_size), k=max(0, _ROUTED_TOKENS - len(tokens)))
+        layers = self.engine.routing(tokens + filler)
+        steps_of_layers = [
+            layer[first : first + largest] for layer in layers for first in range(0, len(tokens), largest)
+        ]
+        return {
+            batch: statistics.mean(len(set().union(*step[:batch])) for step in steps_of_layers)
+            for batch in batches
+            if layers
+        }
 
 
 class Decode(NamedTuple):
     batch: int
-    sampling: dict[str, float]
+    sampling: Sampling = GREEDY
 
     @property
     def name(self) -> str:
-        return f"Decode, batch {self.batch}, {'top-p' if self.sampling['temperature'] else 'greedy'}"
+        return f"Decode, batch {self.batch}"
 
-    def seconds(self, stopwatch: Stopwatch) -> float:
-        stopwatch.generate(stopwatch.prompts(self.batch, PROMPT), 4)
-        return stopwatch.step_seconds(self.batch, PROMPT, NEW)
+    def measure(self, trial: Trial) -> Timing:
+        """A step's time is the difference between calls with and without the steps."""
+        _, answers = trial.run(self.batch, PROMPT, 16, self.sampling)
+        trial.run(self.batch, PROMPT, 1, self.sampling)  # An engine may compile kernels for either kind of call.
+        with_steps = trial.median(self.batch, PROMPT, STEPS + 1, self.sampling)
+        without = trial.median(self.batch, PROMPT, 1, self.sampling)
+        seconds = with_steps.seconds - without.seconds
+        spread = (with_steps.spread * with_steps.seconds + without.spread * without.seconds) / abs(seconds)
+        distinct = len({answer[-1] for answer in answers})
+        return Timing(seconds / STEPS, spread, remark=f", {distinct} distinct tokens")
 
     def floor(self, demands: Demands, roofline: Roofline) -> float:
-        return demands.decode(roofline, self.batch, PROMPT + NEW / 2).seconds
+        return demands.decode(roofline, self.batch, PROMPT + STEPS / 2).seconds
 
     def describe(self, seconds: float) -> str:
         return f"{self.batch / seconds:,.1f} tokens/s"
 
 
-class FirstToken:
-    name, sampling = f"First token of {LONG_PROMPT}", GREEDY
+class FirstToken(NamedTuple):
+    length: int
 
-    def seconds(self, stopwatch: Stopwatch) -> float:
-        stopwatch.generate(stopwatch.prompts(1, LONG_PROMPT), 1)
-        return stopwatch.seconds(1, LONG_PROMPT)
+    @property
+    def name(self) -> str:
+        return f"First token of {self.length}"
+
+    def measure(self, trial: Trial) -> Timing:
+        for _ in range(2):
+            trial.run(1, self.length, 1)
+        return trial.median(1, self.length, 1)
 
     def floor(self, demands: Demands, roofline: Roofline) -> float:
-        return demands.prefill(roofline, LONG_PROMPT).seconds
+        return demands.prefill(roofline, self.length).seconds
 
     def describe(self, seconds: float) -> str:
         return f"{1000 * seconds:,.1f} ms"
 
 
-CASES = (FirstToken(), *(Decode(batch, sampling) for sampling in (GREEDY, DRAWN) for batch in (1, LARGE_BATCH)))
+class Mix(NamedTuple):
+    requests: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.requests} mixed requests from {mix.CLIENTS} clients"
+
+    def measure(self, trial: Trial) -> Timing:
+        engine = cast(SteppedEngine, trial.engine)
+        warm_up = mix.draw_requests(mix.CLIENTS, trial.vocab_size, prompts=(32, 1024), answers=(2, 32), seed=1)
+        engine.serve(warm_up, mix.CLIENTS, mix.SAMPLING)
+        return Timing(engine.serve(mix.draw_requests(self.requests, trial.vocab_size), mix.CLIENTS, mix.SAMPLING))
+
+    def floor(self, demands: Demands, roofline: Roofline) -> float:
+        """Decodes may share their steps with prompts, so only the arithmetic counts."""
+        requests = mix.draw_requests(self.requests, demands.plan.model.vocab_size)
+        lengths = [len(request.prompt) + request.new_tokens for request in requests]
+        return sum(demands.prefill(roofline, length).bounds["arithmetic"] for length in lengths)
+
+    def describe(self, seconds: float) -> str:
+        return f"{seconds:,.1f} s"
 
 
-def _stopwatch(generate: Generate, args: argparse.Namespace) -> Stopwatch:
-    return Stopwatch(generate, MODELS[args.model]["vocab_size"], args.repeats, rest=0.05)
-
-
-def measure(
-    generator: Callable[..., Generate], args: argparse.Namespace, cases: Sequence[Decode | FirstToken] = CASES
-) -> Times:
-    """`generator` takes a case's sampling."""
-    times = {}
-    for case in (case for case in cases if args.only.search(case.name)):
-        times[case.name] = case.seconds(_stopwatch(generator(**case.sampling), args))
-        print(f"  {case.name}: {case.describe(times[case.name])}", flush=True)
-    return times
-
-
-def routed_prompt(generate: Generate, args: argparse.Namespace) -> list[int]:
-    """The tokens of a large batch's last decode steps, step after step. In a prompt, their routing can be watched."""
-    answers = generate(_stopwatch(generate, args).prompts(LARGE_BATCH, PROMPT), NEW)
-    return [answer[step] for step in range(NEW - 32, NEW) for answer in answers]
-
-
-def show_routing(engine: str, layers: Sequence[Tensor]) -> None:
-    """Each layer gives the experts that it chose for `routed_prompt`."""
-    hit = statistics.mean(len(step.unique()) for experts in layers for step in experts.split(LARGE_BATCH))
-    print(f"{engine}: the {LARGE_BATCH} tokens of a step hit {hit:.1f} of a layer's experts", flush=True)
-
-
-@torch.no_grad()
-def draw_weights(model: torch.nn.Module) -> None:
-    """As Snug's --load-format dummy does."""
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.fill_(1)
-        else:
-            scorer = "lm_head" in name or name.endswith("mlp.gate.weight")
-            parameter.normal_(0, 4 if "embed" in name else 0.02 if scorer else 0.01)
+Case = Decode | FirstToken | Mix

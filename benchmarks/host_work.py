@@ -80,7 +80,7 @@ class Host:
         step = self._scheduler.schedule()
         assert step
         self.message_bytes = len(frame(RunStep(step)))
-        self._staging.write(step.spans, step.shape)
+        self._staging.write(step.spans, step.shape.exact_bucket)
         self._scheduler.complete(step, sampled=[2 + span.request_id for span in step.spans], scores={})
 
 

@@ -9,12 +9,11 @@ prompts share a prefix. Flags that it does not know go to Snug. Weights are rand
 import argparse
 import asyncio
 import json
-import math
-import random
 import time
 from typing import Any, NamedTuple
 
 import httpx
+import mix
 import numpy as np
 from served import await_address, dummy_model, shape_parser, started
 from shapes import MODELS
@@ -27,17 +26,10 @@ class Timing(NamedTuple):
 
 
 def draw_requests(args: argparse.Namespace) -> list[dict[str, Any]]:
-    rng, vocabulary = random.Random(0), range(MODELS[args.model]["vocab_size"])
-
-    def length(least: int, most: int) -> int:
-        return round(math.exp(rng.uniform(math.log(least), math.log(most))))
-
-    shared = {"model": args.model, "temperature": 0.7, "top_p": 0.9, "ignore_eos": True}
+    shared = {"model": args.model, **mix.SAMPLING, "ignore_eos": True}
     shared |= {"stream": True, "stream_options": {"include_usage": True}}
-    return [
-        shared | {"prompt": rng.choices(vocabulary, k=length(*args.prompts)), "max_tokens": length(*args.answers)}
-        for _ in range(args.requests)
-    ]
+    requests = mix.draw_requests(args.requests, MODELS[args.model]["vocab_size"], args.prompts, args.answers)
+    return [shared | {"prompt": request.prompt, "max_tokens": request.new_tokens} for request in requests]
 
 
 async def timed(client: httpx.AsyncClient, request: dict[str, Any]) -> Timing:
@@ -75,10 +67,10 @@ async def send(url: str, requests: list[dict[str, Any]], clients: int) -> tuple[
 
 def main() -> None:
     parser = shape_parser(__doc__)
-    parser.add_argument("--requests", type=int, default=512)
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--prompts", type=int, nargs=2, default=[32, 8192], metavar=("LEAST", "MOST"))
-    parser.add_argument("--answers", type=int, nargs=2, default=[16, 512], metavar=("LEAST", "MOST"))
+    parser.add_argument("--requests", type=int, default=mix.REQUESTS)
+    parser.add_argument("--clients", type=int, default=mix.CLIENTS)
+    parser.add_argument("--prompts", type=int, nargs=2, default=mix.PROMPTS, metavar=("LEAST", "MOST"))
+    parser.add_argument("--answers", type=int, nargs=2, default=mix.ANSWERS, metavar=("LEAST", "MOST"))
     args, flags = parser.parse_known_args()
     if args.answers[0] < 2:
         parser.error("The time between tokens needs answers of 2 or more.")

@@ -23,6 +23,12 @@ _QWEN3_30B = {
 }
 _GLM = {"moe_intermediate_size": 1536, "max_position_embeddings": 202752, "rope_theta": 1e6, "dtype": "bfloat16"}
 _PER_CHANNEL = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
+_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "modules_to_not_convert": ["lm_head", *(f"model.layers.{layer}.mlp.gate" for layer in range(48))],
+}
 _GROUPS_OF_32 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
 _INT4 = {
     "quant_method": "compressed-tensors",
@@ -33,12 +39,13 @@ _INT4 = {
 
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": _QWEN3_30B,
-    "Qwen3-30B-A3B-FP8": _QWEN3_30B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    "Qwen3-30B-A3B-FP8": _QWEN3_30B | {"quantization_config": _FP8},
     "Qwen3-30B-A3B-int4": _QWEN3_30B | {"quantization_config": _INT4},
     "GLM-4.7-Flash": _GLM
     | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
     | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}
-    | {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256},
+    | {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
+    | {"architectures": ["Glm4MoeLiteForCausalLM"], "first_k_dense_replace": 1, "topk_method": "noaux_tc"},
     "GLM-4.7-FP8": _GLM
     | {"model_type": "glm4_moe", "vocab_size": 151552, "hidden_size": 5120, "intermediate_size": 12288}
     | {"num_hidden_layers": 92, "first_k_dense_replace": 3, "n_routed_experts": 160, "num_experts_per_tok": 8}

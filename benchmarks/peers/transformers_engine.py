@@ -1,33 +1,32 @@
-"""transformers' `generate`, without `torch.compile`, and with the faster of its two kinds of experts."""
-
-import argparse
-from functools import partial
+"""This is transformers' `generate`, without `torch.compile`."""
 
 import torch
-from generations import GREEDY, Decode, Times, draw_weights, measure
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+import transformers
+from engine import Engine, Sampling, Setup, Tokens, obey
 
-from snugllm.cli.bench.stopwatch import Generate, Tokens
+from peers.weights import draw_weights
+
+_MOST_BATCHED_TOKENS = 128  # The faster kind of experts copies their weights for every token.
 
 
-def _generator(model: PreTrainedModel, **sampling: float) -> Generate:
-    settings = {"do_sample": True, "top_k": 0, **sampling} if sampling["temperature"] else {"do_sample": False}
+class Transformers(Engine):
+    def __init__(self, setup: Setup) -> None:
+        config = transformers.AutoConfig.from_pretrained(setup.folder)
+        with torch.device("cuda"):
+            self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        draw_weights(self._model)
 
-    def generate(prompts: Tokens, new_tokens: int) -> Tokens:
+    def describe(self) -> str:
+        return f"transformers {transformers.__version__}"
+
+    def generate(self, prompts: Tokens, new_tokens: int, sampling: Sampling) -> Tokens:
+        settings = {"do_sample": True, "top_k": 0, **sampling} if sampling["temperature"] else {"do_sample": False}
         tokens = torch.tensor(prompts, device="cuda")
+        model = self._model
+        model.set_experts_implementation("batched_mm" if tokens.numel() <= _MOST_BATCHED_TOKENS else "grouped_mm")
         tokens = model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=new_tokens, **settings)
         return tokens[:, -new_tokens:].tolist()
 
-    return generate
 
-
-def run(folder: str, args: argparse.Namespace) -> Times:
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).eval()
-    draw_weights(model)
-    model.set_experts_implementation("grouped_mm")
-    times = measure(partial(_generator, model), args)
-    # It copies an expert's weights for every token, so only a single short prompt fits.
-    model.set_experts_implementation("batched_mm")
-    single = measure(partial(_generator, model), args, [Decode(1, GREEDY)])
-    return times | {name: min(seconds, times[name]) for name, seconds in single.items()}
+if __name__ == "__main__":
+    obey(Transformers)

@@ -102,7 +102,9 @@ def padded_llm(tmp_path, request, monkeypatch):
     with LLM(folder, device="cpu", dtype="float32", skip_tokenizer_init=True, **options) as llm:
         monkeypatch.setattr(llm.engine.runner, "_bucket_for", buckets_of(llm.plan.model, llm.plan.limits).holding)
         monkeypatch.setattr(
-            AttentionBackends, "needs_host", lambda _, bucket: bucket.has_prompts and bucket.tokens > MOST_ABSORBED_TOKENS
+            AttentionBackends,
+            "needs_host",
+            lambda _, bucket: bucket.has_prompts and bucket.tokens > MOST_ABSORBED_TOKENS,
         )
         torch.use_deterministic_algorithms(True)  # which fills empty tensors with NaN
         yield llm
@@ -124,7 +126,9 @@ def test_padding_changes_no_log_probability(padded_llm):
     def scores():
         padded_llm.engine.reset()
         prompts = [{"prompt_token_ids": each} for each in random_prompts([1, 9, 23], padded_llm.plan.model.vocab_size)]
-        results = padded_llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3, logprobs=0, prompt_logprobs=0))
+        results = padded_llm.generate(
+            prompts, SamplingParams(temperature=0, max_tokens=3, logprobs=0, prompt_logprobs=0)
+        )
         places = [place for each in results for place in (*each.prompt_logprobs[1:], *each.outputs[0].logprobs)]
         return [score.logprob for place in places for score in place.values()]
 

@@ -122,8 +122,9 @@ def mailbox():
 
 def test_posting_agrees_with_its_reference():
     routing, slots = Routing(torch.randint(5, (3, 3)).int(), torch.rand(3, 3)), torch.tensor([2, -1, 0, 1, -1]).int()
+    routing.experts[1] = -1  # This token is padding.
     uses = torch.ones(5, dtype=torch.int32)
-    ours = handoff.Post(torch.randn(3, 1100), routing, slots, torch.tensor([4, 0, 1]).int(), 6, mailbox(), uses)
+    ours = handoff.Post(torch.randn(3, 1100), routing, slots, 6, mailbox(), uses)
     theirs = copy.deepcopy(ours)
     ours.triton(None, best())
     theirs.reference(None)

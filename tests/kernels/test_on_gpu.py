@@ -44,6 +44,9 @@ REAL_SIZE = {
         )
         for tokens in (16, 256, 1100)
     },
+    "linear-decoded-in-runs": partial(linear, tokens=300, rows=5000, columns=7168, kind="int4"),
+    "linear-router": partial(linear, tokens=100, rows=384, columns=7168, kind="plain", bias=False),
+    "experts-int4-8": partial(experts, tokens=8, count=128, top_k=8, hidden=2048, width=768, kind="int4"),
     "sample": partial(sample, vocab=151936, rows=CUT + UNCUT, work={}),
     "decode-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(9000, 1)], cache_dtype=FP8),
     "prefill-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(900, 600)], cache_dtype=FP8),

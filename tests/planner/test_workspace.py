@@ -4,9 +4,9 @@ import weakref
 
 import pytest
 
+from snugllm.planner.buckets import extreme_shapes
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.planner import plan_memory
-from snugllm.planner.buckets import extreme_shapes
 from snugllm.planner.tracer import Tracer
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options

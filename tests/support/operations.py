@@ -138,7 +138,9 @@ def spoilt_sample(dtype, work):
     return operation
 
 
-def experts(dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False, function=SILU, padding=0):
+def experts(
+    dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False, function=SILU, padding=0
+):
     """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
     slots = count if slots is None else slots
     weights, chosen = (torch.rand(tokens, count) + torch.linspace(1, 0, count)).topk(top_k)
@@ -230,14 +232,18 @@ CASES = {
     "vector-int4-whole": partial(linear, tokens=1, rows=16, columns=2048, kind="int4"),
     "experts-few-padded": partial(experts, tokens=3, count=4, top_k=2, hidden=32, width=16, padding=1),
     "experts-padded": partial(experts, tokens=16, count=4, top_k=2, hidden=32, width=16, shared=True, padding=5),
-    "experts-few-int4-zeros": partial(experts, tokens=2, count=5, top_k=3, hidden=150, width=21, kind="int4-zeros", slots=3),
+    "experts-few-int4-zeros": partial(
+        experts, tokens=2, count=5, top_k=3, hidden=150, width=21, kind="int4-zeros", slots=3
+    ),
     **{
         f"experts-few-{kind}": partial(experts, tokens=1, count=3, top_k=2, hidden=150, width=40, kind=kind)
         for kind in ("fp8-block", "fp8-channel", "int4")
     },
+    "linear-few-rows": partial(linear, tokens=19, rows=21, columns=600, kind="plain"),
+    "linear-decoded": partial(linear, tokens=130, rows=45, columns=291, kind="int4-zeros"),
     "linear-fp8-many-tokens": partial(linear, tokens=150, rows=33, columns=40, kind="fp8-small-block", bias=False),
     **{
-        f"experts-{kind}": partial(experts, tokens=5, count=3, top_k=2, hidden=150, width=136, kind=kind)
+        f"experts-{kind}": partial(experts, tokens=9, count=3, top_k=2, hidden=150, width=136, kind=kind)
         for kind in QUANTISED
     },
     **{

@@ -10,7 +10,14 @@ import triton.language as tl
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.loads import load_columns
-from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_group_scales, scales_of_rows, split_groups, spread
+from snugllm.kernels.codecs.scales import (
+    grouped_scratch,
+    join_groups,
+    load_group_scales,
+    scales_of_rows,
+    split_groups,
+    spread,
+)
 from snugllm.spec.formats import WHOLE, Part, WeightFormat
 
 GROUP = 16

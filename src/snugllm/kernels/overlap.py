@@ -44,13 +44,3 @@ def wait_then_yield(launch_pdl: tl.constexpr) -> None:
     """Wait for the kernel ahead, and only then allow the next to start, which so finds the GPU nearly empty."""
     await_earlier(launch_pdl)
     let_next_start(launch_pdl)
-
-
-@triton.jit
-def prefetch(rows: tl.tensor, begin: int, end: int, launch_pdl: tl.constexpr) -> None:
-    """Ask for some elements of each row to be brought to the L2 cache, while the kernel ahead still runs."""
-    if launch_pdl:
-        LINE: tl.constexpr = 128 * 8 // rows.dtype.element_ty.primitive_bitwidth
-        for first in range(begin, end, 4 * LINE):
-            lines = rows[:, None] + tl.minimum(first + tl.arange(0, 4) * LINE, end - 1)[None, :]
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

@@ -61,7 +61,7 @@ class Buckets:
         return self._largest_within(self.bounds.union(SIZE_CLASSES))
 
     def _largest_within(self, bounds: Iterable[int]) -> list[Bucket]:
-        largest = set()
+        largest: set[Bucket] = set()
         for buckets in (self.decoding, self.mixed):
             largest.update(buckets[-1:])
             for bound in bounds:

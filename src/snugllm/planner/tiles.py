@@ -18,6 +18,8 @@ def choose_tile(launch: Launch, gpu: Gpu, winner: Tile | None = None) -> Planned
     """Choose the first tile that fits and keeps to its registers. If all spill, choose the one that spills least."""
     tiles = _offered_tiles(launch, gpu)
     passed_over: list[tuple[Tile, str]] = []
+    if winner and "launch_pdl" in tiles[0]:  # Tuning never varies it, so a winner takes the launch's.
+        winner = {**winner, "launch_pdl": True}
     if winner and _is_allowed(winner, tiles, launch.choices):
         tiles.insert(0, winner)
     elif winner:

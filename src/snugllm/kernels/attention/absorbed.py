@@ -12,7 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.attention.softmax import LOG2_E, fold
-from snugllm.kernels.attention.splits import Splits, begin_split, find_split, is_surely_spare, store_split
+from snugllm.kernels.attention.splits import (
+    Splits,
+    begin_split,
+    filling_programs,
+    find_split,
+    is_surely_spare,
+    store_split,
+)
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.fp8 import readable, widen
 from snugllm.kernels.launch import PIPELINES, Launch, Launcher, Tile, coarse_class, doublings, power_of_two, shrinking
@@ -68,7 +75,10 @@ class AbsorbedAttention(Operation[Tensor]):
         best = self._best_tile(out)
         head_blocks = ceil_div(heads, best["BLOCK_HEADS"])
         tiled_for = coarse_class(self.tiled_tokens(len(out)))
-        splits = Splits.of(out, self.lengths, tiled_for, programs_per_split=head_blocks, gpu=launcher.gpu)
+        programs = filling_programs(tiled_for, launcher.gpu)
+        if best["BLOCK_HEADS"] == _MOST_HEADS:  # Such a program takes long to start, and its partial result is large.
+            programs = launcher.gpu.multiprocessors
+        splits = Splits.of(out, self.lengths, programs=programs, programs_per_split=head_blocks)
         launcher(
             Launch(
                 _absorbed_attention,
@@ -108,6 +118,19 @@ class AbsorbedAttention(Operation[Tensor]):
         return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
 
 
+@triton.jit
+def _mask_keys(products: tl.tensor, count: int, SELDOM: tl.constexpr) -> tl.tensor:
+    """Mask all but the first `count` keys.
+
+    Where one product feeds another, Triton divides it between warps by rows alone, so with 64 heads two groups of
+    warps would each compute all of it. SELDOM masks in a branch, which hides that connection.
+    """
+    key = tl.arange(0, products.shape[1])[None, :]
+    if not SELDOM or count < products.shape[1]:
+        products = tl.where(key < count, products, -float("inf"))
+    return products
+
+
 @triton.jit(do_not_specialize=["tokens", "wanted"])
 def _absorbed_attention(
     out: tl.tensor,
@@ -131,8 +154,6 @@ def _absorbed_attention(
     BLOCK_ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    APART: tl.constexpr = False,
-    AHEAD: tl.constexpr = 0,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one token's keys, for a block of heads. Neighbours read the same keys."""
@@ -158,29 +179,15 @@ def _absorbed_attention(
         source = tl.minimum(first_key + key, end - 1).to(tl.uint32)
         page = tl.load(pages + source // PAGE_SIZE).to(tl.uint32)
         entry = cache + (page * PAGE_SIZE + source % PAGE_SIZE).to(tl.uint64) * (RANK + ROPE)
-        zero = 0
-        if AHEAD:
-            for each in tl.static_range(0, BLOCK_KEYS, PAGE_SIZE):
-                later = tl.load(pages + tl.minimum(first_key + AHEAD * BLOCK_KEYS + each, end - 1) // PAGE_SIZE)
-                zero += tl.inline_asm_elementwise("{ .reg .pred p; mov.b32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], 18432; mov.b32 $0, 0; }", "=r,l", [cache + later.to(tl.int64) * (PAGE_SIZE * (RANK + ROPE))], tl.int32, is_pure=True, pack=1)
         latents = widen(load_columns(entry, 0, RANK, BLOCK_RANK), query.dtype)
         rotary_keys = widen(load_columns(entry + RANK, 0, ROPE, BLOCK_ROPE), query.dtype)
 
-        if APART:
-            products = tl.dot(rotary_query, tl.trans(rotary_keys), input_precision="ieee")
-            if APART == 2:
-                if first_key + BLOCK_KEYS > end + zero:
-                    products = tl.where(key[None, :] < end - first_key, products, -float("inf"))
-                products = tl.dot(query, tl.trans(latents), products, input_precision="ieee") * scale_log2
-            else:
-                products = (tl.dot(query, tl.trans(latents), input_precision="ieee") * scale_log2 + products * scale_log2)
-            if first_key + BLOCK_KEYS > end + zero:
-                products = tl.where(key[None, :] < end - first_key, products, -float("inf"))
-        else:
-            products = tl.dot(query, tl.trans(latents), input_precision="ieee")
-            products = tl.dot(rotary_query, tl.trans(rotary_keys), products, input_precision="ieee")
-            products = tl.where(key[None, :] < end - first_key + zero, products, -float("inf"))
-        acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, 1.0 if APART else scale_log2, values=latents)
+        products = tl.dot(rotary_query, tl.trans(rotary_keys), input_precision="ieee")
+        if BLOCK_HEADS >= 64:
+            products = _mask_keys(products, end - first_key, SELDOM=True)
+        products = tl.dot(query, tl.trans(latents), products, input_precision="ieee")
+        products = _mask_keys(products, end - first_key, SELDOM=BLOCK_HEADS >= 64)
+        acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, scale_log2, values=latents)
 
     let_next_start(launch_pdl)
     store_split(

@@ -7,7 +7,15 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.attention.paged import PagedAttention, attend_keys
 from snugllm.kernels.attention.softmax import LOG2_E
-from snugllm.kernels.attention.splits import MOST_TOKENS, Splits, begin_split, find_split, is_surely_spare, store_split
+from snugllm.kernels.attention.splits import (
+    MOST_TOKENS,
+    Splits,
+    begin_split,
+    filling_programs,
+    find_split,
+    is_surely_spare,
+    store_split,
+)
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import (
@@ -16,10 +24,10 @@ from snugllm.kernels.launch import (
     Launch,
     Launcher,
     Tile,
+    coarse_class,
     doublings,
     power_of_two,
     shrinking,
-    coarse_class,
 )
 from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
@@ -65,7 +73,8 @@ class DecodeAttention(PagedAttention):
         group = constants["GROUP"]
         kv_heads = constants["KV_HEADS"]
         tiled_for = coarse_class(min(self.tiled_tokens(self.most_spans), MOST_TOKENS))
-        splits = Splits.of(out[spans], self.table.lengths[spans], tiled_for, programs_per_split=kv_heads, gpu=launcher.gpu)
+        programs = filling_programs(tiled_for, launcher.gpu)
+        splits = Splits.of(out[spans], self.table.lengths[spans], programs=programs, programs_per_split=kv_heads)
         launcher(
             Launch(
                 _decode_attention,
@@ -92,7 +101,7 @@ def _best_tile(tokens: int, group: int, item_size: int) -> Tile:
     if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill.
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 3}
     # Fetching page numbers takes half of the stages.
-    if heads > 16:
+    if heads > 16 or tokens > 64:
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 5}
     if tokens <= FEW_TOKENS:
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 5}

@@ -195,7 +195,12 @@ def _expanded_attention(
 
     row = tl.arange(0, BLOCK_ROWS)
     query_row = (first_token + tl.minimum(first_row + row, tokens - 1)).to(tl.int64) * HEADS + head
-    query = load_columns(queries + query_row * (NOPE + ROPE), 0, NOPE, BLOCK_NOPE)
+    # A width such as 192 goes in two blocks, since one would be padded by a third.
+    IN_TWO: tl.constexpr = 4 * NOPE == 3 * BLOCK_NOPE and NOPE >= 48
+    FIRST: tl.constexpr = BLOCK_NOPE // 2 if IN_TWO else BLOCK_NOPE
+    query = load_columns(queries + query_row * (NOPE + ROPE), 0, FIRST if IN_TWO else NOPE, FIRST)
+    if IN_TWO:
+        rest_of_query = load_columns(queries + query_row * (NOPE + ROPE), FIRST, NOPE, FIRST // 2)
     rotary_query = load_columns(rotary + query_row * ROPE, 0, ROPE, BLOCK_ROPE)
 
     # The result so far counts as one key, whose score is its log-sum-exp. It comes from the earlier chunks or, in the
@@ -225,8 +230,11 @@ def _expanded_attention(
             source = source.to(tl.int64)
             entry = expanded + (source * HEADS + head) * (NOPE + VALUE)
 
-            keys = load_columns(entry, 0, NOPE, BLOCK_NOPE)
+            keys = load_columns(entry, 0, FIRST if IN_TWO else NOPE, FIRST)
             products = tl.dot(query, tl.trans(keys), input_precision="ieee")
+            if IN_TWO:
+                rest_of_keys = load_columns(entry, FIRST, NOPE, FIRST // 2)
+                products = tl.dot(rest_of_query, tl.trans(rest_of_keys), products, input_precision="ieee")
             rotary_key = load_columns(rotary_keys + source * ROPE, 0, ROPE, BLOCK_ROPE)
             products = tl.dot(rotary_query, tl.trans(rotary_key), products, input_precision="ieee")
             if masked:

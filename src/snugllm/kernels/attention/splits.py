@@ -21,8 +21,13 @@ MOST_TOKENS = 256
 """One launch takes at most this many tokens, since each of its programs reads all of their lengths."""
 
 _BLOCK_TOKENS = tl.constexpr(MOST_TOKENS)
-_FEW_TOKENS = tl.constexpr(FEW_TOKENS)
+_WARP_TOKENS = tl.constexpr(32)  # A warp adds up so many without waiting for the others.
 _ALIGNMENT = tl.constexpr(64)  # every split starts at a multiple of this many keys
+
+
+def filling_programs(tokens: int, gpu: Gpu) -> int:
+    """Many tokens do not divide the multiprocessors evenly, and twice the programs halve what that wastes."""
+    return gpu.multiprocessors * (1 if tokens <= FEW_TOKENS else 2)
 
 
 class Splits(NamedTuple):
@@ -37,13 +42,9 @@ class Splits(NamedTuple):
     wanted: int  # the number of splits that fills the GPU
 
     @classmethod
-    def of(cls, out: Tensor, lengths: Tensor, tiled_for: int, programs_per_split: int, gpu: Gpu) -> Self:
-        """Allocate the buffers for as many splits as these tokens can get, whatever their lengths."""
+    def of(cls, out: Tensor, lengths: Tensor, *, programs: int, programs_per_split: int) -> Self:
+        """Allocate the buffers for as many splits as these tokens can get, if so many `programs` fill the GPU."""
         tokens, heads, width = out.shape
-        programs = gpu.multiprocessors
-        if tiled_for > FEW_TOKENS:
-            # Many tokens do not divide the multiprocessors evenly, and twice the programs halve what that wastes.
-            programs *= 2
         wanted = max(1, programs // programs_per_split)
         most_splits = tokens + wanted
         return cls(
@@ -76,9 +77,22 @@ class Splits(NamedTuple):
             Launch(
                 _merge_splits,
                 grid=lambda tile: (tokens, ceil_div(heads, tile["BLOCK_HEADS"]), ceil_div(width, tile["BLOCK_DIM"])),
-                args={"out": self.out, "partials": self.partials, "lse": self.lse, "places": self.places, "lengths": self.lengths},
+                args={
+                    "out": self.out,
+                    "partials": self.partials,
+                    "lse": self.lse,
+                    "places": self.places,
+                    "lengths": self.lengths,
+                },
                 constants={"HEADS": heads, "WIDTH": width},
-                tiles=[{"BLOCK_SPLITS": block_splits, "BLOCK_HEADS": block_heads, "BLOCK_DIM": block_dim, "num_warps": block_heads}],
+                tiles=[
+                    {
+                        "BLOCK_SPLITS": block_splits,
+                        "BLOCK_HEADS": block_heads,
+                        "BLOCK_DIM": block_dim,
+                        "num_warps": block_heads,
+                    }
+                ],
                 size_class=tiled_for,
             )
         )
@@ -103,10 +117,23 @@ def is_surely_spare(split: tl.tensor, lengths: tl.tensor, wanted: int) -> tl.ten
 
 @triton.jit
 def begin_split(tokens: int, launch_pdl: tl.constexpr) -> None:
-    """Wait for the queries. A GEMV follows few tokens, and may fetch its weights from now on."""
-    if tokens <= _FEW_TOKENS:
+    """Wait for the queries. One token leaves the GPU so idle that the next GEMV may fetch its weights from now on."""
+    if tokens == 1:
         let_next_start(launch_pdl)
     await_earlier(launch_pdl)
+
+
+@triton.jit
+def _find_token(
+    split: tl.tensor, lengths: tl.tensor, tokens: int, wanted: int, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a split's token, that token's first split, and the number of splits that one key is worth."""
+    every_token = tl.arange(0, BLOCK)
+    all_lengths = tl.load(lengths + every_token, mask=every_token < tokens, other=0)
+    splits_per_key = (wanted + 0.5) / tl.maximum(tl.sum(all_lengths), 1)
+    _, all_counts = _divide_keys(all_lengths, splits_per_key)
+    is_earlier = tl.cumsum(all_counts, axis=0) <= split  # for each token, whether all its splits precede this one
+    return tl.sum(is_earlier.to(tl.int32)), tl.sum(tl.where(is_earlier, all_counts, 0)), splits_per_key
 
 
 @triton.jit
@@ -117,15 +144,10 @@ def find_split(
 
     A launch has spare splits, whose keys end at 0.
     """
-    every_token = tl.arange(0, _BLOCK_TOKENS)
-    all_lengths = tl.load(lengths + every_token, mask=every_token < tokens, other=0)
-    splits_per_key = (wanted + 0.5) / tl.maximum(tl.sum(all_lengths), 1)
-    _, all_counts = _divide_keys(all_lengths, splits_per_key)
-
-    is_earlier = tl.cumsum(all_counts, axis=0) <= split  # for each token, whether all its splits precede this one
-    token = tl.sum(is_earlier.to(tl.int32))
-    first_split = tl.sum(tl.where(is_earlier, all_counts, 0))
-
+    if tokens <= _WARP_TOKENS:
+        token, first_split, splits_per_key = _find_token(split, lengths, tokens, wanted, _WARP_TOKENS)
+    else:
+        token, first_split, splits_per_key = _find_token(split, lengths, tokens, wanted, _BLOCK_TOKENS)
     length = tl.load(lengths + token, mask=token < tokens, other=0)
     split_keys, split_count = _divide_keys(length, splits_per_key)
     start = tl.multiple_of((split - first_split) * split_keys, _ALIGNMENT)

@@ -67,6 +67,11 @@ class Codec(ABC):
     usual_zero: ClassVar[float] = 0.0
     """This is the zero point of a matrix that has no `extras`. Otherwise they are its zero points."""
 
+    @property
+    def chunk(self) -> int:
+        """A thread of a GEMV takes this many neighbouring weights in one load."""
+        return 8 if self.decode_word is None else 32
+
     @abstractmethod
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         """Describe the tensors of one matrix."""

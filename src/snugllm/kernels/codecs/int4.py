@@ -14,7 +14,14 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.loads import load_columns
-from snugllm.kernels.codecs.scales import grouped_scratch, join_groups, load_group_scales, scales_of_rows, split_groups, spread
+from snugllm.kernels.codecs.scales import (
+    grouped_scratch,
+    join_groups,
+    load_group_scales,
+    scales_of_rows,
+    split_groups,
+    spread,
+)
 from snugllm.kernels.target import compiles_to_ptx
 from snugllm.spec.formats import PartName
 from snugllm.spec.sizes import round_up

@@ -45,7 +45,8 @@ class Layout:
         functions = (codec.decode_tile, codec.decode_values, codec.decode_word)
         sources = [function.cache_key for function in functions if function]
         shapes = [spec.shape for spec in self.tensors.values()]
-        return f"{self!r}-{sources}-{shapes}-{codec.needs_decoding}-{codec.word_unit}-{codec.usual_zero}"
+        settings = (codec.needs_decoding, codec.word_unit, codec.usual_zero)
+        return f"{self!r}-{sources}-{shapes}-{settings}"
 
     @property
     def codec(self) -> Codec:

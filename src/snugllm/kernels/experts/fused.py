@@ -10,11 +10,10 @@ from snugllm.kernels import native
 from snugllm.kernels.activation import activate
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.codecs.matrix import Matrix
-from snugllm.kernels.experts.gemv import launch_gemvs
+from snugllm.kernels.experts.gemv import launch_gemvs, most_gemv_tokens
 from snugllm.kernels.experts.grouped import launch_grouped_gemms
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.launch import Launcher
-from snugllm.kernels.matmul.gemv import suits_gemv
 from snugllm.kernels.matmul.reference import matmul, matmul_scratch
 from snugllm.kernels.operation import Operation
 from snugllm.spec.activation import SILU, Activation
@@ -93,10 +92,9 @@ class FusedExperts(Operation[Tensor]):
         return native.experts_scratch(tokens=tokens, top_k=top_k, gate_up=self.gate_up.layout, down=self.down.layout)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        tokens = len(out)
         if len(self.down.values) == 0:
             self._without_experts(out)
-        elif suits_gemv(tokens, self.gate_up) and suits_gemv(tokens, self.down):
+        elif len(out) <= most_gemv_tokens(self):
             launch_gemvs(self, out, launcher)
         else:
             launch_grouped_gemms(self, out, launcher)

@@ -9,14 +9,30 @@ from torch import Tensor
 from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.experts.route import find_slot
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
-from snugllm.kernels.matmul.gemv import gemv_args, gemv_choices, gemv_rows, gemv_tiles
-from snugllm.kernels.matmul.packed_gemv import lane_matrices, packed_rows
+from snugllm.kernels.matmul.gemv import (
+    gemv_args,
+    gemv_choices,
+    gemv_rows,
+    gemv_tiles,
+    has_gemv,
+    lane_matrices,
+    sum_lanes,
+)
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.spec.activation import SILU
 from snugllm.spec.sizes import ceil_div
 
 if TYPE_CHECKING:
     from snugllm.kernels.experts.fused import FusedExperts
+
+
+def most_gemv_tokens(layer: "FusedExperts") -> int:
+    """Return up to how many tokens the GEMVs are faster than grouped GEMMs. Small weights are cheap to read twice."""
+    matrices = (layer.gate_up, layer.down)
+    if not all(has_gemv(matrix) for matrix in matrices):
+        return 0
+    is_packed = all(matrix.layout.codec.decode_word for matrix in matrices)
+    return 2 * FEW_TOKENS if is_packed else FEW_TOKENS
 
 
 def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None:
@@ -37,7 +53,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
             },
             constants={"LAYOUT": layer.gate_up.layout, "TOP_K": top_k, **activation_constants(layer.activation)},
             tiles=gemv_tiles(layer.gate_up, rows_per_output=2),
-            size_class=FEW_TOKENS,
+            size_class=most_gemv_tokens(layer),
             choices=gemv_choices(layer.gate_up),
         )
     )
@@ -56,7 +72,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
             },
             constants={"LAYOUT": layer.down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
             tiles=gemv_tiles(layer.down, matrices=power_of_two(top_k)),
-            size_class=FEW_TOKENS,
+            size_class=most_gemv_tokens(layer),
             choices=gemv_choices(layer.down),
         )
     )
@@ -87,18 +103,12 @@ def _gate_up_gemv(
     slot = find_slot(slot_of, tl.load(experts + pair))
     if slot < 0:
         return
-    inputs = x + pair // TOP_K * LAYOUT.columns
-    if LAYOUT.codec.decode_word is None:
-        both = tl.arange(0, 2 * BLOCK_N)
-        row = tl.minimum(first + both // 2, WIDTH - 1) + both % 2 * WIDTH
-        total = gemv_rows(inputs + tl.arange(0, 1), values, scales, slot, row, LAYOUT, BLOCK_K, WAITS=False)
-        gate, up = total.reshape(BLOCK_N, 2).split()
-    else:
-        lanes = tl.zeros_like(lane_matrices(1, BLOCK_K))
-        gates, ups = packed_rows(
-            inputs + lanes, values, scales, extras, slot + lanes, (first, WIDTH + first), LAYOUT, BLOCK_N, BLOCK_K, False
-        )
-        gate, up = tl.sum(tl.join(gates, ups), axis=0).split()
+    lanes = lane_matrices(LAYOUT, 1, BLOCK_N, BLOCK_K)
+    inputs = x + pair // TOP_K * LAYOUT.columns + lanes
+    runs = (first, WIDTH + first)
+    gates, ups = gemv_rows(inputs, values, scales, extras, slot + lanes, runs, LAYOUT, 1, BLOCK_N, BLOCK_K, WAITS=False)
+    both = sum_lanes(tl.join(gates, ups).reshape(gates.shape[0], 2 * gates.shape[1]), 2 * BLOCK_N)
+    gate, up = both.reshape(BLOCK_N, 2).split()
     column = first + tl.arange(0, BLOCK_N)
     tl.store(activations + pair * WIDTH + column, activate_tile(gate, up, ACTIVATION), column < WIDTH)
 
@@ -126,23 +136,15 @@ def _down_gemv(
     first = tl.program_id(0) * BLOCK_N
     token = tl.program_id(1)
     column = first + tl.arange(0, BLOCK_N)
-    if LAYOUT.codec.decode_word is None:
-        rank = tl.arange(0, BLOCK_TOP * BLOCK_N) // BLOCK_N
-    else:
-        rank = lane_matrices(BLOCK_TOP, BLOCK_K)
+    rank = lane_matrices(LAYOUT, BLOCK_TOP, BLOCK_N, BLOCK_K)
     pair = token * TOP_K + tl.minimum(rank, TOP_K - 1)
     slot = find_slot(slot_of, tl.load(experts + pair))
     weight = tl.load(weights + pair)
     is_computed = (slot >= 0) & (rank < TOP_K)
     slot = tl.maximum(slot, 0)  # An expert that is elsewhere reads slot 0, which spares the loads their masks.
     inputs = activations + pair * LAYOUT.columns
-    if LAYOUT.codec.decode_word is None:
-        row = tl.minimum(first + tl.arange(0, BLOCK_TOP * BLOCK_N) % BLOCK_N, LAYOUT.rows - 1)
-        results = gemv_rows(inputs, values, scales, slot, row, LAYOUT, BLOCK_K, launch_pdl)
-        total = tl.sum(tl.where(is_computed, weight * results, 0.0).reshape(BLOCK_TOP, BLOCK_N), axis=0)
-    else:
-        (results,) = packed_rows(inputs, values, scales, extras, slot, (first,), LAYOUT, BLOCK_N, BLOCK_K, launch_pdl)
-        total = tl.sum(tl.where(is_computed[:, None], weight[:, None] * results, 0.0), axis=0)
+    (sums,) = gemv_rows(inputs, values, scales, extras, slot, (first,), LAYOUT, BLOCK_TOP, BLOCK_N, BLOCK_K, launch_pdl)
+    total = sum_lanes(tl.where(is_computed[:, None], weight[:, None] * sums, 0.0), BLOCK_N)
     if shared is not None:
         total += tl.load(shared + token * LAYOUT.rows + column, column < LAYOUT.rows, 0.0).to(tl.float32)
     tl.store(out + token * LAYOUT.rows + column, total, column < LAYOUT.rows)

@@ -15,7 +15,6 @@ from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.codecs.matrix import entry_of
 from snugllm.kernels.experts.route import find_slot
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, coarse_class, power_of_two, size_class
-from snugllm.kernels.matmul.dense_gemm import LAB
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile, hold_rows
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.activation import SILU
@@ -87,7 +86,7 @@ def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher
     matrix = layer.gate_up if gated else layer.down
     width = matrix.layout.rows // 2 if gated else matrix.layout.rows
     out = x.new_empty(pairs, width)
-    operands = GemmOperands.prepare(x, matrix, launcher, quantise=LAB.get("quantise", True))
+    operands = GemmOperands.prepare(x, matrix, launcher)
     constants = {
         "LAYOUT": matrix.layout,
         "TOP_K": top_k,
@@ -194,7 +193,6 @@ def _expert_gemm(
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
     ACTIVATION: tl.constexpr = SILU,
-    LEFT: tl.constexpr = False,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
@@ -240,7 +238,6 @@ def _expert_gemm(
                 BLOCK_K,
                 TILES,
                 ACTIVATION,
-                LEFT,
                 launch_pdl,
             )
             return
@@ -263,7 +260,6 @@ def _expert_gemm(
         BLOCK_K,
         TILES,
         ACTIVATION,
-        LEFT,
         launch_pdl,
     )
 
@@ -288,7 +284,6 @@ def _gemm_block(
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    LEFT: tl.constexpr,
     launch_pdl: tl.constexpr,
 ) -> None:
     """Multiply one block of pairs. GATED is the first GEMM: it gathers tokens, activates and writes by expert.
@@ -315,7 +310,7 @@ def _gemm_block(
             matrix_row = tl.minimum(matrix_row, N - 1)
         if GATED:
             matrix_row += index // 8 % 2 * N
-        total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held, LEFT=LEFT)
+        total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
         if tile == TILES - 1:
             let_next_start(launch_pdl)
         if GATED:

@@ -1,4 +1,4 @@
-"""A dense GEMM of quantised weights. Where its tiles are too few to fill the GPU, programs also split the columns."""
+"""This is the dense GEMM. Where its tiles are too few to fill the GPU, programs also split the columns."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from snugllm.kernels.codecs.loads import within
 from snugllm.kernels.codecs.matrix import Layout
 from snugllm.kernels.launch import Launch, Launcher, Tile, power_of_two, size_class
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile
-from snugllm.kernels.overlap import await_earlier, let_next_start, prefetch, take_turn
+from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import ceil_div
 
@@ -22,19 +22,22 @@ _BAND = tl.constexpr(8)  # blocks of tokens
 _SPLIT_UNIT = tl.constexpr(256)  # columns, which are a multiple of every BLOCK_K
 _MOST_SPLITS = 8
 _NOMINAL_BLOCK = 64  # tokens, and rows
+_MOST_NARROW_TOKENS = 128  # More of them fill the GPU with their own blocks.
 _PROGRAMS_EACH = 2  # that a multiprocessor should get
-LAB = {}
 
 
 def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
     tokens = len(out)
     tiled_for = size_class(linear.tiled_tokens(tokens))
     layout = linear.matrix.layout
-    operands = GemmOperands.prepare(linear.x, linear.matrix, launcher, quantise=LAB.get("quantise", True))
-    splits = LAB.get("splits") or _split_count(layout, tiled_for, launcher.gpu)
+    operands = GemmOperands.prepare(linear.x, linear.matrix, launcher)
+    splits = _split_count(layout, tiled_for, launcher.gpu)
     # Every call takes the same room, so that a smaller step never needs more memory than a larger one.
-    partials = out.new_empty(LAB.get("room") or _partials_room(launcher.gpu), dtype=torch.float32)
-    widest = power_of_two(splits * layout.rows // launcher.gpu.multiprocessors + 1, least=16)
+    partials = out.new_empty(_partials_room(launcher.gpu), dtype=torch.float32)
+    programs = launcher.gpu.multiprocessors * (_PROGRAMS_EACH if operands.decodes else 1)
+    widest = power_of_two(splits * layout.rows // programs + 1, least=16)
+    if tiled_for > _MOST_NARROW_TOKENS:
+        widest *= tiled_for // _NOMINAL_BLOCK
     is_split = splits > 1
 
     def grid(tile: Tile) -> tuple[int, int]:
@@ -95,8 +98,6 @@ def _dense_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    LEFT: tl.constexpr = False,
-    FETCH: tl.constexpr = False,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """Programs go down a band of token blocks before they go across, so that neighbours share both inputs.
@@ -116,12 +117,9 @@ def _dense_gemm(
     row = within(column, N, BLOCK_N)
     real_token = tl.minimum(token, tokens - 1)
     PERIOD: tl.constexpr = 1 if LAYOUT.scale_rows % BLOCK_N == 0 else None
-    if FETCH:
-        PER: tl.constexpr = LAYOUT.codec.weights_per_element
-        prefetch(values + row.to(tl.int64) * LAYOUT.pitch, split * depth // PER, end // PER, launch_pdl)
     await_earlier(launch_pdl)
     total = gemm_tile(
-        x, x_scales, real_token, values, scales, extras, row, LAYOUT, BLOCK_K, PERIOD, begin=split * depth, end=end, LEFT=LEFT
+        x, x_scales, real_token, values, scales, extras, row, LAYOUT, BLOCK_K, PERIOD, begin=split * depth, end=end
     )
     let_next_start(launch_pdl)
     if bias is not None:

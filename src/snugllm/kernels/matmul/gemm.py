@@ -12,6 +12,14 @@ from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import hardware_type, quantise_rows, readable
 from snugllm.kernels.launch import PIPELINES, Choices, Launcher, Tile, doublings, power_of_two, shrinking
+from snugllm.spec.machine import Gpu
+
+
+def quantised_type(x: Tensor, layout: Layout, gpu: Gpu) -> torch.dtype | None:
+    """Return the fp8 type that `x` goes to, if the GPU and the codec allow one. float32 is chosen for its precision."""
+    if layout.codec.suits_fp8_instructions and x.dtype != torch.float32:
+        return hardware_type(gpu)
+    return None
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,10 @@ class GemmOperands:
     extras: Tensor | None
 
     @classmethod
-    def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher, *, quantise: bool = True) -> "GemmOperands":
-        """Quantise `x` if the GPU and the codec allow it, but not from float32, which is chosen for its precision."""
+    def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher) -> "GemmOperands":
         layout = matrix.layout
-        fp8_type = hardware_type(launcher.gpu)
-        if quantise and fp8_type and layout.codec.suits_fp8_instructions and x.dtype != torch.float32:
+        fp8_type = quantised_type(x, layout, launcher.gpu)
+        if fp8_type:
             x, x_scales = quantise_rows(x, layout.group, fp8_type, launcher)
             values = matrix.values.view(fp8_type)
         else:
@@ -53,10 +60,17 @@ class GemmOperands:
     def in_fp8(self) -> bool:
         return self.x_scales is not None
 
+    @property
+    def decodes(self) -> bool:
+        """Tell whether the kernel turns each weight into the type of `x`."""
+        return self.layout.codec.needs_decoding and not self.in_fp8
+
     def tiles(self, *, tokens: float, widest: int) -> Iterator[Tile]:
         """Return tiles for about `tokens` rows of `x` a matrix. One wider than `widest` would leave the GPU idle."""
         if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
             best = _tile(m=16, n=64, k=32, warps=4, stages=2)
+        elif widest <= 32:  # The matrix is so small that only many small programs spread it over the GPU.
+            best = _tile(m=16, n=widest, k=256, warps=widest // 8, stages=4)
         elif tokens <= 32:
             best = self._best_for_few(tokens=tokens, widest=widest)
         else:
@@ -70,24 +84,31 @@ class GemmOperands:
 
     def _best_for_few(self, *, tokens: float, widest: int) -> dict[str, int]:
         """Few tokens are bound by reading weights, and need many small programs."""
-        codec = self.layout.codec
-        if tokens <= 8 and widest < 128:
-            return _tile(m=16, n=widest, k=256, warps=min(4, widest // 8), stages=4)
-        if codec.weights_per_element > 1:  # A row's piece should fill a cache line.
+        if self.layout.codec.weights_per_element > 1:  # A row's piece should fill a cache line.
+            if tokens > 16:
+                return _tile(m=32, n=min(128, widest), k=128, warps=4, stages=3)
+            if widest < 128:
+                return _tile(m=16, n=widest, k=256, warps=2, stages=4)
             if self.layout.columns > 256:
                 return _tile(m=16, n=128, k=256, warps=4, stages=3)
             return _tile(m=16, n=128, k=128, warps=2, stages=3)
-        k = 256 if self.in_fp8 else 128  # Memory is fastest for pieces of 256 bytes.
-        if tokens <= 16:
-            return _tile(m=16, n=128, k=k, warps=4, stages=3)
-        return _tile(m=32, n=128, k=k, warps=4, stages=3 if codec.needs_decoding else 2)
+        if tokens <= 8 and widest < 128:
+            return _tile(m=16, n=widest, k=256, warps=4, stages=4)
+        if tokens <= 8:  # Memory is fastest for pieces of 256 bytes.
+            return _tile(m=16, n=128, k=256 if self.in_fp8 else 128, warps=4, stages=3)
+        # Experts get unequal shares, and one that overflows its block is read twice.
+        if self.layout.codec.needs_decoding:
+            return _tile(m=32, n=min(128, widest), k=128, warps=4, stages=3)
+        return _tile(m=64, n=min(128, widest), k=64, warps=4, stages=4)
 
     def _best_for_many(self, *, tokens: float, widest: int) -> dict[str, int]:
         """Many tokens are bound by arithmetic."""
         layout = self.layout
         k = 128 if self.in_fp8 else 64
+        if self.decodes and widest < 128:
+            return _tile(m=64, n=widest, k=128, warps=4, stages=4)
         if tokens <= 64:
-            return _tile(m=64, n=min(128, max(32, widest)), k=k, warps=4, stages=3)
+            return _tile(m=64, n=min(128, widest), k=k, warps=4, stages=3 if layout.codec.needs_decoding else 4)
         if not layout.codec.needs_decoding or (self.in_fp8 and layout.groups == 1):
             return _tile(m=128, n=256, k=k, warps=8, stages=4)
         # Programs that decode, or scale each group, wait on that: two must share a multiprocessor.
@@ -123,17 +144,16 @@ def gemm_tile(
     PERIOD: tl.constexpr,
     held: tl.tuple = None,
     begin: int = 0,
-    end: int = None,
-    LEFT: tl.constexpr = False,
+    end: tl.tensor = None,
 ) -> tl.tensor:
     """Return the rows `token` of `x` times the rows `row` of the matrix, in float32. All of them must exist.
 
     The large matrix instructions take at least 64 rows on the left and few on the right, so few tokens go there.
-    Weights that are decoded first stay on the right: on the left, Triton 3.6 gives wrong sums for some tiles.
+    Weights that are decoded first stay on the right: the left is no faster, and has wrong sums in Triton 3.6.
     Where the rows' scales repeat after a PERIOD, saying so halves the arithmetic that applies them.
     """
     DECODES: tl.constexpr = x_scales is None and LAYOUT.codec.needs_decoding
-    SWAP: tl.constexpr = LEFT if DECODES else token.shape[0] < 64 and row.shape[0] >= 64
+    SWAP: tl.constexpr = not DECODES and token.shape[0] < 64 and row.shape[0] >= 64
     if end is None:
         end = LAYOUT.columns
     inputs = x + token.to(tl.int64) * LAYOUT.columns

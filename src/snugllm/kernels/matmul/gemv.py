@@ -1,31 +1,35 @@
-"""Dense layers and experts share this GEMV, `matrix @ x` for one token, whose time goes to reading the matrix.
+"""Dense layers and experts share this GEMV, `matrix @ x` for one token. Activations are never quantised.
 
-A program asks for a few whole rows at once and holds them in registers. Activations are never quantised.
+A program asks for a few whole rows at once and holds them in registers. Each *lane*, which is usually a thread, takes
+one *chunk* of neighbouring columns from every piece of several rows. So it prepares its inputs once for all of those
+rows, and applies a scale and a zero point once for a chunk. Where a piece leaves threads over, the lanes form *teams*,
+each with rows of its own.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.codecs.loads import load_columns
+from snugllm.kernels.codecs.loads import within
 from snugllm.kernels.codecs.matrix import Matrix, entry_of
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import FEW_TOKENS, Choices, Tile, doublings, power_of_two
-from snugllm.kernels.matmul.packed_gemv import CHUNK, packed_choices, packed_tiles
+from snugllm.kernels.launch import Choices, Tile, doublings, power_of_two
 from snugllm.kernels.overlap import await_earlier
+from snugllm.kernels.target import thread_count
+from snugllm.kernels.tuples import columns_of, side_by_side
 from snugllm.spec.machine import Gpu
-from snugllm.spec.sizes import KIB, round_up
+from snugllm.spec.sizes import ceil_div, round_up
 
-_WARP_LOAD = 32 * 16  # bytes
-_WARP_BYTES = 4 * KIB
-_MOST_BYTES = 64 * KIB  # of weights in one program's registers
+_WARP = 32
+_MOST_WARPS = 16
+_WARPS_FOR_SEVERAL = 8  # that a program has at least, if it reads several matrices
+_HELD_BYTES = 256  # of weights in one thread's registers
 
 
-def suits_gemv(tokens: int, matrix: Matrix) -> bool:
-    """Tell whether each token is multiplied on its own, and not in a GEMM."""
+def has_gemv(matrix: Matrix) -> bool:
     layout = matrix.layout
-    is_packed = layout.codec.decode_word is not None and layout.group >= CHUNK.value
-    return tokens <= FEW_TOKENS and (is_packed or layout.codec.decode_values is not None)
+    codec = layout.codec
+    return (codec.decode_values or codec.decode_word) is not None and layout.group >= codec.chunk
 
 
 def gemv_args(matrix: Matrix, gpu: Gpu) -> dict[str, Tensor | None]:
@@ -36,58 +40,43 @@ def gemv_args(matrix: Matrix, gpu: Gpu) -> dict[str, Tensor | None]:
     return args
 
 
-def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1, dense: bool = False) -> list[Tile]:
+def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -> list[Tile]:
     """Return the tile with which a program computes BLOCK_N outputs, in pieces of BLOCK_K columns.
 
     An output takes `rows_per_output` rows of each of some `matrices`.
-
-    A `dense` matrix is fetched before its input exists, so what counts is the work after that, and warps divide the
-    columns. For experts it is the rate of reading, which is best where warps divide the rows.
     """
-    if matrix.layout.codec.decode_word:
-        return packed_tiles(matrix.layout, matrices=matrices, rows_per_output=rows_per_output)
-    rows_per_output *= matrices
-    columns = matrix.layout.columns
-    item_size = matrix.values.itemsize
-    row_bytes = columns * item_size
-    least_rows = 4 if dense or item_size > 1 else 2
-    rows = power_of_two(_WARP_BYTES // row_bytes, least=least_rows, most=64)
-    rows = min(rows, power_of_two(_MOST_BYTES // 2 // row_bytes + 1))
-    rows = max(rows, rows_per_output)
-    if dense:
-        warps = _warps(program_bytes=rows * row_bytes, item_size=item_size)
-        piece = warps * _WARP_LOAD // item_size
-    else:
-        warps = _expert_warps(rows=rows, program_bytes=rows * row_bytes, item_size=item_size)
-        piece = max(1, warps // rows) * 256
-    piece = min(piece, power_of_two(columns))
-    while piece > 256 and round_up(columns, piece) > columns * 9 / 8:  # Pieces pad a row by an eighth at most.
-        piece //= 2
-    return [{"BLOCK_N": rows // rows_per_output, "BLOCK_K": piece, "num_warps": warps}]
+    codec = matrix.layout.codec
+    chunks = ceil_div(matrix.layout.columns, codec.chunk)  # in a row
+    held_chunks = int(_HELD_BYTES * codec.weights_per_element / (codec.chunk * matrix.values.itemsize))
+    rows = 8 if codec.decode_word else 4  # of a lane. The inputs of words take longer to prepare.
 
+    least_threads = _WARP * (_WARPS_FOR_SEVERAL if matrices > 1 else 1)
+    lanes = power_of_two(ceil_div(chunks * rows, held_chunks), least=ceil_div(least_threads, matrices))
+    lanes = min(lanes, power_of_two(chunks), _WARP * _MOST_WARPS // matrices)
+    while lanes * matrices > _WARP and round_up(chunks, lanes) > chunks * 4 / 3:  # Pieces pad a row by a third at most.
+        lanes //= 2
+    while rows > rows_per_output and rows * ceil_div(chunks, lanes) > held_chunks * 3 / 2:
+        rows //= 2
 
-def _warps(*, program_bytes: int, item_size: int) -> int:
-    loads = program_bytes // _WARP_BYTES
-    if item_size == 1:  # Weights of one byte do better with fewer warps.
-        loads = loads // 2 + 1
-    return power_of_two(loads, least=2, most=16)
-
-
-def _expert_warps(*, rows: int, program_bytes: int, item_size: int) -> int:
-    warps = _warps(program_bytes=program_bytes, item_size=item_size)
-    if rows >= 8:  # Each warp gets rows of its own.
-        return max(warps, power_of_two(program_bytes // KIB, most=8))
-    if item_size == 1 and program_bytes <= 4 * _WARP_BYTES:
-        return 1
-    return warps
+    teams = ceil_div(_WARP, lanes * matrices)
+    warps = teams * lanes * matrices // _WARP
+    return [{"BLOCK_N": teams * rows // rows_per_output, "BLOCK_K": lanes * codec.chunk, "num_warps": warps}]
 
 
 def gemv_choices(matrix: Matrix) -> Choices:
-    if matrix.layout.codec.decode_word:
-        return packed_choices(matrix.layout)
-    whole_row = power_of_two(matrix.layout.columns)
+    whole_row = power_of_two(matrix.layout.columns, least=matrix.layout.codec.chunk)
     pieces = doublings(min(256, whole_row), whole_row)
-    return {"BLOCK_N": doublings(1, 64), "BLOCK_K": pieces, "num_warps": doublings(1, 16)}
+    return {"BLOCK_N": doublings(1, 64), "BLOCK_K": pieces, "num_warps": doublings(1, _MOST_WARPS)}
+
+
+@triton.jit
+def lane_matrices(
+    LAYOUT: tl.constexpr, MATRICES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Return which matrix each lane reads. Lanes go by team, then by matrix, and then by chunk."""
+    CHUNKS: tl.constexpr = BLOCK_K // LAYOUT.codec.chunk
+    TEAMS: tl.constexpr = max(1, min(BLOCK_N, thread_count() // (MATRICES * CHUNKS)))
+    return tl.arange(0, TEAMS * MATRICES * CHUNKS) // CHUNKS % MATRICES
 
 
 @triton.jit
@@ -95,40 +84,148 @@ def gemv_rows(
     inputs: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    extras: tl.tensor,
     slot: tl.tensor,
-    row: tl.tensor,
+    first_rows: tl.tuple,
     LAYOUT: tl.constexpr,
+    MATRICES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WAITS: tl.constexpr,
-) -> tl.tensor:
-    """Return each `row`, of the matrix in its `slot`, times the vector that `inputs` points to, in float32.
+) -> tl.tuple:
+    """Multiply the BLOCK_N rows from each of `first_rows`, and return for each run the float32 that `sum_lanes` takes.
 
-    `inputs` and `slot` have one entry, or one a row. With WAITS, the rows are on their way before the inputs exist.
+    A lane's matrix is in its `slot`, and its entry of `inputs` points to its vector. With WAITS, the rows are on their
+    way before the inputs exist.
     """
+    LANES: tl.constexpr = slot.shape[0]
+    CHUNKS: tl.constexpr = BLOCK_K // LAYOUT.codec.chunk
+    ROWS: tl.constexpr = BLOCK_N * MATRICES * CHUNKS // LANES  # of a lane, in each run
     PIECES: tl.constexpr = (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K
-    GROUPED: tl.constexpr = LAYOUT.groups > 1
-    GROUPS: tl.constexpr = max(1, BLOCK_K // LAYOUT.group)  # in a piece
-    rows = values + (slot.to(tl.int64) * LAYOUT.rows + row) * LAYOUT.pitch
-    if scales is not None:
-        scales = entry_of(scales, slot, LAYOUT.scales_size) + row // LAYOUT.scale_rows
-    weights = tl.tuple([])
-    factors = tl.tuple([])
-    for piece in tl.static_range(PIECES):
-        weights += (load_columns(rows, piece * BLOCK_K, LAYOUT.columns, BLOCK_K, ONCE=True),)
-        if GROUPED:
-            group = tl.minimum(piece * BLOCK_K // LAYOUT.group + tl.arange(0, GROUPS), LAYOUT.groups - 1)
-            factors += (tl.load(scales[:, None] + group[None, :] * LAYOUT.scale_pitch),)
-    row_scale = 1.0 if GROUPED or scales is None else tl.load(scales)
+    RUNS: tl.constexpr = len(first_rows)
+    lane = tl.arange(0, LANES)
+    first_column = lane % CHUNKS * LAYOUT.codec.chunk
+    team_row = 0 if ROWS == BLOCK_N else lane // (MATRICES * CHUNKS) * ROWS
+
+    chunks = tl.tuple([])
+    row_scales = tl.tuple([])
+    zeros = tl.tuple([])
+    for part in tl.static_range(PIECES * RUNS):
+        column = part // RUNS * BLOCK_K + first_column
+        first_row = first_rows[part % RUNS] + team_row
+        chunks += _load_chunks(values, slot, first_row, column, LAYOUT, ROWS, BLOCK_N, BLOCK_K)
+        if scales is not None:
+            row_scales += (_load_by_group(scales, slot, first_row, column, LAYOUT, ROWS, BLOCK_N),)
+        if extras is not None:
+            zeros += (_load_by_group(extras, slot, first_row, column, LAYOUT, ROWS, BLOCK_N),)
 
     await_earlier(WAITS)
-    vectors = tl.tuple([])
-    for piece in tl.static_range(PIECES):
-        vectors += (load_columns(inputs, piece * BLOCK_K, LAYOUT.columns, BLOCK_K),)
+    totals = tl.tuple([])
+    for run in tl.static_range(RUNS):
+        total = tl.zeros((LANES, ROWS), tl.float32)
+        for part in tl.static_range(run, PIECES * RUNS, RUNS):
+            x = _load_inputs(inputs, part // RUNS * BLOCK_K + first_column, LAYOUT, BLOCK_K)
+            own = chunks[part * ROWS : (part + 1) * ROWS]
+            if LAYOUT.codec.decode_word is None:
+                terms = _multiply_values(own, x, LAYOUT)
+            else:
+                terms = _multiply_words(own, x, LAYOUT.codec.usual_zero if extras is None else zeros[part], LAYOUT)
+            total += terms if scales is None else terms * row_scales[part].to(tl.float32)
+        totals += (total * (1 / LAYOUT.codec.word_unit),)
+    return totals
 
-    total = tl.zeros((row.shape[0], GROUPS if GROUPED else BLOCK_K), tl.float32)
-    for piece in tl.static_range(PIECES):
-        terms = LAYOUT.codec.decode_values(weights[piece]) * vectors[piece].to(tl.float32)
-        if GROUPED:
-            terms = tl.sum(terms.reshape(row.shape[0], GROUPS, BLOCK_K // GROUPS), axis=2) * factors[piece]
-        total += terms
-    return tl.sum(total, axis=1) * row_scale
+
+@triton.jit
+def sum_lanes(sums: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Add up each team's sums of [lanes, rows of a lane], which gives the BLOCK_N results."""
+    TEAMS: tl.constexpr = BLOCK_N // sums.shape[1]
+    return tl.sum(sums.reshape(TEAMS, sums.shape[0] // TEAMS, sums.shape[1]), axis=1).reshape(BLOCK_N)
+
+
+@triton.jit
+def _real(row: tl.tensor, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """A run may start at the middle row, so none is ragged only if both halves of the matrix are whole blocks."""
+    return within(row, LAYOUT.rows, 2 * BLOCK_N)
+
+
+@triton.jit
+def _load_chunks(
+    values: tl.tensor,
+    slot: tl.tensor,
+    first_row: tl.tensor,
+    column: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tuple:
+    """Each row is a tensor of its own, which keeps all of a lane's in one thread, whatever layout Triton prefers."""
+    IN_WORDS: tl.constexpr = LAYOUT.codec.decode_word is not None
+    WEIGHTS: tl.constexpr = 8 if IN_WORDS else 1  # in an element
+    PITCH: tl.constexpr = LAYOUT.pitch // 4 if IN_WORDS else LAYOUT.pitch
+    elements = values.to(tl.pointer_type(tl.int32)) if IN_WORDS else values
+    element = (column // WEIGHTS)[:, None] + tl.arange(0, LAYOUT.codec.chunk // WEIGHTS)[None, :]
+    is_inside = True if LAYOUT.columns % BLOCK_K == 0 else element < PITCH
+    chunks = tl.tuple([])
+    for index in tl.static_range(ROWS):
+        row = _real(first_row + index, LAYOUT, BLOCK_N).to(tl.int64)
+        source = entry_of(elements, slot, LAYOUT.rows * PITCH) + row * PITCH
+        chunks += (tl.load(source[:, None] + element, is_inside, 0.0, eviction_policy="evict_first"),)
+    return chunks
+
+
+@triton.jit
+def _load_by_group(
+    stacked: tl.tensor,
+    slot: tl.tensor,
+    first_row: tl.tensor,
+    column: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    """Load the scale, or the zero point, of each lane's chunk in each of its rows, or once if they share it."""
+    SCALE_ROWS: tl.constexpr = tl.constexpr(LAYOUT.scale_rows)
+    SHARED: tl.constexpr = SCALE_ROWS % ROWS == 0 and tl.constexpr(LAYOUT.rows) % (2 * ROWS) == 0
+    row = (first_row + tl.zeros_like(column))[:, None] + tl.arange(0, 1 if SHARED else ROWS)[None, :]
+    sources = entry_of(stacked, slot, LAYOUT.scales_size)
+    if LAYOUT.groups > 1:
+        sources += tl.minimum(column // LAYOUT.group, LAYOUT.groups - 1) * LAYOUT.scale_pitch
+    return tl.load(sources[:, None] + _real(row, LAYOUT, BLOCK_N) // LAYOUT.scale_rows)
+
+
+@triton.jit
+def _load_inputs(inputs: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
+    """Return the inputs of each lane's chunk, as tensors of 8 columns."""
+    x = tl.tuple([])
+    CHUNK: tl.constexpr = LAYOUT.codec.chunk
+    for first in tl.static_range(0, CHUNK, 8):
+        each = (column + first)[:, None] + tl.arange(0, 8)[None, :]
+        is_inside = True if LAYOUT.columns % BLOCK_K == 0 else each < LAYOUT.columns
+        x += (tl.load(inputs[:, None] + each, is_inside, 0.0),)
+    return x
+
+
+@triton.jit
+def _multiply_values(chunks: tl.tuple, x: tl.tuple, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Return the sum of each chunk's values times their inputs, as [lanes, rows]."""
+    inputs = x[0].to(tl.float32)
+    products = tl.tuple([])
+    for row in tl.static_range(len(chunks)):
+        products += (tl.sum(LAYOUT.codec.decode_values(chunks[row]) * inputs, axis=1, keep_dims=True),)
+    return side_by_side(products)
+
+
+@triton.jit
+def _multiply_words(chunks: tl.tuple, x: tl.tuple, zero: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Return the same for codes, less their `zero`, in the codec's unit."""
+    inputs = side_by_side(x).to(tl.float32)
+    by_place = columns_of(inputs.reshape(inputs.shape[0], len(x), 8))
+    products = tl.tuple([])
+    for row in tl.static_range(len(chunks)):
+        product = tl.zeros(chunks[row].shape, tl.float32)
+        for place in tl.static_range(8):
+            code, factor = LAYOUT.codec.decode_word(chunks[row], by_place[place], place)
+            product += code * factor
+        products += (tl.sum(product, axis=1, keep_dims=True),)
+    return side_by_side(products) - zero * (tl.sum(inputs, axis=1, keep_dims=True) * LAYOUT.codec.word_unit)

@@ -1,8 +1,7 @@
-"""This is a dense matmul. On a GPU, cuBLAS takes plain matrices, and Triton quantised ones and the smallest steps."""
+"""This is a dense matmul. On a GPU, cuBLAS takes most plain matrices, and Triton the rest and the smallest steps."""
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,22 +10,34 @@ from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON, Backend, Target
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher
+from snugllm.kernels.matmul.decoded import multiply_decoded, multiply_plain
 from snugllm.kernels.matmul.dense_gemm import launch_gemm
-from snugllm.kernels.matmul.packed_gemv import lane_matrices, packed_rows
-from snugllm.kernels.matmul.gemv import gemv_args, gemv_choices, gemv_rows, gemv_tiles, suits_gemv
+from snugllm.kernels.matmul.gemm import quantised_type
+from snugllm.kernels.matmul.gemv import (
+    gemv_args,
+    gemv_choices,
+    gemv_rows,
+    gemv_tiles,
+    has_gemv,
+    lane_matrices,
+    sum_lanes,
+)
 from snugllm.kernels.matmul.reference import matmul, matmul_scratch
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
+
+_FEW_ROWS = 512  # as a router has
+_MOST_SMALL_TOKENS = 128  # This is one of the size classes.
 
 
 class CublasBackend(Backend):
     name = "cublas"
 
     def refusal(self, work: "Linear", target: Target) -> str | None:
-        if target.gpu and not work.matrix.layout.codec.needs_decoding and work.tiled_tokens(len(work.x)) > FEW_TOKENS:
+        if target.gpu and not work.matrix.layout.codec.needs_decoding and not work.smallness:
             return None
-        return f"it takes only unquantised matrices on a GPU, for more than {FEW_TOKENS} tokens"
+        return "it takes only unquantised matrices on a GPU, and Triton is faster for few tokens or rows"
 
     def run(self, operation: "Linear", out: Tensor, launcher: Launcher) -> None:
         operation.cublas(out)
@@ -52,10 +63,17 @@ class Linear(Operation[Tensor]):
 
     @property
     def case(self) -> str:
-        name = f"Linear, {self.matrix.layout.kind}"
-        if self.tiled_tokens(len(self.x)) <= FEW_TOKENS:
-            return f"{name}, few tokens"
-        return name
+        return ", ".join(filter(None, ["Linear", self.matrix.layout.kind, self.smallness]))
+
+    @property
+    def smallness(self) -> str | None:
+        """This names what is small about the call, if anything is."""
+        tokens = self.tiled_tokens(len(self.x))
+        if tokens <= FEW_TOKENS:
+            return "few tokens"
+        if tokens <= _MOST_SMALL_TOKENS and self.matrix.layout.rows <= _FEW_ROWS:
+            return "few rows"
+        return None
 
     def output(self) -> Tensor:
         if self.into is not None:
@@ -85,19 +103,16 @@ class Linear(Operation[Tensor]):
         return native.linear_scratch(len(self.x), self.matrix.layout)
 
     def cublas(self, out: Tensor) -> None:
-        weight = self.matrix.values
-        if self.bias is not None:
-            torch.addmm(self.bias, self.x, weight.T, out=out)
-        elif out.dtype == self.x.dtype:
-            torch.mm(self.x, weight.T, out=out)
-        else:
-            torch.mm(self.x, weight.T, out_dtype=out.dtype, out=out)
+        multiply_plain(self.x, self.matrix.values, self.bias, out)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
-        if suits_gemv(self.tiled_tokens(len(self.x)), self.matrix):
+        tokens = self.tiled_tokens(len(self.x))
+        if tokens <= FEW_TOKENS and has_gemv(self.matrix):
             self._launch_gemv(out, launcher)
-        else:
+        elif tokens <= _MOST_SMALL_TOKENS or quantised_type(self.x, self.matrix.layout, launcher.gpu):
             launch_gemm(self, out, launcher)
+        else:
+            multiply_decoded(self, out, launcher)
 
     def _launch_gemv(self, out: Tensor, launcher: Launcher) -> None:
         tokens = len(self.x)
@@ -114,7 +129,7 @@ class Linear(Operation[Tensor]):
                     "tokens": tokens,
                 },
                 constants={"LAYOUT": layout},
-                tiles=gemv_tiles(self.matrix, dense=True),
+                tiles=gemv_tiles(self.matrix),
                 size_class=FEW_TOKENS,
                 # Where it starts early, timing it alone would say little of its time in a step.
                 choices={} if launcher.gpu.overlaps_launches else gemv_choices(self.matrix),
@@ -143,14 +158,8 @@ def _dense_gemv(
     column = first + tl.arange(0, BLOCK_N)
     row = tl.minimum(column, LAYOUT.rows - 1)
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
-    inputs = x + token * LAYOUT.columns
-    if LAYOUT.codec.decode_word is None:
-        only = tl.arange(0, 1)  # There is one vector, and one matrix.
-        total = gemv_rows(inputs + only, values, scales, only, row, LAYOUT, BLOCK_K, launch_pdl)
-    else:
-        lanes = tl.zeros_like(lane_matrices(1, BLOCK_K))
-        (sums,) = packed_rows(inputs + lanes, values, scales, extras, lanes, (first,), LAYOUT, BLOCK_N, BLOCK_K, launch_pdl)
-        total = tl.sum(sums, axis=0)
+    lanes = lane_matrices(LAYOUT, 1, BLOCK_N, BLOCK_K)
+    inputs = x + token * LAYOUT.columns + lanes
+    (sums,) = gemv_rows(inputs, values, scales, extras, lanes, (first,), LAYOUT, 1, BLOCK_N, BLOCK_K, launch_pdl)
+    total = sum_lanes(sums, BLOCK_N)
     tl.store(out + token * LAYOUT.rows + column, total + offset, column < LAYOUT.rows)
-
-

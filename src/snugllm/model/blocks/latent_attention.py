@@ -212,7 +212,14 @@ class LatentAttention(Block):
             attend_to(pages[first : first + self._chunk_pages])
 
     def _ragged(
-        self, batch: Batch, shape: StepShape, queries: Tensor, rotary: Tensor, lse: Tensor, attended: Tensor, library: RaggedLibrary
+        self,
+        batch: Batch,
+        shape: StepShape,
+        queries: Tensor,
+        rotary: Tensor,
+        lse: Tensor,
+        attended: Tensor,
+        library: RaggedLibrary,
     ) -> None:
         """Give a library the new tokens' attention to each other."""
         run = batch.run

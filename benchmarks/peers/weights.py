@@ -1,0 +1,35 @@
+"""A peer's random weights are drawn as those of Snug's --load-format dummy are, which keeps routing spread."""
+
+import torch
+from torch import Tensor
+
+_DEVIATION = 0.01  # of the weights of a matmul
+_FP8_DEVIATION = 32.0  # of the values, before their scale
+_INT4_DEVIATION = 4.6  # of random odd nibbles
+
+
+@torch.no_grad()
+def draw_weights(model: torch.nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        _draw(name, parameter.data)
+
+
+def _draw(name: str, tensor: Tensor) -> None:
+    if "norm" in name:
+        tensor.fill_(1)
+    elif name.endswith("_packed"):  # Odd nibbles are centred on the zero point, which is 8.
+        tensor.view(torch.uint8).random_(0, 256).bitwise_or_(0x11)
+    elif name.endswith("weight_scale_inv"):
+        tensor.fill_(_DEVIATION / _FP8_DEVIATION)
+    elif name.endswith("weight_scale"):
+        tensor.fill_(_DEVIATION / _INT4_DEVIATION)
+    elif name.endswith("_scale"):  # of the KV cache
+        tensor.fill_(1)
+    elif tensor.dtype == torch.float8_e4m3fn:
+        tensor.copy_(torch.empty_like(tensor, dtype=torch.bfloat16).normal_(0, _FP8_DEVIATION))
+    elif "embed" in name:
+        tensor.normal_(0, 4)
+    elif name.endswith(("lm_head.weight", "mlp.gate.weight")):
+        tensor.normal_(0, 2 * _DEVIATION)
+    elif tensor.is_floating_point():
+        tensor.normal_(0, _DEVIATION)
