@@ -125,7 +125,7 @@ def test_the_cpus_worker_takes_a_codec_without_a_native_decoder(tmp_path):
     stacks = [(layer.gate_up, layer.down)]
     worker = Worker(mailbox, stacks, torch.empty(Worker.scratch_bytes(mailbox, stacks), dtype=torch.uint8))
     worker.expect(1)
-    Post(layer.x, layer.routing, layer.slot_of, torch.ones(2), layer=0, mailbox=mailbox).reference(None)
+    Post(layer.x, layer.routing, layer.slot_of, layer=0, mailbox=mailbox).reference(None)
     out = torch.empty_like(expected)
     Collect(mailbox, tokens=2, total=None, device=out.device).reference(out)
     worker.close()

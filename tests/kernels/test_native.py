@@ -135,6 +135,7 @@ def test_rounding_is_torchs_at_every_size(path, cache_dtype):
 def test_routing_gives_distinct_experts_even_for_nan():
     operation = route(None, tokens=2, experts=12, top_k=4, renormalise=True, sigmoid=True, groups=3, top_groups=2)
     operation.logits.fill_(torch.nan)
+    operation.visible.fill_(1)
     operation.native(out := operation.output())
     for chosen in out.experts.tolist():
         assert len(set(chosen) & set(range(12))) == 4

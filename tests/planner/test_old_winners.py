@@ -5,6 +5,7 @@ in `TRACED`.
 """
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,13 @@ TRACED = {
     H100: [("Kimi-K2", "fp8-block", "float8_e4m3fn", 64, None), ("Kimi-K2", "int4-experts", "bfloat16", 512, IN_RAM)],
 }
 
+GONE = re.compile(
+    r"""prefill_attention\[<=\ 4]  # No bucket with a prompt is that small.
+    | expert_product\[<=\ 4].*int4  # A GEMV takes those.
+    | dense_product\[<=\ 64].*16384x512  # So few tokens expand no latents.
+    """,
+    re.VERBOSE,
+)
 OLD_KEY = "gated_vector[<= 4](bfloat16, bfloat16, bfloat16, None, int32, int32, LAYOUT=plain_3072x5120, TOP_K=8)"
 NEW_KEY = "gate_up_gemv[<= 4](bfloat16, bfloat16, bfloat16, None, LAYOUT=plain_3072x5120, TOP_K=8)"
 RETUNED = {"BLOCK_N": 4, "BLOCK_K": 512, "num_warps": 8}
@@ -70,7 +78,9 @@ def test_every_released_winner_shows_as_tuned(tmp_path, monkeypatch, gpu):
     monkeypatch.setattr(fit, "measure", lambda *_: fit.Footprint(shared_memory=0, spills=0, refusal=None))
     planned, _ = tiles.choose_tiles(traced_launches(tmp_path, gpu), gpu, load_winners(gpu))
     tuned = {current_key(key): launch.tile for key, launch in planned.items() if launch.tuned}
-    assert tuned == {current_key(key): tile for key, tile in entries(RELEASED, gpu).items()}
+    released = {current_key(key): tile for key, tile in entries(RELEASED, gpu).items() if not GONE.match(key)}
+    assert tuned.keys() == released.keys()
+    assert all(tuned[key].items() >= tile.items() for key, tile in released.items())
 
 
 @pytest.mark.parametrize(

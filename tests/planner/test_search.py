@@ -110,8 +110,7 @@ def test_a_decode_node_gives_its_workspace_to_the_pool():
     prefill, decode = (plan(DEEPSEEK, role=role, max_num_seqs=64) for role in ("prefill", "decode"))
     saved = prefill.device.items["workspace"] - decode.device.items["workspace"]
     assert saved > GIB
-    assert decode.device.items["kv_cache"] - prefill.device.items["kv_cache"] > saved - decode.device.items["graphs"]
-    assert "graphs" not in prefill.device.items
+    assert decode.device.items["kv_cache"] - prefill.device.items["kv_cache"] > saved
 
 
 def test_a_probed_machine_needs_a_gpu_for_each_rank():

@@ -14,13 +14,13 @@ from snugllm.planner.winners import load_winners, store_winners, winners_file
 from tests.support.gpus import H100, RTX_4090
 from tests.support.operations import linear
 
-WINNER = {"BLOCK_M": 32, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 5}
+WINNER = {"BLOCK_M": 32, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 5, "launch_pdl": True}
 
 
 def planned(gpu=H100):
     """A product's key, and its planned launch."""
     with torch.device("meta"):
-        operation = linear(torch.bfloat16, tokens=50, rows=64, columns=512, kind="int4")
+        operation = linear(torch.bfloat16, tokens=50, rows=64, columns=256, kind="int4")
     operation.triton(operation.output(), recorder := LaunchRecorder(gpu, keep=True))
     (only,) = choose_tiles(recorder.launches, gpu, load_winners(gpu))[0].items()
     return only
@@ -46,7 +46,7 @@ def test_a_winner_that_does_not_fit_is_passed_over():
     assert capped.passed_over[0] == (WINNER, f"needs {limit + 1:,} bytes of shared memory, and the limit is {limit:,}")
 
 
-@pytest.mark.parametrize("stale", [WINNER | {"BLOCK_K": 16}, WINNER | {"SPLITS": 2}, {"BLOCK_M": 32}], ids=str)
+@pytest.mark.parametrize("stale", [WINNER | {"BLOCK_K": 16}, WINNER | {"SPLITS": 2}, {"launch_pdl": True}], ids=str)
 def test_a_tile_that_the_kernel_does_not_offer_is_passed_over(stale):
     key, default = planned()
     store_winners(H100, {key: stale})

@@ -1,6 +1,6 @@
 """Winners are stored by `Launch.key`, which holds names. This gives the key of today for one of an earlier release.
 
-Whoever renames a kernel that has `choices`, or one of its constants, adds a line here.
+Whoever renames a kernel that has `choices`, or one of its constants, or gives it another tensor, adds a line here.
 """
 
 import re
@@ -13,6 +13,9 @@ _RENAMED_KERNELS = {
     "summed_vectors": "down_gemv",
 }
 
+_ADDED_TYPES = {"dense_product": "float32"}
+"""These kernels, by their old names, have taken one more tensor."""
+
 _RENAMED_CONSTANTS = {
     "expanded_attention": {"GRANULE": "RAGGED_MULTIPLE"},
     "prefill_attention": {"GRANULE": "RAGGED_MULTIPLE"},
@@ -23,6 +26,8 @@ _RENAMED_CONSTANTS = {
 def current_key(stored: str) -> str:
     """Return the key that the same launch has today. A key of today is returned as it is."""
     kernel, bracket, rest = stored.partition("[")
+    if kernel in _ADDED_TYPES:
+        rest = rest.replace("LAYOUT=", f"{_ADDED_TYPES[kernel]}, LAYOUT=")
     kernel = _RENAMED_KERNELS.get(kernel, kernel)
     for old, new in _RENAMED_CONSTANTS.get(kernel, {}).items():
         rest = re.sub(rf"\b{old}=", f"{new}=", rest)

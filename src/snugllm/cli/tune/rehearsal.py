@@ -24,8 +24,8 @@ from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, Bucket, Span, Step, StepShape
 
 _META = torch.device("meta")
-_BATCHES = (1, 4, 16, 64, 256)
-_PROMPTS = (4, 48, 128, 512, 1024, 4096)
+_BATCHES = (1, 4, 8, 16, 32, 64, 128, 256)
+_PROMPTS = (4, 48, 128, 256, 512, 1024, 4096)
 _CONTEXT = 2048  # tokens in the cache before each span
 _MOST_PAGES = 8192  # are filled and used, which is more than an L2 cache holds
 

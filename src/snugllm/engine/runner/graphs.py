@@ -11,7 +11,7 @@ from snugllm.model.program import Program
 from snugllm.spec.step import Bucket, StepShape
 
 
-class _Cut(NamedTuple):
+class _HostWork(NamedTuple):
     work: Callable[..., None]
     tensors: list[Tensor]
 
@@ -24,7 +24,7 @@ class CapturedPass:
         self._program = program
         self._pool = pool
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._cuts: list[_Cut] = []
+        self._cuts: list[_HostWork] = []
         self._batch = program.batch(run, bucket, self._cut)
         self._begin_graph()
         try:
@@ -57,7 +57,7 @@ class CapturedPass:
 
     def _cut(self, work: Callable[..., None], /, *tensors: Tensor) -> None:
         self._graphs[-1].capture_end()
-        self._cuts.append(_Cut(work, [_unowned(tensor) for tensor in tensors]))
+        self._cuts.append(_HostWork(work, [_unowned(tensor) for tensor in tensors]))
         self._begin_graph()
 
 

@@ -38,7 +38,6 @@ def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
     widest = power_of_two(splits * layout.rows // programs + 1, least=16)
     if tiled_for > _MOST_NARROW_TOKENS:
         widest *= tiled_for // _NOMINAL_BLOCK
-    is_split = splits > 1
 
     def grid(tile: Tile) -> tuple[int, int]:
         return ceil_div(tokens, tile["BLOCK_M"]) * ceil_div(layout.rows, tile["BLOCK_N"]), splits
@@ -47,19 +46,14 @@ def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
         Launch(
             _dense_gemm,
             grid=grid,
-            args={
-                "out": partials if is_split else out,
-                **operands.args,
-                "bias": None if is_split else linear.bias,
-                "tokens": tokens,
-            },
+            args={"out": out, **operands.args, "bias": linear.bias, "partials": partials, "tokens": tokens},
             constants={"LAYOUT": layout},
             tiles=operands.tiles(tokens=tiled_for, widest=widest),
             size_class=tiled_for,
             choices=operands.choices(),
         )
     )
-    if is_split:
+    if splits > 1:
         launcher(
             Launch(
                 _sum_splits,
@@ -93,6 +87,7 @@ def _dense_gemm(
     scales: tl.tensor,
     extras: tl.tensor,
     bias: tl.tensor,
+    partials: tl.tensor,
     tokens: int,
     LAYOUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -102,7 +97,7 @@ def _dense_gemm(
 ) -> None:
     """Programs go down a band of token blocks before they go across, so that neighbours share both inputs.
 
-    The grid's second axis splits the columns, and `out` is [splits, tokens, rows].
+    The grid's second axis splits the columns. Several splits go to `partials`, as [splits, tokens, rows].
     """
     N: tl.constexpr = LAYOUT.rows
     band = tl.program_id(0) // (_BAND * tl.cdiv(N, BLOCK_N))
@@ -122,10 +117,14 @@ def _dense_gemm(
         x, x_scales, real_token, values, scales, extras, row, LAYOUT, BLOCK_K, PERIOD, begin=split * depth, end=end
     )
     let_next_start(launch_pdl)
+    places = (split * tokens + token).to(tl.int64)[:, None] * N + column[None, :]
+    inside = (token < tokens)[:, None] & (column < N)[None, :]
+    if tl.num_programs(1) > 1:
+        tl.store(partials + places, total, inside)
+        return
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[None, :]
-    target = out + (split * tokens + token).to(tl.int64)[:, None] * N + column[None, :]
-    tl.store(target, total, (token < tokens)[:, None] & (column < N)[None, :])
+    tl.store(out + places, total, inside)
 
 
 @triton.jit
