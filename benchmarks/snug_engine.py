@@ -48,15 +48,15 @@ class Snug(SteppedEngine):
         return sum(update.finish_reason is not None for update in self._llm.engine.step())
 
     def routing(self, prompt: list[int]) -> list[Tokens]:
-        layers = []
+        layers: dict[int, Tokens] = defaultdict(list)
 
         def note(operation: object, *_: object) -> None:
             if isinstance(operation, FusedExperts):
-                layers.append(operation.routing.experts.tolist())
+                layers[id(operation.gate_up)] += operation.routing.experts.tolist()
 
         with self._llm.engine.runner.watching(note):
             self.generate([prompt], 1, {})
-        return layers
+        return list(layers.values())
 
     def floor(self, case: Case, roofline: Roofline) -> float:
         return case.floor(Demands.of(self._llm), roofline)

@@ -23,7 +23,9 @@ from tests.support.tracing import make_plan
 WIDE = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 AWKWARD = spec_of(SMALL["qwen3_moe"])
 LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-block"])
-NARROW_LATENT = spec_of(REAL_WIDTH["deepseek_v2"], num_hidden_layers=1, qk_nope_head_dim=64)
+NARROW_LATENT = spec_of(
+    REAL_WIDTH["deepseek_v2"], num_hidden_layers=1, qk_nope_head_dim=64, quantization_config=FORMATS["int4"]
+)
 
 
 def plan(model, gpu, **options):
