@@ -101,11 +101,12 @@ def _best_tile(tokens: int, group: int, item_size: int) -> Tile:
     if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill.
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 3}
     # Fetching page numbers takes half of the stages.
-    if heads > 16 or tokens > 64:
+    if heads > 16:
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 5}
     if tokens <= FEW_TOKENS:
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 5}
-    return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 128, "num_warps": 4, "num_stages": 5}
+    # With more tokens than programs of deep pipelines fit, it is better that many small ones share a multiprocessor.
+    return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 7 if tokens <= 64 else 3}
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])

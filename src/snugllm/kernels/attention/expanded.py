@@ -143,8 +143,7 @@ class ExpandedAttention(Operation[Tensor]):
 def _best_tile(out: Tensor) -> Tile:
     if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
         return {"BLOCK_ROWS": 32, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
-    block_keys = 64 if out.shape[2] <= 128 else 32
-    return {"BLOCK_ROWS": 128, "BLOCK_KEYS": block_keys, "num_warps": 8, "num_stages": 3}
+    return {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3 if out.shape[2] <= 128 else 2}
 
 
 @triton.jit(do_not_specialize=["first_span", "end_span", "first_page", "entries"])

@@ -22,7 +22,6 @@ _BAND = tl.constexpr(8)  # blocks of tokens
 _SPLIT_UNIT = tl.constexpr(256)  # columns, which are a multiple of every BLOCK_K
 _MOST_SPLITS = 8
 _NOMINAL_BLOCK = 64  # tokens, and rows
-_MOST_NARROW_TOKENS = 128  # More of them fill the GPU with their own blocks.
 _PROGRAMS_EACH = 2  # that a multiprocessor should get
 
 
@@ -35,9 +34,7 @@ def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
     # Every call takes the same room, so that a smaller step never needs more memory than a larger one.
     partials = out.new_empty(_partials_room(launcher.gpu), dtype=torch.float32)
     programs = launcher.gpu.multiprocessors * (_PROGRAMS_EACH if operands.decodes else 1)
-    widest = power_of_two(splits * layout.rows // programs + 1, least=16)
-    if tiled_for > _MOST_NARROW_TOKENS:
-        widest *= tiled_for // _NOMINAL_BLOCK
+    widest = power_of_two(splits * layout.rows // programs + 1, least=16) * ceil_div(tiled_for, _NOMINAL_BLOCK)
 
     def grid(tile: Tile) -> tuple[int, int]:
         return ceil_div(tokens, tile["BLOCK_M"]) * ceil_div(layout.rows, tile["BLOCK_N"]), splits
