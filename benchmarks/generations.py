@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import mix
@@ -17,12 +17,12 @@ STEPS = 128
 GREEDY: Sampling = {"temperature": 0}
 
 _ROUTED_TOKENS = 4096  # A prompt of this length replays no graph, so its routing can be watched.
-_WIDEST_SPREAD = 0.25  # between the repeats of a sane time
+_WIDEST_SPREAD = 0.15  # of a sane time
 
 
 class Timing(NamedTuple):
     seconds: float
-    spread: float = 0  # of the repeats, as a share of their median
+    spread: float = 0  # from the fastest repeat to the median, as a share of that
     remark: str = ""
 
     def doubt(self, floor: float) -> str | None:
@@ -30,7 +30,7 @@ class Timing(NamedTuple):
         if self.seconds < 0.9 * floor:
             return "it is under the floor, so routing may have collapsed"
         if self.spread > _WIDEST_SPREAD:
-            return f"its repeats differ by {self.spread:.0%}"
+            return f"one of its repeats was {self.spread:.0%} faster"
         return None
 
 
@@ -49,7 +49,7 @@ class Trial:
     def median(self, batch: int, length: int, new_tokens: int, sampling: Sampling = GREEDY) -> Timing:
         times = [self.run(batch, length, new_tokens, sampling)[0] for _ in range(self.repeats)]
         median = statistics.median(times)
-        return Timing(median, spread=(max(times) - min(times)) / median)
+        return Timing(median, spread=(median - min(times)) / median)
 
     def experts_hit(self, batches: Sequence[int]) -> dict[int, float]:
         """Return how many of a layer's experts a decode step of each size hits, if the engine shows its routing.
@@ -108,7 +108,7 @@ class FirstToken(NamedTuple):
     def measure(self, trial: Trial) -> Timing:
         for _ in range(2):
             trial.run(1, self.length, 1)
-        return trial.median(1, self.length, 1)
+        return replace(trial, repeats=2 * trial.repeats + 1).median(1, self.length, 1)  # These calls are short.
 
     def floor(self, demands: Demands, roofline: Roofline) -> float:
         return demands.prefill(roofline, self.length).seconds
