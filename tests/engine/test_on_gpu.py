@@ -106,6 +106,20 @@ def test_steps_never_wait_for_the_gpu(dummy):
             torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.parametrize(
+    ("dummy", "options"),
+    [("qwen3_moe", {}), ("deepseek_v2", {}), ("qwen3_moe", {"gpu_experts": 8, "stream_threshold": 100})],
+    ids=["grouped", "latent", "experts-in-ram"],
+    indirect=["dummy"],
+)
+def test_every_step_of_up_to_2048_tokens_replays_a_graph(dummy, options):
+    scored = SamplingParams(max_tokens=4, logprobs=2, prompt_logprobs=2, ignore_eos=True)
+    with dummy(kv_cache_tokens=16384, max_num_batched_tokens=2048, max_num_seqs=64, **options) as llm:
+        for lengths in ([3] * 40 + [5000], [700], [90, 2]):
+            generate(llm, random_prompts(lengths, 1000, seed=len(lengths)), scored)
+        assert llm.engine.runner.replays == llm.counters.steps
+
+
 def test_dropping_an_llm_frees_its_memory(dummy):
     dummy(kv_cache_tokens=4096).close()
     before = torch.cuda.memory_reserved()

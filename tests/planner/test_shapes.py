@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from tests.support.tracing import meta_program, take_step
 GROUPED = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-block"])
 DEEPSEEK_V3 = spec_of(REAL_WIDTH["deepseek_v3"], quantization_config=FORMATS["fp8-block"])
+INT4 = spec_of(REAL_WIDTH["qwen3_moe"], quantization_config=FORMATS["int4"])
 NARROW = spec_of(REAL_WIDTH["llama"], vocab_size=2048)  # Attention's scratch is much of its peak.
 OFFLOADED = Shard(Placement(offload=Offload(0, 100, 2**29)))
 THIRD_RANK = Shard(Placement(3, block=128, whole_experts=True, offload=Offload(9, 3, 2**26)), rank=2)
@@ -88,7 +90,9 @@ class Planned:
 @st.composite
 def steps(draw, limits):
     """The spans of a step that the scheduler could send. Some steps end just past a size where launches change."""
-    edges = st.builds(int.__add__, st.sampled_from([4, 16, 64, 256, 512, 1024, 2048]), st.sampled_from([0, 1, 5, 64]))
+    edges = st.builds(
+        int.__add__, st.sampled_from([4, 16, 64, 128, 256, 512, 1024, 2048]), st.sampled_from([0, 1, 5, 64])
+    )
     budget = min(limits.max_num_batched_tokens, draw(st.just(limits.max_num_batched_tokens) | edges))
     spans = []
     for most in draw(st.lists(st.sampled_from([1, 16, 40, budget]), min_size=1, max_size=3)):
@@ -115,6 +119,7 @@ CASES = {
     "latent-flashinfer-named": (LATENT, FLASHINFER, THIRD_RANK),
     "latent-cudnn": (LATENT, CUDNN, UNSHARDED),
     "window-beside-flashinfer": (spec_of(REAL_WIDTH["qwen3_window"]), AUTO, UNSHARDED),
+    "int4": (INT4, TRITON, UNSHARDED),
     "norm-across-ranks": (spec_of(REAL_WIDTH["minimax_m2"]), TRITON, THIRD_RANK),
 }
 
@@ -141,3 +146,39 @@ def test_short_spans_beyond_those_that_a_library_takes_are_planned(budget):
 def test_a_step_that_triton_takes_is_planned_where_larger_ones_go_to_a_library():
     planned = Planned(NARROW, Limits(4096, 1, 513, 4096), AUTO)
     planned.assert_holds([span(512)])
+
+
+@pytest.mark.parametrize("model", [GROUPED, INT4], ids=["plain", "int4"])
+def test_a_step_that_splits_its_matmuls_is_planned_where_larger_ones_go_to_cublas(model):
+    planned = Planned(replace(model, vocab_size=64), Limits(4096, 1, 130, 4096), TRITON)
+    for tokens in (8, 64, 128, 129):
+        planned.assert_holds([span(tokens)])
+
+
+def test_every_step_of_up_to_2048_tokens_has_a_graph_beside_any_number_of_decodes():
+    buckets = Planned(GROUPED, Limits(4096, 256, 8192, 4096), TRITON, OFFLOADED).buckets
+    for decodes in (0, 1, 17, 255):
+        for tokens in (2, 17, 497, 513, 2048 - decodes):
+            shape = Step([span(1)] * decodes + [span(tokens, scored=True)]).shape
+            bucket = buckets.holding(shape)
+            assert bucket in buckets.graphed
+            assert bucket.tokens - shape.tokens < 256
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "shard", "most_uncut"),
+    [
+        (GROUPED, TRITON, UNSHARDED, 8192),
+        (GROUPED, AUTO, UNSHARDED, 512),
+        (LATENT, TRITON, UNSHARDED, 64),
+        (GROUPED, TRITON, OFFLOADED, 99),
+    ],
+    ids=["triton", "a-library", "expanded-latents", "streamed-experts"],
+)
+def test_only_work_that_needs_the_host_cuts_a_graph(model, target, shard, most_uncut):
+    planned = Planned(model, Limits(4096, 8, 2048, 4096), target, shard)
+    program = planned.program
+    for bucket in planned.buckets:
+        on_host = Mock()
+        program.forward(program.batch(Tracer(target, keep_launches=False), bucket, on_host))
+        assert on_host.called == (bucket.has_prompts and bucket.tokens > most_uncut)

@@ -18,7 +18,12 @@ Tile: TypeAlias = Mapping[str, int]
 """A tile is a launch's block sizes, with its `num_warps` and `num_stages`."""
 
 FEW_TOKENS = 4
-SIZE_CLASSES = (FEW_TOKENS, 8, 16, 32, 64, 128, 256, 512)
+"""Up to this many tokens, each is multiplied on its own."""
+
+SOME_TOKENS = 128
+"""Up to this many tokens, Triton takes some dense matmuls from cuBLAS, and needs other memory for them."""
+
+SIZE_CLASSES = (FEW_TOKENS, 8, 16, 32, 64, SOME_TOKENS, 256, 512)
 """A matmul's tiles may differ between steps of up to this many tokens, and larger ones."""
 
 _COARSE_CLASSES = (FEW_TOKENS, 64, 512)

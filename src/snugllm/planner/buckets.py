@@ -6,7 +6,7 @@ Padding takes no experts and no attention, so it costs only its rows in the dens
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from snugllm.kernels.launch import FEW_TOKENS, SIZE_CLASSES, power_of_two
+from snugllm.kernels.launch import FEW_TOKENS, SIZE_CLASSES, SOME_TOKENS, power_of_two
 from snugllm.model.hints import Hints
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu
@@ -86,7 +86,7 @@ def plan_buckets(limits: Limits, placement: Placement, gpu: Gpu | None, hints: H
             for tokens in sorted(token_counts)
             if 1 < tokens <= budget
         ),
-        bounds=hints.step_sizes,
+        bounds=hints.step_sizes | {SOME_TOKENS} if gpu else hints.step_sizes,
         has_graphs=gpu is not None and not placement.shares_gpus,
     )
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.codecs.matrix import entry_of
 from snugllm.kernels.experts.route import find_slot
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, coarse_class, power_of_two, size_class
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile, hold_rows
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.activation import SILU
@@ -58,7 +58,7 @@ def _launch_grouping(layer: "FusedExperts", launcher: Launcher) -> _Grouping:
     experts = len(layer.slot_of)
     order = layer.slot_of.new_empty(tokens * top_k)
     groups = layer.slot_of.new_empty(2, experts)
-    block = power_of_two(coarse_class(tokens) * top_k // 2, least=128, most=4096)
+    block = power_of_two(size_class(tokens) * top_k // 2, least=128, most=4096)
     launcher(
         Launch(
             _group_pairs,
@@ -72,7 +72,7 @@ def _launch_grouping(layer: "FusedExperts", launcher: Launcher) -> _Grouping:
             },
             constants={"TOP_K": top_k},
             tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 128, most=16)}],
-            size_class=coarse_class(tokens),
+            size_class=size_class(tokens),
         )
     )
     return _Grouping(order=order, groups=groups)
@@ -127,8 +127,8 @@ def _tiles(operands: GemmOperands, *, tokens: int, share: float) -> Iterator[Til
 
     Where a tile takes a single step, finding its pairs would take as long, so a program takes several TILES.
     """
-    widest = 128 if tokens > FEW_TOKENS else 64
-    for tile in operands.tiles(tokens=tokens * share, widest=widest):
+    widest = 256 if tokens > FEW_TOKENS else 64
+    for tile in operands.tiles(tokens=tokens * share, widest=widest, is_mean=True):
         tiles = 1
         if tile["BLOCK_K"] >= operands.layout.columns:
             tiles = power_of_two(min(tokens, 1024) // tile["BLOCK_N"])

@@ -1,5 +1,6 @@
 """This is the dense GEMM. Where its tiles are too few to fill the GPU, programs also split the columns."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.codecs.loads import within
-from snugllm.kernels.codecs.matrix import Layout
 from snugllm.kernels.launch import Launch, Launcher, Tile, power_of_two, size_class
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
@@ -23,6 +23,7 @@ _SPLIT_UNIT = tl.constexpr(256)  # columns, which are a multiple of every BLOCK_
 _MOST_SPLITS = 8
 _NOMINAL_BLOCK = 64  # tokens, and rows
 _PROGRAMS_EACH = 2  # that a multiprocessor should get
+_MOST_PROGRAMS_EACH = 4
 
 
 def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
@@ -30,11 +31,11 @@ def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
     tiled_for = size_class(linear.tiled_tokens(tokens))
     layout = linear.matrix.layout
     operands = GemmOperands.prepare(linear.x, linear.matrix, launcher)
-    splits = _split_count(layout, tiled_for, launcher.gpu)
+    splits = _split_count(operands, tiled_for, launcher.gpu)
     # Every call takes the same room, so that a smaller step never needs more memory than a larger one.
-    partials = out.new_empty(_partials_room(launcher.gpu), dtype=torch.float32)
-    programs = launcher.gpu.multiprocessors * (_PROGRAMS_EACH if operands.decodes else 1)
-    widest = power_of_two(splits * layout.rows // programs + 1, least=16) * ceil_div(tiled_for, _NOMINAL_BLOCK)
+    partials = out.new_empty(
+        _MOST_PROGRAMS_EACH * launcher.gpu.multiprocessors * _NOMINAL_BLOCK**2, dtype=torch.float32
+    )
 
     def grid(tile: Tile) -> tuple[int, int]:
         return ceil_div(tokens, tile["BLOCK_M"]) * ceil_div(layout.rows, tile["BLOCK_N"]), splits
@@ -45,7 +46,7 @@ def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
             grid=grid,
             args={"out": out, **operands.args, "bias": linear.bias, "partials": partials, "tokens": tokens},
             constants={"LAYOUT": layout},
-            tiles=operands.tiles(tokens=tiled_for, widest=widest),
+            tiles=_tiles(operands, tiled_for, splits, launcher.gpu),
             size_class=tiled_for,
             choices=operands.choices(),
         )
@@ -62,17 +63,29 @@ def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
         )
 
 
-def _split_count(layout: Layout, tokens: int, gpu: Gpu) -> int:
+def _decodes_again(operands: GemmOperands, tokens: int) -> bool:
+    """Tell whether several blocks of tokens each decode the weights. Many small programs then hide that best."""
+    return operands.decodes and tokens > _NOMINAL_BLOCK
+
+
+def _split_count(operands: GemmOperands, tokens: int, gpu: Gpu) -> int:
     """Return into how many equal runs the columns go. The tile is not chosen yet, so this supposes a usual one."""
+    layout = operands.layout
+    programs = gpu.multiprocessors * (_MOST_PROGRAMS_EACH if _decodes_again(operands, tokens) else _PROGRAMS_EACH)
     tiles = ceil_div(tokens, _NOMINAL_BLOCK) * ceil_div(layout.rows, _NOMINAL_BLOCK)
-    most = min(_MOST_SPLITS, _PROGRAMS_EACH * gpu.multiprocessors // tiles)
+    most = max(1, min(_MOST_SPLITS, programs // tiles))
     units = ceil_div(layout.columns, _SPLIT_UNIT.value)
-    return ceil_div(units, ceil_div(units, max(1, most)))
+    return ceil_div(units, ceil_div(units, most))
 
 
-def _partials_room(gpu: Gpu) -> int:
-    """Return the most elements that the splits of any call leave."""
-    return _PROGRAMS_EACH * gpu.multiprocessors * _NOMINAL_BLOCK**2
+def _tiles(operands: GemmOperands, tokens: int, splits: int, gpu: Gpu) -> Iterator[Tile]:
+    """Return tiles that are narrow enough to give every multiprocessor work."""
+    widest = power_of_two(splits * operands.layout.rows // gpu.multiprocessors + 1, least=16)
+    if _decodes_again(operands, tokens):
+        return operands.tiles(tokens=_NOMINAL_BLOCK // 2, widest=widest)
+    if operands.decodes:  # Such programs wait on their decoding, so two must share a multiprocessor.
+        return operands.tiles(tokens=tokens, widest=max(16, widest // 2))
+    return operands.tiles(tokens=tokens, widest=widest * ceil_div(tokens, 2 * _NOMINAL_BLOCK))
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -65,14 +65,17 @@ class GemmOperands:
         """Tell whether the kernel turns each weight into the type of `x`."""
         return self.layout.codec.needs_decoding and not self.in_fp8
 
-    def tiles(self, *, tokens: float, widest: int) -> Iterator[Tile]:
-        """Return tiles for about `tokens` rows of `x` a matrix. One wider than `widest` would leave the GPU idle."""
+    def tiles(self, *, tokens: float, widest: int, is_mean: bool = False) -> Iterator[Tile]:
+        """Return tiles for `tokens` rows of `x` a matrix. One wider than `widest` would leave the GPU idle.
+
+        Where `tokens` is a mean, as for experts, some matrices get more.
+        """
         if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
             best = _tile(m=16, n=64, k=32, warps=4, stages=2)
         elif widest <= 32:  # The matrix is so small that only many small programs spread it over the GPU.
             best = _tile(m=16, n=widest, k=256, warps=widest // 8, stages=4)
         elif tokens <= 32:
-            best = self._best_for_few(tokens=tokens, widest=widest)
+            best = self._best_for_few(tokens=tokens, widest=widest, is_mean=is_mean)
         else:
             best = self._best_for_many(tokens=tokens, widest=widest)
         best["BLOCK_K"] = self._depth(best["BLOCK_K"])
@@ -82,7 +85,7 @@ class GemmOperands:
         depths = sorted({self._depth(k) for k in doublings(32, 256)})
         return {"BLOCK_M": doublings(16, 128), "BLOCK_N": doublings(32, 256), "BLOCK_K": depths, **PIPELINES}
 
-    def _best_for_few(self, *, tokens: float, widest: int) -> dict[str, int]:
+    def _best_for_few(self, *, tokens: float, widest: int, is_mean: bool) -> dict[str, int]:
         """Few tokens are bound by reading weights, and need many small programs."""
         if self.layout.codec.weights_per_element > 1:  # A row's piece should fill a cache line.
             if tokens > 16:
@@ -92,11 +95,10 @@ class GemmOperands:
             if self.layout.columns > 256:
                 return _tile(m=16, n=128, k=256, warps=4, stages=3)
             return _tile(m=16, n=128, k=128, warps=2, stages=3)
-        if tokens <= 8 and widest < 128:
-            return _tile(m=16, n=widest, k=256, warps=4, stages=4)
-        if tokens <= 8:  # Memory is fastest for pieces of 256 bytes.
-            return _tile(m=16, n=128, k=256 if self.in_fp8 else 128, warps=4, stages=3)
-        # Experts get unequal shares, and one that overflows its block is read twice.
+        if tokens <= (8 if is_mean else 16):  # A matrix whose tokens overflow a block is read twice.
+            if widest < 128:
+                return _tile(m=16, n=widest, k=256, warps=4, stages=4)
+            return _tile(m=16, n=128, k=256 if self.in_fp8 else 128, warps=4, stages=3)  # Memory likes 256 bytes best.
         if self.layout.codec.needs_decoding:
             return _tile(m=32, n=min(128, widest), k=128, warps=4, stages=3)
         return _tile(m=64, n=min(128, widest), k=64, warps=4, stages=4)
@@ -107,8 +109,9 @@ class GemmOperands:
         k = 128 if self.in_fp8 else 64
         if self.decodes and widest < 128:
             return _tile(m=64, n=widest, k=128, warps=4, stages=4)
-        if tokens <= 64:
-            return _tile(m=64, n=min(128, widest), k=k, warps=4, stages=3 if layout.codec.needs_decoding else 4)
+        if tokens <= 64 or widest < 256:
+            is_deep = widest < 128 or not layout.codec.needs_decoding
+            return _tile(m=64, n=min(128, widest), k=k, warps=4, stages=4 if is_deep else 3)
         if not layout.codec.needs_decoding or (self.in_fp8 and layout.groups == 1):
             return _tile(m=128, n=256, k=k, warps=8, stages=4)
         # Programs that decode, or scale each group, wait on that: two must share a multiprocessor.

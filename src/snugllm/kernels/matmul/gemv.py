@@ -53,7 +53,8 @@ def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -
     least_threads = _WARP * (_WARPS_FOR_SEVERAL if matrices > 1 else 1)
     lanes = power_of_two(ceil_div(chunks * rows, held_chunks), least=ceil_div(least_threads, matrices))
     lanes = min(lanes, power_of_two(chunks), _WARP * _MOST_WARPS // matrices)
-    while lanes * matrices > _WARP and round_up(chunks, lanes) > chunks * 4 / 3:  # Pieces pad a row by a third at most.
+    longest = chunks * (4 / 3 if matrices > 1 else 9 / 8)  # that whole pieces may pad a row to
+    while lanes * matrices > _WARP and round_up(chunks, lanes) > longest:
         lanes //= 2
     while rows > rows_per_output and rows * ceil_div(chunks, lanes) > held_chunks * 3 / 2:
         rows //= 2

@@ -9,7 +9,7 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON, Backend, Target
 from snugllm.kernels.codecs.matrix import Matrix
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher
+from snugllm.kernels.launch import FEW_TOKENS, SOME_TOKENS, Launch, Launcher
 from snugllm.kernels.matmul.decoded import multiply_decoded, multiply_plain
 from snugllm.kernels.matmul.dense_gemm import launch_gemm
 from snugllm.kernels.matmul.gemm import quantised_type
@@ -28,7 +28,6 @@ from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
 
 _FEW_ROWS = 512  # as a router has
-_MOST_SMALL_TOKENS = 128  # This is one of the size classes.
 
 
 class CublasBackend(Backend):
@@ -71,7 +70,7 @@ class Linear(Operation[Tensor]):
         tokens = self.tiled_tokens(len(self.x))
         if tokens <= FEW_TOKENS:
             return "few tokens"
-        if tokens <= _MOST_SMALL_TOKENS and self.matrix.layout.rows <= _FEW_ROWS:
+        if tokens <= SOME_TOKENS and self.matrix.layout.rows <= _FEW_ROWS:
             return "few rows"
         return None
 
@@ -109,7 +108,7 @@ class Linear(Operation[Tensor]):
         tokens = self.tiled_tokens(len(self.x))
         if tokens <= FEW_TOKENS and has_gemv(self.matrix):
             self._launch_gemv(out, launcher)
-        elif tokens <= _MOST_SMALL_TOKENS or quantised_type(self.x, self.matrix.layout, launcher.gpu):
+        elif tokens <= SOME_TOKENS or quantised_type(self.x, self.matrix.layout, launcher.gpu):
             launch_gemm(self, out, launcher)
         else:
             multiply_decoded(self, out, launcher)
