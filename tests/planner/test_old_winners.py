@@ -80,7 +80,8 @@ def test_every_released_winner_shows_as_tuned(tmp_path, monkeypatch, gpu):
     tuned = {current_key(key): launch.tile for key, launch in planned.items() if launch.tuned}
     released = {current_key(key): tile for key, tile in entries(RELEASED, gpu).items() if not GONE.match(key)}
     assert tuned.keys() == released.keys()
-    assert all(tuned[key].items() >= tile.items() for key, tile in released.items())
+    for key, tile in released.items():  # A kernel that has learnt to start early does so with its winner too.
+        assert tuned[key] in (tile, tile | {"launch_pdl": True})
 
 
 @pytest.mark.parametrize(

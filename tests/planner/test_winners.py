@@ -46,7 +46,9 @@ def test_a_winner_that_does_not_fit_is_passed_over():
     assert capped.passed_over[0] == (WINNER, f"needs {limit + 1:,} bytes of shared memory, and the limit is {limit:,}")
 
 
-@pytest.mark.parametrize("stale", [WINNER | {"BLOCK_K": 16}, WINNER | {"SPLITS": 2}, {"launch_pdl": True}], ids=str)
+@pytest.mark.parametrize(
+    "stale", [WINNER | {"BLOCK_K": 16}, WINNER | {"SPLITS": 2}, {"BLOCK_M": 32, "launch_pdl": True}], ids=str
+)
 def test_a_tile_that_the_kernel_does_not_offer_is_passed_over(stale):
     key, default = planned()
     store_winners(H100, {key: stale})

@@ -37,7 +37,7 @@ PIPELINES: Choices = {"num_warps": (2, 4, 8), "num_stages": (2, 3, 4, 5)}
 
 
 def size_class(tokens: int) -> int:
-    """Return the token count that a matmul's tiles are chosen for."""
+    """Return the token count that the tiles of a matmul, or of grouping pairs for one, are chosen for."""
     return next((bound for bound in SIZE_CLASSES if tokens <= bound), _LARGE_STEP)
 
 

@@ -34,7 +34,6 @@ class Stopwatch:
     generate: Generate
     vocab_size: int
     repeats: int = 1
-    rest: float = 0  # seconds before each call, for an engine that works on after it has answered
 
     def prompts(self, batch: int, length: int) -> Tokens:
         """Make fresh prompts, which no prefix cache helps."""
@@ -45,7 +44,6 @@ class Stopwatch:
         times = []
         for _ in range(self.repeats):
             prompts = self.prompts(batch=batch, length=length)
-            time.sleep(self.rest)
             start = time.perf_counter()
             self.generate(prompts, new_tokens)
             times.append(time.perf_counter() - start)

@@ -18,7 +18,7 @@ from snugllm.kernels.matmul.gemv import (
     lane_matrices,
     sum_lanes,
 )
-from snugllm.kernels.overlap import await_earlier, let_next_start
+from snugllm.kernels.overlap import let_next_start, wait_then_yield
 from snugllm.spec.activation import SILU
 from snugllm.spec.sizes import ceil_div
 
@@ -98,8 +98,7 @@ def _gate_up_gemv(
     WIDTH: tl.constexpr = LAYOUT.rows // 2
     pair = tl.program_id(0) // tl.cdiv(WIDTH, BLOCK_N)
     first = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK_N) * BLOCK_N
-    await_earlier(launch_pdl)
-    let_next_start(launch_pdl)  # Only now, because the second GEMV reads the routing before it waits.
+    wait_then_yield(launch_pdl)  # In this order, because the second GEMV reads the routing before it waits.
     slot = find_slot(slot_of, tl.load(experts + pair))
     if slot < 0:
         return

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.activation import activate_tile, activation_constants
+from snugllm.kernels.codecs.loads import within
 from snugllm.kernels.codecs.matrix import entry_of
 from snugllm.kernels.experts.route import find_slot
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
@@ -306,8 +307,7 @@ def _gemm_block(
     for tile in range(TILES):
         first_column = (first_tile + tile) * COLUMNS
         matrix_row = first_column + (index // 16 * 8 + index % 8 if GATED else index)
-        if N % (COLUMNS * TILES) != 0:
-            matrix_row = tl.minimum(matrix_row, N - 1)
+        matrix_row = within(matrix_row, N, COLUMNS * TILES)
         if GATED:
             matrix_row += index // 8 % 2 * N
         total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)

@@ -14,7 +14,7 @@ from snugllm.model.libraries.library import HeadSizes, Library, LibrarySetting
 from snugllm.spec.step import SHORT_STEP, Bucket, StepShape
 
 MOST_ABSORBED_TOKENS = 64
-"""In a bucket of up to this many tokens, latent attention expands no keys. Even on a long prefix that is as fast."""
+"""In a bucket of up to this many tokens, latent attention expands no keys, which would take more arithmetic."""
 
 
 @dataclass(frozen=True)
