@@ -98,6 +98,13 @@ def test_only_what_was_renamed_changes_in_a_key(stored, today):
     assert current_key(stored) == today
 
 
+def test_a_winner_for_any_size_serves_the_size_that_has_its_own_launch_today():
+    winners = load_winners(H100)
+    whole = [current_key(key) for key in entries(RELEASED, H100) if key.startswith("absorbed_attention[any]")]
+    assert whole
+    assert all(winners[key.replace("[any]", "[<= 4]")] == winners[key] for key in whole)
+
+
 def test_tuning_again_replaces_a_released_winner_and_leaves_the_releases_entry():
     store_winners(RTX_4090, {NEW_KEY: RETUNED})
     assert load_winners(RTX_4090)[NEW_KEY] == RETUNED

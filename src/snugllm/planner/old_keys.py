@@ -22,6 +22,9 @@ _RENAMED_CONSTANTS = {
 }
 """Constants are listed under their kernel's name of today."""
 
+_SPLIT_OFF = {"absorbed_attention[any]": "absorbed_attention[<= 4]"}
+"""These launches have given some of their steps to another."""
+
 
 def current_key(stored: str) -> str:
     """Return the key that the same launch has today. A key of today is returned as it is."""
@@ -33,3 +36,11 @@ def current_key(stored: str) -> str:
         rest = re.sub(rf"\b{old}=", f"{new}=", rest)
     rest = re.sub(r"\bint32, ", "", rest)  # Keys once had the types of tables too.
     return kernel + bracket + rest
+
+
+def current_keys(stored: str) -> list[str]:
+    """Return the keys of today's launches that do the work of one of an earlier release, and none for one of today."""
+    key = current_key(stored)
+    if key == stored:
+        return []
+    return [key, *(key.replace(whole, part) for whole, part in _SPLIT_OFF.items() if key.startswith(whole))]

@@ -16,7 +16,7 @@ import msgspec
 
 from snugllm import fit
 from snugllm.kernels.launch import Tile
-from snugllm.planner.old_keys import current_key
+from snugllm.planner.old_keys import current_keys
 from snugllm.spec.errors import as_bad_input
 from snugllm.spec.machine import Gpu
 
@@ -78,7 +78,7 @@ def store_winners(gpu: Gpu, winners: Mapping[str, Tile | None]) -> None:
 
 def _inherited(entries: _Entries) -> _Entries:
     """Return the entries whose launches have other keys today, by those keys."""
-    return {current_key(key): tile for key, tile in entries.items() if current_key(key) != key}
+    return {key: tile for stored, tile in entries.items() for key in current_keys(stored)}
 
 
 def _read() -> _Stored:

@@ -13,16 +13,27 @@ from torch import Tensor
 
 from snugllm.kernels.attention.softmax import LOG2_E, fold
 from snugllm.kernels.attention.splits import (
+    MOST_TOKENS,
+    PROGRAMS_EACH,
     Splits,
     begin_split,
-    filling_programs,
     find_split,
     is_surely_spare,
     store_split,
 )
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.fp8 import readable, widen
-from snugllm.kernels.launch import PIPELINES, Launch, Launcher, Tile, coarse_class, doublings, power_of_two, shrinking
+from snugllm.kernels.launch import (
+    FEW_TOKENS,
+    PIPELINES,
+    Launch,
+    Launcher,
+    Tile,
+    coarse_class,
+    doublings,
+    power_of_two,
+    shrinking,
+)
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
@@ -72,12 +83,12 @@ class AbsorbedAttention(Operation[Tensor]):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         _, heads, rank = out.shape
         rope = self.rotary.shape[2]
-        best = self._best_tile(out)
-        head_blocks = ceil_div(heads, best["BLOCK_HEADS"])
         tiled_for = coarse_class(self.tiled_tokens(len(out)))
-        programs = filling_programs(tiled_for, launcher.gpu)
-        if best["BLOCK_HEADS"] == _MOST_HEADS:  # Such a program takes long to start, and its partial result is large.
-            programs = launcher.gpu.multiprocessors
+        best = self._best_tile(out, tiled_for)
+        head_blocks = ceil_div(heads, best["BLOCK_HEADS"])
+        # A program of 8 warps takes long to start, and has a multiprocessor to itself.
+        programs = launcher.gpu.multiprocessors * (1 if best["num_warps"] == 8 else PROGRAMS_EACH)
+        has_own_tile = best != self._best_tile(out, MOST_TOKENS)
         splits = Splits.of(out, self.lengths, programs=programs, programs_per_split=head_blocks)
         launcher(
             Launch(
@@ -101,17 +112,18 @@ class AbsorbedAttention(Operation[Tensor]):
                     "BLOCK_ROPE": power_of_two(rope, least=16),
                 },
                 tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
+                size_class=tiled_for if has_own_tile else None,
                 choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
         )
         splits.merge(launcher, tiled_for)
 
-    def _best_tile(self, out: Tensor) -> Tile:
+    def _best_tile(self, out: Tensor, tokens: int) -> Tile:
         if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
             return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
         block_heads = power_of_two(out.shape[1], least=16, most=_MOST_HEADS)
         # Fetching page numbers takes half of the stages.
-        if block_heads < _MOST_HEADS:
+        if block_heads < _MOST_HEADS and tokens > FEW_TOKENS:
             return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 5}
         if self.cache.itemsize == 1:
             return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 5}

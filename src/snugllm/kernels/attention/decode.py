@@ -9,9 +9,9 @@ from snugllm.kernels.attention.paged import PagedAttention, attend_keys
 from snugllm.kernels.attention.softmax import LOG2_E
 from snugllm.kernels.attention.splits import (
     MOST_TOKENS,
+    PROGRAMS_EACH,
     Splits,
     begin_split,
-    filling_programs,
     find_split,
     is_surely_spare,
     store_split,
@@ -73,7 +73,7 @@ class DecodeAttention(PagedAttention):
         group = constants["GROUP"]
         kv_heads = constants["KV_HEADS"]
         tiled_for = coarse_class(min(self.tiled_tokens(self.most_spans), MOST_TOKENS))
-        programs = filling_programs(tiled_for, launcher.gpu)
+        programs = PROGRAMS_EACH * launcher.gpu.multiprocessors
         splits = Splits.of(out[spans], self.table.lengths[spans], programs=programs, programs_per_split=kv_heads)
         launcher(
             Launch(
@@ -103,10 +103,9 @@ def _best_tile(tokens: int, group: int, item_size: int) -> Tile:
     # Fetching page numbers takes half of the stages.
     if heads > 16:
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 5}
-    if tokens <= FEW_TOKENS:
-        return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 5}
-    # With more tokens than programs of deep pipelines fit, it is better that many small ones share a multiprocessor.
-    return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 7 if tokens <= 64 else 3}
+    # Programs stay small where they share a multiprocessor: with the next GEMV for few tokens, and each other for many.
+    is_deep = FEW_TOKENS < tokens <= 64
+    return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 7 if is_deep else 3}
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])

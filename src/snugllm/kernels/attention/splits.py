@@ -14,20 +14,17 @@ from torch import Tensor
 
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
-from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import ceil_div
 
 MOST_TOKENS = 256
 """One launch takes at most this many tokens, since each of its programs reads all of their lengths."""
 
+PROGRAMS_EACH = 2
+"""So many programs fill a multiprocessor. One computes while the other loads, and uneven splits waste less."""
+
 _BLOCK_TOKENS = tl.constexpr(MOST_TOKENS)
 _WARP_TOKENS = tl.constexpr(32)  # A warp adds up so many without waiting for the others.
 _ALIGNMENT = tl.constexpr(64)  # every split starts at a multiple of this many keys
-
-
-def filling_programs(tokens: int, gpu: Gpu) -> int:
-    """Many tokens do not divide the multiprocessors evenly, and twice the programs halve what that wastes."""
-    return gpu.multiprocessors * (1 if tokens <= FEW_TOKENS else 2)
 
 
 class Splits(NamedTuple):

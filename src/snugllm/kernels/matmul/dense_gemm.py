@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.codecs.loads import within
-from snugllm.kernels.launch import Launch, Launcher, Tile, power_of_two, size_class
+from snugllm.kernels.launch import SOME_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.machine import Gpu
@@ -63,15 +63,16 @@ def launch_gemm(linear: "Linear", out: Tensor, launcher: Launcher) -> None:
         )
 
 
-def _decodes_again(operands: GemmOperands, tokens: int) -> bool:
-    """Tell whether several blocks of tokens each decode the weights. Many small programs then hide that best."""
-    return operands.decodes and tokens > _NOMINAL_BLOCK
+def _suits_small_programs(operands: GemmOperands, tokens: int) -> bool:
+    """Tell whether a few blocks of tokens each decode or scale the weights. Many small programs hide that best."""
+    return operands.layout.codec.needs_decoding and _NOMINAL_BLOCK < tokens <= SOME_TOKENS
 
 
 def _split_count(operands: GemmOperands, tokens: int, gpu: Gpu) -> int:
     """Return into how many equal runs the columns go. The tile is not chosen yet, so this supposes a usual one."""
     layout = operands.layout
-    programs = gpu.multiprocessors * (_MOST_PROGRAMS_EACH if _decodes_again(operands, tokens) else _PROGRAMS_EACH)
+    programs_each = _MOST_PROGRAMS_EACH if _suits_small_programs(operands, tokens) else _PROGRAMS_EACH
+    programs = gpu.multiprocessors * programs_each
     tiles = ceil_div(tokens, _NOMINAL_BLOCK) * ceil_div(layout.rows, _NOMINAL_BLOCK)
     most = max(1, min(_MOST_SPLITS, programs // tiles))
     units = ceil_div(layout.columns, _SPLIT_UNIT.value)
@@ -81,7 +82,7 @@ def _split_count(operands: GemmOperands, tokens: int, gpu: Gpu) -> int:
 def _tiles(operands: GemmOperands, tokens: int, splits: int, gpu: Gpu) -> Iterator[Tile]:
     """Return tiles that are narrow enough to give every multiprocessor work."""
     widest = power_of_two(splits * operands.layout.rows // gpu.multiprocessors + 1, least=16)
-    if _decodes_again(operands, tokens):
+    if _suits_small_programs(operands, tokens):
         return operands.tiles(tokens=_NOMINAL_BLOCK // 2, widest=widest)
     if operands.decodes:  # Such programs wait on their decoding, so two must share a multiprocessor.
         return operands.tiles(tokens=tokens, widest=max(16, widest // 2))

@@ -23,6 +23,7 @@ from snugllm.spec.sizes import ceil_div, round_up
 _WARP = 32
 _MOST_WARPS = 16
 _WARPS_FOR_SEVERAL = 8  # that a program has at least, if it reads several matrices
+_MANY_ROWS = 4096
 _HELD_BYTES = 256  # of weights in one thread's registers
 
 
@@ -47,7 +48,10 @@ def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -
     """
     codec = matrix.layout.codec
     chunks = ceil_div(matrix.layout.columns, codec.chunk)  # in a row
-    held_chunks = int(_HELD_BYTES * codec.weights_per_element / (codec.chunk * matrix.values.itemsize))
+    chunk_bytes = int(codec.chunk * matrix.values.itemsize / codec.weights_per_element)
+    held_chunks = _HELD_BYTES // chunk_bytes
+    if matrices == 1 and matrix.layout.rows < _MANY_ROWS:  # There are few programs, so each takes more threads.
+        held_chunks //= 2
     rows = 8 if codec.decode_word else 4  # of a lane. The inputs of words take longer to prepare.
 
     least_threads = _WARP * (_WARPS_FOR_SEVERAL if matrices > 1 else 1)
@@ -56,7 +60,7 @@ def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -
     longest = chunks * (4 / 3 if matrices > 1 else 9 / 8)  # that whole pieces may pad a row to
     while lanes * matrices > _WARP and round_up(chunks, lanes) > longest:
         lanes //= 2
-    while rows > rows_per_output and rows * ceil_div(chunks, lanes) > held_chunks * 3 / 2:
+    while rows > rows_per_output and rows * ceil_div(chunks, lanes) * chunk_bytes > _HELD_BYTES * 3 / 2:
         rows //= 2
 
     teams = ceil_div(_WARP, lanes * matrices)
