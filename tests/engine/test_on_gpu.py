@@ -115,7 +115,7 @@ def test_steps_never_wait_for_the_gpu(dummy):
 def test_every_step_of_up_to_2048_tokens_replays_a_graph(dummy, options):
     scored = SamplingParams(max_tokens=4, logprobs=2, prompt_logprobs=2, ignore_eos=True)
     with dummy(kv_cache_tokens=16384, max_num_batched_tokens=2048, max_num_seqs=64, **options) as llm:
-        for lengths in ([3] * 40 + [5000], [700], [90, 2]):
+        for lengths in ([3] * 40 + [4000], [700], [90, 2]):
             generate(llm, random_prompts(lengths, 1000, seed=len(lengths)), scored)
         assert llm.engine.runner.replays == llm.counters.steps
 
