@@ -11,6 +11,7 @@ from engine import Engine, Sampling, SteppedEngine, Tokens
 
 from snugllm.cli.bench.floors import Demands
 from snugllm.cli.bench.roofline import Roofline
+from snugllm.spec.sizes import ceil_div
 
 PROMPT = 128  # tokens of each request that decodes
 STEPS = 128
@@ -57,7 +58,7 @@ class Trial:
         The tokens of the largest batch's steps are laid end to end in a prompt, and stand for those steps.
         """
         largest = max(batches)
-        steps = -(-_ROUTED_TOKENS // largest)
+        steps = ceil_div(_ROUTED_TOKENS, largest)
         _, answers = self.run(largest, PROMPT, min(steps, STEPS))
         tokens = [token for step in zip(*answers, strict=True) for token in step]
         filler = random.choices(range(self.vocab_size), k=max(0, _ROUTED_TOKENS - len(tokens)))
