@@ -21,6 +21,7 @@ from tests.support.gpus import A100, H100, MI300X, RTX_4090
 from tests.support.grouped import grouped_error
 from tests.support.latent import latent_error
 from tests.support.operations import (
+    BLOCK_CASES,
     CASES,
     FP8_ACTIVATIONS,
     TOLERANCE,
@@ -65,6 +66,18 @@ def fp8_rounds_as_hardware_does(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_kernel_agrees_with_its_reference(case, dtype, launcher):
     assert_agrees(CASES[case](dtype), launcher(), dtype)
+
+
+def by_cost(case):
+    """Every codec's decoders run by default, and every kernel does for some codecs. The matrix has the rest."""
+    is_sampled = re.match("(linear|vector)-(?!decoded)|experts-(nvfp4|q4_k)-1|.*-(mxfp4|q5_0)|embed-iq2_s", case)
+    return pytest.param(case, marks=() if is_sampled else pytest.mark.matrix)
+
+
+@both_ways
+@pytest.mark.parametrize("case", [by_cost(case) for case in BLOCK_CASES])
+def test_kernel_agrees_on_a_matrix_in_blocks(case, dtype, launcher):
+    assert_agrees(BLOCK_CASES[case](dtype), launcher(), dtype)
 
 
 @pytest.mark.parametrize(

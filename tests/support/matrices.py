@@ -1,10 +1,13 @@
 """This makes random matrices of each kind, as they sit in memory."""
 
+import math
+
 import torch
 
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import FP8
 from snugllm.spec.formats import WHOLE
+from tests.support.blocks import GGUF_KINDS, block_width, random_blocks, unpacked
 
 # Each case is a codec, the rows and columns that share a scale, and whether there are zero points.
 KINDS = {
@@ -17,9 +20,14 @@ KINDS = {
     "int4-channel": ("int4", 1, WHOLE, True),
 }
 
+# These kinds take only columns that are a multiple of their number.
+BLOCK_KINDS = {"nvfp4": 16, "mxfp8": 32} | {kind: block_width(kind) for kind in GGUF_KINDS}
+
 
 def matrix(kind, dtype, rows, columns, stack=()):
     """Return a matrix whose matmul keeps its input's scale. Its scales differ by a factor of up to four."""
+    if kind in BLOCK_KINDS:
+        return _in_blocks(kind, rows, columns, stack)
     kind, scale_rows, group, has_zeros = KINDS[kind]
     layout = Layout(kind, rows, columns, scale_rows, group if group < columns else WHOLE)
     shape = (*stack, rows, layout.pitch)
@@ -33,3 +41,25 @@ def matrix(kind, dtype, rows, columns, stack=()):
         return Matrix(layout, values.view(FP8), scales / 100)
     zeros = torch.randint(6, 10, by_group, dtype=torch.uint8) if has_zeros else None
     return Matrix(layout, values, (scales / 4.6).to(dtype), zeros)
+
+
+def _in_blocks(kind, rows, columns, stack):
+    """Return a matrix of one of `BLOCK_KINDS`, or a stack whose matrices are four different ones, turned by some rows."""
+    if stack:
+        (count,) = stack
+        few = [_in_blocks(kind, rows, columns, ()) for _ in range(4)]
+        order = torch.arange(rows)
+        entries = [few[slot % 4].select(order.roll(slot)).parts for slot in range(max(1, count))]
+        return Matrix(few[0].layout, *(torch.stack(parts)[:count] for parts in zip(*entries, strict=True)))
+    if kind in GGUF_KINDS:
+        made = unpacked(kind, random_blocks(kind, rows, columns, columns**-0.5), columns)
+        return Matrix(made.layout, *(part.to(torch.get_default_device()) for part in made.parts))
+    group = BLOCK_KINDS[kind]
+    layout = Layout(kind, rows, columns, group=group if group < columns else WHOLE)
+    by_group = (layout.groups, rows)
+    if kind == "mxfp8":
+        exponents = 126 + round(math.log2(columns**-0.5 / 100)) + torch.randint(3, by_group)
+        return Matrix(layout, matrix("fp8-channel", None, rows, columns).values, exponents.byte())
+    values = layout.codec.pack(torch.randint(256, (rows, columns // 2), dtype=torch.uint8))
+    factors = (0.4 + 1.2 * torch.rand(1, rows)) * columns**-0.5 / 300
+    return Matrix(layout, values, torch.randint(0x7F, by_group, dtype=torch.uint8), factors)

@@ -17,6 +17,7 @@ from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PrefillAttention
 from snugllm.kernels.attention.rope import RopeAndCache
 from snugllm.kernels.backend import Target
+from snugllm.kernels.embedding import Embed
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Route, Routing
 from snugllm.kernels.fp8 import FP8
@@ -30,10 +31,10 @@ from snugllm.spec.activation import GELU_TANH, SILU
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import Options
 from snugllm.spec.routing import RouterSpec
-from snugllm.spec.sizes import ceil_div
+from snugllm.spec.sizes import ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.batches import ints
-from tests.support.matrices import KINDS, matrix
+from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
 from tests.support.parity import relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -78,6 +79,10 @@ def latent_rope(dtype, heads, rank, nope, turned, interleaved, cache_dtype=None)
 def linear(dtype, tokens, rows, columns, kind, bias=True):
     weights = matrix(kind, dtype, rows, columns)
     return Linear(torch.randn(tokens, columns, dtype=dtype), weights, torch.randn(rows, dtype=dtype) if bias else None)
+
+
+def embed(dtype, tokens, rows, columns, kind):
+    return Embed(torch.randint(rows, (tokens,), dtype=torch.int32), matrix(kind, dtype, rows, columns), dtype)
 
 
 def per_head(dtype, tokens, kind, absorb, heads=2, run=70, rows=range(30, 70), rank=150):
@@ -165,6 +170,28 @@ CUT = [{"top_k": 1}, {"top_p": 0}, {"top_p": 0.9, "temperature": 2}, {"top_k": 4
 
 QUANTISED = [kind for kind in KINDS if kind != "plain"]
 
+
+def cases_in_blocks(kind):
+    """Return a case of each kernel that reads a matrix. No row is a whole number of tiles, if its blocks allow that."""
+    columns = partial(round_up, unit=BLOCK_KINDS[kind])
+    return {
+        f"linear-{kind}": partial(linear, tokens=5, rows=39, columns=columns(290), kind=kind),
+        f"vector-{kind}": partial(linear, tokens=1, rows=13, columns=columns(580), kind=kind),
+        f"embed-{kind}": partial(embed, tokens=2, rows=9, columns=columns(1030), kind=kind),
+        f"linear-decoded-{kind}": partial(linear, tokens=130, rows=45, columns=columns(290), kind=kind),
+        **{
+            f"experts-{kind}-{tokens}": partial(
+                experts, tokens=tokens, count=3, top_k=2, hidden=columns(70), width=columns(40), kind=kind
+            )
+            for tokens in (1, 9)
+        },
+        f"absorb-{kind}": partial(per_head, tokens=2, kind=kind, absorb=True, rank=columns(140)),
+        f"expand-{kind}": partial(per_head, tokens=19, kind=kind, absorb=False, rank=columns(140)),
+    }
+
+
+BLOCK_CASES = {name: case for kind in BLOCK_KINDS for name, case in cases_in_blocks(kind).items()}
+
 CASES = {
     "norm-alone": partial(norm, tokens=3, width=77, alone=True),
     "norm-odd": partial(norm, tokens=3, width=577),
@@ -239,6 +266,8 @@ CASES = {
         f"experts-few-{kind}": partial(experts, tokens=1, count=3, top_k=2, hidden=150, width=40, kind=kind)
         for kind in ("fp8-block", "fp8-channel", "int4")
     },
+    "embed-fp8-block": partial(embed, tokens=70, rows=300, columns=150, kind="fp8-block"),
+    "embed-int4-zeros": partial(embed, tokens=3, rows=9, columns=291, kind="int4-zeros"),
     "linear-few-rows": partial(linear, tokens=19, rows=21, columns=600, kind="plain"),
     "linear-decoded": partial(linear, tokens=130, rows=45, columns=291, kind="int4-zeros"),
     "linear-fp8-many-tokens": partial(linear, tokens=150, rows=33, columns=40, kind="fp8-small-block", bias=False),

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from snugllm.kernels.codecs.matrix import Matrix
+from snugllm.kernels.embedding import Embed
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
@@ -14,23 +14,28 @@ class Vocabulary:
         model = builder.model
         weights = builder.weights
         rows = builder.shard.cut(model.vocab_size, unit=ALIGNMENT)
-        if model.tied_embeddings:
-            self.table = weights.plain([model.embedding, model.head], (rows, model.hidden_size), "embedding")
-            self.head = Matrix.plain(self.table)
-        else:
-            self.table = weights.plain([model.embedding], (rows, model.hidden_size), "embedding")
+        names = [model.embedding, model.head] if model.tied_embeddings else [model.embedding]
+        self.table = weights.scorer(names, rows, model.hidden_size, "embedding")
+        self.head = self.table
+        if not model.tied_embeddings:
             self.head = weights.scorer([model.head], rows, model.hidden_size, "head")
+        self._dtype = weights.dtype
         self._own = rows.own
         self._is_split = len(rows) < rows.whole
         self._logit_scale = model.logit_scale
 
     def embed(self, batch: Batch, tokens: Tensor) -> Tensor:
         if not self._is_split:
-            return self.table.index_select(0, tokens)
+            return self._look_up(batch, tokens)
         rows = tokens - self._own.start
         nearest = rows.clamp(0, len(self._own) - 1)
         is_elsewhere = rows != nearest
-        return batch.sum_over_ranks(self.table.index_select(0, nearest).masked_fill_(is_elsewhere[:, None], 0))
+        return batch.sum_over_ranks(self._look_up(batch, nearest).masked_fill_(is_elsewhere[:, None], 0))
+
+    def _look_up(self, batch: Batch, rows: Tensor) -> Tensor:
+        if self.table.layout.codec.needs_decoding:
+            return batch.run(Embed(rows, self.table, self._dtype))
+        return self.table.values.index_select(0, rows)
 
     def logits(self, batch: Batch, hidden: Tensor, into: Tensor) -> None:
         if self._is_split:  # A sum, unlike a gather, takes parts of unequal sizes.

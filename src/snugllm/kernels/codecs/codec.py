@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -34,7 +35,7 @@ class Codec(ABC):
     native_id: ClassVar[int | None] = None
     """This is its `Codec` in csrc/arguments.h. Without one, torch does its work on the CPU."""
 
-    weights_per_element: ClassVar[float] = 1
+    weights_per_element: float = 1
     """An element of `values` holds this many weights."""
 
     needs_decoding: ClassVar[bool] = True
@@ -50,27 +51,60 @@ class Codec(ABC):
     may be anything finite. A tensor that the matrix lacks is None.
     """
 
-    decode_values: ClassVar[Any] = None
-    """The Triton function `decode_values(stored)` returns loaded values in float32, before their scales.
+    decode_small_tile: ClassVar[Any] = None
+    """This is a cheaper `decode_tile` for bfloat16, if there is one. Its weights are multiplied by `tile_unit`."""
 
-    The GEMV kernels take a codec that has one. A weight must then be one element, times its scale if it has any.
-    """
+    tile_unit: ClassVar[float] = 1.0
+
+    # The GEMV kernels take a codec that has `decode_values` or `decode_word`. They sum codes times inputs, and then
+    # apply `decode_factors`.
+
+    decode_values: ClassVar[Any] = None
+    """The Triton function `decode_values(stored)` returns loaded elements, which are one code each, in float32."""
 
     decode_word: ClassVar[Any] = None
-    """The Triton function `decode_word(words, x, PLACE)` multiplies the PLACE-th of the 8 codes in each int32 by `x`.
+    """The Triton function `decode_word(planes, x, PLACE, LAYOUT)` multiplies the PLACE-th of each 8 codes by `x`.
 
-    It returns two float32 factors, one made of `words` and one of `x`, whose product is that times `word_unit`. The
-    GEMV kernels take a codec that has one. A weight must then be its code, less its zero point, times its scale.
+    `planes` holds int32 of 8 nibbles each: those of the low plane, and those of the high one if there is one. It returns
+    two float32 factors, one made of `planes` and one of `x`, whose product is the code times `x` times `word_unit`.
     """
 
     word_unit: ClassVar[float] = 1.0
-    usual_zero: ClassVar[float] = 0.0
-    """This is the zero point of a matrix that has no `extras`. Otherwise they are its zero points."""
+
+    low_bits: int = 0
+    high_bits: int = 0
+    """A codec with `decode_word` has this many bits of each code in each plane of a row. See planes.py."""
+
+    decode_factors: ClassVar[Any] = None
+    """The Triton function `decode_factors(scales, extras, LAYOUT)` returns a scale and an offset, in float32.
+
+    It is given the elements that were loaded for some groups. A weight is its code times the scale, plus the offset.
+    """
+
+    has_offsets: ClassVar[bool] = False
+    """If this is false, the offsets of `decode_factors` mean nothing."""
 
     @property
     def chunk(self) -> int:
         """A thread of a GEMV takes this many neighbouring weights in one load."""
         return 8 if self.decode_word is None else 32
+
+    @property
+    def codebook(self) -> Tensor | None:
+        """If there is one, every matrix's `extras` hold this table, and no checkpoint does."""
+        return None
+
+    @cached_property
+    def cache_key(self) -> str:
+        """This covers all that kernels may read of the codec: the source of its Triton functions, and its settings."""
+        members = [getattr(self, name) for name in dir(self) if name != "cache_key" and not name.startswith("_")]
+        sources = [member.cache_key for member in members if hasattr(member, "cache_key")]
+        settings = [member for member in members if isinstance(member, int | float)]
+        return f"{sources}-{settings}"
+
+    def extras_group(self, layout: "Layout") -> int:
+        """Return how many of a row's columns share one element of `extras`."""
+        return layout.group
 
     @abstractmethod
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
@@ -87,6 +121,10 @@ class Codec(ABC):
     @abstractmethod
     def fill_dummy(self, part: PartName, tensor: Tensor, *, deviation: float, generator: torch.Generator) -> None:
         """Fill one of a matrix's tensors, so that the weights are random and have about this standard deviation."""
+
+    def pack(self, values: Tensor) -> Tensor:
+        """Return values as the codec holds them, given them in the order that checkpoints have."""
+        return values
 
     def adapt(self, values: Tensor, gpu: Gpu) -> None:  # noqa: B027 (most codecs have nothing to do)
         """Change values in place, as they are loaded, if this GPU would misread them."""

@@ -1,7 +1,7 @@
 """A matrix is a weight matrix as it sits in memory, whatever a checkpoint stored it as."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
@@ -41,12 +41,8 @@ class Layout:
         Triton hashes the source of the functions that a kernel names, but does not see those that it reaches through a
         constant. So the key covers the codec's functions, and all else of the codec that kernels read.
         """
-        codec = self.codec
-        functions = (codec.decode_tile, codec.decode_values, codec.decode_word)
-        sources = [function.cache_key for function in functions if function]
         shapes = [spec.shape for spec in self.tensors.values()]
-        settings = (codec.needs_decoding, codec.word_unit, codec.usual_zero)
-        return f"{self!r}-{sources}-{shapes}-{settings}"
+        return f"{self!r}-{shapes}-{self.codec.cache_key}"
 
     @property
     def codec(self) -> Codec:
@@ -65,6 +61,11 @@ class Layout:
     def groups(self) -> int:
         """A row has this many scales."""
         return ceil_div(self.columns, self.group)
+
+    @property
+    def extras_group(self) -> int:
+        """This many of a row's columns share one element of extras."""
+        return self.codec.extras_group(self)
 
     @property
     def scale_pitch(self) -> int:
@@ -120,6 +121,16 @@ class Matrix:
     def __getitem__(self, index: int) -> "Matrix":
         """Return one matrix of a stack."""
         return Matrix(self.layout, *(part[index] for part in self.parts))
+
+    def select(self, rows: Tensor) -> "Matrix":
+        """Return a copy of some rows, as a matrix."""
+        layout = self.layout
+        scale_rows = rows // layout.scale_rows
+        scales = None if self.scales is None else self.scales.index_select(1, scale_rows)
+        extras = self.extras
+        if extras is not None and layout.codec.codebook is None:
+            extras = extras.index_select(1, scale_rows)
+        return Matrix(replace(layout, rows=len(rows), scale_rows=1), self.values.index_select(0, rows), scales, extras)
 
     def decoded(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Return a slice of the rows in float32."""

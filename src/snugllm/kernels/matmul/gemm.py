@@ -162,10 +162,16 @@ def gemm_tile(
     inputs = x + token.to(tl.int64) * LAYOUT.columns
     total = tl.zeros((row.shape[0], token.shape[0]) if SWAP else (token.shape[0], row.shape[0]), tl.float32)
     if x_scales is None:
+        IS_SMALL: tl.constexpr = LAYOUT.codec.decode_small_tile is not None and x.dtype.element_ty == tl.bfloat16
         for first in range(begin, end, BLOCK_K):
             a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
-            b = LAYOUT.codec.decode_tile(values, scales, extras, row, first, a.dtype, LAYOUT, BLOCK_K)
+            if IS_SMALL:
+                b = LAYOUT.codec.decode_small_tile(values, scales, extras, row, first, a.dtype, LAYOUT, BLOCK_K)
+            else:
+                b = LAYOUT.codec.decode_tile(values, scales, extras, row, first, a.dtype, LAYOUT, BLOCK_K)
             total = _dot(a, b, total, SWAP)
+        if IS_SMALL:
+            total *= 1 / LAYOUT.codec.tile_unit
     else:
         token_scales = x_scales + token.to(tl.int64) * LAYOUT.groups
         scaled_row = row if PERIOD is None else row.reshape(row.shape[0] // PERIOD, PERIOD).min(axis=0)

@@ -2,8 +2,8 @@
 
 A program asks for a few whole rows at once and holds them in registers. Each *lane*, which is usually a thread, takes
 one *chunk* of neighbouring columns from every piece of several rows. So it prepares its inputs once for all of those
-rows, and applies a scale and a zero point once for a chunk. Where a piece leaves threads over, the lanes form *teams*,
-each with rows of its own.
+rows, and applies a scale and an offset once for each group in a chunk. Where a piece leaves threads over, the lanes form
+*teams*, each with rows of its own.
 """
 
 import triton
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.loads import within
 from snugllm.kernels.codecs.matrix import Matrix, entry_of
+from snugllm.kernels.codecs.planes import nibble_words
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Choices, Tile, doublings, power_of_two
 from snugllm.kernels.overlap import await_earlier
@@ -23,6 +24,7 @@ from snugllm.spec.sizes import ceil_div, round_up
 _WARP = 32
 _MOST_WARPS = 16
 _WARPS_FOR_SEVERAL = 8  # that a program has at least, if it reads several matrices
+_NARROWEST_GROUP = 16  # which is half of the widest chunk
 _MANY_ROWS = 4096
 _HELD_BYTES = 256  # of weights in one thread's registers
 
@@ -30,7 +32,7 @@ _HELD_BYTES = 256  # of weights in one thread's registers
 def has_gemv(matrix: Matrix) -> bool:
     layout = matrix.layout
     codec = layout.codec
-    return (codec.decode_values or codec.decode_word) is not None and layout.group >= codec.chunk
+    return (codec.decode_values or codec.decode_word) is not None and layout.group >= _NARROWEST_GROUP
 
 
 def gemv_args(matrix: Matrix, gpu: Gpu) -> dict[str, Tensor | None]:
@@ -48,7 +50,7 @@ def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -
     """
     codec = matrix.layout.codec
     chunks = ceil_div(matrix.layout.columns, codec.chunk)  # in a row
-    chunk_bytes = int(codec.chunk * matrix.values.itemsize / codec.weights_per_element)
+    chunk_bytes = round(codec.chunk * matrix.values.itemsize / codec.weights_per_element)
     held_chunks = _HELD_BYTES // chunk_bytes
     if matrices == 1 and matrix.layout.rows < _MANY_ROWS:  # There are few programs, so each takes more threads.
         held_chunks //= 2
@@ -108,21 +110,26 @@ def gemv_rows(
     ROWS: tl.constexpr = BLOCK_N * MATRICES * CHUNKS // LANES  # of a lane, in each run
     PIECES: tl.constexpr = (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K
     RUNS: tl.constexpr = len(first_rows)
+    GROUPS: tl.constexpr = max(1, LAYOUT.codec.chunk // LAYOUT.group)  # in a chunk
     lane = tl.arange(0, LANES)
     first_column = lane % CHUNKS * LAYOUT.codec.chunk
     team_row = 0 if ROWS == BLOCK_N else lane // (MATRICES * CHUNKS) * ROWS
 
     chunks = tl.tuple([])
     row_scales = tl.tuple([])
-    zeros = tl.tuple([])
+    row_extras = tl.tuple([])
     for part in tl.static_range(PIECES * RUNS):
         column = part // RUNS * BLOCK_K + first_column
         first_row = first_rows[part % RUNS] + team_row
         chunks += _load_chunks(values, slot, first_row, column, LAYOUT, ROWS, BLOCK_N, BLOCK_K)
         if scales is not None:
-            row_scales += (_load_by_group(scales, slot, first_row, column, LAYOUT, ROWS, BLOCK_N),)
+            own_scales = entry_of(scales, slot, LAYOUT.scales_size)
+            for group in tl.static_range(GROUPS):
+                start = column + group * LAYOUT.group
+                row_scales += (_load_by_group(own_scales, first_row, start, LAYOUT, LAYOUT.group, ROWS, BLOCK_N),)
         if extras is not None:
-            zeros += (_load_by_group(extras, slot, first_row, column, LAYOUT, ROWS, BLOCK_N),)
+            own_extras = entry_of(extras, slot, LAYOUT.extras_size)
+            row_extras += (_load_by_group(own_extras, first_row, column, LAYOUT, LAYOUT.extras_group, ROWS, BLOCK_N),)
 
     await_earlier(WAITS)
     totals = tl.tuple([])
@@ -132,10 +139,14 @@ def gemv_rows(
             x = _load_inputs(inputs, part // RUNS * BLOCK_K + first_column, LAYOUT, BLOCK_K)
             own = chunks[part * ROWS : (part + 1) * ROWS]
             if LAYOUT.codec.decode_word is None:
-                terms = _multiply_values(own, x, LAYOUT)
+                sums = (_multiply_values(own, x, LAYOUT),)
             else:
-                terms = _multiply_words(own, x, LAYOUT.codec.usual_zero if extras is None else zeros[part], LAYOUT)
-            total += terms if scales is None else terms * row_scales[part].to(tl.float32)
+                sums = _multiply_words(own, x, LAYOUT, GROUPS)
+            if scales is None:
+                total += sums[0]
+            else:
+                group_scales = row_scales[part * GROUPS : (part + 1) * GROUPS]
+                total = _add_scaled(total, sums, x, group_scales, None if extras is None else row_extras[part], LAYOUT)
         totals += (total * (1 / LAYOUT.codec.word_unit),)
     return totals
 
@@ -165,37 +176,56 @@ def _load_chunks(
     BLOCK_K: tl.constexpr,
 ) -> tl.tuple:
     """Each row is a tensor of its own, which keeps all of a lane's in one thread, whatever layout Triton prefers."""
-    IN_WORDS: tl.constexpr = LAYOUT.codec.decode_word is not None
-    WEIGHTS: tl.constexpr = 8 if IN_WORDS else 1  # in an element
-    PITCH: tl.constexpr = LAYOUT.pitch // 4 if IN_WORDS else LAYOUT.pitch
-    elements = values.to(tl.pointer_type(tl.int32)) if IN_WORDS else values
-    element = (column // WEIGHTS)[:, None] + tl.arange(0, LAYOUT.codec.chunk // WEIGHTS)[None, :]
-    is_inside = True if LAYOUT.columns % BLOCK_K == 0 else element < PITCH
+    IS_RAGGED: tl.constexpr = LAYOUT.columns % BLOCK_K != 0
     chunks = tl.tuple([])
     for index in tl.static_range(ROWS):
         row = _real(first_row + index, LAYOUT, BLOCK_N).to(tl.int64)
-        source = entry_of(elements, slot, LAYOUT.rows * PITCH) + row * PITCH
-        chunks += (tl.load(source[:, None] + element, is_inside, 0.0, eviction_policy="evict_first"),)
+        source = entry_of(values, slot, LAYOUT.rows * LAYOUT.pitch) + row * LAYOUT.pitch
+        if LAYOUT.codec.decode_word is None:
+            chunks += (_load_runs(source, column, LAYOUT.codec.chunk, LAYOUT.pitch, IS_RAGGED),)
+        else:
+            chunks += (_load_planes(source.to(tl.pointer_type(tl.int32)), column // 32, LAYOUT, IS_RAGGED),)
     return chunks
 
 
 @triton.jit
+def _load_planes(rows: tl.tensor, chunk: tl.tensor, LAYOUT: tl.constexpr, IS_RAGGED: tl.constexpr) -> tl.tuple:
+    """A chunk has as many words in a plane as a code has bits there."""
+    LOW: tl.constexpr = LAYOUT.codec.low_bits
+    HIGH: tl.constexpr = LAYOUT.codec.high_bits
+    LOW_WORDS: tl.constexpr = LAYOUT.pitch // 4 * LOW // (LOW + HIGH)
+    planes = tl.tuple([_load_runs(rows, chunk * LOW, LOW, LOW_WORDS, IS_RAGGED)])
+    if HIGH > 0:
+        planes += (_load_runs(rows + LOW_WORDS, chunk * HIGH, HIGH, LAYOUT.pitch // 4 - LOW_WORDS, IS_RAGGED),)
+    return planes
+
+
+@triton.jit
+def _load_runs(
+    rows: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr, IS_RAGGED: tl.constexpr
+) -> tl.tensor:
+    """Load COUNT elements of each lane's row, with zeros past its WIDTH."""
+    element = first[:, None] + tl.arange(0, COUNT)[None, :]
+    is_inside = element < WIDTH if IS_RAGGED else True
+    return tl.load(rows[:, None] + element, is_inside, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
 def _load_by_group(
-    stacked: tl.tensor,
-    slot: tl.tensor,
+    sources: tl.tensor,
     first_row: tl.tensor,
     column: tl.tensor,
     LAYOUT: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """Load the scale, or the zero point, of each lane's chunk in each of its rows, or once if they share it."""
+    """Load the scale, or the extra, of each lane's column in each of its rows, or once if they share it."""
     SCALE_ROWS: tl.constexpr = tl.constexpr(LAYOUT.scale_rows)
     SHARED: tl.constexpr = SCALE_ROWS % ROWS == 0 and tl.constexpr(LAYOUT.rows) % (2 * ROWS) == 0
     row = (first_row + tl.zeros_like(column))[:, None] + tl.arange(0, 1 if SHARED else ROWS)[None, :]
-    sources = entry_of(stacked, slot, LAYOUT.scales_size)
-    if LAYOUT.groups > 1:
-        sources += tl.minimum(column // LAYOUT.group, LAYOUT.groups - 1) * LAYOUT.scale_pitch
+    if LAYOUT.columns > GROUP:
+        sources += tl.minimum(column // GROUP, (LAYOUT.columns - 1) // GROUP) * LAYOUT.scale_pitch
     return tl.load(sources[:, None] + _real(row, LAYOUT, BLOCK_N) // LAYOUT.scale_rows)
 
 
@@ -222,15 +252,34 @@ def _multiply_values(chunks: tl.tuple, x: tl.tuple, LAYOUT: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _multiply_words(chunks: tl.tuple, x: tl.tuple, zero: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """Return the same for codes, less their `zero`, in the codec's unit."""
+def _multiply_words(chunks: tl.tuple, x: tl.tuple, LAYOUT: tl.constexpr, GROUPS: tl.constexpr) -> tl.tuple:
+    """Return the same for the codes of each group in a chunk, in the codec's unit."""
     inputs = side_by_side(x).to(tl.float32)
-    by_place = columns_of(inputs.reshape(inputs.shape[0], len(x), 8))
+    LANES: tl.constexpr = inputs.shape[0]
+    by_place = columns_of(inputs.reshape(LANES, len(x), 8))
     products = tl.tuple([])
     for row in tl.static_range(len(chunks)):
-        product = tl.zeros(chunks[row].shape, tl.float32)
+        planes = (nibble_words(chunks[row][0]),)
+        if LAYOUT.codec.high_bits > 0:
+            planes += (nibble_words(chunks[row][1]),)
+        product = tl.zeros(planes[0].shape, tl.float32)
         for place in tl.static_range(8):
-            code, factor = LAYOUT.codec.decode_word(chunks[row], by_place[place], place)
+            code, factor = LAYOUT.codec.decode_word(planes, by_place[place], place, LAYOUT)
             product += code * factor
-        products += (tl.sum(product, axis=1, keep_dims=True),)
-    return side_by_side(products) - zero * (tl.sum(inputs, axis=1, keep_dims=True) * LAYOUT.codec.word_unit)
+        products += (tl.sum(product.reshape(LANES, GROUPS, len(x) // GROUPS), axis=2),)
+    return columns_of(side_by_side(products).reshape(LANES, len(chunks), GROUPS))
+
+
+@triton.jit
+def _add_scaled(
+    total: tl.tensor, sums: tl.tuple, x: tl.tuple, scales: tl.tuple, extras: tl.tensor, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    """Add each group's sums of codes times inputs, with its scales and its offsets."""
+    PARTS: tl.constexpr = len(x) // len(sums)  # of the inputs, in a group
+    for group in tl.static_range(len(sums)):
+        scale, offset = LAYOUT.codec.decode_factors(scales[group], extras, LAYOUT)
+        total += sums[group] * scale
+        if LAYOUT.codec.has_offsets:
+            inputs = side_by_side(x[group * PARTS : (group + 1) * PARTS]).to(tl.float32)
+            total += offset * (tl.sum(inputs, axis=1, keep_dims=True) * LAYOUT.codec.word_unit)
+    return total

@@ -1,0 +1,148 @@
+"""Most of GGUF's types are small integer codes with a scale for each group. Here the codes lie in planes.
+
+A codec here is some codes, which `PlanarCodec` decodes, with one of the four ways in which GGUF scales them, each of
+which is a subclass in scalings.py.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from statistics import pstdev
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.codecs import nonlinear
+from snugllm.kernels.codecs.codec import Codec, TensorSpec
+from snugllm.kernels.codecs.nibbles import SMALL_UNIT, WORD_UNIT, field_factors, nibble_levels
+from snugllm.kernels.codecs.nonlinear import look_up_tile, look_up_word
+from snugllm.kernels.codecs.planes import load_plane, unpack_plane
+from snugllm.kernels.codecs.scales import byte_levels, grouped_scratch, load_factors, split_groups, spread
+from snugllm.kernels.target import compiles_to_ptx
+from snugllm.spec.formats import PartName
+
+if TYPE_CHECKING:
+    from snugllm.kernels.codecs.matrix import Layout, Matrix
+
+SUPER_BLOCK = 256  # columns, in which K types share a second level of scales
+
+
+class PlanarCodec(Codec):
+    """A weight is its code times its group's scale, plus its group's offset."""
+
+    word_unit = WORD_UNIT
+    has_offsets = True
+
+    is_symmetric: ClassVar[bool]
+    """If this is true, the offset makes a weight 0 where its code is the `centre`."""
+
+    scales_dtype: torch.dtype
+    extras_dtype: torch.dtype | None = None
+
+    def __init__(self, low_bits: int, high_bits: int = 0, *, is_nonlinear: bool = False) -> None:
+        """In a nonlinear codec, a stored nibble stands for the code that it chooses from a table."""
+        self.low_bits = low_bits
+        self.high_bits = high_bits
+        self.is_nonlinear = is_nonlinear
+        self.weights_per_element = 8 / (low_bits + high_bits)
+        self.codes = nonlinear.LEVELS if is_nonlinear else range(2 ** (low_bits + high_bits))
+        self.centre = 128 if is_nonlinear else len(self.codes) // 2
+
+    def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
+        row_bytes = layout.columns * (self.low_bits + self.high_bits) // 8
+        tensors: dict[PartName, TensorSpec] = {
+            "values": TensorSpec((layout.rows, row_bytes), torch.uint8),
+            "scales": TensorSpec((layout.groups, layout.rows), self.scales_dtype),
+        }
+        if self.extras_dtype:
+            tensors["extras"] = TensorSpec((layout.columns // SUPER_BLOCK, layout.rows), self.extras_dtype)
+        return tensors
+
+    def extras_group(self, layout: "Layout") -> int:
+        return SUPER_BLOCK
+
+    def decode(self, matrix: "Matrix", rows: range) -> Tensor:
+        layout = matrix.layout
+        values = matrix.values[rows.start : rows.stop]
+        low_bytes = layout.columns * self.low_bits // 8
+        codes = unpack_plane(values[:, :low_bytes], self.low_bits)
+        if self.high_bits:
+            codes |= unpack_plane(values[:, low_bytes:], self.high_bits) << self.low_bits
+        if self.is_nonlinear:
+            codes = codes.new_tensor(self.codes).index_select(0, codes.flatten().int()).view_as(codes)
+        weights = split_groups(codes, layout)
+        self.scale(weights, *(part.T[rows.start : rows.stop, :, None] for part in matrix.parts[1:]))
+        return weights.flatten(1)
+
+    @abstractmethod
+    def scale(self, codes: Tensor, *parts: Tensor) -> None:
+        """Turn float32 codes of [rows, groups, group] into weights, given scales and extras as [rows, count, 1]."""
+
+    def decoding_scratch(self, layout: "Layout", rows: int) -> int:
+        return 2 * grouped_scratch(layout, rows)
+
+    def fill_dummy(self, part: PartName, tensor: Tensor, *, deviation: float, generator: torch.Generator) -> None:
+        if part == "values":
+            tensor.random_(0, 256, generator=generator)
+        else:
+            self.fill_factors(part, tensor, scale=deviation / pstdev(self.codes), generator=generator)
+
+    @abstractmethod
+    def fill_factors(self, part: PartName, tensor: Tensor, *, scale: float, generator: torch.Generator) -> None:
+        """Fill the scales or the extras, so that random codes have this scale and are centred."""
+
+    @staticmethod
+    @triton.jit
+    def decode_tile(
+        values: tl.tensor,
+        scales: tl.tensor,
+        extras: tl.tensor,
+        row: tl.tensor,
+        first: int,
+        dtype: tl.constexpr,
+        LAYOUT: tl.constexpr,
+        BLOCK_K: tl.constexpr,
+    ) -> tl.tensor:
+        """Codes are centred before they are scaled, so that rounding the scale and the offset costs little."""
+        LOW: tl.constexpr = LAYOUT.codec.low_bits
+        HIGH: tl.constexpr = LAYOUT.codec.high_bits
+        CENTRE: tl.constexpr = LAYOUT.codec.centre
+        IS_SMALL: tl.constexpr = compiles_to_ptx() and dtype == tl.bfloat16 and not LAYOUT.codec.is_nonlinear
+        UNIT: tl.constexpr = SMALL_UNIT if IS_SMALL else 1
+        rows = values + row.to(tl.int64) * LAYOUT.pitch
+        low = load_plane(rows, first, LOW, LAYOUT.columns, BLOCK_K)
+        if HIGH > 0:
+            high = load_plane(rows + LAYOUT.columns * LOW // 8, first, HIGH, LAYOUT.columns, BLOCK_K)
+
+        if LAYOUT.codec.is_nonlinear:
+            levels = byte_levels(look_up_tile(low))
+        elif LOW + HIGH > 4:
+            levels = nibble_levels(high, dtype, UNIT) * 16 + (136 - CENTRE) * UNIT + nibble_levels(low, dtype, UNIT)
+        else:
+            levels = nibble_levels(low if HIGH == 0 else low | high << LOW, dtype, UNIT)
+            if CENTRE != 8:
+                levels += (8 - CENTRE) * UNIT
+
+        scale, offset = load_factors(scales, extras, row, first, LAYOUT, BLOCK_K)
+        weights = levels.to(dtype) * spread((scale * (1 / UNIT)).to(dtype), BLOCK_K)
+        if not LAYOUT.codec.is_symmetric:
+            weights += spread((offset + CENTRE * scale).to(dtype), BLOCK_K)
+        return weights
+
+    @staticmethod
+    @triton.jit
+    def decode_word(planes: tl.tuple, x: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
+        """Codes of more than 4 bits are put together as bytes, the even ones in one word and the odd in another."""
+        if LAYOUT.codec.is_nonlinear:
+            factors = look_up_word(planes[0], x, PLACE)
+        elif len(planes) == 1:
+            factors = field_factors(planes[0], x, 4 * PLACE, 4)
+        elif LAYOUT.codec.low_bits == 2:
+            factors = field_factors(planes[0] | planes[1] << 2, x, 4 * PLACE, 4)
+        else:
+            low = planes[0] >> 4 * (PLACE % 2) & 0x0F0F0F0F
+            high = planes[1] << 4 * (1 - PLACE % 2) & 0x30303030
+            factors = field_factors(low | high, x, 8 * (PLACE // 2), 8)
+        return factors
