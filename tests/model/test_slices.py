@@ -50,9 +50,9 @@ def test_slices_of_joined_matrices(tmp_path, monkeypatch, name, fused):
 
     read = []
 
-    def counted(piece, columns, uncounted=loader._read):
-        values = uncounted(piece, columns)
-        read.append(values.nbytes * (columns is not None))
+    def counted(piece, source, uncounted=loader._read):
+        values = uncounted(piece, source)
+        read.append(values.nbytes * (source.columns is not None))
         return values
 
     monkeypatch.setattr(loader, "_read", counted)

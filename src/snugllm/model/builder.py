@@ -1,7 +1,7 @@
 """Blocks are built with a `Builder`, from which they take all that they hold."""
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from snugllm.model.stores import HeldStore, Store
 from snugllm.model.weights.parameters import Weights
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu
-from snugllm.spec.placement import UNSHARDED, Shard
+from snugllm.spec.placement import UNSHARDED, Cut, Shard
 
 if TYPE_CHECKING:
     from snugllm.model.libraries.chosen import AttentionBackends
@@ -62,6 +62,12 @@ class Builder:
         """Declare what a block remembers between steps, and return its rows. The name is the same on every rank."""
         self.stores[name] = HeldStore.take(store, self.arena, self.limits)
         return self.stores[name].rows
+
+    def cache_scales(self, name: str, sides: Sequence[Literal["k", "v"]], heads: Cut) -> Tensor | None:
+        """Return what a block's keys and values are divided by in the cache, if anything, as [sides, heads]."""
+        if self.model.cache_dtype == self.model.dtype:
+            return None
+        return self.weights.cache_scales(name, sides, heads)
 
     def table(self, *shape: int) -> Tensor:
         """Return a lasting tensor of int32 zeros."""

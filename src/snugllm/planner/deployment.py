@@ -23,7 +23,8 @@ class Deployment:
         options = self.options
         dtype = self.published.dtype if options.dtype == "auto" else options.dtype
         cache_dtype = dtype if options.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        return replace(self.published, dtype=dtype, cache_dtype=cache_dtype)
+        quantisation = self.published.quantisation.in_fp8() if options.quantization else self.published.quantisation
+        return replace(self.published, dtype=dtype, cache_dtype=cache_dtype, quantisation=quantisation)
 
     @cached_property
     def placement(self) -> Placement:

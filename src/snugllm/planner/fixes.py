@@ -68,8 +68,7 @@ class _Replanner:
 
     def _other_types(self) -> Iterator[str]:
         model = self.deployment.model
-        may_halve_cache = self.deployment.options.kv_cache_dtype == "auto" and not model.quantisation.scales_cache
-        if may_halve_cache and self._replanned(kv_cache_dtype="fp8"):
+        if self.deployment.options.kv_cache_dtype == "auto" and self._replanned(kv_cache_dtype="fp8"):
             yield "--kv-cache-dtype fp8"
         if model.dtype == "float32" and self._replanned(dtype="bfloat16"):
             yield "--dtype bfloat16"

@@ -1,5 +1,6 @@
 """A weight format describes how a checkpoint stores a matrix, and names the codec that it is loaded into."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -12,6 +13,9 @@ CacheType: TypeAlias = Literal[DType, "float8_e4m3fn"]
 PartName: TypeAlias = Literal["values", "scales", "extras"]
 """A matrix has up to three tensors, in a checkpoint and in memory. Its codec says what they hold."""
 
+Conversion: TypeAlias = Literal["signed nibbles", "reciprocal", "from ue8m0", "to ue8m0", "e4m3 bits"]
+"""A part may need one of these on its way to the codec. `model/weights/conversions.py` defines them."""
+
 DTYPES: tuple[DType, ...] = ("bfloat16", "float16", "float32")
 ITEM_SIZE: dict[CacheType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1}
 FLOATS = ("BF16", "F16", "F32")  # as safetensors names them
@@ -21,8 +25,10 @@ WHOLE = 2**30
 
 _NIBBLES_IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 _AWQ_NIBBLES = (0, 2, 4, 6, 1, 3, 5, 7)
-_FP8_METHODS = ("fp8", "compressed")
-_INT4_METHODS = ("awq", "gptq", "marlin", "wna16", "compressed")
+_UE8M0 = (*FLOATS, "F8_E8M0", "U8")  # Writers store a power of two in any of these.
+_FP8_METHODS = ("fp8", "compressed", "modelopt")
+_FP4_METHODS = ("fp4", "marlin", "compressed", "modelopt")
+_INT4_METHODS = ("awq", "gptq", "marlin", "wna16", "compressed", "round", "inc")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Part:
     transposed: bool = False
     nibble_rows: tuple[int, ...] = ()  # where a 32-bit word packs eight rows: the row of each nibble
     any_vector: bool = False  # whether it may be one number, or one a row, in any shape
+    keeps_block_axes: bool = False  # whether each dimension may be followed by one of size 1
+    conversion: Conversion | None = None
 
     @property
     def by_rows(self) -> bool:
@@ -54,6 +62,8 @@ class Part:
         usual = (width, height) if self.transposed else (height, width)
         if self.any_vector:
             return [usual, (rows, 1), (rows,), (1, 1), (1,), ()]
+        if self.keeps_block_axes:
+            return [usual, (height, 1, width, 1)]
         return [usual]
 
     def window(self, *, rows: range, columns: range) -> tuple[range, range]:
@@ -75,6 +85,7 @@ class WeightFormat:
     extras: Part | None = None
     zero_offset: int = 0  # added to each stored zero point
     symmetric: bool = False  # whether the config says that stored zero points stand for 8
+    whole_groups: bool = False  # whether a row must end where a group does
     methods: tuple[str, ...] = ()  # words by which other engines' --quantization may ask for it
 
     @property
@@ -91,20 +102,130 @@ class WeightFormat:
         """This many rows and columns share a scale."""
         return self.scales.block if self.scales else (1, WHOLE)
 
+    @property
+    def grain(self) -> int:
+        """A run of this many columns holds whole words and whole groups."""
+        return math.lcm(*(part.block[1] for part in self.parts if part.block[1] != WHOLE))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufFormat(WeightFormat):
+    """GGUF stores a matrix as one tensor of blocks, which fills all the tensors of its codec."""
+
+    group: int  # columns that share a scale
+    block_columns: int
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return 1, self.group
+
+    @property
+    def grain(self) -> int:
+        return self.block_columns
+
 
 PLAIN = WeightFormat(name="unquantised", kind="plain", values=Part("weight", FLOATS))
+
+DECODED = WeightFormat(name="GGUF decoded on loading", kind="plain", values=PLAIN.values)
+"""Matrices that must be joined, and that have different types of blocks, are held in the model's type."""
+
+FP8_ON_LOADING = WeightFormat(name="fp8 per channel, quantised on loading", kind="fp8", values=PLAIN.values)
+"""A row's scale depends on that row alone, so the weights are the same however ranks split them."""
+
+
+def _gguf(group: int, block_columns: int, *types: str) -> dict[str, GgufFormat]:
+    return {
+        name: GgufFormat(
+            name=f"GGUF {name}",
+            kind=name.lower(),
+            values=Part("weight", (name,)),
+            group=group,
+            block_columns=block_columns,
+            whole_groups=True,
+            methods=("gguf",),
+        )
+        for name in types
+    }
+
+
+GGUF_FORMATS = (
+    _gguf(32, 32, "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4")
+    | _gguf(16, 256, "Q2_K", "Q3_K", "Q6_K")
+    | _gguf(32, 256, "Q4_K", "Q5_K", "IQ4_XS")
+    | _gguf(256, 256, "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+)
+"""These are the formats of GGUF's quantised types, by GGUF's names for them."""
 
 
 def fp8(block: tuple[int, int], scale_suffix: str) -> WeightFormat:
     """Describe fp8 with a scale for each block. The scale multiplies, even where its name says inverse."""
     unblocked = {(1, WHOLE): "fp8 per channel", (WHOLE, WHOLE): "fp8 per tensor"}
+    scales = Part(
+        scale_suffix,
+        (*FLOATS, "F8_E8M0") if block in unblocked else _UE8M0,
+        block,
+        any_vector=block in unblocked,  # Without blocks, writers differ in the shape, even from their config.
+        keeps_block_axes=True,
+        conversion="from ue8m0",
+    )
     return WeightFormat(
         name=unblocked.get(block, f"fp8 in {block[0]}x{block[1]} blocks"),
         kind="fp8",
         values=Part("weight", ("F8_E4M3",)),
-        # Without blocks, writers differ in the scales' shape, even from their config.
-        scales=Part(scale_suffix, (*FLOATS, "F8_E8M0"), block, any_vector=block in unblocked),
+        scales=scales,
         methods=_FP8_METHODS,
+    )
+
+
+def mxfp8(scale_suffix: str) -> WeightFormat:
+    return WeightFormat(
+        name="MXFP8",
+        kind="mxfp8",
+        values=Part("weight", ("F8_E4M3",)),
+        scales=Part(scale_suffix, _UE8M0, (1, 32), conversion="to ue8m0"),
+        whole_groups=True,
+        methods=_FP8_METHODS,
+    )
+
+
+def mxfp4(value_suffix: str) -> WeightFormat:
+    return WeightFormat(
+        name="MXFP4",
+        kind="mxfp4",
+        values=Part(value_suffix, ("U8",), (1, 2)),
+        scales=Part("weight_scale", _UE8M0, (1, 32), conversion="to ue8m0"),
+        whole_groups=True,
+        methods=_FP4_METHODS,
+    )
+
+
+def _nvfp4(value_suffix: str, global_suffix: str, conversion: Conversion | None) -> WeightFormat:
+    return WeightFormat(
+        name="NVFP4",
+        kind="nvfp4",
+        values=Part(value_suffix, ("U8",), (1, 2)),
+        scales=Part("weight_scale", ("F8_E4M3",), (1, 16), conversion="e4m3 bits"),
+        extras=Part(global_suffix, FLOATS, (WHOLE, WHOLE), any_vector=True, conversion=conversion),
+        whole_groups=True,
+        methods=_FP4_METHODS,
+    )
+
+
+PACKED_MXFP4 = mxfp4("weight_packed")
+PACKED_NVFP4 = _nvfp4("weight_packed", "weight_global_scale", "reciprocal")
+"""The global scale of compressed-tensors divides, and ModelOpt's multiplies."""
+MODELOPT_NVFP4 = _nvfp4("weight", "weight_scale_2", None)
+
+
+def w4afp8(group: int) -> WeightFormat:
+    """Describe the experts of a W4AFP8 checkpoint, whose nibbles are in two's complement."""
+    return WeightFormat(
+        name="W4AFP8 int4",
+        kind="int4",
+        values=Part("weight", ("I8", "U8"), (1, 2), conversion="signed nibbles"),
+        scales=Part("weight_scale_inv", FLOATS, (1, group)),
+        whole_groups=True,
+        methods=("w4afp8", "modelopt"),
     )
 
 

@@ -45,6 +45,7 @@ class Options:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "Type of activations and unquantised weights; auto takes the checkpoint's."
     )
+    quantization: Literal["fp8"] | None = option(None, "Quantise a 16-bit checkpoint's matrices as they load.")
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option("auto", "fp8 halves the KV cache; auto is --dtype.")
     max_model_len: int | None = option(None, "Longest request in tokens, prompt and answer together.")
     max_num_seqs: int | None = option(None, "Requests that run at once.")

@@ -32,6 +32,7 @@ class LatentRopeAndCache(Operation[Tensor]):
     norm_weight: Tensor  # [rank]
     eps: float
     interleaved: bool  # whether the pairs that rotate together are neighbours; they come out in halves either way
+    cache_scale: Tensor | None = None  # one float32, by which the cache's entries are divided
 
     def output(self) -> Tensor:
         tokens, heads, _ = self.queries.shape
@@ -45,6 +46,8 @@ class LatentRopeAndCache(Operation[Tensor]):
         latents = rms_norm(self.entries[:, :rank], self.norm_weight, self.eps)
         rotary_keys = self._rotate(self.entries[:, None, rank:])[:, 0]
         entries = torch.cat([latents, rotary_keys], dim=1)
+        if self.cache_scale is not None:
+            entries /= self.cache_scale
         is_real = self.locations >= 0
         self.cache.flatten(0, 1)[self.locations[is_real]] = saturated(entries[is_real], self.cache.dtype)
 
@@ -81,6 +84,7 @@ class LatentRopeAndCache(Operation[Tensor]):
                     "locations": self.locations,
                     "norm_weight": self.norm_weight,
                     "eps": float(self.eps),
+                    **({} if self.cache_scale is None else {"cache_scale": self.cache_scale}),
                 },
                 constants={
                     "HEADS": heads,
@@ -103,8 +107,9 @@ def _rotate_rows(
     ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    scale: tl.tensor = None,
 ) -> None:
-    """Rotate the rows that `sources` points to, and store them at `targets`."""
+    """Rotate the rows that `sources` points to, divide them by any `scale`, and store them at `targets`."""
     HALF: tl.constexpr = ROPE // 2
     dim = tl.arange(0, BLOCK_HALF)[None, :]
     mask = row_mask[:, None] & (dim < HALF)
@@ -117,6 +122,9 @@ def _rotate_rows(
         x2 = tl.load(sources[:, None] + HALF + dim, mask=mask, other=0.0).to(tl.float32)
     cos = tl.load(rotation + dim, mask=dim < HALF, other=0.0)
     sin = tl.load(rotation + HALF + dim, mask=dim < HALF, other=0.0)
+    if scale is not None:
+        cos /= tl.load(scale)
+        sin /= tl.load(scale)
     tl.store(targets[:, None] + dim, narrow(x1 * cos - x2 * sin, targets.dtype.element_ty), mask=mask)
     tl.store(targets[:, None] + HALF + dim, narrow(x2 * cos + x1 * sin, targets.dtype.element_ty), mask=mask)
 
@@ -140,6 +148,7 @@ def _latent_rope_and_cache(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    cache_scale: tl.tensor = None,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A token's first program writes its entry, and each of the others takes a block of its query heads."""
@@ -160,7 +169,10 @@ def _latent_rope_and_cache(
         latent = tl.load(source + dim, mask=dim < RANK, other=0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
         latent *= tl.load(norm_weight + dim, mask=dim < RANK, other=0.0).to(tl.float32)
+        if cache_scale is not None:
+            latent /= tl.load(cache_scale)
         tl.store(target + dim, narrow(latent, cache.dtype.element_ty), mask=dim < RANK)
 
         key_start = tl.full((1,), RANK, tl.int32)  # The rotary key is a block of one row, which is never masked.
-        _rotate_rows(target + key_start, source + key_start, key_start > 0, rotation, ROPE, INTERLEAVED, BLOCK_HALF)
+        targets = target + key_start
+        _rotate_rows(targets, source + key_start, key_start > 0, rotation, ROPE, INTERLEAVED, BLOCK_HALF, cache_scale)

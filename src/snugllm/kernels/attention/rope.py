@@ -26,7 +26,10 @@ def rotated(x: Tensor, rotations: Tensor) -> Tensor:
 
 @dataclass
 class RopeAndCache(Operation[Tensor]):
-    """Write the keys and values to the cache, and return the queries as [tokens, heads, head_dim]."""
+    """Write the keys and values to the cache, and return the queries as [tokens, heads, head_dim].
+
+    Keys and values are divided by any `cache_scales`. Queries are multiplied by their keys', which keeps the scores.
+    """
 
     qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
     cache: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
@@ -35,8 +38,13 @@ class RopeAndCache(Operation[Tensor]):
     locations: Tensor  # [tokens] page * page_size + offset, or -1 for padding
     norm_weights: Tensor | None = None  # [2, head_dim] for queries and keys
     eps: float = 0.0
+    cache_scales: Tensor | None = None  # [2, kv_heads] float32, for keys and values
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
+    @property
+    def case(self) -> str:
+        return super().case if self.cache_scales is None else f"{super().case}, with scales"
 
     def output(self) -> Tensor:
         tokens, all_heads, head_dim = self.qkv.shape
@@ -45,11 +53,18 @@ class RopeAndCache(Operation[Tensor]):
     def reference(self, out: Tensor) -> None:
         _, _, page_size, kv_heads, _ = self.cache.shape
         queries, keys, values = self.qkv.split([out.shape[1], kv_heads, kv_heads], dim=1)
-        out.copy_(self._rotate(queries, norm=0))
+        queries = self._rotate(queries, norm=0)
+        keys = self._rotate(keys, norm=1)
+        if self.cache_scales is not None:
+            key_scales, value_scales = self.cache_scales[:, :, None]
+            queries.unflatten(1, (kv_heads, -1)).mul_(key_scales[:, None])
+            keys /= key_scales
+            values = values / value_scales
+        out.copy_(queries)
         real = self.locations >= 0
         page = self.locations[real] // page_size
         offset = self.locations[real] % page_size
-        self.cache[page, 0, offset] = saturated(self._rotate(keys, norm=1)[real], self.cache.dtype)
+        self.cache[page, 0, offset] = saturated(keys[real], self.cache.dtype)
         self.cache[page, 1, offset] = saturated(values[real], self.cache.dtype)
 
     def _rotate(self, x: Tensor, norm: int) -> Tensor:
@@ -61,7 +76,7 @@ class RopeAndCache(Operation[Tensor]):
 
     @property
     def suits_native(self) -> bool:
-        return self.qkv.shape[2] <= native.WIDEST_HEAD
+        return self.qkv.shape[2] <= native.WIDEST_HEAD and self.cache_scales is None
 
     def native(self, out: Tensor) -> None:
         tokens, heads, _ = out.shape
@@ -107,6 +122,7 @@ class RopeAndCache(Operation[Tensor]):
                     "locations": self.locations,
                     "norm_weights": self.norm_weights,
                     "eps": float(self.eps),
+                    **({} if self.cache_scales is None else {"cache_scales": self.cache_scales}),
                 },
                 constants={
                     "HEADS": out.shape[1],
@@ -138,6 +154,7 @@ def _rope_and_cache(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_REST: tl.constexpr,
+    cache_scales: tl.tensor = None,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes some of one token's heads, be they queries, keys or values.
@@ -160,6 +177,10 @@ def _rope_and_cache(
     if norm_weights is not None:
         own_weights = norm_weights + tl.where(is_query, 0, 1) * HEAD_DIM
         low_gain, high_gain, rest_gain = _load_pieces(own_weights, dim, rest_dim, in_half, in_rest, HALF)
+    if cache_scales is not None:
+        own_scale = tl.where(is_query, head // (HEADS // KV_HEADS), head - HEADS)
+        cache_scale = tl.load(cache_scales + own_scale, mask=head < HEADS + 2 * KV_HEADS, other=1.0)
+        factor = tl.where(is_query, cache_scale, 1 / cache_scale)
     wait_then_yield(launch_pdl)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
@@ -172,6 +193,10 @@ def _rope_and_cache(
         rest *= tl.where(is_value, 1.0, scale * rest_gain)
     turned_low = tl.where(is_value, low, low * cos - high * sin)
     turned_high = tl.where(is_value, high, high * cos + low * sin)
+    if cache_scales is not None:
+        turned_low *= factor
+        turned_high *= factor
+        rest *= factor
 
     row = (location // PAGE_SIZE * 2 + is_value.to(tl.int64)) * PAGE_SIZE + location % PAGE_SIZE
     entry = cache + (row * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from snugllm.kernels.attention.qk_norm import NormAcrossHeads, SumSquares
 from snugllm.kernels.attention.rope import RopeAndCache
+from snugllm.kernels.attention.scale_heads import ScaleHeads
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.paged_kv import PagedKv
 from snugllm.model.blocks.projection import Projection
@@ -84,6 +85,7 @@ class Attention(Block):
         self._qkv = Projection(weights, qkv, hidden, bias=spec.qkv_bias)
         self._out = Projection(weights, {f"{name}.o_proj": hidden}, query_width, bias=spec.out_bias)
         self._rotations = spec.rope.table(builder)
+        self._cache_scales = builder.cache_scales(name, ("k", "v"), heads.kv)
 
         self._head_norms = None
         self._norm_across_heads = None
@@ -125,10 +127,13 @@ class Attention(Block):
                     locations=locations,
                     norm_weights=self._head_norms,
                     eps=self._eps,
+                    cache_scales=self._cache_scales,
                 )
             )
 
         attended = self.kv(batch, rotate_and_cache)
+        if self._cache_scales is not None:
+            attended = batch.run(ScaleHeads(attended, self._cache_scales, side=1))
         return self._out(batch.run, attended.flatten(1))
 
 

@@ -16,6 +16,7 @@ from snugllm.kernels.attention.gather import EntryParts, GatherKv
 from snugllm.kernels.attention.join_rotary import JoinRotary
 from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
 from snugllm.kernels.attention.ragged import RaggedAttention
+from snugllm.kernels.attention.scale_heads import ScaleHeads
 from snugllm.kernels.attention.splits import MOST_TOKENS
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.matmul.per_head import PerHeadMatmul
@@ -89,6 +90,7 @@ class LatentAttention(Block):
         # The largest step's worth of keys is expanded at a time, so a small budget has a small workspace.
         self._chunk_pages = ceil_div(builder.limits.max_num_batched_tokens, PAGE_SIZE)
         self.cache = builder.store(name, Store("token", (PAGE_SIZE, entry), builder.cache_dtype, heads=Cut.of(1)))
+        self._cache_scale = builder.cache_scales(name, ("k",), Cut.of(1))  # An entry has the scale of the keys.
 
         self._queries: _LowRankQueries | Projection
         if spec.query_rank:
@@ -119,7 +121,7 @@ class LatentAttention(Block):
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         run = batch.run
-        queries = self._queries(run, x).view(len(x), self._heads, -1)
+        queries = self._scaled(run, self._queries(run, x).view(len(x), self._heads, -1))
         rotary = run(
             LatentRopeAndCache(
                 queries=queries,
@@ -131,9 +133,14 @@ class LatentAttention(Block):
                 norm_weight=self._norm,
                 eps=self._spec.norm_eps,
                 interleaved=self._spec.interleaved,
+                cache_scale=self._cache_scale,
             )
         )
-        return self._out(run, self.attend(batch, queries, rotary).flatten(1))
+        return self._out(run, self._scaled(run, self.attend(batch, queries, rotary)).flatten(1))
+
+    def _scaled(self, run: Run, heads: Tensor) -> Tensor:
+        """Keys and values are linear in an entry, so the queries and the result can make up for its scale."""
+        return heads if self._cache_scale is None else run(ScaleHeads(heads, self._cache_scale, side=0))
 
     def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
         """Return [tokens, heads, value_dim]. The cache holds the step's own entries already."""

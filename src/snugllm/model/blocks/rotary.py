@@ -51,10 +51,17 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class Divisors:
+    """Each frequency is divided by a number of its own. GGUF files hold Llama 3's scaling in this form."""
+
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class RopeSpec:
     width: int  # of the part of a head that turns
     theta: float
-    scaling: Yarn | Llama3Scaling | None = None
+    scaling: Yarn | Llama3Scaling | Divisors | None = None
 
     def table(self, builder: Builder) -> Tensor:
         """Return a float32 row for each position, with the cosines and then the sines."""
@@ -77,5 +84,7 @@ class RopeSpec:
         frequencies: Tensor = 1.0 / self.theta ** (torch.arange(0, self.width, 2).float() / self.width)
         if self.scaling is None:
             return frequencies
+        if isinstance(self.scaling, Divisors):
+            return frequencies / torch.tensor(self.scaling.values)
         stretch = self.scaling.stretch(self, frequencies).clamp(0, 1)
         return frequencies.lerp(frequencies / self.scaling.factor, stretch)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from snugllm.checkpoint.shards import StoredTensor
+from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.sizes import MIB
 
 _LARGEST_FOLIO = 2 * MIB  # Linux drops a run of cached pages only if the range covers all of it.

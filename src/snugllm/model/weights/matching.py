@@ -7,16 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from snugllm.checkpoint.shards import StoredTensor
+from snugllm.checkpoint.stored import StoredTensor
 from snugllm.model.spec import ModelSpec
 from snugllm.model.weights.sources import Parameter, Source
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.formats import FLOATS, GGUF_FORMATS
 
 _ADVICE = "Check that config.json, and any --hf-overrides, belong to these weights."
 
-# These follow from the config, or are calibrated scales of activations, which Snug measures as it goes.
-_REDUNDANT = re.compile(r"\.(weight_shape|(weight_)?g_idx|inv_freq|(input|activation|[qkv]|kv|prob)_scale)$")
-CACHE_SCALES = re.compile(r"\.(k|v|kv)_scale$")
+# These follow from the config, or are calibrated scales for activations, or for a cache that is not in use.
+_REDUNDANT = re.compile(
+    r"\.(weight_shape|(weight_)?g_idx|inv_freq|(input|input_global|activation|[qkv]|kv|prob|[qkv]_proj\.output)_scale)$"
+)
 
 
 class Match(NamedTuple):
@@ -65,8 +67,6 @@ def leftovers(
                 f"The tensor {name} asks for activation reordering, which Snug does not support. "
                 "Use a checkpoint without it."
             )
-        if CACHE_SCALES.search(name):
-            refuse_cache_scales(model, f"such as {name}")
         if _REDUNDANT.search(name):
             continue
         if suffix == "bias" and (tensor is None or not tensor.read().any()):  # GPTQ writers add zeros.
@@ -80,17 +80,9 @@ def leftovers(
     return unexplained
 
 
-def refuse_cache_scales(model: ModelSpec, evidence: str) -> None:
-    """Refuse an fp8 KV cache, for a checkpoint that has scales for one."""
-    if model.cache_dtype != model.dtype:
-        raise BadInputError(
-            f"The checkpoint calibrates its fp8 KV cache with scales, {evidence}, and Snug's has none. "
-            "Leave out --kv-cache-dtype."
-        )
-
-
 def _checked(source: Source, tensor: StoredTensor) -> StoredTensor:
-    if tensor.dtype not in source.dtypes:
+    is_decoded = source.dtypes == FLOATS and tensor.dtype in GGUF_FORMATS
+    if tensor.dtype not in source.dtypes and not is_decoded:
         raise BadInputError(
             f"The tensor {source.name} in {tensor.shard} is {tensor.dtype}, and the config and the scales beside it "
             f"call for {' or '.join(source.dtypes)}. {_ADVICE}"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.model.memory.arena import Arena, torch_dtype
-from snugllm.model.weights.sources import MOST_READ, Parameter, Role, Source, StoredMatrix
+from snugllm.model.weights.sources import MOST_READ, MOST_RECODED, Parameter, Role, Source, StoredMatrix, is_recoded
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.formats import WHOLE, DType, PartName, WeightFormat
+from snugllm.spec.formats import DECODED, WHOLE, DType, GgufFormat, PartName, WeightFormat
 from snugllm.spec.placement import UNSHARDED, Cut, Shard
-from snugllm.spec.quantisation import Quantisation
+from snugllm.spec.quantisation import Quantisation, cache_scale_names
 
 Modules: TypeAlias = Mapping[str, int | Cut]
 """These are the names of modules, and the rows of each, which are joined in order."""
@@ -64,7 +64,8 @@ class Weights:
         rest = shape[1:]
         tensor = self._take((len(rows), *rest), dtype or self.dtype)
         alternatives = [[Source.plain(name, rows, rest)] for name in names]
-        self.parameters.append(Parameter(tensor, role, lambda: alternatives, piece=min(tensor.numel(), MOST_READ)))
+        piece = min(rows.whole * math.prod(rest), MOST_READ)
+        self.parameters.append(Parameter(tensor, role, lambda: alternatives, piece))
         return tensor
 
     def joined(self, lengths: Modules, role: Role) -> Tensor:
@@ -72,7 +73,19 @@ class Weights:
         joined = _join(lengths)
         tensor = self._take((sum(len(each.rows) for each in joined),), self.dtype)
         sources = [Source.plain(each.name, each.rows, first=each.first) for each in joined]
-        self.parameters.append(Parameter(tensor, role, lambda: [sources], piece=len(tensor)))
+        self.parameters.append(
+            Parameter(tensor, role, lambda: [sources], piece=max(each.rows.whole for each in joined))
+        )
+        return tensor
+
+    def cache_scales(self, attention: str, sides: Sequence[Literal["k", "v"]], heads: Cut) -> Tensor | None:
+        """Return the calibrated scales of an fp8 KV cache as [sides, heads], if there are any. A missing one is 1."""
+        if not any(self._quantisation.scales_cache(attention, side) for side in sides):
+            return None
+        tensor = self._take((len(sides), len(heads)), torch.float32).fill_(1)
+        for side, row in zip(sides, tensor, strict=True):
+            stored = [[Source.cache_scales(name, heads)] for name in cache_scale_names(attention, side)]
+            self.parameters.append(Parameter(row, "cache", [[], *stored].copy, piece=heads.whole))
         return tensor
 
     def matrix(self, modules: Modules, columns: int | Cut) -> Matrix:
@@ -82,7 +95,7 @@ class Weights:
         return self._matrix(self.format_of(joined[0].name), lambda: [stored], modules, columns)
 
     def scorer(self, names: Sequence[str], rows: int | Cut, columns: int, role: Role) -> Matrix:
-        """Return a router or the head, which is stored under any one of `names`. Writers seldom quantise these."""
+        """Return a router, the head or the embedding, under any one of `names`. Writers seldom quantise these."""
         stored_as = self._quantisation.format_of(names, usually_quantised=False)
         alternatives = [[StoredMatrix(name, 0, Cut.of(rows))] for name in names]
         return self._matrix(stored_as, lambda: alternatives, {names[0]: rows}, columns, role)
@@ -99,7 +112,9 @@ class Weights:
             ]
             return [singly] + [_fused(name, joined, stack.entries) for name in whole]
 
-        stored_as = self._quantisation.format_of([f"{joined[0].name.format(0)}.weight", *whole])
+        formats = [self._quantisation.format_of([f"{each.name.format(0)}.weight", *whole]) for each in joined]
+        is_mixed_gguf = len(set(formats)) > 1 and any(isinstance(each, GgufFormat) for each in formats)
+        stored_as = DECODED if is_mixed_gguf else formats[0]
         return self._matrix(stored_as, alternatives, modules, columns, stack=stack)
 
     def _matrix(
@@ -114,22 +129,33 @@ class Weights:
         self.format_names[stored_as.name] = None
         heights = [Cut.of(rows) for rows in modules.values()]
         across = Cut.of(columns)
+        _require_whole_groups(stored_as, next(iter(modules)), across)
         layout = _layout(stored_as, heights, len(across))
         unsharded = _layout(stored_as, [Cut.of(rows.whole) for rows in heights], across.whole)
         entries = (len(stack.entries),) if stack else ()
+        codebook = layout.codec.codebook
 
         def sources(name: PartName) -> list[list[Source]]:
+            if name == "extras" and codebook is not None:
+                return [[]]
             return [[each.source(name, stored_as, layout, across) for each in stored] for stored in alternatives()]
 
         tensors: dict[str, Tensor] = {}
-        for name, part in stored_as.named_parts.items():
+        for name in layout.tensors if is_recoded(stored_as) else stored_as.named_parts:
             spec = layout.tensors[name]
             tensor = self._take(entries + spec.shape, spec.dtype or self.dtype, in_host=bool(stack and stack.in_host))
-            piece = math.prod(unsharded.tensors[name].shape)
-            if name == "values" and part.by_rows:
-                piece = min(piece, MOST_READ)
-            own_role = role if name == "values" else name
-            self.parameters.append(Parameter(tensor, own_role, partial(sources, name), piece, layout))
+            if name == "extras" and codebook is not None:
+                tensor.copy_(codebook)
+            parameter = Parameter(
+                tensor,
+                role=role if name == "values" else name,
+                alternatives=partial(sources, name),
+                piece=_largest_read(stored_as, name, unsharded),
+                layout=layout,
+                matrix_role=role,
+                is_recoded=is_recoded(stored_as) or stored_as == DECODED,
+            )
+            self.parameters.append(parameter)
             tensors[name] = tensor
         matrix = Matrix(layout, **tensors)
         native.place(matrix, parts=len(modules) if stack else 1)
@@ -139,6 +165,22 @@ class Weights:
         if math.prod(shape) > _MOST_ELEMENTS:
             raise BadInputError(f"The config's sizes call for a tensor of {list(shape)}, which no model has.")
         return self.arena.take("experts" if in_host else "weights", shape, dtype)
+
+
+def _require_whole_groups(stored_as: WeightFormat, module: str, columns: Cut) -> None:
+    grain = stored_as.grain
+    if stored_as.whole_groups and any(end % grain for end in (columns.whole, columns.own.start, columns.own.stop)):
+        raise BadInputError(
+            f"{module.format(0)} has {columns.whole} columns, which cannot be held in whole {stored_as.name} blocks "
+            f"of {grain}. Check that the config belongs to these weights, or list the module among its exceptions."
+        )
+
+
+def _largest_read(stored_as: WeightFormat, name: PartName, unsharded: Layout) -> int:
+    if is_recoded(stored_as) or stored_as == DECODED:
+        return min(unsharded.rows * unsharded.columns, max(MOST_RECODED, unsharded.columns))
+    elements = math.prod(unsharded.tensors[name].shape)
+    return min(elements, MOST_READ) if name == "values" and stored_as.values.by_rows else elements
 
 
 def _layout(stored_as: WeightFormat, heights: Sequence[Cut], columns: int) -> Layout:

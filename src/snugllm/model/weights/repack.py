@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.codecs.matrix import Layout
+from snugllm.model.weights.conversions import CONVERSIONS
 from snugllm.spec.formats import Part, WeightFormat
 from snugllm.spec.placement import Cut
 from snugllm.spec.sizes import ceil_div
@@ -26,19 +27,18 @@ class Repacker:
 
     def values(self, stored: Tensor) -> Tensor:
         """Convert the rank's window of the values, or a run of its rows."""
-        by_column = self._columns_first(stored)
+        by_column = self._columns_first(self._converted(stored))
         if self.part.nibble_rows:
             missing_columns = 2 * self.layout.pitch - self.layout.columns
             nibbles = torch.nn.functional.pad(self._unpack_rows(by_column), (0, 0, 0, missing_columns))
             return (nibbles[0::2] | nibbles[1::2] << 4).T
         if self.part.block[1] > 1:  # Several weights share an element, and their bytes stay as they are.
-            return by_column.T.contiguous().view(torch.uint8)
+            return self.layout.codec.pack(by_column.T.contiguous().view(torch.uint8))
         return by_column.T
 
     def by_group(self, stored: Tensor) -> Tensor:
         """Convert the rank's share of scales or extras, which are given whole."""
-        if stored.dim() < 2:
-            stored = stored.reshape(-1, 1)
+        stored = self._converted(stored.reshape(-1, 1) if stored.dim() < 2 else stored.flatten(1))
         own = self.columns.own
         width = self.part.block[1]
         groups = self._columns_first(stored)[own.start // width : ceil_div(own.stop, width)]
@@ -53,6 +53,8 @@ class Repacker:
         if stored_rows != ceil_div(self.rows.whole, height):  # It has one number, or one a row.
             height = 1
         own = self.rows.own
+        if stored_rows == self.rows.whole and self.layout.scale_rows == 1:
+            return groups[:, own.start : own.stop]
         index = torch.arange(own.start, own.stop, self.layout.scale_rows) // height
         return groups.float()[:, index.clamp_(max=stored_rows - 1)]
 
@@ -67,6 +69,9 @@ class Repacker:
         if self.stored_as.symmetric and _are_alike(whole):
             return torch.full_like(zeros, _SYMMETRIC_ZERO)
         return zeros + self.stored_as.zero_offset
+
+    def _converted(self, stored: Tensor) -> Tensor:
+        return CONVERSIONS[self.part.conversion](stored) if self.part.conversion else stored
 
     def _columns_first(self, stored: Tensor) -> Tensor:
         return stored if self.part.transposed else stored.T

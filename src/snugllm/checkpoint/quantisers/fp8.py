@@ -1,0 +1,39 @@
+"""These read the methods that began with DeepSeek's fp8 checkpoints."""
+
+import re
+from dataclasses import replace
+
+from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.quantisers.fields import checked_group, everywhere, read_block
+from snugllm.spec import formats
+from snugllm.spec.formats import WHOLE, WeightFormat
+from snugllm.spec.quantisation import Quantisation, Scheme
+
+USUAL_BLOCK = (128, 128)
+
+_ROUTED_EXPERTS = re.compile(r".*\.experts\.")
+
+
+def fp8_in_blocks(block: tuple[int, int]) -> tuple[WeightFormat, ...]:
+    return formats.fp8(block, "weight_scale_inv"), formats.fp8(block, "weight_scale")
+
+
+def read_fp8(config: Config) -> Quantisation:
+    code = config.get("fmt", str, "e4m3")
+    if code not in ("e4m3", "float8_e4m3fn"):
+        raise config.unsupported(f"fp8 quantisation to {code}")
+    if config.only("weight_block_size"):
+        return everywhere(config, fp8_in_blocks(read_block(config, "weight_block_size")))
+    return everywhere(config, [formats.fp8((WHOLE, WHOLE), suffix) for suffix in ("weight_scale", "weight_scale_inv")])
+
+
+def read_mxfp8(config: Config) -> Quantisation:
+    return everywhere(config, [formats.mxfp8(suffix) for suffix in ("weight_scale_inv", "weight_scale")])
+
+
+def read_w4afp8(config: Config) -> Quantisation:
+    """Routed experts are int4, and the other matrices are fp8 in blocks."""
+    group = checked_group(config, config.get("group_size", int, 128))
+    experts = Scheme(_ROUTED_EXPERTS, (formats.w4afp8(group),))
+    rest = everywhere(config, fp8_in_blocks(USUAL_BLOCK))
+    return replace(rest, schemes=(experts, *rest.schemes))
