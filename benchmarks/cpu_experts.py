@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels import native
+from snugllm.kernels.codecs.grids import GRID_CODECS
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
@@ -34,12 +35,15 @@ FORMATS = {
     "fp8-channel": ("fp8", 1, WHOLE, ("AMXFP8PerChannel_MOE",)),
     "fp8-block": ("fp8", 128, 128, ("AMXFP8_MOE", "AVX2FP8_MOE")),
     "int4": ("int4", 1, 32, ("AMXInt4_KGroup_MOE", "AVX2RawInt4_MOE")),
+    **{kind: (kind, 1, 32, ()) for kind in ("mxfp4", "mxfp8", "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "iq4_xs")},
+    **{kind: (kind, 1, 16, ()) for kind in ("nvfp4", "q2_k", "q3_k", "q6_k")},
+    **{kind: (kind, 1, 256, ()) for kind in GRID_CODECS},
 }
 
 
 def random_stack(layout: Layout, count: int, parts: int) -> Matrix:
-    """Return a stack of one random matrix, repeated. It has no zero points, since kt-kernel's int4 takes none."""
-    specs = {name: spec for name, spec in layout.tensors.items() if name != "extras"}
+    """Return a stack of one random matrix, repeated. int4 has no zero points, since kt-kernel's takes none."""
+    specs = {name: spec for name, spec in layout.tensors.items() if (layout.kind, name) != ("int4", "extras")}
     tensors = {
         name: torch.empty(count, *spec.shape, dtype=spec.dtype or torch.bfloat16) for name, spec in specs.items()
     }
@@ -156,7 +160,7 @@ def compare(layers: dict[str, Layer], gate_up: Matrix, down: Matrix, tokens: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3", "glm"])
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["bf16", "fp8-block", "int4", "mxfp4", "q4_k"])
     parser.add_argument("--paths", nargs="+", choices=[*native.paths(), "torch"], default=native.paths()[:1])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1])
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -13,15 +13,21 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 
 // This is the type of a tensor's elements. It says nothing of a matrix's layout, which its codec does.
-enum class Type : Index { float32 = 0, bfloat16 = 1, float16 = 2, fp8 = 3, uint8 = 4, int32 = 5 };
+enum class Type : Index { float32 = 0, bfloat16 = 1, float16 = 2, fp8 = 3, uint8 = 4, int32 = 5, int8 = 6, int16 = 7 };
 
-// Each is the `native_id` of a class in kernels/codecs/, and has a decoder in this folder's kernels/codecs/.
-enum class Codec : Index { plain = 0, fp8 = 1, int4 = 2 };
+// These are the kinds of kernels/codecs/, in the order of `CODEC_IDS` in native_arguments.py.
+enum class Codec : Index {
+    plain, fp8, int4, mxfp8, mxfp4, nvfp4,
+    q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs,
+    iq1_s, iq1_m, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s,
+};
 
 constexpr Index bytes(Type type, Index count) {
     switch (type) {
+        case Type::int8:
         case Type::uint8:
         case Type::fp8: return count;
+        case Type::int16:
         case Type::bfloat16:
         case Type::float16: return 2 * count;
         default: return 4 * count;

@@ -18,7 +18,7 @@ struct Path {
     void (*decode_attention)(const DecodeAttention&);
 };
 
-extern const Path portable, avx2, avx512, amx;
+extern const Path portable, avx2, avx512, vnni, amx, neon;
 
 // Those that this processor runs, fastest first.
 const std::vector<const Path*>& usable_paths();

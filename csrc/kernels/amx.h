@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm.h"
+#include "tiles.h"
 
 namespace snug {
 namespace {
@@ -13,18 +14,13 @@ struct AmxEngine {
 
     alignas(kCacheLine) uint16_t panel[kDepth / kStep][kRows][kStep];  // so that each register's load is contiguous
 
-    AmxEngine() {
-        struct alignas(64) Shapes {
-            Byte palette = 1, reserved[15] = {};
-            uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-            Byte rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-        };
-        static constexpr Shapes kShapes;
-        _tile_loadconfig(&kShapes);
-    }
-    ~AmxEngine() { _tile_release(); }
+    static constexpr TileShapes kShapes = {
+        .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+        .rows = {16, 16, 16, 16, 16, 16, 16, 16},
+    };
+    const Tiles registers{kShapes};
 
-    static Floats input(Pair arranged, int = 0) { return Floats(_mm512_cvtne2ps_pbh(arranged.high, arranged.low)); }
+    static Floats input(Pair step, int = 0) { return Floats(_mm512_cvtne2ps_pbh(step.high, step.low)); }
 
     template <class Decoder>
     void fill(const Matrix& matrix, Index first_row, Index rows, Index begin, Index end) {
@@ -46,7 +42,7 @@ struct AmxEngine {
     void add(Sums* sums, const float* inputs, Index tile_size, Index tile, Index tiles, Index depth, Lookahead& next) {
         // The next panel has at most a line for each row and step of this one.
         const Index lines = ceil_div(kRows, ceil_div(tiles, 2));
-        asm volatile("" ::: "memory");  // GCC's tile intrinsics do not say that they touch memory.
+        fence_tiles();
         for (; tile < tiles; tile += 2) {
             const bool both = tile + 1 < tiles;
             _tile_loadd(0, &sums[0][tile], sizeof(Sums));
@@ -76,7 +72,7 @@ struct AmxEngine {
                 _tile_stored(3, &sums[16][tile + 1], sizeof(Sums));
             }
         }
-        asm volatile("" ::: "memory");
+        fence_tiles();
     }
 };
 

@@ -1,7 +1,7 @@
 // A block is the unit of a matmul's work: some rows of a matrix times some tokens.
 #pragma once
 
-#include "codecs/decoders.h"
+#include "vectors.h"
 
 namespace snug {
 namespace {
@@ -13,7 +13,7 @@ using Results = float[kBlockTokens][kBlockRows];
 struct Block {
     const Matrix& matrix;
     Index first_row, rows;
-    const float* inputs;  // as the GEMV or the GEMM has laid them out
+    const float* inputs;  // as the form of matmul that takes the block has laid them out
     Index tokens;
 };
 

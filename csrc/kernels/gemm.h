@@ -5,6 +5,7 @@
 #pragma once
 
 #include "block.h"
+#include "codecs/decoders.h"
 
 namespace snug {
 namespace {
@@ -37,7 +38,7 @@ struct VectorEngine {
 
     alignas(kCacheLine) float panel[kRows][kDepth];
 
-    static Floats input(Pair arranged, int part) { return part ? arranged.high : arranged.low; }
+    static Floats input(Pair step, int part) { return part ? step.high : step.low; }
 
     template <class Decoder>
     void fill(const Matrix& matrix, Index first_row, Index rows, Index begin, Index end) {
@@ -85,8 +86,8 @@ void lay_out(float* tile, const Array* tokens, Index count, const Matrix& matrix
     for (Index column = 0; column < padded(matrix.columns); column += kStep) {
         Floats parts[kParts][kLanes];
         for (Index token = 0; token < kLanes; ++token) {
-            const Pair arranged = token < count ? arrange(tokens[token], column, matrix) : Pair{};
-            UNROLL for (int part = 0; part < kParts; ++part) parts[part][token] = Engine::input(arranged, part);
+            const Pair step = token < count ? load_step(tokens[token], column, matrix.columns) : Pair{};
+            UNROLL for (int part = 0; part < kParts; ++part) parts[part][token] = Engine::input(step, part);
         }
         for (auto& part : parts) transpose(part);
         std::memcpy(tile + column / Engine::kColumnsPerLane * kLanes, parts, sizeof parts);

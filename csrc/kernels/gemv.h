@@ -6,6 +6,7 @@
 #pragma once
 
 #include "block.h"
+#include "codecs/decoders.h"
 
 namespace snug {
 namespace {
@@ -19,7 +20,7 @@ inline void lay_out(float* inputs, const Array* tokens, Index count, const Matri
     const Index width = padded(matrix.columns);
     for (Index token = 0; token < count; ++token) {
         for (Index column = 0; column < width; column += kStep) {
-            write(inputs + token * width + column, arrange(tokens[token], column, matrix));
+            write(inputs + token * width + column, load_step(tokens[token], column, matrix.columns));
         }
     }
 }
@@ -59,8 +60,8 @@ void add_products(const Block& block, const Stripe<Decoder>& stripe, Index turn,
     Floats totals[kRuns][kTokens] = {};
     for (Index group = 0, column = stripe.begin; column < end; ++group) {
         Floats sums[kRuns][kTokens] = {};
-        const auto step = [&](int r, const Byte* source) __attribute__((always_inline)) {
-            const Pair weights = Decoder::decode(source, scales[r][group]);
+        const auto step = [&](int r, const Byte* source) ALWAYS_INLINE {
+            const Pair weights = Decoder::decode(source);
             UNROLL for (int t = 0; t < kTokens; ++t) {
                 sums[r][t] += weights.low * read<Floats>(inputs + t * width + column);
                 sums[r][t] += weights.high * read<Floats>(inputs + t * width + column + kLanes);
@@ -82,7 +83,7 @@ void add_products(const Block& block, const Stripe<Decoder>& stripe, Index turn,
             column = last;
         }
         UNROLL for (int r = 0; r < kRuns; ++r) {
-            UNROLL for (int t = 0; t < kTokens; ++t) totals[r][t] += sums[r][t] * scales[r][group].scale;
+            UNROLL for (int t = 0; t < kTokens; ++t) totals[r][t] += sums[r][t] * scales[r][group];
         }
     }
     UNROLL for (int r = 0; r < kRuns; ++r) {

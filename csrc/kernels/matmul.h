@@ -1,4 +1,5 @@
-// Dense layers and experts share this matmul, which chooses between the GEMV and the GEMM and divides the work.
+// Dense layers and experts share this matmul, which divides the work. Weights that are floats go to the GEMV or the
+// GEMM, and the others to levels/.
 //
 // A *batch* is up to kBlockTokens tokens that meet the same matrix. A *wave* is as many batches as the scratch holds
 // the inputs of. That bounds the scratch whatever the step's size, and keeps it in cache.
@@ -8,6 +9,7 @@
 #include "../pool.h"
 #include "gemm.h"
 #include "gemv.h"
+#include "levels/multiply.h"
 
 #ifdef __AMX_BF16__
 #include "amx.h"
@@ -30,8 +32,9 @@ struct Batch {
 
 class Wave {
   public:
-    // `type` is the model's. Only a bfloat16 model's inputs may be rounded to bfloat16.
-    explicit Wave([[maybe_unused]] Type type) {
+    // `type` is the model's. Only a bfloat16 model's inputs may be rounded to bfloat16, and a float32 model's are
+    // never rounded to bytes.
+    explicit Wave(Type type) : uses_bytes_(type != Type::float32) {
 #ifdef __AMX_BF16__
         uses_amx_ = type == Type::bfloat16;
 #endif
@@ -62,7 +65,11 @@ class Wave {
             if (count <= 0) return;
             Array tokens[kLanes];
             for (Index i = 0; i < count; ++i) tokens[i] = source(batch, first + i);
-            float* target = inputs + (batch.row + first) * padded(matrix.columns);
+            float* start = inputs + batch.row * padded(matrix.columns);
+            if (levels::kernels_of(matrix.codec)) {
+                return levels::lay_out(start, uses_bytes_, tokens, first, count, batch.tokens, matrix);
+            }
+            float* target = start + first * padded(matrix.columns);
             if (!batch.is_gemm) return gemv::lay_out(target, tokens, count, matrix);
             with_engine([&]<class Engine> { gemm::lay_out<Engine>(target, tokens, count, matrix); });
         });
@@ -71,6 +78,9 @@ class Wave {
     void multiply(const Batch& batch, const float* inputs, const Matrix& matrix, Index first_row, Index rows,
                   Results& results) const {
         const Block block = {matrix, first_row, rows, inputs + batch.row * padded(matrix.columns), batch.tokens};
+        if (const auto* kernels = levels::kernels_of(matrix.codec)) {
+            return levels::multiply(block, *kernels, uses_bytes_, results);
+        }
         with_decoder(matrix, [&]<class Decoder> {
             if (!batch.is_gemm) return gemv::multiply<Decoder>(block, results);
             with_engine([&]<class Engine> { gemm::multiply<Engine, Decoder>(block, results); });
@@ -104,7 +114,7 @@ class Wave {
     // GEMM reads its inputs again for every block.
     Index block_height(Index rows, Index matrices) const {
         const bool is_gemm = most_tokens_ > most_for_gemv();
-        const Index lowest = is_gemm ? 32 : 8, wanted = pool_size() * (is_gemm ? 4 : matrices > 1 ? 16 : 8);
+        const Index lowest = is_gemm ? 32 : std::max(8, kLanes), wanted = pool_size() * (is_gemm ? 4 : matrices > 1 ? 16 : 8);
         Index height = kBlockRows;
         while (height > lowest && rows * matrices < wanted * height) height /= 2;
         return height;
@@ -124,6 +134,7 @@ class Wave {
 
     Batch batches_[kWaveRows];
     Index count_ = 0, rows_ = 0, most_tokens_ = 0;
+    const bool uses_bytes_;
     bool uses_amx_ = false;
 };
 

@@ -19,13 +19,17 @@ INLINE auto with_float_type(Type type, const Body& body) {
     }
 }
 
+// Reads an integer for each lane. Only bytes may be signed.
 template <class Element>
-INLINE Words zero_extend(const Byte* source) {
+INLINE Words extend(const Byte* source) {
+    if constexpr (sizeof(Element) == 4) return read<Words>(source);
 #if defined(__AVX512F__)
     if constexpr (sizeof(Element) == 2) return Words(_mm512_cvtepu16_epi32(read<__m256i>(source)));
+    if constexpr (std::is_signed_v<Element>) return Words(_mm512_cvtepi8_epi32(read<__m128i>(source)));
     return Words(_mm512_cvtepu8_epi32(read<__m128i>(source)));
 #elif defined(__AVX2__)
     if constexpr (sizeof(Element) == 2) return Words(_mm256_cvtepu16_epi32(read<__m128i>(source)));
+    if constexpr (std::is_signed_v<Element>) return Words(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
     return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
 #else
     return __builtin_convertvector(read<Vector<Element>>(source), Words);
@@ -34,6 +38,9 @@ INLINE Words zero_extend(const Byte* source) {
 
 INLINE Floats to_floats(Words whole) { return __builtin_convertvector(Ints(whole), Floats); }
 
+// Returns 2 to the power of each byte less 127. The least gives zero.
+INLINE Floats from_exponents(Words biased) { return Floats(biased << 23); }
+
 using Halves = Vector<uint16_t>;
 
 INLINE Floats from_float16(Halves halves) {
@@ -41,6 +48,8 @@ INLINE Floats from_float16(Halves halves) {
     return _mm512_cvtph_ps(__m256i(halves));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(__m128i(halves));
+#elif defined(__aarch64__)
+    return Floats(vcvt_f32_f16(float16x4_t(halves)));
 #else
     const Words bits = __builtin_convertvector(halves, Words), size = bits & 0x7FFF;
     const Words normal = (size << 13) + (112 << 23), subnormal = Words(to_floats(size) * 0x1p-24f);
@@ -67,14 +76,25 @@ INLINE Shorts fp8_as_float16(Shorts sign_extended) {
     return sign_extended << 7 & 0xBFFF;
 }
 
+// It extends their signs.
+INLINE Halves bytes_as_halves(const Byte* source) {
+#if defined(__AVX512F__)
+    return Halves(_mm256_cvtepi8_epi16(read<__m128i>(source)));
+#elif defined(__AVX2__)
+    return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(source)));
+#else
+    return __builtin_convertvector(read<Vector<int8_t>>(source), Halves);
+#endif
+}
+
 template <Type kType>
 INLINE Floats widen(const Byte* source) {
     if constexpr (kType == Type::bfloat16) {
-        return Floats(zero_extend<uint16_t>(source) << 16);
+        return Floats(extend<uint16_t>(source) << 16);
     } else if constexpr (kType == Type::float16) {
         return from_float16(read<Halves>(source));
     } else if constexpr (kType == Type::fp8) {
-        return from_float16(fp8_as_float16(__builtin_convertvector(read<Vector<int8_t>>(source), Halves))) * kFp8Factor;
+        return from_float16(fp8_as_float16(bytes_as_halves(source))) * kFp8Factor;
     } else {
         return read<Floats>(source);
     }

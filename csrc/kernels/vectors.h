@@ -14,10 +14,15 @@
 #pragma GCC diagnostic pop
 #endif
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include "../arguments.h"
 
 // For what inner loops call: an array of vectors stays in registers only if every loop over it is unrolled.
 #define INLINE [[gnu::always_inline]] inline
+#define ALWAYS_INLINE __attribute__((always_inline))  // for a lambda
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace snug {
@@ -102,9 +107,10 @@ INLINE float sum(Floats x) {
     }
 }
 
+constexpr float kRound = 0x1.8p23f;  // Adding it leaves a whole number in the mantissa's last bits.
+
 // 2**n * e**r, for a whole n and a small r. It saturates near the ends of float32's range, and keeps NaN.
 INLINE Floats exp(Floats x) {
-    constexpr float kRound = 0x1.8p23f;  // Adding it leaves a whole number in the mantissa's last bits.
     x = x < -87.0f ? splat(-87) : x > 87.0f ? splat(87) : x;
     const Floats rounded = x * 1.44269504f + kRound, n = rounded - kRound;
     const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts

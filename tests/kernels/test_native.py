@@ -10,15 +10,22 @@ from torch.utils._pytree import tree_leaves
 
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE
+from snugllm.kernels.codecs import CODECS
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import FP8, saturated
 from snugllm.kernels.matmul.linear import Linear
+from snugllm.kernels.native_arguments import CODEC_IDS
 from snugllm.spec.errors import BadInputError, OffPlanError
 from snugllm.spec.formats import WHOLE
+from snugllm.spec.sizes import round_up
 from tests.support import operations
-from tests.support.matrices import KINDS
+from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
 from tests.support.operations import TOLERANCE, experts, linear, rope, route
 from tests.support.parity import relative_error
+
+INT8_ACTIVATIONS = 2e-2
+FLOAT_KINDS = {"plain", "fp8", "mxfp8"}
+INTEGER_KINDS = [kind for kind in (*KINDS, *BLOCK_KINDS) if kind.partition("-")[0] not in FLOAT_KINDS]
 
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 SHARED_CASES = [
@@ -28,7 +35,7 @@ SHARED_CASES = [
 ]
 
 
-@pytest.fixture(params=["amx", "avx512", "avx2", "portable"])
+@pytest.fixture(params=["amx", "vnni", "avx512", "avx2", "neon", "portable"])
 def path(request):
     assert native.available()
     if request.param not in native.paths():
@@ -44,6 +51,8 @@ def path(request):
 def assert_agrees(operation, tolerance):
     """Inputs are compared too, since some operations write to theirs."""
     assert NATIVE in operation.backends
+    if quantises_activations(operation):
+        tolerance = INT8_ACTIVATIONS
     twin = copy.deepcopy(operation)
     actual, expected = operation.output(), twin.output()
     if actual is not getattr(operation, "into", None):
@@ -56,6 +65,11 @@ def assert_agrees(operation, tolerance):
     for ours, theirs in zip(tree_leaves(vars(operation)), tree_leaves(vars(twin)), strict=True):
         if isinstance(ours, torch.Tensor):
             assert_close(ours.float().nan_to_num(), theirs.float().nan_to_num(), tolerance)
+
+
+def quantises_activations(operation):
+    kinds = {value.layout.kind for value in vars(operation).values() if isinstance(value, Matrix)}
+    return bool(kinds - FLOAT_KINDS) and operation.x.dtype != torch.float32
 
 
 def in_float32(operation):
@@ -95,6 +109,65 @@ def test_experts_with_few_tokens_and_many(path, kind, dtype):
     make = partial(experts, dtype, kind=kind)
     assert_agrees(make(tokens=1, count=9, top_k=8, hidden=261, width=139, slots=6), TOLERANCE[dtype])
     assert_agrees(make(tokens=260, count=9, top_k=3, hidden=67, width=141, slots=8, shared=True), TOLERANCE[dtype])
+
+
+def test_every_codec_has_a_decoder():
+    assert set(CODEC_IDS) == set(CODECS)
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_kinds_in_blocks(path, kind):
+    columns = partial(round_up, unit=BLOCK_KINDS[kind])
+    # Less than a strip; whole strips, with a short last span; several panels; several tiles; several batches.
+    shapes = [(2, 3, 1), (1, 64, 290), (1, 37, 1030), (3, 37, 580), (15, 48, 1030), (35, 33, 70), (200, 17, 40)]
+    for dtype in (torch.float32, torch.bfloat16):
+        for tokens, rows, least_columns in shapes:
+            assert_agrees(linear(dtype, tokens, rows, columns(least_columns), kind), TOLERANCE[dtype])
+        layer = experts(dtype, tokens=14, count=3, top_k=2, hidden=columns(70), width=columns(40), kind=kind)
+        assert_agrees(layer, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("kinds", [("q4_k", "q8_0"), ("plain", "q6_k"), ("mxfp4", "fp8-block")], ids="-".join)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_an_experts_matrices_may_differ_in_kind(path, kinds, tokens):
+    operation = experts(torch.bfloat16, tokens, count=3, top_k=2, hidden=256, width=256, kind=kinds[0])
+    operation.down = matrix(kinds[1], torch.bfloat16, 256, 256, stack=operation.down.values.shape[:1])
+    assert_agrees(operation, INT8_ACTIVATIONS)
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+def test_inputs_that_fit_a_byte_are_multiplied_exactly(path, kind):
+    """Some tokens have the largest input everywhere, with the signs of a row's weights, which could overflow a sum."""
+    weights = matrix(kind, torch.bfloat16, 40, 512)
+    decoded = weights.decoded()
+    x = torch.randint(-127, 128, (20, 512)).float()
+    x[:, ::32] = 127
+    x[:4] = 127 * decoded[:4].sign()
+    x[4] = 127
+    for tokens in (1, 5, 20):
+        operation = Linear(x[:tokens].bfloat16(), weights, into=torch.empty(tokens, 40))
+        operation.native(out := operation.output())
+        assert_close(out, x[:tokens] @ decoded.T, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("kind", ["int4", "q8_0", "q6_k"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_an_input_that_is_not_finite_spoils_its_token_and_no_other(path, kind, bad):
+    for tokens in (1, 3, 20):
+        operation = linear(torch.bfloat16, tokens, rows=40, columns=256, kind=kind)
+        operation.x[-1, 77] = bad
+        operation.native(out := operation.output())
+        assert not out[-1].isfinite().any()
+        assert out[:-1].isfinite().all()
+
+
+@pytest.mark.parametrize("size", [0, 1e-38, 1e-30, 1e30])
+def test_inputs_of_any_size_are_quantised(path, size):
+    operation = linear(torch.bfloat16, 2, rows=40, columns=256, kind="q4_k", bias=False)
+    operation.x *= size
+    operation.native(out := operation.output())
+    expected = operation.x.double() @ operation.matrix.decoded().double().T
+    assert (out - expected).abs().max() <= max(INT8_ACTIVATIONS * expected.abs().max(), 1e-36)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -151,6 +224,6 @@ def test_too_little_scratch_is_refused(case):
 
 def test_bad_settings_are_refused():
     with pytest.raises(BadInputError, match="portable"):
-        native.use_path("neon")
+        native.use_path("sve")
     with pytest.raises(BadInputError, match="at least 1"):
         native.set_threads(0)

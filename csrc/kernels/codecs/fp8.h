@@ -1,4 +1,4 @@
-// This decodes the layout of codecs/fp8.py.
+// This decodes fp8 and mxfp8, which differ only in their scales.
 #pragma once
 
 #include <array>
@@ -11,13 +11,11 @@ namespace {
 // It gives 1/256 of each value, and the scales make up for that.
 struct Fp8Decoder {
     template <Index kColumns>
-    using Scales = GroupScales<kColumns, int(kFp8Factor), 0>;
+    using Scales = GroupScales<kColumns, int(kFp8Factor)>;
 
     static constexpr Index bytes(Index columns) { return columns; }
 
-    INLINE static Pair arrange(Pair inputs) { return inputs; }
-
-    INLINE static Pair decode(const Byte* source, Factors) {
+    INLINE static Pair decode(const Byte* source) {
         using Shorts = Vector<uint16_t, kStep>;
 #if defined(__AVX512F__)
         const auto both = __m512i(fp8_as_float16(Shorts(_mm512_cvtepi8_epi16(read<__m256i>(source)))));

@@ -13,9 +13,7 @@ struct PlainDecoder {
 
     static constexpr Index bytes(Index columns) { return snug::bytes(kType, columns); }
 
-    INLINE static Pair arrange(Pair inputs) { return inputs; }
-
-    INLINE static Pair decode(const Byte* source, Factors) {
+    INLINE static Pair decode(const Byte* source) {
         return {widen<kType>(source), widen<kType>(source + bytes(kLanes))};
     }
 };

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugllm import kernels
 from snugllm.kernels.codecs.matrix import Layout, Matrix
-from snugllm.kernels.native_arguments import STRUCTURES, pack
+from snugllm.kernels.native_arguments import CODEC_IDS, STRUCTURES, pack
 from snugllm.spec.errors import BadInputError, OffPlanError
 from snugllm.spec.sizes import round_up
 from snugllm.system.quotas import usable_cores
@@ -114,7 +114,7 @@ def place(matrix: Matrix, parts: int = 1) -> None:
 
 def can_decode(matrix: Matrix) -> bool:
     """Tell whether the library has a decoder for this matrix's codec."""
-    return matrix.layout.codec.native_id is not None
+    return matrix.layout.kind in CODEC_IDS
 
 
 def linear_scratch(tokens: int, layout: Layout) -> int:

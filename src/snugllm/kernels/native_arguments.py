@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from snugllm.kernels.codecs import CODECS
+from snugllm.kernels.codecs.grids import GridCodec
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.spec.activation import Activation
 
@@ -23,7 +25,17 @@ _TYPE_IDS = {
     torch.float8_e4m3fn: 3,
     torch.uint8: 4,
     torch.int32: 5,
+    torch.int8: 6,
+    torch.int16: 7,
 }
+_KINDS = (
+    *("plain", "fp8", "int4", "mxfp8", "mxfp4", "nvfp4"),
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"),
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
+)
+CODEC_IDS = {kind: index for index, kind in enumerate(_KINDS)}
+"""The library decodes these kinds, and knows each by its number."""
+
 _ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1}
 
 
@@ -46,7 +58,7 @@ class _Scratch(ctypes.Structure):
 
 
 class _NativeMatrix(ctypes.Structure):
-    """A field of this type is filled from a `Matrix` whose codec has a `native_id`."""
+    """A field of this type is filled from a `Matrix` whose kind is in `CODEC_IDS`."""
 
     _fields_ = (
         ("codec", c_int64),
@@ -220,18 +232,30 @@ def _scratch(tensor: Tensor) -> tuple[int, ...]:
 
 def _matrix(matrix: Matrix) -> tuple[int, ...]:
     layout = matrix.layout
-    codec = layout.codec.native_id
-    assert codec is not None
+    codebook = _codebook(layout.kind)
     return (
-        codec,
+        CODEC_IDS[layout.kind],
         *_array(matrix.values),
         *_array(matrix.scales),
-        *_array(matrix.extras),
+        *_array(matrix.extras if codebook is None else codebook),
         layout.rows,
         layout.columns,
         layout.scale_rows,
         layout.group,
         layout.pitch,
         layout.scales_size,
-        layout.extras_size,
+        layout.extras_size if codebook is None else 0,
     )
+
+
+@cache
+def _codebook(kind: str) -> Tensor | None:
+    """Return a grid type's codebook with a nibble for each weight. All its matrices share this copy, of 8 KiB at most."""
+    codec = CODECS[kind]
+    if not isinstance(codec, GridCodec):
+        return None
+    entries = codec.codebook.flatten().int()
+    width = 16 // codec.run
+    places = torch.arange(codec.run, device=entries.device)
+    fields = (entries[:, None] >> width * places) % 2**width
+    return (fields << 4 * places).sum(dim=1, dtype=torch.int32)

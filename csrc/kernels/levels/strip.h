@@ -1,0 +1,116 @@
+// A *strip* is kLanes neighbouring rows of a matrix, one to a lane. Scales are stored by group, so a strip's are one
+// load. A *chunk* is 32 of its columns, and a *span* is 8 chunks.
+#pragma once
+
+#include "bytes.h"
+
+namespace snug {
+namespace {
+
+constexpr Index kChunk = 32, kSpanChunks = 8;
+
+// A weight is its level times its group's scale, less the group's offset.
+struct Chunk {
+    Words levels[kChunk / 4];
+    Floats scales[2], offsets[2];  // Only groups of 16 use the second of each.
+};
+
+// A decoder may read this many bytes past a row. They give levels that meet inputs of zero.
+constexpr Index kOverrun = 32;
+
+// Tells whether a strip must be read with care: it is short of rows, or ends the matrix, or its rows share scales.
+inline bool is_edge(const Matrix& matrix, Index first_row) {
+    const bool overruns = matrix.columns % (kSpanChunks * kChunk) != 0 || matrix.pitch % 16 != 0;
+    const Index bytes_after = (matrix.rows - first_row - kLanes) * matrix.pitch;
+    return bytes_after < (overruns ? kOverrun : 0) || matrix.scale_rows != 1;
+}
+
+// At an edge, these copy what the matrix has of a strip. The rest is zeros.
+struct EdgeValues {
+    Byte data[kLanes][16] = {};
+
+    [[gnu::noinline]] EdgeValues(const Matrix& matrix, Index first_row, Index offset) {
+        const Index size = least(16, matrix.pitch - offset);
+        for (Index lane = 0; size > 0 && lane < least(kLanes, matrix.rows - first_row); ++lane) {
+            std::memcpy(data[lane], matrix.row(first_row + lane) + offset, size);
+        }
+    }
+};
+
+struct EdgeEntries {
+    Byte data[sizeof(Words)] = {};
+
+    [[gnu::noinline]] EdgeEntries(const Matrix& matrix, Index first_row, const Byte* part, Index size, Index group) {
+        for (Index lane = 0; lane < least(kLanes, matrix.rows - first_row); ++lane) {
+            const Index entry = group * matrix.scale_pitch() + (first_row + lane) / matrix.scale_rows;
+            std::memcpy(data + lane * size, part + entry * size, size);
+        }
+    }
+};
+
+class Strip {
+  public:
+    const Matrix& matrix;
+
+    INLINE Strip(const Matrix& matrix, Index first_row, bool is_edge)
+        : matrix(matrix),
+          values_(matrix.values.data + first_row * matrix.pitch),
+          pitch_(matrix.pitch),
+          rows_(matrix.rows),
+          first_row_(first_row),
+          is_edge_(is_edge) {}
+
+    // Returns the four words at this many bytes into each row.
+    INLINE Quad words(Index offset) const {
+        if (is_edge_) [[unlikely]] return read_across(EdgeValues(matrix, first_row_, offset).data[0], 16);
+        return read_across(values_ + offset, pitch_);
+    }
+
+    // Fills an array with the words from `offset` on.
+    template <size_t kCount>
+    INLINE void copy_words(std::array<Words, kCount>& target, Index offset) const {
+        static_assert(kCount % 4 == 0);
+        for (size_t first = 0; first != kCount; first += 4) {
+            const Quad quad = words(offset + 4 * first);
+            UNROLL for (int i = 0; i < 4; ++i) target[first + i] = quad[i];
+        }
+    }
+
+    // Returns each row's entry for a group, from the scales or the extras.
+    template <class Element>
+    INLINE Words integers(Array part, Index group) const {
+        return entries<sizeof(Element), extend<Element>>(part, group);
+    }
+
+    template <Type kType>
+    INLINE Floats floats(Array part, Index group) const {
+        return entries<bytes(kType, 1), widen<kType>>(part, group);
+    }
+
+    // A strip is read across its rows, which the processor cannot foresee. So each chunk asks for its share of the
+    // bytes that follow, in the order of their addresses.
+    template <Index kChunkBytes>
+    INLINE void fetch_ahead(Index chunk) const {
+        constexpr Index kShare = kLanes * kChunkBytes;
+        const Byte* share = values_ + std::max(kLanes * pitch_, kLeastAhead) + chunk * kShare;
+        UNROLL for (Index line = 0; line < kShare; line += kCacheLine) prefetch(share + line);
+    }
+
+  private:
+    static constexpr Index kLeastAhead = 4096;
+
+    template <Index kSize, auto kWiden>
+    INLINE auto entries(Array part, Index group) const {
+        if (is_edge_) [[unlikely]] return kWiden(EdgeEntries(matrix, first_row_, part.data, kSize, group).data);
+        const Byte* first = part.data + (group * rows_ + first_row_) * kSize;
+        prefetch(first + kCacheLine);  // for the strips below
+        return kWiden(first);
+    }
+
+    const Byte* const values_;
+    const Index pitch_, rows_, first_row_;
+    const bool is_edge_;
+};
+
+}  // namespace
+}  // namespace snug
