@@ -112,12 +112,11 @@ def test_a_cache_that_was_filled_file_by_file_serves_offline(hub, versions, answ
 def test_a_plan_fetches_no_weights_and_still_checks_their_names(hub, tmp_path, monkeypatch):
     folder = save_tokeniser(save_random(SMALL["llama"], tmp_path / "model", max_shard_size="40KB"))
     index = json.loads((folder / "model.safetensors.index.json").read_text())
-    index["weight_map"]["model.layers.0.self_attn.k_scale"] = shard = max(index["weight_map"].values())
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    shard = max(index["weight_map"].values())
     hub.commit(folder)
     assert "not their shapes" in Startup(MODEL, Options(**OPTIONS)).review().warnings[-1]
-    with pytest.raises(BadInputError, match=r"k_scale.*--kv-cache-dtype"):
-        Startup(MODEL, Options(**OPTIONS, kv_cache_dtype="fp8")).review()
+    with pytest.raises(BadInputError, match=r"needs the tensor model\.layers\.2\."):
+        Startup(MODEL, Options(**OPTIONS, hf_overrides={"num_hidden_layers": 3})).review()
     (folder / shard).unlink()
     hub.commit(folder)
     with pytest.raises(BadInputError, match=f"missing 1 of .* first {shard}"):

@@ -4,17 +4,22 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from snugllm.spec.errors import BadInputError, SnugError
 
 # These folders of a model's cache list the files of each commit.
 _OWN_LISTS = "file_lists"  # which Snug fills
 _CLIENTS_LISTS = "trees"  # which `hf download` fills
+
+_THE_LIST = "the list of the files"
 
 
 class NotCachedError(SnugError):
@@ -28,25 +33,44 @@ class NoConfigError(SnugError):
 class Commit:
     """This is the commit that a revision named when it was opened. A branch that moves afterwards changes nothing."""
 
-    def __init__(self, repository: str, revision: str | None) -> None:
+    def __init__(self, repository: str, snapshot: Path) -> None:
+        """The cache keeps a commit's files in snapshots/COMMIT/."""
         self._repository = repository
+        self.snapshot = snapshot
+        self.hash = snapshot.name
+
+    @classmethod
+    def with_config(cls, repository: str, revision: str | None) -> "Commit":
+        """Open a commit by fetching its config. While the Hub is out of reach, that is the last commit seen."""
         with _fetching(name="config.json", repository=repository, revision=revision):
             try:
                 config = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision)
             except errors.RemoteEntryNotFoundError as error:
                 raise NoConfigError from error
-        # The cache keeps it in snapshots/COMMIT/. While the Hub is out of reach, that is the last commit seen.
-        self._snapshot = Path(config).parent
-        self.hash = self._snapshot.name
+        return cls(repository, Path(config).parent)
+
+    @classmethod
+    def resolve(cls, repository: str, revision: str | None, *, cached_only: bool = False) -> "Commit":
+        """Open a commit of which no file is known. While the Hub is out of reach, that is the last commit seen."""
+        with _fetching(name=_THE_LIST, repository=repository, revision=revision):
+            found = huggingface_hub.HfApi().resolve_revision(
+                repository, revision=revision, local_files_only=cached_only or constants.HF_HUB_OFFLINE
+            )
+        folder = repo_folder_name(repo_id=repository, repo_type="model")
+        return cls(repository, Path(constants.HF_HUB_CACHE).expanduser() / folder / "snapshots" / found.resolved)
+
+    def require_names(self) -> Collection[str]:
+        """Return `names`, or say why there are none."""
+        return self.names() or self._fetch_list()
 
     def names(self) -> Collection[str]:
         """Return the commit's files or, if no list of them can be had, those that are cached."""
         if self._listed is not None:
             return self._listed
-        return {str(path.relative_to(self._snapshot)) for path in self._snapshot.rglob("*") if path.is_file()}
+        return {str(path.relative_to(self.snapshot)) for path in self.snapshot.rglob("*") if path.is_file()}
 
     def is_cached(self, name: str) -> bool:
-        return (self._snapshot / name).is_file()
+        return (self.snapshot / name).is_file()
 
     def fetch(self, name: str) -> Path | None:
         """Return a file, downloading it if need be, or None if the commit has none."""
@@ -57,6 +81,37 @@ class Commit:
         """Fetch only the header of a safetensors file, and return its names, or None if there is no such file."""
         header = self._ask(huggingface_hub.HfApi().parse_safetensors_file_metadata, name)
         return None if header is None else header.tensors
+
+    def size(self, name: str) -> int:
+        """Return the size of a file without downloading it."""
+        with _fetching(name=name, repository=self._repository, revision=self.hash):
+            size = huggingface_hub.get_hf_file_metadata(self._url(name)).size
+            if size is None:
+                raise OSError("the reply does not give its size")
+        return size
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """Fetch only some bytes of a file."""
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}"}
+        with (
+            _fetching(name=name, repository=self._repository, revision=self.hash),
+            huggingface_hub.get_session().stream(
+                "GET", self._url(name), headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            # A mirror may ignore the range and send the whole file, which is then left where the range ends.
+            unwanted = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
+            received = bytearray()
+            for chunk in response.iter_bytes():
+                received += chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
+                if len(received) >= size:
+                    return bytes(received[:size])
+            raise OSError("the reply ended early")
+
+    def _url(self, name: str) -> str:
+        return huggingface_hub.hf_hub_url(self._repository, name, revision=self.hash)
 
     def _ask(self, request: Callable[..., Any], name: str) -> Any:
         """Make one of the client's requests for a file. None means that there is no such file, and never a failure."""
@@ -90,21 +145,25 @@ class Commit:
             with suppress(OSError, ValueError, KeyError):
                 return frozenset(json.loads(self._list_file(folder).read_bytes())["files"])
         try:
+            return self._fetch_list() or None
+        except SnugError:  # The Hub is out of reach, or is a mirror without lists. Each file must then be asked for.
+            return None
+
+    def _fetch_list(self) -> frozenset[str]:
+        with _fetching(name=_THE_LIST, repository=self._repository, revision=self.hash):
             api = huggingface_hub.HfApi()
             info = api.model_info(self._repository, revision=self.hash, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        except Exception:  # The Hub is out of reach, or is a mirror without lists. Each file must then be asked for.
-            return None
         if not info.siblings:
-            return None
+            return frozenset()
         names = sorted(sibling.rfilename for sibling in info.siblings)
         own_list = self._list_file(_OWN_LISTS)
         with suppress(OSError):  # The cache may be read-only.
-            own_list.parent.mkdir(exist_ok=True)
+            own_list.parent.mkdir(parents=True, exist_ok=True)
             own_list.write_text(json.dumps({"files": names}))
         return frozenset(names)
 
     def _list_file(self, folder: str) -> Path:
-        return self._snapshot.parents[1] / folder / f"{self.hash}.json"
+        return self.snapshot.parents[1] / folder / f"{self.hash}.json"
 
 
 @contextmanager

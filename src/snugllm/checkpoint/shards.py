@@ -1,96 +1,22 @@
-"""This module lists the tensors in a checkpoint's safetensors files from their headers, and reads their bytes."""
+"""This module lists the tensors in a checkpoint's files, from their headers."""
 
 import json
-import mmap
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 from weakref import WeakKeyDictionary
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.hub import NotCachedError
-from snugllm.checkpoint.source import HubSource, ModelSource
-from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.checkpoint.source import GgufSource, HubSource, ModelSource
+from snugllm.checkpoint.stored import StoredTensor
+from snugllm.spec.errors import BadInputError
 from snugllm.spec.sizes import MIB
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
-_COMPARED_AT_ONCE = 4 * MIB
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A stored tensor says where in a shard some bytes lie, and what they are. It holds none of them."""
-
-    shard: Path
-    dtype: str  # safetensors' name for it, as in BF16
-    shape: tuple[int, ...]
-    offset: int  # in the shard, in bytes
-    size: int  # in bytes
-
-    def rows(self, rows: range) -> Self:
-        """Return a slice along the first dimension. safetensors' own slices would read the whole tensor."""
-        row_bytes = self.size // self.shape[0]
-        return replace(
-            self,
-            shape=(len(rows), *self.shape[1:]),
-            offset=self.offset + rows.start * row_bytes,
-            size=len(rows) * row_bytes,
-        )
-
-    def entry(self, index: int) -> Self:
-        """Return one entry of the first dimension, such as one expert of a stack."""
-        return replace(self.rows(range(index, index + 1)), shape=self.shape[1:])
-
-    def read(self) -> np.ndarray:
-        """Read the bytes into memory of their own. A mapped file would count against the process as a second copy."""
-        with as_bad_input(f"Cannot read {self.shard}", OSError):
-            raw = np.fromfile(self.shard, np.uint8, self.size, offset=self.offset)
-            if len(raw) != self.size:
-                raise OSError("it has been cut short since it was checked")
-        return raw
-
-    def equals(self, other: "StoredTensor") -> bool:
-        """Compare two tensors byte for byte, a piece at a time, and only as far as their first difference."""
-        if self.dtype != other.dtype or self.shape != other.shape:
-            return False
-        starts = range(0, self.size, _COMPARED_AT_ONCE)
-        return all(np.array_equal(self._read_piece(start), other._read_piece(start)) for start in starts)
-
-    def _read_piece(self, start: int) -> np.ndarray:
-        size = min(_COMPARED_AT_ONCE, self.size - start)
-        return replace(self, offset=self.offset + start, size=size).read()
-
-    def read_columns(self, columns: range) -> np.ndarray:
-        """Read the bytes of some columns of a matrix, as [rows, bytes].
-
-        They lie in too many runs for a system call each, so the file is mapped briefly.
-        """
-        height, width = self.shape
-        if len(columns) == width:
-            return self.read().reshape(height, -1)
-        item_bytes = self.size // (height * width)
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY  # A mapping must start this far before the tensor.
-        with (
-            as_bad_input(f"Cannot read {self.shard}", OSError, ValueError),
-            self.shard.open("rb") as file,
-            mmap.mmap(file.fileno(), lead + self.size, access=mmap.ACCESS_READ, offset=self.offset - lead) as mapped,
-        ):
-            mapped.madvise(mmap.MADV_SEQUENTIAL)
-            return np.ndarray(
-                shape=(height, len(columns) * item_bytes),
-                dtype=np.uint8,
-                buffer=mapped,
-                offset=lead + columns.start * item_bytes,
-                strides=(width * item_bytes, 1),
-            ).copy()
-
-
 _listed: WeakKeyDictionary[ModelSource, dict[str, StoredTensor]] = WeakKeyDictionary()
 
 
@@ -99,6 +25,9 @@ def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
 
     A source's headers are read only once, however often their names or their tensors are asked for.
     """
+    if isinstance(source, GgufSource):
+        source.model.download()
+        return dict(source.model.tensors)
     if source not in _listed:
         tensors = {}
         for shard in _shards(source):
@@ -109,6 +38,8 @@ def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
 
 def tensor_names(source: ModelSource) -> Collection[str] | None:
     """Return the names, with no download of weights, or None if there are none or the offline cache lacks them."""
+    if isinstance(source, GgufSource):
+        return source.model.tensors
     try:
         if source.is_on_disk(_SINGLE):
             return list_tensors(source)
@@ -130,6 +61,8 @@ def has_weights(source: ModelSource) -> bool:
 
 def needs_download(source: ModelSource) -> bool:
     """Tell whether some of the weights are only on the Hub. Shards that the commit is known to lack are refused."""
+    if isinstance(source, GgufSource):
+        return not source.model.is_on_disk
     if not isinstance(source, HubSource) or source.is_on_disk(_SINGLE):
         return False
     may_be_single = not source.lacks(_SINGLE)
@@ -181,9 +114,8 @@ def _indexed_shards(source: ModelSource) -> list[str]:
     """Return the names of the shards that the index lists."""
     index = source.file(_INDEX)
     if index is None:
-        source.refuse_gguf()
         raise BadInputError(
-            f"{source.name} has no {_SINGLE} and no {_INDEX}. Snug reads only safetensors: download or "
+            f"{source.name} has no {_SINGLE} and no {_INDEX}. Snug reads only safetensors and GGUF: download or "
             "convert the weights, or use --load-format dummy for random ones."
         )
     return sorted(set(_read_index(index).values()))

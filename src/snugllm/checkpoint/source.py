@@ -2,13 +2,18 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.gguf.files import Files, Folder, Repository
+from snugllm.checkpoint.gguf.header import is_gguf
+from snugllm.checkpoint.gguf.model import GgufModel
+from snugllm.checkpoint.gguf.naming import choose_in_folder, choose_in_repository, is_model_file, parts_of
 from snugllm.checkpoint.hub import Commit, NoConfigError
-from snugllm.spec.errors import BadInputError
+from snugllm.spec.errors import BadInputError, SnugError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -33,18 +38,11 @@ class ModelSource(ABC):
         """Tell whether a file can be read without a download."""
         return self.file(name) is not None
 
-    def refuse_gguf(self) -> None:
-        """Refuse the model if it looks like GGUF. Call this for a model that lacks the usual files."""
-        folder = Path(self.location)
-        is_gguf = any(folder.glob("*.gguf")) if folder.is_dir() else "gguf" in self.name.lower()
-        if is_gguf:
-            raise BadInputError(f"{self.name} is GGUF, which Snug does not support. Use a checkpoint in safetensors.")
-
     def config(self, overrides: Mapping[str, Any] | None) -> Config:
         """Read config.json, with the user's overrides."""
         path = self.file("config.json")
-        if path is None or path.suffix == ".gguf":
-            self._refuse_without_config()
+        if path is None:
+            raise _no_model(self.name)
         is_bare_config = Path(self.location).is_file()
         origin = self.name if is_bare_config else self._origin("config.json")
         return Config.read(path, origin).overridden(overrides or {})
@@ -62,10 +60,6 @@ class ModelSource(ABC):
     def _origin(self, name: str) -> str:
         """Return what messages call one of the model's files."""
         return f"{self.name.rstrip('/')}/{name}"
-
-    def _refuse_without_config(self) -> NoReturn:
-        self.refuse_gguf()
-        raise BadInputError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
 
 
 class LocalSource(ModelSource):
@@ -88,13 +82,10 @@ class LocalSource(ModelSource):
 class HubSource(ModelSource):
     """This is a model on the Hub, all of whose files come from one commit."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, commit: Commit) -> None:
         super().__init__(name=name, location=name)
-        try:
-            self._commit = Commit(repository=name, revision=revision)
-        except NoConfigError:
-            self._refuse_without_config()
-        self.revision = self._commit.hash
+        self._commit = commit
+        self.revision = commit.hash
 
     def file(self, name: str) -> Path | None:
         return self._commit.fetch(name)
@@ -114,8 +105,35 @@ class HubSource(ModelSource):
         return self._commit.tensor_names(name)
 
 
+class GgufSource(ModelSource):
+    """This is a model in GGUF, on disk or on the Hub. Its header stands for all the files that others have."""
+
+    def __init__(self, name: str, files: Files, parts: Sequence[str]) -> None:
+        super().__init__(name=name, location=name)
+        self.revision = files.revision
+        self._files = files
+        self._parts = parts
+
+    @cached_property
+    def model(self) -> GgufModel:
+        """This reads the headers, and no weights."""
+        return GgufModel(self.name, self._files, self._parts)
+
+    def file(self, name: str) -> Path | None:
+        return self._files.fetch(name) if name in self._parts else None
+
+    def names(self) -> Collection[str]:
+        return self._parts
+
+    def config(self, overrides: Mapping[str, Any] | None) -> Config:
+        return self.model.config.overridden(overrides or {})
+
+    def generation_config(self) -> Config:
+        return self.model.generation_config()
+
+
 def find_model(name: str, revision: str | None = None) -> ModelSource:
-    """Open a folder, a bare config, or the commit that `revision` names of a model on the Hub."""
+    """Open a folder, a bare config, a GGUF file, or the commit that `revision` names of a model on the Hub."""
     path = Path(name).expanduser()
     if name and path.exists():
         if revision:
@@ -123,7 +141,69 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
                 f"--revision chooses a commit on the Hugging Face Hub, and {name} is on this machine's disk. "
                 "Leave out --revision, or give the model's Hugging Face id."
             )
-        return LocalSource(name=name, location=str(path))
-    if _HUB_ID.fullmatch(name):
-        return HubSource(name=name, revision=revision or None)
-    raise BadInputError(f"There is no folder {name!r}. Name a model's folder, or a Hugging Face id like owner/model.")
+        return _find_on_disk(name, path)
+    repository, has_quant, _ = name.partition(":")
+    if repository.lower().endswith(".gguf") and (Path(repository).parent.is_dir() or repository.count("/") != 1):
+        raise BadInputError(f"There is no file {name!r}. Name a GGUF file on this machine's disk, or OWNER/REPO:QUANT.")
+    if not _HUB_ID.fullmatch(repository):
+        raise BadInputError(
+            f"There is no folder {name!r}. Name a model's folder, a GGUF file, or a Hugging Face id like owner/model."
+        )
+    if has_quant:
+        return _gguf_on_hub(name, Commit.resolve(repository, revision or None))
+    return _find_on_hub(name, revision or None)
+
+
+def _find_on_disk(name: str, path: Path) -> ModelSource:
+    if is_gguf(path):
+        files = Folder(path.parent)
+        return GgufSource(name, files, parts_of(path.name, files))
+    if path.is_dir():
+        files = Folder(path)
+        if _holds_only_gguf(files.names()):
+            return GgufSource(name, files, parts_of(choose_in_folder(name, files.names()), files))
+    return LocalSource(name=name, location=str(path))
+
+
+def _find_on_hub(name: str, revision: str | None) -> ModelSource:
+    """Some repositories of GGUF files have a config.json as well, and most have none."""
+    try:
+        commit = Commit.with_config(name, revision)
+    except NoConfigError:
+        commit = Commit.resolve(name, revision)
+        if not _holds_only_gguf(commit.names()):
+            raise _no_model(name) from None
+    except BadInputError:
+        raise
+    except SnugError:  # The Hub is out of reach, and the cache has no config.
+        cached = _cached_gguf(name, revision)
+        if cached is None:
+            raise
+        commit = cached
+    return _gguf_on_hub(name, commit) if _holds_only_gguf(commit.names()) else HubSource(name, commit)
+
+
+def _cached_gguf(name: str, revision: str | None) -> Commit | None:
+    try:
+        commit = Commit.resolve(name, revision, cached_only=True)
+    except SnugError:
+        return None
+    return commit if _holds_only_gguf(commit.names()) else None
+
+
+def _gguf_on_hub(name: str, commit: Commit) -> GgufSource:
+    repository, _, quant = name.partition(":")
+    files = Repository(repository, commit)
+    return GgufSource(name, files, parts_of(choose_in_repository(repository, quant, files.names()), files))
+
+
+def _holds_only_gguf(names: Collection[str]) -> bool:
+    """Tell whether the weights among these files are GGUF. Safetensors win, where there are both."""
+    has_safetensors = any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names)
+    return any(map(is_model_file, names)) and not has_safetensors
+
+
+def _no_model(name: str) -> BadInputError:
+    return BadInputError(
+        f"{name} has no config.json, and no model in GGUF. Name a model in the Hugging Face layout, or a GGUF file."
+    )

@@ -23,7 +23,11 @@ from snugllm.system.console import show_notices, traceback_if_asked
 logger = logging.getLogger(__name__)
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder. --from-command may name it instead.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A Hugging Face id, a folder, a GGUF file or OWNER/REPO:QUANT. --from-command may name it instead.",
+    ),
 ]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from snugllm.checkpoint.shards import StoredTensor
+from snugllm.checkpoint.stored import StoredTensor
 from snugllm.engine.ranks.membership import Ranks
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.runner.dispatch import planned_program

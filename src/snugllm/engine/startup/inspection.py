@@ -6,20 +6,23 @@ from functools import cached_property
 
 import torch
 
+from snugllm.checkpoint.gguf.tensors import unexplained
 from snugllm.checkpoint.hub import NotCachedError
-from snugllm.checkpoint.quantisation import refuse_undeclared
-from snugllm.checkpoint.shards import StoredTensor, has_weights, list_tensors, needs_download, tensor_names
-from snugllm.checkpoint.source import HubSource, ModelSource
+from snugllm.checkpoint.quantisation import read_own_file
+from snugllm.checkpoint.shards import has_weights, list_tensors, needs_download, tensor_names
+from snugllm.checkpoint.source import GgufSource, HubSource, ModelSource
+from snugllm.checkpoint.stored import StoredTensor
 from snugllm.model.builder import Builder
 from snugllm.model.decoder import Decoder
 from snugllm.model.families import read_model
 from snugllm.model.memory.arena import Arena
 from snugllm.model.spec import ModelSpec
-from snugllm.model.weights.matching import CACHE_SCALES, leftovers, match, refuse_cache_scales, require_names
+from snugllm.model.weights.matching import leftovers, match, require_names
 from snugllm.model.weights.sources import Parameter
 from snugllm.planner.plan import Plan
 from snugllm.spec.formats import PLAIN
 from snugllm.spec.options import Options
+from snugllm.spec.quantisation import Quantisation
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +39,7 @@ class Checkpoint:
 
     def describe(self) -> ModelSpec:
         """Return the config's model, corrected by the tensors, which decide what is quantised and what is tied."""
-        model = self._configured
-        if self._is_dummy:
-            return model
-        if not model.quantisation.schemes:
-            refuse_undeclared(self._source)
-        elif self._names:
-            model = replace(model, quantisation=replace(model.quantisation, tensors=frozenset(self._names)))
-        if self._has_cache_scales(model):
-            model = replace(model, quantisation=replace(model.quantisation, scales_cache=True))
+        model = replace(self._configured, quantisation=self._quantisation())
         if model.tied_embeddings and self._has_own_head(model):
             model = replace(model, tied_embeddings=False)
         return model
@@ -59,8 +54,6 @@ class Checkpoint:
             parameters = _parameters(plan)
             require_names(parameters, self._names)
             leftovers(plan.model, parameters, dict.fromkeys(self._names))
-        elif plan.model.quantisation.scales_cache:
-            refuse_cache_scales(plan.model, "as its config's kv_cache_scheme says")
         return []
 
     def require_weights(self) -> None:
@@ -96,16 +89,20 @@ class Checkpoint:
             return [f"The model has no use for {len(unused)} of the checkpoint's tensors, such as {unused[0]}."]
         return []
 
-    def _has_cache_scales(self, model: ModelSpec) -> bool:
-        """Look among the names where they are at hand. A Hub's index is not fetched for this alone."""
-        if isinstance(self._source, HubSource) and not model.quantisation.schemes:
-            return False
-        return any(map(CACHE_SCALES.search, self._names or ()))
+    def _quantisation(self) -> Quantisation:
+        """Add the tensors' names where they matter. A Hub's index is not fetched for a 16-bit model and cache."""
+        quantisation = self._configured.quantisation
+        if quantisation == Quantisation():
+            quantisation = read_own_file(self._source)
+        names_matter = quantisation.schemes or self._options.kv_cache_dtype != "auto"
+        if names_matter and not self._is_dummy and self._names:
+            quantisation = replace(quantisation, tensors=frozenset(self._names))
+        return replace(quantisation, renamed=self._configured.renamed)
 
     def _has_own_head(self, model: ModelSpec) -> bool:
         """Tell whether a head is stored beside the embedding, and may differ. transformers would then use it."""
-        names = self._names or ()
-        if model.embedding not in names:
+        names = () if self._is_dummy else self._names or ()
+        if names and model.embedding not in names:
             return False
         if model.quantisation.format_of([model.head], usually_quantised=False) != PLAIN:
             return True
@@ -133,6 +130,40 @@ class Checkpoint:
     @cached_property
     def _headers(self) -> dict[str, StoredTensor]:
         return {self._configured.own_name(name): tensor for name, tensor in list_tensors(self._source).items()}
+
+
+class GgufCheckpoint(Checkpoint):
+    """GGUF's headers are always at hand, and they alone say how each tensor is quantised, even for random weights."""
+
+    def __init__(self, source: GgufSource, options: Options) -> None:
+        super().__init__(source, options)
+        self._stored = source.model.tensors
+
+    def check(self, plan: Plan) -> list[str]:
+        """Also refuse a tensor that is left over in a layer, since the converter writes only those that count."""
+        if self._is_dummy:
+            return []
+        parameters = _parameters(plan)
+        match(parameters, self._stored)
+        layers = tuple(f"{layer.name}." for layer in plan.model.layers)
+        for name in leftovers(plan.model, parameters, dict.fromkeys(self._stored)):
+            if name.startswith(layers):
+                raise unexplained(name, self._source.name)
+        return super().check(plan)
+
+    def require_weights(self) -> None:
+        """There is nothing to refuse, since a file that lacks its weights has been refused as truncated."""
+
+    @property
+    def unchecked(self) -> str | None:
+        return None
+
+    def _quantisation(self) -> Quantisation:
+        return Quantisation.of_types({name: tensor.dtype for name, tensor in self._stored.items()})
+
+
+def open_checkpoint(source: ModelSource, options: Options) -> Checkpoint:
+    return GgufCheckpoint(source, options) if isinstance(source, GgufSource) else Checkpoint(source, options)
 
 
 def _parameters(plan: Plan) -> list[Parameter]:

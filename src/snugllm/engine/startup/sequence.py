@@ -9,15 +9,16 @@ from typing import NoReturn
 import torch
 
 from snugllm.checkpoint.hub import NotCachedError
-from snugllm.checkpoint.shards import StoredTensor, has_weights
+from snugllm.checkpoint.shards import has_weights
 from snugllm.checkpoint.source import ModelSource, find_model
+from snugllm.checkpoint.stored import StoredTensor
 from snugllm.engine.follower import follow
 from snugllm.engine.grammars.masks import GetTokenizer, Grammars
 from snugllm.engine.loop import Engine
 from snugllm.engine.ranks.membership import FollowingRank, LeadingRank, Ranks
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.startup.building import load_runner
-from snugllm.engine.startup.inspection import Checkpoint
+from snugllm.engine.startup.inspection import open_checkpoint
 from snugllm.engine.startup.planning import plan_here
 from snugllm.engine.transfer.agent import require_nixl
 from snugllm.engine.transfer.handover import Handover, TellServer
@@ -52,7 +53,7 @@ class Startup:
         options = replace(options, revision=self.source.revision)  # Other ranks take this commit.
         self._options = options
         self._is_elsewhere = absent is not None
-        self._checkpoint = Checkpoint(self.source, options)
+        self._checkpoint = open_checkpoint(self.source, options)
         spec = self._checkpoint.describe()
         self.plan = plan_here(self.source.name, spec, options, absent, self.ranks)
 

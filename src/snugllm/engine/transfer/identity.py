@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import msgspec
 
-from snugllm.checkpoint.shards import StoredTensor
+from snugllm.checkpoint.stored import StoredTensor
 from snugllm.model.stores import HeldStore
 from snugllm.planner.plan import Plan
 from snugllm.spec.handover import Node, RankMemory
@@ -70,4 +70,5 @@ def _sample(stored: Mapping[str, StoredTensor]) -> Iterator[StoredTensor]:
     for name, tensor in sorted(stored.items()):
         kinds[re.sub(r"\d+", "", name)].append(tensor)
     for tensors in kinds.values():
-        yield from tensors[:: ceil_div(len(tensors), _SAMPLED_TENSORS)]
+        for tensor in tensors[:: ceil_div(len(tensors), _SAMPLED_TENSORS)]:
+            yield from tensor.extents()

@@ -3,7 +3,7 @@
 import math
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.blocks.rotary import Llama3Scaling, RopeSpec, Yarn
+from snugllm.model.blocks.rotary import Divisors, Llama3Scaling, RopeSpec, Yarn
 
 
 def read_rope(config: Config, head_dim: int, *, theta: float = 10000.0, share: float = 1.0) -> RopeSpec:
@@ -15,7 +15,7 @@ def read_rope(config: Config, head_dim: int, *, theta: float = 10000.0, share: f
     theta = _setting(config, "rope_theta", theta)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
-    return RopeSpec(width, theta, _read_scaling(config))
+    return RopeSpec(width, theta, _read_scaling(config, width))
 
 
 def _setting(config: Config, name: str, default: float) -> float:
@@ -27,11 +27,13 @@ def _setting(config: Config, name: str, default: float) -> float:
     return default
 
 
-def _read_scaling(config: Config) -> Yarn | Llama3Scaling | None:
+def _read_scaling(config: Config, width: int) -> Yarn | Llama3Scaling | Divisors | None:
     fields = config.section(config.spelling("rope_scaling", "rope_parameters"))
     kind = fields.get(fields.spelling("rope_type", "type"), str, "default")
     if kind == "default":
         return None
+    if kind == "divisors":
+        return _read_divisors(fields, width)
     if kind not in ("yarn", "llama3"):
         raise config.unsupported(f"{kind} rotary scaling")
     longest = config.count("max_position_embeddings")
@@ -40,6 +42,14 @@ def _read_scaling(config: Config) -> Yarn | Llama3Scaling | None:
     if kind == "llama3":
         return _read_llama3(fields, factor, original)
     return _read_yarn(fields, factor, original)
+
+
+def _read_divisors(fields: Config, width: int) -> Divisors:
+    """Read the scaling that a GGUF file gives as a tensor."""
+    divisors = fields.get("divisors", tuple[float, ...])
+    if len(divisors) != width // 2 or not all(0 < divisor < math.inf for divisor in divisors):
+        raise fields.error(f"rotary scaling needs {width // 2} divisors, all above 0")
+    return Divisors(divisors)
 
 
 def _read_llama3(fields: Config, factor: float, original: int) -> Llama3Scaling:

@@ -47,9 +47,13 @@ class KimiTokenizer(PreTrainedTokenizerBase):
 
     vocab_files_names = {"vocab_file": "tiktoken.model"}  # noqa: RUF012  (transformers declares it so.)
 
-    def __init__(self, vocab_file: str, added_tokens_decoder: Mapping[int, AddedToken], **settings: Any) -> None:
+    def __init__(
+        self, vocab_file: str | dict[bytes, int], added_tokens_decoder: Mapping[int, AddedToken], **settings: Any
+    ) -> None:
+        """`vocab_file` is the path of tiktoken.model, or else the ranks that it would hold."""
         super().__init__(**{"bos_token": "[BOS]", "eos_token": "[EOS]", **settings})  # type: ignore[no-untyped-call]
-        ranks = _read_ranks(Path(vocab_file))
+        ranks = vocab_file if isinstance(vocab_file, dict) else _read_ranks(Path(vocab_file))
+        _require_whole(ranks)
         self._added = {
             index: added_tokens_decoder.get(index) or AddedToken(f"<|reserved_token_{index}|>", special=True)
             for index in range(len(ranks), len(ranks) + _RESERVED_TOKENS)
@@ -107,13 +111,15 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
     """Read a token and its rank from each line. tiktoken's own reader would go on using a stale copy."""
     try:
         lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
-        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+        return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
     except ValueError as error:
         raise ValueError(f"tiktoken.model is damaged, or is only a pointer to the file: {error}") from error
+
+
+def _require_whole(ranks: Mapping[bytes, int]) -> None:
     has_every_byte = all(bytes([byte]) in ranks for byte in range(256))
     if not has_every_byte or sorted(ranks.values()) != list(range(len(ranks))):
         raise ValueError("tiktoken.model lacks some of its tokens.")
-    return ranks
 
 
 def _pieces(text: str) -> Iterator[str]:

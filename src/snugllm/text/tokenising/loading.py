@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 from snugllm.checkpoint.config import Config
-from snugllm.checkpoint.source import HubSource, ModelSource
+from snugllm.checkpoint.source import GgufSource, HubSource, ModelSource
 from snugllm.spec.errors import BadInputError
 
 ADVICE = "Add its files, or use --skip-tokenizer-init and send token ids."
@@ -19,11 +19,17 @@ _KIMI_CODE = ("tokenization_kimi", "tokenization_moonshot")
 
 def has_tokeniser(source: ModelSource) -> bool:
     """Say whether the model has a vocabulary, or settings that ask for code to make one."""
+    if isinstance(source, GgufSource):
+        return bool(source.model.vocabulary.tokens)
     return bool({_WHOLE, *_VOCABULARIES}.intersection(source.names()) or source.file("tokenizer_config.json"))
 
 
 def load_backend(source: ModelSource, settings: Config, *, trusted: bool) -> Any:
     """Return the model's tokeniser as transformers has it. `settings` is its tokenizer_config.json."""
+    if isinstance(source, GgufSource):
+        from snugllm.text.tokenising.from_gguf import build_backend  # It imports transformers, which takes seconds.
+
+        return build_backend(source.model.vocabulary)
     code = str(settings.only("auto_map").get("auto_map") or "")
     is_kimi = _is_kimi(source, settings, code)
     runs_code = bool(code) and trusted and not is_kimi

@@ -1,0 +1,97 @@
+"""llama.cpp's converter rearranges some tensors within each head. These read as they were before that."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from gguf import GGMLQuantizationType, dequantize
+
+from snugllm.checkpoint.stored import StoredTensor
+from snugllm.spec.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class _ByHeads(StoredTensor, ABC):
+    """Any of its rows are made from the whole heads that they are in. Its `size` is what `read` returns."""
+
+    head_rows: int
+    first_row: int  # in the whole tensor
+
+    @abstractmethod
+    def _read_heads(self, heads: range) -> np.ndarray:
+        """Return the bytes of these heads' rows, in order."""
+
+    def rows(self, rows: range) -> Self:
+        return replace(super().rows(rows), first_row=self.first_row + rows.start)
+
+    def read(self) -> np.ndarray:
+        height = self.shape[0]
+        heads = range(self.first_row // self.head_rows, ceil_div(self.first_row + height, self.head_rows))
+        rows = self._read_heads(heads).reshape(len(heads) * self.head_rows, self.size // height)
+        skipped = self.first_row % self.head_rows
+        return rows[skipped : skipped + height].ravel()
+
+    def read_columns(self, columns: range) -> np.ndarray:
+        height, width = self.shape
+        row_bytes = self.size // height
+        rows = self.read().reshape(height, row_bytes)
+        return np.ascontiguousarray(rows[:, row_bytes * columns.start // width : row_bytes * columns.stop // width])
+
+
+@dataclass(frozen=True)
+class UnpairedRows(_ByHeads):
+    """The file has rows i and i + half of each head next to each other. Whole rows move, so blocks stay as they are."""
+
+    paired: StoredTensor
+
+    @classmethod
+    def of(cls, paired: StoredTensor, head_dim: int) -> Self:
+        return cls(**vars(paired), head_rows=head_dim, first_row=0, paired=paired)
+
+    def extents(self) -> list[StoredTensor]:
+        return [self.paired]
+
+    def _read_heads(self, heads: range) -> np.ndarray:
+        pairs = self.paired.rows(range(heads.start * self.head_rows, heads.stop * self.head_rows)).read()
+        return pairs.reshape(len(heads), self.head_rows // 2, 2, -1).swapaxes(1, 2)
+
+
+@dataclass(frozen=True)
+class JoinedExpansion(_ByHeads):
+    """This is latent attention's `kv_b_proj`, which the file has in two halves, with each head's keys transposed.
+
+    The keys' blocks run along what are columns here, so it is decoded to float32.
+    """
+
+    keys: StoredTensor  # [heads, rank, key's width]
+    values: StoredTensor  # [heads, value's width, rank]
+
+    @classmethod
+    def of(cls, keys: StoredTensor, values: StoredTensor) -> Self:
+        heads, rank, key_dim = keys.shape
+        head_rows = key_dim + values.shape[1]
+        return cls(
+            shard=keys.shard,
+            dtype="F32",
+            shape=(heads * head_rows, rank),
+            offset=keys.offset,
+            size=heads * head_rows * rank * np.dtype(np.float32).itemsize,
+            head_rows=head_rows,
+            first_row=0,
+            keys=keys,
+            values=values,
+        )
+
+    def extents(self) -> list[StoredTensor]:
+        return [self.keys, self.values]
+
+    def _read_heads(self, heads: range) -> np.ndarray:
+        keys = _decoded(self.keys.rows(heads))
+        values = _decoded(self.values.rows(heads))
+        return np.ascontiguousarray(np.concatenate([keys.swapaxes(1, 2), values], axis=1)).view(np.uint8)
+
+
+def _decoded(tensor: StoredTensor) -> np.ndarray:
+    raw = tensor.read().reshape(*tensor.shape[:-1], -1)
+    return dequantize(raw, GGMLQuantizationType[tensor.dtype])
