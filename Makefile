@@ -48,7 +48,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
+$(INSTALLED): pyproject.toml $(shell find csrc -type f)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@

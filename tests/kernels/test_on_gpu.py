@@ -10,7 +10,9 @@ from snugllm.kernels.matmul.linear import CUBLAS, Linear
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.batches import ints
 from tests.support.latent import DEEPSEEK, latent_error
+from tests.support.matrices import BLOCK_KINDS
 from tests.support.operations import (
+    BLOCK_CASES,
     CASES,
     CUT,
     FP8_ACTIVATIONS,
@@ -62,6 +64,18 @@ REAL_SIZE = {
         for kind in ("plain", "fp8-block", "fp8-channel", "int4", "int4-zeros")
         for tokens in (1, 4, 50, 1100)
     },
+    **{
+        f"linear-{kind}-{tokens}": partial(linear, tokens=tokens, rows=576, columns=7168, kind=kind)
+        for kind in BLOCK_KINDS
+        for tokens in (1, 50)
+    },
+    **{
+        f"experts-{kind}-{tokens}": partial(
+            experts, tokens=tokens, count=48, top_k=6, hidden=2048, width=768, kind=kind
+        )
+        for kind in ("mxfp4", "nvfp4", "mxfp8", "q4_k", "q6_k", "iq4_xs", "iq2_s")
+        for tokens in (1, 16, 200, 1100)
+    },
 }
 
 
@@ -76,6 +90,12 @@ def launcher(shared_memory):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_kernel_agrees_with_its_reference(launcher, case, dtype):
     assert_agrees(CASES[case](dtype), launcher, dtype)
+
+
+@pytest.mark.parametrize("case", BLOCK_CASES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_kernel_agrees_on_a_matrix_in_blocks(launcher, case, dtype):
+    assert_agrees(BLOCK_CASES[case](dtype), launcher, dtype)
 
 
 @pytest.mark.parametrize("case", REAL_SIZE)

@@ -44,7 +44,7 @@ def matrix(kind, dtype, rows, columns, stack=()):
 
 
 def _in_blocks(kind, rows, columns, stack):
-    """Return a matrix of one of `BLOCK_KINDS`, or a stack whose matrices are four different ones, turned by some rows."""
+    """Return a matrix, or a stack that is made of four matrices with their rows rotated."""
     if stack:
         (count,) = stack
         few = [_in_blocks(kind, rows, columns, ()) for _ in range(4)]

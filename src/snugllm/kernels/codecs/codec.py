@@ -32,9 +32,6 @@ class Codec(ABC):
     What their elements mean is the codec's own affair, so no other code may conclude anything from their types.
     """
 
-    native_id: ClassVar[int | None] = None
-    """This is its `Codec` in csrc/arguments.h. Without one, torch does its work on the CPU."""
-
     weights_per_element: float = 1
     """An element of `values` holds this many weights."""
 
@@ -51,6 +48,9 @@ class Codec(ABC):
     may be anything finite. A tensor that the matrix lacks is None.
     """
 
+    decodes_cheaply: bool = True
+    """If this is false, decoding takes so many registers that a thread should have a smaller share of a tile."""
+
     decode_small_tile: ClassVar[Any] = None
     """This is a cheaper `decode_tile` for bfloat16, if there is one. Its weights are multiplied by `tile_unit`."""
 
@@ -65,8 +65,14 @@ class Codec(ABC):
     decode_word: ClassVar[Any] = None
     """The Triton function `decode_word(planes, x, PLACE, LAYOUT)` multiplies the PLACE-th of each 8 codes by `x`.
 
-    `planes` holds int32 of 8 nibbles each: those of the low plane, and those of the high one if there is one. It returns
-    two float32 factors, one made of `planes` and one of `x`, whose product is the code times `x` times `word_unit`.
+    `planes` holds int32 of 8 nibbles each: those of the low plane, and those of any high one. It returns two float32
+    factors, one made of `planes` and one of `x`, whose product is the code times `x` times `word_unit`.
+    """
+
+    multiply_word: ClassVar[Any] = None
+    """The Triton function `multiply_word(words, x)` sums what `decode_word` gives for all 8 places, if that is cheaper.
+
+    It is used only in NVIDIA's instructions, and where the 8 tensors of `x` are bfloat16.
     """
 
     word_unit: ClassVar[float] = 1.0
@@ -74,6 +80,12 @@ class Codec(ABC):
     low_bits: int = 0
     high_bits: int = 0
     """A codec with `decode_word` has this many bits of each code in each plane of a row. See planes.py."""
+
+    load_words: ClassVar[Any] = None
+    """A codec without planes has the Triton function `load_words(rows, extras, column, LAYOUT)` in their place.
+
+    It returns the two tensors of [lanes, 4] that `decode_word` takes, for the 32 weights from each lane's `column`.
+    """
 
     decode_factors: ClassVar[Any] = None
     """The Triton function `decode_factors(scales, extras, LAYOUT)` returns a scale and an offset, in float32.

@@ -7,7 +7,7 @@ places in two bfloat16, without any of them meeting. A row is padded to whole ch
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import triton
@@ -17,8 +17,10 @@ from torch import Tensor
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.exponents import decode_exponents, nearest_exponent, powers_of_two
 from snugllm.kernels.codecs.loads import load_columns
-from snugllm.kernels.codecs.scales import grouped_scratch, load_factors, split_groups, spread
+from snugllm.kernels.codecs.nibbles import split_halves
+from snugllm.kernels.codecs.scales import grouped_scratch, load_factors, load_groups, split_groups, spread
 from snugllm.kernels.fp8 import FP8
+from snugllm.kernels.target import compiles_to_ptx
 from snugllm.spec.formats import WHOLE, PartName
 from snugllm.spec.sizes import round_up
 
@@ -34,13 +36,47 @@ _FP8_ONE = 0x38
 _EVEN_TO_LOW = tl.constexpr(2**1 + 2**11)
 _ODD_TO_HIGH = tl.constexpr(2**21 + 2**31)
 _FIELDS = tl.constexpr(0x81C0)
+_SCALE_SHIFT = tl.constexpr(94)  # A scale makes up for this much of the 126. With all of it, one of 4 would overflow.
+
+# This does what `decode_small_tile` spells out. Left to itself, LLVM swaps the halves of each pair twice.
+_SCALED_PAIR = tl.constexpr(f"""{{
+    .reg .b32 pair, factors, zeros;
+    mul.lo.u32 pair, $1, {_EVEN_TO_LOW.value + _ODD_TO_HIGH.value};
+    and.b32 pair, pair, {_FIELDS.value * 0x10001};
+    mov.b32 factors, {{$2, $2}};
+    mov.b32 zeros, 0x80008000;
+    fma.rn.bf16x2 $0, pair, factors, zeros;
+}}""")
+
+# These are the same steps for the four bytes of a word, each of whose pairs is then multiplied by a pair of inputs.
+_WORD_PRODUCTS = tl.constexpr(
+    "{ .reg .b32 pair, sums; mov.b32 sums, 0;"
+    + "".join(
+        f"prmt.b32 pair, $1, 0, {0x4440 + byte};"
+        f"mul.lo.u32 pair, pair, {_EVEN_TO_LOW.value + _ODD_TO_HIGH.value};"
+        f"and.b32 pair, pair, {_FIELDS.value * 0x10001};"
+        f"fma.rn.bf16x2 sums, pair, ${2 + byte}, sums;"
+        for byte in range(4)
+    )
+    + "mov.b32 $0, sums; }"
+)
+_SCALED_INPUTS = tl.constexpr("""{
+    .reg .b32 pair, factors, zeros;
+    mov.b32 pair, {$1, $2};
+    mov.b32 factors, 0x5E805E80;
+    mov.b32 zeros, 0x80008000;
+    fma.rn.bf16x2 $0, pair, factors, zeros;
+}""")
 
 
 class Fp4Codec(Codec):
     low_bits = 4
     weights_per_element = 2
     word_unit = 2.0**-64
-    tile_unit = 2.0**-32
+    tile_unit = 2.0 ** (_SCALE_SHIFT.value - 126)
+
+    decode_small_scales: ClassVar[Any]
+    """The Triton function `decode_small_scales(scales, extras)` returns each scale times 2**94, in bfloat16."""
 
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         return {
@@ -100,19 +136,33 @@ class Fp4Codec(Codec):
         LAYOUT: tl.constexpr,
         BLOCK_K: tl.constexpr,
     ) -> tl.tensor:
-        """The scale takes up most of the missing 2**126. With all of it, a scale above 2 would overflow."""
-        pair = _load_bytes(values, row, first, LAYOUT, BLOCK_K) * (_EVEN_TO_LOW + _ODD_TO_HIGH) & _FIELDS * 0x10001
-        even = pair.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-        odd = (pair >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-        scale, _ = load_factors(scales, extras, row, first, LAYOUT, BLOCK_K)
-        factor = (scale * (2.0**126 * LAYOUT.codec.tile_unit)).to(tl.bfloat16)
-        return tl.join(even, odd).reshape(row.shape[0], BLOCK_K) * spread(factor, BLOCK_K)
+        packed = _load_bytes(values, row, first, LAYOUT, BLOCK_K)
+        own_scales, own_extras = load_groups(scales, extras, row, first, LAYOUT, BLOCK_K)
+        factor = spread(LAYOUT.codec.decode_small_scales(own_scales, own_extras), BLOCK_K // 2)
+        if compiles_to_ptx():
+            pair = tl.inline_asm_elementwise(_SCALED_PAIR, "=r,r,h", [packed, factor], tl.uint32, is_pure=True, pack=1)
+            weights = split_halves(pair)
+        else:
+            weights = split_halves(packed * (_EVEN_TO_LOW + _ODD_TO_HIGH) & _FIELDS * 0x10001) * factor[:, :, None]
+        return weights.reshape(row.shape[0], BLOCK_K)
 
     @staticmethod
     @triton.jit
     def decode_word(planes: tl.tuple, x: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
         packed = planes[0].to(tl.uint32) >> 8 * (PLACE // 2) & 255
         return _small_level(packed, PLACE % 2), x * (2.0**126 * LAYOUT.codec.word_unit)
+
+    @staticmethod
+    @triton.jit
+    def multiply_word(words: tl.tensor, x: tl.tuple) -> tl.tensor:
+        """Each half of a register sums four products, and rounds about as much as a decoded bfloat16 weight does."""
+        pairs = tl.tuple([])
+        for place in tl.static_range(0, 8, 2):
+            both = [x[place], x[place + 1]]
+            pairs += (tl.inline_asm_elementwise(_SCALED_INPUTS, "=r,h,h", both, tl.int32, is_pure=True, pack=1),)
+        operands = [words, pairs[0], pairs[1], pairs[2], pairs[3]]
+        sums = tl.inline_asm_elementwise(_WORD_PRODUCTS, "=r,r,r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+        return (sums << 16).to(tl.float32, bitcast=True) + (sums & -0x10000).to(tl.float32, bitcast=True)
 
 
 class Mxfp4Codec(Fp4Codec):
@@ -128,6 +178,11 @@ class Mxfp4Codec(Fp4Codec):
             tensor.random_(0, 256, generator=generator)
         else:
             tensor.fill_(nearest_exponent(deviation / _DUMMY_DEVIATION))
+
+    @staticmethod
+    @triton.jit
+    def decode_small_scales(scales: tl.tensor, extras: tl.tensor) -> tl.tensor:
+        return (scales.to(tl.uint32) + _SCALE_SHIFT << 7).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 class Nvfp4Codec(Fp4Codec):
@@ -155,8 +210,18 @@ class Nvfp4Codec(Fp4Codec):
     @staticmethod
     @triton.jit
     def decode_factors(scales: tl.tensor, extras: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
-        """Moved to their places in a float32, the fields of an e4m3 give 2**-120 of its value."""
-        return (scales.to(tl.uint32) << 20).to(tl.float32, bitcast=True) * 2.0**120 * extras, 0.0
+        return _widen_scales(scales) * extras, 0.0
+
+    @staticmethod
+    @triton.jit
+    def decode_small_scales(scales: tl.tensor, extras: tl.tensor) -> tl.tensor:
+        return (_widen_scales(scales) * (extras * 2.0**_SCALE_SHIFT)).to(tl.bfloat16)
+
+
+@triton.jit
+def _widen_scales(scales: tl.tensor) -> tl.tensor:
+    """Moved to their places in a float32, the fields of an e4m3 give 2**-120 of its value."""
+    return (scales.to(tl.uint32) << 20).to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit

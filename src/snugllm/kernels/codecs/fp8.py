@@ -10,12 +10,14 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.exponents import decode_exponents, nearest_exponent, powers_of_two
+from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.scales import (
-    decode_scaled_values,
     grouped_scratch,
     join_groups,
+    load_factors,
     scales_of_rows,
     split_groups,
+    spread,
 )
 from snugllm.kernels.fp8 import FP8, widen
 from snugllm.spec.formats import PartName
@@ -29,9 +31,7 @@ _DUMMY_DEVIATION = 0.6  # of the values that are drawn
 
 
 class Fp8Codec(Codec):
-    native_id = 1
     suits_fp8_instructions = True
-    decode_tile = staticmethod(decode_scaled_values)
 
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         return {
@@ -71,6 +71,23 @@ class Fp8Codec(Codec):
 
     @staticmethod
     @triton.jit
+    def decode_tile(
+        values: tl.tensor,
+        scales: tl.tensor,
+        extras: tl.tensor,
+        row: tl.tensor,
+        first: int,
+        dtype: tl.constexpr,
+        LAYOUT: tl.constexpr,
+        BLOCK_K: tl.constexpr,
+    ) -> tl.tensor:
+        rows = values + row.to(tl.int64) * LAYOUT.pitch
+        tile = widen(load_columns(rows, first, LAYOUT.pitch, BLOCK_K), tl.float32)
+        scale, _ = load_factors(scales, extras, row, first, LAYOUT, BLOCK_K)
+        return (tile * spread(scale, BLOCK_K)).to(dtype)
+
+    @staticmethod
+    @triton.jit
     def decode_values(stored: tl.tensor) -> tl.tensor:
         return widen(stored, tl.float32)
 
@@ -83,7 +100,6 @@ class Fp8Codec(Codec):
 class Mxfp8Codec(Fp8Codec):
     """Each 32 weights have an e8m0 scale. Such narrow groups gain little from fp8 instructions."""
 
-    native_id = None
     suits_fp8_instructions = False
     decode_factors = staticmethod(decode_exponents)
 

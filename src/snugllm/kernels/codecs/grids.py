@@ -1,10 +1,12 @@
 """In GGUF's types of 1 to 3 bits, an index chooses a run of 8 or 4 weights from a grid, which is the codebook.
 
 The values are GGUF's own blocks of 256 weights. A block's float16 scale is taken out of it, into the scales, which
-leaves the rest aligned. An entry of the codebook is an int16 with a field for each weight, the first one lowest.
+leaves the rest aligned. Kernels turn each 8 weights, which are a *run*, into a word of nibbles: three bits for the
+level in the grid, and one for the sign. An entry of the codebook is an int16 with the levels of 4 weights in its
+nibbles, or with those of 8, the last four in the upper halves of the nibbles.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,6 +19,8 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
 from snugllm.kernels.codecs.scales import random_signs
+from snugllm.kernels.codecs.tables import Table, look_up_word
+from snugllm.kernels.tuples import side_by_side
 from snugllm.spec.formats import PartName
 
 if TYPE_CHECKING:
@@ -28,12 +32,14 @@ _DUMMY_BLOCKS = 256
 
 
 class GridCodec(Codec):
-    """A weight is its block's scale, times its run's step, times its level in the grid plus its run's shift."""
+    """A weight is its block's scale, times its run's step, times the level that its nibble has in the table."""
+
+    decodes_cheaply = False
 
     read_runs: ClassVar[Any]
-    """The Triton function `read_runs(blocks, run)` returns the index, the signs, the step and the shift of some runs.
+    """The Triton function `read_runs(blocks, codebook, run)` returns the words of some runs, and their float32 steps.
 
-    `blocks` points to each one's block, and `run` is its number there. A sign is a bit, with the first weight's lowest.
+    `blocks` points to each one's block, and `run` is its number there.
     """
 
     scale_bytes: ClassVar[int] = _SCALE_BYTES
@@ -44,21 +50,23 @@ class GridCodec(Codec):
         self._type = grid_type
         self.block_bytes = grid_type.type_size - self.scale_bytes
         self.weights_per_element = _BLOCK.value / self.block_bytes
-        self.run = grid_type.grid_shape[1]
+        self.table = Table(self.levels(grid_type.grid_map))
 
-        # The levels are evenly spaced, but for the last.
-        levels = grid_type.grid_map
-        self.first_level = levels[0]
-        self.level_step = levels[1] - levels[0]
-        self.last_field = len(levels) - 1
-        self.last_level = levels[-1]
+    def levels(self, grid_levels: Sequence[int]) -> list[int]:
+        """Return what each nibble stands for."""
+        padded = [*grid_levels, *[0] * (8 - len(grid_levels))]
+        return padded + [-level for level in padded]
+
+    @cached_property
+    def ranks(self) -> Tensor:
+        """This is the grid, as [entries, weights], with each level given by its rank among the type's levels."""
+        self._type.init_grid()
+        return torch.from_numpy(np.searchsorted(self._type.grid_map, self._type.grid.reshape(self._type.grid_shape)))
 
     @cached_property
     def codebook(self) -> Tensor:
-        self._type.init_grid()
-        fields = np.searchsorted(self._type.grid_map, self._type.grid.reshape(-1, self.run))
-        entries = (fields << np.arange(0, 16, 16 // self.run)).sum(axis=1)
-        return torch.from_numpy(entries.astype(np.int16))[None]
+        shifts = self.ranks.new_tensor([0, 4, 8, 12, 2, 6, 10, 14])[: self.ranks.shape[1]]
+        return (self.ranks << shifts).sum(dim=1).to(torch.int16)[None]
 
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         return {
@@ -114,34 +122,58 @@ class GridCodec(Codec):
         LAYOUT: tl.constexpr,
         BLOCK_K: tl.constexpr,
     ) -> tl.tensor:
-        RUN: tl.constexpr = LAYOUT.codec.run
-        column = first + tl.arange(0, BLOCK_K // RUN)[None, :] * RUN
-        block = tl.minimum(column // _BLOCK, LAYOUT.groups - 1)
-        blocks = values + row.to(tl.int64)[:, None] * LAYOUT.pitch + block * LAYOUT.codec.block_bytes
-        index, signs, step, shift = LAYOUT.codec.read_runs(blocks, column % _BLOCK // RUN)
-        scale = tl.load(scales + block * LAYOUT.rows + row[:, None]).to(tl.float32) * step
+        column = tl.minimum(first + tl.arange(0, BLOCK_K // 8)[None, :] * 8, LAYOUT.columns - 8)
+        rows = values + row.to(tl.int64)[:, None] * LAYOUT.pitch
+        words, steps = _read_columns(rows, extras, column, LAYOUT)
+        factors = steps * tl.load(scales + column // _BLOCK * LAYOUT.rows + row[:, None]).to(tl.float32)
+        weights = tl.tuple([])
+        for place in tl.static_range(8):
+            weights += ((_level(words, place, LAYOUT) * factors).to(dtype).reshape(words.numel, 1),)
+        return side_by_side(weights).reshape(row.shape[0], BLOCK_K)
 
-        place = tl.arange(0, RUN)[None, None, :]
-        field = tl.load(extras + index).to(tl.int32)[:, :, None] >> place * (16 // RUN) & 2 ** (16 // RUN) - 1
-        level = LAYOUT.codec.first_level + field * LAYOUT.codec.level_step
-        level = tl.where(field == LAYOUT.codec.last_field, LAYOUT.codec.last_level, level)
-        level = tl.where(signs[:, :, None] >> place & 1 == 0, level, -level)
-        weights = (level.to(tl.float32) + shift[:, :, None]) * scale[:, :, None]
-        return weights.reshape(row.shape[0], BLOCK_K).to(dtype)
+    @staticmethod
+    @triton.jit
+    def load_words(rows: tl.tensor, extras: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+        """Return the words and their steps. Each run is read by itself, which keeps a lane's in one thread."""
+        words = tl.tuple([])
+        steps = tl.tuple([])
+        for run in tl.static_range(4):
+            word, step = _read_columns(rows, extras, column // 32 * 32 + 8 * run, LAYOUT)
+            words += (word[:, None],)
+            steps += (step[:, None],)
+        return side_by_side(words), side_by_side(steps)
+
+    @staticmethod
+    @triton.jit
+    def decode_word(planes: tl.tuple, x: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
+        return _level(planes[0], PLACE, LAYOUT) * planes[1], x
+
+    @staticmethod
+    @triton.jit
+    def decode_factors(scales: tl.tensor, extras: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+        return scales.to(tl.float32), 0.0
 
 
-class Iq1S(GridCodec):
+class ShiftedGridCodec(GridCodec):
+    """A 1-bit type has no signs. All of a run's levels move up by an eighth, or else down, so they count in eighths."""
+
+    def levels(self, grid_levels: Sequence[int]) -> list[int]:
+        padded = [*grid_levels, *[0] * (8 - len(grid_levels))]
+        return [8 * level + shift for shift in (1, -1) for level in padded]
+
+
+class Iq1S(ShiftedGridCodec):
     """A block has 32 low bytes of indices, and then 16 bits for each four runs: their high bits, a step and a shift."""
 
     @staticmethod
     @triton.jit
-    def read_runs(blocks: tl.tensor, run: tl.tensor) -> tl.tuple:
+    def read_runs(blocks: tl.tensor, codebook: tl.tensor, run: tl.tensor) -> tl.tuple:
         shared = _read(blocks, 32, run // 4, 16)
         index = _read(blocks, 0, run, 8) | (shared >> run % 4 * 3 & 7) << 8
-        return index, tl.zeros_like(index), 1 + 2 * (shared >> 12 & 7), _shift(shared >> 15)
+        return _eight(codebook, index) | (shared >> 15) * 0x11111111 << 3, (0.5 + (shared >> 12 & 7)) * 0.25
 
 
-class Iq1M(GridCodec):
+class Iq1M(ShiftedGridCodec):
     """A block has 32 low bytes of indices, a nibble of high bits and shift for each, and 3-bit steps for pairs of runs.
 
     GGUF scatters the scale over the top nibbles of the steps' four words. Those stay, but the scales' copy counts.
@@ -157,11 +189,11 @@ class Iq1M(GridCodec):
 
     @staticmethod
     @triton.jit
-    def read_runs(blocks: tl.tensor, run: tl.tensor) -> tl.tuple:
+    def read_runs(blocks: tl.tensor, codebook: tl.tensor, run: tl.tensor) -> tl.tuple:
         nibble = _read(blocks, 32, run, 4)
         index = _read(blocks, 0, run, 8) | (nibble & 7) << 8
         step = _read(blocks, 48, run // 8, 16) >> run // 2 % 4 * 3 & 7
-        return index, tl.zeros_like(index), 1 + 2 * step, _shift(nibble >> 3)
+        return _eight(codebook, index) | (nibble >> 3) * 0x11111111 << 3, (0.5 + step) * 0.25
 
 
 class Iq2Xxs(GridCodec):
@@ -169,10 +201,10 @@ class Iq2Xxs(GridCodec):
 
     @staticmethod
     @triton.jit
-    def read_runs(blocks: tl.tensor, run: tl.tensor) -> tl.tuple:
+    def read_runs(blocks: tl.tensor, codebook: tl.tensor, run: tl.tensor) -> tl.tuple:
         index = _read(blocks, 0, run // 4 * 8 + run % 4, 8)
         shared = _read(blocks, 0, run // 4 * 2 + 1, 32)
-        return index, _with_parity(shared >> run % 4 * 7), (0.5 + (shared >> 28 & 15)) * 0.25, _no_shift(index)
+        return _eight(codebook, index) | _seven_signs(shared >> run % 4 * 7), (0.5 + (shared >> 28 & 15)) * 0.25
 
 
 class Iq2Xs(GridCodec):
@@ -180,9 +212,9 @@ class Iq2Xs(GridCodec):
 
     @staticmethod
     @triton.jit
-    def read_runs(blocks: tl.tensor, run: tl.tensor) -> tl.tuple:
+    def read_runs(blocks: tl.tensor, codebook: tl.tensor, run: tl.tensor) -> tl.tuple:
         own = _read(blocks, 0, run, 16)
-        return own & 511, _with_parity(own >> 9), (0.5 + _read(blocks, 64, run // 2, 4)) * 0.25, _no_shift(own)
+        return _eight(codebook, own & 511) | _seven_signs(own >> 9), (0.5 + _read(blocks, 64, run // 2, 4)) * 0.25
 
 
 class Iq2S(GridCodec):
@@ -190,31 +222,48 @@ class Iq2S(GridCodec):
 
     @staticmethod
     @triton.jit
-    def read_runs(blocks: tl.tensor, run: tl.tensor) -> tl.tuple:
+    def read_runs(blocks: tl.tensor, codebook: tl.tensor, run: tl.tensor) -> tl.tuple:
         index = _read(blocks, 0, run, 8) | _read(blocks, 64, run, 2) << 8
-        return index, _read(blocks, 32, run, 8), (0.5 + _read(blocks, 72, run // 2, 4)) * 0.25, _no_shift(index)
+        words = _eight(codebook, index) | _signs(_read(blocks, 32, run, 8))
+        return words, (0.5 + _read(blocks, 72, run // 2, 4)) * 0.25
 
 
 class Iq3Xxs(GridCodec):
-    """A block has its 64 indices, and then a word of signs and step for each eight runs."""
+    """A block has two indices for each run, and then a word of signs and step for each four."""
 
     @staticmethod
     @triton.jit
-    def read_runs(blocks: tl.tensor, run: tl.tensor) -> tl.tuple:
-        index = _read(blocks, 0, run, 8)
-        shared = _read(blocks, 64, run // 8, 32)
-        signs = _with_parity(shared >> run // 2 % 4 * 7) >> run % 2 * 4
-        return index, signs, (0.5 + (shared >> 28 & 15)) * 0.5, _no_shift(index)
+    def read_runs(blocks: tl.tensor, codebook: tl.tensor, run: tl.tensor) -> tl.tuple:
+        indices = _read(blocks, 0, run, 16)
+        shared = _read(blocks, 64, run // 4, 32)
+        words = _two_fours(codebook, indices & 255, indices >> 8) | _seven_signs(shared >> run % 4 * 7)
+        return words, (0.5 + (shared >> 28 & 15)) * 0.5
 
 
 class Iq3S(GridCodec):
-    """A block has the low bytes of its indices, their high bits, their signs, and a nibble of step for each eight."""
+    """A block has the low bytes of two indices a run, their high bits, the signs, and a step for each four runs."""
 
     @staticmethod
     @triton.jit
-    def read_runs(blocks: tl.tensor, run: tl.tensor) -> tl.tuple:
-        index = _read(blocks, 0, run, 8) | _read(blocks, 64, run, 1) << 8
-        return index, _read(blocks, 72, run, 4), 1 + 2 * _read(blocks, 104, run // 8, 4), _no_shift(index)
+    def read_runs(blocks: tl.tensor, codebook: tl.tensor, run: tl.tensor) -> tl.tuple:
+        low = _read(blocks, 0, run, 16)
+        high = _read(blocks, 64, run, 2)
+        levels = _two_fours(codebook, low & 255 | (high & 1) << 8, low >> 8 | (high & 2) << 7)
+        return levels | _signs(_read(blocks, 72, run, 8)), 1.0 + 2 * _read(blocks, 104, run // 4, 4)
+
+
+@triton.jit
+def _read_columns(rows: tl.tensor, codebook: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    """Return the word and the step of the run at each column."""
+    blocks = rows + column // _BLOCK * LAYOUT.codec.block_bytes
+    return LAYOUT.codec.read_runs(blocks, codebook, column >> 3 & 31)
+
+
+@triton.jit
+def _level(words: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Return what each word's PLACE-th nibble stands for. At 2**23, the mantissa of a float32 counts in ones."""
+    code = look_up_word(words, PLACE, LAYOUT) >> 8 * (PLACE // 2) & 255
+    return (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
 
 
 @triton.jit
@@ -229,23 +278,34 @@ def _read(blocks: tl.tensor, START: tl.constexpr, index: tl.tensor, BITS: tl.con
 
 
 @triton.jit
-def _with_parity(signs: tl.tensor) -> tl.tensor:
-    """Return the lowest seven signs, and an eighth that makes an even number of them negative."""
-    signs &= 127
-    parity = signs ^ signs >> 4
-    parity ^= parity >> 2
-    parity ^= parity >> 1
-    return signs | (parity & 1) << 7
+def _eight(codebook: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Return the nibbles of an entry of 8 weights."""
+    entry = tl.load(codebook + index).to(tl.int32) & 0xFFFF
+    return entry & 0x3333 | entry << 14 & 0x33330000
 
 
 @triton.jit
-def _shift(is_down: tl.tensor) -> tl.tensor:
-    return tl.where(is_down == 0, 0.125, -0.125)
+def _two_fours(codebook: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Return the nibbles of two entries of 4 weights."""
+    return tl.load(codebook + first).to(tl.int32) | tl.load(codebook + second).to(tl.int32) << 16
 
 
 @triton.jit
-def _no_shift(like: tl.tensor) -> tl.tensor:
-    return tl.zeros(like.shape, tl.float32)
+def _signs(byte: tl.tensor) -> tl.tensor:
+    """Move each bit of a byte to the top of a nibble."""
+    spread = (byte | byte << 12) & 0x000F000F
+    spread = (spread | spread << 6) & 0x03030303
+    return ((spread | spread << 3) & 0x11111111) << 3
+
+
+@triton.jit
+def _seven_signs(bits: tl.tensor) -> tl.tensor:
+    """Do the same for the lowest seven bits, with an eighth that makes their number even.
+
+    The multiplication adds up all the nibbles in the highest one, where only the lowest bit of their count remains.
+    """
+    signs = _signs(bits & 127)
+    return signs | (signs >> 3) * 0x11111111 >> 28 << 31
 
 
 GRID_CODECS: dict[str, GridCodec] = {

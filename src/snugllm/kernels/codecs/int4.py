@@ -35,7 +35,6 @@ _DUMMY_DEVIATION = 4.6  # of random odd nibbles
 
 
 class Int4Codec(Codec):
-    native_id = 2
     low_bits = 4
     weights_per_element = 2
     word_unit = WORD_UNIT

@@ -9,14 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
+from snugllm.kernels.codecs.loads import load_columns
+from snugllm.kernels.codecs.nibbles import WORD_UNIT, field_factors
 from snugllm.kernels.codecs.scales import (
-    byte_levels,
-    decode_scaled_values,
     grouped_scratch,
+    load_group_scales,
     random_signs,
     scales_of_rows,
     split_groups,
+    spread,
 )
+from snugllm.kernels.target import compiles_to_ptx
+from snugllm.kernels.tuples import side_by_side
 from snugllm.spec.formats import PartName
 
 if TYPE_CHECKING:
@@ -25,8 +29,19 @@ if TYPE_CHECKING:
 _DUMMY_DEVIATION = 74  # of random bytes
 
 
+def _in_mantissas(flips: int) -> tl.constexpr:
+    """Return assembly that flips these bits of a word, and puts each byte at the bottom of the float32 for 2**23."""
+    moves = (f"prmt.b32 ${byte}, word, 0x4B000000, {0x7650 + byte};" for byte in range(4))
+    return tl.constexpr(f"{{ .reg .b32 word; xor.b32 word, $4, {flips}; {' '.join(moves)} }}")
+
+
+_SIGNED_BYTES = _in_mantissas(0x80808080)
+_UNSIGNED_BYTES = _in_mantissas(0)
+
+
 class Int8Codec(Codec):
-    decode_tile = staticmethod(decode_scaled_values)
+    word_unit = WORD_UNIT
+    has_offsets = True
 
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         return {
@@ -50,10 +65,51 @@ class Int8Codec(Codec):
 
     @staticmethod
     @triton.jit
-    def decode_values(stored: tl.tensor) -> tl.tensor:
-        return byte_levels(stored ^ 0x80)
+    def decode_tile(
+        values: tl.tensor,
+        scales: tl.tensor,
+        extras: tl.tensor,
+        row: tl.tensor,
+        first: int,
+        dtype: tl.constexpr,
+        LAYOUT: tl.constexpr,
+        BLOCK_K: tl.constexpr,
+    ) -> tl.tensor:
+        stored = load_columns(values + row.to(tl.int64) * LAYOUT.pitch, first, LAYOUT.pitch, BLOCK_K)
+        scale = load_group_scales(scales, row, first, LAYOUT, BLOCK_K).to(tl.float32)
+        return (byte_levels(stored, IS_SIGNED=True) * spread(scale, BLOCK_K)).to(dtype)
+
+    @staticmethod
+    @triton.jit
+    def load_words(rows: tl.tensor, extras: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+        """Return the first four of each 8 bytes as one word, and the last four as another."""
+        words = (rows + column).to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, 4)[None, :]
+        halves = (tl.load(words, eviction_policy="evict_first"), tl.load(words + 4, eviction_policy="evict_first"))
+        first, last = side_by_side(halves).reshape(rows.shape[0], 4, 2).split()
+        return first, last
+
+    @staticmethod
+    @triton.jit
+    def decode_word(planes: tl.tuple, x: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
+        """A code is 128 above its byte."""
+        return field_factors(planes[PLACE // 4] ^ -0x7F7F7F80, x, 8 * (PLACE % 4), 8)
 
     @staticmethod
     @triton.jit
     def decode_factors(scales: tl.tensor, extras: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
-        return scales.to(tl.float32), 0.0
+        scale = scales.to(tl.float32)
+        return scale, scale * -128
+
+
+@triton.jit
+def byte_levels(stored: tl.tensor, IS_SIGNED: tl.constexpr) -> tl.tensor:
+    """Return signed bytes, or unsigned ones less 128, in float32.
+
+    At 2**23 a mantissa counts in ones, which is faster than a conversion.
+    """
+    if compiles_to_ptx():
+        ASSEMBLY: tl.constexpr = _SIGNED_BYTES if IS_SIGNED else _UNSIGNED_BYTES
+        bits = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,=r,=r,r", [stored], tl.uint32, is_pure=True, pack=4)
+    else:
+        bits = stored.to(tl.uint32) ^ (0x4B000080 if IS_SIGNED else 0x4B000000)
+    return bits.to(tl.float32, bitcast=True) - (2.0**23 + 128)

@@ -92,6 +92,12 @@ def _small_levels(packed: tl.tensor) -> tl.tensor:
     subnormal, and so in proportion to its bits. A multiply-add scales both up, and takes the 8 off.
     """
     pair = tl.inline_asm_elementwise(_SMALL_LEVELS, "=r,=r,=r,=r,r", [packed], tl.uint32, is_pure=True, pack=4)
+    return split_halves(pair)
+
+
+@triton.jit
+def split_halves(pair: tl.tensor) -> tl.tensor:
+    """Return the two bfloat16 in each uint32, along a new last axis."""
     low = pair.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     high = (pair >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return tl.join(low, high)

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 
 class PlainCodec(Codec):
-    native_id = 0
     needs_decoding = False
 
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:

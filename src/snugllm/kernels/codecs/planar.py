@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.codecs import nonlinear
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
+from snugllm.kernels.codecs.int8 import byte_levels
 from snugllm.kernels.codecs.nibbles import SMALL_UNIT, WORD_UNIT, field_factors, nibble_levels
-from snugllm.kernels.codecs.nonlinear import look_up_tile, look_up_word
 from snugllm.kernels.codecs.planes import load_plane, unpack_plane
-from snugllm.kernels.codecs.scales import byte_levels, grouped_scratch, load_factors, split_groups, spread
+from snugllm.kernels.codecs.scales import grouped_scratch, load_factors, split_groups, spread
+from snugllm.kernels.codecs.tables import Table, look_up_bytes, look_up_word
 from snugllm.kernels.target import compiles_to_ptx
 from snugllm.spec.formats import PartName
 
@@ -41,14 +41,15 @@ class PlanarCodec(Codec):
     scales_dtype: torch.dtype
     extras_dtype: torch.dtype | None = None
 
-    def __init__(self, low_bits: int, high_bits: int = 0, *, is_nonlinear: bool = False) -> None:
-        """In a nonlinear codec, a stored nibble stands for the code that it chooses from a table."""
+    def __init__(self, low_bits: int, high_bits: int = 0, *, table: Table | None = None) -> None:
+        """With a table, a stored nibble stands for the code that it chooses there."""
         self.low_bits = low_bits
         self.high_bits = high_bits
-        self.is_nonlinear = is_nonlinear
+        self.table = table
+        self.decodes_cheaply = low_bits == 4 and not high_bits and not table
         self.weights_per_element = 8 / (low_bits + high_bits)
-        self.codes = nonlinear.LEVELS if is_nonlinear else range(2 ** (low_bits + high_bits))
-        self.centre = 128 if is_nonlinear else len(self.codes) // 2
+        self.codes = table.codes if table else range(2 ** (low_bits + high_bits))
+        self.centre = 128 if table else len(self.codes) // 2
 
     def tensors(self, layout: "Layout") -> Mapping[PartName, TensorSpec]:
         row_bytes = layout.columns * (self.low_bits + self.high_bits) // 8
@@ -70,8 +71,8 @@ class PlanarCodec(Codec):
         codes = unpack_plane(values[:, :low_bytes], self.low_bits)
         if self.high_bits:
             codes |= unpack_plane(values[:, low_bytes:], self.high_bits) << self.low_bits
-        if self.is_nonlinear:
-            codes = codes.new_tensor(self.codes).index_select(0, codes.flatten().int()).view_as(codes)
+        if self.table:
+            codes = codes.new_tensor(list(self.codes)).index_select(0, codes.flatten().int()).view_as(codes)
         weights = split_groups(codes, layout)
         self.scale(weights, *(part.T[rows.start : rows.stop, :, None] for part in matrix.parts[1:]))
         return weights.flatten(1)
@@ -109,15 +110,16 @@ class PlanarCodec(Codec):
         LOW: tl.constexpr = LAYOUT.codec.low_bits
         HIGH: tl.constexpr = LAYOUT.codec.high_bits
         CENTRE: tl.constexpr = LAYOUT.codec.centre
-        IS_SMALL: tl.constexpr = compiles_to_ptx() and dtype == tl.bfloat16 and not LAYOUT.codec.is_nonlinear
+        IS_SMALL: tl.constexpr = compiles_to_ptx() and dtype == tl.bfloat16 and LAYOUT.codec.table is None
         UNIT: tl.constexpr = SMALL_UNIT if IS_SMALL else 1
         rows = values + row.to(tl.int64) * LAYOUT.pitch
         low = load_plane(rows, first, LOW, LAYOUT.columns, BLOCK_K)
         if HIGH > 0:
             high = load_plane(rows + LAYOUT.columns * LOW // 8, first, HIGH, LAYOUT.columns, BLOCK_K)
 
-        if LAYOUT.codec.is_nonlinear:
-            levels = byte_levels(look_up_tile(low))
+        if LAYOUT.codec.table is not None:
+            even, odd = look_up_bytes(low, LAYOUT)
+            levels = tl.join(byte_levels(even, False), byte_levels(odd, False)).reshape(row.shape[0], BLOCK_K)
         elif LOW + HIGH > 4:
             levels = nibble_levels(high, dtype, UNIT) * 16 + (136 - CENTRE) * UNIT + nibble_levels(low, dtype, UNIT)
         else:
@@ -135,8 +137,8 @@ class PlanarCodec(Codec):
     @triton.jit
     def decode_word(planes: tl.tuple, x: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
         """Codes of more than 4 bits are put together as bytes, the even ones in one word and the odd in another."""
-        if LAYOUT.codec.is_nonlinear:
-            factors = look_up_word(planes[0], x, PLACE)
+        if LAYOUT.codec.table is not None:
+            factors = field_factors(look_up_word(planes[0], PLACE, LAYOUT), x, 8 * (PLACE // 2), 8)
         elif len(planes) == 1:
             factors = field_factors(planes[0], x, 4 * PLACE, 4)
         elif LAYOUT.codec.low_bits == 2:

@@ -1,6 +1,6 @@
 """Codes of 2 to 6 bits lie in planes: a row holds the low bits of all its codes, and then any high bits.
 
-A plane has 4, 2 or 1 bits of each code. A *chunk* is 32 columns. In a plane of 4 bits it is four words of eight nibbles,
+A plane has 4, 2 or 1 bits of each code. A *chunk* is 32 columns. In a plane of 4 bits it is four words of 8 nibbles,
 in order. A narrower plane lays those words over each other, each moved up to the next free bits of every nibble: two
 words become one in a plane of 2 bits, and all four in a plane of 1. So a shift and a mask give nibbles back on any
 processor, whatever the width of its vectors.

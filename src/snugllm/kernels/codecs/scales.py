@@ -10,8 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.codecs.loads import load_columns
-
 if TYPE_CHECKING:
     from snugllm.kernels.codecs.matrix import Layout
 
@@ -59,19 +57,27 @@ def load_group_scales(
 
 
 @triton.jit
+def load_groups(
+    scales: tl.tensor, extras: tl.tensor, row: tl.tensor, first: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tuple:
+    """Load the scale of each group in a tile, and the extra that it has a share in. Without extras, that is 0."""
+    if extras is None:
+        own_extras = 0
+    elif LAYOUT.extras_group >= BLOCK_K:
+        own_extras = tl.load(extras + first // LAYOUT.extras_group * LAYOUT.scale_pitch + row)[:, None]
+    else:
+        column = tl.minimum(first + tl.arange(0, BLOCK_K // LAYOUT.group) * LAYOUT.group, LAYOUT.columns - 1)
+        own_extras = tl.load(extras + (column // LAYOUT.extras_group * LAYOUT.scale_pitch)[None, :] + row[:, None])
+    return load_group_scales(scales, row, first, LAYOUT, BLOCK_K), own_extras
+
+
+@triton.jit
 def load_factors(
     scales: tl.tensor, extras: tl.tensor, row: tl.tensor, first: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tuple:
     """Return what the codec's `decode_factors` makes of each group in a tile."""
-    own_extras = None
-    if extras is not None:
-        GROUPS: tl.constexpr = max(1, BLOCK_K // LAYOUT.group)
-        column = tl.minimum(first + tl.arange(0, GROUPS) * LAYOUT.group, LAYOUT.columns - 1)
-        if LAYOUT.extras_group >= BLOCK_K:
-            own_extras = tl.load(extras + first // LAYOUT.extras_group * LAYOUT.scale_pitch + row)[:, None]
-        else:
-            own_extras = tl.load(extras + (column // LAYOUT.extras_group * LAYOUT.scale_pitch)[None, :] + row[:, None])
-    return LAYOUT.codec.decode_factors(load_group_scales(scales, row, first, LAYOUT, BLOCK_K), own_extras, LAYOUT)
+    own_scales, own_extras = load_groups(scales, extras, row, first, LAYOUT, BLOCK_K)
+    return LAYOUT.codec.decode_factors(own_scales, own_extras, LAYOUT)
 
 
 @triton.jit
@@ -80,27 +86,3 @@ def spread(by_group: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = by_group.shape[0]
     GROUPS: tl.constexpr = by_group.shape[1]
     return tl.broadcast_to(by_group[:, :, None], (ROWS, GROUPS, BLOCK_K // GROUPS)).reshape(ROWS, BLOCK_K)
-
-
-@triton.jit
-def byte_levels(stored: tl.tensor) -> tl.tensor:
-    """Return bytes, less 128, in float32. At 2**23 a mantissa counts in ones, which is faster than a conversion."""
-    return (stored.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
-
-
-@triton.jit
-def decode_scaled_values(
-    values: tl.tensor,
-    scales: tl.tensor,
-    extras: tl.tensor,
-    row: tl.tensor,
-    first: int,
-    dtype: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """This is `decode_tile` for a codec whose weights are what `decode_values` returns, times their scales."""
-    rows = values + row.to(tl.int64) * LAYOUT.pitch
-    tile = LAYOUT.codec.decode_values(load_columns(rows, first, LAYOUT.pitch, BLOCK_K))
-    scale, _ = load_factors(scales, extras, row, first, LAYOUT, BLOCK_K)
-    return (tile * spread(scale, BLOCK_K)).to(dtype)

@@ -31,7 +31,7 @@ def most_gemv_tokens(layer: "FusedExperts") -> int:
     matrices = (layer.gate_up, layer.down)
     if not all(has_gemv(matrix) for matrix in matrices):
         return 0
-    is_packed = all(matrix.layout.codec.decode_word for matrix in matrices)
+    is_packed = all(matrix.layout.codec.weights_per_element > 1 for matrix in matrices)
     return 2 * FEW_TOKENS if is_packed else FEW_TOKENS
 
 

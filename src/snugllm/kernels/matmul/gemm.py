@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 import triton
@@ -12,6 +13,7 @@ from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import hardware_type, quantise_rows, readable
 from snugllm.kernels.launch import PIPELINES, Choices, Launcher, Tile, doublings, power_of_two, shrinking
+from snugllm.kernels.target import thread_count
 from snugllm.spec.machine import Gpu
 
 
@@ -74,6 +76,8 @@ class GemmOperands:
             best = _tile(m=16, n=64, k=32, warps=4, stages=2)
         elif widest <= 32:  # The matrix is so small that only many small programs spread it over the GPU.
             best = _tile(m=16, n=widest, k=256, warps=widest // 8, stages=4)
+        elif not self.layout.codec.decodes_cheaply:
+            best = _tile(m=power_of_two(ceil(tokens), least=16, most=128), n=min(64, widest), k=128, warps=4, stages=3)
         elif tokens <= 32:
             best = self._best_for_few(tokens=tokens, widest=widest, is_mean=is_mean)
         else:
@@ -156,7 +160,7 @@ def gemm_tile(
     Where the rows' scales repeat after a PERIOD, saying so halves the arithmetic that applies them.
     """
     DECODES: tl.constexpr = x_scales is None and LAYOUT.codec.needs_decoding
-    SWAP: tl.constexpr = not DECODES and token.shape[0] < 64 and row.shape[0] >= 64
+    SWAP: tl.constexpr = thread_count() < 128 if DECODES else token.shape[0] < 64 and row.shape[0] >= 64
     if end is None:
         end = LAYOUT.columns
     inputs = x + token.to(tl.int64) * LAYOUT.columns

@@ -2,8 +2,8 @@
 
 A program asks for a few whole rows at once and holds them in registers. Each *lane*, which is usually a thread, takes
 one *chunk* of neighbouring columns from every piece of several rows. So it prepares its inputs once for all of those
-rows, and applies a scale and an offset once for each group in a chunk. Where a piece leaves threads over, the lanes form
-*teams*, each with rows of its own.
+rows, and applies a scale and an offset once for each group in a chunk. Where a piece leaves threads over, the lanes
+form *teams*, each with rows of its own.
 """
 
 import triton
@@ -16,7 +16,7 @@ from snugllm.kernels.codecs.planes import nibble_words
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Choices, Tile, doublings, power_of_two
 from snugllm.kernels.overlap import await_earlier
-from snugllm.kernels.target import thread_count
+from snugllm.kernels.target import compiles_to_ptx, thread_count
 from snugllm.kernels.tuples import columns_of, side_by_side
 from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import ceil_div, round_up
@@ -51,6 +51,8 @@ def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -
     codec = matrix.layout.codec
     chunks = ceil_div(matrix.layout.columns, codec.chunk)  # in a row
     chunk_bytes = round(codec.chunk * matrix.values.itemsize / codec.weights_per_element)
+    if codec.load_words:
+        chunk_bytes = 32
     held_chunks = _HELD_BYTES // chunk_bytes
     if matrices == 1 and matrix.layout.rows < _MANY_ROWS:  # There are few programs, so each takes more threads.
         held_chunks //= 2
@@ -111,6 +113,7 @@ def gemv_rows(
     PIECES: tl.constexpr = (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K
     RUNS: tl.constexpr = len(first_rows)
     GROUPS: tl.constexpr = max(1, LAYOUT.codec.chunk // LAYOUT.group)  # in a chunk
+    HAS_EXTRAS: tl.constexpr = extras is not None and LAYOUT.codec.load_words is None  # by group, not a codebook
     lane = tl.arange(0, LANES)
     first_column = lane % CHUNKS * LAYOUT.codec.chunk
     team_row = 0 if ROWS == BLOCK_N else lane // (MATRICES * CHUNKS) * ROWS
@@ -121,13 +124,13 @@ def gemv_rows(
     for part in tl.static_range(PIECES * RUNS):
         column = part // RUNS * BLOCK_K + first_column
         first_row = first_rows[part % RUNS] + team_row
-        chunks += _load_chunks(values, slot, first_row, column, LAYOUT, ROWS, BLOCK_N, BLOCK_K)
+        chunks += _load_chunks(values, extras, slot, first_row, column, LAYOUT, ROWS, BLOCK_N, BLOCK_K)
         if scales is not None:
             own_scales = entry_of(scales, slot, LAYOUT.scales_size)
             for group in tl.static_range(GROUPS):
                 start = column + group * LAYOUT.group
                 row_scales += (_load_by_group(own_scales, first_row, start, LAYOUT, LAYOUT.group, ROWS, BLOCK_N),)
-        if extras is not None:
+        if HAS_EXTRAS:
             own_extras = entry_of(extras, slot, LAYOUT.extras_size)
             row_extras += (_load_by_group(own_extras, first_row, column, LAYOUT, LAYOUT.extras_group, ROWS, BLOCK_N),)
 
@@ -146,7 +149,7 @@ def gemv_rows(
                 total += sums[0]
             else:
                 group_scales = row_scales[part * GROUPS : (part + 1) * GROUPS]
-                total = _add_scaled(total, sums, x, group_scales, None if extras is None else row_extras[part], LAYOUT)
+                total = _add_scaled(total, sums, x, group_scales, row_extras[part] if HAS_EXTRAS else None, LAYOUT)
         totals += (total * (1 / LAYOUT.codec.word_unit),)
     return totals
 
@@ -167,6 +170,7 @@ def _real(row: tl.tensor, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.ten
 @triton.jit
 def _load_chunks(
     values: tl.tensor,
+    extras: tl.tensor,
     slot: tl.tensor,
     first_row: tl.tensor,
     column: tl.tensor,
@@ -183,6 +187,11 @@ def _load_chunks(
         source = entry_of(values, slot, LAYOUT.rows * LAYOUT.pitch) + row * LAYOUT.pitch
         if LAYOUT.codec.decode_word is None:
             chunks += (_load_runs(source, column, LAYOUT.codec.chunk, LAYOUT.pitch, IS_RAGGED),)
+        elif LAYOUT.codec.load_words is not None:  # Past the last chunk, the inputs are zeros.
+            own_extras = None if extras is None else entry_of(extras, slot, LAYOUT.extras_size)
+            start = tl.minimum(column // 32, LAYOUT.columns // 32 - 1) * 32 if IS_RAGGED else column
+            first, second = LAYOUT.codec.load_words(source, own_extras, start, LAYOUT)
+            chunks += (tl.tuple([first, second]),)
         else:
             chunks += (_load_planes(source.to(tl.pointer_type(tl.int32)), column // 32, LAYOUT, IS_RAGGED),)
     return chunks
@@ -254,18 +263,22 @@ def _multiply_values(chunks: tl.tuple, x: tl.tuple, LAYOUT: tl.constexpr) -> tl.
 @triton.jit
 def _multiply_words(chunks: tl.tuple, x: tl.tuple, LAYOUT: tl.constexpr, GROUPS: tl.constexpr) -> tl.tuple:
     """Return the same for the codes of each group in a chunk, in the codec's unit."""
-    inputs = side_by_side(x).to(tl.float32)
+    IN_PAIRS: tl.constexpr = LAYOUT.codec.multiply_word is not None and x[0].dtype == tl.bfloat16 and compiles_to_ptx()
+    inputs = side_by_side(x).to(tl.bfloat16 if IN_PAIRS else tl.float32)
     LANES: tl.constexpr = inputs.shape[0]
     by_place = columns_of(inputs.reshape(LANES, len(x), 8))
     products = tl.tuple([])
     for row in tl.static_range(len(chunks)):
         planes = (nibble_words(chunks[row][0]),)
-        if LAYOUT.codec.high_bits > 0:
+        if len(chunks[row]) > 1:
             planes += (nibble_words(chunks[row][1]),)
-        product = tl.zeros(planes[0].shape, tl.float32)
-        for place in tl.static_range(8):
-            code, factor = LAYOUT.codec.decode_word(planes, by_place[place], place, LAYOUT)
-            product += code * factor
+        if IN_PAIRS:
+            product = LAYOUT.codec.multiply_word(planes[0], by_place)
+        else:
+            product = tl.zeros(planes[0].shape, tl.float32)
+            for place in tl.static_range(8):
+                code, factor = LAYOUT.codec.decode_word(planes, by_place[place], place, LAYOUT)
+                product += code * factor
         products += (tl.sum(product.reshape(LANES, GROUPS, len(x) // GROUPS), axis=2),)
     return columns_of(side_by_side(products).reshape(LANES, len(chunks), GROUPS))
 
