@@ -250,12 +250,9 @@ def _matrix(matrix: Matrix) -> tuple[int, ...]:
 
 @cache
 def _codebook(kind: str) -> Tensor | None:
-    """Return a grid type's codebook with a nibble for each weight. All its matrices share this copy, of 8 KiB at most."""
+    """Return a grid type's codebook with a nibble for each weight. All its matrices share this copy, of up to 8 KiB."""
     codec = CODECS[kind]
     if not isinstance(codec, GridCodec):
         return None
-    entries = codec.codebook.flatten().int()
-    width = 16 // codec.run
-    places = torch.arange(codec.run, device=entries.device)
-    fields = (entries[:, None] >> width * places) % 2**width
-    return (fields << 4 * places).sum(dim=1, dtype=torch.int32)
+    places = torch.arange(codec.ranks.shape[1], device="cpu")
+    return (codec.ranks << 4 * places).sum(dim=1, dtype=torch.int32)
