@@ -1,11 +1,11 @@
+from dataclasses import replace
+
 import pytest
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
 from snugllm import LLM, BadInputError
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisation import read_quantisation
-from snugllm.checkpoint.shards import list_tensors
-from snugllm.checkpoint.source import find_model
 from tests.support.checkpoints import SMALL, SMOLLM2
 
 
@@ -20,6 +20,15 @@ def preset(name, layout, ignore=(), **weights):
     return fields
 
 
+def modelopt(algorithm, **fields):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, **fields}
+
+
+def mixed(**algorithms):
+    layers = {f"model.layers.0.{module}": {"quant_algo": algorithm} for module, algorithm in algorithms.items()}
+    return modelopt("MIXED_PRECISION", quantized_layers=layers)
+
+
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
@@ -30,6 +39,13 @@ def preset(name, layout, ignore=(), **weights):
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8 per tensor"),
         ({"quant_method": "awq", "version": "GEMM"}, "AWQ int4"),
         ({"quant_method": "gptq", "desc_act": True, "static_groups": True}, "GPTQ int4"),
+        (preset("NVFP4", "nvfp4-pack-quantized"), "NVFP4"),
+        (preset("MXFP4", "mxfp4-pack-quantized"), "MXFP4"),
+        (preset("W4AFP8", "pack-quantized"), "int4"),
+        ({"quant_method": "mxfp8"}, "MXFP8"),
+        (modelopt("W4A16_NVFP4"), "NVFP4"),
+        ({"quantization": {"quant_algo": "FP8"}}, "fp8 per tensor"),
+        ({"quant_method": "auto-round", "backend": "auto_round:auto_awq"}, "AWQ int4"),
     ],
 )
 def test_usual_schemes_are_read(fields, name):
@@ -39,8 +55,8 @@ def test_usual_schemes_are_read(fields, name):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        (preset("NVFP4", "nvfp4-pack-quantized"), "NVFP4"),
-        (preset("MXFP4", "mxfp4-pack-quantized"), "MXFP4"),
+        (preset("NVFP4", "nvfp4-pack-quantized", group_size=32), "4-bit float .* of 32"),
+        (preset("MXFP4", "mxfp6-pack-quantized", num_bits=6), "6-bit float"),
         (preset("W8A8", "int-quantized"), "8-bit int"),
         (preset("W8A16", "pack-quantized"), "8-bit int"),
         (preset("W4A16", "pack-quantized", actorder="group"), "activation reordering"),
@@ -51,7 +67,12 @@ def test_usual_schemes_are_read(fields, name):
         (preset("W4A16", "pack-quantized", ["re:("]), "no regular expression"),
         (preset("FP8", "float-quantized") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        (modelopt("NVFP4_AWQ"), "ModelOpt's NVFP4_AWQ"),
+        (modelopt("NVFP4", group_size=32), "NVFP4 in groups of 32"),
+        (mixed(mlp="W4A8_AWQ", self_attn="FP8"), r"W4A8_AWQ for model\.layers\.0\.mlp"),
+        ({"quant_method": "auto-round", "extra_config": {"lm_head": {"bits": 8}}}, "8-bit int AutoRound for lm_head"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp AutoRound"),
+        ({"quant_method": "auto-round", "packing_format": "mlx"}, "packing mlx"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
@@ -74,6 +95,12 @@ def test_other_schemes_are_refused_by_name(fields, cause):
         {"quant_method": "fp8", "modules_to_not_convert": ["mlp.gate", "model.layers.*.self_attn"]},
         {"quant_method": "gptq", "dynamic": {"-:.*gate$": {}, "-:.*attn.*": {}}},
         preset("FP8", "float-quantized", ["model.layers.0.mlp.gate", "re:.*self_attn.*"]),
+        modelopt("NVFP4", ignore=["*.mlp.gate", "model.layers.0.self_attn*"]),
+        {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["model.layers.0.mlp.gate", "*self_attn*"]}},
+        {
+            "quant_method": "auto-round",
+            "extra_config": {"model.layers.0.mlp.gate": {"bits": 16}, ".*attn": {"bits": 16}},
+        },
     ],
 )
 def test_without_weights_the_configs_exceptions_count(fields):
@@ -85,20 +112,46 @@ def test_without_weights_the_configs_exceptions_count(fields):
     ]
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF\x03")
-    for name in (tmp_path, tmp_path / "model.gguf"):
-        with pytest.raises(BadInputError, match="is GGUF"):
-            find_model(str(name)).config(None)
-    SMALL["llama"].save_pretrained(tmp_path)
-    with pytest.raises(BadInputError, match="is GGUF"):
-        list_tensors(find_model(str(tmp_path)))
+@pytest.mark.parametrize(
+    ("fields", "is_quantised"),
+    [
+        (preset("FP8", "float-quantized", ["lm_head"]), False),
+        (preset("FP8", "float-quantized", ["re:.*gate$"]), True),
+        (preset("FP8", "float-quantized"), False),
+        (modelopt("NVFP4", ignore=["model.embed_tokens"]), True),
+        (modelopt("FP8"), False),
+        ({"quant_method": "gptq", "lm_head": True}, True),
+        ({"quant_method": "auto-round", "extra_config": {"lm_head": {"bits": 4}}}, True),
+    ],
+)
+def test_without_weights_the_head_is_quantised_only_if_the_config_says_so(fields, is_quantised):
+    assert (read(fields).format_of(["lm_head.weight"], usually_quantised=False).kind != "plain") == is_quantised
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"quant_method": "w4afp8"},
+        {"quantization": {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": None}},
+        mixed(mlp="W4A8_AWQ", self_attn="FP8_BLOCK_SCALES"),
+    ],
+)
+def test_w4afp8_has_int4_only_in_routed_experts(fields):
+    modules = ("experts.0.up_proj", "shared_experts.up_proj")
+    assert [read(fields).format_of([f"model.layers.0.mlp.{each}.weight"]).kind for each in modules] == ["int4", "fp8"]
+
+
+def test_exceptions_may_have_the_names_of_a_larger_model():
+    quantisation = read(modelopt("NVFP4", ignore=["language_model.model.layers.0*"]))
+    quantisation = replace(quantisation, renamed=(("language_model.", ""),))
+    kinds = [quantisation.format_of([f"model.layers.{index}.mlp.up_proj.weight"]).kind for index in range(2)]
+    assert kinds == ["plain", "nvfp4"]
 
 
 def test_a_scheme_in_a_file_of_its_own_is_refused_by_name(tmp_path):
     SMALL["llama"].save_pretrained(tmp_path)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(BadInputError, match="ModelOpt to NVFP4"):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A16_AWQ"}}')
+    with pytest.raises(BadInputError, match=r"hf_quant_config\.json asks for ModelOpt's W4A16_AWQ"):
         LLM(tmp_path)
 
 

@@ -193,12 +193,17 @@ def test_bad_input_is_one_line_and_status_2(command, text, cause):
     assert "secret" not in errors
 
 
-def test_quantization_must_be_the_checkpoints_own(config):
+def test_any_other_quantization_must_be_the_checkpoints_own(config):
     fp8 = '{"quantization_config": {"quant_method": "fp8"}}'
     assert "reads the format" in translate(f"vllm serve {config} -q fp8", hf_overrides=fp8)[1]
-    for name, overrides in (("fp8", None), ("awq_marlin", fp8)):
+    for name, overrides in (("gguf", None), ("awq_marlin", fp8)):
         with pytest.raises(BadInputError, match="does not quantise"):
             translate(f"vllm serve {config} -q {name}", hf_overrides=overrides)
+
+
+def test_quantization_fp8_quantises_a_16_bit_checkpoint(command, config):
+    _, out, _ = command("plan", "--json", "--device", "cpu", "--from-command", f"vllm serve -q fp8 --model {config}")
+    assert "quantised on loading" in out
 
 
 def test_snugs_own_arguments_win_even_at_their_defaults(command, served):
@@ -250,6 +255,7 @@ def test_every_rule_of_the_table_is_sound():
     for rule in rules():
         assert rule.maps_to in targets
         assert rule.read in READERS
-        assert bool(rule.maps_to) != bool(rule.refused or rule.no_effect)
+        assert bool(rule.maps_to) != bool(rule.refused or (rule.no_effect and not rule.needless_if))
+        assert not rule.needless_if or (rule.no_effect and hasattr(Translation, f"_{rule.needless_if}"))
         assert not rule.unless or (rule.no_effect and hasattr(Translation, f"_{rule.unless}"))
         assert all(find_rule(name) is rule for name in rule.flags)

@@ -7,16 +7,18 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AttentionInterface, AutoModelForCausalLM, DeepseekV3Config, Glm4MoeConfig
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import DeepseekV3Config, Glm4MoeConfig
 
 from snugllm import LLM, BadInputError
 from snugllm.kernels.fp8 import FP8
 from tests.support.checkpoints import SMALL, save_random
-from tests.support.parity import MANY_PROMPTS, assert_matches, exercise, reference_logits, relative_error
-from tests.support.writers import MATRICES, PATCHING_WRITERS, WRITERS, quantise
+from tests.support.parity import MANY_PROMPTS, assert_matches, exercise
+from tests.support.writers import MATRICES, PATCHING_WRITERS, WRITERS, Writer, modelopt, quantise, respelt
 
 O_PROJ = "model.layers.1.self_attn.o_proj"
+WITH_HEAD = rf"{MATRICES}|lm_head"
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 # Blocks of 128 tile some matrices, straddle the joins of others, and do not fit the rest.
 SIZES = {"hidden_size": 256, "intermediate_size": 160, "moe_intermediate_size": 128, "num_hidden_layers": 2}
@@ -51,7 +53,7 @@ def rewrite(folder, change):
     return folder
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("name", WRITERS)
 def test_format_matches_its_own_reader(originals, tmp_path, capsys, name, model, device):
@@ -60,6 +62,108 @@ def test_format_matches_its_own_reader(originals, tmp_path, capsys, name, model,
     assert "no use" not in capsys.readouterr().err
     # It stays quantised: a little more than the file, for alignment.
     assert plan.device.items["weights"] < 1.1 * (folder / "model.safetensors").stat().st_size
+
+
+def assert_the_config_alone_plans_alike(folder, plan, device="cpu"):
+    with load(folder, device, load_format="dummy") as llm:
+        assert llm.plan.weight_formats == plan.weight_formats
+        assert llm.plan.device.items["weights"] == plan.device.items["weights"]
+        assert exercise(llm, [20], new_tokens=1)[2].isfinite().all()
+
+
+@pytest.mark.parametrize("algorithm", ["FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP4", "MXFP8"])
+def test_modelopts_spellings(originals, tmp_path, algorithm):
+    assert_matches_twin(quantise(originals["grouped"], tmp_path / "model", modelopt(algorithm)))
+
+
+@on_each_device
+def test_modelopt_mixes_formats_that_share_names_and_says_so_in_its_own_file(originals, tmp_path, device):
+    writer = Writer(None, modelopt("NVFP4").write, (("self_attn", modelopt("FP8")),))
+    folder = quantise(
+        originals["grouped"], tmp_path / "model", writer, r"(self_attn.*proj|\.experts.*|lm_head)\.weight"
+    )
+    layers = {f"model.layers.{index}.self_attn": {"quant_algo": "FP8"} for index in range(2)}
+    layers |= {name: {"quant_algo": "NVFP4", "group_size": 16} for name in ("model.layers.1.mlp.experts", "lm_head")}
+    fields = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(fields))
+    plan = assert_matches_twin(folder, device)
+    assert set(plan.weight_formats) == {"unquantised", "fp8 per tensor", "NVFP4"}
+    assert_the_config_alone_plans_alike(folder, plan, device)
+
+
+@on_each_device
+def test_compressed_tensors_mixes_formats_that_share_names(originals, tmp_path, device):
+    targets = {"int4": "Linear", "mxfp4": r"re:.*\.experts\.", "mxfp8": "re:.*k_proj", "nvfp4": "lm_head"}
+    writers = {name: WRITERS[name]() for name in targets}
+    groups = {
+        name: writer.config["config_groups"]["group_0"]
+        | {"targets": [targets[name]], "format": writer.config["format"]}
+        for name, writer in writers.items()
+    }
+    config = writers["int4"].config | {"format": "mixed-precision", "config_groups": groups}
+    exceptions = tuple((targets[name].removeprefix("re:"), writers[name]) for name in ("mxfp4", "mxfp8", "nvfp4"))
+    writer = Writer(config, writers["int4"].write, exceptions)
+    folder = quantise(originals["grouped"], tmp_path / "model", writer, WITH_HEAD)
+    plan = assert_matches_twin(folder, device)
+    assert set(plan.weight_formats) == {"unquantised", "int4", "MXFP4", "MXFP8", "NVFP4"}
+    assert_the_config_alone_plans_alike(folder, plan, device)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("fp8-block-ue8m0", torch.uint8),
+        ("fp8-block-ue8m0", torch.float32),
+        ("mxfp4", torch.float8_e8m0fnu),
+        ("mxfp8", torch.float32),
+    ],
+    ids=str,
+)
+def test_ue8m0_scales_in_each_type(originals, tmp_path, name, dtype):
+    def change(stored):
+        (suffix,) = (suffix for suffix in stored if "scale" in suffix)
+        assert stored[suffix].dtype in {torch.uint8, torch.float8_e8m0fnu} - {dtype}
+        exponents = stored[suffix].view(torch.float8_e8m0fnu)
+        stored[suffix] = exponents.view(dtype) if dtype.itemsize == 1 else exponents.to(dtype)
+
+    assert_matches_twin(quantise(originals["grouped"], tmp_path / name, respelt(WRITERS[name](), change)))
+
+
+@pytest.mark.parametrize(
+    ("name", "scales", "cause"),
+    [
+        ("mxfp4", torch.full((256, 4), 3.0), "not powers of two"),
+        ("nvfp4", torch.full((256, 8), -1.0).to(FP8), "negative scales"),
+    ],
+    ids=["mxfp4", "nvfp4"],
+)
+def test_scales_that_a_codec_cannot_hold_are_refused(originals, tmp_path, name, scales, cause):
+    folder = quantise(originals["grouped"], tmp_path / name, WRITERS[name]())
+    with pytest.raises(BadInputError, match=rf"{O_PROJ}\.weight_scale has .*{cause}"):
+        load(rewrite(folder, lambda tensors: tensors.update({f"{O_PROJ}.weight_scale": scales})))
+
+
+@pytest.mark.parametrize(("stored", "declared"), [("mxfp4", "int4"), ("int4", "mxfp4")])
+def test_a_format_is_never_read_as_another_with_its_names(originals, tmp_path, stored, declared):
+    writer = Writer(WRITERS[declared]().config, WRITERS[stored]().write)
+    with pytest.raises(BadInputError, match=r"weight_packed .* is (U8|I32)"):
+        load(quantise(originals["grouped"], tmp_path / stored, writer))
+
+
+@on_each_device
+@pytest.mark.parametrize("model", MODELS)
+def test_fp8_on_loading_is_like_a_checkpoint_in_fp8(originals, tmp_path, model, device):
+    written = quantise(originals[model], tmp_path / "fp8", WRITERS["fp8-channel"]())
+    with load(originals[model], device, quantization="fp8") as llm:
+        assert_matches(written / "decoded", "float32", *exercise(llm, [1, 40], new_tokens=2))
+        weights = llm.plan.device.items["weights"]
+    with load(written, device, quantization="fp8") as llm:
+        assert llm.plan.device.items["weights"] == weights
+
+
+def test_fp8_on_loading_refuses_a_checkpoint_in_another_format(originals):
+    with pytest.raises(BadInputError, match=r"--quantization fp8 .* has AWQ int4 weights"):
+        load(originals["grouped"], quantization="fp8", hf_overrides={"quantization_config": {"quant_method": "awq"}})
 
 
 def swap_sevens_and_eights(tensors):
@@ -99,7 +203,7 @@ def test_awq_and_gptq_match_their_own_readers(originals, tmp_path):
         load(rewrite(tmp_path / "gptq", reorder))
 
 
-@pytest.mark.parametrize("name", ["fp8-ragged-block", "fp8-tensor", "int4-asymmetric"])
+@pytest.mark.parametrize("name", ["fp8-ragged-block", "fp8-tensor", "int4-asymmetric", "nvfp4"])
 def test_stacked_experts(tmp_path, name):
     original = save_random(MODELS["grouped"], tmp_path / "original", save_original_format=False)
     folder = quantise(original, tmp_path / name, WRITERS[name]())
@@ -157,13 +261,11 @@ def test_quantised_weights_without_their_config_are_refused(fp8):
         load(fp8, hf_overrides={"quantization_config": None})
 
 
-def test_calibrated_activation_scales_give_way_and_those_of_the_cache_are_not_ignored(fp8, capsys):
+def test_calibrated_activation_scales_give_way_and_so_do_those_of_a_cache_that_is_not_fp8(fp8, capsys):
     extra = {f"{O_PROJ}.input_scale": torch.ones(1), "model.layers.0.self_attn.k_scale": torch.ones(1)}
     extra[f"{O_PROJ}.bias"] = torch.zeros(256)
     assert_matches_twin(rewrite(fp8, lambda tensors: tensors.update(extra)))
     assert "no use" not in capsys.readouterr().err
-    with pytest.raises(BadInputError, match=r"k_scale.* Leave out --kv-cache-dtype"):
-        load(fp8, kv_cache_dtype="fp8")
 
 
 def test_kimi_k25_is_its_text_model_whatever_else_the_checkpoint_holds(originals, tmp_path, capsys):
@@ -180,32 +282,3 @@ def test_kimi_k25_is_its_text_model_whatever_else_the_checkpoint_holds(originals
 
     assert_matches_twin(rewrite(folder, as_published))
     assert "no use" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_an_fp8_cache_is_half_the_size_and_changes_only_what_it_rounds(tmp_path, family, device):
-    config = type(SMALL[family])(**SMALL[family].to_dict() | {"first_k_dense_replace": 9})
-    folder = save_random(config, tmp_path)
-    with load(folder, device, dtype="bfloat16") as llm:
-        whole = llm.plan.device.items["kv_cache"]
-    with load(folder, device, kv_cache_dtype="fp8") as llm:
-        prompts, answers, logits = exercise(llm, [1, 5, 40], new_tokens=8)
-        assert llm.plan.device.items["kv_cache"] == whole // 2
-
-    def rounded(x):
-        return x.to(FP8).float()
-
-    def attention(module, query, key, value, *args, **kwargs):
-        nope = getattr(config, "qk_nope_head_dim", 0)  # What a latent expands to is not rounded again.
-        key = torch.cat([key[..., :nope], rounded(key[..., nope:])], dim=-1)
-        return sdpa_attention_forward(module, query, key, value if nope else rounded(value), *args, **kwargs)
-
-    AttentionInterface.register("rounding", attention)
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="rounding").requires_grad_(False)
-    for name, module in model.named_modules():
-        if name.endswith("kv_a_layernorm"):
-            module.register_forward_hook(lambda _, __, latent: rounded(latent))
-    rows = [model(torch.tensor([p + a[:-1]])).logits[0, -len(a) :] for p, a in zip(prompts, answers, strict=True)]
-    assert relative_error(logits, torch.cat(rows)) < 1e-2  # A value on the edge may round the other way.
-    assert relative_error(logits, reference_logits(folder, torch.float32, prompts, answers)) > 2e-2

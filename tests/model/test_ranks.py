@@ -3,12 +3,13 @@
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.spec.placement import Offload, Shard
 from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
-from tests.support.parity import assert_matches, exercise, generate, random_prompts
+from tests.support.parity import assert_matches, exercise, generate, random_prompts, relative_error
 from tests.support.ranks import launcher
 from tests.support.writers import WRITERS, quantise
 
@@ -53,6 +54,31 @@ def test_ranks_give_the_output_of_one(load, tmp_path, ranks, family, weights):
         assert [len(model.layers[0].sublayers[0].block.split(shard)) for shard in shards] == [6] * ranks
     if weights == "fp8-ragged-block":
         assert [len(model.moe.split(shard).width) for shard in shards] == {2: [256, 128], 4: [128, 128, 128, 0]}[ranks]
+
+
+def test_ranks_cut_nvfp4_inside_a_chunk(load, tmp_path):
+    folder, twin = checkpoint(tmp_path, "glm4_moe", GROUPED | {"moe_intermediate_size": 96}, "nvfp4")
+    with load(folder, 2, **OPTIONS) as llm:
+        assert len(llm.plan.model.moe.split(Shard(llm.plan.placement)).width) == 48
+        assert_matches(twin, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+def test_ranks_quantise_to_the_fp8_of_one(load, tmp_path):
+    _, twin = checkpoint(tmp_path, "glm4_moe", GROUPED, "fp8-channel")
+    with load(tmp_path / "original", 3, quantization="fp8", **OPTIONS) as llm:
+        assert_matches(twin, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+def test_ranks_take_the_cache_scales_of_their_own_heads(load, tmp_path):
+    folder, _ = checkpoint(tmp_path, "llama", {"num_attention_heads": 4, "num_key_value_heads": 2})
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.k_scale"] = torch.tensor([0.3, 0.001])
+    tensors["model.layers.0.self_attn.v_scale"] = torch.tensor([0.001, 5.0])
+    save_file(tensors, folder / "model.safetensors")
+    with load(folder, 3, kv_cache_dtype="fp8", **OPTIONS) as llm:
+        *_, logits = exercise(llm, [1, 40], new_tokens=1)
+    with LLM(folder, kv_cache_dtype="fp8", **OPTIONS) as alone:
+        assert relative_error(logits, exercise(alone, [1, 40], new_tokens=1)[2]) < 1e-2
 
 
 # The family, changes to its config, and whether ranks end up with whole experts.

@@ -42,6 +42,9 @@ FITTING = {
     "kimi-k2-on-8-rtx-pro-6000": Deployment(
         model="Kimi-K2-int4", flags=f"--gpu rtx-pro-6000 --tp 8 {LARGE}", gib={"device.weights": (66, 76)}
     ),
+    "kimi-nvfp4-on-8-rtx-pro-6000": Deployment(
+        model="Kimi-K2.6-NVFP4", flags=f"--gpu rtx-pro-6000 --tp 8 {LARGE}", gib={"device.weights": (64, 82)}
+    ),
     # These are Kimi-K3's heads on DeepSeek-V3's body: https://github.com/vllm-project/vllm/pull/51403
     "12-mla-heads-on-gfx950": Deployment(
         model="DeepSeek-V3",

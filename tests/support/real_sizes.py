@@ -20,6 +20,11 @@ def _whole(config, *, layers, context, weights="bf16", **sizes):
 
 _QWEN3 = REAL_WIDTH["qwen3_moe"].to_dict()
 _KIMI_K2_INT4 = _whole(WIDTHS["Kimi-K2"], layers=61, context=131072, weights="int4-experts")
+_EXPERTS_IN_NVFP4 = {
+    "quant_method": "modelopt",
+    "quant_algo": "NVFP4",
+    "ignore": ["language_model.lm_head", "language_model.model.layers.0*", "*.self_attn*", "*.shared_experts*"],
+}
 
 REAL_SIZE = {
     "DeepSeek-V2-Lite": _whole(REAL_WIDTH["deepseek_v2"].to_dict(), layers=27, context=163840, vocab_size=102400),
@@ -29,6 +34,12 @@ REAL_SIZE = {
     "Kimi-K2-Instruct": _whole(WIDTHS["Kimi-K2"], layers=61, context=131072, weights="fp8-block"),
     "Kimi-K2-int4": _KIMI_K2_INT4,
     "Kimi-K2.5": {"model_type": "kimi_k25", "dtype": "bfloat16", "text_config": _KIMI_K2_INT4},
+    "Kimi-K2.6-NVFP4": {
+        "model_type": "kimi_k25",
+        "dtype": "bfloat16",
+        "text_config": _KIMI_K2_INT4 | {"quantization_config": None},
+        "quantization_config": _EXPERTS_IN_NVFP4,
+    },
     "Mixtral-8x7B-v0.1": _whole(MixtralConfig().to_dict(), layers=32, context=32768),
     "Qwen3-30B-A3B": _whole(_QWEN3, layers=48, context=40960),
     "Qwen3-30B-A3B-FP8": _whole(_QWEN3, layers=48, context=40960, weights="fp8-block"),

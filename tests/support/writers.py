@@ -24,6 +24,7 @@ MATRICES = r"(_proj\w*|\.w\d|put_linear)(\.weight)?$"
 class Writer(NamedTuple):
     config: dict
     write: Callable  # a matrix's tensors by suffix, and what they decode to; or None for one that it cannot take
+    exceptions: tuple = ()  # patterns of names, each with the writer that takes those matrices
 
 
 def compressed_tensors(layout, **settings):
@@ -49,6 +50,82 @@ def compressed_tensors(layout, **settings):
 
     config = QuantizationConfig(config_groups={"group_0": scheme}, format=layout, quantization_status="compressed")
     return Writer(config.model_dump(mode="json"), write)
+
+
+def microscaled(preset, layout):
+    """The library's own reader rounds to bfloat16, so this takes its steps in float32."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    settings = scheme.weights
+    compressor = BaseCompressor.get_value_from_registry(layout)
+
+    def write(weight):
+        if weight.shape[1] % settings.group_size:
+            return None
+        low, high = (sign * _block_max(sign * weight, (1, settings.group_size)) for sign in (-1, 1))
+        given = {"weight": weight}
+        if "NV" in preset:
+            given["weight_global_scale"] = generate_gparam(low.min(), high.max())
+        global_scale = given.get("weight_global_scale")
+        given["weight_scale"], _ = calculate_qparams(low, high, settings, global_scale)
+        stored = compressor.compress(given, scheme)
+
+        scale = stored["weight_scale"] if "NV" in preset else decompress_mx_scale(stored["weight_scale"])
+        values = (
+            stored["weight"] if "weight" in stored else unpack_fp4_from_uint8(stored["weight_packed"], *weight.shape)
+        )
+        return stored, dequantize(values.float(), scale.float(), args=settings, global_scale=global_scale)
+
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=layout, quantization_status="compressed")
+    return Writer(config.model_dump(mode="json"), write)
+
+
+def respelt(writer, change, config=None):
+    """Store the same numbers another way. `change` alters a matrix's tensors in place."""
+
+    def write(weight):
+        written = writer.write(weight)
+        if written:
+            change(written[0])
+        return written
+
+    return Writer(config or writer.config, write)
+
+
+def modelopt(algorithm):
+    """ModelOpt stores the bytes that compressed-tensors does, under its own names and in its own shapes."""
+
+    def change(stored):
+        if "weight_packed" in stored:
+            stored["weight"] = stored.pop("weight_packed")
+        if "weight_global_scale" in stored:
+            stored["weight_scale_2"] = 1 / stored.pop("weight_global_scale")[0]
+        if algorithm == "FP8_PB_WO":
+            stored["weight_scale"] = stored["weight_scale"][:, None, :, None]
+        stored["input_scale"] = torch.tensor(0.5)
+
+    alike = {"FP8": "fp8-tensor", "FP8_PER_CHANNEL_PER_TOKEN": "fp8-channel", "FP8_PB_WO": "fp8-ragged-block"}
+    writer = WRITERS[alike.get(algorithm, algorithm.lower())]()
+    return respelt(writer, change, {"quant_method": "modelopt", "quant_algo": algorithm})
+
+
+def w4afp8():
+    """SGLang's kernels take experts in two's complement, with the even column in a byte's low nibble."""
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    def change(stored):
+        codes = unpack_from_int32(stored.pop("weight_packed"), 4, stored.pop("weight_shape"))
+        stored["weight"] = codes[:, 0::2] & 15 | codes[:, 1::2] << 4
+        stored["weight_scale_inv"] = stored.pop("weight_scale")
+
+    experts = respelt(_int4(strategy="group", group_size=128), change)
+    return Writer({"quant_method": "w4afp8"}, WRITERS["fp8-block"]().write, ((r"\.experts\.", experts),))
 
 
 def transformers_fp8(**settings):
@@ -96,6 +173,14 @@ def auto_round(method, group, **config):
     return Writer({"quant_method": method, "bits": 4, "group_size": group, **config}, write)
 
 
+def auto_round_own(packing, method, **config):
+    """AutoRound's own method names one of the other layouts, and here gives the experts wider groups."""
+    extra = {r".*\.experts\..*": {"group_size": 64}, "model.layers.1.mlp.gate": {"bits": 16}}
+    own = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 32, "extra_config": extra}
+    exceptions = ((r"\.experts\.", auto_round(method, 64, **config)),)
+    return Writer(own | {"sym": config.get("sym", False)}, auto_round(method, 32, **config).write, exceptions)
+
+
 def _block_max(weight, block):
     return torch.nn.functional.max_pool2d(weight[None].float(), tuple(block), ceil_mode=True)[0].to(weight.dtype)
 
@@ -111,6 +196,10 @@ WRITERS = {
     "int4": partial(_int4, strategy="group", group_size=32),
     "int4-asymmetric": partial(_int4, strategy="group", group_size=32, symmetric=False),
     "int4-channel": partial(_int4, strategy="channel"),
+    "mxfp4": partial(microscaled, "MXFP4A16", "mxfp4-pack-quantized"),
+    "mxfp8": partial(microscaled, "MXFP8", "mxfp8-quantized"),
+    "nvfp4": partial(microscaled, "NVFP4", "nvfp4-pack-quantized"),
+    "w4afp8": w4afp8,
 }
 PATCHING_WRITERS = {
     "awq": partial(auto_round, "awq", 32, version="gemm", zero_point=True),
@@ -118,6 +207,9 @@ PATCHING_WRITERS = {
     "gptq-v2-channel": partial(auto_round, "gptq", -1, desc_act=True, checkpoint_format="gptq_v2"),
     "gptq-symmetric": partial(auto_round, "gptq", 32, sym=True),
     "gptq-v2-symmetric": partial(auto_round, "gptq", 32, sym=True, checkpoint_format="gptq_v2"),
+    "auto-round": partial(auto_round_own, "auto_round", "gptq", checkpoint_format="gptq_v2"),
+    "auto-round-awq": partial(auto_round_own, "auto_round:auto_awq", "awq"),
+    "auto-round-gptq": partial(auto_round_own, "auto_round:auto_gptq", "gptq"),
 }
 
 
@@ -127,7 +219,8 @@ def quantise(source, target, writer, matrices=MATRICES, *, twin=True):
     decoded = {}
     for shard in sorted(source.glob("*.safetensors")):
         for name, tensor in load_file(shard).items():
-            written = _write(writer, tensor) if re.search(matrices, name) else None
+            own = next((other for pattern, other in writer.exceptions if re.search(pattern, name)), writer)
+            written = _write(own, tensor) if re.search(matrices, name) else None
             parts, plain = written or ({"weight": tensor}, tensor)
             stem = name.removesuffix("weight")
             stored |= {name + s[6:] if s.startswith("weight") else stem + s: part for s, part in parts.items()}

@@ -142,7 +142,6 @@ def _gguf(group: int, block_columns: int, *types: str) -> dict[str, GgufFormat]:
             group=group,
             block_columns=block_columns,
             whole_groups=True,
-            methods=("gguf",),
         )
         for name in types
     }

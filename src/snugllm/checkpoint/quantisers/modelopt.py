@@ -5,7 +5,7 @@ from typing import Any
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisers.fields import checked_group, loose_names, with_head
-from snugllm.checkpoint.quantisers.fp8 import USUAL_BLOCK, fp8_in_blocks
+from snugllm.checkpoint.quantisers.fp8 import USUAL_BLOCK, fp8_in_blocks, read_w4afp8
 from snugllm.spec import formats
 from snugllm.spec.formats import WHOLE, WeightFormat
 from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
@@ -29,29 +29,27 @@ def read_modelopt(config: Config) -> Quantisation:
     if not algorithm and config.only("kv_cache_scheme", "kv_cache_quant_algo"):
         return Quantisation()
     if algorithm == "MIXED_PRECISION":
-        return Quantisation(_mixed(config), loose_names(excluded))
+        return _read_mixed(config, excluded)
     schemes = (Scheme(EVERY_MODULE, _formats(config)),)
     return Quantisation(with_head(schemes) if excluded else schemes, loose_names(excluded))
 
 
-def _mixed(config: Config) -> tuple[Scheme, ...]:
-    """A list may name every expert, so each distinct setting is read only once."""
+def _read_mixed(config: Config, excluded: list[str]) -> Quantisation:
+    """TensorRT-LLM's recipe for W4AFP8 also calls itself mixed. ModelOpt's own W4A8_AWQ is another layout."""
+    if not config.only("quantized_layers", "config_groups"):
+        return read_w4afp8(config)
     layers = config.get("quantized_layers", dict[str, dict[str, Any]])
-    modules = defaultdict(list)
-    for module, settings in layers.items():
-        modules[str(settings)].append(module)
-    # TensorRT-LLM's recipe for W4AFP8 has this pair. ModelOpt's own W4A8_AWQ is another layout.
-    is_w4afp8 = any(settings.get("quant_algo") == "FP8_BLOCK_SCALES" for settings in layers.values())
+    if {str(settings.get("quant_algo")) for settings in layers.values()} == {"W4A8_AWQ", "FP8_BLOCK_SCALES"}:
+        return read_w4afp8(config)
 
+    alike = defaultdict(list)  # A list may name every expert, so each distinct setting is read only once.
+    for module, settings in layers.items():
+        alike[str(settings)].append(module)
     schemes = []
-    for names in modules.values():
-        settings = Config(layers[names[0]], config.origin)
-        if is_w4afp8 and settings.get("quant_algo", str) == "W4A8_AWQ":
-            group = checked_group(config, settings.get("group_size", int, 128))
-            schemes.append(Scheme(frozenset(names), (formats.w4afp8(group),)))
-        else:
-            schemes.append(Scheme(frozenset(names), _formats(settings, where=f" for {names[0]}")))
-    return tuple(schemes)
+    for modules in alike.values():
+        stored_as = _formats(Config(layers[modules[0]], config.origin), where=f" for {modules[0]}")
+        schemes.append(Scheme(frozenset(modules), stored_as))
+    return Quantisation(tuple(schemes), loose_names(excluded))
 
 
 def _formats(config: Config, where: str = "") -> tuple[WeightFormat, ...]:

@@ -19,6 +19,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     no_effect: str = ""
     refused: str = ""
     unless: str = ""
+    needless_if: str = ""
     defaults: tuple[str, ...] = ()
 
 

@@ -31,8 +31,8 @@ class Translation:
         self._unused: dict[str, list[str]] = defaultdict(list)  # by reason
 
         self._settings = settings(read_line(text))
-        # Mapped flags go first, because whether another is refused may depend on the model.
-        ordered = sorted(self._settings, key=lambda setting: not setting.rule.maps_to)
+        # Mapped flags go first, because what becomes of another may depend on the model.
+        ordered = sorted(self._settings, key=lambda setting: not setting.rule.maps_to or bool(setting.rule.needless_if))
         refusals = []
         for setting in ordered:
             try:
@@ -64,7 +64,7 @@ class Translation:
             raise NoEffectError("Snug's default applies")
         if rule.refused and not (rule.unless and getattr(self, f"_{rule.unless}")(setting)):
             raise ValueError(rule.refused)
-        if not name:
+        if not name or (rule.needless_if and getattr(self, f"_{rule.needless_if}")(setting)):
             raise NoEffectError(rule.no_effect)
         value = READERS[rule.read](setting.value())
         if name not in ("model", *_ADDRESS):
@@ -92,7 +92,7 @@ class Translation:
     def _has_key(self) -> bool:
         return bool(self._argument("api_key") or os.environ.get(KEY_VARIABLE))
 
-    # The tests that `unless` names in flags.toml.
+    # The tests that `unless` and `needless_if` name in flags.toml.
 
     def _not_serving(self, _: Setting) -> bool:
         return not self._serving
@@ -117,15 +117,16 @@ class Translation:
         return self._is_model(setting) or bool(_NATIVE_METHODS.intersection(methods))
 
     def _checkpoint_has_format(self, setting: Setting) -> bool:
-        from snugllm.checkpoint.source import find_model
-        from snugllm.model.families import read_model
+        from snugllm.checkpoint.source import GgufSource, find_model
+        from snugllm.engine.startup.inspection import open_checkpoint
 
         asked = setting.value().lower()
         try:
-            overrides = Options.parse(hf_overrides=self._argument("hf_overrides")).hf_overrides
+            options = Options.parse(hf_overrides=self._argument("hf_overrides"), load_format="dummy")
             source = find_model(self._argument("model") or "", self._argument("revision"))
-            model = read_model(source.config(overrides))
+            model = open_checkpoint(source, options).describe()
         except SnugError:  # The command meets the same error next, and it is no fault of this flag.
             return True
-        formats = [each for scheme in model.quantisation.schemes for each in scheme.formats]
-        return any(word in asked for each in formats for word in each.methods)
+        if asked == "gguf":
+            return isinstance(source, GgufSource)
+        return any(word in asked for each in model.quantisation.formats for word in each.methods)

@@ -15,7 +15,7 @@ SWITCH_VALUE = re.compile(r"true|false|-?\d+", re.IGNORECASE)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as vLLM reads them
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
-_OTHER_FORMATS = ("gguf", "bitsandbytes", "pt", "mistral", "sharded_state", "tensorizer")
+_OTHER_FORMATS = ("bitsandbytes", "pt", "mistral", "sharded_state", "tensorizer")
 
 
 class NoEffectError(Exception):
@@ -73,6 +73,15 @@ def cache_dtype(text: str) -> str:
     return "auto" if text.lower() == "auto" else "fp8"
 
 
+def quantization(text: str) -> str:
+    if text.lower() != "fp8":
+        raise ValueError(
+            f"the checkpoint is not in that format, and Snug does not quantise to {text}, only to fp8. "
+            "Name one that is, or remove the flag."
+        )
+    return "fp8"
+
+
 def backend(text: str) -> str:
     """Even Triton gives auto: an option is binding, and this is a preference."""
     if not text.lower().startswith(("auto", "triton")):
@@ -82,9 +91,9 @@ def backend(text: str) -> str:
 
 def load_format(text: str) -> str:
     if text in _OTHER_FORMATS:
-        raise ValueError(f"Snug reads no {text} checkpoints. Remove it, and name one in Hugging Face's safetensors.")
+        raise ValueError(f"Snug reads no {text} checkpoints. Remove it, and name one in safetensors or GGUF.")
     if text not in ("auto", "dummy"):
-        raise NoEffectError("Snug reads safetensors with its own loader")
+        raise NoEffectError("Snug reads safetensors and GGUF with its own loader")
     return text
 
 
@@ -137,6 +146,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "device": device,
     "dtype": dtype,
     "cache_dtype": cache_dtype,
+    "quantization": quantization,
     "backend": backend,
     "load_format": load_format,
     "template": template,

@@ -17,7 +17,8 @@ _ADVICE = "Check that config.json, and any --hf-overrides, belong to these weigh
 
 # These follow from the config, or are calibrated scales for activations, or for a cache that is not in use.
 _REDUNDANT = re.compile(
-    r"\.(weight_shape|(weight_)?g_idx|inv_freq|(input|input_global|activation|[qkv]|kv|prob|[qkv]_proj\.output)_scale)$"
+    r"\.(weight_shape|(weight_)?g_idx|inv_freq|(input|[qkv])_zero_point"
+    r"|(input|input_global|activation|[qkv]|kv|prob|[qkv]_proj\.output)_scale)$"
 )
 
 
