@@ -17,9 +17,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.codecs.byte_codes import byte_level, byte_levels
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
-from snugllm.kernels.codecs.scales import random_signs
-from snugllm.kernels.codecs.tables import Table, look_up_word
+from snugllm.kernels.codecs.nibbles import SMALL_UNIT
+from snugllm.kernels.codecs.scales import random_signs, spread
+from snugllm.kernels.codecs.tables import Table, look_up
+from snugllm.kernels.target import compiles_to_ptx
 from snugllm.kernels.tuples import side_by_side
 from snugllm.spec.formats import PartName
 
@@ -126,10 +129,9 @@ class GridCodec(Codec):
         rows = values + row.to(tl.int64)[:, None] * LAYOUT.pitch
         words, steps = _read_columns(rows, extras, column, LAYOUT)
         factors = steps * tl.load(scales + column // _BLOCK * LAYOUT.rows + row[:, None]).to(tl.float32)
-        weights = tl.tuple([])
-        for place in tl.static_range(8):
-            weights += ((_level(words, place, LAYOUT) * factors).to(dtype).reshape(words.numel, 1),)
-        return side_by_side(weights).reshape(row.shape[0], BLOCK_K)
+        UNIT: tl.constexpr = SMALL_UNIT if compiles_to_ptx() and dtype == tl.bfloat16 else 1
+        even, odd = look_up(words, LAYOUT)
+        return byte_levels(even, odd, 128, dtype, UNIT) * spread((factors * (1 / UNIT)).to(dtype), BLOCK_K)
 
     @staticmethod
     @triton.jit
@@ -146,7 +148,7 @@ class GridCodec(Codec):
     @staticmethod
     @triton.jit
     def decode_word(planes: tl.tuple, x: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
-        return _level(planes[0], PLACE, LAYOUT) * planes[1], x
+        return byte_level(look_up(planes[0], LAYOUT)[PLACE % 2], PLACE // 2, 128) * planes[1], x
 
     @staticmethod
     @triton.jit
@@ -257,13 +259,6 @@ def _read_columns(rows: tl.tensor, codebook: tl.tensor, column: tl.tensor, LAYOU
     """Return the word and the step of the run at each column."""
     blocks = rows + column // _BLOCK * LAYOUT.codec.block_bytes
     return LAYOUT.codec.read_runs(blocks, codebook, column >> 3 & 31)
-
-
-@triton.jit
-def _level(words: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    """Return what each word's PLACE-th nibble stands for. At 2**23, the mantissa of a float32 counts in ones."""
-    code = look_up_word(words, PLACE, LAYOUT) >> 8 * (PLACE // 2) & 255
-    return (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
 
 
 @triton.jit

@@ -28,15 +28,15 @@ if TYPE_CHECKING:
 
 _DUMMY_DEVIATION = 74  # of random bytes
 
-
-def _in_mantissas(flips: int) -> tl.constexpr:
-    """Return assembly that flips these bits of a word, and puts each byte at the bottom of the float32 for 2**23."""
-    moves = (f"prmt.b32 ${byte}, word, 0x4B000000, {0x7650 + byte};" for byte in range(4))
-    return tl.constexpr(f"{{ .reg .b32 word; xor.b32 word, $4, {flips}; {' '.join(moves)} }}")
-
-
-_SIGNED_BYTES = _in_mantissas(0x80808080)
-_UNSIGNED_BYTES = _in_mantissas(0)
+# Each byte of a word, raised by 128, goes to the bottom of the float32 for 2**23.
+_IN_MANTISSAS = tl.constexpr("""{
+    .reg .b32 raised;
+    xor.b32 raised, $4, 0x80808080;
+    prmt.b32 $0, raised, 0x4B000000, 0x7650;
+    prmt.b32 $1, raised, 0x4B000000, 0x7651;
+    prmt.b32 $2, raised, 0x4B000000, 0x7652;
+    prmt.b32 $3, raised, 0x4B000000, 0x7653;
+}""")
 
 
 class Int8Codec(Codec):
@@ -77,7 +77,7 @@ class Int8Codec(Codec):
     ) -> tl.tensor:
         stored = load_columns(values + row.to(tl.int64) * LAYOUT.pitch, first, LAYOUT.pitch, BLOCK_K)
         scale = load_group_scales(scales, row, first, LAYOUT, BLOCK_K).to(tl.float32)
-        return (byte_levels(stored, IS_SIGNED=True) * spread(scale, BLOCK_K)).to(dtype)
+        return (_widen(stored) * spread(scale, BLOCK_K)).to(dtype)
 
     @staticmethod
     @triton.jit
@@ -102,14 +102,10 @@ class Int8Codec(Codec):
 
 
 @triton.jit
-def byte_levels(stored: tl.tensor, IS_SIGNED: tl.constexpr) -> tl.tensor:
-    """Return signed bytes, or unsigned ones less 128, in float32.
-
-    At 2**23 a mantissa counts in ones, which is faster than a conversion.
-    """
+def _widen(stored: tl.tensor) -> tl.tensor:
+    """Return signed bytes in float32. At 2**23 a mantissa counts in ones, which is faster than a conversion."""
     if compiles_to_ptx():
-        ASSEMBLY: tl.constexpr = _SIGNED_BYTES if IS_SIGNED else _UNSIGNED_BYTES
-        bits = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,=r,=r,r", [stored], tl.uint32, is_pure=True, pack=4)
+        bits = tl.inline_asm_elementwise(_IN_MANTISSAS, "=r,=r,=r,=r,r", [stored], tl.uint32, is_pure=True, pack=4)
     else:
-        bits = stored.to(tl.uint32) ^ (0x4B000080 if IS_SIGNED else 0x4B000000)
+        bits = stored.to(tl.uint32) ^ 0x4B000080
     return bits.to(tl.float32, bitcast=True) - (2.0**23 + 128)

@@ -14,12 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.codecs.byte_codes import byte_levels
 from snugllm.kernels.codecs.codec import Codec, TensorSpec
-from snugllm.kernels.codecs.int8 import byte_levels
+from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.nibbles import SMALL_UNIT, WORD_UNIT, field_factors, nibble_levels
 from snugllm.kernels.codecs.planes import load_plane, unpack_plane
 from snugllm.kernels.codecs.scales import grouped_scratch, load_factors, split_groups, spread
-from snugllm.kernels.codecs.tables import Table, look_up_bytes, look_up_word
+from snugllm.kernels.codecs.tables import Table, look_up
 from snugllm.kernels.target import compiles_to_ptx
 from snugllm.spec.formats import PartName
 
@@ -108,24 +109,19 @@ class PlanarCodec(Codec):
     ) -> tl.tensor:
         """Codes are centred before they are scaled, so that rounding the scale and the offset costs little."""
         LOW: tl.constexpr = LAYOUT.codec.low_bits
-        HIGH: tl.constexpr = LAYOUT.codec.high_bits
         CENTRE: tl.constexpr = LAYOUT.codec.centre
-        IS_SMALL: tl.constexpr = compiles_to_ptx() and dtype == tl.bfloat16 and LAYOUT.codec.table is None
-        UNIT: tl.constexpr = SMALL_UNIT if IS_SMALL else 1
+        UNIT: tl.constexpr = SMALL_UNIT if compiles_to_ptx() and dtype == tl.bfloat16 else 1
         rows = values + row.to(tl.int64) * LAYOUT.pitch
-        low = load_plane(rows, first, LOW, LAYOUT.columns, BLOCK_K)
-        if HIGH > 0:
-            high = load_plane(rows + LAYOUT.columns * LOW // 8, first, HIGH, LAYOUT.columns, BLOCK_K)
-
-        if LAYOUT.codec.table is not None:
-            even, odd = look_up_bytes(low, LAYOUT)
-            levels = tl.join(byte_levels(even, False), byte_levels(odd, False)).reshape(row.shape[0], BLOCK_K)
-        elif LOW + HIGH > 4:
-            levels = nibble_levels(high, dtype, UNIT) * 16 + (136 - CENTRE) * UNIT + nibble_levels(low, dtype, UNIT)
+        if LAYOUT.codec.decodes_cheaply:
+            packed = load_columns(rows, tl.multiple_of(first // 2, BLOCK_K // 2), LAYOUT.pitch, BLOCK_K // 2)
+            levels = nibble_levels(packed, dtype, UNIT)
         else:
-            levels = nibble_levels(low if HIGH == 0 else low | high << LOW, dtype, UNIT)
-            if CENTRE != 8:
-                levels += (8 - CENTRE) * UNIT
+            planes = (load_plane(rows, first, LOW, LAYOUT.columns, BLOCK_K),)
+            if LAYOUT.codec.high_bits > 0:
+                high_rows = rows + LAYOUT.columns * LOW // 8
+                planes += (load_plane(high_rows, first, LAYOUT.codec.high_bits, LAYOUT.columns, BLOCK_K),)
+            even, odd = _code_bytes(planes, LAYOUT)
+            levels = byte_levels(even, odd, CENTRE, dtype, UNIT)
 
         scale, offset = load_factors(scales, extras, row, first, LAYOUT, BLOCK_K)
         weights = levels.to(dtype) * spread((scale * (1 / UNIT)).to(dtype), BLOCK_K)
@@ -136,15 +132,31 @@ class PlanarCodec(Codec):
     @staticmethod
     @triton.jit
     def decode_word(planes: tl.tuple, x: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
-        """Codes of more than 4 bits are put together as bytes, the even ones in one word and the odd in another."""
-        if LAYOUT.codec.table is not None:
-            factors = field_factors(look_up_word(planes[0], PLACE, LAYOUT), x, 8 * (PLACE // 2), 8)
-        elif len(planes) == 1:
-            factors = field_factors(planes[0], x, 4 * PLACE, 4)
-        elif LAYOUT.codec.low_bits == 2:
-            factors = field_factors(planes[0] | planes[1] << 2, x, 4 * PLACE, 4)
+        if LAYOUT.codec.table is None and LAYOUT.codec.low_bits + LAYOUT.codec.high_bits <= 4:
+            factors = field_factors(_code_nibbles(planes), x, 4 * PLACE, 4)
         else:
-            low = planes[0] >> 4 * (PLACE % 2) & 0x0F0F0F0F
-            high = planes[1] << 4 * (1 - PLACE % 2) & 0x30303030
-            factors = field_factors(low | high, x, 8 * (PLACE // 2), 8)
+            factors = field_factors(_code_bytes(planes, LAYOUT)[PLACE % 2], x, 8 * (PLACE // 2), 8)
         return factors
+
+
+@triton.jit
+def _code_nibbles(planes: tl.tuple) -> tl.tensor:
+    """Put codes of up to 4 bits together, from words of nibbles."""
+    words = planes[0]
+    if len(planes) > 1:
+        words |= planes[1] << 2
+    return words
+
+
+@triton.jit
+def _code_bytes(planes: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    """Put any codes together as bytes: the even ones of each word, and the odd."""
+    if LAYOUT.codec.table is not None:
+        even, odd = look_up(planes[0], LAYOUT)
+    elif LAYOUT.codec.low_bits < 4:
+        even = _code_nibbles(planes) & 0x0F0F0F0F
+        odd = _code_nibbles(planes) >> 4 & 0x0F0F0F0F
+    else:
+        even = planes[0] & 0x0F0F0F0F | planes[1] << 4 & 0x30303030
+        odd = planes[0] >> 4 & 0x0F0F0F0F | planes[1] & 0x30303030
+    return even, odd

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.nibbles import join_nibbles, split_nibbles
+from snugllm.kernels.codecs.scales import spread
 
 
 def pack_plane(fields: Tensor, bits: int) -> Tensor:
@@ -36,14 +37,14 @@ def unpack_plane(plane: Tensor, bits: int) -> Tensor:
 def load_plane(
     rows: tl.tensor, first: int, BITS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Load a tile of the plane that `rows` point to, as bytes of two nibbles."""
-    BYTES: tl.constexpr = BLOCK_K * BITS // 8
-    stored = load_columns(rows, tl.multiple_of(first * BITS // 8, BYTES), COLUMNS * BITS // 8, BYTES)
+    """Load a tile of the plane that `rows` point to, as words of 8 nibbles."""
+    WORDS: tl.constexpr = BLOCK_K * BITS // 32
+    start = tl.multiple_of(first * BITS // 32, WORDS)
+    words = load_columns(rows.to(tl.pointer_type(tl.int32)), start, COLUMNS * BITS // 32, WORDS)
     if BITS < 4:
-        words = stored.reshape(rows.shape[0], BYTES // 4, 1, 4)
-        shifts = (tl.arange(0, 4 // BITS) * BITS).to(tl.uint8)[None, None, :, None]
-        stored = (words >> shifts & 0x11 * (2**BITS - 1)).reshape(rows.shape[0], BLOCK_K // 2)
-    return stored
+        shifts = tl.arange(0, BLOCK_K // 8)[None, :] * BITS % 4
+        words = spread(words, BLOCK_K // 8) >> shifts & 0x11111111 * (2**BITS - 1)
+    return words
 
 
 @triton.jit

@@ -41,26 +41,18 @@ class Table:
 
 
 @triton.jit
-def look_up_bytes(packed: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
-    """Return the codes of the bytes' low nibbles, and those of their high ones, as uint8."""
+def look_up(words: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    """Return the codes of each word's even nibbles as the bytes of an int32, and those of its odd ones."""
     if compiles_to_ptx():
         ASSEMBLY: tl.constexpr = LAYOUT.codec.table.assembly
-        low, high = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [packed], (tl.uint8, tl.uint8), True, pack=4)
+        even, odd = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [words], (tl.int32, tl.int32), is_pure=True, pack=1)
     else:
-        low = _look_up(packed, 0, LAYOUT).to(tl.uint8)
-        high = _look_up(packed, 1, LAYOUT).to(tl.uint8)
-    return low, high
-
-
-@triton.jit
-def look_up_word(words: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    """Return int32 whose byte PLACE // 2 is the code of each word's PLACE-th nibble."""
-    if compiles_to_ptx():
-        ASSEMBLY: tl.constexpr = LAYOUT.codec.table.assembly
-        codes = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [words], (tl.int32, tl.int32), True, pack=1)[PLACE % 2]
-    else:
-        codes = _look_up(words, PLACE, LAYOUT).to(tl.int32) << 8 * (PLACE // 2)
-    return codes
+        even = tl.zeros_like(words)
+        odd = tl.zeros_like(words)
+        for byte in tl.static_range(4):
+            even |= _look_up(words, 2 * byte, LAYOUT) << 8 * byte
+            odd |= _look_up(words, 2 * byte + 1, LAYOUT) << 8 * byte
+    return even, odd
 
 
 @triton.jit
@@ -69,4 +61,4 @@ def _look_up(packed: tl.tensor, PLACE: tl.constexpr, LAYOUT: tl.constexpr) -> tl
     zero = tl.zeros_like(nibble)
     lower = tl.where(nibble & 4 == 0, zero + LAYOUT.codec.table.first, zero + LAYOUT.codec.table.second)
     upper = tl.where(nibble & 4 == 0, zero + LAYOUT.codec.table.third, zero + LAYOUT.codec.table.fourth)
-    return tl.where(nibble & 8 == 0, lower, upper) >> (nibble & 3) * 8 & 255
+    return (tl.where(nibble & 8 == 0, lower, upper) >> (nibble & 3) * 8 & 255).to(tl.int32)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import ceil
 
 import torch
 import triton
@@ -34,6 +33,7 @@ class GemmOperands:
     values: Tensor
     scales: Tensor | None
     extras: Tensor | None
+    has_narrow_dots: bool  # whether the GPU's matrix instructions take as few as 8 tokens
 
     @classmethod
     def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher) -> "GemmOperands":
@@ -45,7 +45,7 @@ class GemmOperands:
         else:
             x_scales = None
             values = readable(matrix.values, launcher.gpu)
-        return cls(layout, x=x, x_scales=x_scales, values=values, scales=matrix.scales, extras=matrix.extras)
+        return cls(layout, x, x_scales, values, matrix.scales, matrix.extras, launcher.gpu.is_nvidia)
 
     @property
     def args(self) -> dict[str, Tensor | None]:
@@ -76,8 +76,10 @@ class GemmOperands:
             best = _tile(m=16, n=64, k=32, warps=4, stages=2)
         elif widest <= 32:  # The matrix is so small that only many small programs spread it over the GPU.
             best = _tile(m=16, n=widest, k=256, warps=widest // 8, stages=4)
+        elif self.has_narrow_dots and self.layout.codec.weights_per_element > 1 and tokens <= (6 if is_mean else 8):
+            best = _tile(m=8, n=64 if self.layout.codec.decodes_cheaply else 32, k=256, warps=2, stages=3)
         elif not self.layout.codec.decodes_cheaply:
-            best = _tile(m=power_of_two(ceil(tokens), least=16, most=128), n=min(64, widest), k=128, warps=4, stages=3)
+            best = self._best_for_costly(tokens=tokens, widest=widest)
         elif tokens <= 32:
             best = self._best_for_few(tokens=tokens, widest=widest, is_mean=is_mean)
         else:
@@ -88,6 +90,12 @@ class GemmOperands:
     def choices(self) -> Choices:
         depths = sorted({self._depth(k) for k in doublings(32, 256)})
         return {"BLOCK_M": doublings(16, 128), "BLOCK_N": doublings(32, 256), "BLOCK_K": depths, **PIPELINES}
+
+    def _best_for_costly(self, *, tokens: float, widest: int) -> dict[str, int]:
+        """Where decoding takes many registers, a thread has fewer weights of each step."""
+        if tokens <= 16:
+            return _tile(m=16, n=64, k=256, warps=4, stages=3)
+        return _tile(m=64, n=min(128, widest), k=64, warps=4, stages=3)
 
     def _best_for_few(self, *, tokens: float, widest: int, is_mean: bool) -> dict[str, int]:
         """Few tokens are bound by reading weights, and need many small programs."""
@@ -156,11 +164,13 @@ def gemm_tile(
     """Return the rows `token` of `x` times the rows `row` of the matrix, in float32. All of them must exist.
 
     The large matrix instructions take at least 64 rows on the left and few on the right, so few tokens go there.
-    Weights that are decoded first stay on the right: the left is no faster, and has wrong sums in Triton 3.6.
+    With weights that are decoded first, those have wrong sums in Triton 3.6. So such weights go on the left only for 8
+    tokens, which fill the right of the small instructions, and in fewer threads than the large ones need.
     Where the rows' scales repeat after a PERIOD, saying so halves the arithmetic that applies them.
     """
     DECODES: tl.constexpr = x_scales is None and LAYOUT.codec.needs_decoding
-    SWAP: tl.constexpr = thread_count() < 128 if DECODES else token.shape[0] < 64 and row.shape[0] >= 64
+    IS_NARROW: tl.constexpr = token.shape[0] < 16 and thread_count() < 128
+    SWAP: tl.constexpr = IS_NARROW if DECODES else token.shape[0] < 64 and row.shape[0] >= 64
     if end is None:
         end = LAYOUT.columns
     inputs = x + token.to(tl.int64) * LAYOUT.columns
