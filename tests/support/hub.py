@@ -5,7 +5,7 @@ import json
 import re
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -21,12 +21,15 @@ class Hub(ThreadingHTTPServer):
         self.refs = {}
         self.failing = "(?!)"  # Paths that match get a 503.
         self.downloads = []  # of whole files
+        self.ranged_bytes = 0
+        self.honours_ranges = True
         self.after_download = lambda: None
 
     def commit(self, folder, ref="main"):
         """Publishes a folder's files, and gives the commit."""
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
-        self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        self.commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
         self.refs[ref] = commit
         return commit
 
@@ -57,8 +60,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, content, commit):
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.reply(206, headers, content[int(span[1]) : int(span[2]) + 1])
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span and self.server.honours_ranges:
+            part = content[int(span[1]) : int(span[2]) + 1]
+            self.server.ranged_bytes += len(part)
+            return self.reply(206, headers, part)
         if self.command == "GET":
             self.server.downloads.append(name)
             self.server.after_download()
@@ -70,7 +76,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A client may need only the start.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -1,6 +1,7 @@
 """This module reads one commit of a model on the Hugging Face Hub, through the Hub's own client and cache."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -10,8 +11,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from snugllm.spec.errors import BadInputError, SnugError
 
@@ -20,6 +20,7 @@ _OWN_LISTS = "file_lists"  # which Snug fills
 _CLIENTS_LISTS = "trees"  # which `hf download` fills
 
 _THE_LIST = "the list of the files"
+_HASH = re.compile("[0-9a-f]{40}")
 
 
 class NotCachedError(SnugError):
@@ -50,14 +51,20 @@ class Commit:
         return cls(repository, Path(config).parent)
 
     @classmethod
-    def resolve(cls, repository: str, revision: str | None, *, cached_only: bool = False) -> "Commit":
+    def resolve(cls, repository: str, revision: str | None) -> "Commit":
         """Open a commit of which no file is known. While the Hub is out of reach, that is the last commit seen."""
-        with _fetching(name=_THE_LIST, repository=repository, revision=revision):
-            found = huggingface_hub.HfApi().resolve_revision(
-                repository, revision=revision, local_files_only=cached_only or constants.HF_HUB_OFFLINE
-            )
-        folder = repo_folder_name(repo_id=repository, repo_type="model")
-        return cls(repository, Path(constants.HF_HUB_CACHE).expanduser() / folder / "snapshots" / found.resolved)
+        cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+        if revision and _HASH.fullmatch(revision):
+            return cls(repository, cache / "snapshots" / revision)
+        last_seen = cache / "refs" / (revision or "main")
+        try:
+            return cls(repository, cache / "snapshots" / _look_up(repository, revision, record=last_seen))
+        except BadInputError:
+            raise
+        except SnugError:
+            if not last_seen.is_file():
+                raise
+            return cls(repository, cache / "snapshots" / last_seen.read_text().strip())
 
     def require_names(self) -> Collection[str]:
         """Return `names`, or say why there are none."""
@@ -164,6 +171,20 @@ class Commit:
 
     def _list_file(self, folder: str) -> Path:
         return self.snapshot.parents[1] / folder / f"{self.hash}.json"
+
+
+def _look_up(repository: str, revision: str | None, record: Path) -> str:
+    """Ask which commit a branch or a tag names. The client records that only when it fetches a file by that name."""
+    with _fetching(name=_THE_LIST, repository=repository, revision=revision):
+        api = huggingface_hub.HfApi()
+        commit = api.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+        if not commit or not _HASH.fullmatch(commit):
+            raise OSError("the reply names no commit")
+    with suppress(OSError):  # The cache may be read-only.
+        record.parent.mkdir(parents=True, exist_ok=True)
+        if not record.is_file() or record.read_text() != commit:
+            record.write_text(commit)
+    return commit
 
 
 @contextmanager

@@ -176,16 +176,17 @@ def _find_on_hub(name: str, revision: str | None) -> ModelSource:
     except BadInputError:
         raise
     except SnugError:  # The Hub is out of reach, and the cache has no config.
-        cached = _cached_gguf(name, revision)
-        if cached is None:
+        known = _known_gguf(name, revision)
+        if known is None:
             raise
-        commit = cached
+        commit = known
     return _gguf_on_hub(name, commit) if _holds_only_gguf(commit.names()) else HubSource(name, commit)
 
 
-def _cached_gguf(name: str, revision: str | None) -> Commit | None:
+def _known_gguf(name: str, revision: str | None) -> Commit | None:
+    """Return the commit, if it is known to be one of GGUF files."""
     try:
-        commit = Commit.resolve(name, revision, cached_only=True)
+        commit = Commit.resolve(name, revision)
     except SnugError:
         return None
     return commit if _holds_only_gguf(commit.names()) else None

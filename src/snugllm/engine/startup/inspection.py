@@ -143,11 +143,11 @@ class GgufCheckpoint(Checkpoint):
         """Also refuse a tensor that is left over in a layer, since the converter writes only those that count."""
         if self._is_dummy:
             return []
-        parameters = _parameters(plan)
-        match(parameters, self._stored)
+        used = {each.source.name for each in match(_parameters(plan), self._stored)}
         layers = tuple(f"{layer.name}." for layer in plan.model.layers)
-        for name in leftovers(plan.model, parameters, dict.fromkeys(self._stored)):
-            if name.startswith(layers):
+        for name in self._stored:
+            is_for_fp8_cache = name.endswith((".k_scale", ".v_scale"))
+            if name.startswith(layers) and name not in used and not is_for_fp8_cache:
                 raise unexplained(name, self._source.name)
         return super().check(plan)
 

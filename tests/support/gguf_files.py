@@ -1,0 +1,205 @@
+"""GGUF files as llama.cpp's converter lays them out, written with the gguf package's writer and its map of names."""
+
+import re
+from collections import defaultdict
+
+import gguf
+import numpy as np
+import torch
+from gguf import MODEL_ARCH, GGMLQuantizationType, TokenType
+from safetensors.numpy import load_file, save_file
+from transformers import AutoConfig, AutoTokenizer
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+ARCHITECTURES = {
+    "llama": MODEL_ARCH.LLAMA,
+    "mixtral": MODEL_ARCH.LLAMA,
+    "qwen2": MODEL_ARCH.QWEN2,
+    "qwen3": MODEL_ARCH.QWEN3,
+    "qwen3_moe": MODEL_ARCH.QWEN3MOE,
+    "granitemoe": MODEL_ARCH.GRANITE_MOE,
+    "glm4_moe": MODEL_ARCH.GLM4_MOE,
+    "glm4_moe_lite": MODEL_ARCH.DEEPSEEK2,
+    "deepseek_v2": MODEL_ARCH.DEEPSEEK2,
+    "deepseek_v3": MODEL_ARCH.DEEPSEEK2,
+    "minimax_m2": MODEL_ARCH.MINIMAXM2,
+}
+
+# These give the writer's method for each field of a config, and then for each of its rotary section.
+_FIELDS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "head_count",
+    "num_key_value_heads": "head_count_kv",
+    "rms_norm_eps": "layer_norm_rms_eps",
+    "num_local_experts": "expert_count",
+    "num_experts": "expert_count",
+    "n_routed_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "n_shared_experts": "expert_shared_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "norm_topk_prob": "expert_weights_norm",
+    "q_lora_rank": "q_lora_rank",
+    "kv_lora_rank": "kv_lora_rank",
+    "attention_multiplier": "attention_scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "sliding_window": "sliding_window",
+}
+_ROTARY_FIELDS = {
+    "factor": "rope_scaling_factor",
+    "original_max_position_embeddings": "rope_scaling_orig_ctx_len",
+    "beta_fast": "rope_scaling_yarn_beta_fast",
+}
+
+
+def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False, part_tensors=0, edit=None):
+    """Convert a float32 checkpoint, with its tokeniser if it has one, and return the file or its first part.
+
+    `type_of` gives a matrix's type from GGUF's name for it. The folder's weights are then rounded to be the file's.
+    `edit` may change the writer and the tensors before they are written.
+    """
+    config = AutoConfig.from_pretrained(folder)
+    architecture = ARCHITECTURES[config.model_type]
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=part_tensors)
+    _add_config(writer, config, whole_expansion)
+    if (folder / "tokenizer.json").exists():
+        add_tokeniser(writer, folder, "gpt-2", config.vocab_size)
+    elif config.model_type == "glm4_moe_lite":
+        writer.add_tokenizer_pre("glm4")
+
+    weights = load_file(folder / "model.safetensors")
+    tensors = _convert(weights, config, fused, whole_expansion)
+    if edit:
+        edit(writer, tensors)
+    rounded = {}
+    for name, tensor in tensors.items():
+        is_quantised = type_of and tensor.ndim > 1 and "gate_inp" not in name
+        kind = GGMLQuantizationType[type_of(name) if is_quantised else "F32"]
+        blocks = gguf.quantize(np.ascontiguousarray(tensor), kind)
+        writer.add_tensor(name, blocks, raw_dtype=kind)
+        rounded[name] = gguf.dequantize(blocks, kind)
+    if type_of:
+        save_file(_put_back(weights, rounded, config, fused, whole_expansion), folder / "model.safetensors")
+    return finish(writer)
+
+
+def finish(writer):
+    first = writer.format_shard_names(writer.path)[0]
+    first.parent.mkdir(parents=True, exist_ok=True)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return first
+
+
+def add_tokeniser(writer, folder, splitting, size=0):
+    """Add a tokeniser that merges bytes, padded to `size` tokens."""
+    tokeniser = AutoTokenizer.from_pretrained(folder)
+    tokens = tokeniser.convert_ids_to_tokens(range(len(tokeniser)))
+    types = [TokenType.NORMAL] * len(tokens) + [TokenType.UNUSED] * (size - len(tokens))
+    for index, token in tokeniser.added_tokens_decoder.items():
+        types[index] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitting)
+    writer.add_token_list(tokens + [f"[PAD{index}]" for index in range(len(tokens), size)])
+    writer.add_token_types(types)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+    writer.add_eos_token_id(tokeniser.eos_token_id)
+
+
+def _add_config(writer, config, whole_expansion):
+    rope = config.rope_parameters
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    is_yarn = rope["rope_type"] == "yarn"
+    for values, methods in ((config.to_dict(), _FIELDS), (rope if is_yarn else {}, _ROTARY_FIELDS)):
+        for field, method in methods.items():
+            if values.get(field) is not None:
+                getattr(writer, f"add_{method}")(values[field])
+    if is_yarn:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_yarn_log_mul(0.1 * rope.get("mscale_all_dim", 0))
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
+
+    if not hasattr(config, "kv_lora_rank"):
+        writer.add_key_length(_head_dim(config))
+        writer.add_rope_dimension_count(int(_head_dim(config) * rope.get("partial_rotary_factor", 1)))
+        return
+    writer.add_rope_dimension_count(config.qk_rope_head_dim)
+    if whole_expansion:
+        writer.add_key_length(config.qk_nope_head_dim + config.qk_rope_head_dim)
+        writer.add_value_length(config.v_head_dim)
+    else:
+        writer.add_key_length(config.kv_lora_rank + config.qk_rope_head_dim)
+        writer.add_value_length(config.kv_lora_rank)
+        writer.add_key_length_mla(config.qk_nope_head_dim + config.qk_rope_head_dim)
+        writer.add_value_length_mla(config.v_head_dim)
+
+
+def _head_dim(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _convert(weights, config, fused, whole_expansion):
+    """Return the tensors under GGUF's names. This only moves numbers about."""
+    architecture = ARCHITECTURES[config.model_type]
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    moved = {}
+    stacks = defaultdict(dict)
+    for name, tensor in weights.items():
+        name = name.replace("e_score_correction_bias", "e_score_correction.bias")
+        if architecture in (MODEL_ARCH.LLAMA, MODEL_ARCH.GRANITE_MOE) and re.search(r"\.[qk]_proj\.", name):
+            halves = tensor.reshape(-1, 2, _head_dim(config) // 2, *tensor.shape[1:])
+            moved[name] = halves.swapaxes(1, 2).reshape(tensor.shape)
+        elif expert := re.fullmatch(r"model\.(.*)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
+            projection = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}.get(expert[3], expert[3])
+            stacks[f"model.{expert[1]}.mlp.experts.{projection}.weight"][int(expert[2])] = tensor
+        elif name.endswith("input_linear.weight"):
+            for projection, half in zip(("gate_proj", "up_proj"), np.split(tensor, 2, axis=1), strict=True):
+                moved[name.replace("block_sparse_moe.input_linear", f"mlp.experts.{projection}")] = half
+        elif "kv_b_proj" in name and not whole_expansion:
+            heads = tensor.reshape(config.num_attention_heads, -1, config.kv_lora_rank)
+            moved[name.replace("kv_b", "k_b")] = heads[:, : config.qk_nope_head_dim].swapaxes(1, 2)
+            moved[name.replace("kv_b", "v_b")] = heads[:, config.qk_nope_head_dim :]
+        else:
+            moved[name] = tensor
+    moved |= {name: np.stack([experts[index] for index in sorted(experts)]) for name, experts in stacks.items()}
+    tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): tensor for name, tensor in moved.items()}
+    if fused:
+        _fuse(tensors, "attn_qkv", ["attn_q", "attn_k", "attn_v"], axis=0)
+        _fuse(tensors, "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"], axis=1)
+    if config.rope_parameters["rope_type"] == "llama3":
+        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
+        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
+        tensors["rope_freqs.weight"] = (plain / scaled).numpy()
+    return tensors
+
+
+def _fuse(tensors, whole, modules, axis):
+    for name in [name for name in tensors if f".{modules[0]}." in name]:
+        pieces = [name.replace(modules[0], module) for module in modules]
+        if all(piece in tensors for piece in pieces):
+            tensors[name.replace(modules[0], whole)] = np.concatenate([tensors.pop(each) for each in pieces], axis)
+
+
+def _put_back(weights, rounded, config, fused, whole_expansion):
+    """Return the checkpoint with the rounded weights. Converting each weight's index shows where it went."""
+    ends = np.cumsum([tensor.size for tensor in weights.values()])
+
+    def as_weights(flat):
+        pieces = zip(weights.items(), np.split(flat, ends[:-1]), strict=True)
+        return {name: piece.reshape(tensor.shape) for (name, tensor), piece in pieces}
+
+    flat = np.empty(ends[-1], np.float32)
+    for name, places in _convert(as_weights(np.arange(ends[-1])), config, fused, whole_expansion).items():
+        if name != "rope_freqs.weight":
+            flat[places] = rounded[name]
+    return as_weights(flat)
