@@ -141,7 +141,7 @@ struct DecodeAttention {
 };
 
 struct Route {
-    Tensor<int32_t> chosen;
+    Tensor<int32_t> chosen, visible;
     Tensor<float> weights, logits, bias;
     Index tokens, experts, top_k, groups, top_groups, sigmoid, renormalise;
     double scale;

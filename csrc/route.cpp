@@ -51,10 +51,11 @@ void route(const Route& op) {
         }
         if (op.top_groups < op.groups) close_worst_groups(op, merits, group_merits);
 
+        const bool is_padding = op.visible && op.visible[token] == 0;
         float* weights = &op.weights[token * op.top_k];
         for (Index rank = 0; rank < op.top_k; ++rank) {
             const Index expert = std::max_element(merits, merits + op.experts) - merits;
-            op.chosen[token * op.top_k + rank] = expert;
+            op.chosen[token * op.top_k + rank] = is_padding ? -1 : expert;
             weights[rank] = scores[expert];
             merits[expert] = kNever;
         }

@@ -17,19 +17,17 @@ struct Panel {
 // Returns `total` plus a chunk's product with one token.
 template <int kGroup, int kMost>
 INLINE Floats add_product(Floats total, const Chunk& chunk, const ByteInputs& inputs) {
-    Floats scaled;
+    UNROLL for (int i = 0; i < kChunk / kGroup; ++i) total -= chunk.offsets[i] * inputs.sum_of<kGroup>(i);
     UNROLL for (int i = 0; i < kChunk / kGroup; ++i) {
         const Ints sums = dot<kGroup / 4, kMost>(chunk.levels + i * kGroup / 4, inputs.levels + i * kGroup);
-        const Floats product = to_floats(Words(sums)) * chunk.scales[i];
-        scaled = i ? scaled + product : product;
-        total -= chunk.offsets[i] * inputs.sum_of<kGroup>(i);
+        total += to_floats(Words(sums)) * (chunk.scales[i] * inputs.scale);
     }
-    return total + scaled * inputs.scale;
+    return total;
 }
 
 template <int kGroup, int kMost>
 INLINE void add_products(Floats* totals, const Chunk& chunk, const ByteInputs* inputs, Index tokens) {
-    for (Index token = 0; token < tokens; ++token) {
+    _Pragma("GCC unroll 2") for (Index token = 0; token < tokens; ++token) {
         totals[token] = add_product<kGroup, kMost>(totals[token], chunk, inputs[token]);
     }
 }

@@ -18,11 +18,16 @@ struct Chunk {
 // A decoder may read this many bytes past a row. They give levels that meet inputs of zero.
 constexpr Index kOverrun = 32;
 
-// Tells whether a strip must be read with care: it is short of rows, or ends the matrix, or its rows share scales.
+// Tells whether a strip lacks some rows, or shares scales between them.
+inline bool is_irregular(const Matrix& matrix, Index first_row) {
+    return first_row + kLanes > matrix.rows || matrix.scale_rows != 1;
+}
+
+// An *edge* must be read with care: it is irregular, or a decoder's overrun would leave the matrix.
 inline bool is_edge(const Matrix& matrix, Index first_row) {
-    const bool overruns = matrix.columns % (kSpanChunks * kChunk) != 0 || matrix.pitch % 16 != 0;
+    const bool may_overrun = matrix.columns % (kSpanChunks * kChunk) != 0 || matrix.pitch % 16 != 0;
     const Index bytes_after = (matrix.rows - first_row - kLanes) * matrix.pitch;
-    return bytes_after < (overruns ? kOverrun : 0) || matrix.scale_rows != 1;
+    return is_irregular(matrix, first_row) || (may_overrun && bytes_after < kOverrun);
 }
 
 // At an edge, these copy what the matrix has of a strip. The rest is zeros.
@@ -41,8 +46,9 @@ struct EdgeEntries {
     Byte data[sizeof(Words)] = {};
 
     [[gnu::noinline]] EdgeEntries(const Matrix& matrix, Index first_row, const Byte* part, Index size, Index group) {
+        const Index start = group * matrix.scale_pitch();
         for (Index lane = 0; lane < least(kLanes, matrix.rows - first_row); ++lane) {
-            const Index entry = group * matrix.scale_pitch() + (first_row + lane) / matrix.scale_rows;
+            const Index entry = start + (first_row + lane) / matrix.scale_rows;
             std::memcpy(data + lane * size, part + entry * size, size);
         }
     }
@@ -58,11 +64,14 @@ class Strip {
           pitch_(matrix.pitch),
           rows_(matrix.rows),
           first_row_(first_row),
-          is_edge_(is_edge) {}
+          is_edge_(is_edge),
+          is_irregular_(is_edge && is_irregular(matrix, first_row)) {}
 
     // Returns the four words at this many bytes into each row.
     INLINE Quad words(Index offset) const {
-        if (is_edge_) [[unlikely]] return read_across(EdgeValues(matrix, first_row_, offset).data[0], 16);
+        if (is_irregular_ || (is_edge_ && offset + 16 > pitch_)) [[unlikely]] {
+            return read_across(EdgeValues(matrix, first_row_, offset).data[0], 16);
+        }
         return read_across(values_ + offset, pitch_);
     }
 
@@ -101,7 +110,7 @@ class Strip {
 
     template <Index kSize, auto kWiden>
     INLINE auto entries(Array part, Index group) const {
-        if (is_edge_) [[unlikely]] return kWiden(EdgeEntries(matrix, first_row_, part.data, kSize, group).data);
+        if (is_irregular_) [[unlikely]] return kWiden(EdgeEntries(matrix, first_row_, part.data, kSize, group).data);
         const Byte* first = part.data + (group * rows_ + first_row_) * kSize;
         prefetch(first + kCacheLine);  // for the strips below
         return kWiden(first);
@@ -109,7 +118,7 @@ class Strip {
 
     const Byte* const values_;
     const Index pitch_, rows_, first_row_;
-    const bool is_edge_;
+    const bool is_edge_, is_irregular_;
 };
 
 }  // namespace

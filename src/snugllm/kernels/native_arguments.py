@@ -158,6 +158,7 @@ STRUCTURES = {
     "route": _structure(
         "Route",
         chosen=_Array,
+        visible=_Array,
         weights=_Array,
         logits=_Array,
         bias=_Array,

@@ -64,9 +64,6 @@ class Route(Operation[Routing]):
             weights /= weights.sum(-1, keepdim=True) + 1e-20
         out.experts.copy_(experts)
         torch.mul(weights, spec.scale, out=out.weights)
-        self._clear_padding(out)
-
-    def _clear_padding(self, out: Routing) -> None:
         if self.visible is not None:
             out.experts.masked_fill_(self.visible[:, None] == 0, -1)
 
@@ -79,6 +76,7 @@ class Route(Operation[Routing]):
         native.call(
             "route",
             chosen=out.experts,
+            visible=self.visible,
             weights=out.weights,
             logits=self.logits,
             bias=self.bias,
@@ -92,10 +90,9 @@ class Route(Operation[Routing]):
             scale=spec.scale,
             scratch=native.scratch(self.native_scratch()),
         )
-        self._clear_padding(out)
 
     def native_scratch(self) -> int:
-        return 4 * (2 * self.logits.shape[1] + self.spec.groups + len(self.logits))
+        return 4 * (2 * self.logits.shape[1] + self.spec.groups)
 
     def triton(self, out: Routing, launcher: Launcher) -> None:
         tokens, experts = self.logits.shape
