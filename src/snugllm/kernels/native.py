@@ -2,9 +2,12 @@
 
 import ctypes
 import os
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,6 +23,11 @@ WIDEST_HEAD = 1024
 
 _CACHE_LINE = 64
 _WAVE_ROWS = 576  # `kWaveRows` in matmul.h is the same.
+
+Defer: TypeAlias = Callable[[Callable[[], None], Mapping[str, Any]], None]
+"""It is given a call that may be made any number of times, and the arguments that must last for so long."""
+
+_defer: ContextVar[Defer | None] = ContextVar("defer", default=None)
 
 
 @cache
@@ -151,5 +159,24 @@ def _function(operation: str) -> "ctypes._NamedFuncPointer":
 
 def call(operation: str, /, **arguments: Any) -> None:
     """Run an operation, without the GIL. The arguments are the fields of its structure in native_arguments.py."""
-    if not _function(operation)(pack(operation, arguments)):
+    packed = pack(operation, arguments)
+    defer = _defer.get()
+    if defer:
+        defer(partial(_call_packed, operation, packed), arguments)
+    else:
+        _call_packed(operation, packed)
+
+
+@contextmanager
+def deferring(defer: Defer) -> Iterator[None]:
+    """Within the block, this thread's calls go to `defer` and are not made."""
+    token = _defer.set(defer)
+    try:
+        yield
+    finally:
+        _defer.reset(token)
+
+
+def _call_packed(operation: str, packed: bytes) -> None:
+    if not _function(operation)(packed):
         raise OffPlanError(f"The native {operation} needs more scratch than it declared")
