@@ -21,7 +21,7 @@ from snugllm.kernels.experts.route import Routing
 from snugllm.model.memory.arena import Arena
 from snugllm.model.weights.loader import load_dummy
 from snugllm.model.weights.parameters import Stack, Weights
-from snugllm.spec.formats import PLAIN, WHOLE, WeightFormat, fp8, packed_int4
+from snugllm.spec.formats import GGUF_FORMATS, PACKED_MXFP4, PACKED_NVFP4, PLAIN, WHOLE, WeightFormat, fp8, packed_int4
 from snugllm.spec.placement import Cut
 from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
 
@@ -49,6 +49,9 @@ SHAPES = (
     Shape("GLM-4.7", 160, 5120, 1536, INT4),
     Shape("DeepSeek-V3, an eighth", 256, 7168, 256, INT4),
     Shape("Kimi-K2", 384, 7168, 2048, INT4),
+    Shape("Kimi-K2", 384, 7168, 2048, PACKED_MXFP4),
+    Shape("Kimi-K2", 384, 7168, 2048, PACKED_NVFP4),
+    Shape("Kimi-K2", 384, 7168, 2048, GGUF_FORMATS["Q4_K"]),
 )
 
 
@@ -60,7 +63,10 @@ def layers(shape: Shape, token_counts: list[int]) -> list[FusedExperts]:
     down = weights.stack(stack, {"down": shape.hidden}, shape.width, ())
     load_dummy(weights.parameters)
     for scales in (matrix.scales for matrix in (gate_up, down) if matrix.scales is not None):
-        scales *= 0.5 + torch.rand_like(scales)  # Equal ones would hide a mistake in reading them.
+        if scales.is_floating_point():  # Equal ones would hide a mistake in reading them.
+            scales *= 0.5 + torch.rand_like(scales)
+        else:
+            scales += torch.randint_like(scales, 2)
     slots, operations = torch.arange(shape.experts, dtype=torch.int32), []
     for tokens in token_counts:
         shares, experts = torch.rand(tokens, shape.experts).topk(TOP_K)
@@ -89,7 +95,8 @@ def main() -> None:
             operations = layers(shape, args.tokens)
         in_fp8 = CODECS[shape.stored_as.kind].suits_fp8_instructions and bool(snug.gpu.fp8)
         for layer in operations:
-            group = "One layer of experts" + (", int4" if shape.stored_as is INT4 else "")
+            kind = shape.stored_as.kind
+            group = "One layer of experts" + ("" if kind in ("plain", "fp8") else f", {kind}")
             row = Row(group, f"{shape.label} x {len(layer.x)}", floor(layer, results.roofline, in_fp8))
             layer.reference(expected := torch.empty_like(layer.x, dtype=torch.float32))
             entries = (entry for peer in peers for entry in peer.entries(layer))

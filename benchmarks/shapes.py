@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from empty_gguf import save_gguf
+from gguf import GGMLQuantizationType
+
 _QWEN3_30B = {
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -37,10 +40,20 @@ _INT4 = {
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": _GROUPS_OF_32}},
 }
 
+
+def _four_bit_floats(name: str, group: int) -> dict[str, Any]:
+    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": group}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return _INT4 | {"format": f"{name}-pack-quantized", "config_groups": groups}
+
+
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": _QWEN3_30B,
     "Qwen3-30B-A3B-FP8": _QWEN3_30B | {"quantization_config": _FP8},
     "Qwen3-30B-A3B-int4": _QWEN3_30B | {"quantization_config": _INT4},
+    "Qwen3-30B-A3B-MXFP4": _QWEN3_30B | {"quantization_config": _four_bit_floats("mxfp4", 32)},
+    "Qwen3-30B-A3B-NVFP4": _QWEN3_30B | {"quantization_config": _four_bit_floats("nvfp4", 16)},
+    "Qwen3-30B-A3B-Q4_K": _QWEN3_30B,
     "GLM-4.7-Flash": _GLM
     | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
     | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}
@@ -59,8 +72,12 @@ MODELS: dict[str, dict[str, Any]] = {
         }
     },
 }
+_GGUF_TYPES = {"Qwen3-30B-A3B-Q4_K": GGMLQuantizationType.Q4_K}
 
 
 def save_config(name: str, folder: str | Path, layers: int | None = None, **changes: Any) -> None:
     config = MODELS[name] | changes | ({"num_hidden_layers": layers} if layers else {})
-    Path(folder, "config.json").write_text(json.dumps(config))
+    if name in _GGUF_TYPES:
+        save_gguf(config, _GGUF_TYPES[name], Path(folder, f"{name}.gguf"))
+    else:
+        Path(folder, "config.json").write_text(json.dumps(config))

@@ -16,6 +16,7 @@ from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PrefillAttention
 from snugllm.kernels.attention.rope import RopeAndCache
+from snugllm.kernels.attention.scale_heads import ScaleHeads
 from snugllm.kernels.backend import Target
 from snugllm.kernels.embedding import Embed
 from snugllm.kernels.experts.fused import FusedExperts
@@ -50,7 +51,7 @@ def activation(dtype, tokens, width, function=SILU):
     return GatedActivation(torch.randn(tokens, 2 * width, dtype=dtype), function)
 
 
-def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=None):
+def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=None, scaled=False):
     return RopeAndCache(
         qkv=torch.randn(4, heads + 2 * kv_heads, head_dim, dtype=dtype),
         cache=torch.randn(3, 2, PAGE_SIZE, kv_heads, head_dim).to(cache_dtype or dtype),
@@ -59,10 +60,11 @@ def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=Non
         locations=ints([47, 0, -1, 17]),
         norm_weights=torch.randn(2, head_dim, dtype=dtype) if qk_norm else None,
         eps=0.1,
+        cache_scales=0.003 + torch.rand(2, kv_heads) ** 4 if scaled else None,
     )
 
 
-def latent_rope(dtype, heads, rank, nope, turned, interleaved, cache_dtype=None):
+def latent_rope(dtype, heads, rank, nope, turned, interleaved, cache_dtype=None, scaled=False):
     return LatentRopeAndCache(
         queries=torch.randn(4, heads, nope + turned, dtype=dtype),
         entries=torch.randn(4, rank + turned, dtype=dtype),
@@ -73,7 +75,12 @@ def latent_rope(dtype, heads, rank, nope, turned, interleaved, cache_dtype=None)
         norm_weight=torch.randn(rank, dtype=dtype),
         eps=0.1,
         interleaved=interleaved,
+        cache_scale=torch.tensor([[0.003]]) if scaled else None,
     )
+
+
+def scale_heads(dtype, heads, kv_heads, head_dim, side):
+    return ScaleHeads(torch.randn(3, heads, head_dim, dtype=dtype), torch.rand(2, kv_heads), side)
 
 
 def linear(dtype, tokens, rows, columns, kind, bias=True):
@@ -205,6 +212,13 @@ CASES = {
     "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
     "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
     "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
+    "rope-fp8-scaled": partial(
+        rope, heads=9, kv_heads=3, head_dim=22, qk_norm=True, turned=10, cache_dtype=FP8, scaled=True
+    ),
+    "latent-rope-fp8-scaled": partial(
+        latent_rope, heads=3, rank=40, nope=10, turned=6, interleaved=True, cache_dtype=FP8, scaled=True
+    ),
+    "scale_heads": partial(scale_heads, heads=15, kv_heads=3, head_dim=70, side=1),
     "gather_kv-grouped": partial(
         gather_kv, page_shape=(2, PAGE_SIZE, 3, 10), parts=EntryParts.key_and_value(30), cache_dtype=FP8
     ),

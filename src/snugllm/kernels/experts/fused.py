@@ -10,7 +10,7 @@ from snugllm.kernels import native
 from snugllm.kernels.activation import activate
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.codecs.matrix import Matrix
-from snugllm.kernels.experts.gemv import launch_gemvs, most_gemv_tokens
+from snugllm.kernels.experts.gemv import launch_gemvs, suits_gemvs
 from snugllm.kernels.experts.grouped import launch_grouped_gemms
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.launch import Launcher
@@ -94,7 +94,7 @@ class FusedExperts(Operation[Tensor]):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         if len(self.down.values) == 0:
             self._without_experts(out)
-        elif len(out) <= most_gemv_tokens(self):
+        elif suits_gemvs(self):
             launch_gemvs(self, out, launcher)
         else:
             launch_grouped_gemms(self, out, launcher)

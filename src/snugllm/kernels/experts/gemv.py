@@ -25,14 +25,21 @@ from snugllm.spec.sizes import ceil_div
 if TYPE_CHECKING:
     from snugllm.kernels.experts.fused import FusedExperts
 
+_MANY_WEIGHTS = 300_000_000  # that one token reads
 
-def most_gemv_tokens(layer: "FusedExperts") -> int:
-    """Return up to how many tokens the GEMVs are faster than grouped GEMMs. Small weights are cheap to read twice."""
+
+def suits_gemvs(layer: "FusedExperts") -> bool:
+    """Tell whether GEMVs are faster than grouped GEMMs.
+
+    They start sooner, but arithmetic binds them where weights are packed, and that tells in the largest layers.
+    """
+    tokens, top_k = layer.routing.experts.shape
     matrices = (layer.gate_up, layer.down)
-    if not all(has_gemv(matrix) for matrix in matrices):
-        return 0
-    is_packed = all(matrix.layout.codec.weights_per_element > 1 for matrix in matrices)
-    return 2 * FEW_TOKENS if is_packed else FEW_TOKENS
+    if tokens > FEW_TOKENS or not all(has_gemv(matrix) for matrix in matrices):
+        return False
+    layouts = [matrix.layout for matrix in matrices]
+    is_packed = all(layout.codec.weights_per_element > 1 and layout.codec.decodes_cheaply for layout in layouts)
+    return not is_packed or top_k * sum(layout.rows * layout.columns for layout in layouts) < _MANY_WEIGHTS
 
 
 def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None:
@@ -53,7 +60,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
             },
             constants={"LAYOUT": layer.gate_up.layout, "TOP_K": top_k, **activation_constants(layer.activation)},
             tiles=gemv_tiles(layer.gate_up, rows_per_output=2),
-            size_class=most_gemv_tokens(layer),
+            size_class=FEW_TOKENS,
             choices=gemv_choices(layer.gate_up),
         )
     )
@@ -72,7 +79,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
             },
             constants={"LAYOUT": layer.down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
             tiles=gemv_tiles(layer.down, matrices=power_of_two(top_k)),
-            size_class=most_gemv_tokens(layer),
+            size_class=FEW_TOKENS,
             choices=gemv_choices(layer.down),
         )
     )

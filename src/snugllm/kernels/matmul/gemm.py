@@ -92,10 +92,14 @@ class GemmOperands:
         return {"BLOCK_M": doublings(16, 128), "BLOCK_N": doublings(32, 256), "BLOCK_K": depths, **PIPELINES}
 
     def _best_for_costly(self, *, tokens: float, widest: int) -> dict[str, int]:
-        """Where decoding takes many registers, a thread has fewer weights of each step."""
-        if tokens <= 16:
+        """Where decoding takes many registers, a thread has fewer weights of each step.
+
+        Two planes meet in shared memory, from where the large matrix instructions read them at no further cost.
+        """
+        codec = self.layout.codec
+        if tokens <= 16 and (not codec.high_bits or widest < 256):
             return _tile(m=16, n=64, k=256, warps=4, stages=3)
-        return _tile(m=64, n=min(128, widest), k=64, warps=4, stages=3)
+        return _tile(m=64, n=min(widest, 256 if codec.codebook is None else 128), k=64, warps=4, stages=3)
 
     def _best_for_few(self, *, tokens: float, widest: int, is_mean: bool) -> dict[str, int]:
         """Few tokens are bound by reading weights, and need many small programs."""
