@@ -57,7 +57,7 @@ def lose_a_shard(folder):
 
 
 FAULTS = {
-    "k_scale": (tensors({"model.layers.0.self_attn.k_scale": torch.ones(1)}), {"kv_cache_dtype": "fp8"}),
+    "k_scale": (tensors({"model.layers.0.self_attn.k_scale": torch.ones(99)}), {"kv_cache_dtype": "fp8"}),
     "lacks it": (tensors({NORM: None}), {}),
     "has the shape": (tensors({NORM: torch.ones(1)}), {}),
     "would be wrong": (tensors({"lm_head.weight_scale": torch.ones(1)}), {}),
@@ -111,14 +111,14 @@ def test_the_printed_command_gives_the_server_the_plans_options(plan, command, m
             assert value == expected_values[option]
 
 
-def test_an_fp8_cache_is_not_advised_where_it_would_be_refused(plan, folder):
+def test_an_fp8_cache_is_advised_with_calibrated_scales_too(plan, folder):
     def advice(pool):
         return plan("--kv-cache-tokens", pool, "--host-memory", "3GiB", "--dtype", "float32")[1]
 
     pool = next(2**power for power in range(18, 26) if "--kv-cache-dtype fp8" in advice(2**power))
-    FAULTS["k_scale"][0](folder)
+    tensors({"model.layers.0.self_attn.k_scale": torch.ones(1)})(folder)
     assert "does not fit" in advice(pool)
-    assert "--kv-cache-dtype" not in advice(pool)
+    assert "--kv-cache-dtype fp8" in advice(pool)
 
 
 def test_a_whole_checkpoint_has_no_notes(plan):
@@ -137,9 +137,7 @@ def test_a_config_alone_plans_and_says_what_is_unchecked(plan, folder):
     scheme = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}}
     overrides = ("--hf-overrides", json.dumps({"quantization_config": FORMATS["fp8-channel"] | scheme}))
     assert plan(*overrides)[0] == 0
-    status, _, err = plan(*overrides, "--kv-cache-dtype", "fp8")
-    assert status == 2
-    assert "kv_cache_scheme" in err
+    assert plan(*overrides, "--kv-cache-dtype", "fp8")[0] == 0
 
 
 def test_a_role_needs_nixl_and_its_network_devices(plan, monkeypatch):

@@ -11,7 +11,9 @@ from transformers import DeepseekV3Config, Glm4MoeConfig
 
 from snugllm import LLM, BadInputError
 from snugllm.kernels.fp8 import FP8
+from snugllm.spec.placement import Offload
 from tests.support.checkpoints import SMALL, save_random
+from tests.support.offload import planning_with
 from tests.support.parity import MANY_PROMPTS, assert_matches, exercise
 from tests.support.writers import MATRICES, PATCHING_WRITERS, WRITERS, Writer, modelopt, quantise, respelt
 
@@ -74,6 +76,21 @@ def assert_the_config_alone_plans_alike(folder, plan, device="cpu"):
 @pytest.mark.parametrize("algorithm", ["FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP4", "MXFP8"])
 def test_modelopts_spellings(originals, tmp_path, algorithm):
     assert_matches_twin(quantise(originals["grouped"], tmp_path / "model", modelopt(algorithm)))
+
+
+def test_mxfp8_as_a_method_of_its_own(originals, tmp_path):
+    def change(stored):
+        stored["weight_scale_inv"] = stored.pop("weight_scale")
+
+    writer = respelt(WRITERS["mxfp8"](), change, {"quant_method": "mxfp8"})
+    assert_matches_twin(quantise(originals["grouped"], tmp_path / "model", writer))
+
+
+@on_each_device
+def test_nvfp4_experts_in_host_memory(originals, tmp_path, device):
+    folder = quantise(originals["grouped"], tmp_path / "model", WRITERS["nvfp4"]())
+    with planning_with(Offload(gpu_experts=2, stream_threshold=20, stream_buffer=200_000)):
+        assert_matches_twin(folder, device)
 
 
 @on_each_device

@@ -27,8 +27,8 @@ def dequantise(blocks: np.ndarray, dtype: str) -> Tensor:
 
 def quantise_to_fp8(part: PartName, columns: range, rows: Tensor) -> Tensor:
     """Return the values of some columns of whole rows, or the rows' scales as `[1, rows]`."""
-    least, most = rows.aminmax(dim=1, keepdim=True)
-    scales = (torch.maximum(-least, most).float() / _LARGEST_FP8).clamp_(min=_SMALLEST_SCALE)
+    largest = rows.abs().amax(dim=1, keepdim=True)
+    scales = (largest.float() / _LARGEST_FP8).clamp_(min=_SMALLEST_SCALE)
     if not scales.isfinite().all():
         raise UnreadableError("has weights that are not finite, which fp8 cannot hold")
     if part == "scales":

@@ -15,14 +15,15 @@ _LARGEST_FOLIO = 2 * MIB  # Linux drops a run of cached pages only if the range 
 
 def release_piece(piece: StoredTensor) -> None:
     """Release a part of a shard that has been read."""
-    start = piece.offset - piece.offset % _LARGEST_FOLIO
-    with suppress(OSError), piece.shard.open("rb") as file:  # It is only advice, and reading reports a bad file.
-        os.posix_fadvise(file.fileno(), start, piece.offset + piece.size - start, os.POSIX_FADV_DONTNEED)
+    for extent in piece.extents():
+        start = extent.offset - extent.offset % _LARGEST_FOLIO
+        with suppress(OSError), extent.shard.open("rb") as file:  # It is only advice, and reading reports a bad file.
+            os.posix_fadvise(file.fileno(), start, extent.offset + extent.size - start, os.POSIX_FADV_DONTNEED)
 
 
 def release_shards(tensors: Iterable[StoredTensor]) -> None:
     """Release all of the files that hold these tensors."""
-    for shard in {tensor.shard for tensor in tensors}:
+    for shard in {extent.shard for tensor in tensors for extent in tensor.extents()}:
         with suppress(OSError), shard.open("rb") as file:
             with suppress(OSError):  # Pages of a fresh download stay until they are written.
                 os.fdatasync(file.fileno())
