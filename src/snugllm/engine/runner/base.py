@@ -28,7 +28,7 @@ Wait: TypeAlias = Callable[[], tuple[list[int], dict[int, list[TokenScore]]]]
 
 
 class Runner:
-    """This runner is the CPU's, where events do nothing and a step is done when `launch` returns."""
+    """This runner computes each step afresh. On the CPU, events do nothing and a step is done when `launch` returns."""
 
     on_logits: Callable[[int, int, Tensor], None] | None = None
     """If set, it gets a request's id, the position that is about to be sampled, and a copy of the logits for it."""

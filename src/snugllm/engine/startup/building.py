@@ -8,6 +8,7 @@ import torch
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.engine.ranks.membership import Ranks
 from snugllm.engine.runner.base import Runner
+from snugllm.engine.runner.cpu import CpuRunner
 from snugllm.engine.runner.dispatch import planned_program
 from snugllm.engine.runner.gpu import GpuRunner
 from snugllm.model.memory.arena import Arena
@@ -42,7 +43,7 @@ def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ra
         load(match(program.weights.parameters, stored), plan.gpu)
     ranks.meet()  # Disks differ by minutes, which is longer than a collective waits.
 
-    runner = GpuRunner(program, plan, ranks.group) if plan.gpu else Runner(program, plan, ranks.group)
+    runner = GpuRunner(program, plan, ranks.group) if plan.gpu else CpuRunner(program, plan, ranks.group)
     if plan.gpu and not plan.placement.shares_gpus:
         _check_allowances(plan.devices[rank], free_before)
     ranks.meet()
