@@ -2,6 +2,7 @@
 
 import zlib
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -156,3 +157,17 @@ def test_nodes_know_a_model_whether_or_not_it_is_split_and_tell_it_from_another(
     files.append(save_gguf(folder, tmp_path / "other.gguf", edit=negate))
     whole, split, other = (hash_weights(list_tensors(find_model(str(each)))) for each in files)
     assert whole == split != other
+
+
+def test_scales_for_the_kv_cache_are_taken_only_by_an_fp8_cache(tmp_path):
+    def add_scales(_, tensors):
+        for layer in range(2):
+            tensors[f"blk.{layer}.attn_k.k_scale"] = tensors[f"blk.{layer}.attn_v.v_scale"] = np.float32([2.0**-30])
+
+    folder, file = save(tmp_path, "qwen3", edit=add_scales)
+    assert_file_matches(file, folder)
+    logits = []
+    for model in (file, save_gguf(folder, tmp_path / "unscaled.gguf")):
+        with LLM(model, kv_cache_dtype="fp8", **OPTIONS) as llm:
+            logits.append(exercise(llm, [20], new_tokens=1)[2][0])
+    assert relative_error(*logits) > 0.1  # Scales this small clip every key and value.

@@ -26,6 +26,8 @@ from snugllm.spec.quantisation import Quantisation
 
 logger = logging.getLogger(__name__)
 
+_CACHE_SCALES = (".k_scale", ".v_scale")  # Only an fp8 KV cache takes them.
+
 
 class Checkpoint:
     """A checkpoint is a config with tensors, which go by the layers' names. Only `tensors` downloads weights."""
@@ -85,9 +87,7 @@ class Checkpoint:
         match(parameters, stored)
         unused = leftovers(plan.model, parameters, stored)
         self._is_matched = True
-        if unused:
-            return [f"The model has no use for {len(unused)} of the checkpoint's tensors, such as {unused[0]}."]
-        return []
+        return _warnings(unused)
 
     def _quantisation(self) -> Quantisation:
         """Add the tensors' names where they matter. A Hub's index is not fetched for a 16-bit model and cache."""
@@ -140,16 +140,7 @@ class GgufCheckpoint(Checkpoint):
         self._stored = source.model.tensors
 
     def check(self, plan: Plan) -> list[str]:
-        """Also refuse a tensor that is left over in a layer, since the converter writes only those that count."""
-        if self._is_dummy:
-            return []
-        used = {each.source.name for each in match(_parameters(plan), self._stored)}
-        layers = tuple(f"{layer.name}." for layer in plan.model.layers)
-        for name in self._stored:
-            is_for_fp8_cache = name.endswith((".k_scale", ".v_scale"))
-            if name.startswith(layers) and name not in used and not is_for_fp8_cache:
-                raise unexplained(name, self._source.name)
-        return super().check(plan)
+        return [] if self._is_dummy else self._match(plan)
 
     def require_weights(self) -> None:
         """There is nothing to refuse, since a file that lacks its weights has been refused as truncated."""
@@ -158,12 +149,29 @@ class GgufCheckpoint(Checkpoint):
     def unchecked(self) -> str | None:
         return None
 
+    def _match(self, plan: Plan) -> list[str]:
+        """Refuse any tensor that is left over in a layer, since the converter writes only those that count."""
+        used = {each.source.name for each in match(_parameters(plan), self._stored)}
+        unused = [name for name in self._stored if name not in used and not name.endswith(_CACHE_SCALES)]
+        layers = tuple(f"{layer.name}." for layer in plan.model.layers)
+        for name in unused:
+            if name.startswith(layers):
+                raise unexplained(name, self._source.name)
+        self._is_matched = True
+        return _warnings(unused)
+
     def _quantisation(self) -> Quantisation:
         return Quantisation.of_types({name: tensor.dtype for name, tensor in self._stored.items()})
 
 
 def open_checkpoint(source: ModelSource, options: Options) -> Checkpoint:
     return GgufCheckpoint(source, options) if isinstance(source, GgufSource) else Checkpoint(source, options)
+
+
+def _warnings(unused: list[str]) -> list[str]:
+    if unused:
+        return [f"The model has no use for {len(unused)} of the checkpoint's tensors, such as {unused[0]}."]
+    return []
 
 
 def _parameters(plan: Plan) -> list[Parameter]:
