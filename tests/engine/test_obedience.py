@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from snugllm import LLM
+from snugllm import LLM, SamplingParams
 from snugllm.engine.runner.dispatch import Dispatcher
 from snugllm.kernels.activation import GatedActivation
 from snugllm.model.memory.arena import Arena
@@ -17,6 +17,15 @@ from snugllm.spec.errors import OffPlanError
 def plan(small_moe):
     with LLM(small_moe, device="cpu", skip_tokenizer_init=True, max_model_len=16) as llm:
         return llm.plan
+
+
+@pytest.mark.parametrize("slots", [1, 200])
+def test_a_cpu_plan_covers_steps_of_every_size(small_moe, slots):
+    limits = {"max_model_len": 256, "max_num_batched_tokens": 256, "kv_cache_tokens": 512}
+    with LLM(small_moe, device="cpu", skip_tokenizer_init=True, max_num_seqs=slots, **limits) as llm:
+        for length in (3, 20, 200):
+            (result,) = llm.generate([{"prompt_token_ids": [length] * length}], SamplingParams(max_tokens=1))
+            assert len(result.outputs[0].token_ids) == 1
 
 
 def test_an_unplanned_operation_does_not_run(plan):

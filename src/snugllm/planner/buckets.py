@@ -75,7 +75,7 @@ def plan_buckets(limits: Limits, placement: Placement, gpu: Gpu | None, hints: H
     budget = limits.max_num_batched_tokens
     if gpu is None:
         row_counts: Iterable[int] = sorted({min(FEW_TOKENS, slots), slots})
-        token_counts = {budget, *hints.step_sizes}
+        token_counts = {budget, SOME_TOKENS, *hints.step_sizes}  # Small matmuls are cases of their own.
     else:
         row_counts = padded_sizes(slots)
         token_counts = {budget, *hints.step_sizes, *_SMALL_MIXED_SIZES, *_large_mixed_sizes(budget)}
