@@ -21,6 +21,7 @@ from snugllm.system.quotas import usable_cores
 
 WIDEST_HEAD = 1024
 
+_FLOAT_KINDS = {"plain", "fp8", "mxfp8"}
 _CACHE_LINE = 64
 _WAVE_ROWS = 576  # `kWaveRows` in matmul.h is the same.
 
@@ -123,6 +124,11 @@ def place(matrix: Matrix, parts: int = 1) -> None:
 def can_decode(matrix: Matrix) -> bool:
     """Tell whether the library has a decoder for this matrix's codec."""
     return matrix.layout.kind in CODEC_IDS
+
+
+def quantises_activations(layout: Layout, dtype: torch.dtype) -> bool:
+    """Tell whether the library rounds such a matrix's inputs to int8, in a model of this type."""
+    return layout.kind in CODEC_IDS and layout.kind not in _FLOAT_KINDS and dtype != torch.float32
 
 
 def linear_scratch(tokens: int, layout: Layout) -> int:

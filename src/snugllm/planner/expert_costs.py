@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 import torch
 
+from snugllm.kernels import native
 from snugllm.model.experts.bank import Bank
-from snugllm.model.memory.arena import Arena
+from snugllm.model.memory.arena import Arena, torch_dtype
 from snugllm.model.spec import ModelSpec
 from snugllm.model.weights.parameters import Weights
 from snugllm.spec.machine import Speeds
 from snugllm.spec.placement import Offload, Placement, Shard
 
 _SUPPOSED = Speeds(bus=25e9, ram=100e9, arithmetic=0.5e12)  # PCIe 4 by 16, and a desktop's 16 cores
+_SUPPOSED_IN_INT8 = replace(_SUPPOSED, arithmetic=1e12)
 _THRESHOLDS = [1 << power for power in range(4, 15)]
 _ALL_HOSTED = Shard(Placement(offload=Offload(gpu_experts=0, stream_threshold=1, stream_buffer=1)))
 
@@ -46,7 +48,9 @@ def expert_costs(model: ModelSpec, speeds: Speeds | None) -> ExpertCosts:
     """Where a machine's speeds have not been measured, a desktop's are supposed."""
     assert model.moe
     bank = sample_bank(model, Arena(torch.device("meta")), experts=1)
-    return ExpertCosts(speeds or _SUPPOSED, model.moe.chosen, bytes=bank.expert_bytes, weights=bank.expert_weights)
+    is_int8 = native.quantises_activations(bank.gate_up.layout, torch_dtype(model.dtype))
+    supposed = _SUPPOSED_IN_INT8 if is_int8 else _SUPPOSED
+    return ExpertCosts(speeds or supposed, model.moe.chosen, bytes=bank.expert_bytes, weights=bank.expert_weights)
 
 
 def sample_bank(model: ModelSpec, arena: Arena, experts: int) -> Bank:
