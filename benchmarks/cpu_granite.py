@@ -1,6 +1,6 @@
-"""Decode and prefill rates of granite in bf16 on the CPU, in runs that alternate with llama.cpp's.
+"""Decode and prefill rates of granite on the CPU, in runs that alternate with llama.cpp's.
 
-    python benchmarks/cpu_granite.py --llama-bench BUILD/bin/llama-bench --gguf granite-bf16.gguf
+    python benchmarks/cpu_granite.py --llama-bench BUILD/bin/llama-bench --gguf granite-Q4_K_M.gguf
 
 docs/cpu.md has the method.
 """
@@ -43,7 +43,7 @@ def show(name: str, rates: Rates) -> Rates:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-bench", type=Path)
-    parser.add_argument("--gguf", type=Path, help="the same model, converted with --outtype bf16")
+    parser.add_argument("--gguf", type=Path, help="a file of the model, which both engines then read")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--path", choices=native.paths(), default=native.paths()[0])
     parser.add_argument("--rounds", type=int, default=3)
@@ -54,7 +54,7 @@ def main() -> None:
     native.use_path(args.path)
     limits = {"max_model_len": 1024, "kv_cache_tokens": 2048, "max_num_batched_tokens": PROMPT}
     runs: dict[str, list[Rates]] = {"Snug": [], "llama.cpp": []}
-    with LLM(MODEL, device="cpu", dtype="bfloat16", cpu_threads=args.threads, **limits) as llm:
+    with LLM(str(args.gguf or MODEL), device="cpu", dtype="bfloat16", cpu_threads=args.threads, **limits) as llm:
         stopwatch = Stopwatch(generator(llm, temperature=0), llm.plan.model.vocab_size)
         stopwatch.seconds(1, PROMPT, 4)  # llama-bench warms up too.
         for _ in range(args.rounds):

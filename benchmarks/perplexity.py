@@ -19,9 +19,9 @@ WINDOW = 512
 QUESTION = [{"role": "user", "content": "In one sentence, why is the sky blue?"}]
 
 
-def measure(model: str, windows: int, **options: Any) -> tuple[float, str]:
+def measure(model: str, tokenizer: str, windows: int, **options: Any) -> tuple[float, str]:
     text = "\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))
-    tokens = AutoTokenizer.from_pretrained(model).encode(text, verbose=False)
+    tokens = AutoTokenizer.from_pretrained(tokenizer).encode(text, verbose=False)
     starts = range(0, len(tokens) - WINDOW, len(tokens) // windows)[:windows]
     with LLM(model, max_num_seqs=1, max_num_batched_tokens=WINDOW, max_model_len=2 * WINDOW, **options) as llm:
         answer = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=60))[0].outputs[0].text
@@ -36,9 +36,12 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--dtype", default="auto", help="float32 keeps the CPU's activations unquantised")
+    parser.add_argument("--tokenizer", help="the original checkpoint, where a model is a GGUF file")
     args = parser.parse_args()
     for model in args.models:
-        perplexity, answer = measure(model, args.windows, kv_cache_dtype=args.kv_cache_dtype)
+        options = {"dtype": args.dtype, "kv_cache_dtype": args.kv_cache_dtype}
+        perplexity, answer = measure(model, args.tokenizer or model, args.windows, **options)
         print(f"{perplexity:8.3f}  {model}\n          {answer}", flush=True)
 
 

@@ -9,7 +9,7 @@ from snugllm import LLM
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.parity import generate_with_logits, random_prompts
 
-LIMITS = {"max_model_len": 128, "max_num_seqs": 6, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
+LIMITS = {"max_model_len": 128, "max_num_seqs": 6, "kv_cache_tokens": 1024, "skip_tokenizer_init": True}
 
 
 @pytest.mark.parametrize("family", SMALL)

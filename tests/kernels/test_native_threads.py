@@ -62,6 +62,8 @@ def asleep(thread):
 def test_results_do_not_depend_on_the_threads_or_on_who_else_calls():
     operations = [experts(torch.bfloat16, tokens, 6, 2, HIDDEN, WIDTH) for tokens in (1, 5, 70)]
     operations.append(linear(torch.bfloat16, 2, 300, HIDDEN, "int4"))
+    operations.append(linear(torch.float32, 3, 300, 512, "q6_k"))
+    operations += [experts(torch.bfloat16, tokens, 6, 2, HIDDEN, WIDTH, kind="int4-zeros") for tokens in (1, 70)]
     native.set_threads(1)
     expected = [result(operation) for operation in operations]
 
@@ -162,7 +164,8 @@ class Gpu:
         replace(operation, x=self.x.float(), activation=self.activation).reference(
             expected := torch.empty_like(self.out)
         )
-        assert torch.dist(self.out[:tokens], expected[:tokens]) <= 1e-2 * expected[:tokens].norm()
+        tolerance = 2e-2 if operation.down.layout.kind == "int4" else 1e-2  # It takes int8 activations.
+        assert torch.dist(self.out[:tokens], expected[:tokens]) <= tolerance * expected[:tokens].norm()
         assert not self.out[1:tokens][:1].any()
         assert self.out[tokens:].isnan().all()
 
