@@ -154,12 +154,20 @@ def test_a_change_to_a_codecs_triton_source_is_compiled_and_not_found_in_the_cac
 
 @pytest.mark.parametrize(
     "weight_format",
-    [formats.PLAIN, formats.fp8((128, 128), "weight_scale"), formats.awq(32), TOY_FORMAT],
+    [
+        formats.PLAIN,
+        formats.fp8((128, 128), "weight_scale"),
+        formats.awq(32),
+        formats.PACKED_NVFP4,
+        formats.mxfp8("weight_scale"),
+        *formats.GGUF_FORMATS.values(),
+        TOY_FORMAT,
+    ],
     ids=lambda each: each.kind,
 )
 def test_dummy_weights_are_centred_and_have_one_deviation_in_every_codec(weight_format):
     weights = weights_in(weight_format)
-    matrix = weights.matrix({"a": 256}, 256)
+    matrix = weights.matrix({"a": 512}, 1024)
     load_dummy(weights.parameters)
     assert matrix.decoded().std() == pytest.approx(0.01, rel=0.25)
     # Weights that are off centre give every token the same hidden state, and so the same experts.

@@ -10,7 +10,7 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from tests.support.latent import DEEPSEEK, latent_error
-from tests.support.operations import activation, attention, experts, latent_rope, linear, norm, rope, route
+from tests.support.operations import activation, attention, embed, experts, latent_rope, linear, norm, rope, route
 
 
 def sample(dtype, rows):
@@ -38,6 +38,11 @@ CASES = {
         for kind in ("plain", "fp8-block", "int4-zeros")
         for tokens in (1, 300)
     },
+    **{
+        f"linear-{kind}": partial(linear, tokens=1, rows=1500, columns=768, kind=kind)
+        for kind in ("nvfp4", "mxfp8", "q5_1", "q8_0", "q2_k", "q6_k", "iq4_xs", "iq1_m")
+    },
+    **{f"embed-{kind}": partial(embed, tokens=100, rows=50, columns=768, kind=kind) for kind in ("q6_k", "iq2_s")},
     "sample": partial(sample, rows=100),
     "score": lambda _: Score(torch.randn(100, 5000), torch.arange(100), torch.empty(100, SCORE_WIDTH)),
 }

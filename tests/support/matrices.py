@@ -43,6 +43,17 @@ def matrix(kind, dtype, rows, columns, stack=()):
     return Matrix(layout, values, (scales / 4.6).to(dtype), zeros)
 
 
+def empty_matrix(kind, rows, columns, stack=()):
+    """Return an unfilled matrix of one of `BLOCK_KINDS`."""
+    layout = _layout_in_blocks(kind, rows, columns)
+    return Matrix(layout, *(torch.empty(*stack, *spec.shape, dtype=spec.dtype) for spec in layout.tensors.values()))
+
+
+def _layout_in_blocks(kind, rows, columns):
+    group = GGUF_KINDS[kind][0] if kind in GGUF_KINDS else BLOCK_KINDS[kind]
+    return Layout(kind, rows, columns, group=group if group < columns else WHOLE)
+
+
 def _in_blocks(kind, rows, columns, stack):
     """Return a matrix, or a stack that is made of four matrices with their rows rotated."""
     if stack:
@@ -54,8 +65,7 @@ def _in_blocks(kind, rows, columns, stack):
     if kind in GGUF_KINDS:
         made = unpacked(kind, random_blocks(kind, rows, columns, columns**-0.5), columns)
         return Matrix(made.layout, *(part.to(torch.get_default_device()) for part in made.parts))
-    group = BLOCK_KINDS[kind]
-    layout = Layout(kind, rows, columns, group=group if group < columns else WHOLE)
+    layout = _layout_in_blocks(kind, rows, columns)
     by_group = (layout.groups, rows)
     if kind == "mxfp8":
         exponents = 126 + round(math.log2(columns**-0.5 / 100)) + torch.randint(3, by_group)

@@ -18,6 +18,7 @@ FORMATS = {
     "int4": _compressed("pack-quantized", **_INT4, group_size=32),
     "int4-experts": _compressed("pack-quantized", [r"re:(?!.*\.experts\.)"], **_INT4, group_size=32),
     "awq": {"quant_method": "awq", "group_size": 128},  # GPTQ is the same in memory, as fp8 per tensor is per channel.
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
 }
 
 _DEEPSEEK = REAL_WIDTH["deepseek_v3"].to_dict() | {"max_position_embeddings": 131072, "dtype": "bfloat16"}

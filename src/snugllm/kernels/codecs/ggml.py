@@ -41,9 +41,11 @@ def _fields(start: int, stop: int, *, bits: int, run: int) -> Reader:
     """These bytes of each block hold fields. Those in the lowest bits of a run of bytes come first, then the next."""
 
     def read(blocks: Tensor) -> Tensor:
-        runs = blocks[..., start:stop].unflatten(2, (-1, 1, run))
-        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=blocks.device)[:, None]
-        return (runs >> shifts).bitwise_and_(2**bits - 1).flatten(1)
+        word = torch.int32 if run % 4 == 0 else torch.uint8  # Whole words take fewer operations.
+        runs = _numbers(start, stop, word)(blocks).unflatten(1, (-1, run // word.itemsize))
+        mask = int.from_bytes(bytes([2**bits - 1] * word.itemsize))
+        layers = [runs >> shift & mask for shift in range(0, 8, bits)]
+        return torch.stack(layers, dim=2).flatten(1).view(torch.uint8)
 
     return read
 

@@ -116,7 +116,7 @@ class PlanarCodec(Codec):
             packed = load_columns(rows, tl.multiple_of(first // 2, BLOCK_K // 2), LAYOUT.pitch, BLOCK_K // 2)
             levels = nibble_levels(packed, dtype, UNIT)
         else:
-            planes = (load_plane(rows, first, LOW, LAYOUT.columns, BLOCK_K),)
+            planes = tl.tuple([load_plane(rows, first, LOW, LAYOUT.columns, BLOCK_K)])
             if LAYOUT.codec.high_bits > 0:
                 high_rows = rows + LAYOUT.columns * LOW // 8
                 planes += (load_plane(high_rows, first, LAYOUT.codec.high_bits, LAYOUT.columns, BLOCK_K),)

@@ -19,7 +19,7 @@ from snugllm.kernels.codecs.scales import spread
 def pack_plane(fields: Tensor, bits: int) -> Tensor:
     """Turn uint8 of [rows, columns], each of which has this many bits, into the bytes of a plane."""
     words = join_nibbles(fields).view(torch.int32).unflatten(1, (-1, 4 // bits))
-    plane = words[..., 0]
+    plane: Tensor = words[..., 0]
     for layer in range(1, 4 // bits):
         plane = plane | words[..., layer] << layer * bits
     return plane.flatten().view(torch.uint8).view(len(fields), -1)

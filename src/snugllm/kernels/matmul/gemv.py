@@ -23,6 +23,7 @@ from snugllm.spec.sizes import ceil_div, round_up
 
 _WARP = 32
 _MOST_WARPS = 16
+_TURN = tl.constexpr(8)  # lanes, whose chunks of 16 bytes fill a cache line
 _WARPS_FOR_SEVERAL = 8  # that a program has at least, if it reads several matrices
 _NARROWEST_GROUP = 16  # which is half of the widest chunk
 _MANY_ROWS = 4096
@@ -82,10 +83,22 @@ def gemv_choices(matrix: Matrix) -> Choices:
 def lane_matrices(
     LAYOUT: tl.constexpr, MATRICES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Return which matrix each lane reads. Lanes go by team, then by matrix, and then by chunk."""
+    """Return which matrix each lane reads. A team's members go by matrix, and then by chunk."""
     CHUNKS: tl.constexpr = BLOCK_K // LAYOUT.codec.chunk
     TEAMS: tl.constexpr = max(1, min(BLOCK_N, thread_count() // (MATRICES * CHUNKS)))
-    return tl.arange(0, TEAMS * MATRICES * CHUNKS) // CHUNKS % MATRICES
+    _, member = _teams_and_members(TEAMS, MATRICES * CHUNKS)
+    return tl.zeros_like(member) if MATRICES == 1 else member // CHUNKS
+
+
+@triton.jit
+def _teams_and_members(TEAMS: tl.constexpr, MEMBERS: tl.constexpr) -> tl.tuple:
+    """Return each lane's team, and its place in that.
+
+    Teams take turns of a few lanes. The lanes of a warp then share inputs and cache lines of scales.
+    """
+    TURN: tl.constexpr = min(_TURN, MEMBERS)
+    lane = tl.arange(0, TEAMS * MEMBERS)
+    return lane // TURN % TEAMS, lane if TEAMS == 1 else lane // (TURN * TEAMS) * TURN + lane % TURN
 
 
 @triton.jit
@@ -114,9 +127,9 @@ def gemv_rows(
     RUNS: tl.constexpr = len(first_rows)
     GROUPS: tl.constexpr = max(1, LAYOUT.codec.chunk // LAYOUT.group)  # in a chunk
     HAS_EXTRAS: tl.constexpr = extras is not None and LAYOUT.codec.load_words is None  # by group, not a codebook
-    lane = tl.arange(0, LANES)
-    first_column = lane % CHUNKS * LAYOUT.codec.chunk
-    team_row = 0 if ROWS == BLOCK_N else lane // (MATRICES * CHUNKS) * ROWS
+    team, member = _teams_and_members(BLOCK_N // ROWS, MATRICES * CHUNKS)
+    first_column = member % CHUNKS * LAYOUT.codec.chunk
+    team_row = 0 if ROWS == BLOCK_N else team * ROWS
 
     chunks = tl.tuple([])
     row_scales = tl.tuple([])
@@ -158,7 +171,14 @@ def gemv_rows(
 def sum_lanes(sums: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Add up each team's sums of [lanes, rows of a lane], which gives the BLOCK_N results."""
     TEAMS: tl.constexpr = BLOCK_N // sums.shape[1]
-    return tl.sum(sums.reshape(TEAMS, sums.shape[0] // TEAMS, sums.shape[1]), axis=1).reshape(BLOCK_N)
+    MEMBERS: tl.constexpr = sums.shape[0] // TEAMS
+    if TEAMS == 1:
+        totals = tl.sum(sums, axis=0)
+    else:
+        TURN: tl.constexpr = min(_TURN, MEMBERS)
+        by_turn = tl.sum(sums.reshape(MEMBERS // TURN, TEAMS, TURN, sums.shape[1]), axis=2)
+        totals = tl.sum(by_turn, axis=0).reshape(BLOCK_N)
+    return totals
 
 
 @triton.jit
@@ -269,7 +289,7 @@ def _multiply_words(chunks: tl.tuple, x: tl.tuple, LAYOUT: tl.constexpr, GROUPS:
     by_place = columns_of(inputs.reshape(LANES, len(x), 8))
     products = tl.tuple([])
     for row in tl.static_range(len(chunks)):
-        planes = (nibble_words(chunks[row][0]),)
+        planes = tl.tuple([nibble_words(chunks[row][0])])
         if len(chunks[row]) > 1:
             planes += (nibble_words(chunks[row][1]),)
         if IN_PAIRS:

@@ -1,8 +1,8 @@
 """In a step with many tokens, the experts that live in host memory are streamed through the GPU, and run there."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from snugllm.model.memory.arena import Arena
 from snugllm.spec.sizes import round_up
 
 _BUFFERS = 2
+_ALIGNMENT = 256
 
 
 class _Turn(NamedTuple):
@@ -31,17 +32,15 @@ class Streamer:
     def __init__(self, arena: Arena, banks: Sequence[Bank], buffer_bytes: int) -> None:
         self._schedule: list[_Turn] = []
         self._turns: dict[Bank, range] = {}  # each bank's places in `_schedule`
-        buffers: dict[Hashable, list[Bank]] = {}  # Layers that differ in format cannot share them.
-        for bank in banks:
-            buffer_slots = min(len(bank), max(1, buffer_bytes // bank.expert_bytes))
-            kind = (buffer_slots, bank.gate_up.layout, bank.down.layout, len(bank.tensors))
-            if kind not in buffers:
-                buffers[kind] = [_new_buffer(arena, bank, buffer_slots) for _ in range(_BUFFERS)]
-
+        slot_counts = [min(len(bank), max(1, buffer_bytes // bank.expert_bytes)) for bank in banks]
+        size = max(sum(_part_bytes(bank, count)) for bank, count in zip(banks, slot_counts, strict=True))
+        memories = [arena.take("streaming", (size,), torch.uint8) for _ in range(_BUFFERS)]
+        for bank, buffer_slots in zip(banks, slot_counts, strict=True):
+            buffers = [_buffer_over(memory, bank, buffer_slots) for memory in memories]
             first_turn = len(self._schedule)
             for start in range(0, len(bank), buffer_slots):
                 slots = range(start, min(start + buffer_slots, len(bank)))
-                buffer = buffers[kind][len(self._schedule) % _BUFFERS]
+                buffer = buffers[len(self._schedule) % _BUFFERS]
                 self._schedule.append(_Turn(bank=bank, slots=slots, buffer=buffer))
             self._turns[bank] = range(first_turn, len(self._schedule))
 
@@ -88,14 +87,18 @@ def _slot_tables(bank: Bank, buffer_slots: int) -> Tensor:
     return tables.masked_fill_((tables < 0) | (tables >= buffer_slots), -1)
 
 
-def _new_buffer(arena: Arena, bank: Bank, slots: int) -> Bank:
-    """Return a bank on the GPU, with room for this many experts in the format of `bank`."""
-    return replace(bank, gate_up=_new_stack(arena, bank.gate_up, slots), down=_new_stack(arena, bank.down, slots))
+def _part_bytes(bank: Bank, slots: int) -> list[int]:
+    """Return the room that each of a bank's tensors takes in a buffer of this many experts."""
+    return [round_up(slots * tensor[0].nbytes, _ALIGNMENT) for tensor in bank.tensors]
 
 
-def _new_stack(arena: Arena, stack: Matrix, slots: int) -> Matrix:
-    tensors: dict[str, Any] = {}
-    for name, part in vars(stack).items():
-        if isinstance(part, Tensor):
-            tensors[name] = arena.take("streaming", (slots, *part.shape[1:]), part.dtype)
-    return replace(stack, **tensors)
+def _buffer_over(memory: Tensor, bank: Bank, slots: int) -> Bank:
+    """Return a bank of this many experts in the format of `bank`. Layers of all formats view the same memory."""
+    sizes = _part_bytes(bank, slots)
+    parts = [
+        room[: slots * tensor[0].nbytes].view(tensor.dtype).view(slots, *tensor.shape[1:])
+        for room, tensor in zip(memory[: sum(sizes)].split(sizes), bank.tensors, strict=True)
+    ]
+    count = len(bank.gate_up.parts)
+    gate_up = Matrix(bank.gate_up.layout, *parts[:count])
+    return replace(bank, gate_up=gate_up, down=Matrix(bank.down.layout, *parts[count:]))
