@@ -11,13 +11,12 @@ from snugllm.kernels.experts.route import find_slot
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
 from snugllm.kernels.matmul.gemv import (
     gemv_args,
-    gemv_choices,
     gemv_rows,
-    gemv_tiles,
     has_gemv,
     lane_matrices,
     sum_lanes,
 )
+from snugllm.kernels.matmul.gemv_tiles import gemv_choices, gemv_tiles
 from snugllm.kernels.overlap import let_next_start, wait_then_yield
 from snugllm.spec.activation import SILU
 from snugllm.spec.sizes import ceil_div

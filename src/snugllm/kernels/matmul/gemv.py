@@ -2,8 +2,8 @@
 
 A program asks for a few whole rows at once and holds them in registers. Each *lane*, which is usually a thread, takes
 one *chunk* of neighbouring columns from every piece of several rows. So it prepares its inputs once for all of those
-rows, and applies a scale and an offset once for each group in a chunk. Where a piece leaves threads over, the lanes
-form *teams*, each with rows of its own.
+rows, and applies a scale and an offset once for each group in a chunk. The lanes may form several *teams*,
+each with rows of its own.
 """
 
 import triton
@@ -14,20 +14,14 @@ from snugllm.kernels.codecs.loads import within
 from snugllm.kernels.codecs.matrix import Matrix, entry_of
 from snugllm.kernels.codecs.planes import nibble_words
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import Choices, Tile, doublings, power_of_two
 from snugllm.kernels.overlap import await_earlier
 from snugllm.kernels.target import compiles_to_ptx, thread_count
 from snugllm.kernels.tuples import columns_of, side_by_side
 from snugllm.spec.machine import Gpu
-from snugllm.spec.sizes import ceil_div, round_up
 
-_WARP = 32
-_MOST_WARPS = 16
 _TURN = tl.constexpr(8)  # lanes, whose chunks of 16 bytes fill a cache line
 _WARPS_FOR_SEVERAL = 8  # that a program has at least, if it reads several matrices
 _NARROWEST_GROUP = 16  # which is half of the widest chunk
-_MANY_ROWS = 4096
-_HELD_BYTES = 256  # of weights in one thread's registers
 
 
 def has_gemv(matrix: Matrix) -> bool:
@@ -42,41 +36,6 @@ def gemv_args(matrix: Matrix, gpu: Gpu) -> dict[str, Tensor | None]:
     if matrix.extras is not None:
         args["extras"] = matrix.extras
     return args
-
-
-def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -> list[Tile]:
-    """Return the tile with which a program computes BLOCK_N outputs, in pieces of BLOCK_K columns.
-
-    An output takes `rows_per_output` rows of each of some `matrices`.
-    """
-    codec = matrix.layout.codec
-    chunks = ceil_div(matrix.layout.columns, codec.chunk)  # in a row
-    chunk_bytes = round(codec.chunk * matrix.values.itemsize / codec.weights_per_element)
-    if codec.load_words:
-        chunk_bytes = 32
-    held_chunks = _HELD_BYTES // chunk_bytes
-    if matrices == 1 and matrix.layout.rows < _MANY_ROWS:  # There are few programs, so each takes more threads.
-        held_chunks //= 2
-    rows = 8 if codec.decode_word else 4  # of a lane. The inputs of words take longer to prepare.
-
-    least_threads = _WARP * (_WARPS_FOR_SEVERAL if matrices > 1 else 1)
-    lanes = power_of_two(ceil_div(chunks * rows, held_chunks), least=ceil_div(least_threads, matrices))
-    lanes = min(lanes, power_of_two(chunks), _WARP * _MOST_WARPS // matrices)
-    longest = chunks * (4 / 3 if matrices > 1 else 9 / 8)  # that whole pieces may pad a row to
-    while lanes * matrices > _WARP and round_up(chunks, lanes) > longest:
-        lanes //= 2
-    while rows > rows_per_output and rows * ceil_div(chunks, lanes) * chunk_bytes > _HELD_BYTES * 3 / 2:
-        rows //= 2
-
-    teams = ceil_div(_WARP, lanes * matrices)
-    warps = teams * lanes * matrices // _WARP
-    return [{"BLOCK_N": teams * rows // rows_per_output, "BLOCK_K": lanes * codec.chunk, "num_warps": warps}]
-
-
-def gemv_choices(matrix: Matrix) -> Choices:
-    whole_row = power_of_two(matrix.layout.columns, least=matrix.layout.codec.chunk)
-    pieces = doublings(min(256, whole_row), whole_row)
-    return {"BLOCK_N": doublings(1, 64), "BLOCK_K": pieces, "num_warps": doublings(1, _MOST_WARPS)}
 
 
 @triton.jit

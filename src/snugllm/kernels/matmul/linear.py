@@ -15,13 +15,12 @@ from snugllm.kernels.matmul.dense_gemm import launch_gemm
 from snugllm.kernels.matmul.gemm import quantised_type
 from snugllm.kernels.matmul.gemv import (
     gemv_args,
-    gemv_choices,
     gemv_rows,
-    gemv_tiles,
     has_gemv,
     lane_matrices,
     sum_lanes,
 )
+from snugllm.kernels.matmul.gemv_tiles import gemv_choices, gemv_tiles
 from snugllm.kernels.matmul.reference import matmul, matmul_scratch
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
