@@ -13,7 +13,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 
 # Triton's interpreter cannot share a process with its compiler.
 test: $(INSTALLED)
-	TRITON_INTERPRET=1 $(PYTEST) --durations 5 -m interpreter
+	TRITON_INTERPRET=1 $(PYTEST) --durations 5 -m "interpreter and not matrix"
 	$(PYTEST) --durations 20 -m "not (interpreter or gpu or matrix or granite)"
 
 # This reaches every package, but downloads nothing, starts no process and compiles few kernels.
@@ -27,7 +27,8 @@ test-granite: $(INSTALLED)
 	$(PYTEST) -m granite $(ARGS)
 
 test-matrix: $(INSTALLED)
-	$(PYTEST) -m matrix $(ARGS)
+	TRITON_INTERPRET=1 $(PYTEST) -m "matrix and interpreter"
+	$(PYTEST) -m "matrix and not interpreter" $(ARGS)
 
 # Python is not built with a sanitiser, so its library has to be loaded first. Python and torch leak at exit.
 test-sanitised: $(INSTALLED)
