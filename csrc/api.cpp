@@ -16,6 +16,8 @@ int snug_gated_activation(const GatedActivation* op) { return path().gated_activ
 int snug_add_rms_norm(const AddRmsNorm* op) { return path().add_rms_norm(*op), true; }
 int snug_rope_and_cache(const RopeAndCache* op) { return path().rope_and_cache(*op), true; }
 int snug_decode_attention(const DecodeAttention* op) { return path().decode_attention(*op), true; }
+int snug_prefill_attention(const PrefillAttention* op) { return path().prefill_attention(*op), true; }
+int snug_embed(const Embed* op) { return path().embed(*op), true; }
 int snug_route(const Route* op) { return route(*op), true; }
 
 // Python compares these with the sizes of its own structures.
@@ -25,6 +27,8 @@ int snug_gated_activation_size() { return sizeof(GatedActivation); }
 int snug_add_rms_norm_size() { return sizeof(AddRmsNorm); }
 int snug_rope_and_cache_size() { return sizeof(RopeAndCache); }
 int snug_decode_attention_size() { return sizeof(DecodeAttention); }
+int snug_prefill_attention_size() { return sizeof(PrefillAttention); }
+int snug_embed_size() { return sizeof(Embed); }
 int snug_route_size() { return sizeof(Route); }
 
 // It returns null past the last.

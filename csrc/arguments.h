@@ -127,6 +127,7 @@ struct Cache {
 struct RopeAndCache {
     Array out, qkv, norm_weights, rotations;
     Tensor<int32_t> positions, locations;
+    Tensor<float> cache_scales;
     Cache cache;
     Index tokens, heads, rotary_width;
     double eps;
@@ -138,6 +139,21 @@ struct DecodeAttention {
     Cache cache;
     Index spans, heads;
     double scale;
+};
+
+struct PrefillAttention {
+    Array out, queries, step_cache;
+    Tensor<int32_t> spans, query_starts, lengths, page_starts, pages;
+    Cache cache;
+    Index heads, window;  // A window of 0 is none.
+    double scale;
+};
+
+struct Embed {
+    Array out;
+    Tensor<int32_t> rows;
+    Matrix table;
+    Index tokens;
 };
 
 struct Route {

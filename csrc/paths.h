@@ -16,6 +16,8 @@ struct Path {
     void (*add_rms_norm)(const AddRmsNorm&);
     void (*rope_and_cache)(const RopeAndCache&);
     void (*decode_attention)(const DecodeAttention&);
+    void (*prefill_attention)(const PrefillAttention&);
+    void (*embed)(const Embed&);
 };
 
 extern const Path portable, avx2, avx512, vnni, amx, neon;

@@ -14,11 +14,7 @@ struct AmxEngine {
 
     alignas(kCacheLine) uint16_t panel[kDepth / kStep][kRows][kStep];  // so that each register's load is contiguous
 
-    static constexpr TileShapes kShapes = {
-        .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
-        .rows = {16, 16, 16, 16, 16, 16, 16, 16},
-    };
-    const Tiles registers{kShapes};
+    const Tiles registers{kWholeTiles};
 
     static Floats input(Pair step, int = 0) { return Floats(_mm512_cvtne2ps_pbh(step.high, step.low)); }
 

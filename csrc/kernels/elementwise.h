@@ -54,7 +54,7 @@ inline void gated_activation(const GatedActivation& op) {
 }
 
 // `norm` is 0 for a query and 1 for a key.
-inline void rotate_head(const RopeAndCache& op, Array out, Array source, Index token, Index norm) {
+inline void rotate_head(const RopeAndCache& op, Array out, Array source, Index token, Index norm, float factor) {
     const Index width = op.cache.head_dim, half = op.rotary_width / 2;
     float buffer[kWidestHead];
     const Array low = Array::of(buffer), high = low + half;
@@ -66,24 +66,28 @@ inline void rotate_head(const RopeAndCache& op, Array out, Array source, Index t
         store(low, i, half, a * cos - b * sin);
         store(high, i, half, b * cos + a * sin);
     }
-    copy(out, low, width);
+    copy(out, low, width, factor);
 }
 
 inline void rope_and_cache(const RopeAndCache& op) {
     const Cache& cache = op.cache;
     const Index width = cache.head_dim;
+    const auto scale = [&](Index side, Index head) {
+        return op.cache_scales ? op.cache_scales[side * cache.kv_heads + head] : 1;
+    };
     for_each_token(op.tokens, [&](Index token) {
         const Array queries = op.qkv + token * (op.heads + 2 * cache.kv_heads) * width;
         const Array keys = queries + op.heads * width, values = keys + cache.kv_heads * width;
         for (Index head = 0; head < op.heads; ++head) {
-            rotate_head(op, op.out + (token * op.heads + head) * width, queries + head * width, token, 0);
+            const Array out = op.out + (token * op.heads + head) * width;
+            rotate_head(op, out, queries + head * width, token, 0, scale(0, head * cache.kv_heads / op.heads));
         }
         if (op.locations[token] < 0) return;
         const Index page = op.locations[token] / cache.page_size, offset = op.locations[token] % cache.page_size;
         for (Index head = 0; head < cache.kv_heads; ++head) {
-            rotate_head(op, cache.key(page, offset, head), keys + head * width, token, 1);
+            rotate_head(op, cache.key(page, offset, head), keys + head * width, token, 1, 1 / scale(0, head));
+            copy(cache.value(page, offset, head), values + head * width, width, 1 / scale(1, head));
         }
-        copy(cache.value(page, offset, 0), values, cache.kv_heads * width);
     });
 }
 

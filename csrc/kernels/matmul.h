@@ -34,7 +34,7 @@ class Wave {
   public:
     // `type` is the model's. Only a bfloat16 model's inputs may be rounded to bfloat16, and a float32 model's are
     // never rounded to bytes.
-    explicit Wave(Type type) : uses_bytes_(type != Type::float32) {
+    explicit Wave(Type type) : type_(type) {
 #ifdef __AMX_BF16__
         uses_amx_ = type == Type::bfloat16;
 #endif
@@ -66,8 +66,9 @@ class Wave {
             Array tokens[kLanes];
             for (Index i = 0; i < count; ++i) tokens[i] = source(batch, first + i);
             float* start = inputs + batch.row * padded(matrix.columns);
-            if (levels::kernels_of(matrix.codec)) {
-                return levels::lay_out(start, uses_bytes_, tokens, first, count, batch.tokens, matrix);
+            if (const Kernels* kernels = kernels_of(matrix.codec)) {
+                const levels::Form form = levels::form_for(type_, batch.tokens, *kernels);
+                return levels::lay_out(start, form, tokens, first, count, batch.tokens, matrix);
             }
             float* target = start + first * padded(matrix.columns);
             if (!batch.is_gemm) return gemv::lay_out(target, tokens, count, matrix);
@@ -78,8 +79,8 @@ class Wave {
     void multiply(const Batch& batch, const float* inputs, const Matrix& matrix, Index first_row, Index rows,
                   Results& results) const {
         const Block block = {matrix, first_row, rows, inputs + batch.row * padded(matrix.columns), batch.tokens};
-        if (const auto* kernels = levels::kernels_of(matrix.codec)) {
-            return levels::multiply(block, *kernels, uses_bytes_, results);
+        if (const Kernels* kernels = kernels_of(matrix.codec)) {
+            return levels::multiply(block, *kernels, levels::form_for(type_, batch.tokens, *kernels), results);
         }
         with_decoder(matrix, [&]<class Decoder> {
             if (!batch.is_gemm) return gemv::multiply<Decoder>(block, results);
@@ -114,7 +115,8 @@ class Wave {
     // GEMM reads its inputs again for every block.
     Index block_height(Index rows, Index matrices) const {
         const bool is_gemm = most_tokens_ > most_for_gemv();
-        const Index lowest = is_gemm ? 32 : std::max(8, kLanes), wanted = pool_size() * (is_gemm ? 4 : matrices > 1 ? 16 : 8);
+        const Index lowest = is_gemm ? 32 : std::max(8, kLanes);  // Blocks are whole strips.
+        const Index wanted = pool_size() * (is_gemm ? 4 : matrices > 1 ? 16 : 8);
         Index height = kBlockRows;
         while (height > lowest && rows * matrices < wanted * height) height /= 2;
         return height;
@@ -134,7 +136,7 @@ class Wave {
 
     Batch batches_[kWaveRows];
     Index count_ = 0, rows_ = 0, most_tokens_ = 0;
-    const bool uses_bytes_;
+    const Type type_;
     bool uses_amx_ = false;
 };
 

@@ -143,8 +143,8 @@ INLINE void store(Array row, Index index, Index end, Floats x) {
     });
 }
 
-inline void copy(Array target, Array source, Index count) {
-    for (Index i = 0; i < count; i += kLanes) store(target, i, count, load(source, i, count));
+inline void copy(Array target, Array source, Index count, float factor = 1) {
+    for (Index i = 0; i < count; i += kLanes) store(target, i, count, load(source, i, count) * factor);
 }
 
 }  // namespace

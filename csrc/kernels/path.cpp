@@ -3,12 +3,15 @@
 
 #include "attention.h"
 #include "elementwise.h"
+#include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "prefill.h"
 
 #define QUOTE(name) #name
 #define NAME(path) QUOTE(path)
 
 const snug::Path snug::SNUG_PATH = {
     NAME(SNUG_PATH), linear, fused_experts, gated_activation, add_rms_norm, rope_and_cache, decode_attention,
+    prefill_attention, embed,
 };

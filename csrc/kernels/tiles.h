@@ -12,6 +12,11 @@ struct alignas(64) TileShapes {
     Byte rows[16];
 };
 
+constexpr TileShapes kWholeTiles = {
+    .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+    .rows = {16, 16, 16, 16, 16, 16, 16, 16},
+};
+
 // GCC's tile intrinsics do not say that they touch memory.
 INLINE void fence_tiles() { asm volatile("" ::: "memory"); }
 

@@ -9,9 +9,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from snugllm.kernels import native
+from snugllm.kernels.attention.prefill import Window
 from snugllm.kernels.backend import NATIVE
 from snugllm.kernels.codecs import CODECS
 from snugllm.kernels.codecs.matrix import Layout, Matrix
+from snugllm.kernels.embedding import Embed
 from snugllm.kernels.fp8 import FP8, saturated
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.native_arguments import CODEC_IDS
@@ -20,7 +22,7 @@ from snugllm.spec.formats import WHOLE
 from snugllm.spec.sizes import round_up
 from tests.support import operations
 from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
-from tests.support.operations import TOLERANCE, experts, linear, rope, route
+from tests.support.operations import TOLERANCE, attention, embed, experts, linear, rope, route
 from tests.support.parity import relative_error
 
 INT8_ACTIVATIONS = 2e-2
@@ -28,11 +30,8 @@ FLOAT_KINDS = {"plain", "fp8", "mxfp8"}
 INTEGER_KINDS = [kind for kind in (*KINDS, *BLOCK_KINDS) if kind.partition("-")[0] not in FLOAT_KINDS]
 
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-SHARED_CASES = [
-    name
-    for name in operations.CASES
-    if name.partition("-")[0] in ("norm", "activation", "rope", "decode", "route", "experts", "linear")
-]
+NATIVE_OPERATIONS = ("norm", "activation", "rope", "decode", "prefill", "route", "experts", "linear", "embed")
+SHARED_CASES = [name for name in operations.CASES if name.partition("-")[0] in NATIVE_OPERATIONS]
 
 
 @pytest.fixture(params=["amx", "vnni", "avx512", "avx2", "neon", "portable"])
@@ -69,7 +68,7 @@ def assert_agrees(operation, tolerance):
 
 def quantises_activations(operation):
     kinds = {value.layout.kind for value in vars(operation).values() if isinstance(value, Matrix)}
-    return bool(kinds - FLOAT_KINDS) and operation.x.dtype != torch.float32
+    return bool(kinds - FLOAT_KINDS) and not isinstance(operation, Embed) and operation.x.dtype != torch.float32
 
 
 def in_float32(operation):
@@ -119,12 +118,22 @@ def test_every_codec_has_a_decoder():
 def test_kinds_in_blocks(path, kind):
     columns = partial(round_up, unit=BLOCK_KINDS[kind])
     # Less than a strip; whole strips, with a short last span; several panels; several tiles; several batches.
-    shapes = [(2, 3, 1), (1, 64, 290), (1, 37, 1030), (3, 37, 580), (15, 48, 1030), (35, 33, 70), (200, 17, 40)]
+    shapes = [
+        (2, 3, 1),
+        (1, 64, 290),
+        (1, 37, 1030),
+        (3, 37, 580),
+        (15, 48, 1030),
+        (35, 33, 70),
+        (70, 70, 580),
+        (200, 17, 40),
+    ]
     for dtype in (torch.float32, torch.bfloat16):
         for tokens, rows, least_columns in shapes:
             assert_agrees(linear(dtype, tokens, rows, columns(least_columns), kind), TOLERANCE[dtype])
         layer = experts(dtype, tokens=14, count=3, top_k=2, hidden=columns(70), width=columns(40), kind=kind)
         assert_agrees(layer, TOLERANCE[dtype])
+        assert_agrees(embed(dtype, tokens=20, rows=37, columns=columns(580), kind=kind), TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("kinds", [("q4_k", "q8_0"), ("plain", "q6_k"), ("mxfp4", "fp8-block")], ids="-".join)
@@ -203,6 +212,16 @@ def test_rounding_is_torchs_at_every_size(path, cache_dtype):
     values.copy_(torch.randint(-4096, 4096, values.shape) * 2.0 ** torch.randint(-38, 8, values.shape))
     operation.native(operation.output())
     assert torch.equal(operation.cache[0, 1, 0].float(), saturated(values, cache_dtype).float())
+
+
+@pytest.mark.parametrize("size", [16, 48])
+@pytest.mark.parametrize("cached", [0, 5, 70])
+def test_prefill_in_a_window(path, size, cached):
+    operation = attention(torch.float32, heads=3, kv_heads=1, head_dim=20, spans=[(cached, 90), (0, 2)])
+    operation.cache.normal_()
+    operation.table.pages.zero_()  # A ring is consecutive pages.
+    operation.window = Window(size, torch.randn_like(operation.cache))
+    assert_agrees(operation, TOLERANCE[torch.float32])
 
 
 def test_routing_gives_distinct_experts_even_for_nan():

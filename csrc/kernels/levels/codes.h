@@ -53,7 +53,8 @@ class PlanarCodes {
     INLINE void read(const Strip& strip, Index chunk, Words* levels) const {
         const Quad nibbles = kLow == 4 ? strip.words(16 * chunk) : Quad{};
         UNROLL for (int i = 0; i < 8; ++i) {
-            levels[i] = move_bits<4>(nibbles[i / 2], i % 2 * 4, 0) | low_.bits(chunk, i, 0) | high_.bits(chunk, i, kLow);
+            const Words low = kLow == 4 ? move_bits<4>(nibbles[i / 2], i % 2 * 4, 0) : low_.bits(chunk, i, 0);
+            levels[i] = low | high_.bits(chunk, i, kLow);
         }
     }
 

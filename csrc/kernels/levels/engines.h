@@ -48,7 +48,8 @@ INLINE void add_float_passes(Floats* totals, const Floats* weights, const FloatI
         Floats sums[kTokens][kSplits] = {};
         for (int first = 0; first < kChunk; first += kSplits) {
             UNROLL for (int i = 0; i < kSplits; ++i) {
-                UNROLL for (int t = 0; t < kTokens; ++t) sums[t][i] += weights[first + i] * inputs[token + t][first + i];
+                const int k = first + i;
+                UNROLL for (int t = 0; t < kTokens; ++t) sums[t][i] += weights[k] * inputs[token + t][k];
             }
         }
         UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -59,18 +60,23 @@ INLINE void add_float_passes(Floats* totals, const Floats* weights, const FloatI
     if constexpr (kTokens > 1) add_float_passes<kTokens / 2>(totals, weights, inputs, token, end);
 }
 
+// The weights are in the order of the levels.
+template <int kGroup>
+INLINE void to_weights(const Chunk& chunk, Floats (&weights)[kChunk]) {
+    UNROLL for (int vector = 0; vector < kChunk / 4; ++vector) {
+        const int group = 4 * vector / kGroup;
+        UNROLL for (int place = 0; place < 4; ++place) {
+            const Floats level = level_at(chunk.levels[vector], place);
+            weights[4 * vector + place] = level * chunk.scales[group] - chunk.offsets[group];
+        }
+    }
+}
+
 template <int kGroup>
 [[gnu::noinline]] void add_floats(Floats* totals, const Panel& panel, const FloatInputs* inputs, Index tokens) {
     for (Index i = 0; i < panel.count; ++i) {
-        const Chunk& chunk = panel.chunks[i];
         Floats weights[kChunk];
-        UNROLL for (int vector = 0; vector < kChunk / 4; ++vector) {
-            const int group = 4 * vector / kGroup;
-            UNROLL for (int place = 0; place < 4; ++place) {
-                const Floats level = level_at(chunk.levels[vector], place);
-                weights[4 * vector + place] = level * chunk.scales[group] - chunk.offsets[group];
-            }
-        }
+        to_weights<kGroup>(panel.chunks[i], weights);
         add_float_passes(totals, weights, inputs + (panel.first + i) * tokens, 0, tokens);
     }
 }

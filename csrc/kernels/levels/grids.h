@@ -82,7 +82,9 @@ struct Iq2Xxs : GridBlock<64> {
     static constexpr int kGroup = 32;
     static constexpr float kUnit = 1.0f / 8;
 
-    INLINE Words nibbles(size_t c, int i) const { return entry(byte(8 * c, i)) | seven_signs(field(8 * c + 4, 7 * i, 7)); }
+    INLINE Words nibbles(size_t c, int i) const {
+        return entry(byte(8 * c, i)) | seven_signs(field(8 * c + 4, 7 * i, 7));
+    }
     INLINE Words step(size_t group) const { return field(8 * group + 4, 28, 4); }
 };
 

@@ -33,14 +33,15 @@ constexpr int by_nibbles(int lane) {
     return place / 8 * 8 + place % 4 * 2 + place / 4 % 2;
 }
 
+constexpr bool is_by_nibbles(Codec codec) { return codec != Codec::q8_0; }
+
 INLINE FloatInputs read_inputs(Array row, Index chunk, const Matrix& matrix) {
     FloatInputs inputs;
     UNROLL for (int i = 0; i < kChunkVectors; i += 2) {
         const Floats low = load(row, chunk * kChunk + i * kLanes, matrix.columns);
         const Floats high = load(row, chunk * kChunk + (i + 1) * kLanes, matrix.columns);
-        const bool is_in_order = matrix.codec == Codec::q8_0;
-        inputs.vectors[i] = is_in_order ? low : shuffle<by_nibbles<0>>(low, high);
-        inputs.vectors[i + 1] = is_in_order ? high : shuffle<by_nibbles<kLanes>>(low, high);
+        inputs.vectors[i] = is_by_nibbles(matrix.codec) ? shuffle<by_nibbles<0>>(low, high) : low;
+        inputs.vectors[i + 1] = is_by_nibbles(matrix.codec) ? shuffle<by_nibbles<kLanes>>(low, high) : high;
     }
     return inputs;
 }

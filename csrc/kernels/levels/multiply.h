@@ -1,148 +1,52 @@
-// This is the matmul for weights that are small integers times scales. Vectors run across rows, and inputs are
-// broadcast, so one layout serves any number of tokens, and no sum crosses lanes.
-//
-// A decoder is made for each span of a strip, and has these members:
-//   kGroup                        is the number of columns that share a scale within a chunk: 16 or 32;
-//   kMost                         is its highest level, or kWide;
-//   kChunkBytes                   is the size of a chunk's values in one row;
-//   decode(strip, index, chunk)   fills a `Chunk`.
+// This is the matmul for weights that are *levels*, which are small integers, times scales. Vectors run across rows
+// and inputs are broadcast, so one layout serves any number of tokens, and no sum crosses lanes.
 #pragma once
 
 #include "../block.h"
-#include "engines.h"
-#include "grids.h"
-#include "planar.h"
+#include "kernels.h"
 
-#ifdef __AMX_INT8__
-#include "amx.h"
+#ifdef __AMX_TILE__
+#include "bfloat16_tiles.h"
+#include "byte_tiles.h"
 #endif
 
 namespace snug {
 namespace {
 namespace levels {
 
-#ifndef TILE_TOKENS
-#define TILE_TOKENS 10
+enum class Form { floats, bytes, byte_tiles, bfloat16_tiles };
+
+// `type` is the model's. AMX pads tokens to 16, and scaling its sums of bytes costs too much in groups of 16.
+inline Form form_for(Type type, [[maybe_unused]] Index tokens, [[maybe_unused]] const Kernels& kernels) {
+    if (type == Type::float32) return Form::floats;
+#ifdef __AMX_TILE__
+    if (type == Type::bfloat16 && tokens > (kernels.group == 16 ? 32 : 48)) return Form::bfloat16_tiles;
+    if (kernels.group == 32 && tokens > 12) return Form::byte_tiles;
 #endif
-constexpr Index kTileTokens = TILE_TOKENS;  // from which AMX is faster than VNNI
+    return Form::bytes;
+}
 
 // Lays out `count` of a batch's `tokens`, from `first` on.
-inline void lay_out(float* inputs, bool as_bytes, const Array* rows, Index first, Index count, Index tokens,
+inline void lay_out(float* inputs, Form form, const Array* rows, Index first, Index count, Index tokens,
                     const Matrix& matrix) {
-    for (Index chunk = 0; chunk < ceil_div(matrix.columns, kChunk); ++chunk) {
-        for (Index i = 0; i < count; ++i) {
-            const FloatInputs floats = read_inputs(rows[i], chunk, matrix);
-            const Index place = chunk * tokens + first + i;
-            if (as_bytes) {
-                reinterpret_cast<ByteInputs*>(inputs)[place] = quantise(floats);
-            } else {
-                reinterpret_cast<FloatInputs*>(inputs)[place] = floats;
+    const Index chunks = ceil_div(matrix.columns, kChunk);
+    const auto lay_out_as = [&](const auto& convert) {
+        auto* target = reinterpret_cast<decltype(convert(FloatInputs{}))*>(inputs);
+        for (Index chunk = 0; chunk < chunks; ++chunk) {
+            for (Index i = 0; i < count; ++i) {
+                target[chunk * tokens + first + i] = convert(read_inputs(rows[i], chunk, matrix));
             }
         }
-    }
-#ifdef __AMX_INT8__
-    if (as_bytes && tokens >= kTileTokens && first == 0) {  // The last tile reads on, and might meet slow subnormals.
-        ByteInputs* end = reinterpret_cast<ByteInputs*>(inputs) + ceil_div(matrix.columns, kChunk) * tokens;
+    };
+    if (form == Form::floats) return lay_out_as([](const FloatInputs& floats) { return floats; });
+#ifdef __AMX_TILE__
+    if (form == Form::bfloat16_tiles) return lay_out_as([](const FloatInputs& floats) { return to_bfloat16(floats); });
+    if (form == Form::byte_tiles && first == 0) {  // The last tile reads on, and must meet no slow subnormals.
+        ByteInputs* end = reinterpret_cast<ByteInputs*>(inputs) + chunks * tokens;
         std::fill_n(end, round_up(tokens, kLanes) - tokens, ByteInputs{});
     }
 #endif
-}
-
-// Calls `take(index, chunk)` for the chunks from `begin`, which starts a span, to `end`.
-template <class Decoder, class Take>
-INLINE void for_each_chunk(const Strip& strip, Index begin, Index end, const Take& take) {
-    for (Index first = begin; first < end; first += kSpanChunks) {
-        const Decoder decoder(strip, size_t(first) / kSpanChunks);
-        const Index last = least(first + kSpanChunks, end);
-        _Pragma("GCC unroll 1") for (Index index = first; index < last; ++index) {
-            Chunk chunk;
-            strip.fetch_ahead<Decoder::kChunkBytes>(index);
-            decoder.decode(strip, index, chunk);
-            take(index, chunk);
-        }
-    }
-}
-
-// Levels go from memory to registers, and meet every token there. The strip is no edge.
-template <class Decoder>
-[[gnu::noinline]] void add_directly(Floats* totals, const Matrix& stored, Index first_row, const ByteInputs* inputs,
-                                    Index tokens) {
-    constexpr int kGroup = Decoder::kGroup, kMost = Decoder::kMost;
-    const Matrix matrix = stored;  // The compiler can see that nothing writes to a copy.
-    const Strip strip(matrix, first_row, false);
-    const Index chunks = ceil_div(matrix.columns, kChunk);
-    if (tokens == 1) {
-        Floats total = {};
-        for_each_chunk<Decoder>(strip, 0, chunks, [&](Index index, const Chunk& chunk) ALWAYS_INLINE {
-            total = add_product<kGroup, kMost>(total, chunk, inputs[index]);
-        });
-        totals[0] = total;
-        return;
-    }
-    for_each_chunk<Decoder>(strip, 0, chunks, [&](Index index, const Chunk& chunk) ALWAYS_INLINE {
-        add_products<kGroup, kMost>(totals, chunk, inputs + index * tokens, tokens);
-    });
-}
-
-template <class Decoder>
-[[gnu::noinline]] void fill(Panel& panel, const Matrix& matrix, Index first_row) {
-    const Strip strip(matrix, first_row, is_edge(matrix, first_row));
-    const Index first = panel.first;
-    for_each_chunk<Decoder>(strip, first, first + panel.count, [&](Index index, const Chunk& chunk) ALWAYS_INLINE {
-        Chunk& kept = panel.chunks[index - first];
-        UNROLL for (int i = 0; i < kChunk / 4; ++i) kept.levels[i] = chunk.levels[i];
-        UNROLL for (int i = 0; i < kChunk / Decoder::kGroup; ++i) {
-            kept.scales[i] = chunk.scales[i];
-            kept.offsets[i] = chunk.offsets[i];
-        }
-    });
-}
-
-// These are the functions that depend on a matrix's codec.
-struct Kernels {
-    void (*add_directly)(Floats*, const Matrix&, Index, const ByteInputs*, Index);
-    void (*fill)(Panel&, const Matrix&, Index);
-    void (*add_bytes)(Floats*, const Panel&, const ByteInputs*, Index);
-    void (*add_floats)(Floats*, const Panel&, const FloatInputs*, Index);
-    int group;
-};
-
-template <class Decoder>
-constexpr Kernels kKernels = {
-    add_directly<Decoder>,       fill<Decoder>,   add_bytes<Decoder::kGroup, Decoder::kMost>,
-    add_floats<Decoder::kGroup>, Decoder::kGroup,
-};
-
-// It is null for a codec whose weights are floats.
-inline const Kernels* kernels_of(Codec codec) {
-    switch (codec) {
-        case Codec::plain:
-        case Codec::fp8:
-        case Codec::mxfp8: return nullptr;
-        case Codec::int4: return &kKernels<Int4>;
-        case Codec::mxfp4: return &kKernels<Mxfp4>;
-        case Codec::nvfp4: return &kKernels<Nvfp4>;
-        case Codec::q4_0: return &kKernels<Q4_0>;
-        case Codec::q4_1: return &kKernels<Q4_1>;
-        case Codec::q5_0: return &kKernels<Q5_0>;
-        case Codec::q5_1: return &kKernels<Q5_1>;
-        case Codec::q8_0: return &kKernels<Q8_0>;
-        case Codec::q2_k: return &kKernels<Q2_K>;
-        case Codec::q3_k: return &kKernels<Q3_K>;
-        case Codec::q4_k: return &kKernels<Q4_K>;
-        case Codec::q5_k: return &kKernels<Q5_K>;
-        case Codec::q6_k: return &kKernels<Q6_K>;
-        case Codec::iq4_nl: return &kKernels<IQ4_NL>;
-        case Codec::iq4_xs: return &kKernels<IQ4_XS>;
-        case Codec::iq1_s: return &kKernels<IQ1_S>;
-        case Codec::iq1_m: return &kKernels<IQ1_M>;
-        case Codec::iq2_xxs: return &kKernels<IQ2_XXS>;
-        case Codec::iq2_xs: return &kKernels<IQ2_XS>;
-        case Codec::iq2_s: return &kKernels<IQ2_S>;
-        case Codec::iq3_xxs: return &kKernels<IQ3_XXS>;
-        case Codec::iq3_s: return &kKernels<IQ3_S>;
-    }
-    __builtin_trap();  // The compiler warns of a codec that is missing above.
+    lay_out_as([](const FloatInputs& floats) { return quantise(floats); });
 }
 
 // Calls `add(totals, first_row)` for each strip, and keeps the totals.
@@ -161,30 +65,30 @@ void for_each_strip(const Block& block, Results& results, const Add& add) {
 template <class Inputs>
 void add_by_panels(Floats* totals, const Block& block, Index first_row, const Kernels& kernels,
                    void (*add)(Floats*, const Panel&, const Inputs*, Index)) {
-    const Index chunks = ceil_div(block.matrix.columns, kChunk);
-    Panel panel;
-    for (panel.first = 0; panel.first < chunks; panel.first += Panel::kChunks) {
-        panel.count = least(Panel::kChunks, chunks - panel.first);
-        kernels.fill(panel, block.matrix, first_row);
+    for_each_panel(block.matrix, first_row, kernels, [&](const Panel& panel) {
         add(totals, panel, reinterpret_cast<const Inputs*>(block.inputs), block.tokens);
-    }
+    });
 }
 
-inline void multiply(const Block& block, const Kernels& kernels, bool as_bytes, Results& results) {
-#ifdef __AMX_INT8__
-    if (as_bytes && block.tokens >= kTileTokens) {
-        const bool is_narrow = kernels.group == 16;
-        const Tiles tiles(is_narrow ? kByteTiles<16> : kByteTiles<32>);
+inline void multiply(const Block& block, const Kernels& kernels, Form form, Results& results) {
+#ifdef __AMX_TILE__
+    if (form == Form::bfloat16_tiles) return Bfloat16Tiles(block, kernels).multiply(results);
+    if (form == Form::byte_tiles) {
+        const Tiles registers(kByteTiles);
         return for_each_strip(block, results, [&](Floats* totals, Index first_row) {
-            add_by_panels(totals, block, first_row, kernels, is_narrow ? add_tiles<16> : add_tiles<32>);
+            add_by_panels(totals, block, first_row, kernels, add_byte_tiles);
         });
     }
 #endif
     for_each_strip(block, results, [&](Floats* totals, Index first_row) {
-        if (!as_bytes) return add_by_panels(totals, block, first_row, kernels, kernels.add_floats);
-        if (is_edge(block.matrix, first_row)) return add_by_panels(totals, block, first_row, kernels, kernels.add_bytes);
-        const auto inputs = reinterpret_cast<const ByteInputs*>(block.inputs);
-        kernels.add_directly(totals, block.matrix, first_row, inputs, block.tokens);
+        if (form == Form::floats) {
+            add_by_panels(totals, block, first_row, kernels, kernels.add_floats);
+        } else if (is_edge(block.matrix, first_row)) {
+            add_by_panels(totals, block, first_row, kernels, kernels.add_bytes);
+        } else {
+            const auto inputs = reinterpret_cast<const ByteInputs*>(block.inputs);
+            kernels.add_directly(totals, block.matrix, first_row, inputs, block.tokens);
+        }
     });
 }
 

@@ -92,7 +92,8 @@ struct NestedScales {
     static constexpr int kGroup = kColumns;
     Floats unit;
 
-    INLINE NestedScales(const Strip& strip, Index span) : unit(strip.floats<Type::float16>(strip.matrix.extras, span)) {}
+    INLINE NestedScales(const Strip& strip, Index span)
+        : unit(strip.floats<Type::float16>(strip.matrix.extras, span)) {}
 
     INLINE GroupFactors read(const Strip& strip, Index group, int added) const {
         return centred(unit * to_floats(strip.integers<int8_t>(strip.matrix.scales, group)), kZero + added);

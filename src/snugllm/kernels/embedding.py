@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
+from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
@@ -25,6 +27,8 @@ class Embed(Operation[Tensor]):
     table: Matrix
     dtype: torch.dtype
 
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
     def output(self) -> Tensor:
         return self.tokens.new_empty(len(self.tokens), self.table.layout.columns, dtype=self.dtype)
 
@@ -36,6 +40,13 @@ class Embed(Operation[Tensor]):
     def reference_scratch(self) -> int:
         """The chosen rows are smaller than what decoding them takes."""
         return 2 * self.table.decoding_scratch(min(len(self.tokens), _TOKENS_AT_ONCE))
+
+    @property
+    def suits_native(self) -> bool:
+        return native.can_decode(self.table)
+
+    def native(self, out: Tensor) -> None:
+        native.call("embed", out=out, rows=self.tokens, table=self.table, tokens=len(out))
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, columns = out.shape

@@ -13,10 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.attention.paged import PagedAttention, attend_keys
 from snugllm.kernels.attention.ragged import ragged_length
 from snugllm.kernels.attention.rings import attend_window_keys
 from snugllm.kernels.attention.softmax import LOG2_E
+from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, Tile, coarse_class, doublings, shrinking
 
@@ -45,6 +47,8 @@ class PrefillAttention(PagedAttention):
     ragged_lse: Tensor | None = None
     window: Window | None = None
 
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
     def present_spans(self) -> range:
         return range(*self.spans[:2].tolist())
 
@@ -71,6 +75,32 @@ class PrefillAttention(PagedAttention):
         if self.window is None:
             return super()._most_keys
         return 2 * (self.window.size + len(self.queries))  # Joining the two parts copies them once more.
+
+    @property
+    def suits_native(self) -> bool:
+        return self.queries.shape[2] <= native.WIDEST_HEAD
+
+    def native(self, out: Tensor) -> None:
+        table = self.table
+        _, _, page_size, kv_heads, head_dim = self.cache.shape
+        native.call(
+            "prefill_attention",
+            out=out,
+            queries=self.queries,
+            step_cache=self.window.step_cache if self.window else None,
+            spans=self.spans,
+            query_starts=table.query_starts,
+            lengths=table.lengths,
+            page_starts=table.page_starts,
+            pages=table.pages,
+            cache=self.cache,
+            page_size=page_size,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            heads=out.shape[1],
+            window=self.window.size if self.window else 0,
+            scale=self.scale,
+        )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, heads, width = out.shape

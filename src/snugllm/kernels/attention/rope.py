@@ -42,10 +42,6 @@ class RopeAndCache(Operation[Tensor]):
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
-    @property
-    def case(self) -> str:
-        return super().case if self.cache_scales is None else f"{super().case}, with scales"
-
     def output(self) -> Tensor:
         tokens, all_heads, head_dim = self.qkv.shape
         return self.qkv.new_empty(tokens, all_heads - 2 * self.cache.shape[3], head_dim)
@@ -76,7 +72,7 @@ class RopeAndCache(Operation[Tensor]):
 
     @property
     def suits_native(self) -> bool:
-        return self.qkv.shape[2] <= native.WIDEST_HEAD and self.cache_scales is None
+        return self.qkv.shape[2] <= native.WIDEST_HEAD
 
     def native(self, out: Tensor) -> None:
         tokens, heads, _ = out.shape
@@ -89,6 +85,7 @@ class RopeAndCache(Operation[Tensor]):
             rotations=self.rotations,
             positions=self.positions,
             locations=self.locations,
+            cache_scales=self.cache_scales,
             cache=self.cache,
             page_size=page_size,
             kv_heads=kv_heads,
