@@ -17,7 +17,7 @@ from snugllm.spec.placement import Offload
 from tests.support.checkpoints import SMALL, changed, save_random
 from tests.support.gguf_files import save_gguf
 from tests.support.offload import planning_with
-from tests.support.parity import assert_matches, exercise, relative_error
+from tests.support.parity import MANY_PROMPTS, assert_matches, exercise, relative_error
 from tests.support.ranks import launcher
 
 LIMITS = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 512}
@@ -80,10 +80,29 @@ def test_types_may_vary_by_tensor_in_each_layout(tmp_path, family, layout):
     assert len(assert_file_matches(file, folder).model.quantisation.formats) >= 4
 
 
-def test_experts_may_be_in_ram(tmp_path):
-    folder, file = save(tmp_path, "granitemoe", IN_BLOCKS["granitemoe"], type_of=any_type)
+def test_experts_whose_types_differ_by_layer_may_be_in_ram_and_be_streamed(tmp_path):
+    folder, file = save(tmp_path, "granitemoe", IN_BLOCKS["granitemoe"] | {"num_hidden_layers": 4}, type_of=any_type)
+    for module in ("gate", "down"):
+        assert len({any_type(f"blk.{layer}.ffn_{module}_exps.weight") for layer in range(4)}) > 1
     with planning_with(Offload(2, 20, 30_000)):
-        assert assert_file_matches(file, folder).device.items["experts"] > 0
+        items = assert_file_matches(file, folder).device.items
+    assert items["experts"] > 0
+    assert items["streaming"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "offload"),
+    [("float32", {}), ("bfloat16", {}), ("float32", {"gpu_experts": 2, "stream_threshold": 20})],
+    ids=["float32", "bfloat16", "experts-in-ram"],
+)
+@pytest.mark.parametrize("family", IN_BLOCKS)
+def test_on_a_gpu_types_may_vary_by_tensor(tmp_path, family, dtype, offload):
+    folder, file = save(tmp_path, family, IN_BLOCKS[family], type_of=any_type)
+    with LLM(file, **OPTIONS | {"device": "cuda", "dtype": dtype, "kv_cache_tokens": 2048}, **offload) as llm:
+        run = exercise(llm, MANY_PROMPTS if dtype == "bfloat16" else [1, 40], new_tokens=20)
+        assert llm.engine.runner.replays > 0
+    assert_matches(folder, dtype, *run)
 
 
 def test_two_ranks_match_transformers(tmp_path):
