@@ -8,8 +8,9 @@ _WARP = 32
 _MOST_WARPS = 16
 _USUAL_WARPS = 8
 _MANY_ROWS = 4096
+_SHORT_ROW = 2048
 _HELD_BYTES = 256  # of weights in one thread's registers
-_LOADED_BYTES = 32  # of a chunk that its codec loads itself
+_COSTLY_BYTES = 32  # that a chunk counts as, if decoding it takes many registers
 
 
 def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -> list[Tile]:
@@ -29,11 +30,18 @@ def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -
     lanes, rows = _team(matrix, rows=rows, least_rows=rows_per_output, least_warps=least_warps, matrices=matrices)
 
     team_threads = lanes * matrices
-    teams = max(ceil_div(_WARP, team_threads), min(teams, _WARP * _MOST_WARPS // team_threads))
-    has_narrow_groups = matrix.layout.group < codec.chunk
-    if has_narrow_groups and matrices == 1 and rows == 8 and 2 * teams * team_threads <= _WARP * _USUAL_WARPS:
-        teams *= 2
-        rows //= 2
+    most_teams = _WARP * _MOST_WARPS // team_threads
+    teams = max(ceil_div(_WARP, team_threads), min(teams, most_teams))
+    if matrix.layout.group < codec.chunk:  # A chunk reads two scales, so sharing them counts twice.
+        is_light = codec.decodes_cheaply and matrix.layout.columns <= _SHORT_ROW  # enough for the largest program
+        if is_light and matrices > 1:
+            teams = most_teams
+            rows = min(rows, 2)
+        elif is_light and rows_per_output > 1:
+            teams = most_teams
+        elif matrices == 1 and rows == 8 and 2 * teams * team_threads <= _WARP * _USUAL_WARPS:
+            teams *= 2
+            rows //= 2
     warps = teams * team_threads // _WARP
     return [{"BLOCK_N": teams * rows // rows_per_output, "BLOCK_K": lanes * codec.chunk, "num_warps": warps}]
 
@@ -44,15 +52,16 @@ def _team(matrix: Matrix, *, rows: int, least_rows: int, least_warps: int, matri
     codec = layout.codec
     chunks = ceil_div(layout.columns, codec.chunk)  # in a row
     chunk_bytes = round(codec.chunk * matrix.values.itemsize / codec.weights_per_element)
-    if codec.load_words:
-        chunk_bytes = _LOADED_BYTES
+    if not codec.decodes_cheaply:
+        chunk_bytes = _COSTLY_BYTES
     held_chunks = _HELD_BYTES // chunk_bytes
     if matrices == 1 and (layout.rows < _MANY_ROWS or codec.decode_word):  # More threads must make up the work.
         held_chunks //= 2
 
     lanes = power_of_two(ceil_div(chunks * rows, held_chunks), least=ceil_div(_WARP * least_warps, matrices))
     lanes = min(lanes, power_of_two(chunks), _WARP * _MOST_WARPS // matrices)
-    longest = chunks * (4 / 3 if matrices > 1 else 9 / 8)  # that whole pieces may pad a row to
+    padding = 6 / 5 if codec.decode_word else 9 / 8  # Many pieces would leave a lane too few rows for its inputs.
+    longest = chunks * (4 / 3 if matrices > 1 else padding)  # that whole pieces may pad a row to
     while lanes * matrices > _WARP and round_up(chunks, lanes) > longest:
         lanes //= 2
     while rows > least_rows and rows * ceil_div(chunks, lanes) * chunk_bytes > _HELD_BYTES * 3 / 2:
