@@ -22,6 +22,7 @@ from snugllm.kernels.codecs.grids import GRID_CODECS
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.matmul.linear import Linear
 from snugllm.spec.formats import WHOLE
 from snugllm.system.quotas import usable_cores
 
@@ -56,12 +57,18 @@ def random_stack(layout: Layout, count: int, parts: int) -> Matrix:
     return stack
 
 
-def bandwidth(size: int) -> float:
-    """The best rate at which torch sums that many bytes."""
-    memory = torch.empty(1, size // 4)
-    native.place(Matrix.plain(memory))
-    memory.fill_(1)
-    return memory.nbytes / min(seconds(memory.sum) for _ in range(10))
+def memory_reader(size: int) -> Callable[[], float]:
+    """Return a function that measures RAM's bandwidth: the faster of `torch.sum` and a float32 GEMV on `size` bytes."""
+    matrix = Matrix.plain(torch.empty(size // 4 // 4096, 4096))
+    native.place(matrix)
+    matrix.values.fill_(1)
+    gemv = Linear(torch.ones(1, 4096), matrix)
+
+    def bandwidth() -> float:
+        readers = (matrix.values.sum, lambda: gemv.native(gemv.output()))
+        return matrix.nbytes / min(statistics.median(seconds(reader) for _ in range(3)) for reader in readers)
+
+    return bandwidth
 
 
 def seconds(function: Callable[..., object], *arguments: object) -> float:
@@ -127,7 +134,9 @@ class KtKernel:
         return layer
 
 
-def compare(layers: dict[str, Layer], gate_up: Matrix, down: Matrix, tokens: int, budget: float) -> None:
+def compare(
+    layers: dict[str, Layer], gate_up: Matrix, down: Matrix, tokens: int, budget: float, bandwidth: Callable[[], float]
+) -> None:
     """Rounds go through every contender in turn. Calls cycle through the experts, so none is in cache."""
     count, hidden = len(down.values), down.layout.rows
     x, weights = torch.randn(tokens, hidden, dtype=torch.bfloat16), torch.rand(tokens, TOP_K)
@@ -139,7 +148,9 @@ def compare(layers: dict[str, Layer], gate_up: Matrix, down: Matrix, tokens: int
     expected = on_path("torch", gate_up, down)(x.float().repeat(copies, 1), repeated)[:tokens]
     times: dict[str, list[float]] = {name: [] for name in layers}
     errors = {}
+    bandwidths = []
     for _ in range(ROUNDS):
+        bandwidths.append(bandwidth())
         for name, layer in layers.items():
             if name in native.paths():
                 native.use_path(name)
@@ -151,9 +162,11 @@ def compare(layers: dict[str, Layer], gate_up: Matrix, down: Matrix, tokens: int
                 times[name].append(seconds(layer, x, routings[turn % len(routings)]))
     read = len(chosen.unique()) * (gate_up[0].nbytes + down[0].nbytes)
     flops = 6 * tokens * TOP_K * hidden * down.layout.columns
+    ram = statistics.median(bandwidths)
     for name, each in times.items():
         median = statistics.median(each)
-        rates = f"{read / median / 1e9:6.1f} GB/s {flops / median / 1e9:7.0f} GFLOP/s"
+        share = f"{read / median / ram:4.0%} of {ram / 1e9:.1f}"
+        rates = f"{read / median / 1e9:6.1f} GB/s, {share} {flops / median / 1e9:7.0f} GFLOP/s"
         print(f"  {tokens:5} tokens  {name:32} {median * 1e3:9.3f} ms {rates}  error {errors[name]:.1e}", flush=True)
 
 
@@ -172,7 +185,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
     native.set_threads(args.threads)
-    print(f"{args.threads} threads read memory at {bandwidth(int(args.gigabytes * 1e9)) / 1e9:.1f} GB/s in torch.sum")
+    bandwidth = memory_reader(int(args.gigabytes * 1e9))
     peer = KtKernel(args.kt_kernel, args.kt_variant, args.threads) if args.kt_kernel else None
 
     for shape in args.shapes:
@@ -187,7 +200,7 @@ def main() -> None:
             layers.update(peer.layers(classes, gate_up, down, max(args.tokens)) if peer else {})
             print(f"{shape}, {name}, {count} experts")
             for tokens in args.tokens:
-                compare(layers, gate_up, down, tokens, args.seconds)
+                compare(layers, gate_up, down, tokens, args.seconds, bandwidth)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,12 @@ struct Block {
     Index first_row, rows;
     const float* inputs;  // as the form of matmul that takes the block has laid them out
     Index tokens;
+    const Byte* following;  // the values that this thread will probably read next
+
+    // Returns the values that will be read this many rows after the block's first.
+    const Byte* upcoming(Index row) const {
+        return row < rows ? matrix.row(first_row + row) : following + (row - rows) * matrix.row_bytes();
+    }
 };
 
 // Returns the floats that one token's input takes in any layout.

@@ -24,7 +24,7 @@ inline void embed_floats(Array out, const Matrix& table, Index row) {
 
 // It decodes the strip that starts with the row, and keeps the first lane.
 inline void embed_levels(Array out, const Matrix& table, Index row, const Kernels& kernels) {
-    for_each_panel(table, row, kernels, [&](const Panel& panel) {
+    for_each_panel(table, {row, table.row(row)}, kernels, [&](const Panel& panel) {
         for (Index i = 0; i < panel.count; ++i) {
             Floats weights[kChunk];
             kernels.group == 16 ? to_weights<16>(panel.chunks[i], weights) : to_weights<32>(panel.chunks[i], weights);

@@ -83,8 +83,8 @@ class ExpertLayer {
     void gate(const Batch& batch, Index first, Index rows) const {
         const Matrix matrix = op_.gate_up[batch.slot];
         alignas(kCacheLine) Results gates, ups;
-        wave_.multiply(batch, inputs_, matrix, first, rows, gates);
-        wave_.multiply(batch, inputs_, matrix, width_ + first, rows, ups);
+        wave_.multiply(batch, inputs_, matrix, first, rows, matrix.row(width_ + first), gates);
+        wave_.multiply(batch, inputs_, matrix, width_ + first, rows, matrix.row(first + rows), ups);
         for (Index i = 0; i < batch.tokens; ++i) {
             for (Index row = 0; row < rows; row += kLanes) {
                 const Floats gate = read<Floats>(&gates[i][row]);
@@ -96,7 +96,10 @@ class ExpertLayer {
 
     void add_down(const Batch& batch, Index first, Index rows) const {
         alignas(kCacheLine) Results results;
-        wave_.multiply(batch, inputs_, op_.down[batch.slot], first, rows, results);
+        const bool is_last = &batch + 1 == wave_.end();
+        const Batch& next = is_last ? *wave_.begin() : (&batch)[1];
+        const Byte* following = op_.down[next.slot].row(is_last ? first + rows : first);
+        wave_.multiply(batch, inputs_, op_.down[batch.slot], first, rows, following, results);
         for (Index i = 0; i < batch.tokens; ++i) {
             const Use pair = pairs_[batch.first + i];
             const Array sums = total(pair.token, first);

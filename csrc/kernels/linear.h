@@ -19,7 +19,7 @@ inline bool linear(const Linear& op) {
         wave.lay_out(inputs, matrix, input);
         wave.for_each_batch_and_block(matrix.rows, [&](const Batch& batch, Index first, Index rows) {
             alignas(kCacheLine) Results results;
-            wave.multiply(batch, inputs, matrix, first, rows, results);
+            wave.multiply(batch, inputs, matrix, first, rows, matrix.row(first + rows), results);
             for (Index i = 0; i < rows; i += kLanes) {
                 const Floats bias = op.bias ? load(op.bias + first, i, rows) : Floats{};
                 for (Index token = 0; token < batch.tokens; ++token) {

@@ -77,8 +77,9 @@ class Wave {
     }
 
     void multiply(const Batch& batch, const float* inputs, const Matrix& matrix, Index first_row, Index rows,
-                  Results& results) const {
-        const Block block = {matrix, first_row, rows, inputs + batch.row * padded(matrix.columns), batch.tokens};
+                  const Byte* following, Results& results) const {
+        const float* own = inputs + batch.row * padded(matrix.columns);
+        const Block block = {matrix, first_row, rows, own, batch.tokens, following};
         if (const Kernels* kernels = kernels_of(matrix.codec)) {
             return levels::multiply(block, *kernels, levels::form_for(type_, batch.tokens, *kernels), results);
         }

@@ -1,6 +1,8 @@
 """Each instruction set's kernels against the references, on awkward shapes."""
 
 import copy
+import ctypes
+import mmap
 from dataclasses import replace
 from functools import partial
 
@@ -136,6 +138,27 @@ def test_kinds_in_blocks(path, kind):
         assert_agrees(embed(dtype, tokens=20, rows=37, columns=columns(580), kind=kind), TOLERANCE[dtype])
 
 
+def before_a_gap(tensor):
+    """Return a copy that ends where readable memory does."""
+    size = round_up(tensor.nbytes, mmap.PAGESIZE)
+    pages = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return pages[size - tensor.nbytes : size].view(tensor.dtype).view_as(tensor).copy_(tensor)
+
+
+@pytest.mark.parametrize("kind", [*INTEGER_KINDS, "mxfp8"])
+def test_nothing_is_read_past_a_matrix(path, kind):
+    """Such a read would crash the process."""
+    unit = BLOCK_KINDS.get(kind, 5)
+    for rows, columns in [(32, unit), (19, 3 * unit), (32, 512)]:
+        weights = matrix(kind, torch.bfloat16, rows, columns)
+        guarded = Matrix(weights.layout, *map(before_a_gap, weights.parts))
+        for tokens in (1, 30, 60):
+            x = torch.randn(tokens, columns, dtype=torch.bfloat16)
+            Linear(x, guarded).native(out := x.new_empty(tokens, rows))
+            assert_close(out, x.float() @ weights.decoded().T, INT8_ACTIVATIONS)
+
+
 @pytest.mark.parametrize("kinds", [("q4_k", "q8_0"), ("plain", "q6_k"), ("mxfp4", "fp8-block")], ids="-".join)
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_an_experts_matrices_may_differ_in_kind(path, kinds, tokens):
@@ -147,14 +170,14 @@ def test_an_experts_matrices_may_differ_in_kind(path, kinds, tokens):
 @pytest.mark.parametrize("kind", INTEGER_KINDS)
 def test_inputs_that_fit_a_byte_are_multiplied_exactly(path, kind):
     """Some tokens have the largest input everywhere, with the signs of a row's weights, which could overflow a sum."""
-    weights = matrix(kind, torch.bfloat16, 40, 512)
+    weights = matrix(kind, torch.float16, 40, 512)
     decoded = weights.decoded()
-    x = torch.randint(-127, 128, (20, 512)).float()
+    x = torch.randint(-127, 128, (50, 512)).float()
     x[:, ::32] = 127
     x[:4] = 127 * decoded[:4].sign()
     x[4] = 127
-    for tokens in (1, 5, 20):
-        operation = Linear(x[:tokens].bfloat16(), weights, into=torch.empty(tokens, 40))
+    for tokens in (1, 5, 50):
+        operation = Linear(x[:tokens].half(), weights, into=torch.empty(tokens, 40))
         operation.native(out := operation.output())
         assert_close(out, x[:tokens] @ decoded.T, TOLERANCE[torch.float32])
 
@@ -162,7 +185,7 @@ def test_inputs_that_fit_a_byte_are_multiplied_exactly(path, kind):
 @pytest.mark.parametrize("kind", ["int4", "q8_0", "q6_k"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_an_input_that_is_not_finite_spoils_its_token_and_no_other(path, kind, bad):
-    for tokens in (1, 3, 20):
+    for tokens in (1, 3, 30, 60):
         operation = linear(torch.bfloat16, tokens, rows=40, columns=256, kind=kind)
         operation.x[-1, 77] = bad
         operation.native(out := operation.output())

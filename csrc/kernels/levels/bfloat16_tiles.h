@@ -3,7 +3,6 @@
 #pragma once
 
 #include "../block.h"
-#include "../gemm.h"
 #include "../tiles.h"
 #include "kernels.h"
 
@@ -22,15 +21,13 @@ class Bfloat16Tiles {
     Bfloat16Tiles(const Block& block, const Kernels& kernels) : block_(block), kernels_(kernels) {}
 
     void multiply(Results& results) {
-        const Matrix& matrix = block_.matrix;
-        const Index chunks = ceil_div(matrix.columns, kChunk);
+        const Index chunks = ceil_div(block_.matrix.columns, kChunk);
         std::memset(results, 0, round_up(block_.tokens, kLanes) * sizeof results[0]);
         for (Index top = 0; top < block_.rows; top += kRows) {
-            gemm::Lookahead next(matrix, block_.first_row + top + kRows, kRows, 0, matrix.pitch);
             for (Index first = 0; first < chunks; first += kDepth) {
                 const Index end = least(first + kDepth, chunks);
                 kernels_.group == 16 ? fill<16>(top, first, end) : fill<32>(top, first, end);
-                add(results, top, first, end, next);
+                add(results, top, first, end);
             }
         }
     }
@@ -48,9 +45,10 @@ class Bfloat16Tiles {
     void fill(Index top, Index first, Index end) {
         Panel panel;
         for (Index strip = 0; strip < 2; ++strip) {
+            const Index row = top + strip * kLanes;
             for (panel.first = first; panel.first < end; panel.first += kSpanChunks) {
                 panel.count = least(kSpanChunks, end - panel.first);
-                kernels_.fill(panel, block_.matrix, block_.first_row + top + strip * kLanes);
+                kernels_.fill(panel, block_.matrix, {block_.first_row + row, block_.upcoming(row + kRows)});
                 for (Index i = 0; i < panel.count; ++i) {
                     Floats weights[kChunk];
                     to_weights<kGroup>(panel.chunks[i], weights);
@@ -62,10 +60,9 @@ class Bfloat16Tiles {
     }
 
     // It reads and writes whole tiles of tokens. What lies past the last token is ignored.
-    void add(Results& results, Index top, Index first, Index end, gemm::Lookahead& next) const {
+    void add(Results& results, Index top, Index first, Index end) const {
         constexpr Index kPitch = sizeof(results[0]);
         const Index tokens = block_.tokens;
-        const Index lines = ceil_div(kRows * kChunk / kCacheLine, ceil_div(tokens, 2 * kLanes));  // at a byte a weight
         fence_tiles();
         for (Index token = 0; token < tokens; token += 2 * kLanes) {
             const bool both = token + kLanes < tokens;
@@ -87,7 +84,6 @@ class Bfloat16Tiles {
                     _tile_dpbf16ps(2, 5, 6);
                     _tile_dpbf16ps(3, 5, 7);
                 }
-                for (Index line = 0; line < lines; ++line) next.fetch_line();
             }
             _tile_stored(0, &results[token][top], kPitch);
             _tile_stored(1, &results[token][top + kLanes], kPitch);

@@ -14,21 +14,35 @@ struct Panel {
     Index first, count;
 };
 
-// Returns `total` plus a chunk's product with one token.
-template <int kGroup, int kMost>
-INLINE Floats add_product(Floats total, const Chunk& chunk, const ByteInputs& inputs) {
-    UNROLL for (int i = 0; i < kChunk / kGroup; ++i) total -= chunk.offsets[i] * inputs.sum_of<kGroup>(i);
-    UNROLL for (int i = 0; i < kChunk / kGroup; ++i) {
-        const Ints sums = dot<kGroup / 4, kMost>(chunk.levels + i * kGroup / 4, inputs.levels + i * kGroup);
-        total += to_floats(Words(sums)) * (chunk.scales[i] * inputs.scale);
+// This is a chunk's product with one token, as each group's exact sum and the factor that it needs.
+template <int kGroup>
+struct Product {
+    Ints sums[kChunk / kGroup];
+    Floats factors[kChunk / kGroup];
+
+    INLINE void add_to(Floats& total) const {
+        UNROLL for (int i = 0; i < kChunk / kGroup; ++i) total += to_floats(Words(sums[i])) * factors[i];
     }
-    return total;
+};
+
+// Takes the offsets' part of a product off `total`, and returns the rest.
+template <int kGroup, int kMost>
+INLINE Product<kGroup> start_product(Floats& total, const Chunk& chunk, const ByteInputs& inputs) {
+    Product<kGroup> product;
+    UNROLL for (int i = 0; i < kChunk / kGroup; ++i) {
+        product.sums[i] = dot<kGroup / 4, kMost>(chunk.levels + i * kGroup / 4, inputs.levels + i * kGroup);
+        product.factors[i] = chunk.scales[i] * inputs.scale;
+        total -= chunk.offsets[i] * inputs.sum_of<kGroup>(i);
+    }
+    return product;
 }
 
 template <int kGroup, int kMost>
 INLINE void add_products(Floats* totals, const Chunk& chunk, const ByteInputs* inputs, Index tokens) {
     _Pragma("GCC unroll 2") for (Index token = 0; token < tokens; ++token) {
-        totals[token] = add_product<kGroup, kMost>(totals[token], chunk, inputs[token]);
+        Floats total = totals[token];
+        start_product<kGroup, kMost>(total, chunk, inputs[token]).add_to(total);
+        totals[token] = total;
     }
 }
 

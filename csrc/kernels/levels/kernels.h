@@ -31,17 +31,21 @@ INLINE void for_each_chunk(const Strip& strip, Index begin, Index end, const Tak
 
 // Levels go from memory to registers, and meet every token there. The strip is no edge.
 template <class Decoder>
-[[gnu::noinline]] void add_directly(Floats* totals, const Matrix& stored, Index first_row, const ByteInputs* inputs,
+[[gnu::noinline]] void add_directly(Floats* totals, const Matrix& stored, Turn turn, const ByteInputs* inputs,
                                     Index tokens) {
     constexpr int kGroup = Decoder::kGroup, kMost = Decoder::kMost;
     const Matrix matrix = stored;  // The compiler can see that nothing writes to a copy.
-    const Strip strip(matrix, first_row, false);
+    const Strip strip(matrix, turn, false);
     const Index chunks = ceil_div(matrix.columns, kChunk);
     if (tokens == 1) {
+        // A chunk's sums are scaled during the next chunk, when they are ready.
         Floats total = {};
+        Product<kGroup> last = {};
         for_each_chunk<Decoder>(strip, 0, chunks, [&](Index index, const Chunk& chunk) ALWAYS_INLINE {
-            total = add_product<kGroup, kMost>(total, chunk, inputs[index]);
+            last.add_to(total);
+            last = start_product<kGroup, kMost>(total, chunk, inputs[index]);
         });
+        last.add_to(total);
         totals[0] = total;
         return;
     }
@@ -51,8 +55,8 @@ template <class Decoder>
 }
 
 template <class Decoder>
-[[gnu::noinline]] void fill(Panel& panel, const Matrix& matrix, Index first_row) {
-    const Strip strip(matrix, first_row, is_edge(matrix, first_row));
+[[gnu::noinline]] void fill(Panel& panel, const Matrix& matrix, Turn turn) {
+    const Strip strip(matrix, turn, is_edge(matrix, turn.first_row));
     const Index first = panel.first;
     for_each_chunk<Decoder>(strip, first, first + panel.count, [&](Index index, const Chunk& chunk) ALWAYS_INLINE {
         Chunk& kept = panel.chunks[index - first];
@@ -66,8 +70,8 @@ template <class Decoder>
 
 // These are the functions that depend on a matrix's codec.
 struct Kernels {
-    void (*add_directly)(Floats*, const Matrix&, Index, const ByteInputs*, Index);
-    void (*fill)(Panel&, const Matrix&, Index);
+    void (*add_directly)(Floats*, const Matrix&, Turn, const ByteInputs*, Index);
+    void (*fill)(Panel&, const Matrix&, Turn);
     void (*add_bytes)(Floats*, const Panel&, const ByteInputs*, Index);
     void (*add_floats)(Floats*, const Panel&, const FloatInputs*, Index);
     int group;
@@ -113,12 +117,12 @@ inline const Kernels* kernels_of(Codec codec) {
 
 // Calls `take(panel)` for each panel of a strip.
 template <class Take>
-void for_each_panel(const Matrix& matrix, Index first_row, const Kernels& kernels, const Take& take) {
+void for_each_panel(const Matrix& matrix, Turn turn, const Kernels& kernels, const Take& take) {
     const Index chunks = ceil_div(matrix.columns, kChunk);
     Panel panel;
     for (panel.first = 0; panel.first < chunks; panel.first += Panel::kChunks) {
         panel.count = least(Panel::kChunks, chunks - panel.first);
-        kernels.fill(panel, matrix, first_row);
+        kernels.fill(panel, matrix, turn);
         take(panel);
     }
 }

@@ -20,8 +20,8 @@ enum class Form { floats, bytes, byte_tiles, bfloat16_tiles };
 inline Form form_for(Type type, [[maybe_unused]] Index tokens, [[maybe_unused]] const Kernels& kernels) {
     if (type == Type::float32) return Form::floats;
 #ifdef __AMX_TILE__
-    if (type == Type::bfloat16 && tokens > (kernels.group == 16 ? 32 : 48)) return Form::bfloat16_tiles;
-    if (kernels.group == 32 && tokens > 12) return Form::byte_tiles;
+    if (type == Type::bfloat16 && tokens > (kernels.group == 16 ? 24 : 40)) return Form::bfloat16_tiles;
+    if (kernels.group == 32 && tokens > 24) return Form::byte_tiles;
 #endif
     return Form::bytes;
 }
@@ -49,23 +49,25 @@ inline void lay_out(float* inputs, Form form, const Array* rows, Index first, In
     lay_out_as([](const FloatInputs& floats) { return quantise(floats); });
 }
 
-// Calls `add(totals, first_row)` for each strip, and keeps the totals.
+// Calls `add(totals, turn)` for each strip, and keeps the totals.
 template <class Add>
 void for_each_strip(const Block& block, Results& results, const Add& add) {
+    constexpr Index kLeastAhead = 4096;  // bytes, which take longer to multiply than to fetch
+    const Index ahead = kLanes * ceil_div(kLeastAhead, kLanes * std::max<Index>(1, block.matrix.pitch));
     for (Index top = 0; top < block.rows; top += kLanes) {
         Floats totals[kBlockTokens];
         for (Index token = 0; token < round_up(block.tokens, kLanes); token += kLanes) {
             UNROLL for (int i = 0; i < kLanes; ++i) totals[token + i] = Floats{};
         }
-        add(totals, block.first_row + top);
+        add(totals, Turn{block.first_row + top, block.upcoming(top + ahead)});
         for (Index token = 0; token < block.tokens; ++token) write(&results[token][top], totals[token]);
     }
 }
 
 template <class Inputs>
-void add_by_panels(Floats* totals, const Block& block, Index first_row, const Kernels& kernels,
+void add_by_panels(Floats* totals, const Block& block, Turn turn, const Kernels& kernels,
                    void (*add)(Floats*, const Panel&, const Inputs*, Index)) {
-    for_each_panel(block.matrix, first_row, kernels, [&](const Panel& panel) {
+    for_each_panel(block.matrix, turn, kernels, [&](const Panel& panel) {
         add(totals, panel, reinterpret_cast<const Inputs*>(block.inputs), block.tokens);
     });
 }
@@ -75,19 +77,19 @@ inline void multiply(const Block& block, const Kernels& kernels, Form form, Resu
     if (form == Form::bfloat16_tiles) return Bfloat16Tiles(block, kernels).multiply(results);
     if (form == Form::byte_tiles) {
         const Tiles registers(kByteTiles);
-        return for_each_strip(block, results, [&](Floats* totals, Index first_row) {
-            add_by_panels(totals, block, first_row, kernels, add_byte_tiles);
+        return for_each_strip(block, results, [&](Floats* totals, Turn turn) {
+            add_by_panels(totals, block, turn, kernels, add_byte_tiles);
         });
     }
 #endif
-    for_each_strip(block, results, [&](Floats* totals, Index first_row) {
+    for_each_strip(block, results, [&](Floats* totals, Turn turn) {
         if (form == Form::floats) {
-            add_by_panels(totals, block, first_row, kernels, kernels.add_floats);
-        } else if (is_edge(block.matrix, first_row)) {
-            add_by_panels(totals, block, first_row, kernels, kernels.add_bytes);
+            add_by_panels(totals, block, turn, kernels, kernels.add_floats);
+        } else if (is_edge(block.matrix, turn.first_row)) {
+            add_by_panels(totals, block, turn, kernels, kernels.add_bytes);
         } else {
             const auto inputs = reinterpret_cast<const ByteInputs*>(block.inputs);
-            kernels.add_directly(totals, block.matrix, first_row, inputs, block.tokens);
+            kernels.add_directly(totals, block.matrix, turn, inputs, block.tokens);
         }
     });
 }

@@ -15,7 +15,7 @@ struct Chunk {
     Floats scales[2], offsets[2];  // Only groups of 16 use the second of each.
 };
 
-// A decoder may read this many bytes past a row. They give levels that meet inputs of zero.
+// A decoder may read this many bytes past a row. They go unused, or meet inputs of zero.
 constexpr Index kOverrun = 32;
 
 // Tells whether a strip lacks some rows, or shares scales between them.
@@ -23,11 +23,10 @@ inline bool is_irregular(const Matrix& matrix, Index first_row) {
     return first_row + kLanes > matrix.rows || matrix.scale_rows != 1;
 }
 
-// An *edge* must be read with care: it is irregular, or a decoder's overrun would leave the matrix.
+// An *edge* must be read with care: it is irregular, or a decoder's overrun could leave the matrix.
 inline bool is_edge(const Matrix& matrix, Index first_row) {
-    const bool may_overrun = matrix.columns % (kSpanChunks * kChunk) != 0 || matrix.pitch % 16 != 0;
     const Index bytes_after = (matrix.rows - first_row - kLanes) * matrix.pitch;
-    return is_irregular(matrix, first_row) || (may_overrun && bytes_after < kOverrun);
+    return is_irregular(matrix, first_row) || bytes_after < kOverrun;
 }
 
 // At an edge, these copy what the matrix has of a strip. The rest is zeros.
@@ -54,18 +53,25 @@ struct EdgeEntries {
     }
 };
 
+// This says where a strip starts, and what to ask for while it is read.
+struct Turn {
+    Index first_row;
+    const Byte* upcoming;
+};
+
 class Strip {
   public:
     const Matrix& matrix;
 
-    INLINE Strip(const Matrix& matrix, Index first_row, bool is_edge)
+    INLINE Strip(const Matrix& matrix, Turn turn, bool is_edge)
         : matrix(matrix),
-          values_(matrix.values.data + first_row * matrix.pitch),
+          values_(matrix.values.data + turn.first_row * matrix.pitch),
+          upcoming_(turn.upcoming),
           pitch_(matrix.pitch),
           rows_(matrix.rows),
-          first_row_(first_row),
+          first_row_(turn.first_row),
           is_edge_(is_edge),
-          is_irregular_(is_edge && is_irregular(matrix, first_row)) {}
+          is_irregular_(is_edge && is_irregular(matrix, turn.first_row)) {}
 
     // Returns the four words at this many bytes into each row.
     INLINE Quad words(Index offset) const {
@@ -96,18 +102,16 @@ class Strip {
         return entries<bytes(kType, 1), widen<kType>>(part, group);
     }
 
-    // A strip is read across its rows, which the processor cannot foresee. So each chunk asks for its share of the
-    // bytes that follow, in the order of their addresses.
+    // A strip is read across its rows, which the processor cannot foresee. So each chunk asks for its share of an
+    // upcoming strip, in the order of their addresses.
     template <Index kChunkBytes>
     INLINE void fetch_ahead(Index chunk) const {
         constexpr Index kShare = kLanes * kChunkBytes;
-        const Byte* share = values_ + std::max(kLanes * pitch_, kLeastAhead) + chunk * kShare;
+        const Byte* share = upcoming_ + chunk * kShare;
         UNROLL for (Index line = 0; line < kShare; line += kCacheLine) prefetch(share + line);
     }
 
   private:
-    static constexpr Index kLeastAhead = 4096;
-
     template <Index kSize, auto kWiden>
     INLINE auto entries(Array part, Index group) const {
         if (is_irregular_) [[unlikely]] return kWiden(EdgeEntries(matrix, first_row_, part.data, kSize, group).data);
@@ -117,6 +121,7 @@ class Strip {
     }
 
     const Byte* const values_;
+    const Byte* const upcoming_;
     const Index pitch_, rows_, first_row_;
     const bool is_edge_, is_irregular_;
 };
