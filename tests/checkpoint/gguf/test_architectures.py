@@ -48,8 +48,10 @@ def save(tmp_path, family, changes=None, **layout):
 
 
 def any_type(name):
-    """Choose by the name, but alike for a gate and its up, as llama.cpp does."""
-    return TYPES[zlib.crc32(name.replace("ffn_up", "ffn_gate").encode()) % len(TYPES)]
+    """Choose by the module and move on with each layer, but alike for a gate and its up, as llama.cpp does."""
+    layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
+    module = name.split(".")[-2].replace("ffn_up", "ffn_gate")
+    return TYPES[(zlib.crc32(module.encode()) + 3 * layer) % len(TYPES)]
 
 
 def assert_file_matches(file, folder, **options):
