@@ -33,12 +33,11 @@ def gemv_tiles(matrix: Matrix, *, rows_per_output: int = 1, matrices: int = 1) -
     most_teams = _WARP * _MOST_WARPS // team_threads
     teams = max(ceil_div(_WARP, team_threads), min(teams, most_teams))
     if matrix.layout.group < codec.chunk:  # A chunk reads two scales, so sharing them counts twice.
-        is_light = codec.decodes_cheaply and matrix.layout.columns <= _SHORT_ROW  # enough for the largest program
-        if is_light and matrices > 1:
+        is_light = codec.decodes_cheaply and matrix.layout.columns <= _SHORT_ROW  # on registers
+        is_large = matrices > 1 or rows_per_output > 1 or matrix.layout.rows >= _MANY_ROWS
+        if is_light and is_large:
             teams = most_teams
-            rows = min(rows, 2)
-        elif is_light and rows_per_output > 1:
-            teams = most_teams
+            rows = rows if rows_per_output > 1 else rows // 2
         elif matrices == 1 and rows == 8 and 2 * teams * team_threads <= _WARP * _USUAL_WARPS:
             teams *= 2
             rows //= 2
