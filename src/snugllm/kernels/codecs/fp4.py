@@ -60,6 +60,8 @@ _WORD_PRODUCTS = tl.constexpr(
     )
     + "mov.b32 $0, sums; }"
 )
+
+# This joins two inputs, and multiplies them by 2**62, which puts their products in the unit of a word.
 _SCALED_INPUTS = tl.constexpr("""{
     .reg .b32 pair, factors, zeros;
     mov.b32 pair, {$1, $2};
