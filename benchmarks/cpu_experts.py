@@ -11,6 +11,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
@@ -29,6 +30,7 @@ from snugllm.system.quotas import usable_cores
 Layer = Callable[[Tensor, Routing], Tensor]
 
 TOP_K, ROUNDS = 8, 5
+PREPARED = ", prepared"
 SHAPES = {"granite": (1024, 512), "qwen3": (2048, 768), "glm": (5120, 1536)}  # hidden, width
 # Kind, rows and columns that share a scale, and kt-kernel's classes.
 FORMATS = {
@@ -84,6 +86,28 @@ def on_path(path: str, gate_up: Matrix, down: Matrix) -> Layer:
         operation = FusedExperts(x, routing, slot_of, gate_up, down)
         out = operation.output()
         operation.reference(out) if path == "torch" else operation.native(out)
+        return out
+
+    return layer
+
+
+def prepared(gate_up: Matrix, down: Matrix) -> Layer:
+    """Pack each call's arguments only once, as the CPU's worker and a recorded decode step do."""
+    slot_of = torch.arange(len(down.values), dtype=torch.int32)
+    scratch = cache(native.scratch)
+
+    @cache
+    def prepare(x: Tensor, routing: Routing) -> tuple[Callable[[], None], Tensor]:
+        operation = FusedExperts(x, routing, slot_of, gate_up, down)
+        out = operation.output()
+        calls = []
+        with native.deferring(lambda call, _: calls.append(call)):
+            native.call("fused_experts", **operation.native_arguments(out, scratch=scratch(operation.native_scratch())))
+        return calls[0], out
+
+    def layer(x: Tensor, routing: Routing) -> Tensor:
+        call, out = prepare(x, routing)
+        call()
         return out
 
     return layer
@@ -152,8 +176,9 @@ def compare(
     for _ in range(ROUNDS):
         bandwidths.append(bandwidth())
         for name, layer in layers.items():
-            if name in native.paths():
-                native.use_path(name)
+            path = name.removesuffix(PREPARED)
+            if path in native.paths():
+                native.use_path(path)
             time.sleep(0.1)  # for the last contender's threads to sleep
             errors[name] = torch.dist(layer(x, routings[0]).float(), expected) / expected.norm()
             end, turn = time.perf_counter() + budget / ROUNDS, 0
@@ -197,6 +222,7 @@ def main() -> None:
             gate_up = random_stack(Layout(kind, 2 * width, hidden, scale_rows, group), count, parts=2)
             down = random_stack(Layout(kind, hidden, width, scale_rows, group), count, parts=1)
             layers = {path: on_path(path, gate_up, down) for path in args.paths}
+            layers |= {path + PREPARED: prepared(gate_up, down) for path in args.paths if path != "torch"}
             layers.update(peer.layers(classes, gate_up, down, max(args.tokens)) if peer else {})
             print(f"{shape}, {name}, {count} experts")
             for tokens in args.tokens:

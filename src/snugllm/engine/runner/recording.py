@@ -102,7 +102,7 @@ class _Recorder(TorchDispatchMode):
             return out
         # A reference may branch on values, so it runs anew each time.
         twin = copy.copy(operation)
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             kept_out, fields = self._buffers.kept((out, vars(operation)))
         vars(twin).update(fields)
         self.calls.append(partial(backend.run, twin, kept_out, self._dispatcher.launcher))
