@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -6,6 +7,8 @@ from compressed_tensors.quantization import QuantizationConfig, preset_name_to_s
 from snugllm import LLM, BadInputError
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisation import read_quantisation
+from snugllm.engine.startup.sequence import Startup
+from snugllm.spec.options import Options
 from tests.support.checkpoints import SMALL, SMOLLM2
 
 
@@ -146,6 +149,17 @@ def test_exceptions_may_have_the_names_of_a_larger_model():
     quantisation = replace(quantisation, renamed=(("language_model.", ""),))
     kinds = [quantisation.format_of([f"model.layers.{index}.mlp.up_proj.weight"]).kind for index in range(2)]
     assert kinds == ["plain", "nvfp4"]
+
+
+@pytest.mark.parametrize(
+    "section", [None, {"quant_method": "modelopt"}, {"quant_algo": None, "quant_method": "modelopt"}]
+)
+def test_modelopts_own_file_counts_where_the_config_names_no_algorithm(tmp_path, section):
+    config = SMALL["llama"].to_dict() | {"quantization_config": section}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    plan = Startup(tmp_path, Options(device="cpu", skip_tokenizer_init=True)).review()
+    assert "fp8 per tensor" in plan.to_json()["weight_formats"]
 
 
 def test_a_scheme_in_a_file_of_its_own_is_refused_by_name(tmp_path):

@@ -159,7 +159,7 @@ def _find_on_disk(name: str, path: Path) -> ModelSource:
         files = Folder(path.parent)
         return GgufSource(name, files, parts_of(path.name, files))
     if path.is_dir():
-        files = Folder(path)
+        files = Folder(path, is_nested=True)
         if _holds_only_gguf(files.names()):
             return GgufSource(name, files, parts_of(choose_in_folder(name, files.names()), files))
     return LocalSource(name=name, location=str(path))

@@ -92,6 +92,18 @@ def test_a_quantisation_that_names_no_one_model_lists_some_that_do(quant):
     assert len({choose_in_repository("a/b", each, PUBLISHED) for each in offered}) == (2 if quant == "Q4_0" else 11)
 
 
+@pytest.mark.parametrize(
+    "name", ["Q8_0/model.gguf", "MODEL.GGUF", "model-imatrix-Q8_0.gguf", "model.IQ4_XS-imatrix.gguf"]
+)
+def test_a_folders_model_is_found_as_people_name_and_download_it(original, tmp_path, name):
+    stem, suffix = name.rsplit(".", 1)
+    save_gguf(original, tmp_path / f"{stem}.gguf", part_tensors=20)
+    parts = sorted(part.rename(part.with_suffix(f".{suffix}")) for part in list(tmp_path.rglob("*.gguf")))
+    for companion in ("._model.gguf", "imatrix_unsloth.gguf", "config.json"):
+        (tmp_path / companion).write_bytes(b"never read")
+    assert find_model(str(tmp_path)).names() == [str(part.relative_to(tmp_path)) for part in parts]
+
+
 def test_a_model_on_disk_is_any_of_its_parts_or_its_folder(original, converted, expected, tmp_path):
     first = save_gguf(original, tmp_path / "model.gguf", part_tensors=20)
     parts = sorted(path.name for path in tmp_path.iterdir())

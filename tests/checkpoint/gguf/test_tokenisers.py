@@ -119,7 +119,7 @@ def test_sentencepiece_merges_by_scores_and_spells_the_rest_in_bytes(tmp_path, h
         writer.add_bos_token_id(1)
         writer.add_eos_token_id(2)
 
-    theirs = LlamaTokenizer({text: token for token, text in enumerate(tokens)}, merges, add_bos_token=True)
+    theirs = LlamaTokenizer({text: token for token, text in enumerate(tokens)}, merges, add_bos_token=True, legacy=True)
     assert_same_tokens(save_vocabulary(tmp_path, add), theirs.backend_tokenizer, ["</s>"])
 
 

@@ -93,8 +93,7 @@ def _deepseek2(metadata: Metadata) -> tuple[Fields, Conversion]:
         return {"model_type": family, **config}, Conversion()
     if config["norm_topk_prob"]:
         raise metadata.unsupported("renormalised softmax scores in DeepSeek-V2")
-    method = "group_limited_greedy" if config["n_group"] > 1 else "greedy"
-    return {"model_type": "deepseek_v2", "topk_method": method, **config}, Conversion()
+    return {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy", **config}, Conversion()
 
 
 def _minimax_m2(metadata: Metadata) -> tuple[Fields, Conversion]:

@@ -142,9 +142,9 @@ def _rope_scaling(metadata: Metadata) -> Fields | None:
         return None
     # The file has a tenth of mscale_all_dim, and no mscale. Published models give both the same value.
     mscale = round(10 * metadata.get(Keys.Rope.SCALING_YARN_LOG_MUL, float, 0.0), 6)
+    # The converter writes yarn_attn_factor from either of two fields, which differ in meaning, so it is not read.
     stated = metadata.fields(
         original_max_position_embeddings=Keys.Rope.SCALING_ORIG_CTX_LEN,
-        attention_factor=Keys.Rope.SCALING_YARN_ATTN_FACTOR,
         beta_fast=Keys.Rope.SCALING_YARN_BETA_FAST,
         beta_slow=Keys.Rope.SCALING_YARN_BETA_SLOW,
         truncate="{arch}.rope.scaling.yarn_truncate",

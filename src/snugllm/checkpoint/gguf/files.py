@@ -42,12 +42,15 @@ class Files(ABC):
 
 
 class Folder(Files):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, is_nested: bool = False) -> None:
+        """A nested folder is a copy of a repository, which may keep each quantisation in a folder of its own."""
         super().__init__(folder, place=str(folder), revision=None)
+        self._is_nested = is_nested
 
     def names(self) -> Collection[str]:
         with as_bad_input(f"Cannot list {self.folder}", OSError):
-            return {path.name for path in self.folder.iterdir() if path.is_file()}
+            paths = [*self.folder.iterdir(), *(self.folder.glob("*/*.gguf") if self._is_nested else ())]
+            return {path.relative_to(self.folder).as_posix() for path in paths if path.is_file()}
 
     def fetch(self, name: str) -> Path | None:
         return self.folder / name if self.is_on_disk(name) else None

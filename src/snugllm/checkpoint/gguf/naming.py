@@ -11,15 +11,18 @@ from pathlib import PurePosixPath
 from snugllm.checkpoint.gguf.files import Files
 from snugllm.spec.errors import BadInputError
 
-_PART = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+_PART = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(r"(?:^|[-.])((?:UD-)?\w+)$", re.IGNORECASE)  # UD marks unsloth's mixtures.
-_COMPANIONS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")  # vision, calibration and drafts
+_COMPANIONS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")  # vision and drafts
+_BITS = re.compile(r"[-._]i?q\d")
 
 
 def is_model_file(name: str) -> bool:
     """Tell whether a file holds a model or a part of one, and not something that goes with a model."""
-    file = PurePosixPath(name).name
-    return file.endswith(".gguf") and not any(word in file for word in _COMPANIONS)
+    file = PurePosixPath(name).name.lower()
+    is_calibration = "imatrix" in file and not _BITS.search(file)  # A model may be named after its calibration.
+    is_companion = is_calibration or any(word in file for word in _COMPANIONS)
+    return file.endswith(".gguf") and not file.startswith(".") and not is_companion
 
 
 def parts_of(name: str, files: Files) -> list[str]:
@@ -28,7 +31,7 @@ def parts_of(name: str, files: Files) -> list[str]:
     if part is None or not 1 <= int(part["number"]) <= int(part["count"]):
         return [name]
     count = int(part["count"])
-    parts = [f"{part['stem']}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+    parts = [f"{part['stem']}-{number:05}-of-{count:05}{part['suffix']}" for number in range(1, count + 1)]
     present = files.names()
     missing = [each for each in parts if each not in present]
     if missing:
@@ -71,7 +74,7 @@ def _models(names: Collection[str]) -> dict[str, str]:
         if part:
             models.setdefault(part["stem"], name)
         else:
-            models[name.removesuffix(".gguf")] = name
+            models[name[: -len(".gguf")]] = name
     return models
 
 

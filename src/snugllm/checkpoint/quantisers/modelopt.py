@@ -26,7 +26,7 @@ _BLOCKED_FP8 = ("FP8_PB_WO", "FP8_PB_REAL", "FP8_BLOCK_SCALES")
 def read_modelopt(config: Config) -> Quantisation:
     algorithm = config.get("quant_algo", str, "").upper()
     excluded = config.get(config.spelling("ignore", "exclude_modules"), list[str], [])
-    if not algorithm and config.only("kv_cache_scheme", "kv_cache_quant_algo"):
+    if not algorithm:
         return Quantisation()
     if algorithm == "MIXED_PRECISION":
         return _read_mixed(config, excluded)

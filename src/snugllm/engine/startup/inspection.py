@@ -92,7 +92,7 @@ class Checkpoint:
     def _quantisation(self) -> Quantisation:
         """Add the tensors' names where they matter. A Hub's index is not fetched for a 16-bit model and cache."""
         quantisation = self._configured.quantisation
-        if quantisation == Quantisation():
+        if quantisation == Quantisation():  # ModelOpt may leave only its name in the config.
             quantisation = read_own_file(self._source)
         names_matter = quantisation.schemes or self._options.kv_cache_dtype != "auto"
         if names_matter and not self._is_dummy and self._names:

@@ -81,7 +81,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
 
     adds_space = metadata.get(Keys.Tokenizer.ADD_PREFIX, bool, True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first" if adds_space else "never", split=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "always" if adds_space else "never", split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
     return tokenizer
