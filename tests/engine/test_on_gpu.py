@@ -42,6 +42,7 @@ def dummy(tmp_path, request):
         ("deepseek_v3", "fp8-block", "fp8"),
         ("qwen3_window", "bf16", "auto"),
         ("minimax_m2", "fp8-block", "auto"),
+        ("qwen3_moe", "nvfp4", "fp8"),
     ],
     indirect=["dummy"],
 )
