@@ -14,6 +14,7 @@ from snugllm.kernels.codecs import CODECS
 from snugllm.planner.peak import PeakMemory
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
+from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.sizes import GIB
 from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100, RTX_4090
@@ -26,6 +27,11 @@ LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-blo
 NARROW_LATENT = spec_of(
     REAL_WIDTH["deepseek_v2"], num_hidden_layers=1, qk_nope_head_dim=64, quantization_config=FORMATS["int4"]
 )
+SMALL_IN_BLOCKS = spec_of(SMALL["llama"], hidden_size=64, head_dim=16, num_hidden_layers=1)
+PACKED_TABLE = replace(
+    SMALL_IN_BLOCKS,
+    quantisation=Quantisation.of_types({SMALL_IN_BLOCKS.embedding: "Q8_0", "model.layers.0.self_attn.k_scale": "F32"}),
+)
 
 
 def plan(model, gpu, **options):
@@ -35,10 +41,13 @@ def plan(model, gpu, **options):
 def all_kernels():
     """The Triton functions that no other one calls."""
     modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")]
-    owners = modules + [type(codec) for codec in CODECS.values()]
-    members = [getattr(owner, name) for owner in owners for name in vars(owner)]
+    of_codecs = [getattr(codec, name) for codec in CODECS.values() for name in dir(codec)]
+    members = of_codecs + [value for module in modules for value in vars(module).values()]
     functions = [value for value in members if isinstance(value, JITFunction)]
     calls = set(re.findall(r"(?<!def )\b(\w+)\(", "".join(each.src for each in functions)))
+    calls |= {
+        each.__name__ for each in of_codecs if isinstance(each, JITFunction)
+    }  # Kernels have other names for these.
     return {each.__name__.removeprefix("_") for each in functions if each.__name__ not in calls}
 
 
@@ -52,6 +61,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(spec_of(SMALL["minimax_m2"]), gpu, tensor_parallel_size=2, max_num_batched_tokens=1),
         plan(spec_of(SMALL["mixtral_window"]), gpu, max_num_batched_tokens=2),
         plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
+        plan(PACKED_TABLE, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=1),
     ]
     assert all(made.fits and made.kernels_checked for made in plans)
     launches = [launch for made in plans for launch in made.launches.values()]

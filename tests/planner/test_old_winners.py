@@ -37,7 +37,6 @@ TRACED = {
 
 GONE = re.compile(
     r"""prefill_attention\[<=\ 4]  # No bucket with a prompt is that small.
-    | expert_product\[<=\ 4].*int4  # A GEMV takes those.
     | dense_product\[<=\ 64].*16384x512  # So few tokens expand no latents.
     """,
     re.VERBOSE,

@@ -112,7 +112,8 @@ def test_what_outlives_a_layer_is_planned_at_its_true_peak(model, kept):
 def test_a_plan_depends_on_the_machines_cores_and_not_on_torchs_threads(monkeypatch):
     def workspace(cores):
         model = spec_of(REAL_WIDTH["llama"], vocab_size=256)
-        return plan_memory("model", model, Machine(None, 64 * GIB, cores=cores), Options()).device.items["workspace"]
+        machine = Machine(None, 64 * GIB, cores=cores, has_native=False)
+        return plan_memory("model", model, machine, Options()).device.items["workspace"]
 
     monkeypatch.setattr(torch, "get_num_threads", lambda: pytest.fail("The planner asked torch."))
     assert workspace(cores=64) > workspace(cores=1)

@@ -14,7 +14,7 @@ from snugllm.checkpoint.gguf.files import Files
 from snugllm.checkpoint.gguf.header import Header, read_header
 from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.tensors import EMBEDDING, restore
-from snugllm.checkpoint.gguf.vocabulary import Vocabulary
+from snugllm.checkpoint.gguf.vocabulary import GgufVocabulary
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.formats import FLOATS, GGUF_FORMATS
@@ -55,8 +55,8 @@ class GgufModel:
         return restore(weights, self.config, self._conversion, blocks=self._metadata.get(Keys.LLM.BLOCK_COUNT, int))
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        vocabulary = Vocabulary(self._metadata)
+    def vocabulary(self) -> GgufVocabulary:
+        vocabulary = GgufVocabulary(self._metadata)
         rows = self.config.count("vocab_size")
         if len(vocabulary.tokens) > rows:
             raise self._metadata.error(f"there are {len(vocabulary.tokens):,} tokens, and embeddings for {rows:,}")

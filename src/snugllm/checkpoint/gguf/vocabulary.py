@@ -25,7 +25,7 @@ _END_SPELLINGS = frozenset(
 )
 
 
-class Vocabulary:
+class GgufVocabulary:
     """A vocabulary has a spelling and a type for each token. A file may have none."""
 
     def __init__(self, metadata: Metadata) -> None:

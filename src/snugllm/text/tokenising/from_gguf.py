@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
 
-from snugllm.checkpoint.gguf.vocabulary import Vocabulary
+from snugllm.checkpoint.gguf.vocabulary import GgufVocabulary
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.text.tokenising.kimi import KimiTokenizer
 from snugllm.text.tokenising.splitting import SPLITTINGS, Splitting
@@ -24,7 +24,7 @@ _NAMED_TOKENS = {
 }
 
 
-def build_backend(vocabulary: Vocabulary) -> Any:
+def build_backend(vocabulary: GgufVocabulary) -> Any:
     """Return the tokeniser as transformers has it. A way of tokenising that is not known is refused, never guessed."""
     metadata = vocabulary.metadata
     if not vocabulary.tokens:
@@ -49,7 +49,7 @@ def build_backend(vocabulary: Vocabulary) -> Any:
         return _wrap(_byte_pairs(vocabulary, known), vocabulary, adds_bos=known.adds_bos)
 
 
-def _byte_pairs(vocabulary: Vocabulary, splitting: Splitting) -> Tokenizer:
+def _byte_pairs(vocabulary: GgufVocabulary, splitting: Splitting) -> Tokenizer:
     """Return a tokeniser that merges bytes, as GPT-2's does."""
     ids = _ids(vocabulary)
     merges = []
@@ -68,7 +68,7 @@ def _byte_pairs(vocabulary: Vocabulary, splitting: Splitting) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+def _sentencepiece(vocabulary: GgufVocabulary) -> Tokenizer:
     """Return a tokeniser that merges characters by their pieces' scores, and spells rare ones in bytes."""
     metadata = vocabulary.metadata
     ids = _ids(vocabulary)
@@ -87,7 +87,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     return tokenizer
 
 
-def _kimi(vocabulary: Vocabulary) -> KimiTokenizer:
+def _kimi(vocabulary: GgufVocabulary) -> KimiTokenizer:
     """Return Kimi's own tokeniser, which also shows tools to the template as the model expects them."""
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     ranks = {
@@ -98,14 +98,14 @@ def _kimi(vocabulary: Vocabulary) -> KimiTokenizer:
     return KimiTokenizer(ranks, _added(vocabulary), **_settings(vocabulary))
 
 
-def _wrap(tokenizer: Tokenizer, vocabulary: Vocabulary, *, adds_bos: bool) -> PreTrainedTokenizerFast:
+def _wrap(tokenizer: Tokenizer, vocabulary: GgufVocabulary, *, adds_bos: bool) -> PreTrainedTokenizerFast:
     tokenizer.add_tokens(list(_added(vocabulary).values()))
     settings = _settings(vocabulary)
     adds_bos = vocabulary.metadata.get(Keys.Tokenizer.ADD_BOS, bool, adds_bos) and "bos_token" in settings
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, add_bos_token=adds_bos, **settings)
 
 
-def _ids(vocabulary: Vocabulary) -> dict[str, int]:
+def _ids(vocabulary: GgufVocabulary) -> dict[str, int]:
     """Return each token's id. The converter pads a vocabulary with unused tokens, which must give no text."""
     used = len(vocabulary.tokens)
     while used and vocabulary.types[used - 1] == TokenType.UNUSED:
@@ -116,14 +116,14 @@ def _ids(vocabulary: Vocabulary) -> dict[str, int]:
     return ids
 
 
-def _added(vocabulary: Vocabulary) -> dict[int, AddedToken]:
+def _added(vocabulary: GgufVocabulary) -> dict[int, AddedToken]:
     return {
         token: AddedToken(vocabulary.tokens[token], special=is_special, normalized=False)
         for token, is_special in vocabulary.added.items()
     }
 
 
-def _settings(vocabulary: Vocabulary) -> dict[str, Any]:
+def _settings(vocabulary: GgufVocabulary) -> dict[str, Any]:
     """Return what tokenizer_config.json would hold.
 
     transformers takes a named token for a special one, so an ordinary token that stands in for one is left out.
