@@ -68,7 +68,7 @@ def restore(
     Of the file's `blocks`, those beyond the config's layers are for multi-token prediction, and are left out.
     """
     restored = {}
-    layers = [_LayerNames(index, config) for index in range(config.count("num_hidden_layers"))]
+    layers = [_LayerTensors(index, config) for index in range(config.count("num_hidden_layers"))]
     for name, tensor in stored.items():
         found = _IN_LAYER.fullmatch(name)
         if name in _OUTER_NAMES:
@@ -96,7 +96,7 @@ def unexplained(name: str, origin: str) -> BadInputError:
     )
 
 
-class _LayerNames:
+class _LayerTensors:
     """These are one layer's tensors, under GGUF's names less their `blk.N.`, while the converter's steps are undone."""
 
     def __init__(self, index: int, config: Config) -> None:
