@@ -79,6 +79,9 @@ def _structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
+_CACHE = {"cache": _Array, "page_size": c_int64, "kv_heads": c_int64, "head_dim": c_int64}
+"""These fields, in this order, are a `Cache`."""
+
 STRUCTURES = {
     "linear": _structure(
         "Linear",
@@ -132,10 +135,7 @@ STRUCTURES = {
         positions=_Array,
         locations=_Array,
         cache_scales=_Array,
-        cache=_Array,  # This field and the next three are a `Cache`.
-        page_size=c_int64,
-        kv_heads=c_int64,
-        head_dim=c_int64,
+        **_CACHE,
         tokens=c_int64,
         heads=c_int64,
         rotary_width=c_int64,
@@ -148,10 +148,7 @@ STRUCTURES = {
         lengths=_Array,
         page_starts=_Array,
         pages=_Array,
-        cache=_Array,  # This field and the next three are a `Cache`.
-        page_size=c_int64,
-        kv_heads=c_int64,
-        head_dim=c_int64,
+        **_CACHE,
         spans=c_int64,
         heads=c_int64,
         scale=c_double,
@@ -166,10 +163,7 @@ STRUCTURES = {
         lengths=_Array,
         page_starts=_Array,
         pages=_Array,
-        cache=_Array,  # This field and the next three are a `Cache`.
-        page_size=c_int64,
-        kv_heads=c_int64,
-        head_dim=c_int64,
+        **_CACHE,
         heads=c_int64,
         window=c_int64,
         scale=c_double,

@@ -15,7 +15,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from snugllm.checkpoint.gguf.files import Files
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.sizes import KIB, MIB, ceil_div, format_size
+from snugllm.spec.sizes import KIB, MIB, format_size, round_up
 
 _MAGIC = b"GGUF"
 _POINTER = b"version https://git-lfs"
@@ -80,7 +80,7 @@ def read_header(files: Files, name: str) -> Header:
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise reader.damaged(f"its alignment is {alignment!r:.80}, which is no power of two")
-    data_start = ceil_div(reader.position, alignment) * alignment
+    data_start = round_up(reader.position, alignment)
     tensors = {}
     end = 0
     for entry in sorted(entries, key=lambda entry: entry.offset):

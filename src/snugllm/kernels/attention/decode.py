@@ -41,10 +41,6 @@ class DecodeAttention(PagedAttention):
     def present_spans(self) -> range:
         return range(int(self.table.lengths[: self.most_spans].count_nonzero()))
 
-    @property
-    def suits_native(self) -> bool:
-        return self.queries.shape[2] <= native.WIDEST_HEAD
-
     def native(self, out: Tensor) -> None:
         table = self.table
         _, _, page_size, kv_heads, head_dim = self.cache.shape

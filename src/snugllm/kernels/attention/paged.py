@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
 from snugllm.kernels.attention.softmax import fold
 from snugllm.kernels.fp8 import widen
 from snugllm.kernels.launch import power_of_two
@@ -46,6 +47,10 @@ class PagedAttention(Operation[Tensor]):
     @abstractmethod
     def present_spans(self) -> range:
         """Return the spans that it takes. This reads a tensor's values, so only the reference may ask."""
+
+    @property
+    def suits_native(self) -> bool:
+        return self.queries.shape[2] <= native.WIDEST_HEAD
 
     def reference(self, out: Tensor) -> None:
         for span in self.present_spans():

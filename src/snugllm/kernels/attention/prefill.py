@@ -76,10 +76,6 @@ class PrefillAttention(PagedAttention):
             return super()._most_keys
         return 2 * (self.window.size + len(self.queries))  # Joining the two parts copies them once more.
 
-    @property
-    def suits_native(self) -> bool:
-        return self.queries.shape[2] <= native.WIDEST_HEAD
-
     def native(self, out: Tensor) -> None:
         table = self.table
         _, _, page_size, kv_heads, head_dim = self.cache.shape
