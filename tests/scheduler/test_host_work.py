@@ -61,5 +61,6 @@ def test_a_late_mask_does_not_send_the_history_again():
     is_late = itertools.cycle([True, True, False])
     simulation = Simulation(limits_of(128, seqs=1, budget=128, pages=8), is_late=lambda: next(is_late))
     simulation.hits([1] * 50, max_tokens=20, sampling=Sampling(masked=True, presence_penalty=1.0))
-    assert simulation.device.computed > 50 + 20
+    assert simulation.device.recalled > 0
+    assert simulation.device.computed == 50 + 19
     assert simulation.device.histories == 1

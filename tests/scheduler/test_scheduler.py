@@ -1,5 +1,6 @@
 """These tests run the scheduler in the real loop, against a pretend device."""
 
+import itertools
 import random
 
 import pytest
@@ -133,13 +134,13 @@ def test_a_request_that_borrowed_what_is_spoilt_computes_it_again(snapshots):
     assert simulation.answers[1] == answer_alone(innocent)
 
 
-def test_nobody_shares_a_page_whose_last_position_is_run_again_for_a_late_mask():
-    lateness = iter([True])
-    simulation = Simulation(limits_of(64, seqs=2, budget=128, pages=16), is_late=lambda: next(lateness, False))
+def test_a_late_mask_computes_nothing_again_and_keeps_no_page_from_others():
+    lateness = itertools.cycle([True, True, False])
+    simulation = Simulation(limits_of(64, seqs=2, budget=128, pages=16), is_late=lambda: next(lateness))
     masked = Job(0, [7] * 32, 3, Sampling(masked=True))
     longer = Job(1, [7] * 40, 3)
     simulation.run(masked, longer)
-    assert simulation.device.computed == (32 + 1 + 2) + (24 + 2)
+    assert simulation.device.computed == (32 + 2) + (8 + 2)
     assert [simulation.answers[i] for i in range(2)] == [answer_alone(masked), answer_alone(longer)]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from snugllm.spec.copies import InSnapshot
 from snugllm.spec.messages import Job, ResetPrefixCache
 from snugllm.spec.sampling import Sampling
 from tests.support.simulation import POISON, Simulation, answer_alone, limits_of
@@ -81,7 +82,7 @@ def test_salts_the_off_switch_and_a_reset_cover_snapshots():
     simulation = with_snapshots(4)
     prompt = [1] * 40
     assert [simulation.hits(prompt, prefix_caching=False) for _ in range(2)] == [0, 0]
-    assert not any(len(state) == 32 for state in simulation.device.states.values())
+    assert not any(isinstance(place, InSnapshot) for place in simulation.device.states)
     assert [simulation.hits(prompt, cache_salt=salt) for salt in ("a", "b", "a")] == [0, 0, 32]
     simulation.engine.submit(ResetPrefixCache())
     simulation.hits([1] * 60, cache_salt="a")  # It brings the pages back, but not the snapshot.

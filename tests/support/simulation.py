@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from functools import reduce
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from snugllm.engine.loop import Engine
 from snugllm.engine.ranks.membership import LeadingRank
@@ -18,8 +20,19 @@ VOCAB = 40
 POISON = VOCAB  # a token whose embedding is NaN
 
 
+class State(NamedTuple):
+    """A state is a true recurrence. It knows no positions, and a token that it has taken in cannot be taken out."""
+
+    digest: int = 0
+    is_nan: bool = False
+
+    def after(self, tokens):
+        digest = reduce(lambda digest, token: hash((digest, token)), tokens, self.digest)
+        return State(digest, is_nan=self.is_nan or POISON in tokens)
+
+
 def token_after(tokens):
-    return hash(tuple(tokens)) % VOCAB
+    return State().after(tokens).digest % VOCAB
 
 
 def answer_alone(job):
@@ -42,7 +55,7 @@ def limits_of(context, seqs, budget, pages, snapshots=None):
 
 
 class PretendRunner:
-    """A page holds its tokens, and a state holds all the tokens that led to it. So any mix-up shows."""
+    """A page holds its tokens, and a state is a hash of all that it has taken in. So any mix-up shows."""
 
     def __init__(self, limits, is_busy):
         self.limits = limits
@@ -51,11 +64,12 @@ class PretendRunner:
         self.states = {}  # by InSlot or InSnapshot
         self.in_flight = []  # each step, with the pages that it reads by request
         self.computed = 0  # tokens
+        self.recalled = 0  # rows of logits that it had kept
         self.histories = 0  # that it has been sent
         self._tables = {}  # by slot: the request, and its pages
         self._last_sampled = {}  # by slot
         self._counted = {}  # by slot: the request whose penalties it counts
-        self._withdrawn = {}  # by slot: the request whose last position may be run again
+        self._kept = {}  # by slot: the request whose mask was late, and the context that stands for its logits
         self._contexts = []  # that each span of the newest step has read
 
     def launch(self, step):
@@ -67,13 +81,18 @@ class PretendRunner:
         tables = {span.request_id: self._update_table(span) for span in step.spans}
         self._check(step, tables)
         self.in_flight.append((step, tables))
+        if step.only_samples:
+            assert not step.copies
+            self._contexts = [self._recall(span) for span in step.spans]
+            return
         for copy in step.copies:
             self.states[copy.target] = self.states[copy.source]
         for span in step.spans:  # As in a layer, all writes come before any read.
             tokens = [self._last_sampled[span.slot] if token == PENDING else token for token in span.tokens]
             self._write(span, tokens)
             if self.limits.has_states:
-                self.states[InSlot(span.slot)] = self._state_before(span) + tokens
+                before = self.states[InSlot(span.slot)] if span.start else State()
+                self.states[InSlot(span.slot)] = before.after(tokens)
             self.computed += len(tokens)
         # At worst, a NaN among the values reaches earlier tokens of its span, and the step's other prompts.
         spoilt = [span for span in step.spans if POISON in self._read(span)]
@@ -81,7 +100,7 @@ class PretendRunner:
             spoilt += [span for span in step.spans if len(span.tokens) > 1]
         for span in spoilt:
             self._write(span, [POISON] * len(span.tokens))
-            self.states[InSlot(span.slot)] = [POISON] * span.end
+            self.states[InSlot(span.slot)] = State(is_nan=True)
         self._contexts = [self._read(span) for span in step.spans]
 
     def sample(self, step, masks):
@@ -97,7 +116,7 @@ class PretendRunner:
             token = token_after(context)
             if span.samples and span.sampling.masked and span.request_id not in masks:
                 token = (token + 1) % VOCAB
-                self._withdrawn[span.slot] = span.request_id
+                self._kept[span.slot] = (span.request_id, context)
             sampled.append(NO_TOKEN if POISON in context else token)
             self._last_sampled[span.slot] = max(sampled[-1], 0)
             scores[span.request_id] = [score_after(context[: span.start + 1 + i]) for i in range(len(span.following))]
@@ -123,14 +142,11 @@ class PretendRunner:
         self._tables[span.slot] = (span.request_id, pages)
         return pages
 
-    def _state_before(self, span):
-        may_repeat = self._withdrawn.pop(span.slot, None) == span.request_id
-        if span.start == 0:
-            return []
-        state = self.states[InSlot(span.slot)]
-        is_repeat = may_repeat and len(state) == span.start + 1
-        assert len(state) == span.start or is_repeat, "a span starts from another position's state"
-        return state[: span.start]
+    def _recall(self, span):
+        self.recalled += 1
+        owner, context = self._kept.pop(span.slot)
+        assert (owner, len(context)) == (span.request_id, span.end), "a span samples from another's logits"
+        return context
 
     def _write(self, span, tokens):
         _, pages = self._tables[span.slot]
@@ -143,8 +159,10 @@ class PretendRunner:
         if not self.limits.has_states or POISON in context:
             return context
         state = self.states[InSlot(span.slot)]
-        assert POISON in state or state == context, "a span starts from another request's state"
-        return state
+        if state.is_nan:
+            return [POISON] * span.end
+        assert state == State().after(context), "a state has taken in a token twice, lacks one, or is another's"
+        return context
 
     def _check(self, step, tables):
         assert len(self.in_flight) <= 1
@@ -160,13 +178,17 @@ class PretendRunner:
                 assert 0 <= span.slot < self.limits.max_num_seqs
                 assert slot_holders.setdefault(span.slot, span.request_id) == span.request_id
                 assert span.start < span.end <= self.limits.max_model_len
-                for page in its_tables[span.request_id][span.start // PAGE_SIZE :]:
+                for page in _written_pages(each, span, its_tables):
                     assert writers.setdefault(page, span.request_id) == span.request_id, "a page has two writers"
         for span in step.spans:
-            written = set(tables[span.request_id][span.start // PAGE_SIZE :])
+            written = set(_written_pages(step, span, tables))
             for _, earlier in self.in_flight:
                 for reader, pages in earlier.items():
                     assert reader == span.request_id or written.isdisjoint(pages), "another step reads a written page"
+
+
+def _written_pages(step, span, tables):
+    return [] if step.only_samples else tables[span.request_id][span.start // PAGE_SIZE :]
 
 
 def score_after(tokens):
@@ -264,10 +286,16 @@ class Simulation:
         self.add(*jobs)
         for _ in range(100_000):
             if self.scheduler.idle:
-                assert self.scheduler.cache.held_pages == 0, "a page leaked"
+                self.assert_all_free()
                 return
             self.tick()
         raise AssertionError("a request never ended")
+
+    def assert_all_free(self):
+        cache = self.scheduler.cache
+        assert cache.held_pages == 0, "a page leaked"
+        assert cache._slots.available == cache._slots.size, "a slot leaked"
+        assert cache._snapshots.available == cache._snapshots.size, "a snapshot leaked"
 
     def hits(self, prompt, max_tokens=1, **fields):
         """Run a new job to its end, check its answer, and return its count of cached tokens."""

@@ -122,7 +122,7 @@ class Engine:
     def _step_with_masks(self, step: Step) -> list[Update]:
         """Run a step with masks. They depend on the last step's tokens, so they are made during the forward pass.
 
-        A request whose mask is late loses its turn, and the others go on.
+        If a request's mask is late, the device keeps its logits until the mask is ready, and the others go on.
         """
         updates = []
         if not self.runner.is_busy():  # On the CPU, `start` is the forward pass.
@@ -132,7 +132,7 @@ class Engine:
         wanted = {span.request_id for span in step.spans if span.samples and span.sampling.masked}
         masks = self.grammars.collect(wanted, self.runner.is_busy)
         wait = self.runner.sample(step, {request_id: mask.bits for request_id, mask in masks.items()})
-        self._in_flight = _InFlight(self.scheduler.withdraw(step, wanted - masks.keys()), wait)
+        self._in_flight = _InFlight(self.scheduler.postpone(step, wanted - masks.keys()), wait)
         for request_id, mask in masks.items():
             error = mask.error
             if error:

@@ -55,6 +55,7 @@ class Program:
         )
         self.last_sampled = builder.table(slots)
         self.logits = arena.take("logits", (slots, vocab_size), torch.float32).zero_()
+        self.kept_logits = arena.take("logits", (slots, vocab_size), torch.float32)  # by slot
         self.seen = arena.take("penalties", (slots, vocab_size), torch.int32).zero_()
         # There is a row for each span with a bias or a mask, behind one that changes nothing.
         self.masks_and_biases = arena.take(
@@ -141,6 +142,13 @@ class Program:
         )
         self.last_sampled[slots] = tokens.int().clamp_(min=0)  # The next step must not look NO_TOKEN up.
         return tokens
+
+    def keep_logits(self, row: int, slot: int) -> None:
+        """Keep a row of `logits` through later steps, to be sampled when its grammar mask is ready."""
+        self.kept_logits[slot].copy_(self.logits[row])
+
+    def recall_logits(self, row: int, slot: int) -> None:
+        self.logits[row].copy_(self.kept_logits[slot])
 
     def forget_sample(self, slot: int, token: Tensor) -> None:
         """Take a token that has just been sampled out of the counts that penalties read."""

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from snugllm.scheduler.digests import page_digest, root_digest
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import TokenScore
@@ -49,6 +51,7 @@ class Request:
         self.reservation: Reservation | None = None
         self.scheduled = 0  # positions that are in the cache, or will be after the steps in flight
         self.is_spoilt = False  # whether the steps in flight build on numbers that are not finite
+        self.unsampled: Span | None = None  # its last position, while the logits of that wait for a grammar mask
         self._pages_sent = 0  # leading pages that the device's page table has
         self._history_sent = False
 
@@ -57,6 +60,7 @@ class Request:
         self.reservation = reservation
         self.scheduled = cached_tokens
         self.is_spoilt = False
+        self.unsampled = None
         self._pages_sent = 0
         self._history_sent = False
         if self.cached_tokens is None:
@@ -155,10 +159,19 @@ class Request:
         self.in_flight += 1
         return span
 
-    def withdraw(self) -> None:
-        """Throw away the token that the newest span samples, so that the span's last position is run again."""
-        self.scheduled -= 1
+    def postpone(self, span: Span) -> None:
+        """Throw away the token that its newest span samples. The device keeps the logits, for `resume`."""
+        self.unsampled = replace(span, start=span.end - 1, tokens=span.tokens[-1:], history=None, following=())
         self.pending -= 1
+
+    def resume(self) -> Span:
+        """Put the token that was postponed in flight."""
+        span = self.unsampled
+        assert span
+        self.unsampled = None
+        self.pending += 1
+        self.in_flight += 1
+        return span
 
     def complete(self, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
         """Take what the device made of one of its spans."""

@@ -94,7 +94,13 @@ class Scheduler:
         self.cache.reset(keep=self._draining)
 
     def schedule(self, held: Collection[int] = ()) -> Step | None:
-        """Choose the next step. Running requests that are `held` sit it out."""
+        """Choose the next step. Running requests that are `held` sit it out.
+
+        Tokens that were postponed, and are held no more, come first. They have a short step of their own.
+        """
+        resumed = [each.resume() for each in self._running if each.unsampled and each.job.request_id not in held]
+        if resumed:
+            return Step(resumed, only_samples=True)
         self._make_way(held)
         spans: list[Span] = []
         copies: list[Copy] = []
@@ -125,10 +131,11 @@ class Scheduler:
         self.counters.steps += 1
         return Step(sorted(spans, key=lambda span: len(span.tokens)), copies)
 
-    def withdraw(self, step: Step, requests: Collection[int]) -> Step:
-        """Throw away the tokens that the newest step samples for `requests`, and return the step to complete."""
-        for request_id in requests:
-            self._requests[request_id].withdraw()
+    def postpone(self, step: Step, requests: Collection[int]) -> Step:
+        """Leave the tokens that the newest step samples for `requests` until later, and return the step to complete."""
+        for span in step.spans:
+            if span.request_id in requests:
+                self._requests[span.request_id].postpone(span)
         spans = [replace(span, samples=False) if span.request_id in requests else span for span in step.spans]
         return replace(step, spans=spans)
 
@@ -162,10 +169,7 @@ class Scheduler:
         copies += self.cache.prepare(request)
         span = request.next_span(budget)
         spans.append(span)
-        final = request.computed
-        if span.samples and span.sampling.masked:  # If its mask is late, the last position will be written again.
-            final = min(final, span.end - 1)
-        self.cache.commit(request, final)
+        self.cache.commit(request, request.computed)
         return len(span.tokens)
 
     def _complete_span(self, request: Request, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:

@@ -131,10 +131,15 @@ class StepShape(NamedTuple):
 
 
 class Step(Struct, frozen=True):
-    """A step needs nothing from earlier ones but the stores, the page table, pending tokens and penalty counts."""
+    """A step needs nothing from earlier ones but what the device keeps by page and by slot.
+
+    That is the stores, the page table, pending tokens, penalty counts, and logits whose grammar mask was late.
+    No position is computed twice in one slot, since a recurrent state would take its token in twice.
+    """
 
     spans: Sequence[Span]  # shortest first
     copies: Sequence[Copy] = ()  # They come before the spans are computed.
+    only_samples: bool = False  # Its spans were computed earlier, and their slots have kept the logits.
 
     @property
     def shape(self) -> StepShape:

@@ -35,7 +35,7 @@ class Rehearsed(NamedTuple):
 
     operation: Operation[Any]
     step: int
-    restore: Callable[[], None]  # puts back that step's inputs, which later steps overwrite
+    restore: Callable[[], None]  # puts back that step's inputs, and the states, which each run of a recurrence moves on
 
 
 class _NoOtherRanks:
@@ -55,8 +55,11 @@ def rehearse(plan: Plan, rank: int, device: torch.device) -> list[Rehearsed]:
     program = _random_program(_with_first_layers(plan, rank), rank, device)
     runner = _PaddingRunner(program, plan)
     ran: list[Operation[Any]] = []
+    states = [(held.rows, held.rows[0].clone()) for held in program.stores.values() if held.store.per == "request"]
 
     def restore(inputs: Tensor, bucket: Bucket) -> None:
+        for rows, first in states:
+            rows.copy_(first)
         program.inputs.buffer.copy_(inputs)
         program.begin(program.batch(runner.dispatcher, bucket, at_once()))
 

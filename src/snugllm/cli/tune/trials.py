@@ -48,7 +48,6 @@ class Trial:
         tried = _TrialLauncher(gpu, {**tiles, self.launch.key: tile})
         times = []
         for sample in self.samples.values():
-            sample.restore()
             expected = _result(sample, known)
             actual = _result(sample, tried)
             agrees = (actual - expected).norm() <= _TOLERANCE * expected.norm()  # which is false for NaN
@@ -64,6 +63,7 @@ class Trial:
 
 def _result(sample: Rehearsed, launcher: _TrialLauncher) -> Tensor:
     """Run an operation, and return a copy of its result. It may add to its output, so that starts as zeros."""
+    sample.restore()
     out: Tensor = sample.operation.output().zero_()
     TRITON.run(sample.operation, out, launcher)
     return out.float().clone()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from snugllm.engine.copies import carry_out
+from snugllm.engine.copies import StateCopier
 from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.dispatch import Dispatcher
 from snugllm.engine.runner.offloading import Offloading
@@ -39,6 +39,7 @@ class Runner:
         self.dispatcher = Dispatcher(plan, program.weights.shard.rank)
         self._run: Run = self.dispatcher
         self.offloading = Offloading(program.host) if program.host else None
+        self._copier = StateCopier(program.stores)
         self._group = group
         self._vocab_size = plan.model.vocab_size
         self._device = torch.get_device_module(program.logits.device)
@@ -55,11 +56,15 @@ class Runner:
         return self.sample(step, {})
 
     def start(self, step: Step) -> None:
-        """Queue a step's copies, and then its forward pass."""
-        carry_out(step.copies, self.program.stores)
+        """Queue a step's copies, and then all that leads to its logits."""
+        self._copier.carry_out(step.copies)
         shape = step.shape
         bucket = self._bucket_for(shape)
         self._upload(step.spans, bucket, shape)
+        if step.only_samples:
+            for row, span in enumerate(step.spans):
+                self.program.recall_logits(row, span.slot)
+            return
         for span in step.spans:
             if span.history:
                 self.program.seen[span.slot].copy_(seen_row(span.history, self._vocab_size), non_blocking=True)
@@ -75,7 +80,7 @@ class Runner:
     def sample(self, step: Step, masks: Mapping[int, bytes]) -> Wait:
         """Queue the rest of a step. If any span has a mask or a bias, the step before it must have been waited for.
 
-        The token of a span whose mask is missing will be thrown away, so penalties do not count it.
+        The token of a span whose mask is missing will be thrown away. Its logits are kept, and penalties ignore it.
         """
         tokens = next(self._tokens)[: len(step.spans)]
         scores = next(self._scores)[: step.shape.tokens] if step.scores else None
@@ -140,8 +145,10 @@ class Runner:
             self._copy_masks_and_biases(spans, masks)
         sampled = program.sample(self._run, len(spans), work)
         for row, span in enumerate(spans):
-            if span.samples and span.sampling.masked and span.sampling.penalised and span.request_id not in masks:
-                program.forget_sample(span.slot, sampled[row : row + 1])
+            if span.samples and span.sampling.masked and span.request_id not in masks:
+                program.keep_logits(row, span.slot)
+                if span.sampling.penalised:
+                    program.forget_sample(span.slot, sampled[row : row + 1])
         self._share_tokens()
         tokens.copy_(sampled, non_blocking=True)
         if scores is not None:
