@@ -141,6 +141,20 @@ def test_conversations_that_take_turns_need_two_snapshots_each():
             conversation += answer_alone(Job(0, conversation, 40)) + [4] * 20
 
 
+@pytest.mark.parametrize("agents", [1, 3])
+def test_a_long_tool_loop_keeps_the_snapshot_of_the_users_message(agents):
+    """At the user's next message, the template drops the loop's reasoning, so the prompt differs from there on."""
+    simulation = Simulation(limits_of(512, seqs=1, budget=512, pages=128, snapshots=2 * agents))
+    questions = [[agent] * 100 for agent in range(agents)]
+    for question in questions:
+        simulation.hits(question)
+    for call in range(1, 11):
+        for question in questions:
+            prompt = question + [8] * 30 * call
+            assert simulation.hits(prompt, in_tool_loop=True) > len(prompt) - 30 - 24
+    assert simulation.hits(questions[0] + [9] * 200) == 80
+
+
 def test_a_long_prompt_ends_although_other_clients_keep_coming():
     simulation = Simulation(limits_of(256, seqs=2, budget=16, pages=64, snapshots=2))
     long = Job(1, [2] * 200, max_tokens=1)

@@ -340,5 +340,6 @@ def random_job(rng, request_id, context, earlier, scored_rate=0):
         stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 2]))),
         client=rng.choice([0, 0, 1, request_id]),
         prefix_caching=rng.random() < 0.95,
+        in_tool_loop=request_id % 3 > 0,
         cache_salt="salt" if rng.random() < 0.1 else "",
     )

@@ -53,6 +53,11 @@ class LruPool:
             else:
                 self._free.append(row)
 
+    def evict_first(self, row: int) -> None:
+        """If a row is idle, count it as the least recently used."""
+        if row in self._idle:
+            self._idle.move_to_end(row, last=False)
+
     def publish(self, row: int, digest: bytes) -> None:
         """Let a digest find a held row. If it finds another already, this one stays private."""
         if digest not in self._row_of:

@@ -32,6 +32,9 @@ class PrefixCache:
 
     A request with states takes up to two snapshots. One is shortly before the end of its prompt, for a request that
     goes on from there. The other is where its pages matched further than any snapshot, since prompts branch there.
+
+    A snapshot inside a tool loop is *transient*: it is the first to be evicted once the loop's next prompt has its own.
+    So a long loop keeps the snapshot of the user's message, after which templates rewrite the loop at the next message.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -43,6 +46,7 @@ class PrefixCache:
         self._stopping: dict[Request, Reservation] = {}  # of the requests that have snapshots still to take
         self._leases: dict[str, LeasedPrefix] = {}
         self._lease_clients: dict[str, int] = {}  # of the leases that hold a snapshot, or are about to
+        self._transient: set[int] = set()  # of the snapshots
         self._refusal: _Refusal | None = None
 
     @property
@@ -263,11 +267,16 @@ class PrefixCache:
         if snapshot is not None:
             self._snapshots.hold([snapshot])
         elif self._snapshots.available:
+            self._pass_transients(reservation)
             snapshot = self._snapshots.take()
             copies.append(Copy(source=InSlot(reservation.slot), target=InSnapshot(snapshot)))
         else:
             return []
         self._refusal = None
+        if not request.job.in_tool_loop or reservation.stops:
+            self._transient.discard(snapshot)
+        elif copies:
+            self._transient.add(snapshot)
         if request.shares_pages:
             self._snapshots.publish(snapshot, digest)
             reservation.snapshot_digests.append(digest)
@@ -276,3 +285,9 @@ class PrefixCache:
         else:
             self._snapshots.release([snapshot])
         return copies
+
+    def _pass_transients(self, reservation: Reservation) -> None:
+        for digest in reservation.snapshot_digests:
+            snapshot = self._snapshots.find(digest)
+            if snapshot is not None and snapshot in self._transient:
+                self._snapshots.evict_first(snapshot)

@@ -50,6 +50,7 @@ class Job(Struct, frozen=True, tag=True):
     client: int = 0  # The jobs of one HTTP request, or of one call of `LLM`, have the same. Clients take turns.
     prefix_caching: bool = True
     cache_salt: str = ""  # Only jobs with the same salt share pages and snapshots.
+    in_tool_loop: bool = False  # whether its chat ends with a tool's result, and not with a user's message
     lease: str = ""  # under which a prefill node is to hold the prompt
     source: RemotePrefix | None = None  # where a decode node finds the prompt
 
