@@ -17,6 +17,14 @@ class KeyCost:
     window: int | None = None  # the most keys that a query sees
 
 
+@dataclass(frozen=True)
+class StateCost:
+    """This is what a request's recurrent state costs on one rank, however long its context."""
+
+    bytes: int  # read and written in each step
+    flops: int  # for each token
+
+
 class Block(ABC):
     """A block is one rank's share of an attention, an MLP or a mixture of experts.
 
@@ -24,6 +32,7 @@ class Block(ABC):
     """
 
     key_cost: KeyCost | None = None
+    state_cost: StateCost | None = None
 
     @abstractmethod
     def __call__(self, batch: Batch, x: Tensor) -> Tensor | None:

@@ -43,6 +43,7 @@ class Reads(NamedTuple):
 
     device: int
     host: int
+    states: int = 0  # Its request's recurrent states are read and written too, on the device.
 
 
 @dataclass(frozen=True)
@@ -123,10 +124,10 @@ class Plan:
 
     @property
     def decode_ceiling(self) -> float | None:
-        """One request would get this many tokens a second, if reading its weights took all the time."""
+        """One request would get this many tokens a second, if moving weights and states took all the time."""
         if self.gpu is None or self.gpu.bandwidth is None:
             return None
-        on_device = self.reads.device / self.gpu.bandwidth
+        on_device = (self.reads.device + self.reads.states) / self.gpu.bandwidth
         in_host = self.reads.host / self.speeds.ram if self.speeds else 0
         return 1 / max(on_device, in_host)
 

@@ -47,6 +47,7 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
         reads=Reads(
             device=max(memory.reads.device for memory in ranks),
             host=sum(ranks[rank].reads.host for rank in chosen.placement.ranks_on(0)),
+            states=max(memory.reads.states for memory in ranks),
         ),
         speeds=expert_costs(deployment.model, machine.speeds).speeds if chosen.placement.offload else None,
         buckets=chosen.trace.buckets,

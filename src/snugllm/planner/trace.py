@@ -133,4 +133,5 @@ def _reads(model: ModelSpec, program: Program) -> Reads:
     hosted = sum(each.hosted.nbytes for each in program.banks if each.hosted)
     dense = sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - resident - hosted
     unread = 0 if model.tied_embeddings else program.decoder.vocabulary.table.nbytes
-    return Reads(device=round(dense - unread + chosen * resident), host=round(chosen * hosted))
+    states = sum(each.block.state_cost.bytes for each in program.decoder.blocks if each.block and each.block.state_cost)
+    return Reads(device=round(dense - unread + chosen * resident), host=round(chosen * hosted), states=states)

@@ -29,14 +29,15 @@ class Demands:
 
     plan: Plan
     resident_experts: int  # bytes
-    token_flops: float  # of the layers' matmuls
+    token_flops: float  # of the layers' matmuls and recurrences
     key_costs: Sequence[KeyCost]  # of each block of attention
 
     @classmethod
     def of(cls, llm: LLM) -> "Demands":
         plan = llm.plan
         program = llm.engine.runner.program
-        flops = 0.0
+        blocks = [each.block for each in program.decoder.blocks if each.block]
+        flops = float(sum(block.state_cost.flops for block in blocks if block.state_cost))
         for parameter in program.weights.parameters:
             if parameter.layout and parameter.role in ("matrix", "router"):
                 tensor = parameter.tensor
@@ -46,12 +47,12 @@ class Demands:
             plan=plan,
             resident_experts=sum(each.resident.nbytes for each in program.banks if each.resident),
             token_flops=flops,
-            key_costs=[each.block.key_cost for each in program.decoder.blocks if each.block and each.block.key_cost],
+            key_costs=[block.key_cost for block in blocks if block.key_cost],
         )
 
     def decode(self, roofline: Roofline, batch: int, context: float) -> Floor:
         """Return the floor of one step."""
-        cache_bytes = 0.0
+        cache_bytes = float(batch * self.plan.reads.states)
         attention_flops = 0.0
         for cost in self.key_costs:
             keys = batch * min(context, cost.window or context)
@@ -65,7 +66,9 @@ class Demands:
         offload = plan.placement.offload
         steps = ceil_div(tokens, plan.limits.max_num_batched_tokens)
         attention_flops = sum(cost.flops * _scores(tokens, cost.window) for cost in self.key_costs)
-        bounds = self._bounds(roofline, tokens=tokens / steps, attention_flops=attention_flops / steps, cache_bytes=0)
+        bounds = self._bounds(
+            roofline, tokens=tokens / steps, attention_flops=attention_flops / steps, cache_bytes=plan.reads.states
+        )
         if plan.speeds and offload and tokens / steps >= offload.stream_threshold:
             bounds["bus"] = bounds["RAM"] * plan.speeds.ram / plan.speeds.bus
         return Floor({name: steps * seconds for name, seconds in bounds.items()})
