@@ -11,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tests.support import gguf_hybrids
+
 ARCHITECTURES = {
     "llama": MODEL_ARCH.LLAMA,
     "mixtral": MODEL_ARCH.LLAMA,
@@ -23,6 +25,11 @@ ARCHITECTURES = {
     "deepseek_v2": MODEL_ARCH.DEEPSEEK2,
     "deepseek_v3": MODEL_ARCH.DEEPSEEK2,
     "minimax_m2": MODEL_ARCH.MINIMAXM2,
+    "qwen3_next": MODEL_ARCH.QWEN3NEXT,
+    "qwen3_5_text": MODEL_ARCH.QWEN35,
+    "qwen3_5_moe_text": MODEL_ARCH.QWEN35MOE,
+    "gpt_oss": MODEL_ARCH.GPT_OSS,
+    "gemma4_text": MODEL_ARCH.GEMMA4,
 }
 
 # These give the writer's method for each field of a config, and then for each of its rotary section.
@@ -50,6 +57,13 @@ _FIELDS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
     "sliding_window": "sliding_window",
+    "top_k_experts": "expert_used_count",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "linear_conv_kernel_dim": "ssm_conv_kernel",
+    "linear_key_head_dim": "ssm_state_size",
+    "linear_num_key_heads": "ssm_group_count",
+    "linear_num_value_heads": "ssm_time_step_rank",
 }
 _ROTARY_FIELDS = {
     "factor": "rope_scaling_factor",
@@ -75,16 +89,19 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
 
     weights = load_file(folder / "model.safetensors")
     tensors = _convert(weights, config, fused, whole_expansion)
+    if gguf_hybrids.has_delta_rule(config):
+        gguf_hybrids.recompute(tensors)
     if edit:
         edit(writer, tensors)
     rounded = {}
     for name, tensor in tensors.items():
-        is_quantised = type_of and tensor.ndim > 1 and "gate_inp" not in name
+        is_quantised = type_of and tensor.ndim > 1 and not re.search("gate_inp|conv1d|bias", name)
         kind = GGMLQuantizationType[type_of(name) if is_quantised else "F32"]
         blocks = gguf.quantize(np.ascontiguousarray(tensor), kind)
         writer.add_tensor(name, blocks, raw_dtype=kind)
         rounded[name] = gguf.dequantize(blocks, kind)
     if type_of:
+        rounded = {name: tensor for name, tensor in rounded.items() if tensor.ndim > 1}
         save_file(_put_back(weights, rounded, config, fused, whole_expansion), folder / "model.safetensors")
     return finish(writer)
 
@@ -115,7 +132,7 @@ def add_tokeniser(writer, folder, splitting, size=0):
 
 
 def _add_config(writer, config, whole_expansion):
-    rope = config.rope_parameters
+    rope = _rope(config)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_rope_freq_base(rope["rope_theta"])
     is_yarn = rope["rope_type"] == "yarn"
@@ -129,6 +146,13 @@ def _add_config(writer, config, whole_expansion):
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
 
+    if config.model_type == "gemma4_text":
+        gguf_hybrids.add_gemma(writer, config)
+        return
+    if config.model_type == "gpt_oss":
+        writer.add_expert_feed_forward_length(config.intermediate_size)
+    if gguf_hybrids.has_delta_rule(config):
+        gguf_hybrids.add_delta_rule(writer, config)
     if not hasattr(config, "kv_lora_rank"):
         writer.add_key_length(_head_dim(config))
         writer.add_rope_dimension_count(int(_head_dim(config) * rope.get("partial_rotary_factor", 1)))
@@ -144,6 +168,10 @@ def _add_config(writer, config, whole_expansion):
         writer.add_value_length_mla(config.v_head_dim)
 
 
+def _rope(config):
+    return config.rope_parameters.get("full_attention", config.rope_parameters)
+
+
 def _head_dim(config):
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
@@ -154,7 +182,7 @@ def _convert(weights, config, fused, whole_expansion):
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     moved = {}
     stacks = defaultdict(dict)
-    for name, tensor in weights.items():
+    for name, tensor in gguf_hybrids.rearrange(weights, config):
         name = name.replace("e_score_correction_bias", "e_score_correction.bias")
         if architecture in (MODEL_ARCH.LLAMA, MODEL_ARCH.GRANITE_MOE) and re.search(r"\.[qk]_proj\.", name):
             halves = tensor.reshape(-1, 2, _head_dim(config) // 2, *tensor.shape[1:])
@@ -172,11 +200,17 @@ def _convert(weights, config, fused, whole_expansion):
         else:
             moved[name] = tensor
     moved |= {name: np.stack([experts[index] for index in sorted(experts)]) for name, experts in stacks.items()}
-    tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): tensor for name, tensor in moved.items()}
+    tensors = {
+        names.get_name(name, try_suffixes=(".weight", ".bias")) or name: tensor for name, tensor in moved.items()
+    }
     if fused:
         _fuse(tensors, "attn_qkv", ["attn_q", "attn_k", "attn_v"], axis=0)
         _fuse(tensors, "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"], axis=1)
-    if config.rope_parameters["rope_type"] == "llama3":
+        _fuse(tensors, "attn_qkv_gate", ["attn_qkv", "attn_gate"], axis=0)
+        _fuse(tensors, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], axis=0)
+    if _rope(config)["rope_type"] == "proportional":
+        tensors["rope_freqs.weight"] = gguf_hybrids.proportional_divisors(config)
+    if _rope(config)["rope_type"] == "llama3":
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
         tensors["rope_freqs.weight"] = (plain / scaled).numpy()
@@ -198,8 +232,8 @@ def _put_back(weights, rounded, config, fused, whole_expansion):
         pieces = zip(weights.items(), np.split(flat, ends[:-1]), strict=True)
         return {name: piece.reshape(tensor.shape) for (name, tensor), piece in pieces}
 
-    flat = np.empty(ends[-1], np.float32)
+    flat = np.concatenate([tensor.ravel() for tensor in weights.values()])
     for name, places in _convert(as_weights(np.arange(ends[-1])), config, fused, whole_expansion).items():
-        if name != "rope_freqs.weight":
+        if name in rounded:
             flat[places] = rounded[name]
     return as_weights(flat)

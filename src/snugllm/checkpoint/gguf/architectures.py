@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gguf import Keys
 
-from snugllm.checkpoint.gguf import fields
+from snugllm.checkpoint.gguf import delta_net, fields, gemma
 from snugllm.checkpoint.gguf.fields import Fields
 from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.tensors import Conversion
@@ -25,6 +25,11 @@ _GRANITE = {
     "ffn_gate_exps": "block_sparse_moe.experts.{}.gate_proj",
     "ffn_up_exps": "block_sparse_moe.experts.{}.up_proj",
     "ffn_down_exps": "block_sparse_moe.experts.{}.down_proj",
+}
+_GPT_OSS = {
+    "attn_sinks.weight": "self_attn.sinks",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.router",
 }
 
 
@@ -106,15 +111,35 @@ def _minimax_m2(metadata: Metadata) -> tuple[Fields, Conversion]:
     return config, Conversion({**_MIXTRAL, "exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias"})
 
 
+def _gpt_oss(metadata: Metadata) -> tuple[Fields, Conversion]:
+    config = {
+        "model_type": "gpt_oss",
+        **fields.attention(metadata),
+        **fields.experts(metadata),
+        "intermediate_size": metadata.get(Keys.LLM.EXPERT_FEED_FORWARD_LENGTH, int),
+        "sliding_window": metadata.get(Keys.Attention.SLIDING_WINDOW, int),
+        "layer_types": fields.sliding_layers(metadata, period=2),
+    }
+    scaling = fields.rope_scaling(metadata)
+    if scaling:  # Older files do not say, and the published models do not truncate.
+        config["rope_scaling"] = {"truncate": False, **scaling}
+    return config, Conversion(_GPT_OSS)
+
+
 _ARCHITECTURES: dict[str, Callable[[Metadata], tuple[Fields, Conversion]]] = {
     "deepseek2": _deepseek2,
+    "gemma4": gemma.gemma4,
     "glm4moe": _glm4_moe,
+    "gpt-oss": _gpt_oss,
     "granitemoe": _granite_moe,
     "llama": _llama,
     "minimax-m2": _minimax_m2,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen35": delta_net.qwen3_5,
+    "qwen35moe": delta_net.qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
+    "qwen3next": delta_net.qwen3_next,
 }
 
 

@@ -11,6 +11,12 @@ from snugllm.checkpoint.gguf.metadata import Metadata
 
 Fields: TypeAlias = dict[str, Any]
 
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+DIVISORS = "rope_freqs.weight"
+"""This tensor is part of the config, so its numbers are read with the metadata, under its own name."""
+
 _MOST_LAYERS = 1000
 
 # Any value but these would make the model a different one. None stands for a key that must be absent.
@@ -48,7 +54,7 @@ def decoder(metadata: Metadata) -> Fields:
         "max_position_embeddings": metadata.get(Keys.LLM.CONTEXT_LENGTH, int),
         "rms_norm_eps": metadata.get(Keys.Attention.LAYERNORM_RMS_EPS, float),
         "rope_theta": metadata.get(Keys.Rope.FREQ_BASE, float, 10000.0),
-        "rope_scaling": _rope_scaling(metadata),
+        "rope_scaling": rope_scaling(metadata),
         "tie_word_embeddings": not metadata.has_tensor("output.weight"),
         "mlp_bias": metadata.has_tensor("ffn_down.bias", "ffn_down_shexp.bias"),
         **metadata.fields(intermediate_size=Keys.LLM.FEED_FORWARD_LENGTH),
@@ -109,6 +115,16 @@ def grouped_experts(metadata: Metadata) -> Fields:
     }
 
 
+def sliding_layers(metadata: Metadata, period: int) -> list[str]:
+    """Return each layer's type. The file marks those with a window, or else the last of each `period` has none."""
+    key = Keys.Attention.SLIDING_WINDOW_PATTERN
+    if isinstance(metadata.fields(pattern=key).get("pattern"), int):
+        period = metadata.get(key, int)
+    elif key in metadata:
+        return [SLIDING if is_sliding else FULL for is_sliding in metadata.get(key, list[bool])]
+    return [FULL if period and (index + 1) % period == 0 else SLIDING for index in layer_indices(metadata)]
+
+
 def scoring(metadata: Metadata, default: str) -> str:
     """Return the function that scores experts."""
     number = metadata.get(Keys.LLM.EXPERT_GATING_FUNC, int, 0)
@@ -116,6 +132,11 @@ def scoring(metadata: Metadata, default: str) -> str:
     if number not in names:
         raise metadata.unsupported(f"the gating function {number}")
     return names[number]
+
+
+def divisors(metadata: Metadata) -> list[float]:
+    """Return the divisor of each rotary frequency, if the file has a tensor of those."""
+    return metadata.get(DIVISORS, list[float], [])
 
 
 def _heads(metadata: Metadata) -> int:
@@ -130,16 +151,17 @@ def _window(metadata: Metadata) -> Fields:
     window = metadata.get(Keys.Attention.SLIDING_WINDOW, int, 0)
     if not 0 < window < metadata.get(Keys.LLM.CONTEXT_LENGTH, int):
         return {}
-    pattern = metadata.get(Keys.Attention.SLIDING_WINDOW_PATTERN, list[bool], [True] * len(layer_indices(metadata)))
-    kinds = ["sliding_attention" if is_sliding else "full_attention" for is_sliding in pattern]
-    return {"use_sliding_window": True, "sliding_window": window, "layer_types": kinds}
+    return {"use_sliding_window": True, "sliding_window": window, "layer_types": sliding_layers(metadata, period=0)}
 
 
-def _rope_scaling(metadata: Metadata) -> Fields | None:
+def rope_scaling(metadata: Metadata) -> Fields | None:
+    """Return the config's section on rotary scaling."""
     kind = metadata.get(Keys.Rope.SCALING_TYPE, str, "linear")
     factor = metadata.get(Keys.Rope.SCALING_FACTOR, float, 0.0) or 1.0
     if kind == "none" or (kind == "linear" and factor == 1):
-        return None
+        return {"rope_type": "divisors", "divisors": divisors(metadata)} if DIVISORS in metadata else None
+    if DIVISORS in metadata:
+        raise metadata.unsupported(f"two kinds of rotary scaling at once ({DIVISORS})")
     # The file has a tenth of mscale_all_dim, and no mscale. Published models give both the same value.
     mscale = round(10 * metadata.get(Keys.Rope.SCALING_YARN_LOG_MUL, float, 0.0), 6)
     # The converter writes yarn_attn_factor from either of two fields, which differ in meaning, so it is not read.

@@ -1,10 +1,11 @@
-"""A GGUF model's metadata and the names of its tensors together say what its config said."""
+"""A GGUF model's metadata and its list of tensors together say what its config said."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
+from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.errors import BadInputError
 
 T = TypeVar("T")
@@ -13,11 +14,14 @@ T = TypeVar("T")
 class Metadata:
     """Metadata is checked as it is read. Keys are as the `gguf` package spells them, with {arch} in them."""
 
-    def __init__(self, origin: str, values: Mapping[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(
+        self, origin: str, values: Mapping[str, Any], tensors: Mapping[str, StoredTensor] | None = None
+    ) -> None:
         self.origin = origin
         self.architecture = str(values.get("general.architecture", ""))
+        self.tensors = tensors or {}
         self._values = values
-        self._tensors = {*tensors, *(name.split(".", 2)[-1] for name in tensors if name.startswith("blk."))}
+        self._names = {*self.tensors, *(name.split(".", 2)[-1] for name in self.tensors if name.startswith("blk."))}
 
     def __contains__(self, key: str) -> bool:
         return self.spelling(key) in self._values
@@ -43,7 +47,7 @@ class Metadata:
 
     def has_tensor(self, *names: str) -> bool:
         """Tell whether there is any of these tensors. A name without its `blk.N.` may be in any layer."""
-        return not self._tensors.isdisjoint(names)
+        return not self._names.isdisjoint(names)
 
     def error(self, problem: str) -> BadInputError:
         return BadInputError(f"In {self.origin}, {problem}. Download or convert it again.")

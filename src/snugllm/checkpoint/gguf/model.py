@@ -1,6 +1,6 @@
 """A GGUF model's headers give its config, its tensors and its vocabulary. Nothing here reads a weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 
@@ -9,7 +9,7 @@ from gguf import Keys
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.gguf.architectures import read_architecture
-from snugllm.checkpoint.gguf.fields import Fields
+from snugllm.checkpoint.gguf.fields import DIVISORS, Fields
 from snugllm.checkpoint.gguf.files import Files
 from snugllm.checkpoint.gguf.header import Header, read_header
 from snugllm.checkpoint.gguf.metadata import Metadata
@@ -19,7 +19,6 @@ from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.formats import FLOATS, GGUF_FORMATS
 
-_DIVISORS = "rope_freqs.weight"
 _MOST_DIVISORS = 4096
 _HEADERS_AT_ONCE = 8  # A model on the Hub may have dozens of parts.
 
@@ -42,16 +41,16 @@ class GgufModel:
         with ThreadPoolExecutor(_HEADERS_AT_ONCE) as readers:
             headers = list(readers.map(partial(read_header, files), parts))
         self._stored = self._join(headers)
-        self._metadata = Metadata(origin, headers[0].metadata, self._stored)
+        self._metadata = Metadata(origin, {**headers[0].metadata, **self._read_divisors()}, self._stored)
         self._refuse_companions()
         fields, self._conversion = read_architecture(self._metadata)
         self._check_types()
-        self.config = Config(fields | self._fields_of_tensors(fields), origin)
+        self.config = Config(fields | self._fields_of_tensors(), origin)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """These go by a Hugging Face checkpoint's names. Those of a model on the Hub can be read after `download`."""
-        weights = {name: tensor for name, tensor in self._stored.items() if name != _DIVISORS}
+        weights = {name: tensor for name, tensor in self._stored.items() if name != DIVISORS}
         return restore(weights, self.config, self._conversion, blocks=self._metadata.get(Keys.LLM.BLOCK_COUNT, int))
 
     @cached_property
@@ -114,7 +113,7 @@ class GgufModel:
                     f"Use a quantisation with only these: {', '.join([*FLOATS, *GGUF_FORMATS])}."
                 )
 
-    def _fields_of_tensors(self, fields: Mapping[str, object]) -> Fields:
+    def _fields_of_tensors(self) -> Fields:
         """Return the config's fields that only the tensors give."""
         if EMBEDDING not in self._stored:
             raise BadInputError(
@@ -122,21 +121,16 @@ class GgufModel:
             )
         # Most files in F16 are of models that were trained in bfloat16, whose activations may overflow float16.
         is_float32 = all(tensor.dtype == "F32" for tensor in self._stored.values())
-        found: Fields = {
-            "vocab_size": self._stored[EMBEDDING].shape[0],
-            "dtype": "float32" if is_float32 else "bfloat16",
-        }
-        if _DIVISORS in self._stored:
-            if fields["rope_scaling"]:
-                raise self._metadata.unsupported(f"two kinds of rotary scaling at once ({_DIVISORS})")
-            found["rope_scaling"] = {"rope_type": "divisors", "divisors": self._read_divisors()}
-        return found
+        return {"vocab_size": self._stored[EMBEDDING].shape[0], "dtype": "float32" if is_float32 else "bfloat16"}
 
-    def _read_divisors(self) -> list[float]:
-        """Llama 3's rotary scaling is kept as a tensor, with a divisor for each frequency."""
-        tensor = self._stored[_DIVISORS]
+    def _read_divisors(self) -> dict[str, list[float]]:
+        """The rotary scaling of Llama 3 and Gemma 4 is kept as a tensor, with a divisor for each frequency."""
+        tensor = self._stored.get(DIVISORS)
+        if tensor is None:
+            return {}
         if tensor.dtype != "F32" or len(tensor.shape) != 1 or tensor.shape[0] > _MOST_DIVISORS:
-            raise self._metadata.error(f"{_DIVISORS} cannot be {tensor.dtype} of the shape {list(tensor.shape)}")
+            raise Metadata(self._origin, {}).error(
+                f"{DIVISORS} cannot be {tensor.dtype} of the shape {list(tensor.shape)}"
+            )
         part = tensor.shard.relative_to(self._files.folder).as_posix()
-        divisors: list[float] = np.frombuffer(self._files.read(part, tensor.offset, tensor.size), "<f4").tolist()
-        return divisors
+        return {DIVISORS: np.frombuffer(self._files.read(part, tensor.offset, tensor.size), "<f4").tolist()}

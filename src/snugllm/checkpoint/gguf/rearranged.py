@@ -1,8 +1,10 @@
-"""llama.cpp's converter rearranges some tensors within each head. These read as they were before that."""
+"""llama.cpp's converter rearranges or recomputes some tensors. These read as they were before that."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 from gguf import GGMLQuantizationType, dequantize
@@ -47,7 +49,7 @@ class UnpairedRows(_ByHeads):
 
     @classmethod
     def of(cls, paired: StoredTensor, head_dim: int) -> Self:
-        return cls(**vars(paired), head_rows=head_dim, first_row=0, paired=paired)
+        return cls(**_place(paired), head_rows=head_dim, first_row=0, paired=paired)
 
     def extents(self) -> list[StoredTensor]:
         return [self.paired]
@@ -55,6 +57,63 @@ class UnpairedRows(_ByHeads):
     def _read_heads(self, heads: range) -> np.ndarray:
         pairs = self.paired.rows(range(heads.start * self.head_rows, heads.stop * self.head_rows)).read()
         return pairs.reshape(len(heads), self.head_rows // 2, 2, -1).swapaxes(1, 2)
+
+
+@dataclass(frozen=True)
+class ChosenHeads(_ByHeads):
+    """These are some heads of a tensor, in any order. Whole rows move, so blocks stay as they are."""
+
+    source: StoredTensor
+    order: Sequence[int]  # each head's place in the source
+
+    @classmethod
+    def of(cls, source: StoredTensor, head_rows: int, order: Sequence[int]) -> Self:
+        as_tall = source.rows(range(len(order) * head_rows))
+        return cls(**_place(as_tall), head_rows=head_rows, first_row=0, source=source, order=order)
+
+    def extents(self) -> list[StoredTensor]:
+        return self.source.extents()
+
+    def _read_heads(self, heads: range) -> np.ndarray:
+        firsts = [self.order[head] * self.head_rows for head in heads]
+        return np.concatenate([self.source.rows(range(first, first + self.head_rows)).read() for first in firsts])
+
+
+@dataclass(frozen=True)
+class ReorderedColumns(_ByHeads):
+    """A matrix's columns are in equal runs of whole blocks, and those are put into another order."""
+
+    source: StoredTensor
+    order: Sequence[int]  # each run's place in the source
+
+    @classmethod
+    def of(cls, source: StoredTensor, order: Sequence[int]) -> Self:
+        return cls(**_place(source), head_rows=1, first_row=0, source=source, order=order)
+
+    def extents(self) -> list[StoredTensor]:
+        return self.source.extents()
+
+    def _read_heads(self, heads: range) -> np.ndarray:
+        return self.source.rows(heads).read().reshape(len(heads), len(self.order), -1).take(self.order, axis=1)
+
+
+@dataclass(frozen=True)
+class Recomputed(_ByHeads):
+    """A small tensor is decoded to float32, and a function gives each number the value that it had."""
+
+    source: StoredTensor
+    function: Callable[[np.ndarray], np.ndarray]
+
+    @classmethod
+    def of(cls, source: StoredTensor, function: Callable[[np.ndarray], np.ndarray]) -> Self:
+        place = _place(source) | {"dtype": "F32", "size": math.prod(source.shape) * np.dtype(np.float32).itemsize}
+        return cls(**place, head_rows=source.shape[0], first_row=0, source=source, function=function)
+
+    def extents(self) -> list[StoredTensor]:
+        return self.source.extents()
+
+    def _read_heads(self, heads: range) -> np.ndarray:
+        return self.function(_decoded(self.source)).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -90,6 +149,10 @@ class JoinedExpansion(_ByHeads):
         keys = _decoded(self.keys.rows(heads))
         values = _decoded(self.values.rows(heads))
         return np.ascontiguousarray(np.concatenate([keys.swapaxes(1, 2), values], axis=1)).view(np.uint8)
+
+
+def _place(tensor: StoredTensor) -> dict[str, Any]:
+    return {field.name: getattr(tensor, field.name) for field in fields(StoredTensor)}
 
 
 def _decoded(tensor: StoredTensor) -> np.ndarray:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from snugllm.checkpoint.gguf.tensors import unexplained
+from snugllm.checkpoint.gguf.layer import unexplained
 from snugllm.checkpoint.hub import NotCachedError
 from snugllm.checkpoint.quantisation import read_own_file
 from snugllm.checkpoint.shards import has_weights, list_tensors, needs_download, tensor_names
