@@ -34,6 +34,8 @@ def build_backend(vocabulary: GgufVocabulary) -> Any:
     with as_bad_input(f"The tokeniser in {metadata.origin} is damaged", Exception):  # tokenizers has no type of its own
         if kind == "llama":
             return _wrap(_sentencepiece(vocabulary), vocabulary, adds_bos=True)
+        if kind == "gemma4":
+            return _wrap(_character_pairs(vocabulary), vocabulary, adds_bos=True)
         if kind != "gpt2":
             raise BadInputError(
                 f"{metadata.origin} has a tokeniser of the kind {kind:.80}, which Snug does not support. {_ADVICE}"
@@ -52,13 +54,7 @@ def build_backend(vocabulary: GgufVocabulary) -> Any:
 def _byte_pairs(vocabulary: GgufVocabulary, splitting: Splitting) -> Tokenizer:
     """Return a tokeniser that merges bytes, as GPT-2's does."""
     ids = _ids(vocabulary)
-    merges = []
-    for merge in vocabulary.metadata.get(Keys.Tokenizer.MERGES, list[str]):
-        left, _, right = merge.partition(" ")
-        if left + right not in ids:  # The library would panic on some of these.
-            raise ValueError(f"the merge {merge!r:.80} gives no token")
-        merges.append((left, right))
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.keeps_words))
+    tokenizer = Tokenizer(models.BPE(ids, _merges(vocabulary, ids), ignore_merges=splitting.keeps_words))
     if vocabulary.metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitting.composes):
         tokenizer.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -68,8 +64,14 @@ def _byte_pairs(vocabulary: GgufVocabulary, splitting: Splitting) -> Tokenizer:
     return tokenizer
 
 
+def _character_pairs(vocabulary: GgufVocabulary) -> Tokenizer:
+    """Return a tokeniser like SentencePiece's, but whose merges the file lists, as Gemma 4's does."""
+    ids = _ids(vocabulary)
+    return _over_characters(vocabulary, ids, _merges(vocabulary, ids), adds_space=False)
+
+
 def _sentencepiece(vocabulary: GgufVocabulary) -> Tokenizer:
-    """Return a tokeniser that merges characters by their pieces' scores, and spells rare ones in bytes."""
+    """Return a tokeniser that merges characters by their pieces' scores."""
     metadata = vocabulary.metadata
     ids = _ids(vocabulary)
     scores = metadata.get(Keys.Tokenizer.SCORES, list[float], [0.0] * len(vocabulary.tokens))
@@ -77,10 +79,17 @@ def _sentencepiece(vocabulary: GgufVocabulary) -> Tokenizer:
     by_score = {text: scores[token] for text, token in pieces.items()}
     # A file that was made without tokenizer.model has one score for all. The pieces' order then ranks them.
     merges = generate_merges(pieces, by_score if len(set(by_score.values())) > 1 else None)
+    return _over_characters(vocabulary, ids, merges, adds_space=True)
+
+
+def _over_characters(
+    vocabulary: GgufVocabulary, ids: dict[str, int], merges: list[tuple[str, str]], *, adds_space: bool
+) -> Tokenizer:
+    """Return a tokeniser that spells rare characters in bytes. `adds_space` counts if the file does not say."""
     unknown = vocabulary.spelling(Keys.Tokenizer.UNK_ID)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
 
-    adds_space = metadata.get(Keys.Tokenizer.ADD_PREFIX, bool, True)
+    adds_space = vocabulary.metadata.get(Keys.Tokenizer.ADD_PREFIX, bool, adds_space)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "always" if adds_space else "never", split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
@@ -114,6 +123,16 @@ def _ids(vocabulary: GgufVocabulary) -> dict[str, int]:
     if len(ids) != used:
         raise ValueError("two of its tokens are spelled alike")
     return ids
+
+
+def _merges(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for merge in vocabulary.metadata.get(Keys.Tokenizer.MERGES, list[str]):
+        left, _, right = merge.partition(" ")
+        if left + right not in ids:  # The library would panic on some of these.
+            raise ValueError(f"the merge {merge!r:.80} gives no token")
+        merges.append((left, right))
+    return merges
 
 
 def _added(vocabulary: GgufVocabulary) -> dict[int, AddedToken]:

@@ -37,9 +37,9 @@ class Splitting(NamedTuple):
     adds_bos: bool = False  # if the file does not say
 
 
-def _words(digits: str) -> str:
-    """Return GPT-4's pattern, with this one for digits."""
-    return "|".join([_CONTRACTION, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    """Return GPT-4's pattern, with this one for digits and these classes for letters."""
+    return "|".join([_CONTRACTION, f"{_LEAD}[{letters}]+", digits, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _SPACES])
 
 
 def _cased_words(digits: str, ending: str) -> str:
@@ -73,6 +73,7 @@ _BY_NAMES = {
     ("dbrx", "smaug-bpe"): Splitting((_words(_THREE_DIGITS),)),
     ("glm4",): Splitting((_words(_THREE_DIGITS),), keeps_words=True),
     ("qwen2", "deepseek-r1-qwen"): Splitting((_words(_DIGIT),), composes=True),
+    ("qwen35",): Splitting((_words(_DIGIT, letters=r"\p{L}\p{M}"),), composes=True),
     ("tekken", "pixtral"): Splitting((_cased_words(_DIGIT, ending=""),), keeps_words=True, adds_bos=True),
     ("gpt-4o",): Splitting((_GPT4O,)),
     ("minimax-m2",): Splitting((_GPT4O,), composes=True),
