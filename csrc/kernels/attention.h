@@ -17,6 +17,12 @@ class HeadAttention {
         }
     }
 
+    // A sink is a first key, with this score and a value of zeros.
+    void start_with_sink(float score) {
+        peak_ = score;
+        mass_[0] = 1;
+    }
+
     void fold(const Byte* keys, const Byte* values, Index count) {
         // Past `count` this reads the last key again: unwritten cache may hold NaN.
         Floats products[kLanes] = {};
@@ -49,10 +55,13 @@ class HeadAttention {
         }
     }
 
-    // With no keys it is zeros.
-    void finish(Array out) const {
+    // With no keys it is zeros. The sigmoid of any gate multiplies it.
+    void finish(Array out, Array gate) const {
         const float mass = sum(mass_), factor = mass == 0 ? 0 : 1 / mass;
-        for (Index i = 0; i < width_; i += kLanes) store(out, i, width_, total_[i / kLanes] * factor);
+        for (Index i = 0; i < width_; i += kLanes) {
+            const Floats attended = total_[i / kLanes] * factor;
+            store(out, i, width_, gate ? attended / (1 + exp(-load(gate, i, width_))) : attended);
+        }
     }
 
   private:
@@ -68,6 +77,7 @@ void attend(const DecodeAttention& op, Index span, Index head) {
     if (length == 0) return;  // It is padding, or no decode.
     const Index row = (span * op.heads + head) * width, kv_head = head / (op.heads / cache.kv_heads);
     HeadAttention<kCacheType> attention(op.queries + row, width, stride, op.scale);
+    if (op.sinks) attention.start_with_sink(op.sinks[head]);
     const int32_t* page = &op.pages[op.page_starts[span]];
     for (Index first = 0; first < length; first += cache.page_size, ++page) {
         if (first + cache.page_size < length) {  // A head's entries are too far apart for the processor to foresee.
@@ -82,7 +92,7 @@ void attend(const DecodeAttention& op, Index span, Index head) {
             attention.fold(keys.data, values.data, least(kLanes, count - offset));
         }
     }
-    attention.finish(op.out + row);
+    attention.finish(op.out + row, op.gates ? op.gates + (span * op.gates_pitch + (2 * head + 1) * width) : Array{});
 }
 
 inline void decode_attention(const DecodeAttention& op) {

@@ -52,9 +52,8 @@ class RowsAttention {
     // Past the last real row, these repeat it.
     Index own(Index row) const { return first_row_ + least(row, rows_ - 1); }
     Index position(Index row) const { return span_.prefix + own(row) / group_; }
-    Index offset(Index row) const {
-        return ((span_.first_token + own(row) / group_) * op_.heads + kv_head_ * group_ + own(row) % group_) * width_;
-    }
+    Index head(Index row) const { return kv_head_ * group_ + own(row) % group_; }
+    Index offset(Index row) const { return ((span_.first_token + own(row) / group_) * op_.heads + head(row)) * width_; }
 
     void start() {
         for (Index v = 0; v < kVectors; ++v) {
@@ -69,8 +68,11 @@ class RowsAttention {
                 transpose(square);
                 for (int k = 0; k < kLanes; ++k) queries_[i + k][v] = square[k], totals_[i + k][v] = Floats{};
             }
-            peaks_[v] = splat(kBelowAnyScore);
-            masses_[v] = Floats{};
+            // A sink is a first key, with its own score and a value of zeros.
+            for (int lane = 0; lane < kLanes; ++lane) {
+                peaks_[v][lane] = op_.sinks ? op_.sinks[head(v * kLanes + lane)] : kBelowAnyScore;
+            }
+            masses_[v] = splat(op_.sinks ? 1 : 0);
         }
     }
 

@@ -78,6 +78,11 @@ def test_a_windows_references_agree_with_its_definition(case, cache_dtype):
     assert window_error(by_reference, torch.float32, *WINDOWS[case], cache_dtype) < 1e-5
 
 
+@pytest.mark.parametrize("case", WINDOWS)
+def test_a_windows_references_count_each_sink_once(case):
+    assert window_error(by_reference, torch.float32, *WINDOWS[case], sinks=True) < 1e-5
+
+
 def test_references_stay_within_their_declared_scratch():
     assert window_error(run_within_scratch, torch.bfloat16, 16, 2, 64, 700, [(3000, 1), (2000, 600)]) < 1e-2
     run_within_scratch(sum_squares(torch.bfloat16, counts_keys=True))
@@ -92,9 +97,22 @@ def test_a_windows_kernels_agree_with_its_definition(case, dtype, tile):
 
 
 @pytest.mark.interpreter
+def test_a_windows_kernels_count_each_sink_once():
+    assert window_error(interpreted(0).run, torch.float16, *WINDOWS["mixed"], sinks=True) < TOLERANCE[torch.float16]
+
+
+@pytest.mark.interpreter
 @pytest.mark.parametrize("case", CASES)
 def test_kernel_agrees_with_its_reference(case):
     assert_agrees(CASES[case](torch.float16), interpreted(0), torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["mixed", "gpt-oss"])
+def test_on_a_gpu_a_window_counts_each_sink_once(case, shared_memory):
+    with torch.device("cuda"):
+        run = planned_launcher(shared_memory).run
+        assert window_error(run, torch.bfloat16, *(WINDOWS | LARGE_WINDOWS)[case], sinks=True) < 1e-2
 
 
 @pytest.mark.gpu

@@ -32,7 +32,18 @@ FLOAT_KINDS = {"plain", "fp8", "mxfp8"}
 INTEGER_KINDS = [kind for kind in (*KINDS, *BLOCK_KINDS) if kind.partition("-")[0] not in FLOAT_KINDS]
 
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-NATIVE_OPERATIONS = ("norm", "activation", "rope", "decode", "prefill", "route", "experts", "linear", "embed")
+NATIVE_OPERATIONS = (
+    "norm",
+    "sandwich",
+    "activation",
+    "rope",
+    "decode",
+    "prefill",
+    "route",
+    "experts",
+    "linear",
+    "embed",
+)
 SHARED_CASES = [name for name in operations.CASES if name.partition("-")[0] in NATIVE_OPERATIONS]
 
 

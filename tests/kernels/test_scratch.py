@@ -10,7 +10,20 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from tests.support.latent import DEEPSEEK, latent_error
-from tests.support.operations import activation, attention, embed, experts, latent_rope, linear, norm, rope, route
+from tests.support.operations import (
+    activation,
+    attention,
+    copy_to_rings,
+    embed,
+    experts,
+    gate_heads,
+    latent_rope,
+    linear,
+    norm,
+    rope,
+    route,
+    sandwich,
+)
 
 
 def sample(dtype, rows):
@@ -26,6 +39,12 @@ CASES = {
     "rope": partial(rope, heads=16, kv_heads=2, head_dim=64, qk_norm=True),
     "decode": partial(attention, heads=16, kv_heads=2, head_dim=64, spans=[(3000, 1)]),
     "prefill": partial(attention, heads=16, kv_heads=2, head_dim=64, spans=[(2000, 600)]),
+    "rope-gated": partial(rope, heads=16, kv_heads=2, head_dim=64, qk_norm=True, gated=True, zero_centred=True),
+    "sandwich": partial(sandwich, width=2816, readers=3, after_experts=True, ends_layer=True),
+    "decode-gated": partial(attention, heads=16, kv_heads=2, head_dim=64, spans=[(2, 1)] * 9, gated=True, sinks=True),
+    "prefill-sinks": partial(attention, heads=4, kv_heads=2, head_dim=16, spans=[(2000, 300)], sinks=True),
+    "gate_heads": partial(gate_heads, heads=16, head_dim=256),
+    "copy_to_rings": partial(copy_to_rings, kv_heads=8, head_dim=256),
     "route": partial(route, tokens=64, experts=32, top_k=8, renormalise=True),
     "experts": partial(experts, tokens=256, count=2, top_k=2, hidden=1024, width=768),
     "latent-rope": partial(latent_rope, heads=16, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),

@@ -27,7 +27,7 @@ def grouped_error(run, dtype, heads, kv_heads, head_dim, spans, libraries):
     return _worst(actual.split(counts), whole.into.split(counts))
 
 
-def window_error(run, dtype, heads, kv_heads, head_dim, window, spans, cache_dtype=None):
+def window_error(run, dtype, heads, kv_heads, head_dim, window, spans, cache_dtype=None, sinks=False):
     """Return the worst error of any span of (cached, new) tokens, and check what each leaves in its ring.
 
     All of the rings that no request has written is NaN.
@@ -39,7 +39,9 @@ def window_error(run, dtype, heads, kv_heads, head_dim, window, spans, cache_dty
     table = PageTable(query_starts, ints(lengths), page_starts, ints([0] * sum(page_counts)), max(lengths))
     builder = builder_for(table, dtype, NO_LIBRARIES, cache_dtype)
     scale = 2 * head_dim**-0.5
-    kv = RingKv(builder, "attention", HeadSizes(heads, kv_heads, head_dim, head_dim, scale), Cut.of(kv_heads), window)
+    sinks = 3 + 2 * torch.randn(heads) if sinks else None
+    sizes = HeadSizes(heads, kv_heads, head_dim, head_dim, scale)
+    kv = RingKv(builder, "attention", sizes, Cut.of(kv_heads), window, sinks)
     kv.cache.copy_(torch.full(kv.cache.shape, torch.nan))
     ring_size = ceil_div(window, PAGE_SIZE) * PAGE_SIZE
 
@@ -65,18 +67,21 @@ def window_error(run, dtype, heads, kv_heads, head_dim, window, spans, cache_dty
         positions, places = ring_places(slot, length)
         assert torch.equal(kv.cache[places].float(), entries[slot][positions].float())
     expected = [
-        _in_window(own.float(), each.float(), scale, window)
+        _in_window(own.float(), each.float(), scale, window, sinks)
         for own, each in zip(queries.split(counts), entries, strict=True)
     ]
     return _worst(actual.split(counts), expected)
 
 
-def _in_window(queries, entries, scale, window):
+def _in_window(queries, entries, scale, window, sinks):
     keys, values = entries.repeat_interleave(queries.shape[1] // entries.shape[2], dim=2).unbind(1)
     scores = torch.einsum("thd,khd->htk", queries, keys) * scale
     cached = len(keys) - len(queries)
     seen = torch.ones(len(queries), len(keys), dtype=torch.bool).tril(cached).triu(cached - window + 1)
-    return torch.einsum("htk,khd->thd", scores.masked_fill(~seen, -torch.inf).softmax(-1), values)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], dim=2)
+    return torch.einsum("htk,khd->thd", scores.softmax(-1)[..., : len(keys)], values)
 
 
 def _worst(actual, expected):

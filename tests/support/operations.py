@@ -10,11 +10,13 @@ from torch.utils._pytree import tree_leaves
 from snugllm.engine.startup.probe import probe
 from snugllm.kernels.activation import GatedActivation
 from snugllm.kernels.attention.decode import DecodeAttention
+from snugllm.kernels.attention.gates import GateHeads
 from snugllm.kernels.attention.gather import EntryParts, GatherKv
 from snugllm.kernels.attention.join_rotary import JoinRotary
 from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PrefillAttention
+from snugllm.kernels.attention.rings import CopyToRings
 from snugllm.kernels.attention.rope import RopeAndCache
 from snugllm.kernels.attention.scale_heads import ScaleHeads
 from snugllm.kernels.backend import Target
@@ -27,8 +29,10 @@ from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.sampling.sample import Sample, SampleWork
 from snugllm.kernels.sampling.settings import SampleSettings
+from snugllm.kernels.sandwich import SandwichNorm
+from snugllm.kernels.soft_cap import SoftCap
 from snugllm.planner.tiles import choose_tile
-from snugllm.spec.activation import GELU_TANH, SILU
+from snugllm.spec.activation import GELU_TANH, SILU, Activation
 from snugllm.spec.machine import Gpu
 from snugllm.spec.options import Options
 from snugllm.spec.routing import RouterSpec
@@ -40,20 +44,44 @@ from tests.support.parity import relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 FP8_ACTIVATIONS = 6e-2
+CLAMPED = Activation("clamped_swiglu", slope=1.702, limit=1.25)  # Random inputs often reach this limit.
 
 
-def norm(dtype, tokens, width, alone=False):
+def norm(dtype, tokens, width, alone=False, zero_centred=False):
     x, residual, weight = (torch.randn(s, dtype=dtype) for s in ((tokens, width), (tokens, width), width))
-    return AddRmsNorm(x, None if alone else residual, weight, eps=0.1, scale=0.22)
+    return AddRmsNorm(x, None if alone else residual, weight, eps=0.1, scale=0.22, zero_centred=zero_centred)
 
 
-def activation(dtype, tokens, width, function=SILU):
-    return GatedActivation(torch.randn(tokens, 2 * width, dtype=dtype), function)
+def sandwich(dtype, width, readers=1, after_experts=False, ends_layer=False):
+    def random(*shape):
+        return torch.randn(shape, dtype=dtype)
+
+    return SandwichNorm(
+        x=3 * random(3, width),
+        residual=random(3, width),
+        post_weight=random(width),
+        next_weights=random(readers, width),
+        eps=0.1,
+        from_experts=random(3, width) / 4 if after_experts else None,
+        branch_weights=random(2, width) if after_experts else None,
+        layer_scalar=torch.tensor([0.6], dtype=dtype) if ends_layer else None,
+    )
 
 
-def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=None, scaled=False):
+def soft_cap(dtype, vocab, spread):
+    return SoftCap(spread * torch.randn(3, vocab), cap=30.0)
+
+
+def activation(dtype, tokens, width, function=SILU, weighted=False):
+    weights = torch.rand(tokens, 5) if weighted else None
+    return GatedActivation(torch.randn(tokens, 2 * width, dtype=dtype), function, weights)
+
+
+def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=None, scaled=False, **options):
+    query_rows = 2 * heads if options.get("gated") else heads
+    kv_rows = kv_heads if options.get("keys_are_values") else 2 * kv_heads
     return RopeAndCache(
-        qkv=torch.randn(4, heads + 2 * kv_heads, head_dim, dtype=dtype),
+        qkv=torch.randn(4, query_rows + kv_rows, head_dim, dtype=dtype),
         cache=torch.randn(3, 2, PAGE_SIZE, kv_heads, head_dim).to(cache_dtype or dtype),
         rotations=torch.randn(50, turned or head_dim),
         positions=ints([0, 49, 7, 3]),
@@ -61,6 +89,7 @@ def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=Non
         norm_weights=torch.randn(2, head_dim, dtype=dtype) if qk_norm else None,
         eps=0.1,
         cache_scales=0.003 + torch.rand(2, kv_heads) ** 4 if scaled else None,
+        **options,
     )
 
 
@@ -83,6 +112,15 @@ def scale_heads(dtype, heads, kv_heads, head_dim, side):
     return ScaleHeads(torch.randn(3, heads, head_dim, dtype=dtype), torch.rand(2, kv_heads), side)
 
 
+def gate_heads(dtype, heads, head_dim):
+    return GateHeads(*(torch.randn(3, rows, head_dim, dtype=dtype) for rows in (heads, 2 * heads + 2)))
+
+
+def copy_to_rings(dtype, kv_heads, head_dim, cache_dtype=None):
+    step_cache, rings = (torch.randn(n, 2, PAGE_SIZE, kv_heads, head_dim).to(cache_dtype or dtype) for n in (2, 3))
+    return CopyToRings(step_cache, ints([47, *[-1] * 15, 0, 17, -1]), into=rings)
+
+
 def linear(dtype, tokens, rows, columns, kind, bias=True):
     weights = matrix(kind, dtype, rows, columns)
     return Linear(torch.randn(tokens, columns, dtype=dtype), weights, torch.randn(rows, dtype=dtype) if bias else None)
@@ -97,7 +135,7 @@ def per_head(dtype, tokens, kind, absorb, heads=2, run=70, rows=range(30, 70), r
     return PerHeadMatmul(x, matrix(kind, dtype, heads * run, rank), rows, absorb)
 
 
-def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None):
+def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None, sinks=False, gated=False):
     """`spans` holds (cached, new) tokens. Pages are shuffled, and all that is not in a span is NaN."""
     lengths = [cached + new for cached, new in spans]
     page_counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
@@ -113,7 +151,11 @@ def attention(dtype, heads, kv_heads, head_dim, spans, first=0, cache_dtype=None
     queries = torch.randn(sum(counts), heads, head_dim, dtype=dtype)
     cache = cache.to(cache_dtype or dtype)
     common = (queries, cache, table, len(spans) - first, 2 * head_dim**-0.5, torch.randn_like(queries))
-    return DecodeAttention(*common) if max(counts) == 1 else PrefillAttention(*common, ints([first, len(spans)]))
+    sinks = 5 + 2 * torch.randn(heads) if sinks else None
+    if max(counts) > 1:
+        return PrefillAttention(*common, ints([first, len(spans)]), sinks=sinks)
+    gates = torch.randn(len(queries), 2 * (heads + kv_heads), head_dim, dtype=dtype) if gated else None
+    return DecodeAttention(*common, gates=gates, sinks=sinks)
 
 
 def gather_kv(dtype, page_shape, parts, pages=None, cache_dtype=None):
@@ -126,10 +168,18 @@ def join_rotary(dtype, tokens, heads, nope, turned, value):
     return JoinRotary(*by_head, torch.randn(tokens, turned, dtype=dtype))
 
 
-def route(dtype, tokens, experts, **settings):
+def route(dtype, tokens, experts, gate_columns=0, biased=False, scaled=False, **settings):
     spec = RouterSpec(**settings)
     bias = torch.randn(experts) - 1 if spec.sigmoid else None
-    return Route(3 * torch.randn(tokens, experts), spec, bias, visible=ints([7] * (tokens - 1) + [0]))
+    return Route(
+        3 * torch.randn(tokens, experts + gate_columns),
+        spec,
+        bias,
+        visible=ints([7] * (tokens - 1) + [0]),
+        logit_bias=torch.randn(experts) if biased else None,
+        expert_scales=torch.rand(experts) if scaled else None,
+        gate_columns=gate_columns,
+    )
 
 
 def sample(dtype, vocab, rows, work):
@@ -151,7 +201,18 @@ def spoilt_sample(dtype, work):
 
 
 def experts(
-    dtype, tokens, count, top_k, hidden, width, slots=None, kind="plain", shared=False, function=SILU, padding=0
+    dtype,
+    tokens,
+    count,
+    top_k,
+    hidden,
+    width,
+    slots=None,
+    kind="plain",
+    shared=False,
+    function=SILU,
+    padding=0,
+    bias=False,
 ):
     """Low experts are popular. Slots are shuffled, and the experts beyond `slots` are elsewhere."""
     slots = count if slots is None else slots
@@ -166,6 +227,8 @@ def experts(
         down=matrix(kind, dtype, hidden, width, stack=(slots,)),
         shared=torch.randn(tokens, hidden, dtype=dtype) if shared else None,
         activation=function,
+        gate_up_bias=torch.randn(slots, 2 * width, dtype=dtype) if bias else None,
+        down_bias=torch.randn(slots, hidden, dtype=dtype) if bias else None,
     )
 
 
@@ -203,12 +266,39 @@ CASES = {
     "norm-alone": partial(norm, tokens=3, width=77, alone=True),
     "norm-odd": partial(norm, tokens=3, width=577),
     "norm-one": partial(norm, tokens=1, width=2048),
+    "norm-zero-centred": partial(norm, tokens=3, width=77, zero_centred=True),
+    "sandwich-after-mlp": partial(sandwich, width=77, ends_layer=True),
+    "sandwich-before-experts": partial(sandwich, width=2816, readers=3),
+    "sandwich-after-experts": partial(sandwich, width=577, after_experts=True, ends_layer=True),
+    "soft_cap": partial(soft_cap, vocab=4099, spread=40),
+    "soft_cap-small": partial(soft_cap, vocab=77, spread=0.01),
     "activation": partial(activation, tokens=3, width=1031),
     "activation-gelu": partial(activation, tokens=3, width=1031, function=GELU_TANH),
+    "activation-clamped-weighted": partial(activation, tokens=3, width=1031, function=CLAMPED, weighted=True),
     "rope-9x3": partial(rope, heads=9, kv_heads=3, head_dim=64, qk_norm=False),
     "rope-5x1-norm": partial(rope, heads=5, kv_heads=1, head_dim=22, qk_norm=True),
     "rope-partial": partial(rope, heads=6, kv_heads=2, head_dim=22, qk_norm=True, turned=10),
     "rope-fp8": partial(rope, heads=2, kv_heads=1, head_dim=128, qk_norm=False, turned=64, cache_dtype=FP8),
+    "rope-gated": partial(
+        rope, heads=6, kv_heads=2, head_dim=256, qk_norm=True, turned=64, gated=True, zero_centred=True
+    ),
+    "rope-proportional": partial(
+        rope, heads=3, kv_heads=3, head_dim=22, qk_norm=True, turned=6, rotary_width=22, norms_values=True
+    ),
+    "rope-keys-are-values": partial(
+        rope,
+        heads=4,
+        kv_heads=2,
+        head_dim=512,
+        qk_norm=True,
+        turned=128,
+        rotary_width=512,
+        norms_values=True,
+        keys_are_values=True,
+    ),
+    "gate_heads": partial(gate_heads, heads=35, head_dim=70),
+    "copy_to_rings": partial(copy_to_rings, kv_heads=5, head_dim=250),
+    "copy_to_rings-fp8": partial(copy_to_rings, kv_heads=1, head_dim=10, cache_dtype=FP8),
     "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
     "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
     "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
@@ -238,7 +328,16 @@ CASES = {
     "decode-12x4": partial(attention, heads=12, kv_heads=4, head_dim=64, spans=DECODES),
     "decode-3x3": partial(attention, heads=3, kv_heads=3, head_dim=10, spans=DECODES),
     "decode-uneven": partial(attention, heads=1, kv_heads=1, head_dim=16, spans=[(70, 1), (900, 1), (200, 1), (0, 0)]),
-    "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(100, 1)]),
+    "decode-71x1": partial(attention, heads=71, kv_heads=1, head_dim=80, spans=[(200, 1)]),
+    "decode-sinks": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=DECODES, sinks=True),
+    "decode-gated": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=DECODES, gated=True),
+    "decode-unsplit": partial(
+        attention, heads=6, kv_heads=2, head_dim=24, spans=[(127, 1), (3, 1), (0, 0)], sinks=True, gated=True
+    ),
+    "decode-512": partial(attention, heads=8, kv_heads=1, head_dim=512, spans=[(140, 1), (3, 1)]),
+    "prefill-512": partial(attention, heads=8, kv_heads=1, head_dim=512, spans=[(70, 11)]),
+    "prefill-256": partial(attention, heads=2, kv_heads=1, head_dim=256, spans=[(70, 41)]),
+    "prefill-sinks": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=[(0, 19), (1100, 2)], sinks=True),
     "prefill-6x2": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=PREFILLS, first=2),
     "prefill-71x1": partial(attention, heads=71, kv_heads=1, head_dim=16, spans=[(70, 3)]),
     "prefill-split": partial(
@@ -248,6 +347,10 @@ CASES = {
     "route-128": partial(route, tokens=5, experts=128, top_k=8, renormalise=True),
     "route-7": partial(route, tokens=5, experts=7, top_k=3, renormalise=False),
     "route-all": partial(route, tokens=2, experts=3, top_k=3, renormalise=False),
+    "route-biased": partial(route, tokens=5, experts=32, top_k=4, renormalise=True, biased=True),
+    "route-scaled": partial(route, tokens=5, experts=7, top_k=3, renormalise=True, scaled=True),
+    "route-256-gated": partial(route, tokens=5, experts=256, top_k=8, renormalise=True, gate_columns=8),
+    "route-512-gated": partial(route, tokens=3, experts=512, top_k=10, renormalise=False, gate_columns=1),
     "route-sigmoid": partial(route, tokens=5, experts=160, top_k=8, renormalise=True, sigmoid=True, scale=2.5),
     "route-groups": partial(
         route, tokens=9, experts=30, top_k=4, renormalise=True, sigmoid=True, groups=6, top_groups=2
@@ -261,6 +364,23 @@ CASES = {
     "experts-few-ragged": partial(experts, tokens=2, count=7, top_k=3, hidden=70, width=21, slots=4, shared=True),
     "experts-few-gelu": partial(experts, tokens=2, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),
     "experts-gelu": partial(experts, tokens=9, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),
+    **{
+        f"experts-biased-{kind}-{tokens}": partial(
+            experts,
+            tokens=tokens,
+            count=5,
+            top_k=3,
+            hidden=96,
+            width=width,
+            slots=4,
+            kind=kind,
+            function=CLAMPED,
+            padding=1,
+            bias=True,
+        )
+        for kind, width in (("plain", 21), ("mxfp4", 96))
+        for tokens in (2, 9)
+    },
     "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=16),
     "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21, shared=True),
     "experts-some-local": partial(experts, tokens=70, count=6, top_k=2, hidden=48, width=40, slots=3),

@@ -127,6 +127,16 @@ def shrinking(best: Tile, **least: int) -> Iterator[Tile]:
             return
 
 
+def switches(**constants: bool) -> dict[str, bool]:
+    """Return those of a kernel's optional constants that are on. The others then stay out of its key."""
+    return {name: True for name, is_on in constants.items() if is_on}
+
+
+def present(**tensors: Tensor | None) -> dict[str, Tensor]:
+    """Return those of a kernel's optional tensors that are given. The others then stay out of its key."""
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
 def doublings(least: int, most: int) -> tuple[int, ...]:
     return tuple(least << shift for shift in range((most // least).bit_length()))
 

@@ -15,7 +15,7 @@ from snugllm.kernels.codecs.grids import GridCodec
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.spec.activation import Activation
 
-_Conversion: TypeAlias = Callable[[Any], tuple[int, ...]]
+_Conversion: TypeAlias = Callable[[Any], tuple[float, ...]]
 """A conversion turns an argument into the words of its field."""
 
 _TYPE_IDS = {
@@ -36,19 +36,25 @@ _KINDS = (
 CODEC_IDS = {kind: index for index, kind in enumerate(_KINDS)}
 """The library decodes these kinds, and knows each by its number."""
 
-_ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1}
+_ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1, "clamped_swiglu": 2}
 
 
 class _NativeActivation(ctypes.Structure):
     """A field of this type is filled from an `Activation`."""
 
-    _fields_ = (("function", c_int64),)
+    _fields_ = (("function", c_int64), ("slope", c_double), ("limit", c_double))
 
 
 class _Array(ctypes.Structure):
     """A field of this type is filled from a contiguous tensor, or from None."""
 
     _fields_ = (("data", c_void_p), ("type", c_int64))
+
+
+class _Heads(ctypes.Structure):
+    """A field of this type is filled from a view whose first two dimensions may have any strides."""
+
+    _fields_ = (("first", _Array), ("token_stride", c_int64), ("head_stride", c_int64))
 
 
 class _Scratch(ctypes.Structure):
@@ -102,6 +108,8 @@ STRUCTURES = {
         weights=_Array,
         gate_up=_NativeMatrix,
         down=_NativeMatrix,
+        gate_up_bias=_Array,
+        down_bias=_Array,
         tokens=c_int64,
         top_k=c_int64,
         activation=_NativeActivation,
@@ -111,8 +119,10 @@ STRUCTURES = {
         "GatedActivation",
         out=_Array,
         gate_up=_Array,
+        weights=_Array,
         tokens=c_int64,
         width=c_int64,
+        weights_per_token=c_int64,
         activation=_NativeActivation,
     ),
     "add_rms_norm": _structure(
@@ -123,8 +133,25 @@ STRUCTURES = {
         weight=_Array,
         tokens=c_int64,
         width=c_int64,
+        zero_centred=c_int64,
         eps=c_double,
         scale=c_double,
+    ),
+    "sandwich_norm": _structure(
+        "SandwichNorm",
+        out=_Array,
+        for_experts=_Array,
+        for_router=_Array,
+        x=_Array,
+        from_experts=_Array,
+        residual=_Array,
+        branch_weights=_Array,
+        post_weight=_Array,
+        layer_scalar=_Array,
+        next_weights=_Array,
+        tokens=c_int64,
+        width=c_int64,
+        eps=c_double,
     ),
     "rope_and_cache": _structure(
         "RopeAndCache",
@@ -138,19 +165,27 @@ STRUCTURES = {
         **_CACHE,
         tokens=c_int64,
         heads=c_int64,
+        angles=c_int64,
         rotary_width=c_int64,
+        gated=c_int64,
+        keys_are_values=c_int64,
+        norms_values=c_int64,
+        zero_centred=c_int64,
         eps=c_double,
     ),
     "decode_attention": _structure(
         "DecodeAttention",
         out=_Array,
         queries=_Array,
+        gates=_Array,
+        sinks=_Array,
         lengths=_Array,
         page_starts=_Array,
         pages=_Array,
         **_CACHE,
         spans=c_int64,
         heads=c_int64,
+        gates_pitch=c_int64,
         scale=c_double,
     ),
     "prefill_attention": _structure(
@@ -158,6 +193,7 @@ STRUCTURES = {
         out=_Array,
         queries=_Array,
         step_cache=_Array,
+        sinks=_Array,
         spans=_Array,
         query_starts=_Array,
         lengths=_Array,
@@ -167,6 +203,37 @@ STRUCTURES = {
         heads=c_int64,
         window=c_int64,
         scale=c_double,
+    ),
+    "delta_rule": _structure(
+        "DeltaRule",
+        out=_Array,
+        queries=_Heads,
+        query_taps=_Array,
+        query_rings=_Array,
+        keys=_Heads,
+        key_taps=_Array,
+        key_rings=_Array,
+        values=_Heads,
+        value_taps=_Array,
+        value_rings=_Array,
+        betas=_Heads,
+        decays=_Heads,
+        gates=_Heads,
+        decay_bias=_Array,
+        log_rates=_Array,
+        states=_Array,
+        gain=_Array,
+        query_starts=_Array,
+        lengths=_Array,
+        slots=_Array,
+        prefill_spans=_Array,
+        key_heads=c_int64,
+        members=c_int64,
+        key_width=c_int64,
+        value_width=c_int64,
+        decay_width=c_int64,
+        taps=c_int64,
+        eps=c_double,
     ),
     "embed": _structure(
         "Embed",
@@ -182,8 +249,11 @@ STRUCTURES = {
         weights=_Array,
         logits=_Array,
         bias=_Array,
+        logit_bias=_Array,
+        expert_scales=_Array,
         tokens=c_int64,
         experts=c_int64,
+        gate_columns=c_int64,
         top_k=c_int64,
         groups=c_int64,
         top_groups=c_int64,
@@ -219,6 +289,7 @@ def _recipe(operation: str) -> tuple[dict[str, _Conversion | None], struct.Struc
     by_type: dict[type, _Conversion] = {
         _NativeActivation: _activation,
         _Array: _array,
+        _Heads: _heads,
         _Scratch: _scratch,
         _NativeMatrix: _matrix,
     }
@@ -234,8 +305,8 @@ def _format(declared: Any) -> str:
     return str(declared._type_)
 
 
-def _activation(activation: Activation) -> tuple[int, ...]:
-    return (_ACTIVATION_IDS[activation.function],)
+def _activation(activation: Activation) -> tuple[float, ...]:
+    return _ACTIVATION_IDS[activation.function], activation.slope, activation.limit
 
 
 def _array(tensor: Tensor | None) -> tuple[int, ...]:
@@ -244,6 +315,12 @@ def _array(tensor: Tensor | None) -> tuple[int, ...]:
     assert tensor.is_cpu
     assert tensor.is_contiguous()
     return tensor.data_ptr(), _TYPE_IDS[tensor.dtype]
+
+
+def _heads(view: Tensor) -> tuple[int, ...]:
+    assert view.is_cpu
+    assert view[0, 0].is_contiguous()
+    return view.data_ptr(), _TYPE_IDS[view.dtype], view.stride(0), view.stride(1)
 
 
 def _scratch(tensor: Tensor) -> tuple[int, ...]:

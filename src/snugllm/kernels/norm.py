@@ -9,15 +9,20 @@ from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
-from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, switches
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Return `x` normalised over its last dimension, in float32."""
+def normalised(x: Tensor, eps: float) -> Tensor:
+    """Return `x` over the root mean square of its last dimension, in float32."""
     x = x.float()
-    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).mul_(weight)
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, zero_centred: bool = False) -> Tensor:
+    """Return `x` normalised and weighted, in float32. A `zero_centred` norm multiplies by 1 + weight."""
+    return normalised(x, eps).mul_(1 + weight.float() if zero_centred else weight)
 
 
 @dataclass
@@ -29,6 +34,7 @@ class AddRmsNorm(Operation[Tensor]):
     weight: Tensor  # [width]
     eps: float
     scale: float = 1.0
+    zero_centred: bool = False
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -39,7 +45,7 @@ class AddRmsNorm(Operation[Tensor]):
         total = self.x
         if self.residual is not None:
             total = self.residual.copy_(self.residual.float().add(self.x, alpha=self.scale))
-        out.copy_(rms_norm(total, self.weight, self.eps))
+        out.copy_(rms_norm(total, self.weight, self.eps, zero_centred=self.zero_centred))
 
     def reference_scratch(self) -> int:
         return 4 * 4 * self.x.numel()
@@ -54,6 +60,7 @@ class AddRmsNorm(Operation[Tensor]):
             weight=self.weight,
             tokens=tokens,
             width=width,
+            zero_centred=self.zero_centred,
             eps=self.eps,
             scale=self.scale,
         )
@@ -73,7 +80,7 @@ class AddRmsNorm(Operation[Tensor]):
                     "eps": float(self.eps),
                     "scale": float(self.scale),
                 },
-                constants={"WIDTH": width},
+                constants={"WIDTH": width, **switches(ZERO_CENTRED=self.zero_centred)},
                 tiles=[{"BLOCK": block, "num_warps": power_of_two(block // 256, most=16)}],
             )
         )
@@ -89,12 +96,15 @@ def _add_rms_norm(
     scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    ZERO_CENTRED: tl.constexpr = False,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     row = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside)
+    if ZERO_CENTRED:
+        gain = 1 + gain.to(tl.float32)
     take_turn(launch_pdl)
     total = tl.load(x + row, inside, 0.0).to(tl.float32)
     if residual is not None:

@@ -40,6 +40,7 @@ class Sublayer:
 
     norm: str
     block: BlockSpec
+    post_norm: str | None = None  # of its result, in a stream that has such norms
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class ModelSpec:
     head: str
     tied_embeddings: bool = False
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # Logits become cap * tanh(logit / cap).
     quantisation: Quantisation = field(default_factory=Quantisation)
     renamed: tuple[tuple[str, str], ...] = ()  # starts of the checkpoint's names, and what the layers call them
     skipped: tuple[str, ...] = ()  # starts of the names of tensors that generating text does not need

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from snugllm.kernels.embedding import Embed
 from snugllm.kernels.matmul.linear import Linear
+from snugllm.kernels.soft_cap import SoftCap
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
 from snugllm.spec.placement import ALIGNMENT
@@ -23,6 +24,7 @@ class Vocabulary:
         self._own = rows.own
         self._is_split = len(rows) < rows.whole
         self._logit_scale = model.logit_scale
+        self._logit_cap = model.logit_cap
 
     def embed(self, batch: Batch, tokens: Tensor) -> Tensor:
         if not self._is_split:
@@ -46,3 +48,5 @@ class Vocabulary:
             batch.run(Linear(hidden, self.head, into=into))
         if self._logit_scale != 1:
             into.mul_(self._logit_scale)
+        if self._logit_cap:
+            batch.run(SoftCap(into, self._logit_cap))

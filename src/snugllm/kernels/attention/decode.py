@@ -1,12 +1,15 @@
 """This is attention for spans of one token."""
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels import native
+from snugllm.kernels.attention.gates import GateHeads, load_gates
 from snugllm.kernels.attention.paged import PagedAttention, attend_keys
-from snugllm.kernels.attention.softmax import LOG2_E
+from snugllm.kernels.attention.softmax import LOG2_E, start_with_sinks
 from snugllm.kernels.attention.splits import (
     MOST_TOKENS,
     PROGRAMS_EACH,
@@ -27,19 +30,35 @@ from snugllm.kernels.launch import (
     coarse_class,
     doublings,
     power_of_two,
+    present,
     shrinking,
 )
 from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
 
+_MOST_UNSPLIT_KEYS = 128  # One program reads so many sooner than a second launch could merge their splits.
 
+
+@dataclass
 class DecodeAttention(PagedAttention):
     """Its spans are the step's first, so span i is token i. The table gives all that follow them a length of 0."""
+
+    gates: Tensor | None = None  # as `GateHeads` takes them
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
     def present_spans(self) -> range:
         return range(int(self.table.lengths[: self.most_spans].count_nonzero()))
+
+    def reference(self, out: Tensor) -> None:
+        super().reference(out)
+        if self.gates is not None:
+            decodes = len(self.present_spans())
+            GateHeads(out[:decodes], self.gates[:decodes]).reference(out[:decodes])
+
+    def reference_scratch(self) -> int:
+        gating = 0 if self.gates is None else GateHeads(self.into, self.gates).reference_scratch()
+        return max(super().reference_scratch(), gating)
 
     def native(self, out: Tensor) -> None:
         table = self.table
@@ -48,6 +67,8 @@ class DecodeAttention(PagedAttention):
             "decode_attention",
             out=out,
             queries=self.queries,
+            gates=self.gates,
+            sinks=self.sinks,
             lengths=table.lengths,
             page_starts=table.page_starts,
             pages=table.pages,
@@ -57,6 +78,7 @@ class DecodeAttention(PagedAttention):
             head_dim=head_dim,
             spans=self.most_spans,
             heads=out.shape[1],
+            gates_pitch=0 if self.gates is None else self.gates.stride(0),
             scale=self.scale,
         )
 
@@ -71,6 +93,13 @@ class DecodeAttention(PagedAttention):
         tiled_for = coarse_class(min(self.tiled_tokens(self.most_spans), MOST_TOKENS))
         programs = PROGRAMS_EACH * launcher.gpu.multiprocessors
         splits = Splits.of(out[spans], self.table.lengths[spans], programs=programs, programs_per_split=kv_heads)
+        may_split = self.table.max_length > _MOST_UNSPLIT_KEYS
+        if not may_split:
+            splits = splits.only_one_each()
+        gates = None
+        if self.gates is not None:
+            gates = self.gates[spans]
+            constants["GATE_ROWS"] = gates.shape[1]
         launcher(
             Launch(
                 _decode_attention,
@@ -82,6 +111,7 @@ class DecodeAttention(PagedAttention):
                     "page_starts": self.table.page_starts[spans],
                     "pages": self.table.pages,
                     "scale_log2": self.scale * LOG2_E,
+                    **present(sinks=self.sinks, gates=gates),
                 },
                 constants=constants,
                 tiles=shrinking(_best_tile(tiled_for, group, out.itemsize), BLOCK_KEYS=16, BLOCK_HEADS=16),
@@ -89,7 +119,8 @@ class DecodeAttention(PagedAttention):
                 choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
         )
-        splits.merge(launcher, tiled_for)
+        if may_split:
+            splits.merge(launcher, tiled_for)
 
 
 def _best_tile(tokens: int, group: int, item_size: int) -> Tile:
@@ -125,6 +156,9 @@ def _decode_attention(
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    sinks: tl.tensor = None,
+    gates: tl.tensor = None,
+    GATE_ROWS: tl.constexpr = 0,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one span, for query heads that share a KV head."""
@@ -142,11 +176,18 @@ def _decode_attention(
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (member < GROUP)[:, None] & (dim < HEAD_DIM)
     query = tl.load(queries + (span * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dim, mask=inside, other=0.0)
+    if gates is not None:
+        gate = load_gates(gates, token=span, head=head[:, None], dim=dim, mask=inside, ROWS=GATE_ROWS, WIDTH=HEAD_DIM)
 
+    exp_sum = tl.zeros((BLOCK_HEADS,), tl.float32)
+    running_max = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
+    if sinks is not None:
+        own_sinks = tl.load(sinks + head, mask=member < GROUP, other=0.0)
+        exp_sum, running_max = start_with_sinks(exp_sum, running_max, own_sinks, is_first=start == 0)
     acc, exp_sum, running_max = attend_keys(
         acc=tl.zeros((BLOCK_HEADS, BLOCK_DIM), tl.float32),
-        exp_sum=tl.zeros((BLOCK_HEADS,), tl.float32),
-        running_max=tl.full((BLOCK_HEADS,), -float("inf"), tl.float32),
+        exp_sum=exp_sum,
+        running_max=running_max,
         queries=query,
         last_visible=tl.full((BLOCK_HEADS,), end - 1, tl.int32),
         head_cache=cache + kv_head * HEAD_DIM,
@@ -162,6 +203,8 @@ def _decode_attention(
         MASKED=True,
     )
     let_next_start(launch_pdl)
+    if gates is not None:  # Merging is linear, so each split may be gated by itself.
+        acc *= tl.sigmoid(gate.to(tl.float32))
     store_split(
         out=out,
         partials=partials,

@@ -1,7 +1,7 @@
 """Decode and prefill attention share their arguments, their definition and their inner loop."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import triton
@@ -40,6 +40,7 @@ class PagedAttention(Operation[Tensor]):
     most_spans: int
     scale: float
     into: Tensor  # like `queries`; only those spans' rows are written
+    sinks: Tensor | None = field(default=None, kw_only=True)  # [heads] float32: the score of a key with no value
 
     def output(self) -> Tensor:
         return self.into
@@ -74,6 +75,9 @@ class PagedAttention(Operation[Tensor]):
             is_visible = key_positions <= own
             if window < len(keys):
                 is_visible &= key_positions > own - window
+            if self.sinks is not None:
+                out[chunk] = self._attend_with_sinks(queries[chunk], keys, values, is_visible, self.sinks)
+                continue
             out[chunk] = torch.nn.functional.scaled_dot_product_attention(
                 queries[chunk].float().transpose(0, 1)[None],
                 keys.transpose(0, 1)[None],
@@ -82,6 +86,19 @@ class PagedAttention(Operation[Tensor]):
                 scale=self.scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
+
+    def _attend_with_sinks(
+        self, queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor, sinks: Tensor
+    ) -> Tensor:
+        """A sink takes its share of the softmax from the keys. One head's scores are held at a time."""
+        group = queries.shape[1] // keys.shape[1]
+        attended = torch.empty_like(queries)
+        for head, sink in enumerate(sinks):
+            scores = (queries[:, head].float() @ keys[:, head // group].T).mul_(self.scale)
+            scores.masked_fill_(~is_visible, -torch.inf)
+            lse = torch.logaddexp(scores.logsumexp(dim=1, keepdim=True), sink)
+            attended[:, head] = scores.sub_(lse).exp_() @ values[:, head // group]
+        return attended
 
     @property
     def _most_keys(self) -> int:
@@ -93,7 +110,8 @@ class PagedAttention(Operation[Tensor]):
         queries = min(len(self.queries), REFERENCE_QUERIES)
         gathered = 3 * self._most_keys * kv_heads * head_dim
         masks = 2 * self._most_keys * (queries + 1)
-        return 4 * (gathered + masks + 3 * queries * self.queries[0].numel())
+        scores = 0 if self.sinks is None else masks
+        return 4 * (gathered + masks + scores + 3 * queries * self.queries[0].numel())
 
     def scratch_per_thread(self) -> int:
         """Each thread has one block of scores, and its running sums."""

@@ -17,10 +17,20 @@ from snugllm.kernels import native
 from snugllm.kernels.attention.paged import PagedAttention, attend_keys
 from snugllm.kernels.attention.ragged import ragged_length
 from snugllm.kernels.attention.rings import attend_window_keys
-from snugllm.kernels.attention.softmax import LOG2_E
+from snugllm.kernels.attention.softmax import LOG2_E, start_with_sinks
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import PIPELINES, Choices, Launch, Launcher, Tile, coarse_class, doublings, shrinking
+from snugllm.kernels.launch import (
+    PIPELINES,
+    Choices,
+    Launch,
+    Launcher,
+    Tile,
+    coarse_class,
+    doublings,
+    present,
+    shrinking,
+)
 
 PREFILL_CHOICES: Choices = {"BLOCK_ROWS": doublings(16, 128), "BLOCK_KEYS": doublings(16, 128), **PIPELINES}
 
@@ -84,6 +94,7 @@ class PrefillAttention(PagedAttention):
             out=out,
             queries=self.queries,
             step_cache=self.window.step_cache if self.window else None,
+            sinks=self.sinks,
             spans=self.spans,
             query_starts=table.query_starts,
             lengths=table.lengths,
@@ -137,6 +148,7 @@ class PrefillAttention(PagedAttention):
                     "ragged_lse": self.ragged_lse,
                     "scale_log2": self.scale * LOG2_E,
                     **window_args,
+                    **present(sinks=self.sinks),
                 },
                 constants=constants,
                 tiles=_tiles(tiled_for, constants["BLOCK_DIM"], out.itemsize),
@@ -233,6 +245,7 @@ def _prefill_attention(
     BLOCK_KEYS: tl.constexpr,
     step_cache: tl.tensor = None,
     WINDOW: tl.constexpr = 0,
+    sinks: tl.tensor = None,
 ) -> None:
     """A program takes one split for a block of one span's rows. A row is a token's query head, all of one KV head."""
     kv_head = tl.program_id(0) % KV_HEADS
@@ -265,6 +278,9 @@ def _prefill_attention(
     acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
     exp_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
     running_max = tl.full((BLOCK_ROWS,), _BELOW_ANY_SCORE if WINDOW else -float("inf"), tl.float32)
+    if sinks is not None:  # No library takes part in such attention.
+        own_sinks = tl.load(sinks + kv_head * GROUP + row % GROUP)
+        exp_sum, running_max = start_with_sinks(exp_sum, running_max, own_sinks, is_first=split == 0)
     if RAGGED_MULTIPLE:  # The ragged part counts as one key, of weight 1 at its log-sum-exp.
         resumed = (split == 0) & (prefix + row // GROUP >= keys) & (row < tokens * GROUP)
         acc += tl.load(out + head[:, None] * HEAD_DIM + dim, mask=resumed[:, None] & inside, other=0.0)

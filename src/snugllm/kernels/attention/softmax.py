@@ -16,6 +16,18 @@ import triton
 import triton.language as tl
 
 LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(LOG2_E)
+
+
+@triton.jit
+def start_with_sinks(
+    exp_sum: tl.tensor, running_max: tl.tensor, sinks: tl.tensor, is_first: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return `exp_sum` and `running_max` after a sink, which is a key with a score of its own and a value of zeros.
+
+    Of the programs that share a query's keys, only the first counts it.
+    """
+    return tl.where(is_first, 1.0, exp_sum), tl.where(is_first, sinks * _LOG2_E, running_max)
 
 
 @triton.jit

@@ -54,6 +54,10 @@ class Splits(NamedTuple):
             wanted=wanted,
         )
 
+    def only_one_each(self) -> Self:
+        """Give each token a single split, whose program writes the result. Nothing is then left to merge."""
+        return self._replace(partials=self.partials[: self.tokens], wanted=0)
+
     @property
     def args(self) -> dict[str, Any]:
         """Return the fields by name, for a kernel whose parameters have the same names."""

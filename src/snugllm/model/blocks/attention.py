@@ -28,6 +28,14 @@ class QkNorm:
 
     over: Literal["head", "all heads"]
     eps: float
+    zero_centred: bool = False  # If so, it multiplies by 1 + weight.
+    norms_values: bool = False  # If so, each head of values is normalised too, with no weights.
+
+    def __post_init__(self) -> None:
+        assert self.over == "head" or not (self.zero_centred or self.norms_values), "a norm across heads is plain"
+
+
+_NO_NORM = QkNorm("head", eps=0.0)
 
 
 class Heads(NamedTuple):
@@ -39,7 +47,7 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionSpec(BlockSpec):
-    module: str  # holds q_proj, k_proj, v_proj, o_proj and any q_norm and k_norm
+    module: str  # holds q_proj, k_proj, v_proj, o_proj and any q_norm, k_norm and sinks
     heads: int
     kv_heads: int
     head_dim: int
@@ -49,6 +57,9 @@ class AttentionSpec(BlockSpec):
     out_bias: bool = False
     qk_norm: QkNorm | None = None
     window: int | None = None  # A query sees this many keys, its own included.
+    gated: bool = False  # If so, q_proj follows each head's query with a gate, whose sigmoid multiplies its result.
+    sinks: bool = False  # If so, each head has a learnt score, which takes a share of its softmax and adds nothing.
+    keys_are_values: bool = False  # If so, there is no v_proj, and k_proj gives both.
 
     def split(self, shard: Shard) -> Heads:
         """Ranks take whole KV heads with their queries. With more ranks than that, several repeat a KV head."""
@@ -80,8 +91,10 @@ class Attention(Block):
         heads = spec.split(builder.shard)
         query_width = heads.queries * spec.head_dim
         kv_width = heads.kv * spec.head_dim
-        qkv = {f"{name}.q_proj": query_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self._head_dim = spec.head_dim
+        qkv = {f"{name}.q_proj": query_width * (2 if spec.gated else 1), f"{name}.k_proj": kv_width}
+        if not spec.keys_are_values:
+            qkv[f"{name}.v_proj"] = kv_width
+        self._spec = spec
         self._qkv = Projection(weights, qkv, hidden, bias=spec.qkv_bias)
         self._out = Projection(weights, {f"{name}.o_proj": hidden}, query_width, bias=spec.out_bias)
         self._rotations = spec.rope.table(builder)
@@ -89,12 +102,12 @@ class Attention(Block):
 
         self._head_norms = None
         self._norm_across_heads = None
-        self._eps = spec.qk_norm.eps if spec.qk_norm else 0.0
         if spec.qk_norm and spec.qk_norm.over == "head":
             norms = {f"{name}.q_norm.weight": spec.head_dim, f"{name}.k_norm.weight": spec.head_dim}
             self._head_norms = weights.joined(norms, "norm").view(2, -1)
         elif spec.qk_norm:
-            self._norm_across_heads = _WideQkNorm(builder, name, spec, self._eps)
+            self._norm_across_heads = _WideQkNorm(builder, name, spec, spec.qk_norm.eps)
+        sinks = weights.plain([f"{name}.sinks"], (heads.queries,), "bias", torch.float32) if spec.sinks else None
 
         sizes = HeadSizes(
             heads=len(heads.queries),
@@ -105,9 +118,9 @@ class Attention(Block):
         )
         self.kv: PagedKv | RingKv
         if spec.window and spec.window < builder.limits.max_model_len:
-            self.kv = RingKv(builder, name, sizes, heads.kv, spec.window)
+            self.kv = RingKv(builder, name, sizes, heads.kv, spec.window, sinks)
         else:  # A window that holds the whole context hides nothing, and pages take less memory than rings.
-            self.kv = PagedKv(builder, name, sizes, heads.kv)
+            self.kv = PagedKv(builder, name, sizes, heads.kv, sinks)
         self.key_cost = KeyCost(
             bytes=2 * len(kv_width) * builder.cache_dtype.itemsize, flops=4 * len(query_width), window=spec.window
         )
@@ -116,22 +129,30 @@ class Attention(Block):
         qkv = self._qkv(batch.run, x)
         if self._norm_across_heads:
             self._norm_across_heads(batch, qkv)
+        spec = self._spec
+        norm = spec.qk_norm or _NO_NORM
+        by_head = qkv.view(len(x), -1, spec.head_dim)
 
         def rotate_and_cache(cache: Tensor, locations: Tensor) -> Tensor:
             return batch.run(
                 RopeAndCache(
-                    qkv=qkv.view(len(x), -1, self._head_dim),
+                    qkv=by_head,
                     cache=cache,
                     rotations=self._rotations,
                     positions=batch.inputs.positions,
                     locations=locations,
                     norm_weights=self._head_norms,
-                    eps=self._eps,
+                    eps=norm.eps,
                     cache_scales=self._cache_scales,
+                    rotary_width=spec.rope.width,
+                    zero_centred=norm.zero_centred,
+                    norms_values=norm.norms_values,
+                    gated=spec.gated,
+                    keys_are_values=spec.keys_are_values,
                 )
             )
 
-        attended = self.kv(batch, rotate_and_cache)
+        attended = self.kv(batch, rotate_and_cache, gates=by_head if spec.gated else None)
         if self._cache_scales is not None:
             attended = batch.run(ScaleHeads(attended, self._cache_scales, side=1))
         return self._out(batch.run, attended.flatten(1))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.attention.decode import DecodeAttention
+from snugllm.kernels.attention.gates import GateHeads
 from snugllm.kernels.attention.gather import EntryParts, GatherKv
 from snugllm.kernels.attention.prefill import PrefillAttention
 from snugllm.kernels.attention.ragged import RaggedAttention
@@ -26,17 +27,28 @@ RotateAndCache: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 
 class PagedKv:
-    def __init__(self, builder: Builder, name: str, sizes: HeadSizes, kv_heads: Cut) -> None:
+    def __init__(
+        self, builder: Builder, name: str, sizes: HeadSizes, kv_heads: Cut, sinks: Tensor | None = None
+    ) -> None:
         page = (2, PAGE_SIZE, sizes.kv_heads, sizes.key_dim)  # Keys come before values. This is FlashInfer's NHD.
         self.cache = builder.store(name, Store("token", page, builder.cache_dtype, kv_heads))
         self._sizes = sizes
+        self._sinks = sinks
         self._backends = AttentionBackends.of(
-            builder, sizes, decode=[flashinfer.PagedDecode], prefill=[flashinfer.PagedPrefill, cudnn.CudnnRagged]
+            builder,
+            sizes._replace(has_sinks=sinks is not None),
+            decode=[flashinfer.PagedDecode],
+            prefill=[flashinfer.PagedPrefill, cudnn.CudnnRagged],
         )
 
-    def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache) -> Tensor:
-        """Return the attended values, which are like the queries."""
-        return self.attend(batch, rotate_and_cache(self.cache, batch.inputs.locations))
+    def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache, gates: Tensor | None = None) -> Tensor:
+        """Return the attended values, which are like the queries. Any `gates` are as `GateHeads` takes them."""
+        queries = rotate_and_cache(self.cache, batch.inputs.locations)
+        if gates is None:
+            return self.attend(batch, queries)
+        if batch.bucket.has_prompts or self._backends.decode:
+            return batch.run(GateHeads(self.attend(batch, queries), gates))
+        return self._decode(batch, queries, torch.empty_like(queries), rows=batch.bucket.rows, gates=gates)
 
     def attend(self, batch: Batch, queries: Tensor) -> Tensor:
         """Attend to the cache, which holds the step's own keys and values already."""
@@ -61,10 +73,14 @@ class PagedKv:
         else:
             batch.run(prefill)
 
-    def _decode(self, batch: Batch, queries: Tensor, attended: Tensor, rows: int) -> None:
+    def _decode(
+        self, batch: Batch, queries: Tensor, attended: Tensor, rows: int, gates: Tensor | None = None
+    ) -> Tensor:
         table = replace(batch.table, lengths=batch.inputs.decode_lengths)
-        decode = DecodeAttention(queries, self.cache, table, rows, self._sizes.scale, into=attended)
-        batch.run(decode.tiled_for(batch.bucket.rows).by(self._backends.decode))
+        decode = DecodeAttention(
+            queries, self.cache, table, rows, self._sizes.scale, into=attended, gates=gates, sinks=self._sinks
+        )
+        return batch.run(decode.tiled_for(batch.bucket.rows).by(self._backends.decode))
 
     def _prefill(self, batch: Batch, queries: Tensor, attended: Tensor) -> PrefillAttention:
         return PrefillAttention(
@@ -75,6 +91,7 @@ class PagedKv:
             scale=self._sizes.scale,
             into=attended,
             spans=batch.inputs.prefill_spans,
+            sinks=self._sinks,
         )
 
     def _prefill_ragged(

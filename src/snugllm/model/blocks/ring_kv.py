@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.attention.decode import DecodeAttention
+from snugllm.kernels.attention.gates import GateHeads
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PrefillAttention, Window
-from snugllm.kernels.attention.rings import FindRings, RingPlaces
+from snugllm.kernels.attention.rings import CopyToRings, FindRings, RingPlaces
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.paged_kv import RotateAndCache
 from snugllm.model.builder import Builder
@@ -66,37 +67,57 @@ class _RingTables:
 
 
 class RingKv:
-    def __init__(self, builder: Builder, name: str, sizes: HeadSizes, kv_heads: Cut, window: int) -> None:
+    def __init__(
+        self, builder: Builder, name: str, sizes: HeadSizes, kv_heads: Cut, window: int, sinks: Tensor | None = None
+    ) -> None:
         self._tables = builder.shared((_RingTables, window), lambda: _RingTables(builder, window))
         ring = (self._tables.ring_pages, 2, PAGE_SIZE, sizes.kv_heads, sizes.key_dim)
         self.cache = builder.store(name, Store("request", ring, builder.cache_dtype, kv_heads)).flatten(0, 1)
         self._scale = sizes.scale
-        AttentionBackends.of(builder, sizes._replace(window=window), decode=[], prefill=[])  # No library reads a ring.
+        self._sinks = sinks
+        sizes = sizes._replace(window=window, has_sinks=sinks is not None)
+        AttentionBackends.of(builder, sizes, decode=[], prefill=[])  # No library reads a ring.
 
-    def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache) -> Tensor:
-        """Return the attended values, which are like the queries."""
-        bucket = batch.bucket
-        places = self._tables.places
-        attended = self._prefill(batch, rotate_and_cache) if bucket.has_prompts else None
-        queries = rotate_and_cache(self.cache, places.locations[: bucket.tokens])
-        if attended is None:
-            attended = torch.empty_like(queries)
-        table = self._tables.page_table(batch, places.lengths)
-        return batch.run(DecodeAttention(queries, self.cache, table, bucket.rows, self._scale, into=attended))
+    def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache, gates: Tensor | None = None) -> Tensor:
+        """Return the attended values, which are like the queries. Any `gates` are as `GateHeads` takes them."""
+        tokens = batch.bucket.tokens
+        locations = self._tables.places.locations[:tokens]
+        if not batch.bucket.has_prompts:
+            queries = rotate_and_cache(self.cache, locations)
+            return self._decode(batch, queries, torch.empty_like(queries), gates)
 
-    def _prefill(self, batch: Batch, rotate_and_cache: RotateAndCache) -> Tensor:
-        bucket = batch.bucket
-        step_cache = self.cache.new_empty(ceil_div(bucket.tokens, PAGE_SIZE), *self.cache.shape[1:])
-        queries = rotate_and_cache(step_cache, self._tables.counting[: bucket.tokens])
+        step_cache = self.cache.new_empty(ceil_div(tokens, PAGE_SIZE), *self.cache.shape[1:])
+        queries = rotate_and_cache(step_cache, self._tables.counting[:tokens])
+        attended = self._prefill(batch, queries, step_cache)
+        batch.run(CopyToRings(step_cache, locations, into=self.cache))
+        self._decode(batch, queries, attended)
+        return attended if gates is None else batch.run(GateHeads(attended, gates))
+
+    def _decode(self, batch: Batch, queries: Tensor, attended: Tensor, gates: Tensor | None = None) -> Tensor:
+        return batch.run(
+            DecodeAttention(
+                queries=queries,
+                cache=self.cache,
+                table=self._tables.page_table(batch, self._tables.places.lengths),
+                most_spans=batch.bucket.rows,
+                scale=self._scale,
+                into=attended,
+                gates=gates,
+                sinks=self._sinks,
+            )
+        )
+
+    def _prefill(self, batch: Batch, queries: Tensor, step_cache: Tensor) -> Tensor:
         return batch.run(
             PrefillAttention(
                 queries=queries,
                 cache=self.cache,
                 table=self._tables.page_table(batch, batch.table.lengths),
-                most_spans=bucket.most_prefills,
+                most_spans=batch.bucket.most_prefills,
                 scale=self._scale,
                 into=torch.empty_like(queries),
                 spans=batch.inputs.prefill_spans,
                 window=Window(self._tables.window, step_cache),
+                sinks=self._sinks,
             )
         )

@@ -58,10 +58,23 @@ class Divisors:
 
 
 @dataclass(frozen=True)
+class Proportional:
+    """Only the fastest frequencies turn their pairs, and the other pairs stay as they are."""
+
+    angles: int
+    factor: float  # divides those frequencies
+
+
+@dataclass(frozen=True)
 class RopeSpec:
     width: int  # of the part of a head that turns
     theta: float
-    scaling: Yarn | Llama3Scaling | Divisors | None = None
+    scaling: Yarn | Llama3Scaling | Divisors | Proportional | None = None
+
+    @property
+    def angles(self) -> int:
+        """This is the number of pairs that turn."""
+        return self.scaling.angles if isinstance(self.scaling, Proportional) else self.width // 2
 
     def table(self, builder: Builder) -> Tensor:
         """Return a float32 row for each position, with the cosines and then the sines."""
@@ -70,7 +83,7 @@ class RopeSpec:
     def _make_table(self, builder: Builder) -> Tensor:
         """Compute the table in place, so that it needs no memory beyond its own."""
         positions = builder.limits.max_model_len
-        table = builder.arena.take("tables", (positions, 2, self.width // 2), torch.float32)
+        table = builder.arena.take("tables", (positions, 2, self.angles), torch.float32)
         table.copy_(self._frequencies())
         table.mul_(torch.arange(positions, device=table.device)[:, None, None])
         table[:, 0].cos_()
@@ -86,5 +99,7 @@ class RopeSpec:
             return frequencies
         if isinstance(self.scaling, Divisors):
             return frequencies / torch.tensor(self.scaling.values)
+        if isinstance(self.scaling, Proportional):
+            return frequencies[: self.angles] / self.scaling.factor
         stretch = self.scaling.stretch(self, frequencies).clamp(0, 1)
         return frequencies.lerp(frequencies / self.scaling.factor, stretch)

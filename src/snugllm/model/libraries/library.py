@@ -26,13 +26,15 @@ class HeadSizes(NamedTuple):
     scale: float
     latent: tuple[int, int] | None = None  # the widths of a latent and of its rotary key
     window: int | None = None
+    has_sinks: bool = False
 
     def __str__(self) -> str:
         if self.latent:
             rank, rope = self.latent
             return f"{self.heads} heads of {self.key_dim} and {self.value_dim}, on latents of {rank} and {rope}"
         window = f", in a window of {self.window}" if self.window else ""
-        return f"{self.heads} heads of {self.key_dim}, on {self.kv_heads} KV heads{window}"
+        sinks = " and sinks" if self.has_sinks else ""
+        return f"{self.heads} heads of {self.key_dim}, on {self.kv_heads} KV heads{sinks}{window}"
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Library(Backend):
             return "it needs an NVIDIA GPU"
         if self.setting.dtype == torch.float32:
             return "it takes no float32"
+        if self.sizes.has_sinks:
+            return "Snug gives it no attention with sinks"
         reason = self.obstacle()
         if reason is None and target.attention_backend == "auto":
             unmeasured = "it is known to be faster only on sm_90, with all of its shared memory"

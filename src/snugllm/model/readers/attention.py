@@ -7,8 +7,8 @@ from snugllm.model.blocks.rotary import Yarn
 from snugllm.model.readers.model import layer_indices
 from snugllm.model.readers.rope import read_rope
 
-_FULL = "full_attention"
-_SLIDING = "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 def read_attention(
@@ -20,6 +20,7 @@ def read_attention(
     theta: float = 10000.0,
     rotary_share: float = 1.0,
     reads_windows: bool = False,
+    other_layer_types: tuple[str, ...] = (),
 ) -> AttentionSpec:
     """Read grouped-query attention, with a family's defaults. Unless the family `reads_windows`, they are refused."""
     heads = config.count("num_attention_heads")
@@ -29,10 +30,10 @@ def read_attention(
         raise config.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
 
     kinds = set(config.get("layer_types", list[str], []))
-    unknown = kinds - {_FULL, _SLIDING}
+    unknown = kinds - {FULL, SLIDING, *other_layer_types}
     if unknown:
         raise config.unsupported(f"layers of the type {min(unknown)}")
-    if not reads_windows and (_SLIDING in kinds or read_switched_window(config)):
+    if not reads_windows and (SLIDING in kinds or read_switched_window(config)):
         raise config.unsupported("sliding-window attention in this family")
 
     bias = config.get("attention_bias", bool, False)
@@ -70,11 +71,11 @@ def read_layer_windows(config: Config, window: int | None) -> list[int | None]:
     if not kinds:
         first_sliding = config.get("max_window_layers", int, 28)
         return [window if index >= first_sliding else None for index in indices]
-    if _SLIDING in kinds and len(kinds) < len(indices):
+    if SLIDING in kinds and len(kinds) < len(indices):
         raise config.error(f"layer_types has {len(kinds)} entries, and there are {len(indices)} layers")
-    if _SLIDING in kinds and window is None:
-        raise config.error(f"layer_types has {_SLIDING}, and use_sliding_window or sliding_window is not set")
-    sliding = {index for index, kind in enumerate(kinds) if kind == _SLIDING}
+    if SLIDING in kinds and window is None:
+        raise config.error(f"layer_types has {SLIDING}, and use_sliding_window or sliding_window is not set")
+    sliding = {index for index, kind in enumerate(kinds) if kind == SLIDING}
     return [window if index in sliding else None for index in indices]
 
 
@@ -82,7 +83,7 @@ def read_latent(config: Config, module: str, *, norm_eps: float) -> LatentSpec:
     """Read DeepSeek's multi-head latent attention."""
     nope_dim = config.count("qk_nope_head_dim")
     rope = read_rope(config, config.count("qk_rope_head_dim"))
-    if rope.width != config.count("qk_rope_head_dim"):
+    if 2 * rope.angles != config.count("qk_rope_head_dim"):
         raise config.unsupported("partial rotary embeddings in latent attention")
     score_gain = rope.scaling.score_gain if isinstance(rope.scaling, Yarn) else 1
     return LatentSpec(

@@ -3,19 +3,24 @@
 import math
 
 from snugllm.checkpoint.config import Config
-from snugllm.model.blocks.rotary import Divisors, Llama3Scaling, RopeSpec, Yarn
+from snugllm.model.blocks.rotary import Divisors, Llama3Scaling, Proportional, RopeSpec, Yarn
 
 
 def read_rope(config: Config, head_dim: int, *, theta: float = 10000.0, share: float = 1.0) -> RopeSpec:
     """`theta` and `share`, which is the part of a head that turns, are the family's defaults."""
     share = _setting(config, "partial_rotary_factor", share)
     width = int(round(head_dim * share, 6))  # A share may itself be a width over the head's, and then a little short.
-    if width % 2 or not 0 < width <= head_dim:
+    fields = config.section(config.spelling("rope_scaling", "rope_parameters"))
+    kind = fields.get(fields.spelling("rope_type", "type"), str, "default")
+    spread = head_dim if kind == "proportional" else width  # The pairs lie across this much of a head.
+    if spread % 2 or not 2 <= width <= head_dim:
         raise config.error(f"rotary positions need an even width within a head of {head_dim}, not {width}")
     theta = _setting(config, "rope_theta", theta)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
-    return RopeSpec(width, theta, _read_scaling(config, width))
+    if kind == "proportional":
+        return RopeSpec(spread, theta, Proportional(angles=width // 2, factor=fields.positive("factor", 1.0)))
+    return RopeSpec(width, theta, _read_scaling(config, fields, kind, width))
 
 
 def _setting(config: Config, name: str, default: float) -> float:
@@ -27,9 +32,7 @@ def _setting(config: Config, name: str, default: float) -> float:
     return default
 
 
-def _read_scaling(config: Config, width: int) -> Yarn | Llama3Scaling | Divisors | None:
-    fields = config.section(config.spelling("rope_scaling", "rope_parameters"))
-    kind = fields.get(fields.spelling("rope_type", "type"), str, "default")
+def _read_scaling(config: Config, fields: Config, kind: str, width: int) -> Yarn | Llama3Scaling | Divisors | None:
     if kind == "default":
         return None
     if kind == "divisors":

@@ -18,6 +18,7 @@ class PreNormSpec(StreamSpec):
     final_norm: str = "model.norm"
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each block's result
+    zero_centred: bool = False  # If so, the norms multiply by 1 + weight.
 
     def build(self, builder: Builder) -> "PreNorm":
         return PreNorm(builder, self)
@@ -44,7 +45,12 @@ class PreNorm(Stream):
         spec = self._spec
         scale = spec.residual_scale if block else spec.embedding_scale
         add_and_norm = AddRmsNorm(
-            x=self._unadded, residual=self._residual, weight=self._norms[block], eps=spec.eps, scale=scale
+            x=self._unadded,
+            residual=self._residual,
+            weight=self._norms[block],
+            eps=spec.eps,
+            scale=scale,
+            zero_centred=spec.zero_centred,
         )
         del self._unadded
         return batch.run(add_and_norm)

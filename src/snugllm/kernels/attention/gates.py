@@ -1,0 +1,74 @@
+"""Gated attention multiplies what a head attends to by the sigmoid of a gate, which the queries' projection gives."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.launch import Launch, Launcher
+from snugllm.kernels.operation import Operation
+from snugllm.kernels.overlap import take_turn
+from snugllm.spec.sizes import ceil_div
+
+
+@dataclass
+class GateHeads(Operation[Tensor]):
+    """Gate the attended values in place. A step of nothing but decodes leaves this to `DecodeAttention`."""
+
+    into: Tensor  # [tokens, heads, head_dim]
+    gates: Tensor  # [tokens, rows, head_dim], where head h has its query in row 2h and its gate in the next
+
+    def output(self) -> Tensor:
+        return self.into
+
+    def reference(self, out: Tensor) -> None:
+        gates = self.gates[:, 1 : 2 * out.shape[1] : 2]
+        out.copy_(gates.float().sigmoid().mul_(out))
+
+    def reference_scratch(self) -> int:
+        return 3 * 4 * self.into.numel()
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, heads, head_dim = out.shape
+        launcher(
+            Launch(
+                _gate_heads,
+                grid=lambda tile: (tokens, ceil_div(heads * head_dim, tile["BLOCK"])),
+                args={"out": out, "gates": self.gates},
+                constants={"HEADS": heads, "HEAD_DIM": head_dim, "ROWS": self.gates.shape[1]},
+                tiles=[{"BLOCK": 2048, "num_warps": 4}],
+            )
+        )
+
+
+@triton.jit
+def load_gates(
+    gates: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    dim: tl.tensor,
+    mask: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    return tl.load(gates + (token * ROWS + 2 * head + 1) * WIDTH + dim, mask=mask, other=0.0)
+
+
+@triton.jit
+def _gate_heads(
+    out: tl.tensor,
+    gates: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < HEADS * HEAD_DIM
+    attended = out + token * (HEADS * HEAD_DIM) + column
+    take_turn(launch_pdl)
+    gate = load_gates(gates, token, column // HEAD_DIM, column % HEAD_DIM, mask=inside, ROWS=ROWS, WIDTH=HEAD_DIM)
+    tl.store(attended, tl.load(attended, inside, 0.0).to(tl.float32) * tl.sigmoid(gate.to(tl.float32)), inside)
