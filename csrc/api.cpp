@@ -14,9 +14,11 @@ int snug_linear(const Linear* op) { return path().linear(*op); }
 int snug_fused_experts(const FusedExperts* op) { return path().fused_experts(*op); }
 int snug_gated_activation(const GatedActivation* op) { return path().gated_activation(*op), true; }
 int snug_add_rms_norm(const AddRmsNorm* op) { return path().add_rms_norm(*op), true; }
+int snug_sandwich_norm(const SandwichNorm* op) { return path().sandwich_norm(*op), true; }
 int snug_rope_and_cache(const RopeAndCache* op) { return path().rope_and_cache(*op), true; }
 int snug_decode_attention(const DecodeAttention* op) { return path().decode_attention(*op), true; }
 int snug_prefill_attention(const PrefillAttention* op) { return path().prefill_attention(*op), true; }
+int snug_delta_rule(const DeltaRule* op) { return path().delta_rule(*op), true; }
 int snug_embed(const Embed* op) { return path().embed(*op), true; }
 int snug_route(const Route* op) { return route(*op), true; }
 
@@ -25,9 +27,11 @@ int snug_linear_size() { return sizeof(Linear); }
 int snug_fused_experts_size() { return sizeof(FusedExperts); }
 int snug_gated_activation_size() { return sizeof(GatedActivation); }
 int snug_add_rms_norm_size() { return sizeof(AddRmsNorm); }
+int snug_sandwich_norm_size() { return sizeof(SandwichNorm); }
 int snug_rope_and_cache_size() { return sizeof(RopeAndCache); }
 int snug_decode_attention_size() { return sizeof(DecodeAttention); }
 int snug_prefill_attention_size() { return sizeof(PrefillAttention); }
+int snug_delta_rule_size() { return sizeof(DeltaRule); }
 int snug_embed_size() { return sizeof(Embed); }
 int snug_route_size() { return sizeof(Route); }
 

@@ -74,8 +74,11 @@ struct Matrix {
     }
 };
 
-// These are the functions of spec/activation.py.
-enum class Activation : Index { silu = 0, gelu_tanh = 1 };
+// This is the class of spec/activation.py.
+struct Activation {
+    enum class Function : Index { silu = 0, gelu_tanh = 1, clamped_swiglu = 2 } function;
+    double slope, limit;
+};
 
 // This is memory that the planner counted.
 struct Scratch {
@@ -97,6 +100,7 @@ struct FusedExperts {
     Tensor<int32_t> experts, slot_of;  // Without `slot_of`, `experts` holds slots.
     Tensor<float> weights;
     Matrix gate_up, down;
+    Array gate_up_bias, down_bias;
     Index tokens, top_k;
     Activation activation;
     Scratch scratch;
@@ -104,14 +108,22 @@ struct FusedExperts {
 
 struct GatedActivation {
     Array out, gate_up;
-    Index tokens, width;
+    Tensor<float> weights;
+    Index tokens, width, weights_per_token;
     Activation activation;
 };
 
 struct AddRmsNorm {
     Array out, x, residual, weight;
-    Index tokens, width;
+    Index tokens, width, zero_centred;
     double eps, scale;
+};
+
+struct SandwichNorm {
+    Array out, for_experts, for_router;  // The last two are there only before experts.
+    Array x, from_experts, residual, branch_weights, post_weight, layer_scalar, next_weights;
+    Index tokens, width;
+    double eps;
 };
 
 struct Cache {
@@ -129,24 +141,51 @@ struct RopeAndCache {
     Tensor<int32_t> positions, locations;
     Tensor<float> cache_scales;
     Cache cache;
-    Index tokens, heads, rotary_width;
+    Index tokens, heads, angles, rotary_width, gated, keys_are_values, norms_values, zero_centred;
     double eps;
 };
 
 struct DecodeAttention {
-    Array out, queries;
+    Array out, queries, gates;
+    Tensor<float> sinks;
     Tensor<int32_t> lengths, page_starts, pages;
     Cache cache;
-    Index spans, heads;
+    Index spans, heads, gates_pitch;  // The pitch is the elements that `gates` has for each token.
     double scale;
 };
 
 struct PrefillAttention {
     Array out, queries, step_cache;
+    Tensor<float> sinks;
     Tensor<int32_t> spans, query_starts, lengths, page_starts, pages;
     Cache cache;
     Index heads, window;  // A window of 0 is none.
     double scale;
+};
+
+// This is a view of [tokens, key heads, members, width], in which only the last two dimensions are contiguous.
+struct Heads {
+    Array first;
+    Index token_stride, head_stride;  // in elements
+
+    Array at(Index token, Index key_head) const { return first + (token * token_stride + key_head * head_stride); }
+};
+
+struct Convolution {
+    Heads x;
+    Tensor<float> taps;
+    Array rings;
+};
+
+struct DeltaRule {
+    Array out;
+    Convolution queries, keys, values;
+    Heads betas, decays, gates;
+    Tensor<float> decay_bias, log_rates, states;
+    Array gain;
+    Tensor<int32_t> query_starts, lengths, slots, prefill_spans;
+    Index key_heads, members, key_width, value_width, decay_width, taps;
+    double eps;
 };
 
 struct Embed {
@@ -158,8 +197,8 @@ struct Embed {
 
 struct Route {
     Tensor<int32_t> chosen, visible;
-    Tensor<float> weights, logits, bias;
-    Index tokens, experts, top_k, groups, top_groups, sigmoid, renormalise;
+    Tensor<float> weights, logits, bias, logit_bias, expert_scales;
+    Index tokens, experts, gate_columns, top_k, groups, top_groups, sigmoid, renormalise;
     double scale;
     Scratch scratch;  // of 2 * experts + groups floats
 };

@@ -14,9 +14,11 @@ struct Path {
     bool (*fused_experts)(const FusedExperts&);
     void (*gated_activation)(const GatedActivation&);
     void (*add_rms_norm)(const AddRmsNorm&);
+    void (*sandwich_norm)(const SandwichNorm&);
     void (*rope_and_cache)(const RopeAndCache&);
     void (*decode_attention)(const DecodeAttention&);
     void (*prefill_attention)(const PrefillAttention&);
+    void (*delta_rule)(const DeltaRule&);
     void (*embed)(const Embed&);
 };
 

@@ -9,14 +9,17 @@ namespace {
 
 constexpr float kNever = -INFINITY, kWorst = -1e30f;
 
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
 void score(const Route& op, const float* logits, float* scores) {
+    for (Index i = 0; i < op.experts; ++i) scores[i] = logits[i] + (op.logit_bias ? op.logit_bias[i] : 0);
     if (op.sigmoid) {
-        for (Index i = 0; i < op.experts; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
+        std::transform(scores, scores + op.experts, scores, sigmoid);
         return;
     }
-    const float peak = *std::max_element(logits, logits + op.experts);
+    const float peak = *std::max_element(scores, scores + op.experts);
     float mass = 0;
-    for (Index i = 0; i < op.experts; ++i) mass += scores[i] = std::exp(logits[i] - peak);
+    for (Index i = 0; i < op.experts; ++i) mass += scores[i] = std::exp(scores[i] - peak);
     for (Index i = 0; i < op.experts; ++i) scores[i] /= mass;
 }
 
@@ -43,24 +46,33 @@ void route(const Route& op) {
     float* scores = reinterpret_cast<float*>(op.scratch.data);
     float* merits = scores + op.experts;
     float* group_merits = merits + op.experts;
+    const Index taken = op.top_k + (op.gate_columns > 0);  // by each token
     for (Index token = 0; token < op.tokens; ++token) {
-        score(op, &op.logits[token * op.experts], scores);
+        const float* logits = &op.logits[token * (op.experts + op.gate_columns)];
+        score(op, logits, scores);
         for (Index i = 0; i < op.experts; ++i) {
             const float merit = scores[i] + (op.bias ? op.bias[i] : 0);
             merits[i] = merit > kWorst ? merit : kWorst;  // Even NaN gives distinct experts.
         }
         if (op.top_groups < op.groups) close_worst_groups(op, merits, group_merits);
 
-        const bool is_padding = op.visible && op.visible[token] == 0;
-        float* weights = &op.weights[token * op.top_k];
+        int32_t* chosen = &op.chosen[token * taken];
+        float* weights = &op.weights[token * taken];
         for (Index rank = 0; rank < op.top_k; ++rank) {
             const Index expert = std::max_element(merits, merits + op.experts) - merits;
-            op.chosen[token * op.top_k + rank] = is_padding ? -1 : expert;
+            chosen[rank] = expert;
             weights[rank] = scores[expert];
             merits[expert] = kNever;
         }
         const float mass = op.renormalise ? std::accumulate(weights, weights + op.top_k, 1e-20f) : 1;
-        for (Index rank = 0; rank < op.top_k; ++rank) weights[rank] *= float(op.scale) / mass;
+        for (Index rank = 0; rank < op.top_k; ++rank) {
+            weights[rank] *= float(op.scale) / mass * (op.expert_scales ? op.expert_scales[chosen[rank]] : 1);
+        }
+        if (op.gate_columns) {
+            chosen[op.top_k] = op.experts;
+            weights[op.top_k] = sigmoid(logits[op.experts]);
+        }
+        if (op.visible && op.visible[token] == 0) std::fill_n(chosen, taken, -1);
     }
 }
 

@@ -7,11 +7,18 @@ namespace snug {
 namespace {
 
 // Returns the activation of `gate` times `up`.
-INLINE Floats activate(Activation activation, Floats gate, Floats up) {
+INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
+    using Function = Activation::Function;
     constexpr float kGeluSlope = 1.5957691216f;  // 2 * sqrt(2 / pi), since (1 + tanh(z)) / 2 is sigmoid(2 * z)
-    switch (activation) {
-        case Activation::silu: return gate / (1 + exp(-gate)) * up;
-        case Activation::gelu_tanh: return gate / (1 + exp(-kGeluSlope * (gate + 0.044715f * gate * gate * gate))) * up;
+    switch (activation.function) {
+        case Function::silu: return gate / (1 + exp(-gate)) * up;
+        case Function::gelu_tanh: return gate / (1 + exp(-kGeluSlope * (gate + 0.044715f * gate * gate * gate))) * up;
+        case Function::clamped_swiglu: {
+            const Floats limit = splat(activation.limit);
+            gate = gate > limit ? limit : gate;
+            up = up > limit ? limit : up < -limit ? -limit : up;
+            return gate / (1 + exp(-float(activation.slope) * gate)) * (up + 1);
+        }
     }
     __builtin_unreachable();
 }

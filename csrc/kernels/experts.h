@@ -85,6 +85,11 @@ class ExpertLayer {
         alignas(kCacheLine) Results gates, ups;
         wave_.multiply(batch, inputs_, matrix, first, rows, matrix.row(width_ + first), gates);
         wave_.multiply(batch, inputs_, matrix, width_ + first, rows, matrix.row(first + rows), ups);
+        if (op_.gate_up_bias) {
+            const Array biases = op_.gate_up_bias + (batch.slot * 2 * width_ + first);
+            add_bias(batch, biases, rows, gates);
+            add_bias(batch, biases + width_, rows, ups);
+        }
         for (Index i = 0; i < batch.tokens; ++i) {
             for (Index row = 0; row < rows; row += kLanes) {
                 const Floats gate = read<Floats>(&gates[i][row]);
@@ -100,12 +105,20 @@ class ExpertLayer {
         const Batch& next = is_last ? *wave_.begin() : (&batch)[1];
         const Byte* following = op_.down[next.slot].row(is_last ? first + rows : first);
         wave_.multiply(batch, inputs_, op_.down[batch.slot], first, rows, following, results);
+        if (op_.down_bias) add_bias(batch, op_.down_bias + (batch.slot * hidden_ + first), rows, results);
         for (Index i = 0; i < batch.tokens; ++i) {
             const Use pair = pairs_[batch.first + i];
             const Array sums = total(pair.token, first);
             for (Index row = 0; row < rows; row += kLanes) {
                 store(sums, row, rows, load(sums, row, rows) + pair.weight * read<Floats>(&results[i][row]));
             }
+        }
+    }
+
+    static void add_bias(const Batch& batch, Array biases, Index rows, Results& results) {
+        for (Index row = 0; row < rows; row += kLanes) {
+            const Floats bias = load(biases, row, rows);
+            for (Index i = 0; i < batch.tokens; ++i) write(&results[i][row], read<Floats>(&results[i][row]) + bias);
         }
     }
 

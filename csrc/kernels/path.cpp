@@ -2,6 +2,7 @@
 #include "../paths.h"
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "elementwise.h"
 #include "embed.h"
 #include "experts.h"
@@ -12,6 +13,6 @@
 #define NAME(path) QUOTE(path)
 
 const snug::Path snug::SNUG_PATH = {
-    NAME(SNUG_PATH), linear, fused_experts, gated_activation, add_rms_norm, rope_and_cache, decode_attention,
-    prefill_attention, embed,
+    NAME(SNUG_PATH), linear, fused_experts, gated_activation, add_rms_norm, sandwich_norm, rope_and_cache,
+    decode_attention, prefill_attention, delta_rule, embed,
 };

@@ -13,7 +13,7 @@ from snugllm.checkpoint.source import find_model
 from snugllm.kernels.backend import Target
 from snugllm.kernels.codecs import CODECS
 from snugllm.kernels.codecs.matrix import Layout
-from snugllm.kernels.experts.cpu_worker import Worker
+from snugllm.kernels.experts.cpu_worker import Stacks, Worker
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox, Post
 from snugllm.kernels.experts.route import Routing
@@ -122,7 +122,7 @@ def test_the_cpus_worker_takes_a_codec_without_a_native_decoder(tmp_path):
         weights=torch.empty_like(layer.routing.weights),
         out=torch.empty_like(expected),
     )
-    stacks = [(layer.gate_up, layer.down)]
+    stacks = [Stacks(layer.gate_up, layer.down)]
     worker = Worker(mailbox, stacks, torch.empty(Worker.scratch_bytes(mailbox, stacks), dtype=torch.uint8))
     worker.expect(1)
     Post(layer.x, layer.routing, layer.slot_of, layer=0, mailbox=mailbox).reference(None)

@@ -14,7 +14,7 @@ import torch
 
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, Target
-from snugllm.kernels.experts.cpu_worker import Worker
+from snugllm.kernels.experts.cpu_worker import Stacks, Worker
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.handoff import DONE, POSTED, SIGNALS, TOKENS, Mailbox
 from snugllm.kernels.experts.route import Routing
@@ -140,7 +140,7 @@ class Gpu:
         self.slots, self.weights = torch.empty(MAX_TOKENS, TOP_K, dtype=torch.int32), torch.empty(MAX_TOKENS, TOP_K)
         shapes = ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))
         self.layers = [
-            tuple(matrix(kind, torch.bfloat16, *shape, stack=(SLOTS,)) for shape in shapes)
+            Stacks(*(matrix(kind, torch.bfloat16, *shape, stack=(SLOTS,)) for shape in shapes))
             for kind in ("plain", "fp8-channel", "int4-zeros")
         ]
         mailbox = Mailbox(self.signals, self.x, self.slots, self.weights, self.out)
@@ -160,7 +160,7 @@ class Gpu:
         self.store(DONE, 0)
         assert self.load(POSTED) == 0
         slot_of = torch.tensor([*range(SLOTS), -1])
-        operation = FusedExperts(self.x, Routing(self.slots, self.weights), slot_of, *self.layers[layer])
+        operation = FusedExperts(self.x, Routing(self.slots, self.weights), slot_of, **self.layers[layer]._asdict())
         replace(operation, x=self.x.float(), activation=self.activation).reference(
             expected := torch.empty_like(self.out)
         )

@@ -10,6 +10,7 @@ from transformers import (
     DeepseekV3Config,
     Glm4MoeConfig,
     Glm4MoeLiteConfig,
+    GptOssConfig,
     GraniteMoeConfig,
     LlamaConfig,
     MiniMaxM2Config,
@@ -89,6 +90,14 @@ SMALL = {
         use_sliding_window=True,
         sliding_window=19,
         layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    ),
+    "gpt_oss": GptOssConfig(
+        **_shape(211, 50, 6, 3, 42, 2, **_YARN, truncate=False),
+        head_dim=20,
+        sliding_window=19,
+        num_local_experts=7,
+        num_experts_per_tok=3,
+        swiglu_limit=0.9,
     ),
     "minimax_m2": MiniMaxM2Config(
         **_shape(211, 50, 6, 2, 21, 2, partial_rotary_factor=0.5),
@@ -181,6 +190,7 @@ REAL_WIDTH = {
     "minimax_m2": MiniMaxM2Config(
         **_shape(5000, 3072, 48, 8, 1536, 2, partial_rotary_factor=0.5), **_NO_TOKENS, num_local_experts=32
     ),
+    "gpt_oss": GptOssConfig(vocab_size=5000, num_hidden_layers=2, num_local_experts=16),
     "qwen3_window": Qwen3Config(
         **_shape(5000, 2560, 32, 8, 9728, 2),
         head_dim=128,

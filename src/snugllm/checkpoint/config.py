@@ -44,6 +44,11 @@ class Config:
         """Return this config with some of its fields replaced."""
         return Config(self._fields, self.origin, overrides=overrides)
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """Return this config with values for some of the fields that it lacks."""
+        lacking = {name: value for name, value in defaults.items() if self._original.get(name) is None}
+        return Config({**self._original, **lacking}, self.origin, overrides=self._overrides)
+
     def spelling(self, *names: str) -> str:
         """Return which of a field's names this config uses: an overridden one, or else the first that it has."""
         present = [name for name in names if self._fields.get(name) is not None]

@@ -9,6 +9,7 @@ from snugllm.checkpoint.quantisers.compressed_tensors import read_compressed_ten
 from snugllm.checkpoint.quantisers.fp8 import read_fp8, read_mxfp8, read_w4afp8
 from snugllm.checkpoint.quantisers.int4 import read_auto_round, read_awq, read_gptq
 from snugllm.checkpoint.quantisers.modelopt import read_modelopt
+from snugllm.checkpoint.quantisers.mxfp4 import read_mxfp4
 from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.quantisation import Quantisation
@@ -24,6 +25,7 @@ _METHODS: dict[str, Callable[[Config], Quantisation]] = {
     "modelopt-fp4": read_modelopt,
     "modelopt-fp8": read_modelopt,
     "modelopt-mixed": read_modelopt,
+    "mxfp4": read_mxfp4,
     "mxfp8": read_mxfp8,
     "w4afp8": read_w4afp8,
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
-from snugllm.kernels.launch import Launch, Launcher
+from snugllm.kernels.launch import Launch, Launcher, present
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 from snugllm.spec.activation import SILU, Activation
@@ -27,6 +27,11 @@ def activate(gate_up: Tensor, activation: Activation) -> Tensor:
             activated = torch.nn.functional.silu(gate)
         case "gelu_tanh":
             activated = torch.nn.functional.gelu(gate, approximate="tanh")
+        case "clamped_swiglu":
+            gate = gate.clamp(max=activation.limit)
+            activated = (gate * activation.slope).sigmoid_().mul_(gate)
+            del gate
+            up = up.clamp(-activation.limit, activation.limit).add_(1)
     return activated.mul_(up)
 
 
@@ -35,6 +40,10 @@ def activate_tile(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> t
     """Return the activation of `gate` times `up`. Both are float32."""
     if ACTIVATION.function == "silu":
         activated = gate * tl.sigmoid(gate)
+    elif ACTIVATION.function == "clamped_swiglu":
+        gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
+        activated = gate * tl.sigmoid(gate * ACTIVATION.slope)
+        up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit) + 1
     else:
         tl.static_assert(ACTIVATION.function == "gelu_tanh")
         # (1 + tanh(z)) / 2 is sigmoid(2 * z).
@@ -55,6 +64,7 @@ class GatedActivation(Operation[Tensor]):
 
     gate_up: Tensor  # [tokens, 2 * width]
     activation: Activation = SILU
+    weights: Tensor | None = None  # [tokens, any] float32, of which a token's last multiplies its result
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -62,25 +72,38 @@ class GatedActivation(Operation[Tensor]):
         return self.gate_up.new_empty(len(self.gate_up), self.gate_up.shape[1] // 2)
 
     def reference(self, out: Tensor) -> None:
-        out.copy_(activate(self.gate_up, self.activation))
+        activated = activate(self.gate_up, self.activation)
+        if self.weights is not None:
+            activated.mul_(self.weights[:, -1:])
+        out.copy_(activated)
 
     def reference_scratch(self) -> int:
-        return 6 * self.gate_up.numel()
+        return (8 if self.activation.function == "clamped_swiglu" else 6) * self.gate_up.numel()
 
     def native(self, out: Tensor) -> None:
         tokens, width = out.shape
         native.call(
-            "gated_activation", out=out, gate_up=self.gate_up, tokens=tokens, width=width, activation=self.activation
+            "gated_activation",
+            out=out,
+            gate_up=self.gate_up,
+            weights=self.weights,
+            tokens=tokens,
+            width=width,
+            weights_per_token=0 if self.weights is None else self.weights.shape[1],
+            activation=self.activation,
         )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, width = out.shape
+        constants = {"WIDTH": width, **activation_constants(self.activation)}
+        if self.weights is not None:
+            constants["WEIGHTS_PER_TOKEN"] = self.weights.shape[1]
         launcher(
             Launch(
                 _gated_activation,
                 grid=lambda tile: (tokens, ceil_div(width, tile["BLOCK"])),
-                args={"out": out, "gate_up": self.gate_up},
-                constants={"WIDTH": width, **activation_constants(self.activation)},
+                args={"out": out, "gate_up": self.gate_up, **present(weights=self.weights)},
+                constants=constants,
                 tiles=[{"BLOCK": 1024, "num_warps": 4}],
             )
         )
@@ -92,6 +115,8 @@ def _gated_activation(
     gate_up: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    weights: tl.tensor = None,
+    WEIGHTS_PER_TOKEN: tl.constexpr = 0,
     ACTIVATION: tl.constexpr = SILU,
     launch_pdl: tl.constexpr = False,
 ) -> None:
@@ -101,4 +126,7 @@ def _gated_activation(
     take_turn(launch_pdl)
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, activate_tile(gate, up, ACTIVATION), inside)
+    activated = activate_tile(gate, up, ACTIVATION)
+    if weights is not None:
+        activated *= tl.load(weights + (token + 1) * WEIGHTS_PER_TOKEN - 1)
+    tl.store(out + token * WIDTH + columns, activated, inside)

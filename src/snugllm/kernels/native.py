@@ -20,6 +20,8 @@ from snugllm.spec.sizes import round_up
 from snugllm.system.quotas import usable_cores
 
 WIDEST_HEAD = 1024
+WIDEST_STATE = 256  # of the delta rule, on either side
+MOST_TAPS = 16  # of its convolution
 
 _FLOAT_KINDS = {"plain", "fp8", "mxfp8"}
 _CACHE_LINE = 64

@@ -129,8 +129,8 @@ def _measure(model: ModelSpec, program: Program, tracer: Tracer, buckets: Bucket
 def _reads(model: ModelSpec, program: Program) -> Reads:
     """A token reads all the weights, less the experts that it does not choose and the embeddings of other tokens."""
     chosen = model.moe.chosen if model.moe else 0
-    resident = sum(each.resident.nbytes for each in program.banks if each.resident)
-    hosted = sum(each.hosted.nbytes for each in program.banks if each.hosted)
+    resident = sum(each.resident.routed_bytes for each in program.banks if each.resident)
+    hosted = sum(each.hosted.routed_bytes for each in program.banks if each.hosted)
     dense = sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - resident - hosted
     unread = 0 if model.tied_embeddings else program.decoder.vocabulary.table.nbytes
     states = sum(each.block.state_cost.bytes for each in program.decoder.blocks if each.block and each.block.state_cost)

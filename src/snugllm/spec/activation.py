@@ -1,5 +1,6 @@
 """This names the activation of a gated MLP, which kernels take as a constant."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,14 +9,18 @@ from typing import Literal
 class Activation:
     """A gated MLP computes `function(gate) * up` between its two matmuls.
 
-    Each backend has one definition of that, which gets both `gate` and `up`. So a variant that clamps or shifts them
-    is a further field here.
+    Each backend has one definition of that, which gets both `gate` and `up`. gpt-oss's clamped SwiGLU is
+    `gate * sigmoid(slope * gate) * (up + 1)`, once `gate` is at most `limit`, and `up` within it on both sides.
     """
 
-    function: Literal["silu", "gelu_tanh"]
+    function: Literal["silu", "gelu_tanh", "clamped_swiglu"]
+    slope: float = 1.0
+    limit: float = math.inf
 
     def __repr__(self) -> str:
         """Return the name that launch keys and Triton's cache know it by, which must tell all activations apart."""
+        if self.function == "clamped_swiglu":
+            return f"{self.function}_{self.slope}_{self.limit}"
         return self.function
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from snugllm.spec.sizes import ceil_div
@@ -42,6 +42,7 @@ class Part:
     nibble_rows: tuple[int, ...] = ()  # where a 32-bit word packs eight rows: the row of each nibble
     any_vector: bool = False  # whether it may be one number, or one a row, in any shape
     keeps_block_axes: bool = False  # whether each dimension may be followed by one of size 1
+    run: int | None = None  # If given, a row is cut into runs of this many elements, along one more dimension.
     conversion: Conversion | None = None
 
     @property
@@ -60,6 +61,8 @@ class Part:
         height = ceil_div(rows, self.block[0])
         width = ceil_div(columns, self.block[1])
         usual = (width, height) if self.transposed else (height, width)
+        if self.run:
+            return [(height, width // self.run, self.run)]
         if self.any_vector:
             return [usual, (rows, 1), (rows,), (1, 1), (1,), ()]
         if self.keeps_block_axes:
@@ -211,6 +214,11 @@ def _nvfp4(value_suffix: str, global_suffix: str, conversion: Conversion | None)
 
 
 PACKED_MXFP4 = mxfp4("weight_packed")
+GPT_OSS_MXFP4 = replace(
+    PACKED_MXFP4,
+    values=Part("weight_blocks", ("U8",), (1, 2), run=16),
+    scales=Part("weight_scales", ("U8", "F8_E8M0"), (1, 32), conversion="to ue8m0"),
+)
 PACKED_NVFP4 = _nvfp4("weight_packed", "weight_global_scale", "reciprocal")
 """The global scale of compressed-tensors divides, and ModelOpt's multiplies."""
 MODELOPT_NVFP4 = _nvfp4("weight", "weight_scale_2", None)

@@ -39,6 +39,11 @@ class Cut:
         own = range(self.own.start * factor, self.own.stop * factor)
         return Cut(self.whole * factor, own, self.grain * factor)
 
+    def within(self, whole: int, start: int) -> "Cut":
+        """Return the same part of a longer dimension, in which this one begins at `start`."""
+        own = range(start + self.own.start, start + self.own.stop)
+        return Cut(whole, own, grain=math.gcd(self.grain, start, self.whole))
+
 
 @dataclass(frozen=True)
 class Offload:

@@ -45,7 +45,7 @@ class Demands:
                 flops += used * parameter.layout.flops_per_token(plan.gpu)
         return cls(
             plan=plan,
-            resident_experts=sum(each.resident.nbytes for each in program.banks if each.resident),
+            resident_experts=sum(each.resident.routed_bytes for each in program.banks if each.resident),
             token_flops=flops,
             key_costs=[block.key_cost for block in blocks if block.key_cost],
         )

@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,16 @@ from snugllm.spec.activation import SILU, Activation
 from snugllm.spec.errors import OffPlanError
 from snugllm.system.console import traceback_if_asked
 
-Stacks: TypeAlias = tuple[Matrix, Matrix]
-"""These are a layer's `gate_up` and `down`."""
-
 _PAUSE = 50e-6
+
+
+class Stacks(NamedTuple):
+    """These are a layer's weights, as `FusedExperts` takes them."""
+
+    gate_up: Matrix
+    down: Matrix
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 class Worker:
@@ -43,7 +49,7 @@ class Worker:
     @staticmethod
     def scratch_bytes(mailbox: Mailbox, layers: Sequence[Stacks]) -> int:
         """Return the size of its scratch. Where torch does the work, it allocates this much instead."""
-        distinct = {(gate_up.layout, down.layout): (gate_up, down) for gate_up, down in layers}
+        distinct = {(stacks.gate_up.layout, stacks.down.layout): stacks for stacks in layers}
         jobs = [_job(mailbox, stacks, len(mailbox.x)) for stacks in distinct.values()]
         if _runs_natively(layers):
             return max(job.native_scratch() for job in jobs)
@@ -66,22 +72,21 @@ def _stop(thread: "_NativeThread | _TorchThread", signals: Tensor) -> None:
 
 
 def _runs_natively(layers: Sequence[Stacks]) -> bool:
-    return native.available() and all(native.can_decode(matrix) for stacks in layers for matrix in stacks)
+    matrices = [matrix for stacks in layers for matrix in (stacks.gate_up, stacks.down)]
+    return native.available() and all(map(native.can_decode, matrices))
 
 
 def _job(mailbox: Mailbox, stacks: Stacks, tokens: int, activation: Activation = SILU) -> FusedExperts:
     """Return one layer's work on the mailbox's first rows."""
-    gate_up, down = stacks
     # The mailbox names slots, so the table maps each to itself, and -1 to -1.
-    identity = torch.tensor([*range(len(down.values)), -1], dtype=torch.int32)
+    identity = torch.tensor([*range(len(stacks.down.values)), -1], dtype=torch.int32)
     return FusedExperts(
         x=mailbox.x[:tokens],
         routing=Routing(experts=mailbox.slots[:tokens], weights=mailbox.weights[:tokens]),
         slot_of=identity,
-        gate_up=gate_up,
-        down=down,
         into=mailbox.out[:tokens],
         activation=activation,
+        **stacks._asdict(),
     )
 
 

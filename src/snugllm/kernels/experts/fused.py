@@ -31,6 +31,8 @@ class FusedExperts(Operation[Tensor]):
     shared: Tensor | None = None  # [tokens, hidden], added to the sum
     into: Tensor | None = None  # It may be `shared` itself. Either may be float32, which is then not rounded.
     activation: Activation = SILU
+    gate_up_bias: Tensor | None = None  # [slots, 2 * width]
+    down_bias: Tensor | None = None  # [slots, hidden]
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -48,9 +50,9 @@ class FusedExperts(Operation[Tensor]):
         total = torch.zeros_like(self.x, dtype=torch.float32)
         for slot in slots[slots >= 0].unique().tolist():
             tokens, ranks = torch.where(slots == slot)
-            hidden = activate(matmul(self.x[tokens], self.gate_up[slot]), self.activation)
-            result = matmul(hidden, self.down[slot]).mul_(self.routing.weights[tokens, ranks, None])
-            total.index_add_(0, tokens, result)
+            hidden = activate(_project(self.x[tokens], self.gate_up, self.gate_up_bias, slot), self.activation)
+            result = _project(hidden, self.down, self.down_bias, slot)
+            total.index_add_(0, tokens, result.mul_(self.routing.weights[tokens, ranks, None]))
         if self.shared is not None:
             total.add_(self.shared)
         out.copy_(total)
@@ -81,6 +83,8 @@ class FusedExperts(Operation[Tensor]):
             "weights": self.routing.weights,
             "gate_up": self.gate_up,
             "down": self.down,
+            "gate_up_bias": self.gate_up_bias,
+            "down_bias": self.down_bias,
             "tokens": tokens,
             "top_k": top_k,
             "activation": self.activation,
@@ -104,3 +108,9 @@ class FusedExperts(Operation[Tensor]):
             out.zero_()
         else:
             out.copy_(self.shared)
+
+
+def _project(x: Tensor, stack: Matrix, biases: Tensor | None, slot: int) -> Tensor:
+    """Return one of an expert's two projections, in float32."""
+    result = matmul(x, stack[slot])
+    return result if biases is None else result.add_(biases[slot])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.experts.route import find_slot
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, present
 from snugllm.kernels.matmul.gemv import (
     gemv_args,
     gemv_rows,
@@ -56,6 +56,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
                 **gemv_args(layer.gate_up, launcher.gpu),
                 "experts": layer.routing.experts,
                 "slot_of": layer.slot_of,
+                **present(bias=layer.gate_up_bias),
             },
             constants={"LAYOUT": layer.gate_up.layout, "TOP_K": top_k, **activation_constants(layer.activation)},
             tiles=gemv_tiles(layer.gate_up, rows_per_output=2),
@@ -75,6 +76,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
                 "weights": layer.routing.weights,
                 "slot_of": layer.slot_of,
                 "shared": layer.shared,
+                **present(bias=layer.down_bias),
             },
             constants={"LAYOUT": layer.down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
             tiles=gemv_tiles(layer.down, matrices=power_of_two(top_k)),
@@ -97,6 +99,7 @@ def _gate_up_gemv(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     extras: tl.tensor = None,
+    bias: tl.tensor = None,
     ACTIVATION: tl.constexpr = SILU,
     launch_pdl: tl.constexpr = False,
 ) -> None:
@@ -108,13 +111,19 @@ def _gate_up_gemv(
     slot = find_slot(slot_of, tl.load(experts + pair))
     if slot < 0:
         return
+    column = first + tl.arange(0, BLOCK_N)
+    if bias is not None:
+        gate_bias = tl.load(bias + slot * LAYOUT.rows + column, column < WIDTH, 0.0)
+        up_bias = tl.load(bias + slot * LAYOUT.rows + WIDTH + column, column < WIDTH, 0.0)
     lanes = lane_matrices(LAYOUT, 1, BLOCK_N, BLOCK_K)
     inputs = x + pair // TOP_K * LAYOUT.columns + lanes
     runs = (first, WIDTH + first)
     gates, ups = gemv_rows(inputs, values, scales, extras, slot + lanes, runs, LAYOUT, 1, BLOCK_N, BLOCK_K, WAITS=False)
     both = sum_lanes(tl.join(gates, ups).reshape(gates.shape[0], 2 * gates.shape[1]), 2 * BLOCK_N)
     gate, up = both.reshape(BLOCK_N, 2).split()
-    column = first + tl.arange(0, BLOCK_N)
+    if bias is not None:
+        gate += gate_bias.to(tl.float32)
+        up += up_bias.to(tl.float32)
     tl.store(activations + pair * WIDTH + column, activate_tile(gate, up, ACTIVATION), column < WIDTH)
 
 
@@ -134,6 +143,7 @@ def _down_gemv(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     extras: tl.tensor = None,
+    bias: tl.tensor = None,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes some of one token's outputs, from the same rows of all its experts."""
@@ -148,8 +158,34 @@ def _down_gemv(
     is_computed = (slot >= 0) & (rank < TOP_K)
     slot = tl.maximum(slot, 0)  # An expert that is elsewhere reads slot 0, which spares the loads their masks.
     inputs = activations + pair * LAYOUT.columns
+    if bias is not None:
+        biases = _load_biases(bias, experts, weights, slot_of, token, column, LAYOUT.rows, TOP_K)
     (sums,) = gemv_rows(inputs, values, scales, extras, slot, (first,), LAYOUT, BLOCK_TOP, BLOCK_N, BLOCK_K, launch_pdl)
     total = sum_lanes(tl.where(is_computed[:, None], weight[:, None] * sums, 0.0), BLOCK_N)
+    if bias is not None:
+        for index in tl.static_range(TOP_K):
+            total += biases[index][0] * biases[index][1].to(tl.float32)
     if shared is not None:
         total += tl.load(shared + token * LAYOUT.rows + column, column < LAYOUT.rows, 0.0).to(tl.float32)
     tl.store(out + token * LAYOUT.rows + column, total, column < LAYOUT.rows)
+
+
+@triton.jit
+def _load_biases(
+    bias: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    slot_of: tl.tensor,
+    token: tl.tensor,
+    column: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> tl.tuple:
+    """Return the weight and the bias of each of a token's experts. To add them up here would hold up the rows' loads."""
+    biases = tl.tuple([])
+    for rank in tl.static_range(TOP_K):
+        slot = find_slot(slot_of, tl.load(experts + token * TOP_K + rank))
+        weight = tl.load(weights + token * TOP_K + rank, slot >= 0, 0.0)
+        own = tl.load(bias + slot * HIDDEN + column, (slot >= 0) & (column < HIDDEN), 0.0)
+        biases += (tl.tuple([weight, own]),)
+    return biases

@@ -15,7 +15,7 @@ from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.codecs.loads import within
 from snugllm.kernels.codecs.matrix import entry_of
 from snugllm.kernels.experts.route import find_slot
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, size_class
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, present, size_class
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile, hold_rows
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.activation import SILU
@@ -113,6 +113,7 @@ def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher
                 "order": grouping.order,
                 "groups": grouping.groups,
                 "slot_of": layer.slot_of,
+                **present(bias=layer.gate_up_bias if gated else layer.down_bias),
             },
             constants=constants,
             tiles=_tiles(operands, tokens=size_class(tokens), share=top_k / experts),
@@ -193,6 +194,7 @@ def _expert_gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
+    bias: tl.tensor = None,
     ACTIVATION: tl.constexpr = SILU,
     launch_pdl: tl.constexpr = False,
 ) -> None:
@@ -217,6 +219,8 @@ def _expert_gemm(
         scales = entry_of(scales, slot, LAYOUT.scales_size)
     if extras is not None:
         extras = entry_of(extras, slot, LAYOUT.extras_size)
+    if bias is not None:
+        bias = entry_of(bias, slot, LAYOUT.rows)
     DECODES: tl.constexpr = x_scales is None and LAYOUT.codec.needs_decoding
     if BLOCK_M >= 64 and not DECODES:  # noqa: SIM102 (the first is decided at compile time)
         if end - start <= BLOCK_M // 4:  # An expert's last block is often nearly empty.
@@ -227,6 +231,7 @@ def _expert_gemm(
                 values,
                 scales,
                 extras,
+                bias,
                 order,
                 start,
                 end,
@@ -249,6 +254,7 @@ def _expert_gemm(
         values,
         scales,
         extras,
+        bias,
         order,
         start,
         end,
@@ -273,6 +279,7 @@ def _gemm_block(
     values: tl.tensor,
     scales: tl.tensor,
     extras: tl.tensor,
+    bias: tl.tensor,
     order: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -313,6 +320,8 @@ def _gemm_block(
         total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
         if tile == TILES - 1:
             let_next_start(launch_pdl)
+        if bias is not None:
+            total += tl.load(bias + matrix_row).to(tl.float32)[None, :]
         if GATED:
             gate, up = total.reshape(BLOCK_M, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2).split()
             total = activate_tile(gate, up, ACTIVATION).reshape(BLOCK_M, COLUMNS)

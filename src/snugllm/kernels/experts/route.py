@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
-from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, present
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 from snugllm.spec.routing import RouterSpec
@@ -35,22 +35,36 @@ def find_slot(slot_of: tl.tensor, expert: tl.tensor) -> tl.tensor:
 
 @dataclass
 class Route(Operation[Routing]):
-    """The result is the experts of each token, with their weights."""
+    """The result is the experts of each token, with their weights.
 
-    logits: Tensor  # [tokens, experts] float32
+    With `gate_columns`, a token also takes the shared expert, last. Its number follows those of the routed experts, and
+    so does its logit, whose sigmoid is its weight.
+    """
+
+    logits: Tensor  # [tokens, experts + gate_columns] float32
     spec: RouterSpec
     bias: Tensor | None = None  # [experts] float32, which sways the choice and not the weights
     visible: Tensor | None = None  # [tokens] int32; 0 for padding, which is given no experts
+    logit_bias: Tensor | None = None  # [experts] float32, added to the logits
+    expert_scales: Tensor | None = None  # [experts] float32, which multiply the final weights
+    gate_columns: int = 0
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
+    @property
+    def experts(self) -> int:
+        return self.logits.shape[1] - self.gate_columns
+
     def output(self) -> Routing:
-        shape = (len(self.logits), self.spec.top_k)
+        shape = (len(self.logits), self.spec.top_k + bool(self.gate_columns))
         return Routing(experts=self.logits.new_empty(shape, dtype=torch.int32), weights=self.logits.new_empty(shape))
 
     def reference(self, out: Routing) -> None:
         spec = self.spec
-        scores = self.logits.sigmoid() if spec.sigmoid else self.logits.softmax(-1)
+        scores = self.logits[:, : self.experts]
+        if self.logit_bias is not None:
+            scores = scores + self.logit_bias
+        scores = scores.sigmoid() if spec.sigmoid else scores.softmax(-1)
         merits = scores if self.bias is None else scores + self.bias
         if spec.top_groups < spec.groups:
             grouped = merits.unflatten(1, (spec.groups, -1))
@@ -62,8 +76,14 @@ class Route(Operation[Routing]):
         weights = scores.gather(1, experts)
         if spec.renormalise:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
-        out.experts.copy_(experts)
-        torch.mul(weights, spec.scale, out=out.weights)
+        weights *= spec.scale
+        if self.expert_scales is not None:
+            weights *= self.expert_scales[experts]
+        out.experts[:, : spec.top_k] = experts
+        out.weights[:, : spec.top_k] = weights
+        if self.gate_columns:
+            out.experts[:, -1] = self.experts
+            out.weights[:, -1] = self.logits[:, self.experts].sigmoid()
         if self.visible is not None:
             out.experts.masked_fill_(self.visible[:, None] == 0, -1)
 
@@ -71,7 +91,6 @@ class Route(Operation[Routing]):
         return 4 * (3 * self.logits.numel() + len(self.logits) * (6 * self.spec.top_k + 8 * self.spec.groups))
 
     def native(self, out: Routing) -> None:
-        tokens, experts = self.logits.shape
         spec = self.spec
         native.call(
             "route",
@@ -80,8 +99,11 @@ class Route(Operation[Routing]):
             weights=out.weights,
             logits=self.logits,
             bias=self.bias,
-            tokens=tokens,
-            experts=experts,
+            logit_bias=self.logit_bias,
+            expert_scales=self.expert_scales,
+            tokens=len(self.logits),
+            experts=self.experts,
+            gate_columns=self.gate_columns,
             top_k=spec.top_k,
             groups=spec.groups,
             top_groups=spec.top_groups,
@@ -92,17 +114,16 @@ class Route(Operation[Routing]):
         )
 
     def native_scratch(self) -> int:
-        return 4 * (2 * self.logits.shape[1] + self.spec.groups)
+        return 4 * (2 * self.experts + self.spec.groups)
 
     def triton(self, out: Routing, launcher: Launcher) -> None:
-        tokens, experts = self.logits.shape
         spec = self.spec
         groups = spec.groups if spec.top_groups < spec.groups else 1
-        members = experts // groups
+        members = self.experts // groups
         launcher(
             Launch(
                 _route,
-                grid=lambda _: (tokens,),
+                grid=lambda _: (len(self.logits),),
                 args={
                     "experts": out.experts,
                     "weights": out.weights,
@@ -110,6 +131,7 @@ class Route(Operation[Routing]):
                     "bias": self.bias,
                     "visible": self.visible,
                     "scale": float(spec.scale),
+                    **present(logit_bias=self.logit_bias, expert_scales=self.expert_scales),
                 },
                 constants={
                     "GROUPS": groups,
@@ -118,6 +140,7 @@ class Route(Operation[Routing]):
                     "TOP_K": spec.top_k,
                     "SIGMOID": spec.sigmoid,
                     "RENORMALISE": spec.renormalise,
+                    **({"GATE_COLUMNS": self.gate_columns} if self.gate_columns else {}),
                 },
                 tiles=[{"BLOCK_GROUPS": power_of_two(groups), "BLOCK_MEMBERS": power_of_two(members), "num_warps": 1}],
             )
@@ -154,17 +177,33 @@ def _route(
     RENORMALISE: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_MEMBERS: tl.constexpr,
+    logit_bias: tl.tensor = None,
+    expert_scales: tl.tensor = None,
+    GATE_COLUMNS: tl.constexpr = 0,
     launch_pdl: tl.constexpr = False,
 ) -> None:
+    EXPERTS: tl.constexpr = GROUPS * MEMBERS
+    TAKEN: tl.constexpr = TOP_K + min(GATE_COLUMNS, 1)
     token = tl.program_id(0).to(tl.int64)
+    logits += token * (EXPERTS + GATE_COLUMNS)
+    experts += token * TAKEN
+    weights += token * TAKEN
     group = tl.arange(0, BLOCK_GROUPS)[:, None]
     member = tl.arange(0, BLOCK_MEMBERS)[None, :]
     real = (group < GROUPS) & (member < MEMBERS)
-    expert = tl.where(real, group * MEMBERS + member, GROUPS * MEMBERS)
+    expert = tl.where(real, group * MEMBERS + member, EXPERTS)
     sway = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
     is_padding = False if visible is None else tl.load(visible + token) == 0
+    if logit_bias is not None:
+        offset = tl.load(logit_bias + expert, real, 0.0)
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + expert, real, 0.0)
     take_turn(launch_pdl)
-    logit = tl.load(logits + token * GROUPS * MEMBERS + expert, real, _NEVER)
+    logit = tl.load(logits + expert, real, _NEVER)
+    if GATE_COLUMNS > 0:
+        gate = tl.load(logits + EXPERTS)
+    if logit_bias is not None:
+        logit += offset
     if SIGMOID:
         score = tl.sigmoid(logit)
     else:
@@ -181,10 +220,13 @@ def _route(
     key ^= key >> 31 & 0x7FFFFFFF
     rank = tl.full(key.shape, TOP_K, tl.int32)
     for k in tl.static_range(TOP_K):
-        chosen = expert == tl.min(tl.where(key == tl.max(key), expert, GROUPS * MEMBERS))
+        chosen = expert == tl.min(tl.where(key == tl.max(key), expert, EXPERTS))
         rank = tl.where(chosen, k, rank)
         key = tl.where(chosen, -(2**31), key)
     if RENORMALISE:
         score /= tl.sum(tl.where(rank < TOP_K, score, 0.0)) + 1e-20
-    tl.store(experts + token * TOP_K + rank, tl.where(is_padding, -1, expert), rank < TOP_K)
-    tl.store(weights + token * TOP_K + rank, score * scale, rank < TOP_K)
+    tl.store(experts + rank, tl.where(is_padding, -1, expert), rank < TOP_K)
+    tl.store(weights + rank, score * scale, rank < TOP_K)
+    if GATE_COLUMNS > 0:
+        tl.store(experts + TOP_K, tl.where(is_padding, -1, EXPERTS))
+        tl.store(weights + TOP_K, tl.sigmoid(gate))

@@ -10,7 +10,9 @@ from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
 from snugllm.model.spec import BlockSpec
+from snugllm.model.weights.parameters import Modules
 from snugllm.spec.activation import SILU, Activation
+from snugllm.spec.placement import Cut
 
 
 @dataclass(frozen=True)
@@ -23,19 +25,25 @@ class MlpSpec(BlockSpec):
     def build(self, builder: Builder, layer: str) -> "Mlp | None":
         if not builder.shard.width(self.width):
             return None
-        return Mlp(builder, f"{layer}.{self.module}", self)
+        return Mlp(builder, layer, self)
+
+    def projections(self, layer: str, width: Cut, hidden: int) -> tuple[Modules, Modules]:
+        """Return the modules of its two matmuls."""
+        name = f"{layer}.{self.module}"
+        return {f"{name}.gate_proj": width, f"{name}.up_proj": width}, {f"{name}.down_proj": hidden}
 
 
 class Mlp(Block):
-    def __init__(self, builder: Builder, name: str, spec: MlpSpec) -> None:
+    def __init__(self, builder: Builder, layer: str, spec: MlpSpec) -> None:
         weights = builder.weights
         hidden = builder.model.hidden_size
         width = builder.shard.width(spec.width)
-        gate_and_up = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self._gate_up = Projection(weights, gate_and_up, hidden, bias=spec.bias)
-        self._down = Projection(weights, {f"{name}.down_proj": hidden}, width, bias=spec.bias)
+        gate_up, down = spec.projections(layer, width, hidden)
+        self._gate_up = Projection(weights, gate_up, hidden, bias=spec.bias)
+        self._down = Projection(weights, down, width, bias=spec.bias)
         self._activation = spec.activation
 
-    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        activated = batch.run(GatedActivation(self._gate_up(batch.run, x), self._activation))
+    def __call__(self, batch: Batch, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        """As a gated shared expert, which has no bias, it is given the routing's `weights`, and takes the last."""
+        activated = batch.run(GatedActivation(self._gate_up(batch.run, x), self._activation, weights))
         return self._down(batch.run, activated)

@@ -1,11 +1,13 @@
 """A bank is some of a block's routed experts, side by side in one memory."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from snugllm.kernels.codecs.matrix import Matrix
+from snugllm.kernels.experts.cpu_worker import Stacks
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
@@ -20,6 +22,9 @@ class Bank:
     # so one can move without a new CUDA graph.
     slot_of: Tensor
     activation: Activation
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    holds_shared: bool = False  # whether the last slot has the shared expert, which is the last in `slot_of` too
 
     def __len__(self) -> int:
         return len(self.down.parts[0])
@@ -27,20 +32,41 @@ class Bank:
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         """Each of these has the slot as its first dimension."""
-        return self.gate_up.parts + self.down.parts
+        biases = (bias for bias in (self.gate_up_bias, self.down_bias) if bias is not None)
+        return *self.gate_up.parts, *self.down.parts, *biases
 
     @property
-    def nbytes(self) -> int:
-        return self.gate_up.nbytes + self.down.nbytes
+    def stacks(self) -> Stacks:
+        return Stacks(self.gate_up, self.down, self.gate_up_bias, self.down_bias)
+
+    @property
+    def routed(self) -> int:
+        """This many slots, the first, have routed experts."""
+        return len(self) - self.holds_shared
+
+    @property
+    def routed_bytes(self) -> int:
+        return self.routed * self.expert_bytes
 
     @property
     def expert_bytes(self) -> int:
-        return self.nbytes // len(self)
+        return sum(tensor.nbytes for tensor in self.tensors) // len(self)
 
     @property
     def expert_weights(self) -> int:
         """One expert has this many weights, and so takes as many multiply-adds for each token."""
         return sum(matrix.layout.rows * matrix.layout.columns for matrix in (self.gate_up, self.down))
+
+    def over(self, tensors: Sequence[Tensor]) -> "Bank":
+        """Return a bank in the same format that has these in place of its `tensors`."""
+        remaining = iter(tensors)
+        return replace(
+            self,
+            gate_up=Matrix(self.gate_up.layout, *(next(remaining) for _ in self.gate_up.parts)),
+            down=Matrix(self.down.layout, *(next(remaining) for _ in self.down.parts)),
+            gate_up_bias=None if self.gate_up_bias is None else next(remaining),
+            down_bias=None if self.down_bias is None else next(remaining),
+        )
 
     def __call__(
         self, run: Run, x: Tensor, routing: Routing, total: Tensor | None, into: Tensor | None = None
@@ -51,11 +77,10 @@ class Bank:
                 x=x,
                 routing=routing,
                 slot_of=self.slot_of,
-                gate_up=self.gate_up,
-                down=self.down,
                 shared=total,
                 into=into,
                 activation=self.activation,
+                **self.stacks._asdict(),
             )
         )
 
@@ -65,4 +90,4 @@ class Banks(NamedTuple):
 
     resident: Bank | None  # on the device
     hosted: Bank | None  # in host memory
-    top_k: int
+    top_k: int  # the experts of a token's routing, which may end in the shared one

@@ -33,7 +33,7 @@ class HostExperts:
         resident = [each.resident for each in blocks if each.resident]
         self._banks = [each.hosted for each in blocks if each.hosted]
         self._threshold = offload.stream_threshold
-        self.stacks = [(bank.gate_up, bank.down) for bank in self._banks]
+        self.stacks = [bank.stacks for bank in self._banks]
         self.activation = self._banks[0].activation
         self.hints = Hints(step_sizes=frozenset({self._threshold - 1}))
 

@@ -47,7 +47,10 @@ class Mover:
         resident_slots = _slot_tables(self._resident)
         hosted_slots = _slot_tables(self._hosted)
         self._slots = np.maximum(resident_slots, hosted_slots)  # each expert's slot, in whichever memory has it
-        self._popularity = Popularity(resident=resident_slots >= 0, hosted=hosted_slots >= 0)
+        routed = np.array([[bank.routed] for bank in self._resident])  # A shared expert stays where it is.
+        self._popularity = Popularity(
+            resident=(resident_slots >= 0) & (resident_slots < routed), hosted=hosted_slots >= 0
+        )
         self._steps = 0
 
     def before_step(self) -> None:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
 from snugllm.model.experts.bank import Bank
@@ -58,8 +57,7 @@ class Streamer:
         turns = self._turns[bank]
         tables = _slot_tables(bank, buffer_slots=len(self._schedule[turns.start].buffer))
         for index in turns:
-            buffer = self._schedule[index].buffer
-            on_gpu = replace(bank, gate_up=buffer.gate_up, down=buffer.down, slot_of=tables[index - turns.start])
+            on_gpu = replace(self._schedule[index].buffer, slot_of=tables[index - turns.start])
             self._filled[index % _BUFFERS].wait()
             on_gpu(run, x, routing, total, into=total)
             self._fetch(index + _BUFFERS)
@@ -99,6 +97,4 @@ def _buffer_over(memory: Tensor, bank: Bank, slots: int) -> Bank:
         room[: slots * tensor[0].nbytes].view(tensor.dtype).view(slots, *tensor.shape[1:])
         for room, tensor in zip(memory[: sum(sizes)].split(sizes), bank.tensors, strict=True)
     ]
-    count = len(bank.gate_up.parts)
-    gate_up = Matrix(bank.gate_up.layout, *parts[:count])
-    return replace(bank, gate_up=gate_up, down=Matrix(bank.down.layout, *parts[count:]))
+    return bank.over(parts)

@@ -3,21 +3,26 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from snugllm.checkpoint.strided import Turn
 from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.model.memory.arena import Arena, torch_dtype
 from snugllm.model.weights.sources import MOST_READ, MOST_RECODED, Parameter, Role, Source, StoredMatrix, is_recoded
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.formats import DECODED, WHOLE, DType, GgufFormat, PartName, WeightFormat
+from snugllm.spec.formats import DECODED, GPT_OSS_MXFP4, PLAIN, WHOLE, DType, GgufFormat, PartName, WeightFormat
 from snugllm.spec.placement import UNSHARDED, Cut, Shard
 from snugllm.spec.quantisation import Quantisation, cache_scale_names
 
-Modules: TypeAlias = Mapping[str, int | Cut]
+Rows: TypeAlias = int | Cut | tuple[Cut, ...]
+"""A rank has all of a module's rows, one run of them, or several runs."""
+
+Modules: TypeAlias = Mapping[str, Rows]
 """These are the names of modules, and the rows of each, which are joined in order."""
 
 _MOST_ELEMENTS = 2**44
@@ -28,6 +33,7 @@ class Stack(NamedTuple):
 
     entries: Cut
     in_host: bool = False
+    interleaved: bool = False  # whether one tensor of all the experts is in gpt-oss's order, which `_interleaved` gives
 
 
 class _Joined(NamedTuple):
@@ -78,6 +84,13 @@ class Weights:
         )
         return tensor
 
+    def taps(self, name: str, channels: Cut, taps: int) -> Tensor:
+        """Return the weights of a depthwise convolution, as [taps, channels] in float32."""
+        tensor = self._take((taps, len(channels)), torch.float32)
+        sources = [Source.taps(name, channels, taps)]
+        self.parameters.append(Parameter(tensor, "matrix", lambda: [sources], piece=channels.whole * taps))
+        return tensor
+
     def cache_scales(self, attention: str, sides: Sequence[Literal["k", "v"]], heads: Cut) -> Tensor | None:
         """Return the calibrated scales of an fp8 KV cache as [sides, heads], if there are any. A missing one is 1."""
         if not any(self._quantisation.scales_cache(attention, side) for side in sides):
@@ -100,9 +113,32 @@ class Weights:
         alternatives = [[StoredMatrix(name, 0, Cut.of(rows))] for name in names]
         return self._matrix(stored_as, lambda: alternatives, {names[0]: rows}, columns, role)
 
-    def stack(self, stack: Stack, modules: Modules, columns: int | Cut, whole: Sequence[str]) -> Matrix:
-        """Return matrices that are stored one by one, with their index for {} in `modules`, or as one of `whole`."""
+    def scorers(self, names: Sequence[str], rows: int, columns: int, *, last: str, copies: int) -> list[Matrix]:
+        """Return a router, followed by copies of the one row of `last`. They are one matrix if their formats agree."""
+        stored_as = self._quantisation.format_of(names, usually_quantised=False)
+        last_stored_as = self._quantisation.format_of([last], usually_quantised=False)
+        if last_stored_as != stored_as or stored_as != PLAIN:
+            return [self.scorer(names, rows, columns, "router"), self.scorer([last], 1, columns, "router")]
+        repeated = [StoredMatrix(last, rows + index, Cut.of(1)) for index in range(copies)]
+        alternatives = [[StoredMatrix(name, 0, Cut.of(rows)), *repeated] for name in names]
+        return [self._matrix(PLAIN, lambda: alternatives, {names[0]: rows, last: copies}, columns, "router")]
+
+    def format_of_stack(self, modules: Modules, whole: Sequence[str]) -> WeightFormat:
+        """Return the format in which `stack` holds these."""
+        formats = [self._quantisation.format_of([f"{name.format(0)}.weight", *whole]) for name in modules]
+        is_mixed_gguf = len(set(formats)) > 1 and any(isinstance(each, GgufFormat) for each in formats)
+        return DECODED if is_mixed_gguf else formats[0]
+
+    def stack(
+        self, stack: Stack, modules: Modules, columns: int | Cut, whole: Sequence[str], last: Modules | None = None
+    ) -> Matrix:
+        """Return matrices that are stored one by one, with their index for {} in `modules`, or as one of `whole`.
+
+        The modules in `last`, which have the same rows and format, make one more matrix.
+        """
         joined = _join(modules)
+        stored_as = self.format_of_stack(modules, whole)
+        count = len(stack.entries)
 
         def alternatives() -> list[list[StoredMatrix]]:
             singly = [
@@ -110,12 +146,33 @@ class Weights:
                 for place, entry in enumerate(stack.entries.own)
                 for each in joined
             ]
-            return [singly] + [_fused(name, joined, stack.entries) for name in whole]
+            if stack.interleaved:
+                at_once = _interleaved(whole, joined, stack.entries, stored_as)
+            else:
+                at_once = [_fused(name, joined, stack.entries) for name in whole]
+            after = [StoredMatrix(f"{each.name}.weight", each.first, each.rows, count) for each in _join(last or {})]
+            return [stored + after for stored in (singly, *at_once)]
 
-        formats = [self._quantisation.format_of([f"{each.name.format(0)}.weight", *whole]) for each in joined]
-        is_mixed_gguf = len(set(formats)) > 1 and any(isinstance(each, GgufFormat) for each in formats)
-        stored_as = DECODED if is_mixed_gguf else formats[0]
-        return self._matrix(stored_as, alternatives, modules, columns, stack=stack)
+        slots = count + bool(last)
+        return self._matrix(stored_as, alternatives, modules, columns, slots=slots, in_host=stack.in_host)
+
+    def stacked_biases(self, stack: Stack, modules: Modules, whole: Sequence[str]) -> Tensor:
+        """Return the biases of the stack with these arguments. A tensor of all of them is named as in gpt-oss."""
+        joined = _join(modules)
+        entries = stack.entries
+        length = sum(each.rows.whole for each in joined)
+        tensor = self._take((len(entries), sum(len(each.rows) for each in joined)), self.dtype, in_host=stack.in_host)
+
+        def alternatives() -> list[list[Source]]:
+            singly = []
+            for place, entry in enumerate(entries.own):
+                for each in joined:
+                    source = Source.plain(f"{each.name.format(entry)}.bias", each.rows, first=each.first)
+                    singly.append(source._replace(region=(place, *source.region)))
+            return [singly] + [_interleaved_biases(f"{name}_bias", joined, entries) for name in whole]
+
+        self.parameters.append(Parameter(tensor, "bias", alternatives, piece=length))
+        return tensor
 
     def _matrix(
         self,
@@ -124,15 +181,17 @@ class Weights:
         modules: Modules,
         columns: int | Cut,
         role: Role = "matrix",
-        stack: Stack | None = None,
+        *,
+        slots: int | None = None,
+        in_host: bool = False,
     ) -> Matrix:
         self.format_names[stored_as.name] = None
-        heights = [Cut.of(rows) for rows in modules.values()]
+        heights = [each.rows for each in _join(modules)]
         across = Cut.of(columns)
         _require_whole_groups(stored_as, next(iter(modules)), across)
         layout = _layout(stored_as, heights, len(across))
         unsharded = _layout(stored_as, [Cut.of(rows.whole) for rows in heights], across.whole)
-        entries = (len(stack.entries),) if stack else ()
+        entries = () if slots is None else (slots,)
         codebook = layout.codec.codebook
 
         def sources(name: PartName) -> list[list[Source]]:
@@ -143,7 +202,7 @@ class Weights:
         tensors: dict[str, Tensor] = {}
         for name in layout.tensors if is_recoded(stored_as) else stored_as.named_parts:
             spec = layout.tensors[name]
-            tensor = self._take(entries + spec.shape, spec.dtype or self.dtype, in_host=bool(stack and stack.in_host))
+            tensor = self._take(entries + spec.shape, spec.dtype or self.dtype, in_host=in_host)
             if name == "extras" and codebook is not None:
                 tensor.copy_(codebook)
             parameter = Parameter(
@@ -158,7 +217,7 @@ class Weights:
             self.parameters.append(parameter)
             tensors[name] = tensor
         matrix = Matrix(layout, **tensors)
-        native.place(matrix, parts=len(modules) if stack else 1)
+        native.place(matrix, parts=len(modules) if entries else 1)
         return matrix
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype, *, in_host: bool = False) -> Tensor:
@@ -197,13 +256,21 @@ def _layout(stored_as: WeightFormat, heights: Sequence[Cut], columns: int) -> La
     )
 
 
+def count_rows(rows: Rows) -> int:
+    return sum(len(run) for run in _runs(rows))
+
+
+def _runs(rows: Rows) -> tuple[Cut, ...]:
+    return rows if isinstance(rows, tuple) else (Cut.of(rows),)
+
+
 def _join(modules: Modules) -> list[_Joined]:
     joined = []
     first = 0
     for name, height in modules.items():
-        rows = Cut.of(height)
-        joined.append(_Joined(name, first, rows))
-        first += len(rows)
+        for rows in _runs(height):
+            joined.append(_Joined(name, first, rows))
+            first += len(rows)
     return joined
 
 
@@ -219,3 +286,34 @@ def _fused(name: str, joined: Sequence[_Joined], entries: Cut) -> list[StoredMat
         stored.append(StoredMatrix(name, each.first, Cut(total, own), entries=entries))
         start += each.rows.whole
     return stored
+
+
+def _interleaved(
+    names: Sequence[str], joined: Sequence[_Joined], entries: Cut, stored_as: WeightFormat
+) -> list[list[StoredMatrix]]:
+    """Find the same rows in gpt-oss's stacks, where the modules' rows take turns. Unquantised, they are transposed."""
+    is_plain = stored_as.values == PLAIN.values
+    if not is_plain and stored_as != GPT_OSS_MXFP4:
+        return []
+    turns = [Turn(index, len(joined), transposed=is_plain) for index in range(len(joined))]
+    return [
+        [
+            StoredMatrix(name, each.first, each.rows, entries=entries, turn=turn)
+            for each, turn in zip(joined, turns, strict=True)
+        ]
+        for name in names
+    ]
+
+
+def _interleaved_biases(name: str, joined: Sequence[_Joined], entries: Cut) -> list[Source]:
+    turns = len(joined)
+    return [
+        Source(
+            name,
+            shapes=((entries.whole, turns * each.rows.whole),),
+            region=(slice(each.first, each.first + len(each.rows)),),
+            convert=itemgetter(slice(turns * each.rows.own.start + turn, turns * each.rows.own.stop, turns)),
+            entries=entries.own,
+        )
+        for turn, each in enumerate(joined)
+    ]

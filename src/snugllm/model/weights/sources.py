@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from snugllm.checkpoint.strided import Turn
 from snugllm.kernels.codecs.codec import Codec
 from snugllm.kernels.codecs.ggml import unpack
 from snugllm.kernels.codecs.matrix import Layout
@@ -42,6 +43,7 @@ class Source(NamedTuple):
     region: tuple[int | slice, ...] = ()
     convert: Callable[[Tensor], Tensor] | None = None
     entries: range | None = None  # Of a stack, each of these fills that region of one of the parameter's.
+    turn: Turn | None = None  # If given, only this matrix within each entry is read.
     rows: range | None = None  # If given, only these are read,
     columns: range | None = None  # and only these of each.
     at_once: bool = False  # Else `convert` takes any run of the rows, and a few are read at a time.
@@ -58,6 +60,13 @@ class Source(NamedTuple):
             return cls(name, shapes, region=region, rows=rows.own)
         # A vector is read whole, since GGUF's blocks would run along it.
         return cls(name, shapes, region=region, convert=itemgetter(slice(rows.own.start, rows.own.stop)))
+
+    @classmethod
+    def taps(cls, name: str, channels: Cut, taps: int) -> "Source":
+        """Return the source of a rank's channels of a depthwise convolution, which become columns."""
+        own = channels.own
+        shapes = ((channels.whole, 1, taps), (channels.whole, taps))
+        return cls(name, shapes, convert=lambda stored: stored[own.start : own.stop].flatten(1).T)
 
     @classmethod
     def cache_scales(cls, name: str, heads: Cut) -> "Source":
@@ -104,11 +113,14 @@ class StoredMatrix(NamedTuple):
     rows: Cut
     place: int | None = None  # in the stack that it joins
     entries: Cut | None = None  # if it is a stack itself
+    turn: Turn | None = None  # if that is in gpt-oss's order
 
     def source(self, name: PartName, stored_as: WeightFormat, layout: Layout, columns: Cut) -> Source:
         """Return the source of one of the matrix's parts."""
         part = stored_as.named_parts.get(name, stored_as.values)
-        shapes = part.shapes(rows=self.rows.whole, columns=columns.whole)
+        shapes = part.shapes(rows=self.rows.whole * (self.turn.count if self.turn else 1), columns=columns.whole)
+        if self.turn and self.turn.transposed:
+            shapes = [shape[::-1] for shape in shapes]
         if self.entries:
             shapes = [(self.entries.whole, *shape) for shape in shapes]
         source = Source(
@@ -117,6 +129,7 @@ class StoredMatrix(NamedTuple):
             dtypes=part.dtypes,
             region=self._region(name, layout),
             entries=self.entries.own if self.entries else None,
+            turn=self.turn,
             codec=layout.codec if name == "values" else None,
         )
         if is_recoded(stored_as):

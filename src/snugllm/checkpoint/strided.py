@@ -1,0 +1,74 @@
+"""A matrix may be stored transposed, or with its rows taking turns with another's. It reads as if it were not."""
+
+import math
+import mmap
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from snugllm.checkpoint.stored import StoredTensor
+from snugllm.spec.errors import as_bad_input
+
+
+@dataclass(frozen=True)
+class StridedMatrix(StoredTensor):
+    """Its `size` is what `read` returns."""
+
+    strides: tuple[int, int]  # in bytes
+
+    def rows(self, rows: range) -> Self:
+        return replace(super().rows(rows), offset=self.offset + rows.start * self.strides[0])
+
+    def extents(self) -> list[StoredTensor]:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        span = last + self._item_bytes
+        return [StoredTensor(self.shard, "U8", shape=(span,), offset=self.offset, size=span)]
+
+    def read(self) -> np.ndarray:
+        return self.read_columns(range(self.shape[1])).ravel()
+
+    def read_columns(self, columns: range) -> np.ndarray:
+        (extent,) = self.extents()
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY  # A mapping must start this far before the tensor.
+        with (
+            as_bad_input(f"Cannot read {self.shard}", OSError, ValueError),
+            self.shard.open("rb") as file,
+            mmap.mmap(file.fileno(), lead + extent.size, access=mmap.ACCESS_READ, offset=self.offset - lead) as mapped,
+        ):
+            elements = np.ndarray(
+                shape=(self.shape[0], len(columns)),
+                dtype=f"u{self._item_bytes}",
+                buffer=mapped,
+                offset=lead + columns.start * self.strides[1],
+                strides=self.strides,
+            ).copy()
+        return elements.view(np.uint8)
+
+    @property
+    def _item_bytes(self) -> int:
+        return self.size // math.prod(self.shape)
+
+
+class Turn(NamedTuple):
+    """The rows of `count` matrices take turns in one tensor, and this is the matrix that has row `index` of it."""
+
+    index: int
+    count: int
+    transposed: bool  # whether the tensor has those rows as its columns
+
+    def within(self, stored: StoredTensor) -> StoredTensor:
+        """Return the matrix. The tensor's dimensions after the first count as one."""
+        shape = (stored.shape[0], math.prod(stored.shape[1:]))
+        strides = (stored.size // shape[0], stored.size // math.prod(shape))
+        order = -1 if self.transposed else 1
+        height, width = shape[::order]
+        down, across = strides[::order]
+        return StridedMatrix(
+            shard=stored.shard,
+            dtype=stored.dtype,
+            shape=(height // self.count, width),
+            offset=stored.offset + self.index * down,
+            size=stored.size // self.count,
+            strides=(self.count * down, across),
+        )
