@@ -16,8 +16,11 @@ from transformers import (
     MiniMaxM2Config,
     MixtralConfig,
     Qwen2Config,
+    Qwen3_5MoeTextConfig,
+    Qwen3_5TextConfig,
     Qwen3Config,
     Qwen3MoeConfig,
+    Qwen3NextConfig,
 )
 
 from snugllm.checkpoint.config import Config
@@ -50,6 +53,13 @@ def _experts(count, top_k, width, groups=1, top_groups=1):
     return dict(zip(names, (count, top_k, width, groups, top_groups), strict=True))
 
 
+def _delta_net(key_heads, value_heads, key_dim, value_dim, taps=4):
+    names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    sizes = (key_heads, value_heads, key_dim, value_dim, taps)
+    return {f"linear_{name}": size for name, size in zip(names, sizes, strict=True)}
+
+
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -90,6 +100,34 @@ SMALL = {
         use_sliding_window=True,
         sliding_window=19,
         layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    ),
+    "qwen3_next": Qwen3NextConfig(
+        **_shape(211, 50, 6, 2, 77, 3, partial_rotary_factor=0.25),
+        **_delta_net(3, 6, 10, 14, taps=3),
+        head_dim=24,
+        full_attention_interval=2,
+        num_experts=7,
+        num_experts_per_tok=3,
+        moe_intermediate_size=21,
+        shared_expert_intermediate_size=35,
+        mlp_only_layers=[1],
+    ),
+    "qwen3_5": Qwen3_5TextConfig(
+        **_shape(211, 50, 6, 3, 77, 2, partial_rotary_factor=0.5),
+        **_delta_net(2, 6, 12, 12),
+        **_HYBRID,
+        head_dim=20,
+        tie_word_embeddings=True,
+    ),
+    "qwen3_5_moe": Qwen3_5MoeTextConfig(
+        **_shape(211, 50, 6, 2, 77, 2, partial_rotary_factor=0.25),
+        **_delta_net(5, 10, 20, 20),
+        **_HYBRID,
+        head_dim=24,
+        num_experts=7,
+        num_experts_per_tok=3,
+        moe_intermediate_size=21,
+        shared_expert_intermediate_size=21,
     ),
     "gpt_oss": GptOssConfig(
         **_shape(211, 50, 6, 3, 42, 2, **_YARN, truncate=False),
@@ -190,6 +228,11 @@ REAL_WIDTH = {
     "minimax_m2": MiniMaxM2Config(
         **_shape(5000, 3072, 48, 8, 1536, 2, partial_rotary_factor=0.5), **_NO_TOKENS, num_local_experts=32
     ),
+    "qwen3_next": Qwen3NextConfig(**_HYBRID, vocab_size=5000, num_hidden_layers=2, num_experts=64),
+    "qwen3_5": Qwen3_5TextConfig(
+        **_shape(5000, 5120, 24, 4, 17408, 2, partial_rotary_factor=0.25), **_delta_net(16, 48, 128, 128), **_HYBRID
+    ),
+    "qwen3_5_moe": Qwen3_5MoeTextConfig(vocab_size=5000, num_hidden_layers=4, num_experts=64),
     "gpt_oss": GptOssConfig(vocab_size=5000, num_hidden_layers=2, num_local_experts=16),
     "qwen3_window": Qwen3Config(
         **_shape(5000, 2560, 32, 8, 9728, 2),
@@ -213,7 +256,9 @@ def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_opt
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, parameter in model.state_dict().items():
-        if parameter.dim() == 1:
+        if name.endswith("A_log"):  # Some heads remember for thousands of tokens, and some for one.
+            parameter.uniform_(-9, 1)
+        elif parameter.dim() == 1:
             parameter.normal_(1 if "norm" in name else 0, 0.1 if "correction" in name else 0.3)
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5)

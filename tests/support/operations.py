@@ -41,6 +41,7 @@ from snugllm.spec.step import PAGE_SIZE
 from tests.support.batches import ints
 from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
 from tests.support.parity import relative_error
+from tests.support.recurrent import RECURRENT_CASES
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 FP8_ACTIVATIONS = 6e-2
@@ -263,6 +264,7 @@ def cases_in_blocks(kind):
 BLOCK_CASES = {name: case for kind in BLOCK_KINDS for name, case in cases_in_blocks(kind).items()}
 
 CASES = {
+    **RECURRENT_CASES,
     "norm-alone": partial(norm, tokens=3, width=77, alone=True),
     "norm-odd": partial(norm, tokens=3, width=577),
     "norm-one": partial(norm, tokens=1, width=2048),

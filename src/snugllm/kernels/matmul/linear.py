@@ -26,7 +26,7 @@ from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
 
-_FEW_ROWS = 512  # as a router has
+_FEW_ROWS = 520  # as a router has
 
 
 class CublasBackend(Backend):

@@ -1,0 +1,95 @@
+"""Gates say how much a state forgets at each token, and how much of what is read from it goes on."""
+
+from typing import TYPE_CHECKING
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.recurrent.convolution import head_offset
+from snugllm.spec.sizes import ceil_div
+
+if TYPE_CHECKING:
+    from snugllm.kernels.recurrent.delta_rule import DeltaRule
+
+_ROWS = 16
+
+
+def log_decays(logits: Tensor, bias: Tensor, log_rates: Tensor) -> Tensor:
+    """Return the logarithms of the shares that states keep. `logits` are [tokens, heads, 1 or key width]."""
+    steps = torch.nn.functional.softplus(logits.float() + bias.view(logits.shape[1:]))
+    return steps.mul_(-log_rates.exp()[:, None])
+
+
+@triton.jit
+def log_decay(logits: tl.tensor, bias: tl.tensor, log_rate: tl.tensor) -> tl.tensor:
+    """Return the logarithms of the shares that a head's state keeps."""
+    x = logits.to(tl.float32) + bias
+    small = tl.exp(-tl.abs(x))
+    # Slow heads have steps so small that adding 1 would round them away. There, this series of log(1 + small) is exact.
+    logarithm = tl.where(small < 1 / 64, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
+    return -tl.exp(log_rate) * (tl.maximum(x, 0) + logarithm)
+
+
+@triton.jit
+def gated_norm(heads: tl.tensor, gates: tl.tensor, gain: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """Return the RMSNorm of each head, along the last axis, times the SiLU of its gates."""
+    gates = gates.to(tl.float32)
+    normalised = heads * tl.rsqrt(tl.sum(heads * heads, -1, keep_dims=True) / WIDTH + eps)
+    return normalised * gain * gates * tl.sigmoid(gates)
+
+
+@triton.jit
+def output_place(head: tl.tensor, MEMBERS: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tensor:
+    """Return where a value head is in the result, in which the members of so many key heads take turns."""
+    key_head = head // MEMBERS
+    return (key_head // INTERLEAVED * MEMBERS + head % MEMBERS) * INTERLEAVED + key_head % INTERLEAVED
+
+
+def norm_and_gate(operation: "DeltaRule", out: Tensor, launcher: Launcher) -> None:
+    """Apply `gated_norm` to all of `out`, in place."""
+    gates = operation.gates
+    tokens, heads, width = out.shape
+    launcher(
+        Launch(
+            _norm_and_gate,
+            grid=lambda _: (ceil_div(tokens * heads, _ROWS),),
+            args={"out": out, "gates": gates, "gain": operation.gain, "tokens": tokens, "eps": float(operation.eps)},
+            constants={
+                "HEADS": heads,
+                "MEMBERS": gates.shape[2],
+                "WIDTH": width,
+                "STRIDES": gates.stride()[:2],
+                "INTERLEAVED": operation.interleaved,
+            },
+            tiles=[{"ROWS": _ROWS, "BLOCK": power_of_two(width), "num_warps": 4}],
+        )
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _norm_and_gate(
+    out: tl.tensor,
+    gates: tl.tensor,
+    gain: tl.tensor,
+    tokens: int,
+    eps: float,
+    HEADS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    used = (rows < tokens * HEADS) & (columns < WIDTH)
+    token = rows // HEADS
+    head = rows % HEADS
+    own = out + (token.to(tl.int64) * HEADS + output_place(head, MEMBERS, INTERLEAVED)) * WIDTH + columns
+    gate = tl.load(gates + head_offset(token, head, STRIDES, MEMBERS, WIDTH) + columns, used, 0.0)
+    gains = tl.load(gain + columns, columns < WIDTH, 0.0)
+    tl.store(own, gated_norm(tl.load(own, used, 0.0).to(tl.float32), gate, gains, eps, WIDTH), used)

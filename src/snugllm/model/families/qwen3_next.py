@@ -1,0 +1,102 @@
+"""Qwen3-Next has Gated DeltaNet in most layers, and gated attention in the others. So have Qwen3.5 to 3.8."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from snugllm.checkpoint.config import Config
+from snugllm.model.blocks.attention import QkNorm
+from snugllm.model.blocks.delta_rule import DeltaNetSpec
+from snugllm.model.blocks.mlp import MlpSpec
+from snugllm.model.blocks.moe import MoeNames, MoeSpec
+from snugllm.model.readers.attention import FULL, read_attention
+from snugllm.model.readers.mlp import read_mlp, read_moe, require_routing
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
+from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
+from snugllm.model.streams.pre_norm import PreNormSpec
+
+_LINEAR = "linear_attention"
+_MOST_TAPS = 16
+_WIDEST_HEAD = 256
+
+
+def read(config: Config) -> ModelSpec:
+    moe = read_experts(config, renormalise=config.get("norm_topk_prob", bool, True))
+    dense_layers = config.get("mlp_only_layers", list[int], [])
+    sparse_step = config.count("decoder_sparse_step", 1)
+
+    def feed_forward(index: int) -> BlockSpec:
+        is_dense = index in dense_layers or (index + 1) % sparse_step != 0
+        return read_mlp(config, "mlp") if is_dense else moe
+
+    # GGUF files have the projections apart, as Qwen3.5 has.
+    return read_hybrid(config, feed_forward, by_key_head=not config.get("parted_projections", bool, False))
+
+
+def read_hybrid(config: Config, feed_forward: Callable[[int], BlockSpec], *, by_key_head: bool) -> ModelSpec:
+    """Read a model of these layers, given the second block of each."""
+    if not config.get("attn_output_gate", bool, True):
+        raise config.unsupported("attention without an output gate in this family")
+    eps = read_eps(config)
+    qk_norm = QkNorm("head", eps, zero_centred=True)
+    attention = read_attention(
+        config, "self_attn", head_dim=256, qk_norm=qk_norm, rotary_share=0.25, other_layer_types=(_LINEAR,)
+    )
+    mixers = {FULL: replace(attention, gated=True), _LINEAR: _read_delta_net(config, by_key_head=by_key_head)}
+
+    def layer(index: int, kind: str) -> Layer:
+        return Layer(
+            name=f"model.layers.{index}",
+            sublayers=(
+                Sublayer(norm="input_layernorm", block=mixers[kind]),
+                Sublayer(norm="post_attention_layernorm", block=feed_forward(index)),
+            ),
+        )
+
+    layers = [layer(index, kind) for index, kind in enumerate(_read_layer_types(config))]
+    model = read_decoder(config, layers, PreNormSpec(eps, zero_centred=True), attention.rope)
+    return replace(model, skipped=(*model.skipped, "mtp."))
+
+
+def read_experts(config: Config, *, renormalise: bool) -> MoeSpec:
+    """Read routed experts, beside a shared one that has a gate."""
+    require_routing(config, "softmax", ("greedy",))
+    moe = read_moe(config, MoeNames(), width_field="moe_intermediate_size", renormalise=renormalise)
+    shared = MlpSpec("mlp.shared_expert", width=config.count("shared_expert_intermediate_size"))
+    return replace(moe, shared=shared, shared_gate="mlp.shared_expert_gate.weight")
+
+
+def _read_delta_net(config: Config, *, by_key_head: bool) -> DeltaNetSpec:
+    for field in ("hidden_act", "output_gate_type"):
+        activation = config.get(field, str, "silu")
+        if activation not in ("silu", "swish"):
+            raise config.unsupported(f"{activation} as the {field} of linear attention")
+    key_heads = config.count("linear_num_key_heads", 16)
+    value_heads = config.count("linear_num_value_heads", 32)
+    if value_heads % key_heads:
+        raise config.error(f"{value_heads} value heads cannot share {key_heads} key heads evenly")
+    interleaved = config.count("interleaved_key_heads", 1)
+    if key_heads % interleaved:
+        raise config.error(f"interleaved_key_heads must divide the {key_heads} key heads")
+    return DeltaNetSpec(
+        "linear_attn",
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dim=config.count("linear_key_head_dim", 128, most=_WIDEST_HEAD),
+        value_dim=config.count("linear_value_head_dim", 128, most=_WIDEST_HEAD),
+        taps=config.count("linear_conv_kernel_dim", 4, most=_MOST_TAPS),
+        eps=read_eps(config),
+        by_key_head=by_key_head,
+        interleaved_key_heads=interleaved,
+    )
+
+
+def _read_layer_types(config: Config) -> list[str]:
+    indices = layer_indices(config)
+    interval = config.count("full_attention_interval", 4)
+    kinds = config.get("layer_types", list[str], [_LINEAR if (index + 1) % interval else FULL for index in indices])
+    if len(kinds) < len(indices):
+        raise config.error(f"layer_types has {len(kinds)} entries, and there are {len(indices)} layers")
+    return kinds[: len(indices)]
+
+
+READERS = {"qwen3_next": read}
