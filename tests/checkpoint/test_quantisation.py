@@ -69,7 +69,7 @@ def test_usual_schemes_are_read(fields, name):
         (preset("W4A16", "pack-quantized") | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (preset("W4A16", "pack-quantized", ["re:("]), "no regular expression"),
         (preset("FP8", "float-quantized") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "quark"}, "quark"),
         (modelopt("NVFP4_AWQ"), "ModelOpt's NVFP4_AWQ"),
         (modelopt("NVFP4", group_size=32), "NVFP4 in groups of 32"),
         (mixed(mlp="W4A8_AWQ", self_attn="FP8"), r"W4A8_AWQ for model\.layers\.0\.mlp"),

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from transformers.activations import ACT2FN
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
 
 from snugllm.kernels.activation import GatedActivation
-from snugllm.spec.activation import GELU_TANH, SILU
+from snugllm.spec.activation import GELU_TANH, SILU, Activation
 from tests.support.operations import experts
 
 ACTIVATIONS = pytest.mark.parametrize(("activation", "name"), [(SILU, "silu"), (GELU_TANH, "gelu_pytorch_tanh")])
@@ -20,6 +21,18 @@ def test_a_dense_activation_is_that_of_transformers(activation, name, backend):
     out = operation.output()
     getattr(operation, backend)(out)
     torch.testing.assert_close(out[0], ACT2FN[name](gate) * up)
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+def test_the_clamped_swiglu_is_that_of_transformers(backend):
+    values = torch.cat([torch.linspace(-12, 12, 25), torch.tensor([-1e4, 1e4])])
+    pairs = torch.cartesian_prod(values, values)
+    theirs = GptOssExperts(GptOssConfig(hidden_size=1, intermediate_size=1))
+    activation = Activation("clamped_swiglu", slope=theirs.alpha, limit=theirs.limit)
+    operation = GatedActivation(pairs, activation)
+    out = operation.output()
+    getattr(operation, backend)(out)
+    torch.testing.assert_close(out, theirs._apply_gate(pairs))
 
 
 @ACTIVATIONS

@@ -8,7 +8,7 @@ import torch
 from snugllm import LLM, SamplingParams, SnugError
 from snugllm.kernels import native
 from snugllm.kernels.experts import handoff
-from snugllm.model.experts import mover, popularity
+from snugllm.model.experts import mover
 from snugllm.model.memory import arena
 from snugllm.spec.placement import Offload
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
@@ -23,14 +23,6 @@ GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 def offloaded(folder, offload, device="cpu", **options):
     with planning_with(offload):
         return LLM(folder, device=device, **LIMITS | options)
-
-
-@pytest.fixture
-def restless(monkeypatch):
-    """Experts move every few steps, whatever the gain."""
-    monkeypatch.setattr(mover, "PERIOD", 3)
-    monkeypatch.setattr(popularity, "_CONFIDENCE", -100)
-    monkeypatch.setattr(popularity, "_MOST_EFFORT", 100)
 
 
 def swaps(llm):

@@ -32,6 +32,8 @@ GIGABYTES = {
     "GLM-4.5-Air": 2 * 106.85,
     "GLM-4.7-FP8": 354.9,
     "GLM-4.7-Flash": 2 * 29.94,
+    "gpt-oss-20b": 13.76,
+    "gpt-oss-120b": 65.25,
     "Kimi-K2-Instruct": 1029,
     "Kimi-K2-int4": 594,
     "Kimi-K2.5": 594,
@@ -78,7 +80,7 @@ def test_overrides_reach_the_text_model(tmp_path, overrides):
 
 
 @needs_the_files
-@pytest.mark.parametrize(("name", "cause"), [("Kimi-K3", "kimi_k3"), ("gpt-oss-20b", "gpt_oss")])
+@pytest.mark.parametrize(("name", "cause"), [("Kimi-K3", "kimi_k3"), ("DeepSeek-V4-Flash", "deepseek_v4")])
 def test_other_families_are_refused_by_name(name, cause):
     with pytest.raises(BadInputError, match=cause):
         read(CONFIGS / f"{name}.json")

@@ -11,7 +11,7 @@ from snugllm.spec.placement import Offload, Shard
 from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
 from tests.support.parity import assert_matches, exercise, generate, random_prompts, relative_error
 from tests.support.ranks import launcher
-from tests.support.writers import WRITERS, quantise
+from tests.support.writers import WRITERS, in_gpt_oss_mxfp4, quantise
 
 LIMITS = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 512}
 OPTIONS = {"device": "cpu", "skip_tokenizer_init": True, **LIMITS}
@@ -61,6 +61,18 @@ def test_ranks_cut_nvfp4_inside_a_chunk(load, tmp_path):
     with load(folder, 2, **OPTIONS) as llm:
         assert len(llm.plan.model.moe.split(Shard(llm.plan.placement)).width) == 48
         assert_matches(twin, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+@pytest.mark.parametrize(("ranks", "whole_experts", "in_mxfp4"), [(2, False, False), (2, True, True), (3, False, True)])
+def test_ranks_add_each_bias_of_gpt_oss_once(load, tmp_path, capsys, ranks, whole_experts, in_mxfp4):
+    folder, twin = checkpoint(tmp_path, "gpt_oss", {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32})
+    if in_mxfp4:
+        folder = in_gpt_oss_mxfp4(folder, tmp_path / "mxfp4")
+        twin = folder / "decoded"
+    with load(folder, ranks, enable_expert_parallel=whole_experts, **OPTIONS) as llm:
+        assert llm.plan.placement.whole_experts == whole_experts
+        assert_matches(twin, "float32", *exercise(llm, [1, 40], new_tokens=2))
+    assert "no use" not in capsys.readouterr().err
 
 
 def test_ranks_quantise_to_the_fp8_of_one(load, tmp_path):

@@ -72,6 +72,10 @@ FITTING = {
     ),
     # vLLM 0.33's kernel needs 102,400 bytes of shared memory here: https://github.com/vllm-project/vllm/issues/46721
     "mla-fp8-kv-on-sm120": Deployment(model="GLM-4.7-Flash", flags=f"--gpu rtx-pro-6000 --kv-cache-dtype fp8 {LARGE}"),
+    "gpt-oss-120b-on-one-h100": Deployment(
+        model="gpt-oss-120b", flags="--gpu h100 --host-memory 128GiB", gib={"device.weights": (58, 66)}
+    ),
+    "gpt-oss-20b-on-a-4080": Deployment(model="gpt-oss-20b", flags="--gpu rtx-4080 --host-memory 64GiB"),
     "offload-chosen-unasked": Deployment(
         model="Qwen3-30B-A3B", flags="--gpu rtx-4090 --host-memory 128GiB", gib={"host.experts": (30, 56)}
     ),

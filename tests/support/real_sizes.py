@@ -2,7 +2,7 @@
 
 import json
 
-from transformers import DeepseekV3Config, Glm4MoeLiteConfig, MixtralConfig
+from transformers import DeepseekV3Config, Glm4MoeLiteConfig, GptOssConfig, MixtralConfig
 
 from tests.support.checkpoints import REAL_WIDTH
 from tests.support.published import FORMATS, WIDTHS
@@ -19,6 +19,7 @@ def _whole(config, *, layers, context, weights="bf16", **sizes):
 
 
 _QWEN3 = REAL_WIDTH["qwen3_moe"].to_dict()
+_GPT_OSS = GptOssConfig().to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
 _KIMI_K2_INT4 = _whole(WIDTHS["Kimi-K2"], layers=61, context=131072, weights="int4-experts")
 _EXPERTS_IN_NVFP4 = {
     "quant_method": "modelopt",
@@ -31,6 +32,8 @@ REAL_SIZE = {
     "DeepSeek-V3": _whole(DeepseekV3Config().to_dict(), layers=61, context=163840, weights="fp8-block"),
     "GLM-4.7-FP8": _whole(WIDTHS["GLM-4.7"], layers=92, context=202752, weights="fp8-channel", first_k_dense_replace=3),
     "GLM-4.7-Flash": _whole(Glm4MoeLiteConfig().to_dict(), layers=47, context=202752),
+    "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
+    "gpt-oss-120b": _GPT_OSS,
     "Kimi-K2-Instruct": _whole(WIDTHS["Kimi-K2"], layers=61, context=131072, weights="fp8-block"),
     "Kimi-K2-int4": _KIMI_K2_INT4,
     "Kimi-K2.5": {"model_type": "kimi_k25", "dtype": "bfloat16", "text_config": _KIMI_K2_INT4},

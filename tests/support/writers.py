@@ -6,6 +6,7 @@ Each format gets a folder of its own in the target.
 """
 
 import json
+import math
 import re
 import shutil
 import sys
@@ -225,13 +226,38 @@ def quantise(source, target, writer, matrices=MATRICES, *, twin=True):
             stem = name.removesuffix("weight")
             stored |= {name + s[6:] if s.startswith("weight") else stem + s: part for s, part in parts.items()}
             decoded[name] = plain.float() if twin else None
-    config = json.loads((source / "config.json").read_text())
-    outputs = [(target, stored, {"quantization_config": writer.config}), (target / "decoded", decoded, {})]
-    for folder, tensors, changes in outputs[: 1 + twin]:
-        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-        (folder / "config.json").write_text(json.dumps(config | changes))
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    _save(source, target, stored, quantization_config=writer.config)
+    if twin:
+        _save(source, target / "decoded", decoded)
     return target
+
+
+def in_gpt_oss_mxfp4(source, target):
+    """Do the same for gpt-oss, whose experts become random blocks. The twin has what transformers decodes them to."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    generator = torch.Generator().manual_seed(0)
+    decoded = load_file(source / "model.safetensors")
+    stored = dict(decoded)
+    for name in [name for name in stored if re.search(r"experts\.\w+_proj$", name)]:
+        experts, columns, rows = stored.pop(name).shape
+        groups = (experts, rows, columns // 32)
+        exponent = 127 - round(math.log2(3 * columns**0.5))  # Random nibbles have a deviation of about 3.
+        blocks = torch.randint(256, (*groups, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(exponent - 1, exponent + 2, groups, dtype=torch.uint8, generator=generator)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        decoded[name] = convert_moe_packed_tensors(blocks, scales, dtype=decoded[name].dtype)
+    _save(source, target, stored, quantization_config={"quant_method": "mxfp4"})
+    _save(source, target / "decoded", decoded)
+    return target
+
+
+def _save(source, folder, tensors, **changes):
+    """Write a copy of a checkpoint with other tensors, and with some fields of its config changed."""
+    config = json.loads((source / "config.json").read_text())
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
 
 
 def _write(writer, tensor):

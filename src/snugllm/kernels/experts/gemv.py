@@ -181,7 +181,7 @@ def _load_biases(
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> tl.tuple:
-    """Return the weight and the bias of each of a token's experts. To add them up here would hold up the rows' loads."""
+    """Return the weight and the bias of each of a token's experts. Adding them up here would delay the rows' loads."""
     biases = tl.tuple([])
     for rank in tl.static_range(TOP_K):
         slot = find_slot(slot_of, tl.load(experts + token * TOP_K + rank))
