@@ -8,6 +8,7 @@ from transformers import (
     AutoModelForCausalLM,
     DeepseekV2Config,
     DeepseekV3Config,
+    Gemma4TextConfig,
     Glm4MoeConfig,
     Glm4MoeLiteConfig,
     GptOssConfig,
@@ -60,6 +61,14 @@ def _delta_net(key_heads, value_heads, key_dim, value_dim, taps=4):
 
 
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+
+
+def _gemma(vocab, hidden, heads, kv_heads, width, layer_types, **fields):
+    sizes = _shape(vocab, hidden, heads, kv_heads, width, len(layer_types)) | {"rope_parameters": None}
+    kinds = [f"{kind}_attention" for kind in layer_types]
+    return Gemma4TextConfig(**sizes, layer_types=kinds, hidden_size_per_layer_input=0, **fields)
+
+
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -128,6 +137,19 @@ SMALL = {
         num_experts_per_tok=3,
         moe_intermediate_size=21,
         shared_expert_intermediate_size=21,
+    ),
+    "gemma4": _gemma(
+        *(211, 50, 6, 3, 77, ["sliding", "full"]),
+        head_dim=12,
+        global_head_dim=24,
+        num_global_key_value_heads=2,
+        attention_k_eq_v=True,
+        sliding_window=19,
+        enable_moe_block=True,
+        num_experts=7,
+        top_k_experts=3,
+        moe_intermediate_size=21,
+        final_logit_softcapping=3.0,
     ),
     "gpt_oss": GptOssConfig(
         **_shape(211, 50, 6, 3, 42, 2, **_YARN, truncate=False),
@@ -233,6 +255,17 @@ REAL_WIDTH = {
         **_shape(5000, 5120, 24, 4, 17408, 2, partial_rotary_factor=0.25), **_delta_net(16, 48, 128, 128), **_HYBRID
     ),
     "qwen3_5_moe": Qwen3_5MoeTextConfig(vocab_size=5000, num_hidden_layers=4, num_experts=64),
+    "gemma4": _gemma(
+        *(5000, 2816, 16, 8, 2112, ["sliding", "full"]),
+        num_global_key_value_heads=2,
+        attention_k_eq_v=True,
+        sliding_window=1024,
+        enable_moe_block=True,
+        num_experts=32,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+        final_logit_softcapping=30.0,
+    ),
     "gpt_oss": GptOssConfig(vocab_size=5000, num_hidden_layers=2, num_local_experts=16),
     "qwen3_window": Qwen3Config(
         **_shape(5000, 2560, 32, 8, 9728, 2),
@@ -249,6 +282,13 @@ def changed(family, **changes):
     return type(SMALL[family])(**SMALL[family].to_dict() | changes)
 
 
+def _gemma_gain(name, width):
+    """Gemma does not divide its scores by the root of their width, and does so divide its router's input."""
+    if name.endswith("k_norm.weight"):
+        return width**-0.5
+    return width**0.5 if name.endswith("router.scale") else 1
+
+
 @torch.no_grad()
 def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_options):
     """Norms and biases are not constant, and each product keeps its input's scale."""
@@ -258,6 +298,8 @@ def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_opt
     for name, parameter in model.state_dict().items():
         if name.endswith("A_log"):  # Some heads remember for thousands of tokens, and some for one.
             parameter.uniform_(-9, 1)
+        elif config.model_type.startswith("gemma4") and parameter.dim() == 1:
+            parameter.normal_(1, 0.3).mul_(_gemma_gain(name, len(parameter)))
         elif parameter.dim() == 1:
             parameter.normal_(1 if "norm" in name else 0, 0.1 if "correction" in name else 0.3)
         else:
