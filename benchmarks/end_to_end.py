@@ -20,24 +20,28 @@ import mix
 from engine import MOST_REQUESTS, Setup, started
 from generations import GREEDY, PROMPT, STEPS, Case, Decode, FirstToken, Mix, Timing, Trial
 from results import SNUG, Results, Row, arguments
-from shapes import MODELS, save_config
+from shapes import MODELS, save_config, vocab_size
 
 GRID = ["Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B-int4", "GLM-4.7-Flash"]
+_GPT_OSS = ["gpt-oss-20b", "gpt-oss-120b"]
 BATCHES = [1, 2, 4, 5, 8, 16, 64, 256]
 PROMPTS = [64, 256, 512, 1024, 2048, 4096, 8000]
 
 
 class Peer(NamedTuple):
     name: str
+    module: str  # in peers/
     models: Sequence[str]  # that it is set up for
     takes_mix: bool = False
     most_batch: int = MOST_REQUESTS
+    options: Mapping[str, Any] = {}
 
 
 PEERS = {
-    "vllm": Peer("vLLM", GRID, takes_mix=True),
-    "sglang": Peer("SGLang", GRID[:1]),
-    "transformers": Peer("transformers", GRID[:1], most_batch=64),
+    "vllm": Peer("vLLM", "vllm_engine", [*GRID, "Qwen3.5-35B-A3B", *_GPT_OSS], takes_mix=True),
+    "vllm-marlin": Peer("vLLM with Marlin", "vllm_engine", _GPT_OSS, options={"moe_backend": "marlin"}),
+    "sglang": Peer("SGLang", "sglang_engine", GRID[:1]),
+    "transformers": Peer("transformers", "transformers_engine", GRID[:1], most_batch=64),
 }
 
 
@@ -116,26 +120,25 @@ def show_every_batch(seconds: Mapping[int, float]) -> None:
 
 def compare(model: str, grouped: Sequence[tuple[str, Case]], args: argparse.Namespace, results: Results) -> None:
     cases = [case for _, case in grouped]
-    vocab_size = MODELS[model]["vocab_size"]
     timings: dict[str, dict[str, Timing]] = {SNUG: {}}
     with tempfile.TemporaryDirectory() as folder:
         save_config(model, folder, args.layers)
         setup = setup_for(folder, cases, args.snug_options)
         snug: Any
         with started("snug_engine", setup) as snug:
-            measure(Trial(snug, vocab_size, args.repeats), cases, setup, timings[SNUG])
+            measure(Trial(snug, vocab_size(model), args.repeats), cases, setup, timings[SNUG])
             floors = {case.name: snug.floor(case, results.roofline) for case in cases}
             if args.every_batch:
                 show_every_batch(snug.step_times(args.every_batch))
-        for module in args.peers:
-            peer = PEERS[module]
+        for peer in (PEERS[name] for name in args.peers):
             taken = [case for case in cases if takes(peer, model, case)]
             if not taken:
                 continue
-            setup = setup_for(folder, taken, args.peer_options)
+            setup = setup_for(folder, taken, {**peer.options, **args.peer_options})
             try:
-                with started(f"peers.{module}_engine", setup, args.peer_python) as engine:
-                    measure(Trial(engine, vocab_size, args.repeats), taken, setup, timings.setdefault(peer.name, {}))
+                with started(f"peers.{peer.module}", setup, args.peer_python) as engine:
+                    trial = Trial(engine, vocab_size(model), args.repeats)
+                    measure(trial, taken, setup, timings.setdefault(peer.name, {}))
             except (EOFError, ConnectionError):
                 print(f"FAILED: {peer.name} on {model}")
     for group, case in grouped:

@@ -16,7 +16,7 @@ import httpx
 import mix
 import numpy as np
 from served import await_address, dummy_model, shape_parser, started
-from shapes import MODELS
+from shapes import vocab_size
 
 
 class Timing(NamedTuple):
@@ -28,7 +28,7 @@ class Timing(NamedTuple):
 def draw_requests(args: argparse.Namespace) -> list[dict[str, Any]]:
     shared = {"model": args.model, **mix.SAMPLING, "ignore_eos": True}
     shared |= {"stream": True, "stream_options": {"include_usage": True}}
-    requests = mix.draw_requests(args.requests, MODELS[args.model]["vocab_size"], args.prompts, args.answers)
+    requests = mix.draw_requests(args.requests, vocab_size(args.model), args.prompts, args.answers)
     return [shared | {"prompt": request.prompt, "max_tokens": request.new_tokens} for request in requests]
 
 

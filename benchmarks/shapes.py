@@ -1,5 +1,6 @@
 """The sizes and formats of published models, as configs for random weights."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,88 @@ _INT4 = {
     "ignore": ["lm_head", "re:.*mlp.gate$"],
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": _GROUPS_OF_32}},
 }
+_QWEN35_35B = {
+    "model_type": "qwen3_5_moe",
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "text_config": {
+        "model_type": "qwen3_5_moe_text",
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "full_attention_interval": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "mamba_ssm_dtype": "float32",
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+        "dtype": "bfloat16",
+    },
+}
+_GPT_OSS = {
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131072,
+    "rope_theta": 150000,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+    "dtype": "bfloat16",
+}
+_GEMMA4_26B = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "layer_types": 5 * (5 * ["sliding_attention"] + ["full_attention"]),
+    "sliding_window": 1024,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "num_global_key_value_heads": 2,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 262144,
+    "dtype": "bfloat16",
+}
 
 
 def _four_bit_floats(name: str, group: int) -> dict[str, Any]:
@@ -54,6 +137,10 @@ MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B-MXFP4": _QWEN3_30B | {"quantization_config": _four_bit_floats("mxfp4", 32)},
     "Qwen3-30B-A3B-NVFP4": _QWEN3_30B | {"quantization_config": _four_bit_floats("nvfp4", 16)},
     "Qwen3-30B-A3B-Q4_K": _QWEN3_30B,
+    "Qwen3.5-35B-A3B": _QWEN35_35B,
+    "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
+    "gpt-oss-120b": _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128},
+    "gemma-4-26B-A4B": _GEMMA4_26B,
     "GLM-4.7-Flash": _GLM
     | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
     | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}
@@ -75,8 +162,13 @@ MODELS: dict[str, dict[str, Any]] = {
 _GGUF_TYPES = {"Qwen3-30B-A3B-Q4_K": GGMLQuantizationType.Q4_K}
 
 
+def vocab_size(name: str) -> int:
+    return int(MODELS[name].get("text_config", MODELS[name])["vocab_size"])
+
+
 def save_config(name: str, folder: str | Path, layers: int | None = None, **changes: Any) -> None:
-    config = MODELS[name] | changes | ({"num_hidden_layers": layers} if layers else {})
+    config = copy.deepcopy(MODELS[name])
+    config.get("text_config", config).update(changes | ({"num_hidden_layers": layers} if layers else {}))
     if name in _GGUF_TYPES:
         save_gguf(config, _GGUF_TYPES[name], Path(folder, f"{name}.gguf"))
     else:

@@ -1,5 +1,8 @@
 """This is vLLM's `LLM`, with its compiled kernels, `torch.compile` and CUDA graphs."""
 
+import json
+from pathlib import Path
+
 import vllm
 from engine import MOST_REQUESTS, Sampling, Setup, SteppedEngine, Tokens, obey
 from mix import Request
@@ -17,18 +20,23 @@ SETTINGS = {
     "kv_cache_memory_bytes": 12 * 2**30,  # which is as many of Qwen3-30B's tokens as Snug gets
     "gpu_memory_utilization": 0.85,
 }
-_DEFAULT_GRAPHS = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
+_BY_FAMILY = {
+    # Its other kernels for prompts need FlashInfer. It keeps its states in the KV cache's memory.
+    "qwen3_5_moe": {"language_model_only": True, "gdn_prefill_backend": "triton", "kv_cache_memory_bytes": 24 * 2**30},
+}
 
 # Its own random weights are within 0.001, norms too, and leave integers undrawn.
 DummyModelLoader.load_weights = lambda _loader, model, _config: draw_weights(model)
 
 
-def _graph_sizes(setup: Setup) -> list[int]:
+def _graph_sizes(setup: Setup, family: str) -> list[int]:
     """Return those of its default graphs that the timed steps replay. It starts sooner without the others."""
+    largest = 1024 if family == "gpt_oss" else 512
+    defaults = [1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16)]
     if setup.has_mix:
-        return _DEFAULT_GRAPHS
-    steps = [size for size in (*setup.batches, *setup.prompts) if size <= _DEFAULT_GRAPHS[-1]]
-    return sorted({1, *(min(graph for graph in _DEFAULT_GRAPHS if graph >= size) for size in steps)})
+        return defaults
+    steps = [size for size in (*setup.batches, *setup.prompts) if size <= largest]
+    return sorted({1, *(min(graph for graph in defaults if graph >= size) for size in steps)})
 
 
 def _params(new_tokens: int, sampling: Sampling) -> vllm.SamplingParams:
@@ -39,8 +47,10 @@ def _params(new_tokens: int, sampling: Sampling) -> vllm.SamplingParams:
 
 class Vllm(SteppedEngine):
     def __init__(self, setup: Setup) -> None:
-        sizes = {"max_model_len": setup.longest, "compilation_config": {"cudagraph_capture_sizes": _graph_sizes(setup)}}
-        self._llm = vllm.LLM(setup.folder, **SETTINGS | sizes | dict(setup.options))
+        family = json.loads(Path(setup.folder, "config.json").read_bytes())["model_type"]
+        graphs = {"cudagraph_capture_sizes": _graph_sizes(setup, family)}
+        sizes = {"max_model_len": setup.longest, "compilation_config": graphs}
+        self._llm = vllm.LLM(setup.folder, **SETTINGS | _BY_FAMILY.get(family, {}) | sizes | dict(setup.options))
 
     def describe(self) -> str:
         return f"vLLM {vllm.__version__}"

@@ -1,10 +1,13 @@
 """A peer's random weights are drawn as those of Snug's --load-format dummy are, which keeps routing spread."""
 
+import math
+
 import torch
 from torch import Tensor
 
 _DEVIATION = 0.01  # of the weights of a matmul
 _FP8_DEVIATION = 32.0  # of the values, before their scale
+_FP4_DEVIATION = 2.9  # of random 4-bit floats
 _INT4_DEVIATION = 4.6  # of random odd nibbles
 
 
@@ -17,6 +20,10 @@ def draw_weights(model: torch.nn.Module) -> None:
 def _draw(name: str, tensor: Tensor) -> None:
     if "norm" in name:
         tensor.fill_(1)
+    elif tensor.dtype == torch.uint8 and name.endswith("_scale"):  # MXFP4's exponents
+        tensor.fill_(127 + round(math.log2(_DEVIATION / _FP4_DEVIATION)))
+    elif tensor.dtype == torch.uint8:
+        tensor.random_(0, 256)
     elif name.endswith("_packed"):  # Odd nibbles are centred on the zero point, which is 8.
         tensor.view(torch.uint8).random_(0, 256).bitwise_or_(0x11)
     elif name.endswith("weight_scale_inv"):
@@ -29,7 +36,7 @@ def _draw(name: str, tensor: Tensor) -> None:
         tensor.copy_(torch.empty_like(tensor, dtype=torch.bfloat16).normal_(0, _FP8_DEVIATION))
     elif "embed" in name:
         tensor.normal_(0, 4)
-    elif name.endswith(("lm_head.weight", "mlp.gate.weight")):
+    elif name.endswith(("lm_head.weight", "mlp.gate.weight", "mlp.router.weight")):
         tensor.normal_(0, 2 * _DEVIATION)
     elif tensor.is_floating_point():
         tensor.normal_(0, _DEVIATION)

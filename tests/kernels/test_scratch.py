@@ -24,6 +24,7 @@ from tests.support.operations import (
     route,
     sandwich,
 )
+from tests.support.recurrent import delta_rule
 
 
 def sample(dtype, rows):
@@ -62,6 +63,8 @@ CASES = {
         for kind in ("nvfp4", "mxfp8", "q5_1", "q8_0", "q2_k", "q6_k", "iq4_xs", "iq1_m")
     },
     **{f"embed-{kind}": partial(embed, tokens=100, rows=50, columns=768, kind=kind) for kind in ("q6_k", "iq2_s")},
+    "delta-rule": partial(delta_rule, spans=[(9, 1), (5, 40)], key_dim=64, value_dim=32, by_channel=True),
+    "delta-rule-decode": partial(delta_rule, spans=[(9, 1)], key_dim=128, value_dim=128),
     "sample": partial(sample, rows=100),
     "score": lambda _: Score(torch.randn(100, 5000), torch.arange(100), torch.empty(100, SCORE_WIDTH)),
 }

@@ -14,7 +14,15 @@ from snugllm.spec.step import Bucket
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 _BY_TOKEN = ("tokens", "positions", "locations", "visible", "first_pages", "token_spans", "following")
-_BY_SPAN = ("lengths", "decode_lengths", "last_tokens", "slots", "mask_and_bias_rows")
+_BY_SPAN = (
+    "lengths",
+    "decode_lengths",
+    "last_tokens",
+    "slots",
+    "snapshot_rows",
+    "snapshot_lengths",
+    "mask_and_bias_rows",
+)
 _STARTS = ("query_starts", "page_starts", "new_starts")  # Each has one more entry, where the last span ends.
 
 
@@ -41,6 +49,8 @@ class Inputs(Generic[Array]):
     decode_lengths: Array  # and 0 for prefills too
     last_tokens: Array  # the index of the span's last token in the step
     slots: Array
+    snapshot_rows: Array  # the snapshot that a prefill fills as it passes, or else -1
+    snapshot_lengths: Array  # the request's length in that snapshot
     mask_and_bias_rows: Array  # 0 for a span with no bias or mask
     settings: Array  # float32 bits: a row of SampleSettings' fields a span
 
