@@ -9,12 +9,13 @@ import torch
 from snugllm.kernels.attention.page_table import ListPages
 from snugllm.kernels.attention.qk_norm import NormAcrossHeads, SumSquares
 from snugllm.kernels.fp8 import FP8
+from snugllm.spec.step import PAGE_SIZE
 from tests.kernels.test_scratch import run_within_scratch
 from tests.support.batches import ints
 from tests.support.gpus import H100
 from tests.support.grouped import window_error
 from tests.support.latent import by_reference
-from tests.support.operations import TOLERANCE, TestLauncher, assert_agrees, planned_launcher
+from tests.support.operations import SNAPSHOTS, TOLERANCE, TestLauncher, assert_agrees, planned_launcher, snapshot_rings
 
 # Each has heads, KV heads, their width, the window, and the cached and new tokens of each span.
 WINDOWS = {
@@ -81,6 +82,29 @@ def test_a_windows_references_agree_with_its_definition(case, cache_dtype):
 @pytest.mark.parametrize("case", WINDOWS)
 def test_a_windows_references_count_each_sink_once(case):
     assert window_error(by_reference, torch.float32, *WINDOWS[case], sinks=True) < 1e-5
+
+
+@pytest.mark.parametrize("window", [21, 32])
+def test_a_snapshot_holds_the_last_keys_before_its_position(window):
+    """Here a key and a value are their own position, and what the snapshots held before is -1."""
+    operation = snapshot_rings(torch.float32, window, SNAPSHOTS, kv_heads=1, head_dim=1)
+    table = operation.table
+    for span, (cached, new, _) in enumerate(SNAPSHOTS):
+        old = torch.arange(max(0, cached - window), cached)
+        tokens = table.query_starts[span] + torch.arange(new)
+        ring_pages = table.page_starts[span] + old % window // PAGE_SIZE
+        operation.rings[ring_pages, :, old % window % PAGE_SIZE] = old.float().view(-1, 1, 1, 1)
+        operation.step_cache[tokens // PAGE_SIZE, :, tokens % PAGE_SIZE] = cached + torch.arange(new).float().view(
+            -1, 1, 1, 1
+        )
+    operation.reference(operation.into.fill_(-1))
+
+    expected = torch.full((len(SNAPSHOTS), 2 * PAGE_SIZE), -1.0)
+    for row, (_, _, length) in zip(operation.snapshot_rows, SNAPSHOTS, strict=True):
+        for position in range(length):
+            expected[row, position % window] = position
+    for side in operation.into.unbind(1):
+        assert torch.equal(side.reshape(expected.shape), expected)
 
 
 def test_references_stay_within_their_declared_scratch():

@@ -23,6 +23,7 @@ from tests.support.operations import (
     rope,
     route,
     sandwich,
+    snapshot_rings,
 )
 from tests.support.recurrent import delta_rule
 
@@ -46,6 +47,7 @@ CASES = {
     "prefill-sinks": partial(attention, heads=4, kv_heads=2, head_dim=16, spans=[(2000, 300)], sinks=True),
     "gate_heads": partial(gate_heads, heads=16, head_dim=256),
     "copy_to_rings": partial(copy_to_rings, kv_heads=8, head_dim=256),
+    "snapshot_rings": partial(snapshot_rings, window=500, spans=[(9, 1, 0), (100, 900, 960)]),
     "route": partial(route, tokens=64, experts=32, top_k=8, renormalise=True),
     "experts": partial(experts, tokens=256, count=2, top_k=2, hidden=1024, width=768),
     "latent-rope": partial(latent_rope, heads=16, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),

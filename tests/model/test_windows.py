@@ -1,4 +1,4 @@
-"""Sliding windows and MiniMax-M2 against transformers, in each way that the engine may compute a request."""
+"""Sliding windows, Gemma 4 and MiniMax-M2 against transformers, in each way that the engine may compute a request."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from tests.support.checkpoints import REAL_WIDTH, SMALL, changed, save_random, s
 from tests.support.gpus import H100, RTX_4090
 from tests.support.parity import assert_matches, exercise, generate, generate_with_logits, random_prompts
 
-NEW = ["minimax_m2", "mixtral_window", "qwen3_window"]
+NEW = ["gemma4", "minimax_m2", "mixtral_window", "qwen3_window"]
 ON_CPU = {"device": "cpu", "skip_tokenizer_init": True}
 MIXTRAL = spec_of(
     REAL_WIDTH["mixtral"],

@@ -16,7 +16,7 @@ from snugllm.kernels.attention.join_rotary import JoinRotary
 from snugllm.kernels.attention.latent_rope import LatentRopeAndCache
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PrefillAttention
-from snugllm.kernels.attention.rings import CopyToRings
+from snugllm.kernels.attention.ring_copies import CopyToRings, SnapshotRings
 from snugllm.kernels.attention.rope import RopeAndCache
 from snugllm.kernels.attention.scale_heads import ScaleHeads
 from snugllm.kernels.backend import Target
@@ -120,6 +120,22 @@ def gate_heads(dtype, heads, head_dim):
 def copy_to_rings(dtype, kv_heads, head_dim, cache_dtype=None):
     step_cache, rings = (torch.randn(n, 2, PAGE_SIZE, kv_heads, head_dim).to(cache_dtype or dtype) for n in (2, 3))
     return CopyToRings(step_cache, ints([47, *[-1] * 15, 0, 17, -1]), into=rings)
+
+
+def snapshot_rings(dtype, window, spans, kv_heads=3, head_dim=90, cache_dtype=None):
+    """`spans` holds the cached tokens, the new ones and the snapshot's length, or 0. The first is a decode."""
+    ring_pages = ceil_div(window, PAGE_SIZE)
+    starts = ints([0, *(new for _, new, _ in spans)]).cumsum(0).int()
+    page_counts = (len(spans) * ring_pages, ceil_div(int(starts[-1]), PAGE_SIZE), len(spans) * ring_pages)
+    rings, step_cache, snapshots = (
+        torch.randn(pages, 2, PAGE_SIZE, kv_heads, head_dim).to(cache_dtype or dtype) for pages in page_counts
+    )
+    lengths = ints([cached + new for cached, new, _ in spans])
+    slots, rows = (torch.randperm(len(spans), dtype=torch.int32) for _ in range(2))
+    table = PageTable(starts, lengths, slots * ring_pages, torch.arange(len(rings), dtype=torch.int32), window)
+    taken = ints([length for _, _, length in spans])
+    rows[taken == 0] = -1
+    return SnapshotRings(rings, step_cache, table, ints([1, len(spans)]), rows, taken, window, into=snapshots)
 
 
 def linear(dtype, tokens, rows, columns, kind, bias=True):
@@ -236,6 +252,8 @@ def experts(
 DECODES = [(0, 1), (15, 1), (16, 1), (333, 1), (0, 0)]
 PREFILLS = [(20, 1), (0, 1), (0, 2), (0, 37), (150, 3), (77, 70)]
 
+SNAPSHOTS = [(9, 1, 0), (0, 20, 16), (5, 9, 0), (30, 7, 32), (3, 90, 80), (100, 17, 112)]
+
 UNCUT = [{}, {"temperature": 0}, {"temperature": 3, "min_p": 0.1}, {"uniform": 0, "min_p": 0.1}]
 CUT = [{"top_k": 1}, {"top_p": 0}, {"top_p": 0.9, "temperature": 2}, {"top_k": 40, "top_p": 0.8, "temperature": 9}]
 
@@ -301,6 +319,8 @@ CASES = {
     "gate_heads": partial(gate_heads, heads=35, head_dim=70),
     "copy_to_rings": partial(copy_to_rings, kv_heads=5, head_dim=250),
     "copy_to_rings-fp8": partial(copy_to_rings, kv_heads=1, head_dim=10, cache_dtype=FP8),
+    "snapshot_rings": partial(snapshot_rings, window=21, spans=SNAPSHOTS),
+    "snapshot_rings-fp8": partial(snapshot_rings, window=32, spans=SNAPSHOTS, head_dim=10, cache_dtype=FP8),
     "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
     "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
     "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
@@ -382,6 +402,12 @@ CASES = {
         )
         for kind, width in (("plain", 21), ("mxfp4", 96))
         for tokens in (2, 9)
+    },
+    **{
+        f"experts-few-and-one-more-{kind}": partial(
+            experts, tokens=1, count=10, top_k=top_k, hidden=32, width=96, slots=8, kind=kind
+        )
+        for kind, top_k in (("plain", 9), ("int4-zeros", 5))
     },
     "experts-one-token": partial(experts, tokens=1, count=16, top_k=4, hidden=256, width=16),
     "experts-ragged": partial(experts, tokens=37, count=7, top_k=3, hidden=70, width=21, shared=True),

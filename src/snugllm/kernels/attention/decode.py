@@ -17,6 +17,7 @@ from snugllm.kernels.attention.splits import (
     begin_split,
     find_split,
     is_surely_spare,
+    only_split,
     store_split,
 )
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
@@ -32,6 +33,7 @@ from snugllm.kernels.launch import (
     power_of_two,
     present,
     shrinking,
+    switches,
 )
 from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
@@ -94,8 +96,8 @@ class DecodeAttention(PagedAttention):
         programs = PROGRAMS_EACH * launcher.gpu.multiprocessors
         splits = Splits.of(out[spans], self.table.lengths[spans], programs=programs, programs_per_split=kv_heads)
         may_split = self.table.max_length > _MOST_UNSPLIT_KEYS
-        if not may_split:
-            splits = splits.only_one_each()
+        most_splits = len(splits.partials) if may_split else splits.tokens
+        best = _best_tile(tiled_for, group, constants["BLOCK_DIM"], out.itemsize, may_split=may_split)
         gates = None
         if self.gates is not None:
             gates = self.gates[spans]
@@ -103,7 +105,7 @@ class DecodeAttention(PagedAttention):
         launcher(
             Launch(
                 _decode_attention,
-                grid=lambda tile: (kv_heads * ceil_div(group, tile["BLOCK_HEADS"]), len(splits.partials)),
+                grid=lambda tile: (kv_heads * ceil_div(group, tile["BLOCK_HEADS"]), most_splits),
                 args={
                     **splits.args,
                     "queries": self.queries[spans],
@@ -113,8 +115,8 @@ class DecodeAttention(PagedAttention):
                     "scale_log2": self.scale * LOG2_E,
                     **present(sinks=self.sinks, gates=gates),
                 },
-                constants=constants,
-                tiles=shrinking(_best_tile(tiled_for, group, out.itemsize), BLOCK_KEYS=16, BLOCK_HEADS=16),
+                constants=constants | switches(UNSPLIT=not may_split),
+                tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
                 size_class=tiled_for,
                 choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
             )
@@ -123,16 +125,21 @@ class DecodeAttention(PagedAttention):
             splits.merge(launcher, tiled_for)
 
 
-def _best_tile(tokens: int, group: int, item_size: int) -> Tile:
+def _best_tile(tokens: int, group: int, block_dim: int, item_size: int, *, may_split: bool) -> Tile:
     heads = power_of_two(group, least=16, most=64)
     if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill.
         return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 3}
-    # Fetching page numbers takes half of the stages.
+    if block_dim > 256:
+        return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 3}
+    if block_dim <= 64 and heads == 16 and not may_split:  # All the keys are fetched at once.
+        return {"BLOCK_HEADS": heads, "BLOCK_KEYS": _MOST_UNSPLIT_KEYS, "num_warps": 4, "num_stages": 3}
+    # Fetching page numbers takes half of the stages. Wider heads have fewer keys in a block of as many bytes.
+    keys = 32 if block_dim > 128 and tokens > FEW_TOKENS else 64
     if heads > 16:
-        return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 5}
+        return {"BLOCK_HEADS": heads, "BLOCK_KEYS": keys, "num_warps": 4, "num_stages": 5}
     # Programs stay small where they share a multiprocessor: with the next GEMV for few tokens, and each other for many.
     is_deep = FEW_TOKENS < tokens <= 64
-    return {"BLOCK_HEADS": heads, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 7 if is_deep else 3}
+    return {"BLOCK_HEADS": heads, "BLOCK_KEYS": keys, "num_warps": 4, "num_stages": 7 if is_deep else 3}
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])
@@ -159,13 +166,17 @@ def _decode_attention(
     sinks: tl.tensor = None,
     gates: tl.tensor = None,
     GATE_ROWS: tl.constexpr = 0,
+    UNSPLIT: tl.constexpr = False,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one split of one span, for query heads that share a KV head."""
     split = tl.program_id(1)
-    if is_surely_spare(split, lengths, wanted):
-        return
-    span, first_split, split_count, start, end = find_split(split, lengths, tokens, wanted)
+    if UNSPLIT:
+        span, first_split, split_count, start, end = only_split(split, lengths)
+    else:
+        if is_surely_spare(split, lengths, wanted):
+            return
+        span, first_split, split_count, start, end = find_split(split, lengths, tokens, wanted)
     span_pages = pages + tl.load(page_starts + span, mask=end > 0, other=0)
     begin_split(tokens, launch_pdl)
     if end == 0:

@@ -35,6 +35,7 @@ from snugllm.kernels.launch import (
 PREFILL_CHOICES: Choices = {"BLOCK_ROWS": doublings(16, 128), "BLOCK_KEYS": doublings(16, 128), **PIPELINES}
 
 _ROWS_AT_ONCE = 256  # that one multiprocessor works on
+_SHORT_WINDOW = 256
 _MOST_SPLITS = tl.constexpr(32)
 _SPARE_BLOCKS = tl.constexpr(64)  # Each span takes one in each split.
 _SPLIT_KEYS = tl.constexpr(512)  # at least
@@ -151,7 +152,7 @@ class PrefillAttention(PagedAttention):
                     **present(sinks=self.sinks),
                 },
                 constants=constants,
-                tiles=_tiles(tiled_for, constants["BLOCK_DIM"], out.itemsize),
+                tiles=_tiles(tiled_for, constants["BLOCK_DIM"], out.itemsize, window=constants.get("WINDOW", 0)),
                 size_class=tiled_for,
                 choices=PREFILL_CHOICES,
             )
@@ -168,14 +169,26 @@ class PrefillAttention(PagedAttention):
             )
 
 
-def _tiles(tokens: int, block_dim: int, item_size: int) -> Iterator[Tile]:
+def _tiles(tokens: int, block_dim: int, item_size: int, window: int) -> Iterator[Tile]:
+    def tile(*, rows: int, keys: int, warps: int, stages: int) -> Tile:
+        return {"BLOCK_ROWS": rows, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}
+
     if item_size == 4:  # float32 has no matrix instructions, and a large tile would spill.
-        best = {"BLOCK_ROWS": 32, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
-    elif tokens <= 512 or block_dim > 128:
-        best = {"BLOCK_ROWS": 64, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}
-    else:
-        best = {"BLOCK_ROWS": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 5}
-    return shrinking(best, BLOCK_KEYS=16, BLOCK_ROWS=16)
+        best = tile(rows=32, keys=16, warps=4, stages=2)
+    elif block_dim > 256:  # The sums of 64 rows take half of all registers, and must be spread over 8 warps.
+        yield tile(rows=64, keys=32, warps=8, stages=2 if window else 3)
+        best = tile(rows=32, keys=32, warps=8, stages=3)
+    elif block_dim > 128:
+        if tokens > 512:
+            yield tile(rows=128, keys=64, warps=8, stages=2 if window else 3)
+        best = tile(rows=64, keys=32, warps=4, stages=3 if window else 5)
+    elif 0 < window <= _SHORT_WINDOW:  # Small blocks cover few keys outside it, and many share a multiprocessor.
+        best = tile(rows=64, keys=32, warps=4, stages=3)
+    elif tokens <= 512:
+        best = tile(rows=64, keys=64, warps=4, stages=3)
+    else:  # With narrow heads the softmax costs as much as the products, and two programs overlap them.
+        best = tile(rows=128, keys=64, warps=8 if block_dim > 64 else 4, stages=5)
+    yield from shrinking(best, BLOCK_KEYS=16, BLOCK_ROWS=16)
 
 
 @triton.jit
@@ -205,6 +218,14 @@ def find_rows(
     first_token = tl.load(query_starts + span)
     first_row = (block - _first_block(query_starts, span, first_span, GROUP, BLOCK_ROWS)) * BLOCK_ROWS
     return span, first_token, tl.load(query_starts + span + 1) - first_token, first_row
+
+
+@triton.jit
+def _head_of(
+    row: tl.tensor, first_token: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr
+) -> tl.tensor:
+    """Return a row's index among the query heads of all the step's tokens."""
+    return (first_token + row // GROUP).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + row % GROUP
 
 
 @triton.jit
@@ -266,10 +287,10 @@ def _prefill_attention(
         return
 
     row = first_row + tl.arange(0, BLOCK_ROWS)
-    head = (first_token + row // GROUP).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + row % GROUP
     dim = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = (row < tokens * GROUP)[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + head[:, None] * HEAD_DIM + dim, mask=inside, other=0.0)
+    # Rows past the span repeat its last. The results' addresses so differ from these, and hold no registers meanwhile.
+    source = _head_of(tl.minimum(row, tokens * GROUP - 1), first_token, kv_head, GROUP, KV_HEADS)
+    query = tl.load(queries + source[:, None] * HEAD_DIM + dim, mask=dim < HEAD_DIM, other=0.0)
 
     first_position = prefix + first_row // GROUP
     block_end = tl.minimum(prefix + (first_row + BLOCK_ROWS - 1) // GROUP + 1, keys)
@@ -283,9 +304,9 @@ def _prefill_attention(
         exp_sum, running_max = start_with_sinks(exp_sum, running_max, own_sinks, is_first=split == 0)
     if RAGGED_MULTIPLE:  # The ragged part counts as one key, of weight 1 at its log-sum-exp.
         resumed = (split == 0) & (prefix + row // GROUP >= keys) & (row < tokens * GROUP)
-        acc += tl.load(out + head[:, None] * HEAD_DIM + dim, mask=resumed[:, None] & inside, other=0.0)
+        acc += tl.load(out + source[:, None] * HEAD_DIM + dim, mask=resumed[:, None] & (dim < HEAD_DIM), other=0.0)
         exp_sum += 1
-        running_max = tl.load(ragged_lse + head, mask=resumed, other=-float("inf"))
+        running_max = tl.load(ragged_lse + source, mask=resumed, other=-float("inf"))
 
     if WINDOW:  # The keys in the ring come first, and then the step's own.
         oldest = tl.maximum(first_position - WINDOW + 1, 0)
@@ -334,6 +355,8 @@ def _prefill_attention(
                 MASKED=diagonal,
             )
 
+    head = _head_of(row, first_token, kv_head, GROUP, KV_HEADS)
+    inside = (row < tokens * GROUP)[:, None] & (dim < HEAD_DIM)
     if split_count > 1:
         out = partials
         head = (head - tl.load(query_starts + first_span) * KV_HEADS * GROUP) * splits + split

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.attention.softmax import fold
-from snugllm.kernels.fp8 import as_bytes, widen
-from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.fp8 import widen
+from snugllm.kernels.launch import Launch, Launcher
 from snugllm.kernels.operation import Operation
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
@@ -108,62 +108,10 @@ def _find_rings(
     tl.store(locations + index, tl.where(stays, location, -1), mask=is_token)
 
 
-@dataclass
-class CopyToRings(Operation[Tensor]):
-    """Copy a step's keys and values to the rings, once its prefills have read what those held."""
-
-    step_cache: Tensor  # like the rings; a token's location in it is its index in the step
-    locations: Tensor  # [tokens] in the rings, or -1
-    into: Tensor  # [pages, 2, page_size, kv_heads, head_dim]
-
-    def output(self) -> Tensor:
-        return self.into
-
-    def reference(self, out: Tensor) -> None:
-        tokens = (self.locations >= 0).nonzero()[:, 0]
-        locations = self.locations[tokens]
-        entries = self.step_cache[tokens // PAGE_SIZE, :, tokens % PAGE_SIZE]
-        out[locations // PAGE_SIZE, :, locations % PAGE_SIZE] = entries
-
-    def reference_scratch(self) -> int:
-        return self.step_cache.nbytes + 64 * len(self.locations)
-
-    def triton(self, out: Tensor, launcher: Launcher) -> None:
-        width = out.shape[3:].numel()
-        launcher(
-            Launch(
-                _copy_to_rings,
-                grid=lambda tile: (len(self.locations), ceil_div(width, tile["BLOCK"])),
-                args={"rings": as_bytes(out), "step_cache": as_bytes(self.step_cache), "locations": self.locations},
-                constants={"WIDTH": width, "PAGE_SIZE": PAGE_SIZE},
-                tiles=[{"BLOCK": power_of_two(width, most=1024), "num_warps": 4}],
-            )
-        )
-
-
 @triton.jit
-def _key_row(location: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+def key_row(location: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
     """Return the row of a location's keys in a cache. Its values are PAGE_SIZE rows further."""
     return (location // PAGE_SIZE).to(tl.int64) * (2 * PAGE_SIZE) + location % PAGE_SIZE
-
-
-@triton.jit
-def _copy_to_rings(
-    rings: tl.tensor,
-    step_cache: tl.tensor,
-    locations: tl.tensor,
-    WIDTH: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    token = tl.program_id(0)
-    location = tl.load(locations + token)
-    if location < 0:
-        return
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    key_and_value = tl.arange(0, 2)[:, None] * (PAGE_SIZE * WIDTH) + column
-    entry = tl.load(step_cache + _key_row(token, PAGE_SIZE) * WIDTH + key_and_value, mask=column < WIDTH)
-    tl.store(rings + _key_row(location, PAGE_SIZE) * WIDTH + key_and_value, entry, mask=column < WIDTH)
 
 
 @triton.jit
@@ -196,7 +144,7 @@ def attend_window_keys(
     for first in range(start, end, BLOCK_KEYS):
         position = first + tl.arange(0, BLOCK_KEYS)
         location = origin + (position % WINDOW if WRAPS else position)
-        entry = head_cache + _key_row(location, PAGE_SIZE)[:, None] * TOKEN_STRIDE + dim
+        entry = head_cache + key_row(location, PAGE_SIZE)[:, None] * TOKEN_STRIDE + dim
         inside = (position < end)[:, None] & (dim < HEAD_DIM)
         keys = widen(tl.load(entry, mask=inside, other=0.0), queries.dtype)
         values = widen(tl.load(entry + PAGE_SIZE * TOKEN_STRIDE, mask=inside, other=0.0), queries.dtype)

@@ -54,10 +54,6 @@ class Splits(NamedTuple):
             wanted=wanted,
         )
 
-    def only_one_each(self) -> Self:
-        """Give each token a single split, whose program writes the result. Nothing is then left to merge."""
-        return self._replace(partials=self.partials[: self.tokens], wanted=0)
-
     @property
     def args(self) -> dict[str, Any]:
         """Return the fields by name, for a kernel whose parameters have the same names."""
@@ -155,6 +151,12 @@ def find_split(
     token = token.to(tl.int64)
     end = tl.minimum(start + split_keys, length)
     return token, first_split, split_count, start, end
+
+
+@triton.jit
+def only_split(token: tl.tensor, lengths: tl.tensor) -> tuple[tl.tensor, tl.tensor, int, int, tl.tensor]:
+    """Return what `find_split` does, in a launch that gives each token one split, and so leaves nothing to merge."""
+    return token.to(tl.int64), token, 1, 0, tl.load(lengths + token)
 
 
 @triton.jit

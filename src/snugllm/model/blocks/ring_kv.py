@@ -3,6 +3,7 @@
 Position p has the entry p % window of its slot's ring. The ring is laid out in pages, and the order of keys does not
 matter to a softmax, so a decode is ordinary paged attention to the ring's written entries. A prefill would overwrite
 keys that its first tokens still need. So its new keys wait in the workspace, and enter the ring afterwards.
+In between, a prefill that passes a snapshot's position fills that snapshot from both.
 """
 
 import torch
@@ -12,7 +13,8 @@ from snugllm.kernels.attention.decode import DecodeAttention
 from snugllm.kernels.attention.gates import GateHeads
 from snugllm.kernels.attention.paged import PageTable
 from snugllm.kernels.attention.prefill import PrefillAttention, Window
-from snugllm.kernels.attention.rings import CopyToRings, FindRings, RingPlaces
+from snugllm.kernels.attention.ring_copies import CopyToRings, SnapshotRings
+from snugllm.kernels.attention.rings import FindRings, RingPlaces
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.paged_kv import RotateAndCache
 from snugllm.model.builder import Builder
@@ -73,6 +75,7 @@ class RingKv:
         self._tables = builder.shared((_RingTables, window), lambda: _RingTables(builder, window))
         ring = (self._tables.ring_pages, 2, PAGE_SIZE, sizes.kv_heads, sizes.key_dim)
         self.cache = builder.store(name, Store("request", ring, builder.cache_dtype, kv_heads)).flatten(0, 1)
+        self._snapshots = builder.stores[name].snapshots
         self._scale = sizes.scale
         self._sinks = sinks
         sizes = sizes._replace(window=window, has_sinks=sinks is not None)
@@ -89,9 +92,25 @@ class RingKv:
         step_cache = self.cache.new_empty(ceil_div(tokens, PAGE_SIZE), *self.cache.shape[1:])
         queries = rotate_and_cache(step_cache, self._tables.counting[:tokens])
         attended = self._prefill(batch, queries, step_cache)
+        if self._snapshots is not None:
+            self._take_snapshots(batch, step_cache, self._snapshots.flatten(0, 1))
         batch.run(CopyToRings(step_cache, locations, into=self.cache))
         self._decode(batch, queries, attended)
         return attended if gates is None else batch.run(GateHeads(attended, gates))
+
+    def _take_snapshots(self, batch: Batch, step_cache: Tensor, snapshots: Tensor) -> None:
+        batch.run(
+            SnapshotRings(
+                rings=self.cache,
+                step_cache=step_cache,
+                table=self._tables.page_table(batch, batch.table.lengths),
+                spans=batch.inputs.prefill_spans,
+                snapshot_rows=batch.inputs.snapshot_rows,
+                snapshot_lengths=batch.inputs.snapshot_lengths,
+                window=self._tables.window,
+                into=snapshots,
+            )
+        )
 
     def _decode(self, batch: Batch, queries: Tensor, attended: Tensor, gates: Tensor | None = None) -> Tensor:
         return batch.run(
