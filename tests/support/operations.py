@@ -458,6 +458,8 @@ class TestLauncher:
 
     def __call__(self, launch):
         self.quantised_activations |= launch.name == "quantise_rows"
+        numbers = [name for name, kind in launch.kernel.fn.__annotations__.items() if kind is float]
+        assert None not in [launch.args.get(name, 0.0) for name in numbers]  # The interpreter would not notice.
         launch.start(self.choose(launch))
 
     def run(self, operation):

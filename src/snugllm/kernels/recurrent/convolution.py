@@ -54,7 +54,7 @@ class Convolution(NamedTuple):
             Launch(
                 _convolve_prefills,
                 grid=lambda tile: (ceil_div(tokens, tile["CHUNK"]) * heads,),
-                args={"out": out, **self._asdict(), **spans._asdict(), "length": length},
+                args={"out": out, **self._asdict(), **spans._asdict(), "length": length or 0.0},
                 constants={
                     "HEADS": heads,
                     "MEMBERS": members,
