@@ -174,17 +174,17 @@ struct Heads {
 struct Convolution {
     Heads x;
     Tensor<float> taps;
-    Array rings;
+    Array rings, saved_rings;
 };
 
 struct DeltaRule {
     Array out;
     Convolution queries, keys, values;
     Heads betas, decays, gates;
-    Tensor<float> decay_bias, log_rates, states;
+    Tensor<float> decay_bias, log_rates, states, saved_states;
     Array gain;
-    Tensor<int32_t> query_starts, lengths, slots, prefill_spans;
-    Index key_heads, members, key_width, value_width, decay_width, taps;
+    Tensor<int32_t> query_starts, lengths, slots, snapshot_rows, snapshot_lengths, prefill_spans;
+    Index key_heads, members, key_width, value_width, decay_width, taps, interleaved;
     double eps;
 };
 

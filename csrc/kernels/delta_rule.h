@@ -29,20 +29,16 @@ INLINE Floats softplus(Floats x) {
 class DeltaHead {
   public:
     DeltaHead(const DeltaRule& op, Index span, Index key_head)
-        : op_(op), key_head_(key_head), slot_(op.slots[span]), end_(op.query_starts[span + 1]),
-          first_(op.query_starts[span]), position_(op.lengths[span] - (end_ - first_)) {}
+        : op_(op), span_(span), key_head_(key_head), slot_(op.slots[span]), first_(op.query_starts[span]),
+          position_(op.lengths[span] - (op.query_starts[span + 1] - first_)) {}
 
     void run() {
-        for (; first_ < end_; first_ += kRun, position_ += kRun) {
-            tokens_ = least(kRun, end_ - first_);
-            prepare_queries_and_keys();
-            for (Index member = 0; member < op_.members; ++member) {
-                convolve(op_.values, member, op_.members, op_.value_width, values_);
-                prepare_gates(member);
-                for (Index column = 0; column < op_.value_width; column += kStrip) advance(member, column);
-                norm_and_gate(member);
-            }
+        const Index snapshot = op_.snapshot_rows[span_];
+        if (snapshot >= 0 && op_.saved_states) {
+            advance_to(op_.snapshot_lengths[span_]);
+            save(snapshot);
         }
+        advance_to(op_.lengths[span_]);
     }
 
   private:
@@ -51,6 +47,42 @@ class DeltaHead {
     using StripRow = Floats[kVectors];
 
     Index head(Index member) const { return key_head_ * op_.members + member; }
+
+    // Returns where a member's state starts, in a slot or in a snapshot.
+    Index state_start(Index row, Index member) const {
+        return (row * op_.key_heads * op_.members + head(member)) * op_.key_width * op_.value_width;
+    }
+
+    void advance_to(Index length) {
+        for (; position_ < length; first_ += tokens_, position_ += tokens_) {
+            tokens_ = least(kRun, length - position_);
+            prepare_queries_and_keys();
+            for (Index member = 0; member < op_.members; ++member) {
+                convolve(op_.values, member, op_.members, op_.value_width, values_);
+                prepare_gates(member);
+                for (Index first = 0; first < op_.value_width; first += kStrip) take_strip(member, first);
+                norm_and_gate(member);
+            }
+        }
+    }
+
+    void save(Index snapshot) const {
+        const Index size = op_.members * op_.key_width * op_.value_width;
+        std::copy_n(&op_.states[state_start(slot_, 0)], size, &op_.saved_states[state_start(snapshot, 0)]);
+        save_rings(op_.queries, op_.key_width, snapshot);
+        save_rings(op_.keys, op_.key_width, snapshot);
+        save_rings(op_.values, op_.members * op_.value_width, snapshot);
+    }
+
+    // A key head has `channels` of each entry.
+    void save_rings(const Convolution& source, Index channels, Index snapshot) const {
+        const Index ring_size = op_.taps * op_.key_heads * channels;
+        for (Index entry = 0; entry < op_.taps; ++entry) {
+            const Index start = (entry * op_.key_heads + key_head_) * channels;
+            const Array saved = source.saved_rings + (snapshot * ring_size + start);
+            std::memcpy(saved.data, (source.rings + (slot_ * ring_size + start)).data, bytes(saved.type, channels));
+        }
+    }
 
     // Convolves the run, and puts its last inputs in the ring. The results are padded with zeros to whole strips.
     void convolve(const Convolution& source, Index member, Index members, Index width, Rows& results) const {
@@ -62,11 +94,7 @@ class DeltaHead {
         for (Index i = 0; i < round_up(width, kStrip); i += kLanes) {
             Floats weights[kMostTaps], history[kMostTaps + kRun];
             for (Index tap = 0; tap < taps; ++tap) {
-                float lanes[kLanes] = {};
-                for (Index lane = 0; lane < least(kLanes, width - i); ++lane) {
-                    lanes[lane] = source.taps[(first_channel + i + lane) * taps + tap];
-                }
-                weights[tap] = read<Floats>(lanes);
+                weights[tap] = load(Array::of(&source.taps[tap * channels + first_channel]), i, width);
             }
             Floats* inputs = history + taps - 1;
             for (Index back = 1; back < taps; ++back) {
@@ -119,9 +147,9 @@ class DeltaHead {
     }
 
     // Takes the run through one strip of a member's state, and replaces those columns of the values by what is read.
-    void advance(Index member, Index column) {
+    void take_strip(Index member, Index column) {
         const Index rows = op_.key_width, width = op_.value_width;
-        float* state = &op_.states[(slot_ * op_.key_heads * op_.members + head(member)) * rows * width];
+        float* state = &op_.states[state_start(slot_, member)];
         StripRow strip[kWidestState];
         for (Index row = 0; row < rows; ++row) {
             const Byte* source = Array::of(state + row * width).data;
@@ -166,11 +194,12 @@ class DeltaHead {
     }
 
     void norm_and_gate(Index member) {
-        const Index width = op_.value_width;
+        const Index width = op_.value_width, turn = key_head_ % op_.interleaved;
+        const Index place = (key_head_ - turn) * op_.members + member * op_.interleaved + turn;  // in the result
         for (Index token = 0; token < tokens_; ++token) {
             const Array recalled = Array::of(values_[token]);
             const Array gates = op_.gates.at(first_ + token, key_head_) + member * width;
-            const Array out = op_.out + ((first_ + token) * op_.key_heads * op_.members + head(member)) * width;
+            const Array out = op_.out + ((first_ + token) * op_.key_heads * op_.members + place) * width;
             const float factor = inverse_rms(recalled, width, op_.eps);
             for (Index i = 0; i < width; i += kLanes) {
                 const Floats normalised = load(recalled, i, width) * factor * load(op_.gain, i, width);
@@ -180,7 +209,7 @@ class DeltaHead {
     }
 
     const DeltaRule& op_;
-    const Index key_head_, slot_, end_;
+    const Index span_, key_head_, slot_;
     Index first_, position_, tokens_ = 0;  // of the run
     alignas(kCacheLine) Rows queries_, keys_, values_, decays_;
     float betas_[kRun], overlaps_[kRun];  // An overlap is a token's query times its key.

@@ -196,3 +196,12 @@ def test_extreme_random_numbers_never_draw_a_dropped_token():
     operation = sample(None, 4100, [{"top_k": 2, "uniform": uniform} for uniform in (0, 1 - 2**-24)], {})
     operation.logits[:, [2050, 3000]] = 20
     assert best().run(operation).tolist() == [2050, 3000]
+
+
+@pytest.mark.parametrize("tied", [[3, 200], [3, 77, 78, 200], range(256)], ids=["within", "at-the-edge", "all"])
+def test_of_many_experts_that_tie_the_first_are_chosen(tied):
+    logits = torch.rand(1, 256)
+    logits[0, 9] = 3
+    logits[0, list(tied)] = 2
+    routing = best().run(Route(logits, RouterSpec(3, renormalise=True)))
+    assert routing.experts.tolist() == logits.argsort(descending=True, stable=True)[:, :3].tolist()

@@ -26,6 +26,7 @@ from tests.support import operations
 from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
 from tests.support.operations import TOLERANCE, attention, embed, experts, linear, rope, route
 from tests.support.parity import relative_error
+from tests.support.recurrent import delta_rule
 
 INT8_ACTIVATIONS = 2e-2
 FLOAT_KINDS = {"plain", "fp8", "mxfp8"}
@@ -39,6 +40,7 @@ NATIVE_OPERATIONS = (
     "rope",
     "decode",
     "prefill",
+    "delta",
     "route",
     "experts",
     "linear",
@@ -256,6 +258,15 @@ def test_prefill_in_a_window(path, size, cached):
     operation.table.pages.zero_()  # A ring is consecutive pages.
     operation.window = Window(size, torch.randn_like(operation.cache))
     assert_agrees(operation, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize(("key_dim", "value_dim", "taps"), [(128, 128, 4), (256, 250, 16), (3, 1, 1)])
+def test_the_delta_rule_at_real_widths_and_at_its_limits(path, key_dim, value_dim, taps, by_channel):
+    spans = [(40, 1), (0, 35, 16), (7, 20, 24)]
+    sizes = {"key_dim": key_dim, "value_dim": value_dim, "taps": taps}
+    operation = delta_rule(torch.float32, spans, by_channel=by_channel, **sizes)
+    assert_agrees(replace(operation, betas=operation.betas.contiguous()), TOLERANCE[torch.float32])
 
 
 def test_routing_gives_distinct_experts_even_for_nan():

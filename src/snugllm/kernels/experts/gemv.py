@@ -10,14 +10,16 @@ from snugllm.kernels.activation import activate_tile, activation_constants
 from snugllm.kernels.experts.route import find_slot
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, power_of_two, present
 from snugllm.kernels.matmul.gemv import (
+    fetch_rows,
     gemv_args,
     gemv_rows,
     has_gemv,
     lane_matrices,
+    multiply_rows,
     sum_lanes,
 )
 from snugllm.kernels.matmul.gemv_tiles import gemv_choices, gemv_tiles
-from snugllm.kernels.overlap import let_next_start, wait_then_yield
+from snugllm.kernels.overlap import await_earlier, let_next_start, wait_then_yield
 from snugllm.spec.activation import SILU
 from snugllm.spec.sizes import ceil_div
 
@@ -78,12 +80,20 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
                 "shared": layer.shared,
                 **present(bias=layer.down_bias),
             },
-            constants={"LAYOUT": layer.down.layout, "TOP_K": top_k, "BLOCK_TOP": power_of_two(top_k)},
-            tiles=gemv_tiles(layer.down, matrices=power_of_two(top_k)),
+            constants={"LAYOUT": layer.down.layout, "TOP_K": top_k, "BLOCK_TOP": _side_by_side(top_k)},
+            tiles=gemv_tiles(layer.down, matrices=_side_by_side(top_k)),
             size_class=FEW_TOKENS,
             choices=gemv_choices(layer.down),
         )
     )
+
+
+def _side_by_side(top_k: int) -> int:
+    """Return how many of a token's experts have lanes of their own in the down GEMV.
+
+    A shared expert may follow 4 or 8 routed ones. It is then read apart, since half of the lanes would else be idle.
+    """
+    return top_k - 1 if top_k > 4 and power_of_two(top_k - 1) == top_k - 1 else power_of_two(top_k)
 
 
 @triton.jit
@@ -151,41 +161,74 @@ def _down_gemv(
     first = tl.program_id(0) * BLOCK_N
     token = tl.program_id(1)
     column = first + tl.arange(0, BLOCK_N)
-    rank = lane_matrices(LAYOUT, BLOCK_TOP, BLOCK_N, BLOCK_K)
-    pair = token * TOP_K + tl.minimum(rank, TOP_K - 1)
-    slot = find_slot(slot_of, tl.load(experts + pair))
-    weight = tl.load(weights + pair)
-    is_computed = (slot >= 0) & (rank < TOP_K)
-    slot = tl.maximum(slot, 0)  # An expert that is elsewhere reads slot 0, which spares the loads their masks.
-    inputs = activations + pair * LAYOUT.columns
+    routing = (experts + token * TOP_K, weights + token * TOP_K, slot_of)
+    activations += token * TOP_K * LAYOUT.columns
+    if bias is not None:  # After the rows, these loads would cost enough registers to lose a resident program.
+        bias_weights, biases = _fetch_biases(bias, routing, column, LAYOUT.rows, TOP_K, BLOCK_TOP)
+    LEADING: tl.constexpr = min(TOP_K, BLOCK_TOP)
+    leading = _fetch_experts(values, scales, extras, routing, first, 0, LEADING, LAYOUT, BLOCK_TOP, BLOCK_N, BLOCK_K)
+    if TOP_K > BLOCK_TOP:
+        last = _fetch_experts(values, scales, extras, routing, first, BLOCK_TOP, 1, LAYOUT, 1, BLOCK_N, BLOCK_K)
+
+    await_earlier(launch_pdl)
+    total = sum_lanes(_multiply_experts(activations, leading, LAYOUT, BLOCK_K), BLOCK_N)
+    if TOP_K > BLOCK_TOP:
+        total += sum_lanes(_multiply_experts(activations, last, LAYOUT, BLOCK_K), BLOCK_N)
     if bias is not None:
-        biases = _load_biases(bias, experts, weights, slot_of, token, column, LAYOUT.rows, TOP_K)
-    (sums,) = gemv_rows(inputs, values, scales, extras, slot, (first,), LAYOUT, BLOCK_TOP, BLOCK_N, BLOCK_K, launch_pdl)
-    total = sum_lanes(tl.where(is_computed[:, None], weight[:, None] * sums, 0.0), BLOCK_N)
-    if bias is not None:
-        for index in tl.static_range(TOP_K):
-            total += biases[index][0] * biases[index][1].to(tl.float32)
+        total += tl.sum(bias_weights * biases.to(tl.float32), axis=0)
     if shared is not None:
         total += tl.load(shared + token * LAYOUT.rows + column, column < LAYOUT.rows, 0.0).to(tl.float32)
     tl.store(out + token * LAYOUT.rows + column, total, column < LAYOUT.rows)
 
 
 @triton.jit
-def _load_biases(
+def _fetch_experts(
+    values: tl.tensor,
+    scales: tl.tensor,
+    extras: tl.tensor,
+    routing: tl.tuple,
+    first_row: tl.tensor,
+    FIRST_RANK: tl.constexpr,
+    COUNT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    MATRICES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tuple:
+    """Ask for some rows of COUNT of a token's experts. The result is for `_multiply_experts`."""
+    experts, weights, slot_of = routing
+    matrix = lane_matrices(LAYOUT, MATRICES, BLOCK_N, BLOCK_K)
+    rank = FIRST_RANK + tl.minimum(matrix, COUNT - 1)
+    slot = find_slot(slot_of, tl.load(experts + rank))
+    weight = tl.load(weights + rank)
+    is_computed = (slot >= 0) & (matrix < COUNT)
+    slot = tl.maximum(slot, 0)  # An expert that is elsewhere reads slot 0, which spares the loads their masks.
+    rows = fetch_rows(values, scales, extras, slot, (first_row,), LAYOUT, MATRICES, BLOCK_N, BLOCK_K)
+    return rows, rank, weight, is_computed
+
+
+@triton.jit
+def _multiply_experts(
+    activations: tl.tensor, fetched: tl.tuple, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Return those rows times the token's activations and weights, as `sum_lanes` takes them."""
+    rows, rank, weight, is_computed = fetched
+    (sums,) = multiply_rows(activations + rank * LAYOUT.columns, rows, 1, LAYOUT, BLOCK_K)
+    return tl.where(is_computed[:, None], weight[:, None] * sums, 0.0)
+
+
+@triton.jit
+def _fetch_biases(
     bias: tl.tensor,
-    experts: tl.tensor,
-    weights: tl.tensor,
-    slot_of: tl.tensor,
-    token: tl.tensor,
+    routing: tl.tuple,
     column: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
+    BLOCK_TOP: tl.constexpr,
 ) -> tl.tuple:
-    """Return the weight and the bias of each of a token's experts. Adding them up here would delay the rows' loads."""
-    biases = tl.tuple([])
-    for rank in tl.static_range(TOP_K):
-        slot = find_slot(slot_of, tl.load(experts + token * TOP_K + rank))
-        weight = tl.load(weights + token * TOP_K + rank, slot >= 0, 0.0)
-        own = tl.load(bias + slot * HIDDEN + column, (slot >= 0) & (column < HIDDEN), 0.0)
-        biases += (tl.tuple([weight, own]),)
-    return biases
+    """Return the weights of a token's experts and some columns of their biases, with a row for each expert."""
+    experts, weights, slot_of = routing
+    rank = tl.arange(0, 2 * BLOCK_TOP if TOP_K > BLOCK_TOP else BLOCK_TOP)[:, None]
+    slot = find_slot(slot_of, tl.load(experts + rank, rank < TOP_K, -1))
+    biases = tl.load(bias + slot * HIDDEN + column[None, :], (slot >= 0) & (column < HIDDEN)[None, :], 0.0)
+    return tl.load(weights + rank, slot >= 0, 0.0), biases

@@ -16,6 +16,8 @@ from snugllm.kernels.overlap import take_turn
 from snugllm.spec.routing import RouterSpec
 
 _NEVER = tl.constexpr(-float("inf"))
+_LEAST_KEY = tl.constexpr(-(2**31))
+_MANY_EXPERTS = tl.constexpr(256)
 
 
 class Routing(NamedTuple):
@@ -162,6 +164,29 @@ def _open_groups(merit: tl.tensor, TOP_GROUPS: tl.constexpr, TWO_BEST: tl.conste
 
 
 @triton.jit
+def _rank_experts(key: tl.tensor, expert: tl.tensor, TOP_K: tl.constexpr, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Return each expert's place among the best, or TOP_K if it has none. Of equal ones, the first wins."""
+    rank = tl.full(key.shape, TOP_K, tl.int32)
+    for k in tl.static_range(TOP_K):
+        chosen = expert == tl.min(tl.where(key == tl.max(key), expert, EXPERTS))
+        rank = tl.where(chosen, k, rank)
+        key = tl.where(chosen, _LEAST_KEY, key)
+    return rank
+
+
+@triton.jit
+def _rank_values(key: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """Return the same with one reduction for each place and not two, but let equal experts share a place."""
+    rank = tl.zeros_like(key)
+    remaining = key
+    for _ in tl.static_range(TOP_K):
+        is_lower = key < tl.max(remaining)
+        rank += is_lower.to(tl.int32)
+        remaining = tl.where(is_lower, key, _LEAST_KEY)
+    return rank
+
+
+@triton.jit
 def _route(
     experts: tl.tensor,
     weights: tl.tensor,
@@ -218,11 +243,12 @@ def _route(
     # Merits become integers in the same order, because a warp finds the largest of those in one instruction.
     key = merit.to(tl.int32, bitcast=True)
     key ^= key >> 31 & 0x7FFFFFFF
-    rank = tl.full(key.shape, TOP_K, tl.int32)
-    for k in tl.static_range(TOP_K):
-        chosen = expert == tl.min(tl.where(key == tl.max(key), expert, EXPERTS))
-        rank = tl.where(chosen, k, rank)
-        key = tl.where(chosen, -(2**31), key)
+    if EXPERTS >= _MANY_EXPERTS and TOP_K < EXPERTS:
+        rank = _rank_values(key, TOP_K)
+        if tl.sum((rank < TOP_K).to(tl.int32)) > TOP_K:  # Some of the best are equal.
+            rank = _rank_experts(key, expert, TOP_K, EXPERTS)
+    else:
+        rank = _rank_experts(key, expert, TOP_K, EXPERTS)
     if RENORMALISE:
         score /= tl.sum(tl.where(rank < TOP_K, score, 0.0)) + 1e-20
     tl.store(experts + rank, tl.where(is_padding, -1, expert), rank < TOP_K)

@@ -79,6 +79,24 @@ def gemv_rows(
     A lane's matrix is in its `slot`, and its entry of `inputs` points to its vector. With WAITS, the rows are on their
     way before the inputs exist.
     """
+    fetched = fetch_rows(values, scales, extras, slot, first_rows, LAYOUT, MATRICES, BLOCK_N, BLOCK_K)
+    await_earlier(WAITS)
+    return multiply_rows(inputs, fetched, len(first_rows), LAYOUT, BLOCK_K)
+
+
+@triton.jit
+def fetch_rows(
+    values: tl.tensor,
+    scales: tl.tensor,
+    extras: tl.tensor,
+    slot: tl.tensor,
+    first_rows: tl.tuple,
+    LAYOUT: tl.constexpr,
+    MATRICES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tuple:
+    """This is the first half of `gemv_rows`. It returns each lane's first column, chunks, scales and extras."""
     LANES: tl.constexpr = slot.shape[0]
     CHUNKS: tl.constexpr = BLOCK_K // LAYOUT.codec.chunk
     ROWS: tl.constexpr = BLOCK_N * MATRICES * CHUNKS // LANES  # of a lane, in each run
@@ -105,8 +123,20 @@ def gemv_rows(
         if HAS_EXTRAS:
             own_extras = entry_of(extras, slot, LAYOUT.extras_size)
             row_extras += (_load_by_group(own_extras, first_row, column, LAYOUT, LAYOUT.extras_group, ROWS, BLOCK_N),)
+    return first_column, chunks, row_scales, row_extras
 
-    await_earlier(WAITS)
+
+@triton.jit
+def multiply_rows(
+    inputs: tl.tensor, fetched: tl.tuple, RUNS: tl.constexpr, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tuple:
+    """This is the second half of `gemv_rows`."""
+    first_column, chunks, row_scales, row_extras = fetched
+    LANES: tl.constexpr = first_column.shape[0]
+    PIECES: tl.constexpr = (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K
+    ROWS: tl.constexpr = len(chunks) // (PIECES * RUNS)
+    GROUPS: tl.constexpr = max(1, LAYOUT.codec.chunk // LAYOUT.group)
+    HAS_EXTRAS: tl.constexpr = len(row_extras) > 0
     totals = tl.tuple([])
     for run in tl.static_range(RUNS):
         total = tl.zeros((LANES, ROWS), tl.float32)
@@ -117,7 +147,7 @@ def gemv_rows(
                 sums = (_multiply_values(own, x, LAYOUT),)
             else:
                 sums = _multiply_words(own, x, LAYOUT, GROUPS)
-            if scales is None:
+            if len(row_scales) == 0:
                 total += sums[0]
             else:
                 group_scales = row_scales[part * GROUPS : (part + 1) * GROUPS]
