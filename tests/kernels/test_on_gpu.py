@@ -34,6 +34,19 @@ REAL_SIZE = {
     "decode-32k": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(32767, 1)]),
     "decode-300-spans": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(i, 1) for i in range(300)]),
     "prefill-2k-on-3k": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(3001, 2000), (2212, 2)]),
+    **{
+        f"{phase}-{name}": partial(attention, spans=spans, **heads)
+        for phase, spans in {
+            "decode": [(9000, 1)],
+            "decodes": [(99 * i, 1) for i in range(40)],
+            "prefill": [(1100, 900)],
+        }.items()
+        for name, heads in {
+            "sinks": {"heads": 64, "kv_heads": 8, "head_dim": 64, "sinks": True},
+            "gated": {"heads": 16, "kv_heads": 2, "head_dim": 256, "gated": True},
+            "512-wide": {"heads": 16, "kv_heads": 2, "head_dim": 512},
+        }.items()
+    },
     "prefill-256-wide": partial(attention, heads=8, kv_heads=4, head_dim=256, spans=[(100, 600)]),
     **{
         f"experts-{tokens}": partial(experts, tokens=tokens, count=128, top_k=8, hidden=2048, width=768)

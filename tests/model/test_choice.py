@@ -90,6 +90,22 @@ def test_full_layers_keep_their_library_beside_layers_with_a_window(backend):
     assert prefills == {True: "triton", False: "flashinfer"}
 
 
+@pytest.mark.parametrize(
+    ("family", "backend", "cause"),
+    [
+        ("gpt_oss", "flashinfer", "sinks"),
+        ("gpt_oss", "cudnn", "sinks"),
+        ("gemma4", "flashinfer", "512 wide"),
+        ("gemma4", "cudnn", "at most 256 wide"),
+    ],
+)
+def test_no_library_gets_sinks_or_heads_of_512(family, backend, cause):
+    model = spec_of(REAL_WIDTH[family])
+    assert {each.name for each in plan(model, H100).backends.values() if each.phase} == {"triton"}
+    with pytest.raises(BadInputError, match=cause):
+        plan(model, H100, attention_backend=backend)
+
+
 def test_a_library_has_its_memory_in_the_ledger():
     with_it, without = (plan(LATENT, H100, attention_backend=name) for name in ("flashinfer", "triton"))
     assert with_it.device.items.keys() - without.device.items.keys() == {"attention_workspace", "library_allowance"}

@@ -51,9 +51,9 @@ def run():
 
 @each_library
 @each_step
-@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 4), (12, 1)])
-def test_grouped_attention_agrees_with_its_definition(run, libraries, spans, heads, kv_heads):
-    assert grouped_error(run, torch.bfloat16, heads, kv_heads, 128, spans, libraries) < 1e-2
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 4, 128), (12, 1, 128), (16, 2, 256)])
+def test_grouped_attention_agrees_with_its_definition(run, libraries, spans, heads, kv_heads, head_dim):
+    assert grouped_error(run, torch.bfloat16, heads, kv_heads, head_dim, spans, libraries) < 1e-2
 
 
 @each_library

@@ -5,6 +5,7 @@ The publishers' own config files are not part of the project. The tests that nee
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,8 @@ GIGABYTES = {
     "DeepSeek-V2-Lite": 2 * 15.7,
     "DeepSeek-V3": 673,
     "DeepSeek-V3.1": 673,
+    "gemma-4-26B-A4B": 2 * 25.23,  # without its vision tower
+    "Gemma-4-26B-A4B-NVFP4": 2 * 2.39 + 4.5 / 8 * 22.84,
     "GLM-4.5-Air": 2 * 106.85,
     "GLM-4.7-FP8": 354.9,
     "GLM-4.7-Flash": 2 * 29.94,
@@ -49,7 +52,9 @@ def read(path, **overrides):
 
 def gigabytes_of_weights(path):
     arena = Arena(torch.device("meta"))
-    Program(Builder(read(path), Limits(16, 1, 1, 16), arena))
+    model = read(path)
+    model = replace(model, quantisation=replace(model.quantisation, renamed=model.renamed))  # as start-up does
+    Program(Builder(model, Limits(16, 1, 1, 16), arena))
     return arena.taken["weights"] / 1e9
 
 

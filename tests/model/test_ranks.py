@@ -121,8 +121,9 @@ def test_every_kind_of_split_matches_transformers(load, tmp_path, name):
         ("minimax_m2", {"num_attention_heads": 2}),  # A third rank has no heads, and must still join the norm's sum.
         ("mixtral_window", {}),
         ("qwen3_window", {}),
+        ("gemma4", {}),  # Each of its norms needs a sum over the ranks first.
     ],
-    ids=["minimax_m2", "minimax_m2-with-two-heads", "mixtral_window", "qwen3_window"],
+    ids=["minimax_m2", "minimax_m2-with-two-heads", "mixtral_window", "qwen3_window", "gemma4"],
 )
 def test_windows_and_norms_across_heads_match_transformers(load, tmp_path, family, changes, ranks):
     folder, _ = checkpoint(tmp_path, family, changes)

@@ -18,6 +18,7 @@ from snugllm.spec.limits import Limits
 from tests.support.gpus import EACH_ARCHITECTURE
 from tests.support.matrices import BLOCK_KINDS, empty_matrix
 from tests.support.published import FORMATS, save_config
+from tests.support.real_sizes import save_real_size
 from tests.support.tracing import launches_within
 
 # For each architecture, the kernels that are most its own, or that other engines overflow on it.
@@ -72,6 +73,26 @@ def test_every_kernel_fits_in_every_size_class(tmp_path, gpu, model, weights):
         for launch in launches_of(tmp_path, gpu, model, weights, cache):
             launches.setdefault(launch.size_label if launch.name == "dense_gemm" else launch.key, launch)
     planned, problems = choose_tiles(launches, gpu, winners={})
+    assert problems == []
+    assert max(launch.shared_memory for launch in planned.values()) <= gpu.shared_memory
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("cache", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("model", ["gemma-4-26B-A4B", "gpt-oss-20b"])
+def test_every_kernel_of_a_published_model_fits(tmp_path, gpu, model, cache):
+    """An fp8 cache changes only the launches that read or write it."""
+
+    def launches(cache):
+        spec = read_model(find_model(str(save_real_size(model, tmp_path))).config(None))
+        return launches_within(replace(spec, cache_dtype=cache), Limits(8192, 64, 8192, 8192, snapshots=2), gpu)
+
+    checked = {} if cache == "bfloat16" else launches("bfloat16")
+    own = {}
+    for key, launch in launches(cache).items():
+        if key not in checked:
+            own.setdefault(launch.size_label if launch.name == "dense_gemm" else key, launch)
+    planned, problems = choose_tiles(own, gpu, winners={})
     assert problems == []
     assert max(launch.shared_memory for launch in planned.values()) <= gpu.shared_memory
 

@@ -76,6 +76,7 @@ FITTING = {
         model="gpt-oss-120b", flags="--gpu h100 --host-memory 128GiB", gib={"device.weights": (58, 66)}
     ),
     "gpt-oss-20b-on-a-4080": Deployment(model="gpt-oss-20b", flags="--gpu rtx-4080 --host-memory 64GiB"),
+    "gemma4-heads-of-512-on-sm120": Deployment(model="gemma-4-26B-A4B", flags="--gpu rtx-5090 --host-memory 64GiB"),
     "offload-chosen-unasked": Deployment(
         model="Qwen3-30B-A3B", flags="--gpu rtx-4090 --host-memory 128GiB", gib={"host.experts": (30, 56)}
     ),

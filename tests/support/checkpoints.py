@@ -302,7 +302,7 @@ def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_opt
             parameter.normal_(1, 0.3).mul_(_gemma_gain(name, len(parameter)))
         elif parameter.dim() == 1:
             parameter.normal_(1 if "norm" in name else 0, 0.1 if "correction" in name else 0.3)
-        else:
+        elif parameter.dim() > 1:
             parameter.normal_(0, parameter.shape[-1] ** -0.5)
     model.save_pretrained(folder, **save_options)
     return folder

@@ -26,10 +26,30 @@ _EXPERTS_IN_NVFP4 = {
     "quant_algo": "NVFP4",
     "ignore": ["language_model.lm_head", "language_model.model.layers.0*", "*.self_attn*", "*.shared_experts*"],
 }
+_GEMMA4 = {
+    "model_type": "gemma4",
+    "dtype": "bfloat16",
+    "text_config": _whole(
+        REAL_WIDTH["gemma4"].to_dict(),
+        layers=30,
+        context=262144,
+        vocab_size=262144,
+        num_experts=128,
+        layer_types=None,
+        per_layer_config=None,
+        num_global_key_value_heads=2,
+    ),
+}
+_GEMMA4_UNQUANTISED = [
+    "lm_head",
+    *(f"model.language_model.layers.*.{part}*" for part in ("mlp", "router", "self_attn")),
+]
 
 REAL_SIZE = {
     "DeepSeek-V2-Lite": _whole(REAL_WIDTH["deepseek_v2"].to_dict(), layers=27, context=163840, vocab_size=102400),
     "DeepSeek-V3": _whole(DeepseekV3Config().to_dict(), layers=61, context=163840, weights="fp8-block"),
+    "gemma-4-26B-A4B": _GEMMA4,
+    "Gemma-4-26B-A4B-NVFP4": _GEMMA4 | {"quantization_config": FORMATS["nvfp4"] | {"ignore": _GEMMA4_UNQUANTISED}},
     "GLM-4.7-FP8": _whole(WIDTHS["GLM-4.7"], layers=92, context=202752, weights="fp8-channel", first_k_dense_replace=3),
     "GLM-4.7-Flash": _whole(Glm4MoeLiteConfig().to_dict(), layers=47, context=202752),
     "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
