@@ -35,6 +35,15 @@ def test_without_snapshots_there_are_no_hits_and_prompts_are_not_cut():
     assert simulation.counters.steps == 2
 
 
+def test_a_prompt_takes_its_snapshot_as_it_passes_and_is_cut_only_for_a_second_one():
+    simulation = with_snapshots(4)
+    steps = []
+    for tail in range(3):
+        simulation.hits(SYSTEM + [tail] * 40)
+        steps.append(simulation.counters.steps)
+    assert steps == [1, 3, 4]
+
+
 def test_the_least_recently_used_snapshot_is_evicted():
     simulation = with_snapshots(2)
     assert [simulation.hits([token] * 40) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 32, 0, 32, 0]

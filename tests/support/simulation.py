@@ -9,7 +9,7 @@ from typing import NamedTuple
 from snugllm.engine.loop import Engine
 from snugllm.engine.ranks.membership import LeadingRank
 from snugllm.scheduler.scheduler import Scheduler
-from snugllm.spec.copies import InSlot
+from snugllm.spec.copies import InSlot, InSnapshot
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Abort, Job
 from snugllm.spec.sampling import Sampling, TokenScore
@@ -93,6 +93,10 @@ class PretendRunner:
             if self.limits.has_states:
                 before = self.states[InSlot(span.slot)] if span.start else State()
                 self.states[InSlot(span.slot)] = before.after(tokens)
+                if span.snapshot:
+                    assert span.start < span.snapshot.length < span.end
+                    passed = tokens[: span.snapshot.length - span.start]
+                    self.states[InSnapshot(span.snapshot.index)] = before.after(passed)
             self.computed += len(tokens)
         # At worst, a NaN among the values reaches earlier tokens of its span, and the step's other prompts.
         spoilt = [span for span in step.spans if POISON in self._read(span)]
@@ -101,6 +105,8 @@ class PretendRunner:
         for span in spoilt:
             self._write(span, [POISON] * len(span.tokens))
             self.states[InSlot(span.slot)] = State(is_nan=True)
+            if span.snapshot:
+                self.states[InSnapshot(span.snapshot.index)] = State(is_nan=True)
         self._contexts = [self._read(span) for span in step.spans]
 
     def sample(self, step, masks):
@@ -171,6 +177,9 @@ class PretendRunner:
         slots = {InSlot(span.slot) for span in step.spans}
         assert len(slots) == len(step.spans)
         assert all(slots & {copy.source, copy.target} for copy in step.copies), "a copy's request is not in flight"
+        filled = [span.snapshot.index for span in step.spans if span.snapshot]
+        assert len(set(filled)) == len(filled), "two spans fill one snapshot"
+        assert all(index < self.limits.snapshots for index in filled)
         writers = {}
         slot_holders = {}
         for each, its_tables in [*self.in_flight, (step, tables)]:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from snugllm.scheduler.request import Request, Reservation
 from snugllm.spec.copies import Copy
 from snugllm.spec.handover import LeasedPrefix
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.step import PAGE_SIZE, SnapshotAt
 
 
 class Hit(NamedTuple):
@@ -29,7 +29,7 @@ class Cache(Protocol):
     """A request is matched and admitted. For each span it reserves, prepares and commits. Last, it is released.
 
     The device runs steps in order, a step's copies before its spans, and a layer's writes before its reads. So what is
-    committed for a step may be shared at once, even within that step.
+    committed for a step may be shared at once, even within that step. Only a snapshot that a span fills must wait.
     """
 
     @property
@@ -59,6 +59,12 @@ class Cache(Protocol):
 
     def prepare(self, request: Request) -> list[Copy]:
         """Return the copies that must run before the request's next span, and in the same step."""
+
+    def snapshot_before(self, request: Request, end: int) -> SnapshotAt | None:
+        """Return any snapshot that a prepared request's next span is to fill, on its way to `end`."""
+
+    def close_step(self) -> None:
+        """Offer the snapshots that the step's spans fill to the requests of later steps."""
 
     def commit(self, request: Request, length: int) -> None:
         """Offer the request's first `length` tokens to others. No later span of it may write them again."""

@@ -10,7 +10,7 @@ from snugllm.spec.copies import Copy, InSlot, InSnapshot
 from snugllm.spec.handover import LeasedPrefix
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.step import PAGE_SIZE, SnapshotAt
 
 _UNSTABLE_TAIL = 8  # tokens. Chat templates end a prompt with a few, such as <think>, that the next turn leaves out.
 _WORTH_A_SNAPSHOT = 1024  # tokens
@@ -25,6 +25,18 @@ class _Refusal(NamedTuple):
     request: Request
     pages: int
     lacked: bytes | None  # that page's digest
+
+
+class _Filling(NamedTuple):
+    """A snapshot is held for a request, whose states it is getting."""
+
+    request: Request
+    snapshot: SnapshotAt
+    is_transient: bool
+
+    @property
+    def last_page(self) -> int:
+        return self.snapshot.length // PAGE_SIZE - 1
 
 
 class PrefixCache:
@@ -46,6 +58,7 @@ class PrefixCache:
         self._stopping: dict[Request, Reservation] = {}  # of the requests that have snapshots still to take
         self._leases: dict[str, LeasedPrefix] = {}
         self._lease_clients: dict[str, int] = {}  # of the leases that hold a snapshot, or are about to
+        self._filling: list[_Filling] = []  # by the spans of the step that is being chosen
         self._transient: set[int] = set()  # of the snapshots
         self._refusal: _Refusal | None = None
 
@@ -73,6 +86,8 @@ class PrefixCache:
         return Hit(pages=[], pages_beyond=pages)
 
     def should_wait(self, request: Request, held: Collection[int]) -> bool:
+        if any(request.shares_page(each.request, each.last_page) for each in self._filling):
+            return True
         for other, reservation in self._stopping.items():
             if other.job.request_id in held:
                 continue
@@ -138,11 +153,24 @@ class PrefixCache:
             self._snapshots.release([reservation.to_restore])  # A copy that overwrites it will come after this one.
             reservation.to_restore = None
         if reservation.stops and reservation.stops[0] == request.scheduled:
-            del reservation.stops[0]
-            if not reservation.stops:
-                del self._stopping[request]
-            copies += self._take_snapshot(request, reservation)
+            filling = self._reach_stop(request)
+            if filling:
+                copies.append(Copy(source=InSlot(reservation.slot), target=InSnapshot(filling.snapshot.index)))
+                self._offer(filling)
         return copies
+
+    def snapshot_before(self, request: Request, end: int) -> SnapshotAt | None:
+        stops = self._reservations[request].stops
+        filling = self._reach_stop(request) if stops and stops[0] < end else None
+        if filling is None:
+            return None
+        self._filling.append(filling)
+        return filling.snapshot
+
+    def close_step(self) -> None:
+        for filling in self._filling:
+            self._offer(filling)
+        self._filling = []
 
     def commit(self, request: Request, length: int) -> None:
         if not request.shares_pages:
@@ -202,6 +230,7 @@ class PrefixCache:
         self._reservations = {request: self._reservations[request] for request in keep}
         self._lease_clients = {name: client for name, client in self._lease_clients.items() if name in self._leases}
         self._stopping = {}
+        self._filling = []
         self._refusal = None
         pages, slots, snapshots = self._list_held()
         self._pages = LruPool(self._limits.pages, held=pages)
@@ -259,32 +288,44 @@ class PrefixCache:
             stops.add(hit.length + beyond)
         return sorted(stops - {0})
 
-    def _take_snapshot(self, request: Request, reservation: Reservation) -> list[Copy]:
-        """Save the request's states as they are now, unless a snapshot has them already or all snapshots are held."""
-        digest = request.digest(request.scheduled // PAGE_SIZE - 1)
-        snapshot = self._snapshots.find(digest) if request.shares_pages else None
-        copies = []
-        if snapshot is not None:
-            self._snapshots.hold([snapshot])
-        elif self._snapshots.available:
-            self._pass_transients(reservation)
-            snapshot = self._snapshots.take()
-            copies.append(Copy(source=InSlot(reservation.slot), target=InSnapshot(snapshot)))
-        else:
-            return []
+    def _reach_stop(self, request: Request) -> _Filling | None:
+        """Hold a snapshot for the request's next stop. Return it to be filled, unless one has those states already.
+
+        If all snapshots are held, the request goes without.
+        """
+        reservation = self._reservations[request]
+        length = reservation.stops.pop(0)
+        if not reservation.stops:
+            del self._stopping[request]
+        found = self._snapshots.find(request.digest(length // PAGE_SIZE - 1)) if request.shares_pages else None
+        is_transient = request.job.in_tool_loop and not reservation.stops
+        if found is not None:
+            self._snapshots.hold([found])
+            self._offer(_Filling(request, SnapshotAt(found, length), is_transient and found in self._transient))
+            return None
+        if not self._snapshots.available:
+            return None
+        self._pass_transients(reservation)
+        return _Filling(request, SnapshotAt(self._snapshots.take(), length), is_transient)
+
+    def _offer(self, filled: _Filling) -> None:
+        """Let others find a snapshot that is held for a request, and hand it to its lease or else let go of it."""
+        request = filled.request
+        snapshot = filled.snapshot.index
+        reservation = self._reservations[request]
         self._refusal = None
-        if not request.job.in_tool_loop or reservation.stops:
-            self._transient.discard(snapshot)
-        elif copies:
+        if filled.is_transient:
             self._transient.add(snapshot)
+        else:
+            self._transient.discard(snapshot)
         if request.shares_pages:
+            digest = request.digest(filled.last_page)
             self._snapshots.publish(snapshot, digest)
             reservation.snapshot_digests.append(digest)
         if request.awaits_lease and not reservation.stops:
             reservation.to_lease = snapshot
         else:
             self._snapshots.release([snapshot])
-        return copies
 
     def _pass_transients(self, reservation: Reservation) -> None:
         for digest in reservation.snapshot_digests:

@@ -11,7 +11,7 @@ from snugllm.scheduler.digests import page_digest, root_digest
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import TokenScore
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING, History, Span
+from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING, History, SnapshotAt, Span
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Reservation:
     slot: int
     pages: list[int]
     published: int = 0  # leading pages that the prefix cache has been offered
-    stops: list[int] = field(default_factory=list)  # positions, ascending, where a span must end for a snapshot
+    stops: list[int] = field(default_factory=list)  # positions, ascending, where snapshots are to be taken
     to_restore: int | None = None  # the snapshot that its first span starts from
     to_lease: int | None = None  # the snapshot that its lease will hold
     snapshot_digests: list[bytes] = field(default_factory=list)  # of those that it started from or took
@@ -131,14 +131,16 @@ class Request:
         pages = len(self.reservation.pages) if self.reservation else ceil_div(self.length, PAGE_SIZE)
         return ceil_div(end, PAGE_SIZE) - pages
 
-    def next_span(self, budget: int) -> Span:
-        """Put up to `budget` more tokens in flight."""
+    def next_end(self, budget: int) -> int:
+        """Return where a span of up to `budget` more tokens would end. It can take only one snapshot as it passes."""
+        assert self.reservation
+        return min(self.length, self.scheduled + budget, *self.reservation.stops[1:])
+
+    def next_span(self, end: int, snapshot: SnapshotAt | None) -> Span:
+        """Put the tokens before `end` in flight."""
         reservation = self.reservation
         assert reservation
         start = self.scheduled
-        end = min(self.length, start + budget)
-        if reservation.stops:
-            end = min(end, reservation.stops[0])
         samples = end == self.length
         first_page = min(self._pages_sent, start // PAGE_SIZE)
         self._pages_sent = ceil_div(end, PAGE_SIZE)
@@ -153,6 +155,7 @@ class Request:
             samples=samples,
             history=self._history() if samples else None,
             following=self.job.prompt[start + 1 : end + 1] if self._lacks_scores else (),
+            snapshot=snapshot,
         )
         self.scheduled = end
         self.pending += samples
@@ -161,7 +164,8 @@ class Request:
 
     def postpone(self, span: Span) -> None:
         """Throw away the token that its newest span samples. The device keeps the logits, for `resume`."""
-        self.unsampled = replace(span, start=span.end - 1, tokens=span.tokens[-1:], history=None, following=())
+        last = span.tokens[-1:]
+        self.unsampled = replace(span, start=span.end - 1, tokens=last, history=None, following=(), snapshot=None)
         self.pending -= 1
 
     def resume(self) -> Span:

@@ -128,6 +128,7 @@ class Scheduler:
                 budget -= self._add_span(waiting, budget, spans, copies)
         if not spans:
             return None
+        self.cache.close_step()
         self.counters.steps += 1
         return Step(sorted(spans, key=lambda span: len(span.tokens)), copies)
 
@@ -167,7 +168,8 @@ class Scheduler:
     def _add_span(self, request: Request, budget: int, spans: list[Span], copies: list[Copy]) -> int:
         """Add a request's next span to a step, with the copies that it needs. Return the span's length."""
         copies += self.cache.prepare(request)
-        span = request.next_span(budget)
+        end = request.next_end(budget)
+        span = request.next_span(end, self.cache.snapshot_before(request, end))
         spans.append(span)
         self.cache.commit(request, request.computed)
         return len(span.tokens)

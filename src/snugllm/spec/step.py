@@ -38,6 +38,13 @@ class History(Struct, frozen=True):
     output: Sequence[int]
 
 
+class SnapshotAt(Struct, frozen=True):
+    """A span fills this snapshot as it passes, with the states that follow the request's first `length` tokens."""
+
+    index: int
+    length: int  # more than the span's start, and less than its end
+
+
 class Span(Struct, frozen=True):
     """A span is some consecutive tokens of one request. The device samples a token to follow them."""
 
@@ -51,6 +58,7 @@ class Span(Struct, frozen=True):
     history: History | None = None
     following: Sequence[int] = ()  # the prompt's next token after each of the first tokens, if those are to be scored
     first_page: int = 0  # The device's page table has the pages before this one, and none of them is written.
+    snapshot: SnapshotAt | None = None  # Nothing else in its step reads or writes that one, but for earlier copies.
 
     @property
     def end(self) -> int:

@@ -33,7 +33,10 @@ class Staging:
         _fill_starts(inputs.new_starts[: bucket.rows + 1], [len(span.pages) for span in spans])
         fill(inputs.lengths[: bucket.rows], [span.end for span in spans], 0)
         fill(inputs.slots[: bucket.rows], [span.slot for span in spans], 0)
-        inputs.snapshot_rows[: bucket.rows] = -1
+        fill(inputs.snapshot_rows[: bucket.rows], [span.snapshot.index if span.snapshot else -1 for span in spans], -1)
+        fill(
+            inputs.snapshot_lengths[: bucket.rows], [span.snapshot.length if span.snapshot else 0 for span in spans], 0
+        )
         decodes = sum(len(span.tokens) == 1 for span in spans)
         fill(inputs.decode_lengths[: bucket.rows], inputs.lengths[:decodes], 0)
         inputs.prefill_spans[:2] = decodes, len(spans)
