@@ -42,7 +42,9 @@ def test_every_syntax_reaches_the_client_with_no_marker(start_scripted, scripted
     with start_scripted(tool_call_parser=name) as server:
         server.say("Hm.<|start|>" + TOOL_SYNTAXES[name].write(calls))
         reply = answer(scripted.openai.with_options(base_url=f"{server.url}/v1"), tools=TOOLS, **THINKING)
-    assert reply == ("Hm.", "", [(tool, json.dumps(arguments)) for tool, arguments in calls], "tool_calls")
+    separators = (",", ":") if name == "gemma4" else None
+    written = [(tool, json.dumps(arguments, separators=separators)) for tool, arguments in calls]
+    assert reply == ("Hm.", "", written, "tool_calls")
 
 
 def test_every_delta_of_a_call_has_its_index_and_arguments_come_in_parts(scripted):

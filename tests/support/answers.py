@@ -9,7 +9,7 @@ from typing import NamedTuple
 from snugllm import SamplingParams
 from snugllm.spec.messages import Job, Update
 from snugllm.spec.sampling import Sampling
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import AnswerForm, TagForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Answer
@@ -27,6 +27,11 @@ _PLAIN = "\ue000"
 def plainly(text):
     """Have the markers in a text written in plain tokens, though the vocabulary has tokens for them."""
     return text.replace("<", "<" + _PLAIN)
+
+
+def encode(frontend, text):
+    """Tokenise a text, in which markers may be written `plainly`."""
+    return [token for part in text.split(_PLAIN) for token in frontend.encode(part, add_special_tokens=False)]
 
 
 class StandInTokenizer:
@@ -66,10 +71,13 @@ def at_random(random):
 
 
 def generate(name, text, *, cut=list, markers=MARKERS, reasoning="possible", use=USE, ending="stop", **params):
-    """Return the generation of a text. The model ends its turn, meets its `length`, or goes on if `ending` is None."""
+    """Return the generation of a text. The model ends its turn, meets its `length`, or goes on if `ending` is None.
+
+    `name` is that of a tool syntax, or else the whole form.
+    """
     vocabulary = StandInTokenizer(markers)
     tokens = vocabulary.encode(text, cut)
-    form = AnswerForm(reasoning, TOOL_SYNTAXES.get(name), use)
+    form = name if isinstance(name, AnswerForm) else TagForm(reasoning, TOOL_SYNTAXES.get(name), use)
     job = Job(0, [0], len(tokens) + 1, Sampling(), frozenset({0}), None)
     generation = Generation(job, SamplingParams(**params), vocabulary, form)
     for update in [*(Update(0, token, None, 0) for token in tokens), Update(0, 0, ending, 0)]:

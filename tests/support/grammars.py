@@ -7,7 +7,7 @@ import numpy as np
 from snugllm import SamplingParams, StructuredOutputsParams
 from snugllm.spec.messages import Update
 from snugllm.text.chat import ChatPrompt
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import TagForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.grammar import compile_grammar
 from snugllm.text.pieces import Answer
@@ -30,6 +30,7 @@ CLOSERS = [
     "\n</parameter>\n</function>\n</tool_call>",
     '</parameter>\n<parameter name="',
     "</parameter>\n</invoke>",
+    '<|"|>',
     "\n</minimax:tool_call>",
 ]
 
@@ -37,7 +38,7 @@ CLOSERS = [
 def form_of(syntax, parameters, choice="required", *, strict=False, reasoning=None):
     """Return the form of an answer with one tool, whose name is `act`."""
     function = {"name": "act", "parameters": parameters, "strict": strict}
-    return AnswerForm(reasoning, TOOL_SYNTAXES[syntax], ToolUse.parse([{"function": function}], choice))
+    return TagForm(reasoning, TOOL_SYNTAXES[syntax], ToolUse.parse([{"function": function}], choice))
 
 
 def start(frontend, form, logit_bias=None, **output):
@@ -63,7 +64,7 @@ def allowed_tokens(matcher):
 def answer_to(frontend, form, tokens, **output):
     """Return the parsed answer of a model that writes these tokens and then ends. Its mask must allow each."""
     generation, matcher = start(frontend, form, **output)
-    for place, token in enumerate([*tokens, *frontend.encode(END)]):
+    for place, token in enumerate([*tokens, min(generation.job.stop_token_ids)]):
         assert token in allowed_tokens(matcher), f"The grammar stops after {frontend.decode(tokens[:place])!r}."
         _write(generation, matcher, token)
     return Answer.of(generation.pieces)

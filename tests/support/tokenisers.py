@@ -7,11 +7,12 @@ from transformers import PreTrainedTokenizerFast
 
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
-from snugllm.text.dialects.markup import THINK, THINK_END
+from snugllm.text.dialects.markup import THINK_TAGS
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.frontend import Frontend
 from tests.support.checkpoints import SMALL, save_random
 
+THINK, THINK_END = THINK_TAGS.markers
 VOCAB = 400
 END = "<|end|>"
 MARKERS = [THINK, THINK_END, *dict.fromkeys(marker for each in TOOL_SYNTAXES.values() for marker in each.markers)]

@@ -30,7 +30,14 @@ CALLS = {
     "hermes": f'<tool_call>\n{{"name": "find_train", "arguments": {_JSON}}}\n</tool_call>',
     "minimax_m2": '<minimax:tool_call>\n<invoke name="find_train">\n<parameter name="to">Oslo</parameter>\n'
     '<parameter name="seats">2</parameter>\n</invoke>\n</minimax:tool_call>',
+    "gemma4": '<|tool_call>call:find_train{to:<|"|>Oslo<|"|>,seats:2}<tool_call|>',
 }
+
+
+def with_arguments(name, text):
+    """Return the family's call with this text in place of its arguments, which are one object."""
+    start = CALLS[name].rindex("{")
+    return CALLS[name][:start] + text + CALLS[name][CALLS[name].index("}", start) + 1 :]
 
 
 def for_anthropic(tools):

@@ -1,9 +1,6 @@
 """Chats become the right prompts, with the templates that the families publish too."""
 
 import json
-import subprocess
-import sys
-import zipfile
 
 import pytest
 from transformers import AutoTokenizer
@@ -13,6 +10,7 @@ from snugllm.text.chat import Chat
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.checkpoints import GRANITE
+from tests.support.templates import published
 from tests.support.tokenisers import END, frontend_of, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS
 
@@ -41,16 +39,6 @@ HISTORY = [
 SECOND_CALLS = [("list_stations", {}), ("find_train", {"to": "Bodø"})]
 
 
-@pytest.fixture(scope="module")
-def published(tmp_path_factory):
-    """Give the published templates by name. TRL's wheel has copies of them."""
-    folder = tmp_path_factory.mktemp("trl")
-    download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder, "trl==1.20.0"]
-    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        yield lambda name: wheel.read(f"trl/chat_templates/{name}.jinja").decode()
-
-
 def render(frontend, *chat, **settings):
     prompt = frontend.encode_chat(Chat(*chat, **settings))
     return frontend.decode(prompt.tokens), prompt.form
@@ -68,7 +56,7 @@ def assert_shows_history(frontend, name):
 
 
 @pytest.mark.hub
-def test_published_templates_choose_their_syntax_and_show_the_history(published, tmp_path):
+def test_published_templates_choose_their_syntax_and_show_the_history(tmp_path):
     for template, name, reasoning in [
         ("glm4moe", "glm45", "possible"),
         ("glm4_7", "glm47", "open"),
@@ -92,7 +80,7 @@ def test_published_templates_choose_their_syntax_and_show_the_history(published,
 
 
 @pytest.mark.hub
-def test_no_published_template_of_a_supported_family_is_refused(published, tmp_path):
+def test_no_published_template_of_a_supported_family_is_refused(tmp_path):
     save_tokeniser(tmp_path)
     for name in ("deepseek_r1_distill", "deepseekv3_v6", "glm4_7", "llama3", "llama3_2", "mistral", "qwen2", "smollm2"):
         assert frontend_of(tmp_path, chat_template=published(name)).tokenizer.template_source == published(name)

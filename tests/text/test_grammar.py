@@ -8,9 +8,10 @@ import jsonschema
 import pytest
 
 from snugllm import BadInputError
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import TagForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
+from tests.support.answers import encode, plainly
 from tests.support.grammars import CLOSERS, accepts, allows, answer_to, form_of, start, wander
 from tests.support.tokenisers import END, MARKERS, MINIMAX_MARKERS, frontend_of, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS, tool
@@ -79,14 +80,14 @@ def calls_in(frontend, form, text):
     """Other families' markers are spelt out, since a real vocabulary lacks them."""
     foreign = {frontend.tokenizer.added_tokens.get(marker): marker for marker in MARKERS if marker not in form.markers}
     spelt = {token: [frontend.encode(letter)[0] for letter in marker] for token, marker in foreign.items()}
-    answer = answer_to(frontend, form, [each for token in frontend.encode(text) for each in spelt.get(token, [token])])
+    answer = answer_to(frontend, form, [each for token in encode(frontend, text) for each in spelt.get(token, [token])])
     return [(call.name, json.loads(call.arguments)) for call in answer.calls]
 
 
 @pytest.mark.parametrize("name", TOOL_SYNTAXES)
 def test_required_calls_fit_their_schemas(frontend, name):
     for seed, reasoning in enumerate([None, "open", "possible", "closed"] * 2):
-        form = AnswerForm(reasoning, TOOL_SYNTAXES[name], ToolUse.parse([*TOOLS, BOOK], "required"))
+        form = TagForm(reasoning, TOOL_SYNTAXES[name], ToolUse.parse([*TOOLS, BOOK], "required"))
         answer = wander(frontend, form, seed)
         assert (answer.content, bool(answer.calls)) == ("", True)
         for call in answer.calls:
@@ -109,7 +110,7 @@ def test_each_tool_choice_allows_what_it_should(frontend, name):
     }
 
     def allowed(tools, choice, **output):
-        form = AnswerForm("possible", syntax, ToolUse.parse(tools, choice))
+        form = TagForm("possible", syntax, ToolUse.parse(tools, choice))
         return {kind for kind, text in texts.items() if allows(frontend, form, text, **output)}
 
     assert allowed(TOOLS, {"type": "function", "function": {"name": "find_train"}}) == {"call", "reasoned"}
@@ -120,7 +121,7 @@ def test_each_tool_choice_allows_what_it_should(frontend, name):
 
 @pytest.mark.parametrize("reasoning", [None, "open", "possible", "closed"])
 def test_formats_hold_the_content_and_leave_the_reasoning_free(frontend, reasoning):
-    form = AnswerForm(reasoning)
+    form = TagForm(reasoning)
     choices = ["yes", "yes, </think> but", 'a "b"/c']
     for seed in range(3):
         jsonschema.validate(json.loads(wander(frontend, form, seed, json=SCHEMAS["find"]).content), SCHEMAS["find"])
@@ -132,8 +133,8 @@ def test_formats_hold_the_content_and_leave_the_reasoning_free(frontend, reasoni
 
 
 def test_white_space_in_json_is_bounded(frontend):
-    assert allows(frontend, AnswerForm(), json.dumps({"a": [{"b": 1}]}, indent=4), json_object=True)
-    assert not allows(frontend, AnswerForm(), "{" + " " * 200 + "}", json_object=True)
+    assert allows(frontend, TagForm(), json.dumps({"a": [{"b": 1}]}, indent=4), json_object=True)
+    assert not allows(frontend, TagForm(), "{" + " " * 200 + "}", json_object=True)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def test_white_space_in_json_is_bounded(frontend):
 )
 def test_a_format_that_cannot_be_followed_is_refused_with_the_cause(frontend, output, cause):
     with pytest.raises(BadInputError, match=cause):
-        start(frontend, AnswerForm(), **output)
+        start(frontend, TagForm(), **output)
 
 
 @real_syntaxes
@@ -189,7 +190,7 @@ def test_no_argument_is_lost_among_more_than_a_parameter_has_bits(frontend, name
 
 def test_a_format_keeps_required_properties_in_order_and_loses_no_optional_one(frontend):
     schema = {"properties": dict.fromkeys(("note", "why", "tag", "verdict"), TEXT), "required": ["verdict", "why"]}
-    matcher = start(frontend, AnswerForm(), json=schema | {"type": "object"})[1]
+    matcher = start(frontend, TagForm(), json=schema | {"type": "object"})[1]
     for keys in itertools.permutations(schema["properties"]):
         is_in_order = keys.index("why") < keys.index("verdict")
         assert accepts(frontend, matcher, json.dumps(dict.fromkeys(keys, "a"))) == is_in_order
@@ -231,7 +232,10 @@ def test_a_forced_file_may_hold_whole_calls(frontend, name, choice):
         files.append("<function>\n<parameter>\na\n</parameter>\n</function>")
     for file in files:
         calls = [("act", {"text": file, "path": "a"}), ("act", {"path": "a", "text": file})]
-        assert calls_in(frontend, form, syntax.write(calls)) == calls
+        written = syntax.write(calls)
+        if syntax.quote:  # Under a grammar, its token always ends a string.
+            written = written.replace(file, file.replace(syntax.quote, plainly(syntax.quote)))
+        assert calls_in(frontend, form, written) == calls
 
 
 @bare_syntaxes

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from snugllm import BadInputError
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import TagForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.schemas import require_depth
 from snugllm.text.tools import FunctionTool, ToolUse
@@ -48,7 +48,7 @@ def wide(count, **keywords):
 
 def tools(count, arguments, choice="required"):
     offered = [{"function": {"name": f"tool{number}", "parameters": wide(arguments)}} for number in range(count)]
-    return AnswerForm(None, TOOL_SYNTAXES["hermes"], ToolUse.parse(offered, choice))
+    return TagForm(None, TOOL_SYNTAXES["hermes"], ToolUse.parse(offered, choice))
 
 
 # Each makes a form or an output, and has a part of its refusal or else None.
@@ -108,7 +108,7 @@ def frontend(tmp_path_factory):
 def try_within_caps(frontend, make, pipe):
     def attempt():
         given = make()
-        form, output = (given, {}) if isinstance(given, AnswerForm) else (AnswerForm(), given)
+        form, output = (given, {}) if isinstance(given, TagForm) else (TagForm(), given)
         try:
             matcher = start(frontend, form, **output)[1]
         except BadInputError as error:

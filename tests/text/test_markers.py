@@ -1,18 +1,16 @@
 """A marker counts only as its own token, where the syntax allows one, and outside code that quotes it."""
 
-import json
-
 import pytest
 
 from snugllm import SamplingParams, StructuredOutputsParams
 from snugllm.spec.messages import Update
 from snugllm.text.chat import ChatPrompt
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import TagForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.answers import SAVE, USE, calls_made_by, generate, plainly, read, result_of, whole
 from tests.support.tokenisers import END, MARKERS, frontend_of, save_tokeniser
-from tests.support.tools import CALLS, OSLO, TOOLS
+from tests.support.tools import CALLS, OSLO, TOOLS, with_arguments
 
 each_syntax = pytest.mark.parametrize("name", TOOL_SYNTAXES)
 bare_syntaxes = pytest.mark.parametrize("name", [name for name, each in TOOL_SYNTAXES.items() if each.argument])
@@ -75,7 +73,7 @@ def test_a_file_that_is_cut_off_after_a_closer_does_not_look_complete(name):
 @pytest.mark.parametrize("name", [name for name, each in TOOL_SYNTAXES.items() if not each.argument])
 @pytest.mark.parametrize("placeholder", ["{...}", '{"to": <city>}', "<arguments>"])
 def test_a_call_with_a_placeholder_is_text(name, placeholder):
-    text = CALLS[name].replace(json.dumps(OSLO), placeholder)
+    text = with_arguments(name, placeholder)
     assert read(name, text) == ("", text, [])
 
 
@@ -187,13 +185,13 @@ def test_an_open_fence_quotes_only_in_an_answer_that_was_cut_off(name, opening):
 def test_a_stop_token_of_the_request_cuts_a_call_off(name):
     text = write(name, saving("half a file")).partition(" a file")[0]
     [(_, arguments)] = read(name, text, stop_token_ids=[0]).calls
-    assert arguments == '{"text": "half'
+    assert arguments.replace(" ", "") == '{"text":"half'
     assert generate(name, CALLS[name], stop_token_ids=[0]).ends_in_calls
 
 
 def test_a_request_may_list_the_end_of_sequence_among_its_stop_tokens(tmp_path):
     frontend = frontend_of(save_tokeniser(tmp_path))
-    prompt = ChatPrompt([1], AnswerForm(None, TOOL_SYNTAXES["hermes"], USE))
+    prompt = ChatPrompt([1], TagForm(None, TOOL_SYNTAXES["hermes"], USE))
     stops = frontend.encode(f"{END}<|start|>")
     for last, calls in zip(stops, (TRAIN, []), strict=True):
         (generation,) = frontend.start(prompt, SamplingParams(stop_token_ids=stops))
@@ -251,7 +249,7 @@ def test_content_in_a_format_is_never_a_call(name):
         assert read(name, content, structured_outputs=output, markers=[]) == ("", content, [])
 
 
-@pytest.mark.parametrize("name", ["glm47", "qwen3_coder", "hermes", "minimax_m2"])
+@pytest.mark.parametrize("name", ["glm47", "qwen3_coder", "hermes", "minimax_m2", "gemma4"])
 @pytest.mark.parametrize("repeated", ["{start}", "{bare_start}", "{call} and ", "\n```py\n{call}"])
 def test_a_model_that_repeats_itself_costs_linear_time(name, repeated):
     """Each repeat tempts the parser to look as far as the end of the answer."""

@@ -27,7 +27,7 @@ def frontend(tmp_path_factory):
 def test_it_answers_to_the_names_of_both_engines():
     assert tool_syntax("minimax_m2") is tool_syntax("minimax-m2") is SYNTAX
     for name in ("minimax_m2", "minimax_m2_append_think", "minimax", "minimax-append-think"):
-        assert reasoning_syntax(name) == "untagged"
+        assert reasoning_syntax(name).starts_open
 
 
 def test_the_template_chooses_the_syntax_and_opens_the_reasoning(frontend):

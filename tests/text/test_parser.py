@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import TagForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
-from snugllm.text.parsing.parser import Parser
 from snugllm.text.parsing.scanner import Scanner
+from snugllm.text.parsing.tags import TagParser
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
 from tests.support.tools import CALLS, OSLO, TOOLS, tool
@@ -29,7 +29,7 @@ USE = ToolUse.parse([*TOOLS, TYPED])
 
 
 def parser_of(name, reasoning="possible", use=USE):
-    return Parser(AnswerForm(reasoning, TOOL_SYNTAXES[name], use))
+    return TagParser(TagForm(reasoning, TOOL_SYNTAXES[name], use))
 
 
 def parse(name, deltas, reasoning="possible", *, cut_off=False, use=USE):
@@ -173,7 +173,7 @@ def test_liberties_that_models_take(name, text):
 
 
 def test_kimis_ids_count_across_the_conversation():
-    parser = Parser(AnswerForm(None, TOOL_SYNTAXES["kimi_k2"], USE, earlier_calls=3))
+    parser = TagParser(TagForm(None, TOOL_SYNTAXES["kimi_k2"], USE, earlier_calls=3))
     answer = Answer.of(parser.push(_KIMI.format("functions.a.b-c:0", "{}") * 2) + parser.finish(cut_off=False))
     assert [call.id for call in answer.calls] == ["functions.a.b-c:3", "functions.a.b-c:4"]
     assert answer.calls[0].name == "a.b-c"

@@ -6,12 +6,12 @@ from random import Random
 
 import pytest
 
-from snugllm.text.dialects.markup import THINK, THINK_END, words
+from snugllm.text.dialects.markup import words
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
 from tests.support.answers import TEXT, at_random, generate, plainly, result_of, whole
-from tests.support.tokenisers import MARKERS
+from tests.support.tokenisers import MARKERS, THINK, THINK_END
 from tests.support.tools import CALLS, TOOLS, tool
 
 pytestmark = [
@@ -41,8 +41,11 @@ def draw_calls(random, name):
     def text():
         return draw_text(random, [*fragments_of(name), CALLS[name]])
 
+    def key():
+        return text().replace('<|"|>', "")  # It would end one of Gemma's keys.
+
     def arguments():
-        others = {"second": text(), "list": [text(), None, [1.5]], "map": {text(): text()}, "count": -2}
+        others = {"second": text(), "list": [text(), None, [1.5]], "map": {key(): text()}, "count": -2}
         pairs = [("first", text()), *random.sample(list(others.items()), random.randint(0, 3))]
         random.shuffle(pairs)
         return dict(pairs)
@@ -53,6 +56,11 @@ def draw_calls(random, name):
 def is_ambiguous(name, value):
     """Say whether a call with a bare string is also what the syntax writes for other calls."""
     syntax = TOOL_SYNTAXES[name]
+    if syntax.quote:  # Its marker may end a string before a comma, a bracket or the call's closer.
+        marker = re.escape(syntax.quote)
+        if isinstance(value, dict | list):
+            return any(is_ambiguous(name, each) for each in (value.values() if isinstance(value, dict) else value))
+        return bool(re.search(rf"{marker}\s*(?:[]}}]|,|<tool_call)", str(value).replace(CALLS[name], "WHOLE")))
     if syntax.argument is None or not isinstance(value, str):
         return False
     head, middle, tail = (r"\s*".join(map(re.escape, words(part))) for part in syntax.argument)

@@ -1,6 +1,8 @@
 """Grammars follow schemas as pydantic and Zod write them. jsonschema is the judge of what fits."""
 
+import datetime
 import decimal
+import email.headerregistry
 import enum
 import ipaddress
 import itertools
@@ -9,6 +11,7 @@ import math
 import pathlib
 import random
 import re
+import urllib.parse
 from typing import Annotated, Literal
 
 import jsonschema
@@ -16,10 +19,10 @@ import pydantic
 import pytest
 
 from snugllm import BadInputError
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import TagForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from tests.support.grammars import accepts, answer_to, form_of, start, wander
-from tests.support.tokenisers import frontend_of, save_tokeniser
+from tests.support.tokenisers import END, frontend_of, save_tokeniser
 
 
 class Cat(pydantic.BaseModel):
@@ -128,11 +131,11 @@ def frontend(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_a_format_allows_what_fits_and_nothing_else(frontend, case):
     schema, right, wrong = CASES[case]
-    matcher = start(frontend, AnswerForm(), json=schema)[1]
+    matcher = start(frontend, TagForm(), json=schema)[1]
     for value in (*right, *wrong):
         assert accepts(frontend, matcher, json.dumps({"v": value}, ensure_ascii=False)) == (value in right), value
     for seed in range(3):
-        answer = wander(frontend, AnswerForm(), seed, ['"', "}", "]", "@a.bc", "A1"], json=schema)
+        answer = wander(frontend, TagForm(), seed, ['"', "}", "]", "@a.bc", "A1"], json=schema)
         jsonschema.validate(json.loads(answer.content), schema)
 
 
@@ -147,6 +150,49 @@ def test_a_strict_tool_takes_the_same_schemas(frontend, name, case):
     if name == "hermes" or isinstance(right[0], dict | list):
         matcher = start(frontend, form)[1]
         assert not any(accepts(frontend, matcher, write([("act", {"v": value})])) for value in wrong)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_strings_between_markers_are_held_to_the_same_schemas(frontend, case):
+    schema, right, wrong = CASES[case]
+    form = form_of("gemma4", schema, strict=True)
+    write = TOOL_SYNTAXES["gemma4"].write
+    for value in right:
+        (call,) = answer_to(frontend, form, frontend.encode(write([("act", {"v": value})]))).calls
+        assert json.loads(call.arguments) == {"v": value}
+    matcher = start(frontend, form)[1]
+    assert not any(accepts(frontend, matcher, write([("act", {"v": value})])) for value in wrong)
+    for call in wander(frontend, form, 0, ['<|"|>', "}", "]", END, "@a.bc", "A1"]).calls:
+        jsonschema.validate(json.loads(call.arguments), schema)
+
+
+@pytest.mark.parametrize(
+    ("name", "judge", "samples"),
+    [
+        ("date", datetime.date.fromisoformat, ["2024-02-29", "2000-02-29", "1999-12-31"]),
+        ("time", datetime.time.fromisoformat, ["23:59:59Z", "08:00:00.25-03:30"]),
+        ("date-time", datetime.datetime.fromisoformat, ["2026-04-30T12:00:00+02:00"]),
+        ("duration", pydantic.TypeAdapter(datetime.timedelta).validate_python, ["P2W", "P1Y2DT3M", "PT5S"]),
+        ("ipvanyaddress", ipaddress.ip_address, ["10.0.0.255", "::", "fe80::1:2", "1:2:3:4:5:6:7:8"]),
+        ("uuid4", pydantic.TypeAdapter(pydantic.UUID4).validate_python, [UUID]),
+        ("uri", urllib.parse.urlsplit, ["https://example.org/a%20b?c=d#e", "mailto:a@example.org"]),
+        ("email", lambda text: email.headerregistry.Address(addr_spec=text), ["a.b+c@mail.example.org"]),
+    ],
+)
+def test_a_format_between_markers_takes_samples_and_only_what_python_reads(frontend, name, judge, samples):
+    matcher = start(frontend, form_of("gemma4", of_zod(text(format=name)), strict=True))[1]
+    draw = random.Random(0)
+    for sample in samples:
+        places = draw.choices(range(len(sample)), k=60)
+        changed = [sample[:at] + draw.choice(["", *"0139:.- ["]) + sample[at + 1 :] for at in places]
+        allowed = [
+            value
+            for value in (sample, *changed)
+            if accepts(frontend, matcher, TOOL_SYNTAXES["gemma4"].write([("act", {"v": value})]))
+        ]
+        assert sample in allowed
+        for value in allowed:
+            judge(value)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +210,7 @@ def test_a_strict_tool_takes_the_same_schemas(frontend, name, case):
 )
 def test_a_number_in_a_range_may_have_an_exponent(frontend, keywords):
     schema = {"type": "number", **keywords}
-    matcher = start(frontend, AnswerForm(), json=schema)[1]
+    matcher = start(frontend, TagForm(), json=schema)[1]
     validator = jsonschema.Draft202012Validator(schema)
     exponents = ["e-300", "e-100", "e-19", "e-07", "e-05", "E-5", "e-2", "e-1", "e0", "e1", "e3", "e+25", "e+120"]
     for sign, digits, exponent in itertools.product(["", "-"], ["1", "1.0", "1.5", "2", "3", "5", "9.99"], exponents):
@@ -177,7 +223,7 @@ def test_a_number_in_a_range_may_have_an_exponent(frontend, keywords):
 
 @pytest.mark.parametrize("keywords", [{"type": "integer"}, {"type": "number", "multipleOf": 0.5}], ids=str)
 def test_an_exponent_makes_no_fraction_of_a_whole_number_or_a_multiple(frontend, keywords):
-    matcher = start(frontend, AnswerForm(), json={"minimum": 0, **keywords})[1]
+    matcher = start(frontend, TagForm(), json={"minimum": 0, **keywords})[1]
     assert (accepts(frontend, matcher, "2"), accepts(frontend, matcher, "2e-1")) == (True, False)
 
 
@@ -233,7 +279,7 @@ def test_random_patterns_with_look_ahead_match_as_in_python(frontend):
     for _ in range(40):
         pattern = rng.choice(["", "^"]) + "(?=.|$)" + sequence(2)
         schema = {"anyOf": [text(pattern=pattern), {"type": "null"}]}
-        matcher = start(frontend, AnswerForm(), json=schema)[1]
+        matcher = start(frontend, TagForm(), json=schema)[1]
         for _ in range(40):
             sample = "".join(rng.choices('aab1-"\\', k=rng.randint(0, 5)))
             assert accepts(frontend, matcher, json.dumps(sample)) == bool(re.search(pattern, sample)), (pattern, sample)

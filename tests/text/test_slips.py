@@ -7,7 +7,7 @@ import pytest
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.answers import SAVE, TEXT, generate, read
-from tests.support.tools import CALLS, OSLO, TOOLS, tool
+from tests.support.tools import CALLS, OSLO, TOOLS, tool, with_arguments
 
 TRAIN = [("find_train", OSLO)]
 JSON = json.dumps(OSLO)
@@ -68,6 +68,15 @@ def kimi(call_id, arguments=JSON):
         ("hermes", '"arguments"', '"args"'),
         ("hermes", '"', "'"),
         ("hermes", '{"name": "find_train",', '{"type": "function", "function": {"name": "find_train",'),
+        ("gemma4", "<tool_call|>", ""),
+        ("gemma4", "<tool_call|>", "<tool_call|><tool_call|>"),
+        ("gemma4", "call:", ""),
+        ("gemma4", "}", ""),
+        ("gemma4", "2}", "2,}}"),
+        ("gemma4", '<|"|>', '"'),
+        ("gemma4", '<|"|>', ""),
+        ("gemma4", ",seats:", ', <|"|>seats<|"|> : '),
+        ("gemma4", ",seats:", ', "seats": '),
         ("granite", "[", ""),
         ("granite", "}}]", "}},]"),
     ],
@@ -110,7 +119,7 @@ def test_without_its_opener_only_a_closed_call_of_an_offered_tool_counts(name):
     ],
 )
 def test_json_is_put_right(name, written, meant):
-    text = CALLS[name].replace(JSON, written)
+    text = with_arguments(name, written).replace("find_trainnull", "find_train null")
     assert read(name, text) == ("", "", [("find_train", meant)])
 
 
@@ -124,7 +133,7 @@ def test_json_in_a_bare_value_is_put_right(name, length):
 @json_syntaxes
 @pytest.mark.parametrize("written", ['{"to": "Oslo}', '{"to": "a, "seats": "b"}', '{"to": [1]], "seats": 2}'])
 def test_a_call_beyond_repair_does_not_look_finished(name, written):
-    text = CALLS[name].replace(JSON, written)
+    text = with_arguments(name, written)
     [(_, arguments)] = read(name, text).calls
     assert isinstance(arguments, str)
     assert not generate(name, text).ends_in_calls

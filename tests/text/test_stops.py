@@ -44,7 +44,8 @@ def test_the_request_ends_with_the_token_that_completes_a_stop_string():
 def test_a_call_belongs_to_the_answer(name):
     text = f"To Oslo? END{CALLS[name]}"
     assert read(name, text, reasoning="open", stop="END") == ("To Oslo? END", "", [("find_train", OSLO)])
-    assert read(name, text, reasoning="open", stop="Oslo") == ("To Oslo? END", "", [("find_train", '{"to": "')])
+    cut = '{"to":"' if name == "gemma4" else '{"to": "'
+    assert read(name, text, reasoning="open", stop="Oslo") == ("To Oslo? END", "", [("find_train", cut)])
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,23 @@
 """A chat becomes a prompt here, along with the form that its answer will have."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
 from snugllm.text.conversation import Message, plain_messages
-from snugllm.text.dialects.dialect import Dialect
+from snugllm.text.dialects.dialect import RenderedChat, choose_dialect
 from snugllm.text.dialects.form import AnswerForm
-from snugllm.text.dialects.markup import THINK_END
 from snugllm.text.templates.adapter import TemplateAdapter
+from snugllm.text.templates.variables import TemplateVariables
 from snugllm.text.tokenising.escaping import Escaper
 from snugllm.text.tokenizer import Tokenizer
 from snugllm.text.tools import ToolUse
 
 logger = logging.getLogger(__name__)
-
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Families differ in the name.
 
 
 @dataclass(frozen=True)
@@ -47,12 +45,12 @@ class ChatEncoder:
         template = tokenizer.template
         if template.fault:
             logger.warning("%s Chats will be refused, unless --chat-template gives another.", template.fault)
-        self.dialect = Dialect.choose(options, template=template.source, own_template=template.own_source)
+        self.dialect = choose_dialect(options, template=template.source, own_template=template.own_source)
         self._tokenizer = tokenizer
         self._template = template
-        self._adapter = TemplateAdapter(template.render, self.dialect.calls)
+        self._adapter = TemplateAdapter(template, self.dialect.calls)
         self._escape = Escaper(tokenizer.control_tokens)
-        self._has_developer = bool(re.search("""["']developer["']""", template.source))
+        self._variables = TemplateVariables(template, self.dialect.efforts)
 
     @property
     def writes_tools_itself(self) -> bool:
@@ -62,36 +60,30 @@ class ChatEncoder:
         """Render and tokenise a chat. One that has clearly more than `most` tokens is refused."""
         self._template.require_usable()
         use = chat.tools or ToolUse()
-        if use.offered and self.dialect.calls is None:
+        if use.offered and not self.dialect.has_calls:
             raise BadInputError(
                 "The request has tools, and Snug knows of no syntax in which this model calls them. "
                 "Name one with --tool-call-parser, or leave tools out."
             )
-        messages = self._plain_messages(chat)
+        messages = plain_messages(chat.messages, partial(self.dialect.split, template=self._template.source))
         tools = self._escape([tool.for_template() for tool in use.offered])
         text = self._template.render(
             messages=self._adapter.adapt(messages=self._escape(messages), tools=tools),
-            tools=tools if tools and self._adapter.shows_tools else None,
-            variables=self._escape(_variables(chat)),
+            tools=self._adapter.adapt_tools(tools),
+            variables=self._escape(self._variables(chat.variables, thinking=chat.thinking)),
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
             continue_final_message=chat.continue_final_message,
         )
         tokens = self._tokenizer.encode_escaped(text, most=most)
         self._require_tools_shown(use, text)
-        form = AnswerForm(
-            reasoning=None if chat.continue_final_message else self.dialect.reasoning_after(text),
-            syntax=self.dialect.calls if chat.tools else None,
-            tools=use,
+        rendered = RenderedChat(
+            text=text,
+            tools=chat.tools,
             earlier_calls=sum(len(message.get("tool_calls", ())) for message in messages),
+            is_continued=chat.continue_final_message,
         )
-        return ChatPrompt(tokens, form)
-
-    def _plain_messages(self, chat: Chat) -> list[dict[str, Any]]:
-        messages = plain_messages(chat.messages, split_reasoning=THINK_END in self._template.source)
-        for message in messages:
-            if message["role"] == "developer" and not self._has_developer:
-                message["role"] = "system"
-        return messages
+        form = self.dialect.form_after(rendered)
+        return ChatPrompt(tokens, replace(form, in_tool_loop=messages[-1]["role"] == "tool"))
 
     def _require_tools_shown(self, use: ToolUse, prompt: str) -> None:
         """Refuse a prompt that lacks one of the tools.
@@ -108,12 +100,3 @@ class ChatEncoder:
                 raise BadInputError(
                     f"The chat template dropped the tool {tool.name}. Give another with --chat-template."
                 )
-
-
-def _variables(chat: Chat) -> dict[str, Any]:
-    """Return the template's variables, with the switch for thinking under both of its names."""
-    given = [chat.variables[name] for name in _THINKING_SWITCHES if name in chat.variables]
-    thinking = given[0] if given else chat.thinking
-    if thinking is None:
-        return dict(chat.variables)
-    return {**dict.fromkeys(_THINKING_SWITCHES, thinking), **chat.variables}

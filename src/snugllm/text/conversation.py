@@ -1,25 +1,25 @@
 """A client's messages may come in several forms. This module puts them all into one plain form."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
 from snugllm.spec.errors import BadInputError
-from snugllm.text.dialects.markup import THINK, THINK_END
 from snugllm.text.tools import read_arguments
 
 Message: TypeAlias = Mapping[str, Any]
+Split: TypeAlias = Callable[[str], tuple[str, str]]
+"""Such a function parts an unparsed answer into its reasoning and its content."""
 
 
-def plain_messages(messages: Sequence[Message], *, split_reasoning: bool) -> list[dict[str, Any]]:
+def plain_messages(messages: Sequence[Message], split: Split) -> list[dict[str, Any]]:
     """Return messages whose content is a string, whose arguments are objects and whose reasoning has both its names.
 
-    Results are put in the order of their calls. With `split_reasoning`, reasoning that stands in an earlier answer's
-    content is taken out of it.
+    Results are put in the order of their calls. Reasoning that stands in an earlier answer's content is taken out.
     """
     if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
         raise BadInputError("messages must be a list of at least one message, each with a role and content.")
-    plain = [_plain_message(message, split_reasoning=split_reasoning) for message in messages]
+    plain = [_plain_message(message, split) for message in messages]
     ordered: list[dict[str, Any]] = []
     for are_results, group in groupby(plain, key=lambda message: message["role"] == "tool"):
         if are_results and ordered:
@@ -35,7 +35,7 @@ def _in_order_of_calls(*, results: Iterable[dict[str, Any]], calls: list[dict[st
     return sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
 
 
-def _plain_message(given: Message, *, split_reasoning: bool) -> dict[str, Any]:
+def _plain_message(given: Message, split: Split) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
     message["content"] = text_of(given.get("content"))
     calls = message.pop("tool_calls", None)
@@ -44,10 +44,8 @@ def _plain_message(given: Message, *, split_reasoning: bool) -> dict[str, Any]:
             raise BadInputError("A message's tool_calls must be a list.")
         message["tool_calls"] = [_plain_call(call) for call in calls]
     reasoning = message.get("reasoning_content") or message.get("reasoning")
-    if split_reasoning and message["role"] == "assistant" and not reasoning and THINK_END in message["content"]:
-        thoughts, _, content = message["content"].partition(THINK_END)
-        reasoning = thoughts.strip().removeprefix(THINK).strip()
-        message["content"] = content.lstrip()
+    if message["role"] == "assistant" and not reasoning:
+        reasoning, message["content"] = split(message["content"])
     if reasoning:
         if not isinstance(reasoning, str):
             raise BadInputError("A message's reasoning must be a string.")

@@ -19,8 +19,8 @@ from snugllm.spec.messages import GrammarVocabulary, Job
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling, SamplingParams
 from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
-from snugllm.text.dialects.form import AnswerForm
-from snugllm.text.dialects.markup import THINK
+from snugllm.text.dialects.form import AnswerForm, TagForm
+from snugllm.text.dialects.turn_ends import turn_ends
 from snugllm.text.generation import Generation
 from snugllm.text.grammar import GrammarWriter, grammar_tokenizer, needs_grammar
 from snugllm.text.tokenizer import Tokenizer
@@ -58,6 +58,8 @@ class Frontend:
         }
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._eos.add(self.tokenizer.eos_token_id)
+        if self.tokenizer:
+            self._eos = turn_ends(self._eos, self.tokenizer.added_tokens)
 
     def vocabulary(self) -> GrammarVocabulary | None:
         """Return what grammars need to know of the tokeniser, or None if this model's answers cannot be held to one."""
@@ -134,6 +136,7 @@ class Frontend:
                     grammar=grammar,
                     prefix_caching=self._prefix_caching,
                     cache_salt=cache_salt,
+                    in_tool_loop=form.in_tool_loop,
                 )
                 generations.append(Generation(job, params, self.tokenizer, form, eos=self._eos))
             yield generations
@@ -162,9 +165,8 @@ class Frontend:
                 "Constrained output needs an end-of-sequence token and a tokeniser that llguidance reads, "
                 "which this model lacks."
             )
-        reasons = self._chat is not None and self._chat.dialect.reasoning is not None
-        if reasons and form.reasoning is None and tokenizer.decode(prompt[-_ENDING:]).rstrip().endswith(THINK):
-            form = replace(form, reasoning="open")
+        assert self._chat
+        form = self._chat.dialect.form_for_grammar(form, ending=tokenizer.decode(prompt[-_ENDING:]))
         for other_form, grammar in written:
             if other_form == form:
                 return grammar
@@ -206,7 +208,7 @@ def _default_params(generation_config: Config) -> SamplingParams:
 
 
 def _form_of(prompt: Prompt) -> AnswerForm:
-    return prompt.form if isinstance(prompt, ChatPrompt) else AnswerForm()
+    return prompt.form if isinstance(prompt, ChatPrompt) else TagForm()
 
 
 def _seeds(params: SamplingParams) -> list[int]:

@@ -6,10 +6,12 @@ from functools import partial
 from snugllm.spec.errors import SnugError
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import SamplingParams, TokenScore
-from snugllm.text.dialects.form import AnswerForm
+from snugllm.text.dialects.form import AnswerForm, ChannelForm
+from snugllm.text.parsing.channels import ChannelParser
 from snugllm.text.parsing.parser import Parser
 from snugllm.text.parsing.scanner import as_token
 from snugllm.text.parsing.stops import StopFilter
+from snugllm.text.parsing.tags import TagParser
 from snugllm.text.pieces import Piece
 from snugllm.text.tokenising.detokenizer import Detokenizer
 from snugllm.text.tokenizer import Tokenizer
@@ -42,14 +44,7 @@ class Generation:
         self._eos = eos
         added = tokenizer.added_tokens if tokenizer else {}
         self._markers = {added[marker]: marker for marker in form.markers if marker in added}
-        self._parser = None
-        if form.markers:
-            self._parser = Parser(
-                form,
-                verbatim=params.structured_outputs is not None,
-                tokens=frozenset(self._markers.values()),
-                stops=params.stop_strings,
-            )
+        self._parser = _parser_for(form, params, tokens=frozenset(self._markers.values()))
         self._stops = self._parser.stops if self._parser else StopFilter(params.stop_strings)
         self._detokenizer = None
         if tokenizer:
@@ -124,3 +119,13 @@ class Generation:
         """Say whether it was the request that ended the answer, with its length or with a stop token of its own."""
         last = self.token_ids[-1]
         return self.finish_reason == "length" or (last in self._own_stops and last not in self._eos)
+
+
+def _parser_for(form: AnswerForm, params: SamplingParams, *, tokens: frozenset[str]) -> Parser | None:
+    """Return the answer's parser, or None if it is plain text. The markers among `tokens` each have a token."""
+    verbatim = params.structured_outputs is not None
+    if isinstance(form, ChannelForm):
+        return ChannelParser(form, verbatim=verbatim, tokens=tokens, stops=params.stop_strings)
+    if form.markers:
+        return TagParser(form, verbatim=verbatim, tokens=tokens, stops=params.stop_strings)
+    return None

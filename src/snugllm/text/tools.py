@@ -79,6 +79,15 @@ class ToolUse:
     required: bool = False
     most_calls: int | None = None  # Any further call ends the answer.
 
+    @cached_property
+    def by_name(self) -> dict[str, FunctionTool]:
+        return {tool.name: tool for tool in self.offered}
+
+    @cached_property
+    def needs_grammar(self) -> bool:
+        """Say whether the tools ask for a grammar, which holds every call to the syntax."""
+        return self.required or any(tool.strict for tool in self.allowed)
+
     @classmethod
     def parse(cls, tools: Sequence[Any] | None, choice: Any = None, *, parallel: bool = True) -> Self | None:
         """Check OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. The result is None if there are no tools."""

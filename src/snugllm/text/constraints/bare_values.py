@@ -12,6 +12,8 @@ from snugllm.text.constraints.rules import NOTHING, Rules, either
 from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.tools import to_json
 
+BARE_KEY = r'[^\s<>"\\\x00-\x1f]{1,64}'
+
 _NAME = r"/[^\s\x1c-\x1f<>]+/"
 
 
@@ -38,7 +40,8 @@ class BareText:
         self._rules = rules
         self._markers = markers
         self._syntax = syntax
-        head, _, tail = syntax.argument
+        head, middle, tail = syntax.argument
+        self.middle = markers.literal(middle)  # between a key and its value
         self.closer = words(tail)[0]
         self.gap, _, self._space = tail.partition(self.closer)  # the white space before the closer, and after it
         self._opener = words(syntax.call.head)[-1]

@@ -7,7 +7,7 @@ turn then cannot go back to those that it passed over, and they are lost.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from snugllm.text import schemas
@@ -19,9 +19,9 @@ from snugllm.text.constraints.members import Member, Members, Punctuation, repea
 from snugllm.text.constraints.objects import Properties, PropertyFinder
 from snugllm.text.constraints.rules import NOTHING, Rules
 from snugllm.text.constraints.scalars import Lexeme, Scalars, has_conditions
+from snugllm.text.constraints.strings import Strings
 from snugllm.text.tools import to_json
 
-_CHARACTER = r'(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u00[01][0-9a-fA-F])'
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _KINDS = sorted(schemas.TYPES)
@@ -43,27 +43,22 @@ _SPACE = r"[ \n\r\t]{0,40}"
 # The model is not shown a format, so its author may rely on the order: reasons, say, before a verdict.
 FORMAT_STYLE = JsonStyle(space=_SPACE, comma=f"{_SPACE},{_SPACE}", colon=f"{_SPACE}:{_SPACE}", keep_order=True)
 CALL_STYLE = JsonStyle(space="", comma=", ", colon=": ", keep_order=False)
+MARKED_STYLE = JsonStyle(space="", comma=",", colon=":", keep_order=False)
+CHANNEL_STYLE = replace(FORMAT_STYLE, keep_order=False)  # gpt-oss writes its calls both tight and indented.
 
 
 class JsonRules:
     """These are the rules that all the schemas of one style share within a grammar."""
 
-    def __init__(self, rules: Rules, scalars: Scalars, style: JsonStyle, marker_tokens: Sequence[str]) -> None:
-        """A string that has no conditions may hold `marker_tokens`, which llguidance never takes for text."""
+    def __init__(self, rules: Rules, scalars: Scalars, style: JsonStyle, strings: Strings) -> None:
         self.rules = rules
         self.scalars = scalars
+        self.strings = strings
         self.keep_order = style.keep_order
         self.comma = rules.terminal(f"/{style.comma}/")
         self.colon = rules.terminal(f"/{style.colon}/")
         self.braces = self._brackets(r"\{", r"\}", style)
         self.brackets = self._brackets(r"\[", r"\]", style)
-        self.string = rules.terminal(f'/"{_CHARACTER}*"/')
-        if marker_tokens:
-            marker = rules.either(marker_tokens)
-            start = rules.terminal(f'/"{_CHARACTER}*/')
-            middle = rules.terminal(f"/{_CHARACTER}+/")
-            end = rules.terminal(f'/{_CHARACTER}*"/')
-            self.string = rules.rule(f"{self.string} | {start} ({marker} {middle}?)* {marker} {end}")
 
     def _brackets(self, opener: str, closer: str, style: JsonStyle) -> Punctuation:
         opening = self.rules.terminal(f"/{opener}{style.space}/")
@@ -102,6 +97,7 @@ class JsonWriter:
 
     def _write_value(self, branches: Sequence[Branch], kinds: Sequence[str]) -> str | None:
         forms: list[str | None] = []
+        texts = []
         literals = []
         for branch in branches:
             if branch.constants is None:
@@ -111,10 +107,14 @@ class JsonWriter:
                 if isinstance(constant, dict | list):
                     exact = branch.with_part(_spelt_out(constant))
                     forms.append(self._container(exact, schemas.type_name(constant)))
+                elif isinstance(constant, str):
+                    texts.append(constant)
                 else:
                     literals.append(_spelling(constant))
                     if isinstance(constant, float) and not branch.is_whole:
                         literals.append(to_json(constant))
+        if texts:
+            forms.append(self._shared.strings.one_of(texts))
         if literals:
             forms.append(self._rules.terminal(self._rules.choice(literals)))
         possible = [form for form in forms if form]
@@ -142,8 +142,10 @@ class JsonWriter:
             return [branch] if "object" in branch.types else []
         return [branch.with_part(_spelt_out(constant)) for constant in self.constants(branch, ["object"])]
 
-    def properties(self, branch: Branch, *, bare_keys: bool = False, closed: bool = False) -> Properties:
-        finder = PropertyFinder(self.brancher, self._scalars, self._rules, bare_keys=bare_keys)
+    def properties(self, branch: Branch, *, bare_key: str | None = None, closed: bool = False) -> Properties:
+        """`bare_key` overrules the strings' own regular expression for keys without quotes."""
+        bare_key = bare_key or self._shared.strings.bare_key
+        finder = PropertyFinder(self.brancher, self._scalars, self._rules, bare_key=bare_key)
         with self._if_possible():
             return finder.find(branch, closed=closed)
         parts = tuple(_without_key_patterns(part) for part in branch.parts)
@@ -155,7 +157,8 @@ class JsonWriter:
         for key, conjunction in properties.named.items():
             value = self.value_of(self.brancher.of(conjunction), _KINDS)
             if value:
-                named.append(Member(key=to_json(key), value=f"{shared.colon} {value}", required=key in branch.required))
+                member = shared.strings.member(key, f"{shared.colon} {value}")
+                named.append(member._replace(required=key in branch.required))
             elif key in branch.required:
                 return None
         others = []
@@ -232,11 +235,16 @@ class JsonWriter:
                     f"uniqueItems can be kept only among an enum of up to {_MOST_UNIQUE} values. Use a plain list."
                 )
             return None
-        distinct = {(schemas.type_name(each), each): to_json(each) for each in constants}
-        named = [Member(key=literal, value='""') for literal in distinct.values()]
+        distinct = {(schemas.type_name(each), each): each for each in constants}
+        named = [self._unique_item(each) for each in distinct.values()]
         members = Members(named=named, others=[], least=max(1, least), most=most)
         marks = Punctuation(opening="", separator=self._shared.comma, closing='""', empty="")
         return write_object(self._rules, members, marks) or ""
+
+    def _unique_item(self, constant: Any) -> Member:
+        if isinstance(constant, str):
+            return self._shared.strings.item(constant)
+        return Member(key=to_json(constant), value='""')
 
     def _scalar(self, branch: Branch, kind: str) -> str | None:
         if (branch, kind) not in self._written:
@@ -246,10 +254,12 @@ class JsonWriter:
     def _write_scalar(self, branch: Branch, kind: str) -> str | None:
         if has_conditions(branch, kind):
             with self._if_possible():
-                lexeme = self._lexeme(branch, kind)
+                if kind == "string":
+                    return self._shared.strings.fitting(branch)
+                lexeme = self._scalars.number(branch)
                 return lexeme.named(self._rules) if lexeme else None
         if kind == "string":
-            return self._shared.string
+            return self._shared.strings.any
         if kind == "null":
             return self._rules.terminal('"null"')
         if kind == "boolean":

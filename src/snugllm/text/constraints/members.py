@@ -21,6 +21,7 @@ class Member(NamedTuple):
     value: str
     required: bool = False
     doubtful_value: str | None = None  # a form of the value that `Punctuation` may let go on
+    lead: str = ""  # an expression for what comes before a named member's key
 
 
 class Overruns(NamedTuple):
@@ -137,7 +138,7 @@ class _Record:
 
         def alternatives(each: Member, *, change: str, condition: str) -> list[str]:
             """Write a member that may come under the `condition`, and makes this `change` to the parameter."""
-            forms = [f"{each.key} {rules.rule(each.value)} {after}::{change}"]
+            forms = [f"{each.lead} {each.key} {rules.rule(each.value)} {after}::{change}"]
             if each.doubtful_value:
                 forms.append(f"{each.key} {rules.rule(each.doubtful_value)} {after_doubt}::{change}")
             return [_when(form, condition) for form in forms]

@@ -10,8 +10,6 @@ from snugllm.text.constraints.rules import Rules
 from snugllm.text.constraints.scalars import Lexeme, Scalars, has_conditions, quoted
 from snugllm.text.tools import to_json
 
-_BARE_KEY = r'/[^\s<>"\\\x00-\x1f]{1,64}/'
-
 
 class Properties(NamedTuple):
     """These are an object's keys, each with the schemas that its value must fit."""
@@ -22,13 +20,13 @@ class Properties(NamedTuple):
 
 
 class PropertyFinder:
-    def __init__(self, brancher: Brancher, scalars: Scalars, rules: Rules, *, bare_keys: bool) -> None:
-        """The lexemes of `bare_keys` have no quotes."""
+    def __init__(self, brancher: Brancher, scalars: Scalars, rules: Rules, *, bare_key: str | None) -> None:
+        """With `bare_key`, the lexemes of keys match that regular expression and have no quotes."""
         self._brancher = brancher
         self._scalars = scalars
         self._rules = rules
         self._budget = rules.budget
-        self._bare_keys = bare_keys
+        self._bare_key = bare_key
 
     def find(self, branch: Branch, *, closed: bool) -> Properties:
         """Return the properties of the objects that fit a branch. A `closed` object has none of the `rest`."""
@@ -85,14 +83,14 @@ class PropertyFinder:
         return {pattern: self._scalars.pattern_terminal(pattern) for table in tables for pattern in table}
 
     def _key_lexeme(self, names: Branch, conditions: list[str]) -> Lexeme | None:
-        if not conditions and not self._bare_keys:
+        if not conditions and not self._bare_key:
             return self._scalars.string(names)
         with self._budget.trial():
             return self._scalars.tried(self._lexeme([self._scalars.string_terminal(names), *conditions]))
 
     def _lexeme(self, conditions: list[str]) -> Lexeme:
-        if self._bare_keys:
-            return Lexeme(terminal=" & ".join([_BARE_KEY, *conditions]))
+        if self._bare_key:
+            return Lexeme(terminal=" & ".join([f"/{self._bare_key}/", *conditions]))
         return quoted(" & ".join([f"/{CHARACTER}*/", *conditions]))
 
     def _fits(self, key: str, names: Branch) -> bool:

@@ -19,7 +19,8 @@ _ESCAPED = {'"': r"\\\x22", "\\": r"\\\\", "\n": r"\\n", "\r": r"\\r", "\t": r"\
 CHARACTER = rf'(?:{_UNESCAPED}|\\["\\nrtbf])'
 """This matches one character of a JSON string. Each has one spelling, so that "not" cannot be evaded by another."""
 
-_ANY = f"/{CHARACTER}*/"
+ANY_CHARACTER = "(?s:.)"
+
 _LONGEST_TERMINAL = 2**16
 
 _ESCAPE = r"\\(?:[pP]\{[\w=]+\}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|u\{[0-9a-fA-F]{1,5}\}|.)"
@@ -55,8 +56,11 @@ def require_cheap(regex: str, budget: limits.Budget) -> None:
 class PatternReader:
     """This reads one pattern, and writes its terminal."""
 
-    def __init__(self, pattern: str, class_holds: Callable[[str, str], bool]) -> None:
-        """`class_holds` says whether a class, in Rust's syntax, holds a character."""
+    def __init__(self, pattern: str, class_holds: Callable[[str, str], bool], *, escaped: bool) -> None:
+        """`class_holds` says whether a class, in Rust's syntax, holds a character. JSON's strings are `escaped`."""
+        self._escaped = escaped
+        self._any_character = CHARACTER if escaped else ANY_CHARACTER
+        self._any = f"/{self._any_character}*/"
         self._pattern = pattern
         self._class_holds = cache(class_holds)
         self._position = 0
@@ -66,10 +70,10 @@ class PatternReader:
         whole = _PatternGroup("(", self._read_alternatives(depth=0))
         if self._position < len(self._pattern):
             raise self._refusal("a bracket that closes nothing")
-        from_start = self._then([whole], _ANY, at_start=True)
+        from_start = self._then([whole], self._any, at_start=True)
         if all(items[:1] == ["^"] for items in whole.alternatives):
             return from_start
-        return f"({from_start} | /{CHARACTER}+/ {self._then([whole], _ANY, at_start=False)})"
+        return f"({from_start} | /{self._any_character}+/ {self._then([whole], self._any, at_start=False)})"
 
     def _then(self, items: list[_Item], rest: str, *, at_start: bool | None) -> str:
         """Return an expression for the items and then the `rest`. `at_start` is None where it may be either."""
@@ -79,7 +83,7 @@ class PatternReader:
             if isinstance(item, _PatternGroup):
                 rest = self._group_then(item, rest, at_start=is_at_start)
             elif item == "$":
-                rest = '""' if rest == _ANY else f'({rest} & "")'
+                rest = '""' if rest == self._any else f'({rest} & "")'
             elif item != "^":
                 rest = f"/{item}/ {rest}"
             elif is_at_start is None:
@@ -91,7 +95,7 @@ class PatternReader:
         return rest
 
     def _group_then(self, group: _PatternGroup, rest: str, *, at_start: bool | None) -> str:
-        after = _ANY if _is_assertion(group) else rest
+        after = self._any if _is_assertion(group) else rest
         if len(after) * len(group.alternatives) > _LONGEST_TERMINAL:
             raise self._refusal("too many parts")
         inside = " | ".join(self._then(items, after, at_start=at_start) for items in group.alternatives)
@@ -142,13 +146,15 @@ class PatternReader:
         if token in ("[", "*", "+", "?", "\\"):
             raise self._refusal(f"a stray {token}")
         if token == ".":
-            return self._in_json(r"[^\n\r\u2028\u2029]")
+            return self._in_string(r"[^\n\r\u2028\u2029]")
         if token.startswith("["):
-            return self._in_json(self._class(token[1:-1]))
+            return self._in_string(self._class(token[1:-1]))
         named = _named_class(token)
         if named:
-            return self._in_json(named)
+            return self._in_string(named)
         character = self._character(token)
+        if not self._escaped:
+            return _spelt(character)
         return f"(?:{_ESCAPED[character]})" if character in _ESCAPED else _spelt(character, in_json=True)
 
     def _class(self, inside: str) -> str:
@@ -162,8 +168,10 @@ class PatternReader:
         listed = "".join(members) or "[a&&b]"
         return f"[{negation}{listed}]"
 
-    def _in_json(self, members: str) -> str:
-        """Return a regular expression for the members of a class as a JSON string spells them."""
+    def _in_string(self, members: str) -> str:
+        """Return a regular expression for the members of a class as the string spells them."""
+        if not self._escaped:
+            return members
         forms = [f"[{members}&&{_UNESCAPED}]"]
         forms += [escape for character, escape in _ESCAPED.items() if self._class_holds(members, character)]
         return f"(?:{'|'.join(forms)})"

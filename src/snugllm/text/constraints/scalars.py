@@ -9,9 +9,10 @@ from llguidance import LLMatcher, LLTokenizer
 from snugllm.text.constraints import limits
 from snugllm.text.constraints.branches import Branch
 from snugllm.text.constraints.exponents import scientific
+from snugllm.text.constraints.formats import FORMAT_EXPRESSIONS
 from snugllm.text.constraints.keywords import values_of
 from snugllm.text.constraints.limits import CannotFollowError
-from snugllm.text.constraints.patterns import CHARACTER, PatternReader, require_cheap
+from snugllm.text.constraints.patterns import ANY_CHARACTER, CHARACTER, PatternReader, require_cheap
 from snugllm.text.constraints.rules import Rules, compile_grammar, explain
 from snugllm.text.tools import to_json
 
@@ -60,7 +61,7 @@ class Scalars:
         self._matchers: dict[Lexeme, LLMatcher] = {}
         self._untried: set[Lexeme] = set()
         self._counted_patterns: set[str] = set()
-        self._terminals: dict[str, str] = {}
+        self._terminals: dict[tuple[str, bool], str] = {}
 
     def string(self, branch: Branch) -> Lexeme | None:
         least, most = _lengths(branch)
@@ -81,23 +82,33 @@ class Scalars:
                 return self.tried(quoted(self.string_terminal(branch)))
             return self.tried(whole)
 
-    def string_terminal(self, branch: Branch) -> str:
-        """Return a string's lengths and patterns as an expression for what stands between its quotes."""
+    def unescaped_string(self, branch: Branch) -> Lexeme | None:
+        """Return a terminal for the inside of a string that has no escapes."""
+        least, most = _lengths(branch)
+        if most is not None and most < least:
+            return None
+        lexeme = Lexeme(terminal=self.string_terminal(branch, escaped=False))
+        has_only_lengths = not _distinct(branch, "pattern") and not _distinct(branch, "format")
+        return self._without_trial(lexeme) if has_only_lengths else self.tried(lexeme)
+
+    def string_terminal(self, branch: Branch, *, escaped: bool = True) -> str:
+        """Return an expression for what stands between a string's quotes. A format counts only without a pattern."""
         patterns = _distinct(branch, "pattern")
-        formats = _FORMATS.keys() & _distinct(branch, "format")
-        if formats and not patterns:
-            raise CannotFollowError(f"the format {min(formats)} cannot apply to these keys. Use a pattern.")
+        formats = [] if patterns else [name for name in _distinct(branch, "format") if name in _FORMATS]
         least, most = _lengths(branch)
         upper = "" if most is None else most
-        conditions = [f"/{CHARACTER}{{{least},{upper}}}/"]
-        conditions += [f"({self.pattern_terminal(pattern)})" for pattern in patterns]
+        character = CHARACTER if escaped else ANY_CHARACTER
+        conditions = [f"/{character}{{{least},{upper}}}/"]
+        conditions += [f"({self.pattern_terminal(each, escaped=escaped)})" for each in patterns]
+        conditions += [f"/{FORMAT_EXPRESSIONS[name]}/" for name in formats]
         return " & ".join(conditions)
 
-    def pattern_terminal(self, pattern: str) -> str:
-        if pattern not in self._terminals:
+    def pattern_terminal(self, pattern: str, *, escaped: bool = True) -> str:
+        if (pattern, escaped) not in self._terminals:
             with self._budget.trial():
-                self._terminals[pattern] = PatternReader(self._counted(pattern), self._class_holds).terminal()
-        return self._terminals[pattern]
+                reader = PatternReader(self._counted(pattern), self._class_holds, escaped=escaped)
+                self._terminals[pattern, escaped] = reader.terminal()
+        return self._terminals[pattern, escaped]
 
     def number(self, branch: Branch) -> Lexeme | None:
         lower = _tightest(branch, _LOWER_BOUNDS, choose=max)

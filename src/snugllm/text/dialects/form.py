@@ -1,39 +1,54 @@
 """An answer's form tells the parser and the grammar what may follow one prompt."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, TypeAlias
 
-from snugllm.text.dialects.markup import THINK, THINK_END, ToolSyntax
-from snugllm.text.tools import FunctionTool, ToolUse
+from snugllm.text.dialects import harmony
+from snugllm.text.dialects.markup import THINK_TAGS, ReasoningSyntax, ToolSyntax
+from snugllm.text.tools import ToolUse
 
 ReasoningState: TypeAlias = Literal["open", "possible", "closed"]
 """A prompt has opened the reasoning, leaves that to the model, or has closed it."""
 
 
 @dataclass(frozen=True)
-class AnswerForm:
-    """A form says what may follow a prompt. The default one is plain text."""
+class TagForm:
+    """In such an answer, reasoning and calls stand between tags. The default form is plain text."""
 
     reasoning: ReasoningState | None = None  # None for a model that does not reason
     syntax: ToolSyntax | None = None
     tools: ToolUse = ToolUse()  # noqa: RUF009  (It is frozen.)
     earlier_calls: int = 0  # in the conversation
+    thoughts: ReasoningSyntax = THINK_TAGS
+    in_tool_loop: bool = False  # The prompt ends with a tool's result.
 
     @property
     def markers(self) -> tuple[str, ...]:
-        markers: list[str] = []
-        if self.reasoning:
-            markers += [THINK, THINK_END]
-        if self.syntax:
-            markers += self.syntax.markers
-        return tuple(markers)
+        return self.inner_markers + (self.syntax.markers if self.syntax else ())
 
-    @cached_property
-    def tools_by_name(self) -> dict[str, FunctionTool]:
-        return {tool.name: tool for tool in self.tools.offered}
+    @property
+    def inner_markers(self) -> tuple[str, ...]:
+        """Return the markers that are text within content that has a format."""
+        return self.thoughts.markers if self.reasoning else ()
 
-    @cached_property
-    def forces_calls(self) -> bool:
-        """Say whether the tools ask for a grammar, which holds every call to the syntax."""
-        return self.tools.required or any(tool.strict for tool in self.tools.allowed)
+
+@dataclass(frozen=True)
+class ChannelForm:
+    """Such an answer is a series of Harmony's messages."""
+
+    tools: ToolUse = ToolUse()  # noqa: RUF009  (It is frozen.)
+    reads_calls: bool = False  # Otherwise a call's arguments are text.
+    reads_reasoning: bool = True  # Otherwise it is content.
+    in_final: bool = False  # The prompt has begun the final message, so the answer has no header before it.
+    in_tool_loop: bool = False  # The prompt ends with a tool's result.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return harmony.MARKERS
+
+    @property
+    def inner_markers(self) -> tuple[str, ...]:
+        return harmony.MARKERS
+
+
+AnswerForm: TypeAlias = TagForm | ChannelForm

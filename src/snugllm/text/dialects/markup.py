@@ -5,17 +5,45 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-THINK = "<think>"
-THINK_END = "</think>"
 TAG = re.compile(r"<[^<>\s]+>")
+BARE_KEY = r"[^\s\x00-\x1f<>\x22'\\:,{}\[\]](?:[^\x00-\x1f<>\x22\\:,{}]{0,126}[^\s\x00-\x1f<>\x22\\:,{}])?"
+"""Where strings stand between markers, such a key needs none. Python and llguidance both read this expression."""
 
 _WORD = re.compile(r"<\w+ name=|<[^<>\s]*>?|[^<\s]+")
 _QUOTE_OF_NAME = re.compile(r'(?<==)"$|^"(?=>)')
 
-ReasoningSyntax: TypeAlias = Literal["tagged", "untagged"]
-"""Both kinds of reasoning end at THINK_END. The untagged kind begins with the answer, whether or not THINK does."""
+
+@dataclass(frozen=True)
+class ReasoningSyntax:
+    """This says between which markers a family writes its reasoning."""
+
+    opener: str
+    closer: str
+    label: str = ""  # a word after the opener, which is no part of the reasoning
+    starts_open: bool = False  # Every answer begins with reasoning, whether or not it has the opener.
+
+    @property
+    def markers(self) -> tuple[str, str]:
+        return self.opener, self.closer
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.opener + self.label)
+
+    def split(self, answer: str) -> tuple[str, str]:
+        """Return the reasoning and the content of an unparsed answer.
+
+        Its prompt may have held the opener. A template that writes a label looks for the opener all the same.
+        """
+        thoughts, closer, content = answer.partition(self.closer)
+        thoughts = thoughts.strip()
+        if not closer or (self.label and not thoughts.startswith(self.opener)):
+            return "", answer
+        return thoughts.removeprefix(self.opener + self.label).strip(), content.lstrip()
+
+
+THINK_TAGS = ReasoningSyntax(opener="<think>", closer="</think>")
 
 
 class Frame(NamedTuple):
@@ -38,6 +66,7 @@ class ToolSyntax:
     section_tail: str = ""  # after them
     numbered: bool = False  # The name is followed by a colon and the call's number in the conversation.
     other_openers: tuple[str, ...] = ()
+    quote: str = ""  # If there is one, the arguments' JSON has it around strings, which have no escapes, and bare keys.
 
     @property
     def is_json(self) -> bool:
@@ -57,7 +86,7 @@ class ToolSyntax:
     @property
     def may_lack_opener(self) -> bool:
         """Say whether the other markers show where a call begins and ends, if the model leaves out its opener."""
-        return self.shares_opener or not self.section_head
+        return self.shares_opener or not (self.section_head or self.quote)
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
@@ -105,7 +134,7 @@ class ToolSyntax:
     def markers(self) -> tuple[str, ...]:
         """Return all the whole tags of the syntax. A vocabulary may have a token for any of them."""
         texts = (self.section_head, self.section_tail, *self.call, *(self.argument or ()), *self.other_openers)
-        tags = [tag for text in texts for tag in TAG.findall(text)]
+        tags = [tag for text in (*texts, self.quote) for tag in TAG.findall(text)]
         return tuple(dict.fromkeys(tags))
 
     def call_id(self, name: str, number: int) -> str:
@@ -123,6 +152,8 @@ class ToolSyntax:
         return self.section_head + self.between.join(written) + self.section_tail
 
     def _write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        if self.quote:
+            return self._write_marked(arguments)
         if self.argument is None:
             return json.dumps(arguments, ensure_ascii=False)
         head, middle, tail = self.argument
@@ -131,6 +162,19 @@ class ToolSyntax:
             bare = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             pairs.append(head + key + middle + bare + tail)
         return "".join(pairs)
+
+    def _write_marked(self, value: Any) -> str:
+        if isinstance(value, str):
+            return self.quote + value + self.quote
+        if isinstance(value, list):
+            return f"[{','.join(map(self._write_marked, value))}]"
+        if not isinstance(value, Mapping):
+            return json.dumps(value)
+        members = []
+        for key, member in value.items():
+            spelt = key if re.fullmatch(BARE_KEY, key) else self._write_marked(key)
+            members.append(f"{spelt}:{self._write_marked(member)}")
+        return f"{{{','.join(members)}}}"
 
 
 @cache

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from snugllm.spec.errors import BadInputError
-from snugllm.text.dialects.markup import THINK, THINK_END, Frame, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.harmony import HARMONY, Channels
+from snugllm.text.dialects.markup import THINK_TAGS, Frame, ReasoningSyntax, ToolSyntax
 
 # A template gets the first syntax whose sign it matches.
 TOOL_SYNTAXES = {
@@ -70,9 +72,19 @@ TOOL_SYNTAXES = {
         between="\n",
         section_tail="\n</minimax:tool_call>",
     ),
+    "gemma4": ToolSyntax(
+        sign=r"<\|tool_call>",
+        call=Frame(head="<|tool_call>call:", middle="", tail="<tool_call|>"),
+        quote='<|"|>',
+    ),
 }
 
-_TOOL_PARSERS = {
+THOUGHT_CHANNEL = ReasoningSyntax(opener="<|channel>", closer="<channel|>", label="thought")
+_OPEN_THINK_TAGS = replace(THINK_TAGS, starts_open=True)
+
+_TOOL_PARSERS: dict[str, ToolSyntax | Channels] = {
+    "gpt_oss": HARMONY,
+    "openai": HARMONY,
     **TOOL_SYNTAXES,
     "glm": TOOL_SYNTAXES["glm45"],
     "qwen": TOOL_SYNTAXES["hermes"],
@@ -81,40 +93,46 @@ _TOOL_PARSERS = {
     "qwen3_xml": TOOL_SYNTAXES["qwen3_coder"],
 }
 
-_REASONING_PARSERS: dict[str, ReasoningSyntax | None] = {
-    "glm45": "tagged",
-    "glm47": "tagged",
-    "deepseekv3": "tagged",
-    "deepseekv31": "tagged",
-    "kimi_k2": "tagged",
-    "hermes": "tagged",
-    "qwen3": "tagged",
-    "deepseek_r1": "untagged",
-    "qwen3_thinking": "untagged",
-    "minimax_m2": "untagged",
-    "minimax_m2_append_think": "untagged",
-    "minimax": "untagged",
-    "minimax_append_think": "untagged",
+_REASONING_PARSERS: dict[str, ReasoningSyntax | Channels | None] = {
+    "glm45": THINK_TAGS,
+    "glm47": THINK_TAGS,
+    "deepseekv3": THINK_TAGS,
+    "deepseekv31": THINK_TAGS,
+    "kimi_k2": THINK_TAGS,
+    "hermes": THINK_TAGS,
+    "qwen3": THINK_TAGS,
+    "deepseek_r1": _OPEN_THINK_TAGS,
+    "qwen3_thinking": _OPEN_THINK_TAGS,
+    "minimax_m2": _OPEN_THINK_TAGS,
+    "minimax_m2_append_think": _OPEN_THINK_TAGS,
+    "minimax": _OPEN_THINK_TAGS,
+    "minimax_append_think": _OPEN_THINK_TAGS,
+    "gemma4": THOUGHT_CHANNEL,
+    "gpt_oss": HARMONY,
+    "openai_gptoss": HARMONY,
     "granite": None,  # Granite 3.1 does not reason.
 }
 
 
-def tool_syntax(parser: str, template: str = "") -> ToolSyntax | None:
+def tool_syntax(parser: str, template: str = "") -> ToolSyntax | Channels | None:
     """Return the syntax that --tool-call-parser names. For `auto`, that is the one which the chat template shows."""
     if parser != "auto":
         return _TOOL_PARSERS.get(_known_name(parser, _TOOL_PARSERS, flag="--tool-call-parser"))
-    for syntax in TOOL_SYNTAXES.values():
+    for syntax in _TOOL_PARSERS.values():
         if re.search(syntax.sign, template):
             return syntax
     return None
 
 
-def reasoning_syntax(parser: str, template: str = "") -> ReasoningSyntax | None:
+def reasoning_syntax(parser: str, template: str = "") -> ReasoningSyntax | Channels | None:
     """Return the syntax that --reasoning-parser names. For `auto`, that is the one which the chat template shows."""
     if parser != "auto":
         return _REASONING_PARSERS.get(_known_name(parser, _REASONING_PARSERS, flag="--reasoning-parser"))
-    if THINK in template or THINK_END in template:
-        return "tagged"
+    if re.search(HARMONY.sign, template):
+        return HARMONY
+    for syntax in (THINK_TAGS, THOUGHT_CHANNEL):
+        if any(marker in template for marker in syntax.markers):
+            return syntax
     return None
 
 

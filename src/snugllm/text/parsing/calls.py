@@ -8,8 +8,8 @@ from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.parsing.bare_values import BareReader, Doubts
 from snugllm.text.parsing.heads import Head, HeadReader
 from snugllm.text.parsing.keys import KeyReader
+from snugllm.text.parsing.marked import value_reader
 from snugllm.text.parsing.pairs import PairReader
-from snugllm.text.parsing.repair import JsonReader, collect_json
 from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore
 from snugllm.text.tools import FunctionTool
 
@@ -181,7 +181,8 @@ class CallReader:
         syntax = self._syntax
         scanner.ran_out = False
         enders = (*syntax.after_arguments, *syntax.section_closers, *syntax.openers)
-        if not (yield from JsonReader(scanner, sink, enders).read()):
+        inner = None if self._forced else self._past_values
+        if not (yield from value_reader(scanner, syntax, sink, enders, inner=inner).read()):
             scanner.drop_unfinished()
             return False
         while key := (yield from scanner.attempt(self._further_member())):
@@ -195,7 +196,7 @@ class CallReader:
         if not (yield from scanner.skip(",")):
             return None
         key = yield from self._heads.member_key()
-        if not key or not (yield from collect_json(scanner, self._syntax.closers)):
+        if not key or not (yield from value_reader(scanner, self._syntax, ignore, self._syntax.closers).read()):
             return None
         return key
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.parsing.keys import KeyReader, take_quote
+from snugllm.text.parsing.marked import value_reader
 from snugllm.text.parsing.naming import name_before_key, name_in_id, only_tool_for
-from snugllm.text.parsing.repair import JsonReader, collect_json, repaired
+from snugllm.text.parsing.repair import collect_json, repaired
 from snugllm.text.parsing.scanner import Reading, Scanner, ignore
 from snugllm.text.tools import FunctionTool, to_json
 
@@ -83,7 +84,7 @@ class HeadReader:
         """Read the key of an object's next member, and its colon."""
         parts: list[str] = []
         yield from self._scanner.space()
-        if not (yield from JsonReader(self._scanner, parts.append).key()):
+        if not (yield from value_reader(self._scanner, self._syntax, parts.append).key()):
             return None
         return str(json.loads("".join(parts).rpartition(":")[0])) or None
 
@@ -110,16 +111,17 @@ class HeadReader:
         return None
 
     def _before_json(self) -> Reading[Head | None]:
-        """Read a head whose name stands before the arguments' JSON, as DeepSeek's and Kimi's do."""
+        """Read a head whose name stands before the arguments' JSON, as DeepSeek's, Kimi's and Gemma's do."""
         scanner = self._scanner
         syntax = self._syntax
         middle = words(syntax.call.middle)
+        is_announced = False
         if not syntax.numbered and syntax.before_name:
-            yield from scanner.attempt(self._words_then_marker(syntax.before_name))
+            is_announced = yield from scanner.attempt(self._words_then_marker(syntax.before_name))
         yield from scanner.space()
         word = yield from scanner.run(_NAME, most=_LONGEST_NAME)
         name = name_in_id(word, self._tools) if syntax.numbered else word
-        is_parted = yield from scanner.skip(*middle)
+        is_parted = (yield from scanner.skip(*middle)) if middle else is_announced
         if not is_parted and "```json" in middle:
             is_parted = yield from scanner.skip("```")
         yield from scanner.space()
@@ -207,9 +209,10 @@ class HeadReader:
         if (yield from scanner.skip("}")):
             return True
         yield from scanner.space()
-        has_key = yield from JsonReader(scanner, ignore).key()
-        first = yield from scanner.peek()
-        return (has_key and first not in "<.,}") or (scanner.cut_off and not first)
+        reader = value_reader(scanner, self._syntax, ignore)
+        if (yield from reader.key()) and (yield from reader.may_begin_value()):
+            return True
+        return not (yield from scanner.peek()) and scanner.cut_off
 
     def _ends_turn(self) -> Reading[bool]:
         return not (yield from self._scanner.peek_past_space()) and not self._scanner.cut_off

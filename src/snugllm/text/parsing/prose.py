@@ -3,7 +3,6 @@
 import re
 from typing import Literal, NamedTuple, TypeAlias
 
-from snugllm.text.dialects.markup import THINK_END
 from snugllm.text.parsing.calls import CallReader
 from snugllm.text.parsing.quotes import Quotes
 from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore
@@ -24,10 +23,11 @@ class _Quoted(NamedTuple):
 class ProseReader:
     """This reader passes text on as it comes. At a quoted marker, it waits to see whether the quote is closed."""
 
-    def __init__(self, scanner: Scanner, calls: CallReader | None, *, quotes_think_end: bool) -> None:
-        """`quotes_think_end` is false under a grammar, since the first THINK_END starts the part that it holds."""
+    def __init__(self, scanner: Scanner, calls: CallReader | None, *, think_end: str, quotes_think_end: bool) -> None:
+        """`quotes_think_end` is false under a grammar, since the first `think_end` starts the part that it holds."""
         self._scanner = scanner
         self._calls = calls
+        self._think_end = think_end
         self._quotes_think_end = quotes_think_end
         self._quotes = Quotes()
         self._lookahead = Lookahead(scanner)
@@ -35,7 +35,7 @@ class ProseReader:
     def read(self, markers: tuple[str, ...], sink: Sink) -> Reading[Ending]:
         """Pass on text, and leave the marker that ends it unread.
 
-        `markers` are those at which a call may begin, a line break if one may begin any line, and THINK_END.
+        `markers` are those at which a call may begin, a line break if one may begin any line, and `think_end`.
         """
         scanner = self._scanner
 
@@ -46,7 +46,7 @@ class ProseReader:
         self._quotes.start_line()
         marker: str | None = _LINE_START
         while marker is not None:
-            if marker == THINK_END:
+            if marker == self._think_end:
                 quoted = yield from self._quoted_think_end(markers)
             elif (yield from self._begins_call(marker, markers)):
                 quoted = yield from self._quoted_call(marker, markers)
@@ -60,7 +60,7 @@ class ProseReader:
                 # An answer that was cut off might still have closed the fence that the reasoning left open.
                 if not scanner.cut_off:
                     self._quotes = Quotes()
-                return "end of reasoning" if marker == THINK_END else "call"
+                return "end of reasoning" if marker == self._think_end else "call"
             sink(scanner.take_to(quoted.end))
             self._quotes = quoted.quotes
             marker = _LINE_START
@@ -109,7 +109,7 @@ class ProseReader:
 
         marker: str | None = first
         while marker is not None and quotes.is_still_open():
-            if marker == THINK_END:
+            if marker == self._think_end:
                 return _Quoted(scanner.position, quotes)
             if (yield from self._begins_call(marker, markers)):
                 end, holds_fence = yield from self._extent_of_calls(quotes)
@@ -144,26 +144,26 @@ class ProseReader:
         return (yield from self._lookahead(self._past_think_end(markers)))
 
     def _past_think_end(self, markers: tuple[str, ...]) -> Reading[_Quoted | None]:
-        """Read from THINK_END to the end of its quote.
+        """Read from the reasoning's closer to the end of its quote.
 
-        The answer's own code could seem to close a quote that the reasoning left open, so another THINK_END must come.
+        The answer's own code could seem to close a quote that the reasoning left open, so another closer must come.
         """
         scanner = self._scanner
         quotes = self._quotes.branch()
         ends_span = yield from scanner.ahead(self._ends_span())
-        marker: str | None = THINK_END
+        marker: str | None = self._think_end
         while marker is not None and quotes.is_still_open():
             marker = yield from self._next_marker(marker, (*markers, "\n"), quotes.write)
         if not quotes.has_closed():
             return None
         quoted = _Quoted(scanner.position, quotes)
-        if ends_span or (yield from scanner.until((THINK_END,), ignore)) or scanner.cut_off:
+        if ends_span or (yield from scanner.until((self._think_end,), ignore)) or scanner.cut_off:
             return quoted
         return None
 
     def _ends_span(self) -> Reading[bool]:
-        """Say whether the backtick that closes a span comes straight after THINK_END, as when a model mentions it."""
-        self._scanner.take(len(THINK_END))
+        """Say whether the backtick that closes a span comes straight after the closer, as when it is mentioned."""
+        self._scanner.take(len(self._think_end))
         opening = self._quotes.opened_by()
         closing = yield from self._scanner.run(_BACKTICKS)
         return opening == "`" and closing == "`"

@@ -66,6 +66,10 @@ class JsonReader:
         self._sink((yield from scanner.run(_SPACE)))
         return True
 
+    def may_begin_value(self) -> Reading[bool]:
+        """Say whether a value may come next, rather than a placeholder such as `...` or `<name>`."""
+        return (yield from self._scanner.peek()) not in ("", "<", ".", ",", "}")
+
     def _after_value(self) -> Reading[bool]:
         """Read closers, up to the next member or the end of the whole value. Commas may be missing or spare."""
         scanner = self._scanner

@@ -1,31 +1,29 @@
-"""A chat template may drop tools, calls, results or system messages. This module makes up for that."""
+"""A chat template may drop, misplace or refuse parts of a conversation. This module makes up for that."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import groupby
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from snugllm.spec.errors import BadInputError
 from snugllm.text.dialects.markup import ToolSyntax
+from snugllm.text.templates import reshaping
+from snugllm.text.templates.rendering import ChatTemplate
+from snugllm.text.templates.reshaping import Json
 from snugllm.text.tools import to_json
 
-Json: TypeAlias = dict[str, Any]
-Render: TypeAlias = Callable[[list[Json], list[Json] | None], str]
+Reshape: TypeAlias = Callable[[list[Json]], list[Json]]
 CallForm: TypeAlias = Literal["object", "string", "content"]
 """A template takes an earlier call with its arguments as an object or as a string, or only as a message's content."""
 
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}},
-}
 _QUESTION = {"role": "user", "content": "Question"}
 
 
 class TemplateAdapter:
     """An adapter learns what a template shows by trying it, and writes the rest into the messages' text."""
 
-    def __init__(self, render: Render, syntax: ToolSyntax | None) -> None:
-        self._render = render
+    def __init__(self, template: ChatTemplate, syntax: ToolSyntax | None) -> None:
+        self._template = template
         self._syntax = syntax
 
     @cached_property
@@ -34,16 +32,44 @@ class TemplateAdapter:
 
     def adapt(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         """Return plain messages in a form of which the template shows everything."""
+        if any(message["role"] == "developer" for message in messages) and not self._knows_developer:
+            messages = reshaping.with_developer_as_system(messages)
         if any("tool_calls" in message for message in messages):
             messages = self._with_calls(messages, self._call_form)
+            for reshape in self._reshapings_of_calls:
+                messages = reshape(messages)
         if any(message["role"] == "tool" for message in messages) and not self._shows_results:
-            messages = _results_as_user(messages)
-        if any(message["role"] == "system" for message in messages[1:]) and self._drops_later_system:
-            messages = _with_one_system(messages)
-        if tools and not self.shows_tools:
-            assert self._syntax
-            messages = _with_instruction(messages, _describe(tools, self._syntax))
+            messages = reshaping.with_results_as_user(messages)
+        if any(message["role"] == "system" for message in messages[1:]) and self._takes_one_system:
+            messages = reshaping.with_one_system(messages)
+        if tools and self._syntax and not self.shows_tools:
+            messages = reshaping.with_instruction(messages, _describe(tools, self._syntax))
         return messages
+
+    def adapt_tools(self, tools: list[Json]) -> list[Json] | None:
+        """Return the tools as the template takes them, or None if it is to get none."""
+        if not tools or not self.shows_tools:
+            return None
+        if self._takes_any_default:
+            return tools
+        return [reshaping.with_defaults_as_text(tool) for tool in tools]
+
+    @cached_property
+    def _takes_any_default(self) -> bool:
+        """gpt-oss's template adds the default of an `enum` to a string, and fails if it is a number."""
+        tool = _probe_tool(size={"type": "integer", "enum": [1, 2], "default": 1})
+        return bool(self._template.try_out([_QUESTION], [tool]))
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        """Say whether the template names that role, and makes something else of it than of the system's."""
+        if not re.search("""["']developer["']""", self._template.source):
+            return False
+        for rest in ([_QUESTION], []):
+            as_developer = self._try([{"role": "developer", "content": "Instruction"}, *rest])
+            if as_developer:
+                return as_developer != self._try([{"role": "system", "content": "Instruction"}, *rest])
+        return False
 
     @cached_property
     def _call_form(self) -> CallForm:
@@ -70,24 +96,54 @@ class TemplateAdapter:
         return self._syntax.write([("probe_tool", {"key": value})], first_number=number)
 
     @cached_property
+    def _reshapings_of_calls(self) -> list[Reshape]:
+        """Find what it takes to show all of a message that has reasoning, content and several calls."""
+        if self._call_form == "content":
+            return []
+        call, result = self._with_calls(_probe_round(0), self._call_form)
+        other_call, other_result = self._with_calls(_probe_round(1), self._call_form)
+        thoughts = {"reasoning_content": "Thought", "reasoning": "Thought"}
+
+        def shown(turn: list[Json], reshapings: list[Reshape]) -> str:
+            for reshape in reshapings:
+                turn = reshape(turn)
+            return _without_space(self._try([_QUESTION, *turn]))
+
+        reshapings: list[Reshape] = []
+        silent = [call | thoughts | {"content": ""}, result]
+        if "Thought" not in shown(silent, []) and "Thought" in shown(silent, [reshaping.with_thinking]):
+            reshapings.append(reshaping.with_thinking)
+
+        # Gemma 4's templates put a call's content after its results, and end the turn there. gpt-oss's refuses it.
+        remarked = [call | thoughts, result]
+        if not re.search("Remark.*Result", shown(remarked, reshapings)):
+            apart = [reshaping.with_remarks_apart, *reshapings]
+            as_reasoning = [reshaping.with_remarks_as_reasoning, *reshapings]
+            if f"Remark{_without_space(self._probe_call(0))}" in shown(remarked, apart):
+                reshapings = apart
+            elif re.search("Remark.*Result", shown(remarked, as_reasoning)):
+                reshapings = as_reasoning
+
+        several = [call | {"tool_calls": call["tool_calls"] + other_call["tool_calls"]}, result, other_result]
+        if "value1" not in shown(several, reshapings):
+            reshapings.append(reshaping.with_single_calls)
+        return reshapings
+
+    @cached_property
     def _shows_results(self) -> bool:
         messages = self._with_calls([_QUESTION, *_probe_round(0)], self._call_form)
         return "Result" in self._try(messages)
 
     @cached_property
-    def _drops_later_system(self) -> bool:
-        """Say whether the template passes over a system message that is not the first, rather than refusing it."""
+    def _takes_one_system(self) -> bool:
+        """Say whether the template shows the first system message, and drops or refuses any other."""
         first = {"role": "system", "content": "Instruction"}
         later = {"role": "system", "content": "Afterthought"}
-        shown = self._try([first, later, _QUESTION])
-        return "Instruction" in shown and "Afterthought" not in shown
+        shows_first = "Instruction" in self._try([first, _QUESTION])
+        return shows_first and "Afterthought" not in self._try([first, later, _QUESTION])
 
     def _try(self, messages: list[Json]) -> str:
-        """Return the prompt for these messages, which is empty if the template refuses them."""
-        try:
-            return self._render(messages, [_PROBE_TOOL])
-        except BadInputError:
-            return ""
+        return self._template.try_out(messages, [_probe_tool()])
 
     def _with_calls(self, messages: list[Json], form: CallForm) -> list[Json]:
         """Return copies of the messages, with their calls in this form."""
@@ -126,6 +182,11 @@ def _without_space(text: str) -> str:
     return "".join(text.split())
 
 
+def _probe_tool(**properties: Json) -> Json:
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": parameters}}
+
+
 def _probe_round(number: int) -> list[Json]:
     """Return a call and its result."""
     call_id = f"probe000{number}"
@@ -135,33 +196,6 @@ def _probe_round(number: int) -> list[Json]:
         {"role": "assistant", "content": "Remark", "tool_calls": [call]},
         {"role": "tool", "content": "Result", "tool_call_id": call_id},
     ]
-
-
-def _results_as_user(messages: list[Json]) -> list[Json]:
-    adapted = []
-    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results:
-            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in group]
-            adapted.append({"role": "user", "content": "\n".join(results)})
-        else:
-            adapted += group
-    return adapted
-
-
-def _with_one_system(messages: list[Json]) -> list[Json]:
-    """Join all the system messages into one, which comes first."""
-    systems = [message for message in messages if message["role"] == "system"]
-    others = [message for message in messages if message["role"] != "system"]
-    content = "\n\n".join(message["content"] for message in systems)
-    return [systems[0] | {"content": content}, *others]
-
-
-def _with_instruction(messages: list[Json], instruction: str) -> list[Json]:
-    """Add a text to the opening system message, or make one of it."""
-    first, *others = messages
-    if first["role"] != "system":
-        return [{"role": "system", "content": instruction}, *messages]
-    return [{"role": "system", "content": f"{first['content']}\n\n{instruction}"}, *others]
 
 
 def _describe(tools: Sequence[Json], syntax: ToolSyntax) -> str:

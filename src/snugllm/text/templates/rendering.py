@@ -114,6 +114,18 @@ class ChatTemplate:
             raise BadInputError(f"The chat template refused the messages: {reason:.400}") from error
         return text
 
+    def try_out(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Return the prompt for a sample conversation, which is empty if the template refuses it."""
+        try:
+            return self.render(messages, tools, variables)
+        except BadInputError:
+            return ""
+
 
 def check_given_template(options: Options) -> None:
     """Check --chat-template for a model whose tokeniser is not at hand."""

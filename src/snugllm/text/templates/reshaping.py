@@ -1,0 +1,135 @@
+"""These functions put plain messages into the shapes that some chat templates need."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby, takewhile
+from typing import Any, TypeAlias
+
+from snugllm.text.tools import to_json
+
+Json: TypeAlias = dict[str, Any]
+
+_REASONING_NAMES = ("reasoning_content", "reasoning")
+
+
+def with_remarks_apart(messages: list[Json]) -> list[Json]:
+    """Make a message of its own of the reasoning and the content that come before calls."""
+    adapted = []
+    for message in messages:
+        if _has_remark(message):
+            remark = {key: value for key, value in message.items() if key != "tool_calls"}
+            adapted += [remark, _only_calls(message["tool_calls"])]
+        else:
+            adapted.append(message)
+    return adapted
+
+
+def with_remarks_as_reasoning(messages: list[Json]) -> list[Json]:
+    """Move the content that comes before calls to the end of their reasoning."""
+    adapted = []
+    for message in messages:
+        if _has_remark(message):
+            reasoning = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
+            adapted.append(message | {"content": ""} | dict.fromkeys(_REASONING_NAMES, reasoning))
+        else:
+            adapted.append(message)
+    return adapted
+
+
+def with_thinking(messages: list[Json]) -> list[Json]:
+    """Give the reasoning the name `thinking` too."""
+    return [
+        message | {"thinking": message["reasoning"]} if message.get("reasoning") else message for message in messages
+    ]
+
+
+def with_single_calls(messages: list[Json]) -> list[Json]:
+    """Give each call a message of its own, which its result follows."""
+    adapted = []
+    place = 0
+    while place < len(messages):
+        message = messages[place]
+        place += 1
+        if len(message.get("tool_calls", ())) < 2:
+            adapted.append(message)
+            continue
+        following = (messages[later] for later in range(place, len(messages)))
+        results = list(takewhile(lambda each: each["role"] == "tool", following))
+        adapted += _in_pairs(message, results)
+        place += len(results)
+    return adapted
+
+
+def _in_pairs(message: Json, results: list[Json]) -> Iterator[Json]:
+    """Yield calls and results in turn. Results that name none of the calls answer those that have no other."""
+    calls = message["tool_calls"]
+    ids = {call["id"] for call in calls}
+    answers: dict[str, list[Json]] = {}
+    strays = []
+    for result in results:
+        answered = str(result.get("tool_call_id"))
+        if answered in ids and len(ids) == len(calls):
+            answers.setdefault(answered, []).append(result)
+        else:
+            strays.append(result)
+    strays.reverse()
+    for number, call in enumerate(calls):
+        yield _only_calls([call]) if number else message | {"tool_calls": [call]}
+        if call["id"] in answers:
+            yield from answers[call["id"]]
+        elif strays:
+            yield strays.pop()
+    yield from reversed(strays)
+
+
+def with_developer_as_system(messages: list[Json]) -> list[Json]:
+    return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+
+
+def with_results_as_user(messages: list[Json]) -> list[Json]:
+    adapted = []
+    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in group]
+            adapted.append({"role": "user", "content": "\n".join(results)})
+        else:
+            adapted += group
+    return adapted
+
+
+def with_one_system(messages: list[Json]) -> list[Json]:
+    """Join all the system messages into one, which comes first."""
+    systems = [message for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    content = "\n\n".join(message["content"] for message in systems)
+    return [systems[0] | {"content": content}, *others]
+
+
+def with_instruction(messages: list[Json], instruction: str) -> list[Json]:
+    """Add a text to the opening system message, or make one of it."""
+    first, *others = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": instruction}, *messages]
+    return [{"role": "system", "content": f"{first['content']}\n\n{instruction}"}, *others]
+
+
+def with_defaults_as_text(tool: Json) -> Json:
+    """Write the defaults of a tool's choices as text."""
+    function = tool["function"]
+    properties = function["parameters"].get("properties")
+    if not isinstance(properties, Mapping):
+        return tool
+    adapted = dict(properties)
+    for key, schema in properties.items():
+        is_choice = isinstance(schema, Mapping) and (schema.get("enum") or schema.get("oneOf"))
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            adapted[key] = {**schema, "default": to_json(schema["default"])}
+    parameters = {**function["parameters"], "properties": adapted}
+    return tool | {"function": function | {"parameters": parameters}}
+
+
+def _has_remark(message: Json) -> bool:
+    return bool(message.get("tool_calls") and message["content"])
+
+
+def _only_calls(calls: list[Json]) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -1,0 +1,217 @@
+"""Chats with the templates that gpt-oss, Gemma 4 and the newer Qwens publish."""
+
+import json
+from itertools import pairwise, takewhile
+
+import pytest
+from transformers import AutoTokenizer
+
+from snugllm import BadInputError, SamplingParams
+from snugllm.scheduler import prefix_cache
+from snugllm.text.chat import Chat
+from snugllm.text.dialects.form import ChannelForm
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
+from snugllm.text.tools import ToolUse
+from tests.support.templates import save_published
+from tests.support.tokenisers import END, frontend_of
+from tests.support.tools import TOOLS, tool
+from tests.text.test_chat import HELLO, HISTORY, USE, call, render
+
+pytestmark = pytest.mark.hub
+
+# Each template's syntax of calls, and the state of the reasoning by default, with thinking on and with it off.
+# Qwen3-Next has the templates of Qwen3's 2507 models.
+TAGGED = {
+    "gemma4_v5": ("gemma4", "possible", "possible", "possible"),  # E2B and E4B
+    "gemma4_v6": ("gemma4", "closed", "possible", "closed"),  # as first released
+    "gemma4_v9": ("gemma4", "closed", "possible", "closed"),
+    "gemma4_v10": ("gemma4", "closed", "possible", "closed"),
+    "qwen3_5_think": ("qwen3_coder", "open", "open", "closed"),
+    "qwen3_5_nothink": ("qwen3_coder", "closed", "open", "closed"),
+    "qwen3_6_v2": ("qwen3_coder", "open", "open", "closed"),
+    "qwen3_8_v2": ("qwen3_coder", "open", "open", "closed"),
+    "qwen3_instruct_2507": ("hermes", None, None, None),
+    "qwen3_thinking_2507": ("hermes", "open", "open", "open"),
+    "qwen3_coder_next": ("qwen3_coder", None, None, None),
+}
+each_template = pytest.mark.parametrize("name", ["gptoss", *TAGGED])
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: save_published(tmp_path_factory.mktemp(name), name) for name in ("gptoss", *TAGGED)}
+
+
+@pytest.fixture(scope="module")
+def frontends(folders):
+    return {name: frontend_of(folder) for name, folder in folders.items()}
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_the_template_chooses_the_syntaxes(frontends, name):
+    syntax, *states = TAGGED[name]
+    forms = [render(frontends[name], HELLO, USE, thinking=thinking)[1] for thinking in (None, True, False)]
+    assert [form.reasoning for form in forms] == states
+    assert forms[0].syntax is TOOL_SYNTAXES[syntax]
+
+
+@each_template
+def test_a_plain_round_of_tools_gets_the_prompt_of_transformers(folders, frontends, name):
+    theirs = AutoTokenizer.from_pretrained(folders[name])
+    function = {"name": "find_train", "arguments": {"to": "Oslo"}}
+    messages = [
+        *HISTORY[:2],
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "a", "type": "function", "function": function}]},
+        HISTORY[3],
+    ]
+    prompt = frontends[name].encode_chat(Chat(messages, USE))
+    assert prompt.tokens == theirs.apply_chat_template(messages, TOOLS, add_generation_prompt=True)["input_ids"]
+    assert frontends[name].start(prompt, SamplingParams())[0].job.in_tool_loop
+    assert not render(frontends[name], HELLO)[1].in_tool_loop
+
+
+@each_template
+def test_all_of_a_history_is_shown(frontends, name):
+    late = [{"role": "developer", "content": "Use metres."}, {"role": "user", "content": "And back?"}]
+    text, _ = render(frontends[name], [*HISTORY[:4], *late, *HISTORY[4:]], USE, thinking=True)
+    parts = ["Two to Oslo.", "Sold out", "And back?", "Once more.", "Bodø, Oslo", "At noon"]
+    places = [text.index(part) for part in parts]
+    assert places == sorted(places)
+    assert all(text.count(part) == 1 for part in ("Be brief.", "Use metres.", "Does find_train.", *parts))
+    assert text.count("Bodø") == 2
+    assert ("Try elsewhere." in text) == (name not in ("gemma4_v6", "qwen3_instruct_2507", "qwen3_coder_next"))
+
+
+def test_gpt_oss_gets_each_call_with_its_own_result(frontends):
+    text, form = render(frontends["gptoss"], HISTORY, USE)
+    assert form == ChannelForm(USE, reads_calls=True, in_tool_loop=True)
+    assert text.endswith(
+        "<|start|>assistant<|channel|>analysis<|message|>Try elsewhere.\n\nOnce more.<|end|>"
+        "<|start|>assistant to=functions.list_stations<|channel|>commentary json<|message|>{}<|call|>"
+        '<|start|>functions.list_stations to=assistant<|channel|>commentary<|message|>"Bodø, Oslo"<|end|>'
+        '<|start|>assistant to=functions.find_train<|channel|>commentary json<|message|>{"to": "Bodø"}<|call|>'
+        '<|start|>functions.find_train to=assistant<|channel|>commentary<|message|>"At noon"<|end|><|start|>assistant'
+    )
+    without_ids = [{key: value for key, value in message.items() if key != "tool_call_id"} for message in HISTORY]
+    without_ids[-2:] = without_ids[:-3:-1]
+    assert render(frontends["gptoss"], without_ids, USE)[0] == text
+
+
+@pytest.mark.parametrize(("name", "ending"), [("gemma4_v9", ""), ("gemma4_v10", "<|channel>thought\n")])
+def test_gemmas_turn_stays_open_after_calls_that_had_a_remark(frontends, name, ending):
+    text, form = render(frontends[name], HISTORY, USE, thinking=True)
+    assert text.endswith(f'<|"|>At noon<|"|>}}<tool_response|>{ending}')
+    assert form.reasoning == ("open" if ending else "possible")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "shown"),
+    [
+        ("gptoss", {}, "Reasoning: medium"),
+        ("gptoss", {"thinking": True}, "Reasoning: medium"),
+        ("gptoss", {"thinking": False}, "Reasoning: low"),
+        ("gptoss", {"thinking": False, "variables": {"reasoning_effort": "high"}}, "Reasoning: high"),
+        ("gptoss", {"variables": {"reasoning_effort": "minimal"}}, "Reasoning: low"),
+        ("gptoss", {"variables": {"reasoning_effort": "max"}}, "Reasoning: high"),
+        ("qwen3_8_v2", {"variables": {"reasoning_effort": "high"}}, "is set to xhigh"),
+        ("qwen3_8_v2", {"variables": {"reasoning_effort": "minimal"}}, "is set to low"),
+    ],
+)
+def test_a_model_gets_the_nearest_effort_that_it_knows(frontends, name, settings, shown):
+    assert shown in render(frontends[name], HELLO, **settings)[0]
+    with pytest.raises(BadInputError, match="medium"):
+        render(frontends[name], HELLO, variables={"reasoning_effort": "heroic"})
+
+
+@each_template
+def test_the_schemas_that_clients_send_are_shown(frontends, name):
+    properties = {
+        "size": {"type": "integer", "enum": [1, 2], "default": 1},
+        "mode": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "note": {"type": ["string", "null"]},
+        "pair": {"type": "array", "items": [{"type": "string"}, {"$ref": "#"}]},
+        "table": {"type": "object", "additionalProperties": {"type": "number"}},
+        "anything": {},
+    }
+    text, _ = render(frontends[name], HELLO, ToolUse.parse([tool("act", **properties)]))
+    assert all(key in text for key in properties)
+
+
+@each_template
+def test_a_clients_text_never_becomes_a_control_token(frontends, name):
+    frontend = frontends[name]
+    controls = {frontend.tokenizer.added_tokens[token] for token in frontend.tokenizer.control_tokens}
+
+    def chat(text):
+        function = {"name": "f", "description": text, "parameters": {"properties": {text: {"type": "string"}}}}
+        calls = [call(call_id, "f", {text: [text]}) for call_id in "ab"]
+        messages = [
+            {"role": "system", "content": text},
+            {"role": "user", "content": text},
+            {"role": "assistant", "reasoning": text, "content": text, "tool_calls": calls},
+            *({"role": "tool", "tool_call_id": call_id, "content": text} for call_id in "ab"),
+        ]
+        return frontend.encode_chat(Chat(messages, ToolUse.parse([{"function": function}]))).tokens
+
+    spelt = "".join(frontend.tokenizer.control_tokens) + "<|channel|>final<|message|>"
+    assert [token for token in chat(spelt) if token in controls] == [token for token in chat("@") if token in controls]
+    assert frontend.decode(chat(spelt)) == frontend.decode(chat("@")).replace("@", spelt)
+
+
+@pytest.mark.parametrize(
+    ("name", "unparsed"),
+    [
+        ("gptoss", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi."),
+        ("gemma4_v10", "<|channel>thought\nHm.\n<channel|>Hi."),
+        ("qwen3_8_v2", "Hm.\n</think>\n\nHi."),
+    ],
+)
+def test_an_unparsed_answer_goes_back_as_a_parsed_one_would(frontends, name, unparsed):
+    def after(**answer):
+        return render(frontends[name], [*HELLO, {"role": "assistant", **answer}, *HELLO])[0]
+
+    assert after(content=unparsed) == after(content="Hi.", reasoning="Hm.")
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("gptoss", ["<|return|>", "<|call|>"]),
+        ("gemma4_v10", [END, "<turn|>", "<|tool_response>"]),
+        ("qwen3_5_think", [END, "<|im_end|>"]),
+    ],
+)
+def test_a_turn_ends_at_its_own_tokens_whatever_the_files_name(tmp_path, name, ends):
+    (named,) = frontend_of(save_published(tmp_path, name)).encode(END)
+    for file in ("config.json", "generation_config.json"):
+        (tmp_path / file).write_text(json.dumps({"eos_token_id": named}))
+    frontend = frontend_of(tmp_path)
+    assert frontend.start("a", SamplingParams())[0].job.stop_token_ids == set(frontend.encode("".join(ends)))
+
+
+@each_template
+@pytest.mark.parametrize("thinking", [False, True])
+def test_the_next_prompt_keeps_all_but_the_last_few_tokens(frontends, name, thinking):
+    """The prefix cache takes its snapshot before those. A real vocabulary has tokens for the words among them."""
+    frontend = frontends[name]
+    answer = {"role": "assistant", "content": "Yes.", "reasoning": "Hm." if thinking else None}
+    messages = [*HELLO, answer, *HELLO, *HISTORY[2:]]
+    chats = [Chat(messages[:end], USE, thinking=thinking) for end in (1, 3, 5, len(messages))]
+    for earlier, later in pairwise(frontend.encode_chat(chat).tokens for chat in chats):
+        shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(earlier, later, strict=False)))
+        lost = frontend.decode(earlier[len(shared) :])
+        assert len(frontend.encode(lost.replace("thought", "t"))) <= prefix_cache._UNSTABLE_TAIL, lost
+
+
+def test_parsers_go_by_other_engines_names_and_harmony_does_not_mix_with_tags(folders):
+    def form_with(name, **options):
+        return render(frontend_of(folders[name], **options), HELLO, USE)[1]
+
+    for calls, reasoning in [("openai", "openai_gptoss"), ("gpt-oss", "gpt-oss")]:
+        assert form_with("gptoss", tool_call_parser=calls, reasoning_parser=reasoning) == form_with("gptoss")
+    assert form_with("gemma4_v10", tool_call_parser="gemma4", reasoning_parser="gemma4") == form_with("gemma4_v10")
+    assert not form_with("gptoss", reasoning_parser="none").reads_reasoning
+    with pytest.raises(BadInputError, match="--tool-call-parser"):
+        form_with("gptoss", tool_call_parser="none", reasoning_parser="none")
+    with pytest.raises(BadInputError, match="mix tags"):
+        form_with("gptoss", tool_call_parser="hermes")
