@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.spec.placement import Offload, Shard
+from tests.support import quantised_hybrids
 from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
 from tests.support.parity import assert_matches, exercise, generate, random_prompts, relative_error
 from tests.support.ranks import launcher
@@ -73,6 +74,24 @@ def test_ranks_add_each_bias_of_gpt_oss_once(load, tmp_path, capsys, ranks, whol
         assert llm.plan.placement.whole_experts == whole_experts
         assert_matches(twin, "float32", *exercise(llm, [1, 40], new_tokens=2))
     assert "no use" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("ranks", "whole_experts"), [(3, False), (2, True)])
+def test_ranks_slice_a_gated_shared_expert(load, tmp_path, ranks, whole_experts):
+    sizes = {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 48}
+    folder, _ = checkpoint(tmp_path, "qwen3_5_moe", sizes)
+    with load(folder, ranks, enable_expert_parallel=whole_experts, **OPTIONS) as llm:
+        assert llm.engine.runner.program.banks[0].resident.holds_shared != whole_experts
+        assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("recipe", quantised_hybrids.RECIPES)
+def test_ranks_split_quantised_hybrids(load, tmp_path, recipe, ranks):
+    folder = quantised_hybrids.write(quantised_hybrids.RECIPES[recipe], tmp_path)
+    with load(folder, ranks, **OPTIONS) as llm:
+        assert_matches(folder / "decoded", "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
 def test_ranks_quantise_to_the_fp8_of_one(load, tmp_path):

@@ -108,9 +108,9 @@ class Quantisation:
 
     def _configured(self, weights: Sequence[str], *, usually_quantised: bool) -> WeightFormat:
         """Go by the config alone. A matrix that is seldom quantised is so only if a scheme lists it."""
-        if self.ignored and any(map(self.ignored.match, self._spellings(weights[:1]))):
+        if self._ignores(weights[0]):
             return PLAIN
-        modules = self._spellings(weights)
+        modules = self._spellings([weight for weight in weights if not self._ignores(weight)])
         for module in modules:
             for scheme in self.schemes:
                 if scheme.lists(module):
@@ -119,6 +119,9 @@ class Quantisation:
             if any(map(scheme.covers, modules)):
                 return scheme.formats[0]
         return PLAIN
+
+    def _ignores(self, weight: str) -> bool:
+        return self.ignored is not None and any(map(self.ignored.match, self._spellings([weight])))
 
     def _spellings(self, weights: Sequence[str]) -> list[str]:
         """Return the names by which a config may know the modules of these weights."""
