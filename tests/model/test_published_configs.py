@@ -31,7 +31,7 @@ GIGABYTES = {
     "DeepSeek-V3": 673,
     "DeepSeek-V3.1": 673,
     "gemma-4-26B-A4B": 2 * 25.23,  # without its vision tower
-    "Gemma-4-26B-A4B-NVFP4": 2 * 2.39 + 4.5 / 8 * 22.84,
+    "Gemma-4-26B-A4B-NVFP4": 2 * 2.39 + 4.5 / 8 * 22.84 + 0.065,  # Each row of an expert holds its global scale.
     "GLM-4.5-Air": 2 * 106.85,
     "GLM-4.7-FP8": 354.9,
     "GLM-4.7-Flash": 2 * 29.94,

@@ -59,7 +59,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(LATENT, gpu, max_num_batched_tokens=32),
         plan(AWKWARD, gpu, dtype="float32", max_num_batched_tokens=4),
         plan(spec_of(SMALL["minimax_m2"]), gpu, tensor_parallel_size=2, max_num_batched_tokens=1),
-        plan(spec_of(SMALL["mixtral_window"]), gpu, max_num_batched_tokens=2),
+        plan(spec_of(SMALL["gemma4"]), gpu, max_num_batched_tokens=2),
         plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
         plan(PACKED_TABLE, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=1),
     ]

@@ -39,6 +39,12 @@ class Block(ABC):
         """Return this rank's part of the result, which is like `x`. None stands for zeros."""
 
 
+class RouterInput:
+    """Where a router has another input than its experts, the stream leaves it here until their result is written."""
+
+    tensor: Tensor
+
+
 class Stream(ABC):
     """The stream is the residual, with its norms and its sums over ranks. Blocks are counted from the model's first."""
 

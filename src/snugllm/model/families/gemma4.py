@@ -8,12 +8,13 @@ from typing import Any
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm
+from snugllm.model.blocks.beside_mlp import BesideMlp
 from snugllm.model.blocks.moe import MoeNames
 from snugllm.model.readers.attention import FULL, SLIDING, read_attention
 from snugllm.model.readers.mlp import read_mlp, read_moe
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import Layer, ModelSpec, Sublayer
-from snugllm.model.streams.sandwich import BesideMlp, SandwichSpec
+from snugllm.model.streams.sandwich import SandwichSpec
 
 NAMES = MoeNames(
     router=("router.proj.weight",),

@@ -13,10 +13,9 @@ from torch import Tensor
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.sandwich import SandwichNorm
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.moe import Moe, MoeSpec
 from snugllm.model.builder import Builder
-from snugllm.model.parts import Block, Stream
-from snugllm.model.spec import BlockSpec, Layer, StreamSpec, Sublayer
+from snugllm.model.parts import RouterInput, Stream
+from snugllm.model.spec import Layer, StreamSpec, Sublayer
 
 
 @dataclass(frozen=True)
@@ -32,35 +31,6 @@ class SandwichSpec(StreamSpec):
 
     def build(self, builder: Builder) -> "Sandwich":
         return Sandwich(builder, self)
-
-
-@dataclass(frozen=True)
-class BesideMlp(BlockSpec):
-    """These experts stand beside the sublayer before them, and the stream gives their router an input of its own."""
-
-    experts: MoeSpec
-
-    @property
-    def moe(self) -> MoeSpec:
-        return self.experts
-
-    def build(self, builder: Builder, layer: str) -> Block:
-        return _ExpertsBesideMlp(self.experts.build(builder, layer), builder.shared(_RouterInput, _RouterInput))
-
-
-class _RouterInput:
-    """The stream leaves it here while a block of experts runs."""
-
-    tensor: Tensor
-
-
-class _ExpertsBesideMlp(Block):
-    def __init__(self, experts: Moe, router_input: _RouterInput) -> None:
-        self._experts = experts
-        self._router_input = router_input
-
-    def __call__(self, batch: Batch, x: Tensor) -> Tensor | None:
-        return self._experts(batch, x, router_input=self._router_input.tensor)
 
 
 class _Norms:
@@ -86,7 +56,7 @@ def _side_by_side(layer: Layer) -> list[list[Sublayer]]:
     """Group the sublayers that read the same residual."""
     groups: list[list[Sublayer]] = []
     for sublayer in layer.sublayers:
-        if not isinstance(sublayer.block, BesideMlp):
+        if sublayer.block.moe is None:
             groups.append([])
         groups[-1].append(sublayer)
     return groups
@@ -109,7 +79,7 @@ class Sandwich(Stream):
             for sublayers in _side_by_side(layer):
                 self._norms += [_Norms(builder, spec, layer, sublayers)] * len(sublayers)
         self._final = builder.weights.plain([f"{spec.final_norm}.weight"], (model.hidden_size,), "norm").view(1, -1)
-        self._router_input = builder.shared(_RouterInput, _RouterInput)
+        self._router_input = builder.shared(RouterInput, RouterInput)
 
     def begin(self, batch: Batch, embeddings: Tensor) -> None:
         self._residual = torch.zeros_like(embeddings)
