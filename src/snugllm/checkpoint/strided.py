@@ -50,11 +50,11 @@ class StridedMatrix(StoredTensor):
         return self.size // math.prod(self.shape)
 
 
-class Turn(NamedTuple):
-    """The rows of `count` matrices take turns in one tensor, and this is the matrix that has row `index` of it."""
+class Strand(NamedTuple):
+    """The rows of some `matrices` take turns in one tensor. A strand is the one of them that has row `first` of it."""
 
-    index: int
-    count: int
+    first: int
+    matrices: int
     transposed: bool  # whether the tensor has those rows as its columns
 
     def within(self, stored: StoredTensor) -> StoredTensor:
@@ -67,8 +67,8 @@ class Turn(NamedTuple):
         return StridedMatrix(
             shard=stored.shard,
             dtype=stored.dtype,
-            shape=(height // self.count, width),
-            offset=stored.offset + self.index * down,
-            size=stored.size // self.count,
-            strides=(self.count * down, across),
+            shape=(height // self.matrices, width),
+            offset=stored.offset + self.first * down,
+            size=stored.size // self.matrices,
+            strides=(self.matrices * down, across),
         )

@@ -51,7 +51,7 @@ class _Array(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("type", c_int64))
 
 
-class _Heads(ctypes.Structure):
+class _View(ctypes.Structure):
     """A field of this type is filled from a view whose first two dimensions may have any strides."""
 
     _fields_ = (("first", _Array), ("token_stride", c_int64), ("head_stride", c_int64))
@@ -207,21 +207,21 @@ STRUCTURES = {
     "delta_rule": _structure(
         "DeltaRule",
         out=_Array,
-        queries=_Heads,
+        queries=_View,
         query_taps=_Array,
         query_rings=_Array,
         saved_query_rings=_Array,
-        keys=_Heads,
+        keys=_View,
         key_taps=_Array,
         key_rings=_Array,
         saved_key_rings=_Array,
-        values=_Heads,
+        values=_View,
         value_taps=_Array,
         value_rings=_Array,
         saved_value_rings=_Array,
-        betas=_Heads,
-        decays=_Heads,
-        gates=_Heads,
+        betas=_View,
+        decays=_View,
+        gates=_View,
         decay_bias=_Array,
         log_rates=_Array,
         states=_Array,
@@ -296,7 +296,7 @@ def _recipe(operation: str) -> tuple[dict[str, _Conversion | None], struct.Struc
     by_type: dict[type, _Conversion] = {
         _NativeActivation: _activation,
         _Array: _array,
-        _Heads: _heads,
+        _View: _view,
         _Scratch: _scratch,
         _NativeMatrix: _matrix,
     }
@@ -324,7 +324,7 @@ def _array(tensor: Tensor | None) -> tuple[int, ...]:
     return tensor.data_ptr(), _TYPE_IDS[tensor.dtype]
 
 
-def _heads(view: Tensor) -> tuple[int, ...]:
+def _view(view: Tensor) -> tuple[int, ...]:
     assert view.is_cpu
     assert view[0, 0].is_contiguous()
     return view.data_ptr(), _TYPE_IDS[view.dtype], view.stride(0), view.stride(1)

@@ -43,6 +43,10 @@ class Demands:
                 tensor = parameter.tensor
                 used = _chosen(plan) * len(tensor) if tensor.ndim == 3 else 1
                 flops += used * parameter.layout.flops_per_token(plan.gpu)
+        for bank in (each.resident for each in program.banks if each.resident and each.resident.holds_shared):
+            # Every token takes the shared expert, of which the loop above has counted only a share.
+            layouts = (bank.gate_up.layout, bank.down.layout)
+            flops += (1 - _chosen(plan)) * sum(layout.flops_per_token(plan.gpu) for layout in layouts)
         return cls(
             plan=plan,
             resident_experts=sum(each.resident.routed_bytes for each in program.banks if each.resident),

@@ -79,7 +79,7 @@ def _sharing_reads(matches: Sequence[Match]) -> list[list[Match]]:
     groups = defaultdict(list)
     for match in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
         source = match.source
-        groups[source.name, source.entries, source.turn, source.rows, source.columns].append(match)
+        groups[source.name, source.entries, source.strand, source.rows, source.columns].append(match)
     return list(groups.values())
 
 
@@ -110,7 +110,7 @@ def _pieces(group: Sequence[Match]) -> Iterator[tuple[StoredTensor, list[_Fill]]
     for place, index in enumerate(first.entries):
         fills = [_Fill(source, tensor[place][source.region]) for _, source, tensor in group]
         entry = whole.entry(index)
-        yield from _runs_of_rows(first.turn.within(entry) if first.turn else entry, fills)
+        yield from _runs_of_rows(first.strand.within(entry) if first.strand else entry, fills)
 
 
 def _runs_of_rows(stored: StoredTensor, fills: list[_Fill]) -> Iterator[tuple[StoredTensor, list[_Fill]]]:

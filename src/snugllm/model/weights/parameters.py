@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from snugllm.checkpoint.strided import Turn
+from snugllm.checkpoint.strided import Strand
 from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.model.memory.arena import Arena, torch_dtype
@@ -295,11 +295,11 @@ def _interleaved(
     is_plain = stored_as.values == PLAIN.values
     if not is_plain and stored_as != GPT_OSS_MXFP4:
         return []
-    turns = [Turn(index, len(joined), transposed=is_plain) for index in range(len(joined))]
+    strands = [Strand(index, len(joined), transposed=is_plain) for index in range(len(joined))]
     return [
         [
-            StoredMatrix(name, each.first, each.rows, entries=entries, turn=turn)
-            for each, turn in zip(joined, turns, strict=True)
+            StoredMatrix(name, each.first, each.rows, entries=entries, strand=strand)
+            for each, strand in zip(joined, strands, strict=True)
         ]
         for name in names
     ]

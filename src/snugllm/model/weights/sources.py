@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from snugllm.checkpoint.strided import Turn
+from snugllm.checkpoint.strided import Strand
 from snugllm.kernels.codecs.codec import Codec
 from snugllm.kernels.codecs.ggml import unpack
 from snugllm.kernels.codecs.matrix import Layout
@@ -43,7 +43,7 @@ class Source(NamedTuple):
     region: tuple[int | slice, ...] = ()
     convert: Callable[[Tensor], Tensor] | None = None
     entries: range | None = None  # Of a stack, each of these fills that region of one of the parameter's.
-    turn: Turn | None = None  # If given, only this matrix within each entry is read.
+    strand: Strand | None = None  # If given, only this matrix within each entry is read.
     rows: range | None = None  # If given, only these are read,
     columns: range | None = None  # and only these of each.
     at_once: bool = False  # Else `convert` takes any run of the rows, and a few are read at a time.
@@ -113,13 +113,14 @@ class StoredMatrix(NamedTuple):
     rows: Cut
     place: int | None = None  # in the stack that it joins
     entries: Cut | None = None  # if it is a stack itself
-    turn: Turn | None = None  # if that is in gpt-oss's order
+    strand: Strand | None = None  # if that is in gpt-oss's order
 
     def source(self, name: PartName, stored_as: WeightFormat, layout: Layout, columns: Cut) -> Source:
         """Return the source of one of the matrix's parts."""
         part = stored_as.named_parts.get(name, stored_as.values)
-        shapes = part.shapes(rows=self.rows.whole * (self.turn.count if self.turn else 1), columns=columns.whole)
-        if self.turn and self.turn.transposed:
+        height = self.rows.whole * (self.strand.matrices if self.strand else 1)
+        shapes = part.shapes(rows=height, columns=columns.whole)
+        if self.strand and self.strand.transposed:
             shapes = [shape[::-1] for shape in shapes]
         if self.entries:
             shapes = [(self.entries.whole, *shape) for shape in shapes]
@@ -129,7 +130,7 @@ class StoredMatrix(NamedTuple):
             dtypes=part.dtypes,
             region=self._region(name, layout),
             entries=self.entries.own if self.entries else None,
-            turn=self.turn,
+            strand=self.strand,
             codec=layout.codec if name == "values" else None,
         )
         if is_recoded(stored_as):
