@@ -49,6 +49,18 @@ def test_the_least_recently_used_snapshot_is_evicted():
     assert [simulation.hits([token] * 40) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 32, 0, 32, 0]
 
 
+def test_short_prompts_evict_a_long_ones_snapshot_only_once_they_have_lost_as_many_tokens():
+    simulation = with_snapshots(2)
+    long = [0] * 250
+    simulation.hits(long)
+    for token in range(1, 11):
+        simulation.hits([token] * 30)
+    assert simulation.hits(long) == 240
+    for token in range(11, 31):
+        simulation.hits([token] * 30)
+    assert simulation.hits(long) == 0
+
+
 def test_a_snapshot_is_of_no_use_once_its_pages_are_evicted():
     simulation = Simulation(limits_of(64, seqs=1, budget=64, pages=4, snapshots=4))
     assert [simulation.hits([token] * 40) for token in (1, 2, 1, 1)] == [0, 0, 0, 32]

@@ -8,6 +8,7 @@ from itertools import accumulate
 import msgspec
 
 from snugllm.planner.plan import Ledger, Plan
+from snugllm.planner.survey import store_sizes
 from snugllm.spec.formats import PLAIN
 from snugllm.spec.options import SIZES, flag
 from snugllm.spec.server_options import ServerOptions
@@ -104,6 +105,7 @@ def _limits(plan: Plan) -> Iterator[str]:
     yield _row("one step", f"{limits.max_num_batched_tokens:,} tokens")
     yield _row("at once", f"{limits.max_num_seqs:,} requests")
     if limits.has_states:
+        yield _row("a request's states", format_size(store_sizes(plan.model, limits.max_model_len).state))
         yield _row("cached prefixes' states", f"{limits.snapshots:,} snapshots")
     offload = plan.placement.offload
     if offload and plan.model.moe:

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 
+from snugllm.model.spec import ModelSpec
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.ledger import Arrangement
 from snugllm.planner.states import longest_stateless
 from snugllm.planner.steps import step_sizes
+from snugllm.planner.survey import store_sizes
 from snugllm.spec.sizes import format_size
+from snugllm.spec.step import PAGE_SIZE
 
 _SLOWER = 1.5
+_USABLE_CONTEXT = 4096
 
 
 def caveats(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
@@ -62,7 +66,9 @@ def _given_up(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
     if limits.max_num_seqs < usual.max_num_seqs:
         running = "1 request runs" if limits.max_num_seqs == 1 else f"{limits.max_num_seqs} requests run"
         note = f"To fit, {running} at once and not {usual.max_num_seqs}."
-        if limits.has_states and stateless:
+        if limits.has_states:
+            note += f" {_price_of_states(model, limits.max_model_len)} --max-num-seqs asks for another number."
+        if limits.has_states and stateless >= _USABLE_CONTEXT:
             note += f" With --max-model-len {stateless}, a request would hold only the memory that its tokens fill."
         yield note
     if limits.has_states and not limits.snapshots:
@@ -70,6 +76,14 @@ def _given_up(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
             yield "No snapshot of a request's states is kept, so decode nodes compute every prompt again."
         elif options.enable_prefix_caching and options.max_snapshots is None:
             yield "To fit, no snapshot of a request's states is kept, so the prefix cache finds nothing."
+
+
+def _price_of_states(model: ModelSpec, context: int) -> str:
+    sizes = store_sizes(model, context)
+    price = f"Each request, and each snapshot, holds {format_size(sizes.state)} of states"
+    if not sizes.page:
+        return f"{price}."
+    return f"{price}, as much as {sizes.state * PAGE_SIZE // sizes.page:,} tokens of the KV cache."
 
 
 def _slow_threshold(deployment: Deployment, chosen: Arrangement, given: int) -> Iterator[str]:

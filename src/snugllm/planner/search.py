@@ -20,6 +20,9 @@ _SHORTEST_CONTEXT = 256
 _USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the context falls below this.
 _TOLERABLE_CONTEXT = 4096  # if the states of any longer one would push experts out
 _OFFLOADED_POOL = 32768  # Beyond this many tokens, GPU memory does more good as experts.
+_OFFLOADED_HYBRID_POOL = (
+    131072  # Beside states, few layers have pages. They may take a quarter of the room, up to this.
+)
 _CPU_POOL = 2 * GIB
 _EMPTY_POOL = 2**22  # tokens. Where pages hold nothing, they still cost the scheduler a little.
 
@@ -168,7 +171,8 @@ class _Search:
         options = self.deployment.options
         limits = candidate.bare.limits
         if candidate.places_experts and candidate.bare.device.items["kv_cache"]:
-            room = min(room, max(_OFFLOADED_POOL, options.max_model_len or 0))
+            cheap = min(room // 4 // PAGE_SIZE * PAGE_SIZE, _OFFLOADED_HYBRID_POOL) if limits.has_states else 0
+            room = min(room, max(_OFFLOADED_POOL, cheap, options.max_model_len or 0))
         context = limits.max_model_len if options.kv_cache_tokens else min(limits.max_model_len, room)
         pool = options.kv_cache_tokens or max(self._worthwhile_pool(candidate, context, room), context)
         limits = replace(limits, max_model_len=context, kv_cache_tokens=round_up(pool, PAGE_SIZE))

@@ -10,17 +10,18 @@ from snugllm.planner.ledger import Arrangement
 from snugllm.planner.plan import Ledger
 from snugllm.planner.survey import store_sizes
 from snugllm.spec.limits import Limits
-from snugllm.spec.sizes import GIB
+from snugllm.spec.sizes import GIB, ceil_div
 
 # States take at most these shares of the memory that the rest of the plan leaves.
-_BESIDE_EXPERTS = 0.25  # The rest goes to experts, since each one on the GPU makes the model faster.
+_BESIDE_EXPERTS = 0.125  # Experts in RAM serve many requests hardly faster than a few, and each on the GPU helps all.
 _BESIDE_PAGES = 0.5
 _ALONE = 0.95
 _MOST_ON_CPU = 2 * GIB  # RAM is not ours alone.
 
 _USEFUL_SLOTS = 4  # These two go beyond the shares, as far as memory has room.
-_USEFUL_SNAPSHOTS = 2
+_USEFUL_SNAPSHOTS = 4
 _MOST_SNAPSHOTS_PER_SLOT = 4
+_PAGES_PER_SNAPSHOT = 64  # at least, since a snapshot is of no use without the pages that lead to it
 
 
 def longest_stateless(model: ModelSpec, longest: int) -> int:
@@ -46,9 +47,9 @@ def with_states(deployment: Deployment, bare: Arrangement, *, pool_pages: int, m
     if may_have_few:
         useful = min(useful, _states_beside_pool(bare, pool_pages))
     states = max(_affordable_states(deployment, bare), useful)
-    for_slots = states * 2 // 3 if wants_snapshots else states
-    slots = given_slots or max(1, min(limits.max_num_seqs, for_slots))
-    snapshots = max(0, min(states - slots, _MOST_SNAPSHOTS_PER_SLOT * slots))
+    for_snapshots = max(ceil_div(states, 3), min(states // 2, _USEFUL_SNAPSHOTS)) if wants_snapshots else 0
+    slots = given_slots or max(1, min(limits.max_num_seqs, states - for_snapshots))
+    snapshots = max(0, min(states - slots, _most_snapshots(bare, slots)))
     return replace(limits, max_num_seqs=slots, snapshots=_given_snapshots(deployment, default=snapshots))
 
 
@@ -56,6 +57,15 @@ def with_fewest_states(deployment: Deployment, limits: Limits) -> Limits:
     """Return the limits of a last resort, with one request at a time and no prefix cache."""
     slots = deployment.options.max_num_seqs or 1
     return replace(limits, max_num_seqs=slots, snapshots=_given_snapshots(deployment, default=0))
+
+
+def _most_snapshots(bare: Arrangement, slots: int) -> int:
+    most = _MOST_SNAPSHOTS_PER_SLOT * slots
+    page_bytes = bare.device.items["kv_cache"]
+    if not page_bytes:
+        return most
+    pages = _room_for_states(bare.device) // page_bytes
+    return min(most, max(pages // _PAGES_PER_SNAPSHOT, _USEFUL_SNAPSHOTS))
 
 
 def _wants_snapshots(deployment: Deployment) -> bool:

@@ -31,7 +31,7 @@ class LruPool:
     def take(self) -> int:
         """Hold an empty row, which must be available. If none is free, evict the least recently used."""
         if not self._free:
-            self._unname(next(iter(self._idle)))
+            self._unname(self._choose_victim())
         row = self._free.pop()
         self._holders[row] = 1
         return row
@@ -52,11 +52,6 @@ class LruPool:
                 self._idle[row] = None
             else:
                 self._free.append(row)
-
-    def evict_first(self, row: int) -> None:
-        """If a row is idle, count it as the least recently used."""
-        if row in self._idle:
-            self._idle.move_to_end(row, last=False)
 
     def publish(self, row: int, digest: bytes) -> None:
         """Let a digest find a held row. If it finds another already, this one stays private."""
@@ -85,8 +80,42 @@ class LruPool:
         assert self._idle.keys() == self._digest_of.keys() - holders.keys(), "the idle rows are not those with digests"
         assert self._row_of == {digest: row for row, digest in self._digest_of.items()}, "a digest finds another row"
 
+    def _choose_victim(self) -> int:
+        return next(iter(self._idle))
+
     def _unname(self, row: int) -> None:
         del self._row_of[self._digest_of.pop(row)]
         if row in self._idle:
             del self._idle[row]
             self._free.append(row)
+
+
+class SnapshotPool(LruPool):
+    """All snapshots have one size, and each saves computing a prefix of its own length. So eviction is by GreedyDual.
+
+    A use gives a snapshot credit for its tokens. An eviction takes the one with the least, and all others lose as much.
+    Short prompts thus evict each other many times before they evict a long conversation, and equal ones take turns.
+    """
+
+    def __init__(self, size: int, held: Iterable[int] = ()) -> None:
+        super().__init__(size, held)
+        self._lost = 0  # by every snapshot, in all evictions so far
+        self._credits = [0] * size  # each with `_lost` as it was at its last use
+        self._is_transient = [False] * size
+
+    def is_transient(self, row: int) -> bool:
+        return self._is_transient[row]
+
+    def use(self, row: int, tokens: int, *, is_transient: bool) -> None:
+        self._credits[row] = self._lost + tokens
+        self._is_transient[row] = is_transient
+
+    def supersede(self, row: int) -> None:
+        """A request that started from this snapshot is taking a later one. If this is transient, it goes first."""
+        if self._is_transient[row]:
+            self._credits[row] = 0
+
+    def _choose_victim(self) -> int:
+        victim = min(self._idle, key=self._credits.__getitem__)
+        self._lost = max(self._lost, self._credits[victim])
+        return victim

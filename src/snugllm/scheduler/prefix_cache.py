@@ -1,10 +1,10 @@
-"""The cache shares pages and snapshots by their digests, and evicts the least recently used."""
+"""The cache shares pages and snapshots by their digests, and evicts those that are least worth keeping."""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
 from snugllm.scheduler.cache import Hit
-from snugllm.scheduler.pool import LruPool
+from snugllm.scheduler.pool import LruPool, SnapshotPool
 from snugllm.scheduler.request import Request, Reservation
 from snugllm.spec.copies import Copy, InSlot, InSnapshot
 from snugllm.spec.handover import LeasedPrefix
@@ -53,13 +53,12 @@ class PrefixCache:
         self._limits = limits
         self._pages = LruPool(limits.pages)
         self._slots = LruPool(limits.max_num_seqs)
-        self._snapshots = LruPool(limits.snapshots)
+        self._snapshots = SnapshotPool(limits.snapshots)
         self._reservations: dict[Request, Reservation] = {}
         self._stopping: dict[Request, Reservation] = {}  # of the requests that have snapshots still to take
         self._leases: dict[str, LeasedPrefix] = {}
         self._lease_clients: dict[str, int] = {}  # of the leases that hold a snapshot, or are about to
         self._filling: list[_Filling] = []  # by the spans of the step that is being chosen
-        self._transient: set[int] = set()  # of the snapshots
         self._refusal: _Refusal | None = None
 
     @property
@@ -129,6 +128,7 @@ class PrefixCache:
         self.reserve(request, request.length)
         if hit.snapshot is not None:
             self._snapshots.hold([hit.snapshot])
+            self._snapshots.use(hit.snapshot, hit.length, is_transient=self._snapshots.is_transient(hit.snapshot))
             reservation.snapshot_digests.append(request.digest(len(hit.pages) - 1))
         if reservation.stops:
             self._stopping[request] = reservation
@@ -194,10 +194,7 @@ class PrefixCache:
         self._refusal = None
         reservation = self._reservations[request]
         self._pages.retract(reservation.pages)
-        for digest in reservation.snapshot_digests:
-            snapshot = self._snapshots.find(digest)
-            if snapshot is not None:
-                self._snapshots.retract([snapshot])
+        self._snapshots.retract(self._find_snapshots(reservation))
 
     def lease(self, request: Request) -> LeasedPrefix:
         reservation = self._reservations[request]
@@ -235,7 +232,7 @@ class PrefixCache:
         pages, slots, snapshots = self._list_held()
         self._pages = LruPool(self._limits.pages, held=pages)
         self._slots = LruPool(self._limits.max_num_seqs, held=slots)
-        self._snapshots = LruPool(self._limits.snapshots, held=snapshots)
+        self._snapshots = SnapshotPool(self._limits.snapshots, held=snapshots)
 
     def check(self) -> None:
         pages, slots, snapshots = self._list_held()
@@ -301,11 +298,13 @@ class PrefixCache:
         is_transient = request.job.in_tool_loop and not reservation.stops
         if found is not None:
             self._snapshots.hold([found])
-            self._offer(_Filling(request, SnapshotAt(found, length), is_transient and found in self._transient))
+            is_transient &= self._snapshots.is_transient(found)
+            self._offer(_Filling(request, SnapshotAt(found, length), is_transient))
             return None
         if not self._snapshots.available:
             return None
-        self._pass_transients(reservation)
+        for earlier in self._find_snapshots(reservation):
+            self._snapshots.supersede(earlier)
         return _Filling(request, SnapshotAt(self._snapshots.take(), length), is_transient)
 
     def _offer(self, filled: _Filling) -> None:
@@ -314,10 +313,7 @@ class PrefixCache:
         snapshot = filled.snapshot.index
         reservation = self._reservations[request]
         self._refusal = None
-        if filled.is_transient:
-            self._transient.add(snapshot)
-        else:
-            self._transient.discard(snapshot)
+        self._snapshots.use(snapshot, filled.snapshot.length, is_transient=filled.is_transient)
         if request.shares_pages:
             digest = request.digest(filled.last_page)
             self._snapshots.publish(snapshot, digest)
@@ -327,8 +323,7 @@ class PrefixCache:
         else:
             self._snapshots.release([snapshot])
 
-    def _pass_transients(self, reservation: Reservation) -> None:
-        for digest in reservation.snapshot_digests:
-            snapshot = self._snapshots.find(digest)
-            if snapshot is not None and snapshot in self._transient:
-                self._snapshots.evict_first(snapshot)
+    def _find_snapshots(self, reservation: Reservation) -> list[int]:
+        """Return those that a request started from or took, and that are still there."""
+        found = map(self._snapshots.find, reservation.snapshot_digests)
+        return [snapshot for snapshot in found if snapshot is not None]
