@@ -15,7 +15,7 @@ from snugllm.planner.planner import plan_memory
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB
-from tests.support.checkpoints import REAL_WIDTH
+from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
 
 QUICK = ("--device", "cpu", "--prompt-tokens", 40, "--decode-from", 1, "--steps", 24, "--repeats", 1)
 
@@ -65,6 +65,16 @@ def test_the_floor_counts_what_transformers_computes_and_holds(small_moe):
     # A large batch reads every weight but the embeddings.
     held = sum(each.nbytes for each in (*model.model.layers.parameters(), model.lm_head.weight))
     assert demands.decode(ones, batch=1000, context=0).bounds["memory"] == pytest.approx(held, rel=0.01)
+
+
+def test_the_floor_of_decode_reads_and_writes_each_requests_recurrent_state(tmp_path):
+    config = SMALL["qwen3_5"]
+    with LLM(save_random(config, tmp_path), device="cpu", skip_tokenizer_init=True) as llm:
+        demands = Demands.of(llm)
+    ones = Roofline(bandwidth=1, arithmetic=1)
+    one, three = (demands.decode(ones, batch=batch, context=0).bounds["memory"] for batch in (1, 3))
+    state = 4 * config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    assert three - one == 2 * 2 * state
 
 
 def test_experts_in_ram_bound_decode_as_the_plan_says_and_prefill_by_the_bus(tmp_path):

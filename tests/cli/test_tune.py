@@ -49,8 +49,13 @@ def test_the_report_names_what_changed():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("qwen3_moe", {}), ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20}), ("mixtral_window", {})],
-    ids=["grouped", "latent-offloaded", "window"],
+    [
+        ("qwen3_moe", {}),
+        ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20}),
+        ("mixtral_window", {}),
+        ("qwen3_5_moe", {}),
+    ],
+    ids=["grouped", "latent-offloaded", "window", "delta-rule"],
 )
 def test_a_model_runs_on_its_winners(tmp_path, monkeypatch, capsys, family, options):
     """So that each launch gets a winner whatever the timings, any first step counts as a gain."""

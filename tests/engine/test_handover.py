@@ -14,7 +14,7 @@ from snugllm.spec.messages import Job
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import PAGE_SIZE
-from tests.support.checkpoints import SMALL, save_random
+from tests.support.checkpoints import SMALL, WITH_STATES, save_random
 from tests.support.parity import assert_matches, random_prompts
 
 LIMITS = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 64}
@@ -56,7 +56,7 @@ def answer(prefill, decode, job):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["mixtral_window", "qwen3_window", "minimax_m2"])
+@pytest.mark.parametrize("family", ["mixtral_window", "qwen3_window", "minimax_m2", *WITH_STATES])
 def test_decode_goes_on_from_what_it_pulled_as_transformers_would(family, device, tmp_path):
     folder = save_random(SMALL[family], tmp_path)
     prompts = random_prompts([5, 33, 150], vocab_size=200)

@@ -23,7 +23,7 @@ def save_poisoned(family, folder, value=torch.inf):
     return folder
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_5_moe", "gpt_oss"])
 @pytest.mark.parametrize(
     "options",
     [

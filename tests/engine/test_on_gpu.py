@@ -43,6 +43,10 @@ def dummy(tmp_path, request):
         ("qwen3_window", "bf16", "auto"),
         ("minimax_m2", "fp8-block", "auto"),
         ("qwen3_moe", "nvfp4", "fp8"),
+        ("qwen3_next", "bf16", "auto"),
+        ("qwen3_5_moe", "bf16", "auto"),
+        ("gpt_oss", "bf16", "auto"),
+        ("gemma4", "bf16", "auto"),
     ],
     indirect=["dummy"],
 )

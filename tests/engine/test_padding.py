@@ -111,7 +111,9 @@ def padded_llm(tmp_path, request, monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
-each_family = pytest.mark.parametrize("padded_llm", ["qwen3_moe", "deepseek_v3", "qwen3_window"], indirect=True)
+each_family = pytest.mark.parametrize(
+    "padded_llm", ["qwen3_moe", "deepseek_v3", "qwen3_window", "qwen3_5_moe", "gemma4"], indirect=True
+)
 
 
 @each_family

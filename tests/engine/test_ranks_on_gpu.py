@@ -31,8 +31,10 @@ OPTIONS = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 5
         ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20}),
         ("minimax_m2", {}),
         ("qwen3_window", {}),
+        ("qwen3_5_moe", {}),
+        ("gemma4", {}),
     ],
-    ids=["grouped", "latent-offloaded", "norm-across-heads", "window"],
+    ids=["grouped", "latent-offloaded", "norm-across-heads", "window", "delta-rule", "gemma4"],
 )
 def test_two_ranks_that_share_the_card_match_one(tmp_path, family, options):
     save_random(SMALL[family], tmp_path)

@@ -277,6 +277,10 @@ REAL_WIDTH = {
 }
 
 
+WITH_STATES = ["qwen3_next", "qwen3_5_moe", "gpt_oss", "gemma4"]
+"""These families keep both pages and states in their published models."""
+
+
 def changed(family, **changes):
     """Return a small config with other values in some fields."""
     return type(SMALL[family])(**SMALL[family].to_dict() | changes)

@@ -101,8 +101,7 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
         writer.add_tensor(name, blocks, raw_dtype=kind)
         rounded[name] = gguf.dequantize(blocks, kind)
     if type_of:
-        rounded = {name: tensor for name, tensor in rounded.items() if tensor.ndim > 1}
-        save_file(_put_back(weights, rounded, config, fused, whole_expansion), folder / "model.safetensors")
+        put_back(folder, rounded, fused=fused, whole_expansion=whole_expansion)
     return finish(writer)
 
 
@@ -224,8 +223,10 @@ def _fuse(tensors, whole, modules, axis):
             tensors[name.replace(modules[0], whole)] = np.concatenate([tensors.pop(each) for each in pieces], axis)
 
 
-def _put_back(weights, rounded, config, fused, whole_expansion):
-    """Return the checkpoint with the rounded weights. Converting each weight's index shows where it went."""
+def put_back(folder, rounded, *, fused=False, whole_expansion=False):
+    """Give a checkpoint the rounded matrices of its GGUF file. Converting each weight's index shows where it went."""
+    config = AutoConfig.from_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
     ends = np.cumsum([tensor.size for tensor in weights.values()])
 
     def as_weights(flat):
@@ -234,6 +235,6 @@ def _put_back(weights, rounded, config, fused, whole_expansion):
 
     flat = np.concatenate([tensor.ravel() for tensor in weights.values()])
     for name, places in _convert(as_weights(np.arange(ends[-1])), config, fused, whole_expansion).items():
-        if name in rounded:
+        if name in rounded and places.ndim > 1:
             flat[places] = rounded[name]
-    return as_weights(flat)
+    save_file(as_weights(flat), folder / "model.safetensors")

@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from snugllm import LLM, BadInputError
@@ -29,14 +30,26 @@ CHANGES = {
     "qwen3_moe": {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [], "num_hidden_layers": 2},
     "glm4_moe_lite": {"rope_interleave": True},
     "deepseek_v3": {"rope_parameters": _YARN},
+    "qwen3_next": {"mlp_only_layers": []},
+    "gpt_oss": {"swiglu_limit": 7.0},
 }
 
 # Every row is whole blocks of 32, also in each of two ranks.
 _BLOCKS = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 16, "num_key_value_heads": 4}
+_DELTA_NET = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
 IN_BLOCKS = {
     "granitemoe": _BLOCKS | {"num_key_value_heads": 2},
     "deepseek_v3": _BLOCKS | _LATENT | {"moe_intermediate_size": 64},
+    # A block of out_proj holds two value heads, as one of 256 does in the published models.
+    "qwen3_5_moe": _BLOCKS
+    | _DELTA_NET
+    | {"head_dim": 16, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
 }
 TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "F16", "BF16"]  # all that the gguf package can write
 
@@ -74,8 +87,10 @@ def test_a_family_matches_transformers(tmp_path, family):
         ("granitemoe", {"fused": True}),
         ("deepseek_v3", {"part_tensors": 5}),
         ("deepseek_v3", {"fused": True, "whole_expansion": True}),
+        ("qwen3_5_moe", {}),
+        ("qwen3_5_moe", {"fused": True}),
     ],
-    ids=["paired-rows", "fused", "split", "whole-expansion"],
+    ids=["paired-rows", "fused", "split", "whole-expansion", "tiled-heads", "tiled-and-fused"],
 )
 def test_types_may_vary_by_tensor_in_each_layout(tmp_path, family, layout):
     folder, file = save(tmp_path, family, IN_BLOCKS[family], type_of=any_type, **layout)
@@ -126,10 +141,17 @@ def test_transformers_reads_the_same_model_from_the_file(tmp_path):
         assert relative_error(logits[0], theirs(torch.tensor(prompts[:1])).logits[0, -1]) < 1e-4
 
 
-@pytest.mark.parametrize(("family", "module"), [("granitemoe", "q_proj"), ("deepseek_v3", "kv_b_proj")])
+@pytest.mark.parametrize(
+    ("family", "module"),
+    [
+        ("granitemoe", "self_attn.q_proj"),
+        ("deepseek_v3", "self_attn.kv_b_proj"),
+        ("qwen3_5_moe", "linear_attn.in_proj_z"),
+    ],
+)
 def test_any_rows_and_columns_of_a_rearranged_tensor_are_those_of_the_whole(tmp_path, family, module):
     _, file = save(tmp_path, family, IN_BLOCKS[family], type_of=lambda _: "Q8_0")
-    tensor = list_tensors(find_model(str(file)))[f"model.layers.0.self_attn.{module}.weight"]
+    tensor = list_tensors(find_model(str(file)))[f"model.layers.0.{module}.weight"]
     whole = tensor.read().reshape(tensor.shape[0], -1)
     piece = tensor.rows(range(3, 60)).rows(range(10, 55))
     assert (piece.read() == whole[13:58].ravel()).all()
@@ -145,6 +167,36 @@ def test_layers_of_multi_token_prediction_are_left_on_disk(tmp_path):
     folder, file = save(tmp_path, "glm4_moe", edit=add_layer)
     assert len(assert_file_matches(file, folder).model.layers) == 3
     assert not [name for name in list_tensors(find_model(str(file))) if "layers.3." in name]
+
+
+def test_older_files_of_qwen3_next_have_the_checkpoints_projections(tmp_path):
+    def join(_, tensors):
+        for name, tensor in load_file(tmp_path / "original" / "model.safetensors").items():
+            if "in_proj_qkvz" in name:
+                layer = f"blk.{name.split('.')[2]}"
+                del tensors[f"{layer}.attn_qkv.weight"], tensors[f"{layer}.attn_gate.weight"]
+                tensors[f"{layer}.ssm_in.weight"] = tensor
+
+    folder, file = save(tmp_path, "qwen3_next", edit=join)
+    assert_file_matches(file, folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "cause"),
+    [
+        ("gemma4", lambda writer, _: writer.add_shared_kv_layers(1), "num_kv_shared_layers"),
+        ("gemma4", lambda writer, _: writer.add_embedding_length_per_layer_input(8), "hidden_size_per_layer_input"),
+        ("gemma4", lambda _, tensors: tensors["rope_freqs.weight"].fill(2), "not proportional"),
+        ("gemma4", lambda writer, _: writer.add_head_count_kv([3]), "differ in their KV heads"),
+        ("qwen3_5", lambda writer, _: writer.add_ssm_inner_size(71), "cannot be 71 wide"),
+        ("qwen3_5", lambda writer, _: writer.add_ssm_group_count(3), "metadata calls for"),
+        ("qwen3_5", lambda _, tensors: tensors.pop("blk.0.ssm_a"), "A_log, and the checkpoint lacks it"),
+    ],
+)
+def test_what_a_hybrid_lacks_or_misstates_is_refused_by_name(tmp_path, family, edit, cause):
+    _, file = save(tmp_path, family, edit=edit)
+    with pytest.raises(BadInputError, match=cause):
+        Startup(file, Options(**OPTIONS)).review()
 
 
 def test_kimi_is_known_by_its_tokeniser(tmp_path):

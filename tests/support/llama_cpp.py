@@ -1,0 +1,47 @@
+"""llama.cpp's own converter and quantiser, from the folders that LLAMA_CPP_SOURCE and LLAMA_CPP_BIN name."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+
+SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
+BIN = os.environ.get("LLAMA_CPP_BIN")
+
+needed = pytest.mark.skipif(not (SOURCE and BIN), reason="needs LLAMA_CPP_SOURCE and LLAMA_CPP_BIN")
+
+# The converter knows only published tokenisers, so it is told to write none. It brings a gguf package of its own.
+_CONVERT = """
+import sys
+sys.path[:0] = [sys.argv[1] + "/gguf-py", sys.argv.pop(1)]
+import convert_hf_to_gguf
+from conversion import base, gemma, gpt_oss
+for model in (base.TextModel, gemma.Gemma4Model, gpt_oss.GptOssModel):
+    model.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+convert_hf_to_gguf.main()
+"""
+
+
+def convert(folder, path, *flags):
+    vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    tokeniser = folder / "tokenizer.json"  # by which it counts Gemma's embeddings
+    tokeniser.write_text(json.dumps({"model": {"vocab": list(range(vocab_size))}, "added_tokens": []}))
+    command = [sys.executable, "-c", _CONVERT, SOURCE, folder, "--outfile", path, "--outtype", "f32", *flags]
+    subprocess.run(command, check=True)
+    tokeniser.unlink()
+    return path
+
+
+def quantise(file, kind):
+    path = file.with_stem(f"{file.stem}-{kind}")
+    subprocess.run([Path(BIN) / "llama-quantize", file, path, kind, "1"], check=True)
+    return path
+
+
+def read_tensors(file):
+    """Return a file's tensors in float32."""
+    return {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(file).tensors}
