@@ -266,7 +266,7 @@ REAL_WIDTH = {
         moe_intermediate_size=704,
         final_logit_softcapping=30.0,
     ),
-    "gpt_oss": GptOssConfig(vocab_size=5000, num_hidden_layers=2, num_local_experts=16),
+    "gpt_oss": GptOssConfig(vocab_size=5000, num_hidden_layers=2, num_local_experts=16, swiglu_limit=2.0),
     "qwen3_window": Qwen3Config(
         **_shape(5000, 2560, 32, 8, 9728, 2),
         head_dim=128,

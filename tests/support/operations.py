@@ -392,7 +392,7 @@ CASES = {
             tokens=tokens,
             count=5,
             top_k=3,
-            hidden=96,
+            hidden=hidden,
             width=width,
             slots=4,
             kind=kind,
@@ -400,12 +400,12 @@ CASES = {
             padding=1,
             bias=True,
         )
-        for kind, width in (("plain", 21), ("mxfp4", 96))
+        for kind, hidden, width in (("plain", 38, 21), ("mxfp4", 32, 32))
         for tokens in (2, 9)
     },
     **{
         f"experts-few-and-one-more-{kind}": partial(
-            experts, tokens=1, count=10, top_k=top_k, hidden=32, width=96, slots=8, kind=kind
+            experts, tokens=1, count=10, top_k=top_k, hidden=10, width=96, slots=8, kind=kind
         )
         for kind, top_k in (("plain", 9), ("int4-zeros", 5))
     },

@@ -81,6 +81,9 @@ def reference_logits(folder, dtype, prompts, answers, device="cpu"):
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):
                 module.variance_epsilon = model.config.rms_norm_eps
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 clamps at 7, whatever the config says.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
     rows = []
     for prompt, answer in zip(prompts, answers, strict=True):
         tokens = torch.tensor([prompt + answer[:-1]], device=device)
