@@ -79,6 +79,7 @@ def test_a_call_has_its_recipient_before_the_channel_or_after(header):
         (f"<|channel|>analysis<|message|>Hm.{FINAL}Yes.", ("Hm.", "Yes.", [])),
         (f"{THOUGHT}<|channel|>final Yes, it is.", ("Hm.", "Yes, it is.", [])),
         (THOUGHT, ("Hm.", "Hm.", [])),
+        (THOUGHT + FINAL, ("Hm.", "", [])),
         ("No header, to=be sure.", ("", "No header, to=be sure.", [])),
     ],
 )

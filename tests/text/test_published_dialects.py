@@ -6,14 +6,14 @@ from itertools import pairwise, takewhile
 import pytest
 from transformers import AutoTokenizer
 
-from snugllm import BadInputError, SamplingParams
+from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.scheduler import prefix_cache
 from snugllm.text.chat import Chat
 from snugllm.text.dialects.form import ChannelForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.templates import save_published
-from tests.support.tokenisers import END, frontend_of
+from tests.support.tokenisers import END, frontend_of, save_talker
 from tests.support.tools import TOOLS, tool
 from tests.text.test_chat import HELLO, HISTORY, USE, call, render
 
@@ -92,6 +92,8 @@ def test_gpt_oss_gets_each_call_with_its_own_result(frontends):
         '<|start|>assistant to=functions.find_train<|channel|>commentary json<|message|>{"to": "Bodø"}<|call|>'
         '<|start|>functions.find_train to=assistant<|channel|>commentary<|message|>"At noon"<|end|><|start|>assistant'
     )
+    renamed = [{key.replace("reasoning", "thinking"): value for key, value in each.items()} for each in HISTORY]
+    assert render(frontends["gptoss"], renamed, USE)[0] == text
     without_ids = [{key: value for key, value in message.items() if key != "tool_call_id"} for message in HISTORY]
     without_ids[-2:] = without_ids[:-3:-1]
     assert render(frontends["gptoss"], without_ids, USE)[0] == text
@@ -201,6 +203,24 @@ def test_the_next_prompt_keeps_all_but_the_last_few_tokens(frontends, name, thin
         shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(earlier, later, strict=False)))
         lost = frontend.decode(earlier[len(shared) :])
         assert len(frontend.encode(lost.replace("thought", "t"))) <= prefix_cache._UNSTABLE_TAIL, lost
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10", "qwen3_5_think"])
+def test_a_model_with_random_weights_is_made_to_call_and_to_end_its_turn(tmp_path, name):
+    """The bias is for what closes the reasoning, a string and the call."""
+    frontend = frontend_of(save_published(save_talker(tmp_path), name))
+    closers = [END, "</think>", "<channel|>", '"', '<|"|>', "}"]
+    bias = {tokens[0]: 20 for tokens in map(frontend.encode, closers) if len(tokens) == 1}
+    tools = [tool("act", ["to"], to={"enum": ["Oslo", "Bodø"]})]
+    with LLM(str(tmp_path), device="cpu", max_model_len=2048, max_num_seqs=1) as llm:
+        params = SamplingParams(seed=0, max_tokens=400, logit_bias=bias)
+        switch = {"enable_thinking": True}
+        choice = {"function": {"name": "act"}}
+        (result,) = llm.chat(HELLO, params, tools=tools, tool_choice=choice, chat_template_kwargs=switch)
+    (output,) = result.outputs
+    (made,) = output.message["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) in ({"to": "Oslo"}, {"to": "Bodø"})
+    assert output.finish_reason == "stop"
 
 
 def test_parsers_go_by_other_engines_names_and_harmony_does_not_mix_with_tags(folders):

@@ -56,11 +56,16 @@ def draw_calls(random, name):
 def is_ambiguous(name, value):
     """Say whether a call with a bare string is also what the syntax writes for other calls."""
     syntax = TOOL_SYNTAXES[name]
-    if syntax.quote:  # Its marker may end a string before a comma, a bracket or the call's closer.
+    if syntax.quote:  # Its marker may end a string before a comma, or where the call could end.
         marker = re.escape(syntax.quote)
         if isinstance(value, dict | list):
             return any(is_ambiguous(name, each) for each in (value.values() if isinstance(value, dict) else value))
-        return bool(re.search(rf"{marker}\s*(?:[]}}]|,|<tool_call)", str(value).replace(CALLS[name], "WHOLE")))
+        return bool(
+            re.search(
+                rf"{marker}[]}}\s]*(?:,|<tool_call|[]}}]\s*(?:\n|<\|tool_call))",
+                str(value).replace(CALLS[name], "WHOLE"),
+            )
+        )
     if syntax.argument is None or not isinstance(value, str):
         return False
     head, middle, tail = (r"\s*".join(map(re.escape, words(part))) for part in syntax.argument)

@@ -7,13 +7,15 @@ from typing import Any, TypeAlias
 from snugllm.spec.errors import BadInputError
 from snugllm.text.tools import read_arguments
 
+REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the one that they read.
+
 Message: TypeAlias = Mapping[str, Any]
 Split: TypeAlias = Callable[[str], tuple[str, str]]
 """Such a function parts an unparsed answer into its reasoning and its content."""
 
 
 def plain_messages(messages: Sequence[Message], split: Split) -> list[dict[str, Any]]:
-    """Return messages whose content is a string, whose arguments are objects and whose reasoning has both its names.
+    """Return messages whose content is a string, whose arguments are objects and whose reasoning has all its names.
 
     Results are put in the order of their calls. Reasoning that stands in an earlier answer's content is taken out.
     """
@@ -44,13 +46,14 @@ def _plain_message(given: Message, split: Split) -> dict[str, Any]:
             raise BadInputError("A message's tool_calls must be a list.")
         message["tool_calls"] = [_plain_call(call) for call in calls]
     reasoning = message.get("reasoning_content") or message.get("reasoning")
+    if not reasoning and isinstance(message.get("thinking"), str):  # This is its name in gpt-oss's own examples.
+        reasoning = message["thinking"]
     if message["role"] == "assistant" and not reasoning:
         reasoning, message["content"] = split(message["content"])
     if reasoning:
         if not isinstance(reasoning, str):
             raise BadInputError("A message's reasoning must be a string.")
-        message["reasoning_content"] = reasoning
-        message["reasoning"] = reasoning
+        message |= dict.fromkeys(REASONING_NAMES, reasoning)
     return message
 
 

@@ -20,7 +20,7 @@ _MESSAGE_ENDS = (END, START, CHANNEL)  # The first may be missing.
 
 
 @dataclass
-class _Header:
+class _MessageHeader:
     channel: str = ""
     recipient: str = ""
     end: int = 0  # the position at which the message's text begins
@@ -50,7 +50,7 @@ class ChannelParser(Parser):
         header = None
         if not self._form.in_final:
             header = yield from scanner.ahead(self._header(is_expected=True))
-        header = header or _Header(channel=FINAL, end=scanner.position)
+        header = header or _MessageHeader(channel=FINAL, end=scanner.position)
         while header:
             self._note(scanner.take_to(header.end))
             header = yield from self._read_message(header)
@@ -58,11 +58,12 @@ class ChannelParser(Parser):
             # The model has finished without leaving the analysis, so that was its answer.
             self._writer("content")(self.stops.push("".join(self._thoughts)) + self.stops.flush())
 
-    def _read_message(self, header: _Header) -> Reading[_Header | None]:
+    def _read_message(self, header: _MessageHeader) -> Reading[_MessageHeader | None]:
         """Read a message's text, and return the header that follows it."""
         is_call = yield from self._is_call(header)
         is_reasoning = header.channel == ANALYSIS and self._form.reads_reasoning and not is_call
-        if not is_reasoning and not self._is_answering and (is_call or (yield from self._scanner.peek())):
+        is_empty = not (header.channel or is_call or (yield from self._scanner.peek()))  # as after the last END
+        if not (is_reasoning or is_empty or self._is_answering):
             self._begin_answer()
         if is_call:
             yield from self._read_call(header.recipient)
@@ -73,7 +74,7 @@ class ChannelParser(Parser):
             return None
         return (yield from self._read_text(sink))
 
-    def _is_call(self, header: _Header) -> Reading[bool]:
+    def _is_call(self, header: _MessageHeader) -> Reading[bool]:
         """Say whether this message is a call. Its text must be an object, or nothing if the tool was offered."""
         if not self._form.reads_calls or header.recipient in ("", harmony.ROLE):
             return False
@@ -101,7 +102,7 @@ class ChannelParser(Parser):
         if not is_whole and not self.is_full:
             self._are_calls_whole = False
 
-    def _read_text(self, sink: Sink) -> Reading[_Header | None]:
+    def _read_text(self, sink: Sink) -> Reading[_MessageHeader | None]:
         scanner = self._scanner
         while marker := (yield from scanner.until(_MESSAGE_ENDS, sink)):
             header = yield from scanner.ahead(self._header_after_text())
@@ -110,15 +111,15 @@ class ChannelParser(Parser):
             sink(scanner.take(len(marker)))
         return None
 
-    def _header_after_text(self) -> Reading[_Header | None]:
+    def _header_after_text(self) -> Reading[_MessageHeader | None]:
         is_ended = yield from self._scanner.accept(END)
         return (yield from self._header(is_expected=is_ended))
 
-    def _header(self, *, is_expected: bool) -> Reading[_Header | None]:
+    def _header(self, *, is_expected: bool) -> Reading[_MessageHeader | None]:
         """Read a header, whose parts may come in any order. One that `is_expected` may lack its last marker."""
         scanner = self._scanner
         scanner.ran_out = False
-        header = _Header()
+        header = _MessageHeader()
         for _ in range(_MOST_PARTS):
             if not (yield from scanner.attempt(self._part(header))):
                 break
@@ -130,7 +131,7 @@ class ChannelParser(Parser):
         header.end = scanner.position
         return header if is_whole else None
 
-    def _part(self, header: _Header) -> Reading[bool]:
+    def _part(self, header: _MessageHeader) -> Reading[bool]:
         """Read one part of a header, and note what it says."""
         scanner = self._scanner
         if (yield from scanner.skip(CHANNEL)):

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from snugllm.spec.errors import BadInputError
+from snugllm.text.conversation import REASONING_NAMES
 from snugllm.text.dialects.markup import ToolSyntax
 from snugllm.text.templates import reshaping
 from snugllm.text.templates.rendering import ChatTemplate
@@ -102,7 +103,6 @@ class TemplateAdapter:
             return []
         call, result = self._with_calls(_probe_round(0), self._call_form)
         other_call, other_result = self._with_calls(_probe_round(1), self._call_form)
-        thoughts = {"reasoning_content": "Thought", "reasoning": "Thought"}
 
         def shown(turn: list[Json], reshapings: list[Reshape]) -> str:
             for reshape in reshapings:
@@ -110,19 +110,13 @@ class TemplateAdapter:
             return _without_space(self._try([_QUESTION, *turn]))
 
         reshapings: list[Reshape] = []
-        silent = [call | thoughts | {"content": ""}, result]
-        if "Thought" not in shown(silent, []) and "Thought" in shown(silent, [reshaping.with_thinking]):
-            reshapings.append(reshaping.with_thinking)
-
         # Gemma 4's templates put a call's content after its results, and end the turn there. gpt-oss's refuses it.
-        remarked = [call | thoughts, result]
-        if not re.search("Remark.*Result", shown(remarked, reshapings)):
-            apart = [reshaping.with_remarks_apart, *reshapings]
-            as_reasoning = [reshaping.with_remarks_as_reasoning, *reshapings]
-            if f"Remark{_without_space(self._probe_call(0))}" in shown(remarked, apart):
-                reshapings = apart
-            elif re.search("Remark.*Result", shown(remarked, as_reasoning)):
-                reshapings = as_reasoning
+        remarked = [call | dict.fromkeys(REASONING_NAMES, "Thought"), result]
+        if not re.search("Remark.*Result", shown(remarked, [])):
+            if f"Remark{_without_space(self._probe_call(0))}" in shown(remarked, [reshaping.with_remarks_apart]):
+                reshapings.append(reshaping.with_remarks_apart)
+            elif re.search("Remark.*Result", shown(remarked, [reshaping.with_remarks_as_reasoning])):
+                reshapings.append(reshaping.with_remarks_as_reasoning)
 
         several = [call | {"tool_calls": call["tool_calls"] + other_call["tool_calls"]}, result, other_result]
         if "value1" not in shown(several, reshapings):

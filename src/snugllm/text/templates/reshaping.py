@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
+from snugllm.text.conversation import REASONING_NAMES
 from snugllm.text.tools import to_json
 
 Json: TypeAlias = dict[str, Any]
-
-_REASONING_NAMES = ("reasoning_content", "reasoning")
 
 
 def with_remarks_apart(messages: list[Json]) -> list[Json]:
@@ -29,17 +28,10 @@ def with_remarks_as_reasoning(messages: list[Json]) -> list[Json]:
     for message in messages:
         if _has_remark(message):
             reasoning = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
-            adapted.append(message | {"content": ""} | dict.fromkeys(_REASONING_NAMES, reasoning))
+            adapted.append(message | {"content": ""} | dict.fromkeys(REASONING_NAMES, reasoning))
         else:
             adapted.append(message)
     return adapted
-
-
-def with_thinking(messages: list[Json]) -> list[Json]:
-    """Give the reasoning the name `thinking` too."""
-    return [
-        message | {"thinking": message["reasoning"]} if message.get("reasoning") else message for message in messages
-    ]
 
 
 def with_single_calls(messages: list[Json]) -> list[Json]:
