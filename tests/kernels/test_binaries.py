@@ -15,6 +15,7 @@ from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.limits import Limits
 from tests.support.checkpoints import REAL_WIDTH, spec_of
 from tests.support.gpus import H100, MI300X, RTX_4090
+from tests.support.operations import CASES
 from tests.support.tracing import launches_within
 
 # A load that sees the host's stores, and an update that would need atomics on the bus.
@@ -45,6 +46,13 @@ def assembly(name, gpu):
     source, options = specialised(launches_of(Collect(mailbox, 4, None, torch.device("meta")), gpu)[name], gpu)
     stages = triton.compile(source, target=compiler._target(gpu.arch), options=vars(options)).asm
     return stages["ptx" if gpu.arch.startswith("sm_") else "amdgcn"].splitlines()
+
+
+def test_no_matmul_reads_registers_while_the_next_weights_are_decoded():
+    launch = launches_of(CASES["experts-left-nvfp4"](torch.bfloat16), H100)["expert_gemm"]
+    source, options = specialised(launch, H100)
+    ptx = triton.compile(source, target=compiler._target(H100.arch), options=vars(options)).asm["ptx"]
+    assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) == {"0"}
 
 
 def is_in_a_loop(lines, start):

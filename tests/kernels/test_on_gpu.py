@@ -61,6 +61,12 @@ REAL_SIZE = {
     },
     "linear-decoded-in-runs": partial(linear, tokens=300, rows=5000, columns=7168, kind="int4"),
     "linear-router": partial(linear, tokens=100, rows=384, columns=7168, kind="plain", bias=False),
+    **{
+        f"experts-gpt-oss-{tokens}": partial(
+            experts, tokens=tokens, count=16, top_k=4, hidden=2880, width=2880, kind="mxfp4", bias=True
+        )
+        for tokens in (1, 8, 30, 60, 1100)
+    },
     "experts-int4-8": partial(experts, tokens=8, count=128, top_k=8, hidden=2048, width=768, kind="int4"),
     "sample": partial(sample, vocab=151936, rows=CUT + UNCUT, work={}),
     "decode-fp8": partial(attention, heads=96, kv_heads=8, head_dim=128, spans=[(9000, 1)], cache_dtype=FP8),

@@ -28,6 +28,13 @@ NARROW_LATENT = spec_of(
     REAL_WIDTH["deepseek_v2"], num_hidden_layers=1, qk_nope_head_dim=64, quantization_config=FORMATS["int4"]
 )
 SMALL_IN_BLOCKS = spec_of(SMALL["llama"], hidden_size=64, head_dim=16, num_hidden_layers=1)
+HYBRID = spec_of(
+    SMALL["qwen3_5_moe"],
+    hidden_size=64,
+    moe_intermediate_size=64,
+    shared_expert_intermediate_size=64,
+    quantization_config=FORMATS["nvfp4"],
+)
 PACKED_TABLE = replace(
     SMALL_IN_BLOCKS,
     quantisation=Quantisation.of_types({SMALL_IN_BLOCKS.embedding: "Q8_0", "model.layers.0.self_attn.k_scale": "F32"}),
@@ -62,10 +69,13 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(spec_of(SMALL["gemma4"]), gpu, max_num_batched_tokens=2),
         plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
         plan(PACKED_TABLE, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=1),
+        plan(HYBRID, gpu, max_num_batched_tokens=16, max_num_seqs=1),
     ]
     assert all(made.fits and made.kernels_checked for made in plans)
     launches = [launch for made in plans for launch in made.launches.values()]
-    assert {launch.kernel for launch in launches} == all_kernels()
+    assert {launch.kernel for launch in launches} == all_kernels() - (
+        set() if gpu.has_warp_group_matmuls else {"deal_inputs"}
+    )
     assert max(launch.shared_memory for launch in launches) <= gpu.shared_memory
 
 

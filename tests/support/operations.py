@@ -283,6 +283,10 @@ BLOCK_CASES = {name: case for kind in BLOCK_KINDS for name, case in cases_in_blo
 
 CASES = {
     **RECURRENT_CASES,
+    **{  # On Hopper, these have their weights on the left.
+        f"experts-left-{kind}": partial(experts, tokens=tokens, count=3, top_k=2, hidden=192, width=64, kind=kind)
+        for kind, tokens in (("mxfp4", 9), ("nvfp4", 40))
+    },
     "norm-alone": partial(norm, tokens=3, width=77, alone=True),
     "norm-odd": partial(norm, tokens=3, width=577),
     "norm-one": partial(norm, tokens=1, width=2048),

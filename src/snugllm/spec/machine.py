@@ -37,6 +37,11 @@ class Gpu:
         return self.arch == "sm_90" and self.shared_memory >= _HOPPER_SHARED_MEMORY
 
     @property
+    def has_warp_group_matmuls(self) -> bool:
+        """Such instructions take their left side from registers, and their right side from shared memory."""
+        return self.arch == "sm_90"
+
+    @property
     def overlaps_launches(self) -> bool:
         """On such a GPU, a kernel can start before the one ahead of it has ended."""
         return self.is_nvidia and self._capability >= 90

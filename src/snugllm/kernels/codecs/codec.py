@@ -51,6 +51,9 @@ class Codec(ABC):
     decodes_cheaply: bool = True
     """If this is false, decoding takes so many registers that a thread should have a smaller share of a tile."""
 
+    gains_on_left: ClassVar[bool] = False
+    """If this is true, experts take the way of `matmul/left.py` where the GPU has it."""
+
     decode_small_tile: ClassVar[Any] = None
     """This is a cheaper `decode_tile` for bfloat16, if there is one. Its weights are multiplied by `tile_unit`."""
 

@@ -74,6 +74,7 @@ _SCALED_INPUTS = tl.constexpr("""{
 class Fp4Codec(Codec):
     low_bits = 4
     weights_per_element = 2
+    gains_on_left = True
     word_unit = 2.0**-64
     tile_unit = 2.0 ** (_SCALE_SHIFT.value - 126)
 

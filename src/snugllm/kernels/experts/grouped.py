@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.activation import activate_tile, activation_constants
-from snugllm.kernels.codecs.loads import within
+from snugllm.kernels.codecs.loads import within_by_eights
 from snugllm.kernels.codecs.matrix import entry_of
 from snugllm.kernels.experts.route import find_slot
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, present, size_class
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, power_of_two, present, size_class, switches
 from snugllm.kernels.matmul.gemm import GemmOperands, gemm_tile, hold_rows
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.activation import SILU
@@ -84,16 +84,18 @@ def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher
     tokens, top_k = layer.routing.experts.shape
     pairs = tokens * top_k
     experts = len(layer.slot_of)
+    share = top_k / experts
     matrix = layer.gate_up if gated else layer.down
     width = matrix.layout.rows // 2 if gated else matrix.layout.rows
     out = x.new_empty(pairs, width)
-    operands = GemmOperands.prepare(x, matrix, launcher)
+    operands = GemmOperands.prepare(x, matrix, launcher, mean_tokens=size_class(tokens) * share)
     constants = {
         "LAYOUT": matrix.layout,
         "TOP_K": top_k,
         "GATED": gated,
         "EXPERTS": experts,
         "BLOCK_EXPERTS": power_of_two(experts),
+        **switches(ON_LEFT=operands.on_left),
     }
     if gated:
         constants.update(activation_constants(layer.activation))
@@ -116,7 +118,7 @@ def _launch_gemm(layer: "FusedExperts", x: Tensor, grouping: _Grouping, launcher
                 **present(bias=layer.gate_up_bias if gated else layer.down_bias),
             },
             constants=constants,
-            tiles=_tiles(operands, tokens=size_class(tokens), share=top_k / experts),
+            tiles=_tiles(operands, tokens=size_class(tokens), share=share),
             size_class=size_class(tokens),
             choices=operands.choices(),
         )
@@ -196,6 +198,7 @@ def _expert_gemm(
     TILES: tl.constexpr,
     bias: tl.tensor = None,
     ACTIVATION: tl.constexpr = SILU,
+    ON_LEFT: tl.constexpr = False,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes a block of one expert's pairs, and TILES blocks of output columns."""
@@ -244,6 +247,7 @@ def _expert_gemm(
                 BLOCK_K,
                 TILES,
                 ACTIVATION,
+                ON_LEFT,
                 launch_pdl,
             )
             return
@@ -267,6 +271,7 @@ def _expert_gemm(
         BLOCK_K,
         TILES,
         ACTIVATION,
+        ON_LEFT,
         launch_pdl,
     )
 
@@ -292,6 +297,7 @@ def _gemm_block(
     BLOCK_K: tl.constexpr,
     TILES: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ON_LEFT: tl.constexpr,
     launch_pdl: tl.constexpr,
 ) -> None:
     """Multiply one block of pairs. GATED is the first GEMM: it gathers tokens, activates and writes by expert.
@@ -308,16 +314,31 @@ def _gemm_block(
     real_row = tl.minimum(row, end - 1)
     pair = tl.load(order + real_row)
     token = pair // TOP_K if GATED else real_row
+    used = row < end if ON_LEFT else None
     index = tl.arange(0, BLOCK_N)
     await_earlier(launch_pdl and not GATED)
     held = hold_rows(x, token, LAYOUT, BLOCK_K) if LAYOUT.columns <= BLOCK_K and x_scales is not None else None
     for tile in range(TILES):
         first_column = (first_tile + tile) * COLUMNS
         matrix_row = first_column + (index // 16 * 8 + index % 8 if GATED else index)
-        matrix_row = within(matrix_row, N, COLUMNS * TILES)
+        matrix_row = within_by_eights(matrix_row, N, COLUMNS * TILES)
         if GATED:
             matrix_row += index // 8 % 2 * N
-        total = gemm_tile(x, x_scales, token, values, scales, extras, matrix_row, LAYOUT, BLOCK_K, PERIOD, held)
+        total = gemm_tile(
+            x,
+            x_scales,
+            token,
+            values,
+            scales,
+            extras,
+            matrix_row,
+            LAYOUT,
+            BLOCK_K,
+            PERIOD,
+            held,
+            ON_LEFT=ON_LEFT,
+            used=used,
+        )
         if tile == TILES - 1:
             let_next_start(launch_pdl)
         if bias is not None:

@@ -12,8 +12,11 @@ from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.fp8 import hardware_type, quantise_rows, readable
 from snugllm.kernels.launch import PIPELINES, Choices, Launcher, Tile, doublings, power_of_two, shrinking
+from snugllm.kernels.matmul.left import DEALT, can_go_left, deal, deal_inputs, finished
 from snugllm.kernels.target import thread_count
 from snugllm.spec.machine import Gpu
+
+_NARROW_MEAN = 6  # Up to so many tokens an expert, few experts overflow a block of 8.
 
 
 def quantised_type(x: Tensor, layout: Layout, gpu: Gpu) -> torch.dtype | None:
@@ -34,10 +37,15 @@ class GemmOperands:
     scales: Tensor | None
     extras: Tensor | None
     has_narrow_dots: bool  # whether the GPU's matrix instructions take as few as 8 tokens
+    on_left: bool  # whether `x` has been dealt, for weights on the left
 
     @classmethod
-    def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher) -> "GemmOperands":
+    def prepare(cls, x: Tensor, matrix: Matrix, launcher: Launcher, *, mean_tokens: float = 0) -> "GemmOperands":
+        """Launch what must come before the GEMM. In a stack of experts, each matrix gets about `mean_tokens`."""
         layout = matrix.layout
+        on_left = mean_tokens > _NARROW_MEAN and can_go_left(x, layout, launcher.gpu)
+        if on_left:
+            x = deal_inputs(x, launcher)
         fp8_type = quantised_type(x, layout, launcher.gpu)
         if fp8_type:
             x, x_scales = quantise_rows(x, layout.group, fp8_type, launcher)
@@ -45,7 +53,7 @@ class GemmOperands:
         else:
             x_scales = None
             values = readable(matrix.values, launcher.gpu)
-        return cls(layout, x, x_scales, values, matrix.scales, matrix.extras, launcher.gpu.is_nvidia)
+        return cls(layout, x, x_scales, values, matrix.scales, matrix.extras, launcher.gpu.is_nvidia, on_left)
 
     @property
     def args(self) -> dict[str, Tensor | None]:
@@ -74,9 +82,15 @@ class GemmOperands:
         """
         if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
             best = _tile(m=16, n=64, k=32, warps=4, stages=2)
+        elif self.on_left:
+            best = _best_on_left(tokens)
         elif widest <= 32:  # The matrix is so small that only many small programs spread it over the GPU.
             best = _tile(m=16, n=widest, k=256, warps=widest // 8, stages=4)
-        elif self.has_narrow_dots and self.layout.codec.weights_per_element > 1 and tokens <= (6 if is_mean else 8):
+        elif (
+            self.has_narrow_dots
+            and self.layout.codec.weights_per_element > 1
+            and tokens <= (_NARROW_MEAN if is_mean else 8)
+        ):
             best = _tile(m=8, n=64 if self.layout.codec.decodes_cheaply else 32, k=256, warps=2, stages=3)
         elif not self.layout.codec.decodes_cheaply:
             best = self._best_for_costly(tokens=tokens, widest=widest)
@@ -85,7 +99,7 @@ class GemmOperands:
         else:
             best = self._best_for_many(tokens=tokens, widest=widest)
         best["BLOCK_K"] = self._depth(best["BLOCK_K"])
-        return shrinking(best, BLOCK_N=32, BLOCK_K=32, BLOCK_M=16)
+        return shrinking(best, BLOCK_N=32, BLOCK_K=self._depth(32), BLOCK_M=16)
 
     def choices(self) -> Choices:
         depths = sorted({self._depth(k) for k in doublings(32, 256)})
@@ -139,10 +153,21 @@ class GemmOperands:
 
     def _depth(self, wanted: int) -> int:
         """Return the BLOCK_K nearest to `wanted` that suits the matrix."""
+        if self.on_left:
+            wanted = max(wanted, DEALT.value)
         k = min(wanted, power_of_two(self.layout.columns, least=32))
         if self.in_fp8 and self.layout.columns % k:  # Only whole tiles may hold several groups.
             return min(k, self.layout.group)
         return k
+
+
+def _best_on_left(tokens: float) -> dict[str, int]:
+    """Several programs must share a multiprocessor, so that one decodes while another multiplies."""
+    if tokens <= 12:
+        return _tile(m=16, n=128, k=128, warps=4, stages=3)
+    if tokens <= 24:
+        return _tile(m=32, n=128, k=128, warps=4, stages=3)
+    return _tile(m=64, n=256, k=64, warps=4, stages=4)
 
 
 def _tile(*, m: int, n: int, k: int, warps: int, stages: int) -> dict[str, int]:
@@ -164,17 +189,20 @@ def gemm_tile(
     held: tl.tuple = None,
     begin: int = 0,
     end: tl.tensor = None,
+    ON_LEFT: tl.constexpr = False,
+    used: tl.tensor = None,
 ) -> tl.tensor:
     """Return the rows `token` of `x` times the rows `row` of the matrix, in float32. All of them must exist.
 
     The large matrix instructions take at least 64 rows on the left and few on the right, so few tokens go there.
-    With weights that are decoded first, those have wrong sums in Triton 3.6. So such weights go on the left only for 8
+    Weights that are decoded first need the care of left.py for that. Unless they are ON_LEFT, they go there only for 8
     tokens, which fill the right of the small instructions, and in fewer threads than the large ones need.
+    Tokens that are not `used` need not be read.
     Where the rows' scales repeat after a PERIOD, saying so halves the arithmetic that applies them.
     """
     DECODES: tl.constexpr = x_scales is None and LAYOUT.codec.needs_decoding
     IS_NARROW: tl.constexpr = token.shape[0] < 16 and thread_count() < 128
-    SWAP: tl.constexpr = IS_NARROW if DECODES else token.shape[0] < 64 and row.shape[0] >= 64
+    SWAP: tl.constexpr = (ON_LEFT or IS_NARROW) if DECODES else token.shape[0] < 64 and row.shape[0] >= 64
     if end is None:
         end = LAYOUT.columns
     inputs = x + token.to(tl.int64) * LAYOUT.columns
@@ -182,12 +210,12 @@ def gemm_tile(
     if x_scales is None:
         IS_SMALL: tl.constexpr = LAYOUT.codec.decode_small_tile is not None and x.dtype.element_ty == tl.bfloat16
         for first in range(begin, end, BLOCK_K):
-            a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K)
+            a = load_columns(inputs, first, LAYOUT.columns, BLOCK_K, used)
             if IS_SMALL:
                 b = LAYOUT.codec.decode_small_tile(values, scales, extras, row, first, a.dtype, LAYOUT, BLOCK_K)
             else:
                 b = LAYOUT.codec.decode_tile(values, scales, extras, row, first, a.dtype, LAYOUT, BLOCK_K)
-            total = _dot(a, b, total, SWAP)
+            total = finished(_dot(a, deal(b), total, SWAP)) if ON_LEFT else _dot(a, b, total, SWAP)
         if IS_SMALL:
             total *= 1 / LAYOUT.codec.tile_unit
     else:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.recurrent.spans import Piece, SpanTable, chunk_in_window, prefills_in_window
+from snugllm.kernels.recurrent.spans import SpanPiece, SpanTable, chunk_in_window, prefills_in_window
 from snugllm.spec.sizes import ceil_div
 
 _EPSILON = tl.constexpr(1e-6)  # under the root of a head's length
@@ -26,7 +26,7 @@ class Convolution(NamedTuple):
     rings: Tensor  # [slots, taps, heads, width]
     saved_rings: Tensor | None  # the same for snapshots
 
-    def of_piece(self, piece: Piece) -> Tensor:
+    def of_piece(self, piece: SpanPiece) -> Tensor:
         """Return a piece's results in float32, as [tokens, heads, width], and put its last inputs in its ring."""
         ring = self.rings[piece.slot]
         taps = len(ring)

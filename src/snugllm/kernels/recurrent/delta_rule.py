@@ -23,7 +23,7 @@ from snugllm.kernels.operation import Operation
 from snugllm.kernels.recurrent import chunked, decode
 from snugllm.kernels.recurrent.convolution import Convolution, unit_length
 from snugllm.kernels.recurrent.gates import log_decays, norm_and_gate
-from snugllm.kernels.recurrent.spans import Piece, SpanTable
+from snugllm.kernels.recurrent.spans import SpanPiece, SpanTable
 
 
 @dataclass
@@ -65,7 +65,7 @@ class DeltaRule(Operation[Tensor]):
             groups = result.unflatten(1, (-1, self.interleaved, self.gates.shape[2]))
             out[piece.tokens] = groups.transpose(2, 3).flatten(1, 3)
 
-    def _read(self, piece: Piece) -> Tensor:
+    def _read(self, piece: SpanPiece) -> Tensor:
         """Take a piece's tokens through its state, and return what their queries read."""
         members = self.gates.shape[2]
         state = self.states[piece.slot]

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-class Piece(NamedTuple):
+class SpanPiece(NamedTuple):
     """These of the step's tokens go on from this position of the request in this slot. A snapshot may follow them."""
 
     tokens: slice
@@ -32,7 +32,7 @@ class SpanTable(NamedTuple):
     token_spans: Tensor  # [tokens]
     prefill_spans: Tensor  # the index of the first prefill, and the number of spans
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[SpanPiece]:
         """Yield the spans in order. One that fills a snapshot comes in two pieces."""
         starts = self.query_starts.tolist()
         for span in range(int(self.prefill_spans[1])):
@@ -42,10 +42,10 @@ class SpanTable(NamedTuple):
             snapshot = int(self.snapshot_rows[span])
             if snapshot >= 0:
                 count = int(self.snapshot_lengths[span]) - position
-                yield Piece(slice(first, first + count), position, slot, snapshot)
+                yield SpanPiece(slice(first, first + count), position, slot, snapshot)
                 first += count
                 position += count
-            yield Piece(slice(first, end), position, slot)
+            yield SpanPiece(slice(first, end), position, slot)
 
     def named(self, *names: str) -> dict[str, Tensor]:
         """Return some of the tables, as a launch's arguments."""

@@ -16,6 +16,7 @@ from snugllm.model.builder import Builder
 from snugllm.model.parts import Block, StateCost
 from snugllm.model.spec import BlockSpec
 from snugllm.model.stores import Store
+from snugllm.model.weights.parameters import Modules
 from snugllm.spec.placement import Cut, Shard
 
 
@@ -74,7 +75,7 @@ class _InProjection:
     def __init__(self, builder: Builder, name: str, spec: DeltaNetSpec) -> None:
         heads = spec.split(builder.shard)
         values = spec.members * spec.value_dim
-        modules = {
+        modules: Modules = {
             f"{name}.in_proj_qkv": spec.channels(heads),
             f"{name}.in_proj_z": heads * values,
             f"{name}.in_proj_b": heads * spec.members,
