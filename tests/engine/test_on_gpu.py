@@ -45,13 +45,14 @@ def dummy(tmp_path, request):
         ("qwen3_moe", "nvfp4", "fp8"),
         ("qwen3_next", "bf16", "auto"),
         ("qwen3_5_moe", "bf16", "auto"),
-        ("gpt_oss", "bf16", "auto"),
+        ("gpt_oss", "mxfp4", "auto"),
         ("gemma4", "bf16", "auto"),
     ],
     indirect=["dummy"],
 )
 def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, weights, cache, shared_memory, compiles):
-    formats = {"hf_overrides": {"quantization_config": FORMATS[weights]}, "kv_cache_dtype": cache}
+    quantisation = {"quant_method": "mxfp4"} if weights == "mxfp4" else FORMATS[weights]
+    formats = {"hf_overrides": {"quantization_config": quantisation}, "kv_cache_dtype": cache}
     with dummy(gpu_memory="8GiB", shared_memory=shared_memory, **formats) as llm:
         assert compiles["fetched"]
         compiles["built"].clear()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from snugllm import LLM
-from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
+from tests.support.checkpoints import REAL_WIDTH, SMALL, WITH_STATES, save_random
 from tests.support.parity import MANY_PROMPTS, assert_matches, exercise
 
 
@@ -40,6 +40,16 @@ def test_family_matches_transformers_at_real_width(real_width, shared_memory):
         assert llm.engine.runner.replays >= 48
         binaries = llm.engine.runner.dispatcher.launcher.binaries.values()
         assert max(binary.metadata.shared for binary in binaries) <= (shared_memory or llm.plan.gpu.shared_memory)
+    assert_matches(real_width, "bfloat16", *run, device="cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("real_width", WITH_STATES, indirect=True)
+def test_states_do_not_drift_in_a_long_prompt(real_width):
+    options = {"max_num_batched_tokens": 3072, "max_num_seqs": 4, "kv_cache_tokens": 16384, "max_snapshots": 2}
+    longer = {"max_position_embeddings": 16384}
+    with LLM(real_width, skip_tokenizer_init=True, hf_overrides=longer, **options) as llm:
+        run = exercise(llm, [8192], new_tokens=64)
     assert_matches(real_width, "bfloat16", *run, device="cuda")
 
 

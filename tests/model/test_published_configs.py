@@ -43,6 +43,8 @@ GIGABYTES = {
     "MiniMax-M2.7": 230.1,
     "Mixtral-8x7B-v0.1": 2 * 46.7,
     "Qwen3-30B-A3B-FP8": 31.2,
+    "Qwen3.5-27B": 2 * 26.9,  # These are without their vision towers and draft layers.
+    "Qwen3.5-35B-A3B": 2 * 34.66,
 }
 
 

@@ -85,6 +85,15 @@ def test_ranks_slice_a_gated_shared_expert(load, tmp_path, ranks, whole_experts)
         assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_ranks_split_the_delta_rule_by_key_head(load, tmp_path, family, ranks):
+    """Three key heads split unevenly between two ranks, and two leave a third rank none."""
+    folder, _ = checkpoint(tmp_path, family, {})
+    with load(folder, ranks, **OPTIONS) as llm:
+        assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("recipe", quantised_hybrids.RECIPES)

@@ -72,6 +72,8 @@ FITTING = {
     ),
     # vLLM 0.33's kernel needs 102,400 bytes of shared memory here: https://github.com/vllm-project/vllm/issues/46721
     "mla-fp8-kv-on-sm120": Deployment(model="GLM-4.7-Flash", flags=f"--gpu rtx-pro-6000 --kv-cache-dtype fp8 {LARGE}"),
+    "qwen35-on-a-4090": Deployment(model="Qwen3.5-35B-A3B", flags="--gpu rtx-4090 --host-memory 128GiB"),
+    "qwen36-nvfp4-on-a-3090": Deployment(model="Qwen3.6-35B-A3B-NVFP4", flags="--gpu rtx-3090 --host-memory 64GiB"),
     "gpt-oss-120b-on-one-h100": Deployment(
         model="gpt-oss-120b", flags="--gpu h100 --host-memory 128GiB", gib={"device.weights": (58, 66)}
     ),

@@ -2,7 +2,14 @@
 
 import json
 
-from transformers import DeepseekV3Config, Glm4MoeLiteConfig, GptOssConfig, MixtralConfig
+from transformers import (
+    DeepseekV3Config,
+    Glm4MoeLiteConfig,
+    GptOssConfig,
+    MixtralConfig,
+    Qwen3_5MoeTextConfig,
+    Qwen3NextConfig,
+)
 
 from tests.support.checkpoints import REAL_WIDTH
 from tests.support.published import FORMATS, WIDTHS
@@ -26,6 +33,22 @@ _EXPERTS_IN_NVFP4 = {
     "quant_algo": "NVFP4",
     "ignore": ["language_model.lm_head", "language_model.model.layers.0*", "*.self_attn*", "*.shared_experts*"],
 }
+_QWEN35 = {
+    "model_type": "qwen3_5_moe",
+    "text_config": _whole(Qwen3_5MoeTextConfig().to_dict(), layers=40, context=262144),
+}
+_QWEN36_LAYERS = {
+    f"model.language_model.layers.{layer}.{module}": {"quant_algo": algorithm}
+    for layer in range(40)
+    for module, algorithm in (
+        ("self_attn", "FP8"),
+        ("linear_attn.in_proj_qkv", "FP8"),
+        ("linear_attn.in_proj_z", "FP8"),
+        ("linear_attn.out_proj", "FP8"),
+        ("mlp.experts", "W4A16_NVFP4"),
+        ("mlp.shared_expert", "W4A16_NVFP4"),
+    )
+} | {"lm_head": {"quant_algo": "W4A16_NVFP4"}}
 _GEMMA4 = {
     "model_type": "gemma4",
     "dtype": "bfloat16",
@@ -54,6 +77,16 @@ REAL_SIZE = {
     "GLM-4.7-Flash": _whole(Glm4MoeLiteConfig().to_dict(), layers=47, context=202752),
     "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
     "gpt-oss-120b": _GPT_OSS,
+    "Qwen3-Next-80B-A3B": _whole(Qwen3NextConfig().to_dict(), layers=48, context=262144),
+    "Qwen3.5-35B-A3B": _QWEN35,
+    "Qwen3.6-35B-A3B-NVFP4": _QWEN35
+    | {
+        "quantization_config": {
+            "quant_method": "modelopt",
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": _QWEN36_LAYERS,
+        }
+    },
     "Kimi-K2-Instruct": _whole(WIDTHS["Kimi-K2"], layers=61, context=131072, weights="fp8-block"),
     "Kimi-K2-int4": _KIMI_K2_INT4,
     "Kimi-K2.5": {"model_type": "kimi_k25", "dtype": "bfloat16", "text_config": _KIMI_K2_INT4},
