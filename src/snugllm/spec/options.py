@@ -51,7 +51,9 @@ class Options:
     max_num_seqs: int | None = option(None, "Requests that run at once.")
     max_num_batched_tokens: int | None = option(None, "Tokens in one step; longer prompts go in chunks.")
     kv_cache_tokens: int | None = option(None, "Size of the KV pool that all requests share.")
-    max_snapshots: int | None = option(None, "Saved states of sliding windows, from which a cached prefix can go on.")
+    max_snapshots: int | None = option(
+        None, "Saved states (recurrent, or windows), from which a cached prefix can go on."
+    )
     enable_prefix_caching: bool = option(True, "Reuse the KV cache of earlier prompts that begin alike.")
     gpu_memory_utilization: float = option(0.95, "Share of the GPU's memory that Snug may use.")
     gpu_memory: int | None = option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")

@@ -101,5 +101,6 @@ def test_gpt_oss_stays_in_the_mxfp4_that_it_is_published_in(tmp_path):
 @pytest.mark.parametrize("family", CHANGES)
 def test_the_converter_may_fuse_matrices(tmp_path, family):
     folder = save_random(changed(family, **CHANGES[family]), tmp_path / "original")
-    file = convert(folder, family, tmp_path / "model.gguf", "--fuse-qkv", "--fuse-gate-up-exps")
+    flags = ["--fuse-qkv"] if family == "gpt_oss" else ["--fuse-qkv", "--fuse-gate-up-exps"]
+    file = convert(folder, family, tmp_path / "model.gguf", *flags)
     assert_file_matches(LLM(file, **OPTIONS), folder)

@@ -106,8 +106,8 @@ class Recomputed(_ByHeads):
 
     @classmethod
     def of(cls, source: StoredTensor, function: Callable[[np.ndarray], np.ndarray]) -> Self:
-        place = _place(source) | {"dtype": "F32", "size": math.prod(source.shape) * np.dtype(np.float32).itemsize}
-        return cls(**place, head_rows=source.shape[0], first_row=0, source=source, function=function)
+        decoded = replace(source, dtype="F32", size=math.prod(source.shape) * np.dtype(np.float32).itemsize)
+        return cls(**_place(decoded), head_rows=source.shape[0], first_row=0, source=source, function=function)
 
     def extents(self) -> list[StoredTensor]:
         return self.source.extents()
