@@ -45,6 +45,10 @@ def span(tokens, cached=0, scored=False):
     return Span(0, 0, cached, range(tokens), pages, Sampling(), True, None, range(scored))
 
 
+def unaligned(launch):
+    return {name for name, arg in launch.args.items() if isinstance(arg, torch.Tensor) and arg.data_ptr() % 16}
+
+
 class Planned:
     """What the planner traces for these limits, and a program to run steps on."""
 
@@ -56,6 +60,7 @@ class Planned:
         rehearsed = trace.buckets.largest_of_each_class  # Warm-up runs only these, so they must reach every launch.
         self.backends, launches = trace_launches(model, limits, shard, target, rehearsed, self.memory.lasting)
         self.tiles = {key: list(launch.tiles) for key, launch in launches.items()}
+        self.unaligned = {key: unaligned(launch) for key, launch in launches.items()}
         self.program = meta_program(model, limits, target, shard, self.memory.lasting)
 
     def assert_holds(self, spans):
@@ -69,7 +74,7 @@ class Planned:
         assert tracer.backends.keys() <= self.backends.keys()
         for key, launch in tracer.launcher.launches.items():
             assert list(launch.tiles) == self.tiles.get(key), f"{key} is not as planned"
-            assert all(arg.data_ptr() % 16 == 0 for arg in launch.args.values() if isinstance(arg, torch.Tensor))
+            assert unaligned(launch) == self.unaligned[key] <= {"decays"}  # Those lie right behind a few betas.
             assert all(isinstance(arg, torch.Tensor | int | float | None) for arg in launch.args.values())
             arguments = launch.args.items()
             assert {name for name, arg in arguments if type(arg) is int} <= set(launch.kernel.do_not_specialize)
@@ -182,3 +187,14 @@ def test_only_work_that_needs_the_host_cuts_a_graph(model, target, shard, most_u
         on_host = Mock()
         program.forward(program.batch(Tracer(target, keep_launches=False), bucket, on_host))
         assert on_host.called == (bucket.has_prompts and bucket.tokens > most_uncut)
+
+
+@pytest.mark.parametrize("shard", [UNSHARDED, OFFLOADED], ids=["resident", "offloaded"])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe", "gpt_oss", "gemma4"])
+def test_steps_of_models_with_states_are_planned_from_a_single_token_up(family, shard):
+    """torch gives the views of a single token strides of their own, and a kernel's strides are in its key."""
+    planned = Planned(
+        spec_of(REAL_WIDTH[family]), Limits(4096, 8, 1024, 4096, has_states=True, snapshots=2), AUTO, shard
+    )
+    for lengths in ([1], [1, 1, 1], [2], [1, 40], [1, 600]):
+        planned.assert_holds([span(tokens, cached=64) for tokens in lengths])

@@ -71,6 +71,14 @@ class _Projected(NamedTuple):
     decays: Tensor
 
 
+def _in_runs(x: Tensor, width: int) -> Tensor:
+    """View the last dimension as runs of this width.
+
+    `unflatten` would give a single token another stride, and so a launch of its own.
+    """
+    return x.unfold(-1, width, width)
+
+
 class _InProjection:
     def __init__(self, builder: Builder, name: str, spec: DeltaNetSpec) -> None:
         heads = spec.split(builder.shard)
@@ -88,7 +96,7 @@ class _InProjection:
     def __call__(self, batch: Batch, x: Tensor) -> _Projected:
         qkv, *others = self._projection.by_module(batch.run, x)
         parts = [*qkv.split(self._channels, dim=1), *others]
-        return _Projected(*(part.unflatten(1, (self._heads, -1)) for part in parts))
+        return _Projected(*(_in_runs(part, part.shape[1] // self._heads) for part in parts))
 
 
 class _InProjectionByKeyHead:
@@ -101,7 +109,7 @@ class _InProjectionByKeyHead:
         self._heads = len(heads)
 
     def __call__(self, batch: Batch, x: Tensor) -> _Projected:
-        qkvz, ba = (part.unflatten(1, (self._heads, -1)) for part in self._projection.by_module(batch.run, x))
+        qkvz, ba = (_in_runs(part, part.shape[1] // self._heads) for part in self._projection.by_module(batch.run, x))
         return _Projected(*qkvz.split(self._widths, dim=2), *ba.chunk(2, dim=2))
 
 
@@ -116,7 +124,7 @@ class _Convolver:
         self._saved_rings = builder.stores[name].snapshots
 
     def __call__(self, x: Tensor) -> Convolution:
-        return Convolution(x.unflatten(2, (-1, self._width)), self._taps, self._rings, self._saved_rings)
+        return Convolution(_in_runs(x, self._width), self._taps, self._rings, self._saved_rings)
 
 
 class DeltaNet(Block):
@@ -156,7 +164,7 @@ class DeltaNet(Block):
                 values=self._values(projected.values),
                 betas=projected.betas.unsqueeze(3),
                 decays=projected.decays.unsqueeze(3),
-                gates=projected.gates.unflatten(2, (-1, self._spec.value_dim)),
+                gates=_in_runs(projected.gates, self._spec.value_dim),
                 decay_bias=self._decay_bias,
                 log_rates=self._log_rates,
                 gain=self._gain,
