@@ -20,7 +20,7 @@ from snugllm.spec.placement import UNSHARDED, Offload, Placement, Shard
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, Span, Step
-from tests.support.checkpoints import REAL_WIDTH, spec_of
+from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100
 from tests.support.published import FORMATS
 from tests.support.tracing import meta_program, take_step
@@ -198,3 +198,17 @@ def test_steps_of_models_with_states_are_planned_from_a_single_token_up(family, 
     )
     for lengths in ([1], [1, 1, 1], [2], [1, 40], [1, 600]):
         planned.assert_holds([span(tokens, cached=64) for tokens in lengths])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_heads_of_awkward_widths_give_a_key_one_binary(family, ranks):
+    """Their views start anywhere, and Triton compiles a kernel for the alignment of its tensors."""
+    planned = Planned(spec_of(SMALL[family]), Limits(64, 2, 16, 64), TRITON, Shard(Placement(ranks), ranks - 1))
+    tracer = Tracer(TRITON, keep_launches=False)
+    tracer.launcher = Mock(gpu=H100)
+    shape = Step([span(1), span(9)]).shape
+    take_step(planned.program, tracer, planned.buckets.holding(shape), shape)
+    launches = [call.args[0] for call in tracer.launcher.call_args_list]
+    assert any(map(unaligned, launches))
+    assert all(unaligned(launch) == planned.unaligned[launch.key] for launch in launches)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, switches
 from snugllm.kernels.recurrent.spans import SpanPiece, SpanTable, chunk_in_window, prefills_in_window
 from snugllm.spec.sizes import ceil_div
 
@@ -63,6 +63,8 @@ class Convolution(NamedTuple):
                     "STRIDES": self.x.stride()[:2],
                     "SCALES": length is not None,
                     "SAVES": self.saved_rings is not None,
+                    # Triton compiles another binary for such a view, so it must not share the queries' launch.
+                    **switches(UNALIGNED=self.x.data_ptr() % 16 != 0),
                 },
                 # With more threads than channels, Triton lays the taps out as the inputs are, and not the reverse.
                 tiles=[{"CHUNK": 32, "BLOCK": power_of_two(width), "num_warps": 8, "num_stages": 1}],
@@ -184,6 +186,7 @@ def _convolve_prefills(
     SAVES: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
+    UNALIGNED: tl.constexpr = False,
 ) -> None:
     """Convolve one head of the chunks that start in a window. Only a span's first chunk touches its ring.
 
