@@ -20,9 +20,7 @@ _SHORTEST_CONTEXT = 256
 _USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the context falls below this.
 _TOLERABLE_CONTEXT = 4096  # if the states of any longer one would push experts out
 _OFFLOADED_POOL = 32768  # Beyond this many tokens, GPU memory does more good as experts.
-_OFFLOADED_HYBRID_POOL = (
-    131072  # Beside states, few layers have pages. They may take a quarter of the room, up to this.
-)
+_OFFLOADED_HYBRID_POOL = 131072  # Beside states, few layers have pages. They get a quarter of the room, up to this.
 _CPU_POOL = 2 * GIB
 _EMPTY_POOL = 2**22  # tokens. Where pages hold nothing, they still cost the scheduler a little.
 
