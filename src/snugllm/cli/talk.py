@@ -3,14 +3,17 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from snugllm.llm import LLM
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
+from snugllm.text.chat import Chat
+from snugllm.text.conversation import Message
 from snugllm.text.frontend import Frontend
+from snugllm.text.pieces import Answer, Piece
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,15 @@ class _ChattingLLM(LLM):
         if self._needs_template or template.exists:
             template.require_usable()
 
+    def stream_pieces(self, messages: list[Message], params: SamplingParams) -> Iterator[Piece]:
+        """Yield an answer's reasoning and content as they come, without the markers that part them."""
+        (generation,) = self._frontend.start(self._frontend.encode_chat(Chat(messages)), params)
+        shown = 0
+        for _ in self._drive([generation]):
+            pieces = generation.pieces[shown:]
+            shown += len(pieces)
+            yield from pieces
+
 
 def answer_once(
     model: str, options: Options, params: SamplingParams, *, prompt: str, system: str | None, raw: bool
@@ -41,12 +53,14 @@ def answer_once(
         _continue_tokens(model, options, params, prompt=prompt)
     elif raw:
         with LLM(model, **vars(options)) as llm:
-            _show(llm.stream(prompt, params), shown=[])
+            _show_text(llm.stream(prompt, params))
     else:
         with _ChattingLLM(model, options, needs_template=bool(system)) as llm:
-            messages = [*_opening(system), {"role": "user", "content": prompt}]
-            asked = llm.chat_prompt(messages) if llm.has_chat_template else prompt
-            _show(llm.stream(asked, params), shown=[])
+            if llm.has_chat_template:
+                messages = [*_opening(system), {"role": "user", "content": prompt}]
+                _show_answer(llm.stream_pieces(messages, params), shown=[])
+            else:
+                _show_text(llm.stream(prompt, params))
 
 
 def _continue_tokens(model: str, options: Options, params: SamplingParams, *, prompt: str) -> None:
@@ -78,20 +92,20 @@ def converse(model: str, options: Options, params: SamplingParams, *, system: st
                 messages = _take_turn(llm, [*messages, {"role": "user", "content": line}], params)
 
 
-def _take_turn(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) -> list[dict[str, str]]:
+def _take_turn(llm: _ChattingLLM, messages: list[Message], params: SamplingParams) -> list[Message]:
     """Return the conversation with its answer, or without its last message if that was refused."""
-    pieces: list[str] = []
+    pieces: list[Piece] = []
     try:
-        _show(llm.stream(llm.chat_prompt(messages), params), shown=pieces)
+        _show_answer(llm.stream_pieces(messages, params), shown=pieces)
     except KeyboardInterrupt:
         print()
     except BadInputError as error:
         logger.error("%s /clear starts afresh.", error)
         return messages[:-1]
-    return [*messages, {"role": "assistant", "content": "".join(pieces)}]
+    return [*messages, Answer.of(pieces).message()]
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _opening(system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}] if system else []
 
 
@@ -104,9 +118,19 @@ def _read_line(prompt: str) -> str:
         return "/exit"
 
 
-def _show(stream: Iterable[str], shown: list[str]) -> None:
-    """Print a stream, and add its pieces to `shown`, which so has them even after Ctrl-C."""
+def _show_text(stream: Iterable[str]) -> None:
+    for text in stream:
+        print(text, end="", flush=True)
+    print()
+
+
+def _show_answer(stream: Iterable[Piece], shown: list[Piece]) -> None:
+    """Print the reasoning to standard error and the rest to standard output. `shown` has both even after Ctrl-C."""
+    is_reasoning = False
     for piece in stream:
         shown.append(piece)
-        print(piece, end="", flush=True)
+        if is_reasoning and piece.kind != "reasoning":
+            print("\n", file=sys.stderr, flush=True)
+        is_reasoning = piece.kind == "reasoning"
+        print(piece.text, end="", file=sys.stderr if is_reasoning else sys.stdout, flush=True)
     print()
