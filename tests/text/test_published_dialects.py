@@ -9,10 +9,13 @@ from transformers import AutoTokenizer
 from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.scheduler import prefix_cache
 from snugllm.text.chat import Chat
+from snugllm.text.dialects import harmony
 from snugllm.text.dialects.form import ChannelForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
+from snugllm.text.templates.shortcuts import with_shortcuts
 from snugllm.text.tools import ToolUse
-from tests.support.templates import save_published
+from tests.support.answers import calls_made_by
+from tests.support.templates import published, save_published
 from tests.support.tokenisers import END, frontend_of, save_talker
 from tests.support.tools import TOOLS, tool
 from tests.text.test_chat import HELLO, HISTORY, USE, call, render
@@ -158,6 +161,75 @@ def test_a_clients_text_never_becomes_a_control_token(frontends, name):
     spelt = "".join(frontend.tokenizer.control_tokens) + "<|channel|>final<|message|>"
     assert [token for token in chat(spelt) if token in controls] == [token for token in chat("@") if token in controls]
     assert frontend.decode(chat(spelt)) == frontend.decode(chat("@")).replace("@", spelt)
+
+
+@each_template
+def test_a_template_never_finishes_a_control_token_that_a_clients_text_begins(frontends, name):
+    frontend = frontends[name]
+    controls = {frontend.tokenizer.added_tokens[token] for token in frontend.tokenizer.control_tokens}
+
+    def controls_with(beginning):
+        messages = [
+            *HELLO,
+            {"role": "assistant", "content": f"{beginning} "},
+            {"role": "assistant", "content": ">"},
+            {"role": "assistant", "tool_calls": [call("a", beginning, {beginning: 1})]},
+            {"role": "tool", "tool_call_id": "a", "content": "Done"},
+        ]
+        return [token for token in frontend.encode_chat(Chat(messages)).tokens if token in controls]
+
+    assert controls_with(END[:-1]) == controls_with("a")
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "gemma4_v10"])
+def test_gemma_is_shown_a_result_that_does_not_follow_its_call(frontends, name):
+    text, _ = render(frontends[name], [*HISTORY[:3], *HELLO, *HISTORY[3:]], USE)
+    assert "<tool_response>\nSold out\n</tool_response>" in text
+    assert 'response:find_train{value:<|"|>At noon' in text
+
+
+def rounds(count, calls=1):
+    ids = [f"call{number}" for number in range(calls)]
+    made = [{"id": each, "type": "function", "function": {"name": f"do_{each}", "arguments": {}}} for each in ids]
+    results = [{"role": "tool", "tool_call_id": each, "content": "Done"} for each in ids]
+    return [{"role": "assistant", "content": "", "thinking": "Hm.", "tool_calls": made}, *results] * count
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "gemma4_v9", "gemma4_v10"])
+def test_a_conversation_costs_no_more_than_its_length(frontends, name):
+    def cost(count):
+        messages = [*HELLO, *rounds(count), *rounds(1, calls=count), *HELLO * count]
+        return calls_made_by(lambda: frontends[name].encode_chat(Chat(messages)))
+
+    cost(1)  # This has the trials of the template.
+    assert cost(120) < 2.1 * cost(60)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "gemma4_v9", "gemma4_v10"])
+def test_shortcuts_leave_the_prompt_as_it_is(folders, name):
+    tokenizer = AutoTokenizer.from_pretrained(folders[name])
+    answer = {"role": "assistant", "content": "Yes."}
+    messages = [*HELLO, *rounds(2), answer, answer, *HELLO, *rounds(1, calls=3), answer, *HELLO, *rounds(2, calls=2)]
+    tools = [*TOOLS, tool("act", ["trip"], trip=TOOLS[0]["function"]["parameters"], note={"type": "string"})]
+    sources = [published(name), with_shortcuts(published(name))]
+    assert sources[0] != sources[1]
+    for end in range(1, len(messages) + 1):
+        theirs, ours = (
+            tokenizer.apply_chat_template(messages[:end], tools, chat_template=source, tokenize=False)
+            for source in sources
+        )
+        assert ours == theirs
+
+
+def test_a_name_that_every_result_would_repeat_has_a_limit(frontends):
+    with pytest.raises(BadInputError, match="512 characters"):
+        render(frontends["gptoss"], [*HELLO, {"role": "assistant", "tool_calls": [call("a", "f" * 513, {})]}])
+
+
+def test_an_unparsed_answer_with_an_endless_header_is_read_once():
+    """Trying each length of the channel's name would take hours."""
+    answer = "<|channel|>" + "a" * 1_000_000
+    assert harmony.split(answer) == ("", answer)
 
 
 @pytest.mark.parametrize(

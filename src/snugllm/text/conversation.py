@@ -8,6 +8,7 @@ from snugllm.spec.errors import BadInputError
 from snugllm.text.tools import read_arguments
 
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the one that they read.
+_LONGEST_NAME = 512  # of an earlier call. Templates may repeat it for each of thousands of results.
 
 Message: TypeAlias = Mapping[str, Any]
 Split: TypeAlias = Callable[[str], tuple[str, str]]
@@ -62,6 +63,8 @@ def _plain_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadInputError("Each of a message's tool_calls needs a function with a name.")
     name = function["name"]
+    if len(name) > _LONGEST_NAME:
+        raise BadInputError(f"The name of the earlier call to {name:.80} has more than {_LONGEST_NAME} characters.")
     arguments = function.get("arguments") or {}
     if not isinstance(arguments, str | Mapping):
         raise BadInputError(f"The arguments of the earlier call to {name:.80} must be JSON text or an object.")

@@ -28,7 +28,7 @@ FINAL = "final"
 EFFORTS = ("low", "medium", "high")
 BETWEEN_MESSAGES = "\n\n"  # where several make up one text
 
-_HEADER = re.compile(rf"{re.escape(CHANNEL)}(\w+)[^<]*(?:{re.escape(CONSTRAIN)}\w+)?{re.escape(MESSAGE)}")
+_HEADER = re.compile(rf"{re.escape(CHANNEL)}(\w+)\b[^<]*(?:{re.escape(CONSTRAIN)}\w+)?{re.escape(MESSAGE)}")
 
 
 @dataclass(frozen=True)

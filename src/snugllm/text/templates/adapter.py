@@ -39,8 +39,11 @@ class TemplateAdapter:
             messages = self._with_calls(messages, self._call_form)
             for reshape in self._reshapings_of_calls:
                 messages = reshape(messages)
-        if any(message["role"] == "tool" for message in messages) and not self._shows_results:
-            messages = reshaping.with_results_as_user(messages)
+        if any(message["role"] == "tool" for message in messages):
+            if not self._shows_results:
+                messages = reshaping.with_results_as_user(messages)
+            elif self._drops_stray_results:
+                messages = reshaping.with_stray_results_as_user(messages)
         if any(message["role"] == "system" for message in messages[1:]) and self._takes_one_system:
             messages = reshaping.with_one_system(messages)
         if tools and self._syntax and not self.shows_tools:
@@ -127,6 +130,13 @@ class TemplateAdapter:
     def _shows_results(self) -> bool:
         messages = self._with_calls([_QUESTION, *_probe_round(0)], self._call_form)
         return "Result" in self._try(messages)
+
+    @cached_property
+    def _drops_stray_results(self) -> bool:
+        """Say whether the template passes over a result that does not follow calls, without refusing it."""
+        _, result = _probe_round(0)
+        shown = self._try([_QUESTION, result])
+        return bool(shown) and "Result" not in shown
 
     @cached_property
     def _takes_one_system(self) -> bool:

@@ -8,6 +8,7 @@ import jinja2
 
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
+from snugllm.text.templates.shortcuts import with_shortcuts
 from snugllm.text.tokenising.escaping import BREAK
 
 # transformers would take these for its own arguments.
@@ -55,10 +56,9 @@ class ChatTemplate:
     def __init__(self, backend: Any, model: str, given: GivenTemplate | None) -> None:
         self._backend = backend
         self._model = model
-        self._given = given.source if given else None
         own = _own_templates(backend)
         self.own_source = "".join(str(source) for source in own.values())
-        self.source = self._given or self.own_source
+        self.source = given.source if given else self.own_source
         self.exists = bool(given or own)
         self.fault: str | None = None
         if given:
@@ -67,6 +67,11 @@ class ChatTemplate:
         else:
             in_use = [own[name] for name in _CHOSEN_NAMES if name in own]
             self.fault = _first_fault(backend, in_use, model=model)
+        # Where this is None, transformers chooses among the model's own templates.
+        self._override = None
+        shortened = with_shortcuts(self.source)
+        if given or (len(in_use) == len(own) == 1 and shortened != self.source):
+            self._override = shortened
         self._shows_only_first = not self.fault and any(
             _shows_question(backend, source, _AFTER_SYSTEM) is False for source in in_use
         )
@@ -103,7 +108,7 @@ class ChatTemplate:
             text: str = self._backend.apply_chat_template(
                 list(messages),
                 tools=tools,
-                chat_template=self._given,
+                chat_template=self._override,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tokenize=False,

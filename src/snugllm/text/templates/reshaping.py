@@ -1,6 +1,6 @@
 """These functions put plain messages into the shapes that some chat templates need."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
@@ -45,7 +45,7 @@ def with_single_calls(messages: list[Json]) -> list[Json]:
             adapted.append(message)
             continue
         following = (messages[later] for later in range(place, len(messages)))
-        results = list(takewhile(lambda each: each["role"] == "tool", following))
+        results = list(takewhile(_is_result, following))
         adapted += _in_pairs(message, results)
         place += len(results)
     return adapted
@@ -79,10 +79,21 @@ def with_developer_as_system(messages: list[Json]) -> list[Json]:
 
 def with_results_as_user(messages: list[Json]) -> list[Json]:
     adapted = []
-    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+    for are_results, group in groupby(messages, key=_is_result):
         if are_results:
-            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in group]
-            adapted.append({"role": "user", "content": "\n".join(results)})
+            adapted.append(_as_user(group))
+        else:
+            adapted += group
+    return adapted
+
+
+def with_stray_results_as_user(messages: list[Json]) -> list[Json]:
+    """Do the same only for results that do not follow calls, as when a client has cut the history short."""
+    adapted: list[Json] = []
+    for are_results, group in groupby(messages, key=_is_result):
+        follows_calls = bool(adapted) and "tool_calls" in adapted[-1]
+        if are_results and not follows_calls:
+            adapted.append(_as_user(group))
         else:
             adapted += group
     return adapted
@@ -117,6 +128,15 @@ def with_defaults_as_text(tool: Json) -> Json:
             adapted[key] = {**schema, "default": to_json(schema["default"])}
     parameters = {**function["parameters"], "properties": adapted}
     return tool | {"function": function | {"parameters": parameters}}
+
+
+def _is_result(message: Json) -> bool:
+    return bool(message["role"] == "tool")
+
+
+def _as_user(results: Iterable[Json]) -> Json:
+    texts = [f"<tool_response>\n{result['content']}\n</tool_response>" for result in results]
+    return {"role": "user", "content": "\n".join(texts)}
 
 
 def _has_remark(message: Json) -> bool:

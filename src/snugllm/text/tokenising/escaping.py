@@ -22,12 +22,14 @@ class Escaper:
         self._longest = max(map(len, tokens), default=0)
         starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(tokens).items()]
         self._start = re.compile("|".join(starts) or "(?!)")
+        self._beginnings = {token[:length] for token in tokens for length in range(2, len(token))}
 
     def __call__(self, value: Any) -> Any:
         """Return any JSON with a BREAK after the first character of each control token in its strings and keys."""
         if isinstance(value, str):
             require_unicode(value)
-            return self._mark(value) if len(value) <= _BLOCK else "".join(self._marked_blocks(value))
+            marked = self._mark(value) if len(value) <= _BLOCK else "".join(self._marked_blocks(value))
+            return self._mark_end(marked) if "<" in marked else marked
         if isinstance(value, float) and not math.isfinite(value):
             raise BadInputError("A number in the messages or tools is too large for JSON.")
         if isinstance(value, Mapping):
@@ -38,6 +40,13 @@ class Escaper:
 
     def _mark(self, text: str) -> str:
         return self._start.sub(lambda found: found[0] + BREAK, text)
+
+    def _mark_end(self, text: str) -> str:
+        """Mark an end that begins a control token, which the template's own `>` or the next text might finish."""
+        end = len(text.rstrip())  # Templates trim their texts.
+        if text[text.rfind("<") : end] in self._beginnings:
+            return text[:end] + BREAK + text[end:]
+        return text
 
     def _marked_blocks(self, text: str) -> Iterator[str]:
         """Mark a long text a block at a time, since a substitution holds two strings for each match."""
