@@ -12,6 +12,10 @@ from snugllm.spec.sizes import MIB, format_size
 
 T = TypeVar("T")
 
+# These are entries of `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
 _LARGEST_FILE = 16 * MIB
 _LARGEST_COUNT = 2**24
 _LARGEST_NUMBER = 1e12

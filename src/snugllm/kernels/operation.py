@@ -9,7 +9,7 @@ Out = TypeVar("Out")
 
 
 class Operation(ABC, Generic[Out]):
-    """Subclasses are dataclasses, and their tensors are contiguous."""
+    """Subclasses are dataclasses, and their tensors are contiguous unless they say otherwise."""
 
     backends: tuple[Backend, ...] = (TRITON, TORCH_ON_CPU)  # fastest first
     _library: str | None = None

@@ -11,8 +11,9 @@ from functools import partial
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, Keys
 
+from snugllm.checkpoint.config import FULL
 from snugllm.checkpoint.gguf import fields
-from snugllm.checkpoint.gguf.fields import FULL, Fields
+from snugllm.checkpoint.gguf.fields import Fields
 from snugllm.checkpoint.gguf.layer import LayerTensors
 from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.rearranged import ChosenHeads, Recomputed, ReorderedColumns

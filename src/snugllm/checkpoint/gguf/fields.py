@@ -11,8 +11,6 @@ from snugllm.checkpoint.gguf.metadata import Metadata
 
 Fields: TypeAlias = dict[str, Any]
 
-FULL = "full_attention"
-SLIDING = "sliding_attention"
 
 DIVISORS = "rope_freqs.weight"
 """This tensor is part of the config, so its numbers are read with the metadata, under its own name."""

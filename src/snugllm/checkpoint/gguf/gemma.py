@@ -2,8 +2,9 @@
 
 from gguf import Keys
 
+from snugllm.checkpoint.config import FULL, SLIDING
 from snugllm.checkpoint.gguf import fields
-from snugllm.checkpoint.gguf.fields import FULL, SLIDING, Fields
+from snugllm.checkpoint.gguf.fields import Fields
 from snugllm.checkpoint.gguf.layer import LayerTensors
 from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.tensors import Conversion

@@ -6,13 +6,13 @@ Most layers see a sliding window. The *global* ones see the whole context, and h
 from dataclasses import replace
 from typing import Any
 
-from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm
 from snugllm.model.blocks.beside_mlp import BesideMlp
 from snugllm.model.blocks.moe import MoeNames
-from snugllm.model.readers.attention import FULL, SLIDING, read_attention
+from snugllm.model.readers.attention import read_attention
 from snugllm.model.readers.mlp import read_mlp, read_moe
-from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
+from snugllm.model.readers.model import TEXT_MODEL_NAMES, layer_indices, read_decoder, read_eps
 from snugllm.model.spec import Layer, ModelSpec, Sublayer
 from snugllm.model.streams.sandwich import SandwichSpec
 
@@ -24,7 +24,6 @@ NAMES = MoeNames(
     expert="experts.{}",
 )
 
-_RENAMED = (("model.language_model.", "model."), ("language_model.", ""))  # as published, and as vLLM has it
 _TOWERS = ("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio.")
 _GLOBAL_EVERY = 6
 _DEFAULT_ROPES = {
@@ -59,7 +58,7 @@ def read_text(config: Config) -> ModelSpec:
         read_decoder(config, layers, stream, attentions[-1].rope),
         tied_embeddings=config.get("tie_word_embeddings", bool, True),
         logit_cap=config.positive("final_logit_softcapping", 1.0) if config.only("final_logit_softcapping") else None,
-        renamed=_RENAMED,
+        renamed=TEXT_MODEL_NAMES,
         skipped=_TOWERS,
     )
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.families.deepseek import read_v3
+from snugllm.model.readers.model import TEXT_MODEL_NAMES
 from snugllm.model.spec import ModelSpec
 
-_RENAMED = (("language_model.", ""), ("model.language_model.", "model."))  # as published, and as transformers has it
 _VISION = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector.")
 
 
 def read(config: Config) -> ModelSpec:
     text = read_v3(config.inner("text_config"))
-    return replace(text, family="kimi_k25", renamed=_RENAMED, skipped=text.skipped + _VISION)
+    return replace(text, family="kimi_k25", renamed=TEXT_MODEL_NAMES, skipped=text.skipped + _VISION)
 
 
 READERS = {"kimi_k25": read}

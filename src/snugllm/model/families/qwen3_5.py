@@ -7,9 +7,9 @@ from functools import partial
 from snugllm.checkpoint.config import Config
 from snugllm.model.families.qwen3_next import read_experts, read_hybrid
 from snugllm.model.readers.mlp import read_mlp
+from snugllm.model.readers.model import TEXT_MODEL_NAMES
 from snugllm.model.spec import BlockSpec, ModelSpec
 
-_RENAMED = (("model.language_model.", "model."), ("language_model.", ""))  # as published, and as vLLM has it
 _VISION = ("model.visual.", "visual.")
 
 
@@ -26,7 +26,7 @@ def read_sparse(config: Config) -> ModelSpec:
 def _read(config: Config, feed_forward: BlockSpec) -> ModelSpec:
     # For text, the three axes of its multimodal rotary positions are equal, which makes them ordinary ones.
     model = read_hybrid(config, lambda _: feed_forward, by_key_head=False)
-    return replace(model, renamed=_RENAMED, skipped=model.skipped + _VISION)
+    return replace(model, renamed=TEXT_MODEL_NAMES, skipped=model.skipped + _VISION)
 
 
 def _with_vision(read_text: Callable[[Config], ModelSpec], config: Config) -> ModelSpec:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.config import FULL, Config
 from snugllm.model.blocks.attention import QkNorm
 from snugllm.model.blocks.delta_rule import DeltaNetSpec
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
-from snugllm.model.readers.attention import FULL, read_attention
+from snugllm.model.readers.attention import read_attention
 from snugllm.model.readers.mlp import read_mlp, read_moe, require_routing
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer

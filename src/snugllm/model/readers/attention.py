@@ -1,14 +1,11 @@
 """These read the config fields of attention. Defaults are those of transformers."""
 
-from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm
 from snugllm.model.blocks.latent_attention import LatentSpec
 from snugllm.model.blocks.rotary import Yarn
 from snugllm.model.readers.model import layer_indices
 from snugllm.model.readers.rope import read_rope
-
-FULL = "full_attention"
-SLIDING = "sliding_attention"
 
 
 def read_attention(

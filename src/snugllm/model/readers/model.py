@@ -8,6 +8,9 @@ from snugllm.model.blocks.rotary import RopeSpec, Yarn
 from snugllm.model.spec import Layer, ModelSpec, StreamSpec
 from snugllm.spec.formats import DTYPES, DType
 
+TEXT_MODEL_NAMES = (("model.language_model.", "model."), ("language_model.", ""))
+"""Beside a vision tower, a text model's names start in either of these ways. This is its `ModelSpec.renamed`."""
+
 _MOST_LAYERS = 1000
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 
