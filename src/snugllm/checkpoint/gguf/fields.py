@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from gguf import ExpertGatingFuncType, Keys
 
+from snugllm.checkpoint.config import FULL, SLIDING
 from snugllm.checkpoint.gguf.metadata import Metadata
 
 Fields: TypeAlias = dict[str, Any]
