@@ -31,6 +31,7 @@ SMALL_IN_BLOCKS = spec_of(SMALL["llama"], hidden_size=64, head_dim=16, num_hidde
 HYBRID = spec_of(
     SMALL["qwen3_5_moe"],
     hidden_size=64,
+    linear_value_head_dim=16,
     moe_intermediate_size=64,
     shared_expert_intermediate_size=64,
     quantization_config=FORMATS["nvfp4"],

@@ -30,8 +30,11 @@ def limits(model, machine, **options):
 @pytest.mark.parametrize("family", REAL_WIDTH)
 def test_weights_are_as_many_as_transformers_has(family):
     with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(REAL_WIDTH[family]).num_parameters()
-    assert plan(spec_of(REAL_WIDTH[family]), CPU).device.items["weights"] == pytest.approx(2 * parameters, abs=4096)
+        parameters = dict(AutoModelForCausalLM.from_config(REAL_WIDTH[family]).named_parameters())
+    # Convolutions are held in float32, and the gate of a shared expert is padded to 8 rows of its router.
+    widths = {"conv1d": 4, "shared_expert_gate": 16}
+    size = sum(each.numel() * widths.get(name.split(".")[-2], 2) for name, each in parameters.items())
+    assert plan(spec_of(REAL_WIDTH[family]), CPU).device.items["weights"] == pytest.approx(size, abs=4096)
 
 
 def test_the_pool_gets_the_rest_of_the_gpu():

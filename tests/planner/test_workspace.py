@@ -43,12 +43,15 @@ class Block(PeakMemory):
         ("glm4_moe", "fp8-channel", 0, True),
         ("glm4_moe", None, None, False),
         ("deepseek_v3", "fp8-block", 3, True),
-        ("qwen3_moe", None, None, True),
+        ("qwen3_moe", None, None, False),
+        ("qwen3_5_moe", None, None, False),
+        ("gpt_oss", "nvfp4", None, False),
+        ("gemma4", None, None, True),
     ],
 )
 def test_no_step_overflows_the_reserved_block(family, weights, gpu_experts, leaves_gaps):
     changes = {"num_hidden_layers": 5, "max_position_embeddings": 32768, "quantization_config": FORMATS.get(weights)}
-    model = spec_of(REAL_WIDTH[family], **changes)
+    model = spec_of(REAL_WIDTH[family], **changes, layer_types=None)
     plan = plan_memory("model", model, Machine(H100, 128 * GIB), Options(gpu_experts=gpu_experts))
     program = meta_program(plan.model, plan.limits, plan.target, Shard(plan.placement))
     workspace, gaps = plan.device.items["workspace"], plan.device.items["fragmentation_allowance"]
