@@ -49,7 +49,7 @@ def test_states_do_not_drift_in_a_long_prompt(real_width):
     options = {"max_num_batched_tokens": 3072, "max_num_seqs": 4, "kv_cache_tokens": 16384, "max_snapshots": 2}
     longer = {"max_position_embeddings": 16384}
     with LLM(real_width, skip_tokenizer_init=True, hf_overrides=longer, **options) as llm:
-        run = exercise(llm, [8192], new_tokens=64)
+        run = exercise(llm, [8192 + 8], new_tokens=64)  # Its snapshot is of 8,192 tokens.
     assert_matches(real_width, "bfloat16", *run, device="cuda")
 
 
