@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import Gemma4AudioConfig, Gemma4Config, Gemma4VisionConfig
 
-from snugllm import LLM, BadInputError
+from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.spec.placement import Offload
 from tests.support.checkpoints import REAL_WIDTH, SMALL, changed, save_random, spec_of
 from tests.support.offload import planning_with
-from tests.support.parity import assert_matches, exercise
+from tests.support.parity import assert_matches, exercise, generate, random_prompts
 from tests.support.writers import WRITERS, modelopt, quantise
 
 OPTIONS = {"device": "cpu", "skip_tokenizer_init": True, "max_num_batched_tokens": 24, "max_model_len": 256}
@@ -145,3 +145,11 @@ def test_global_layers_read_the_same_as_published_and_as_transformers_saves_them
 def test_what_snug_lacks_is_refused_by_name(change, cause):
     with pytest.raises(BadInputError, match=cause):
         spec_of(SMALL["gemma4"], **change)
+
+
+def test_dummy_weights_give_each_request_tokens_of_its_own(tmp_path):
+    """Otherwise a batch would share its experts, and `snug bench` would overstate its speed."""
+    changed("gemma4", hidden_size=2816, vocab_size=2000, final_logit_softcapping=30.0).save_pretrained(tmp_path)
+    with LLM(tmp_path, device="cpu", load_format="dummy", skip_tokenizer_init=True, max_model_len=64) as llm:
+        answers = generate(llm, random_prompts([4] * 16, 2000), SamplingParams(temperature=0, max_tokens=3))
+    assert len({answer[-1] for answer in answers}) >= 15

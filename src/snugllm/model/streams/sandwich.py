@@ -78,7 +78,8 @@ class Sandwich(Stream):
         for layer in model.layers:
             for sublayers in _side_by_side(layer):
                 self._norms += [_Norms(builder, spec, layer, sublayers)] * len(sublayers)
-        self._final = builder.weights.plain([f"{spec.final_norm}.weight"], (model.hidden_size,), "norm").view(1, -1)
+        # Dummy weights draw this norm as a head. With gains of 1, a tied head's logits would all meet at their cap.
+        self._final = builder.weights.plain([f"{spec.final_norm}.weight"], (model.hidden_size,), "head").view(1, -1)
         self._router_input = builder.shared(RouterInput, RouterInput)
 
     def begin(self, batch: Batch, embeddings: Tensor) -> None:
