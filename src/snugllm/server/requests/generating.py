@@ -5,33 +5,16 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import Field, model_validator
 
-from snugllm.server.limits import LONGEST_SALT, LONGEST_STOP, MOST_STOP_TOKENS, MOST_STOPS
+from snugllm.server.limits import LONGEST_SALT, MOST_STOPS
 from snugllm.server.requests.fields import Body, Fields, KvTransferParams
+from snugllm.server.requests.sampling import SamplingFields, Stops
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams, require_few_biases
+from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
 from snugllm.text.frontend import Frontend, Prompt
 
-
-def _as_list(stops: Any) -> Any:
-    if isinstance(stops, str):
-        return [stops] if stops else []
-    return stops
-
-
-def _counted(biases: Any) -> Any:
-    """Count before the entries are checked, since each wrong one would get a complaint of its own."""
-    if isinstance(biases, dict):
-        require_few_biases(biases)
-    return biases
-
-
-_Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
-_Stops = Annotated[list[_Stop], Field(fail_fast=True, max_length=MOST_STOPS), BeforeValidator(_as_list)]
-_StopTokens = Annotated[list[StrictInt], Field(fail_fast=True, max_length=MOST_STOP_TOKENS)]
-_Biases = Annotated[dict[int, float], BeforeValidator(_counted)]
 _Choices = Annotated[list[str], Field(fail_fast=True)]
 _Schema = dict[str, Any]
 
@@ -72,25 +55,6 @@ class StructuredOutputs(Fields):
         return {"json": self.json_, "json_object": self.json_object, "regex": self.regex, "choice": self.choice}
 
 
-class SamplingFields(Fields):
-    """These fields mean the same in SamplingParams."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
-    stop: _Stops = Field(default_factory=list)
-    stop_token_ids: _StopTokens | None = None
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    logit_bias: _Biases | None = None
-
-
 class GeneratingBody(Body, SamplingFields):
     unsupported: ClassVar = UNSUPPORTED
 
@@ -108,7 +72,7 @@ class GeneratingBody(Body, SamplingFields):
     max_output_tokens: int | None = None
     max_new_tokens: int | None = None
     n_predict: int = -1
-    stop_sequences: _Stops = Field(default_factory=list)
+    stop_sequences: Stops = Field(default_factory=list)
     extra_key: str = Field("", max_length=LONGEST_SALT)
     guided_json: _Schema | str | None = None
     guided_regex: str | None = None
