@@ -68,7 +68,7 @@ def within(name: str, used: int, ledger: dict[str, Any]) -> bool:
 
 def stop(node: Server) -> None:
     node.process.terminate()
-    print(*node.process.stderr, sep="", end="", file=sys.stderr)
+    print(node.log.result(), end="", file=sys.stderr)
 
 
 def measure(arguments: list[str], lengths: list[int]) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from snugllm.spec.sizes import MIB
-from tests.support.server import idle_metrics, serving
+from tests.support.server import idle_metrics, serving, unusual_lines
 from tests.support.tokenisers import save_talker
 from tests.support.traffic import FLAGS, SECRET, faults, send_traffic
 
@@ -43,7 +43,7 @@ def main() -> None:
             sizes.append([process.memory_info().rss for process in (http, *http.children())])
             print(f"{endings.total():6} requests: HTTP and engine hold", *(f"{s / MIB:.1f} MiB" for s in sizes[-1]))
         server.process.send_signal(signal.SIGTERM)
-        status, log = server.process.wait(60), server.process.stderr.read()
+        status, log = server.process.wait(60), server.log.result()
 
     print(dict(sorted(endings.items())))
     print({name: metrics[name] for name in ("generation_tokens_total", "num_preemptions_total", "kv_cache_usage_perc")})
@@ -52,7 +52,7 @@ def main() -> None:
         "growth": [
             end - half for half, end in zip(sizes[ROUNDS // 2 - 1], sizes[-1], strict=True) if end - half > FLAT
         ],
-        "log": [line for line in log.splitlines() if SECRET in line or " running, " not in line],
+        "log": [line for line in log.splitlines() if SECRET in line] + unusual_lines(log),
         "exit status": status,
     }
     sys.exit(str(problems) if any(problems.values()) else 0)

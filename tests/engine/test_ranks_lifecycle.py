@@ -151,7 +151,7 @@ def test_when_a_rank_is_killed_requests_fail_and_all_exit(small_moe, expected):
             list(stream)
         assert server.process.wait(PROMISED) == 1
         assert_all_end([first, second])
-        assert "Traceback" not in server.process.stderr.read()
+        assert "Traceback" not in server.log.result()
 
 
 def test_sigterm_to_the_server_and_all_its_ranks_drains(small_moe):

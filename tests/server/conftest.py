@@ -1,3 +1,5 @@
+import logging
+
 import anthropic
 import httpx
 import openai
@@ -26,6 +28,19 @@ def shared_scripted(start_scripted):
         server.http = httpx.Client(base_url=server.url, headers={"x-api-key": KEY}, timeout=60)
         with server.openai, server.anthropic, server.http:
             yield server
+
+
+@pytest.fixture
+def server_log(caplog):
+    """The lines that a server in this process logs, as they come."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger = logging.getLogger("snugllm")
+    logger.addHandler(handler)
+    with caplog.at_level(logging.INFO, logger.name):
+        yield lines
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from snugllm.server.engine_process import engine_process
-from tests.support.server import SNUG, eventually, idle_metrics, serving
+from tests.support.server import SNUG, eventually, idle_metrics, serving, unusual_lines
 
 # One request can fill the pool, and would then keep the one slot for far longer than a client waits.
 FLAGS = (
@@ -54,7 +54,7 @@ def test_a_client_that_leaves_frees_its_slot_and_sigterm_to_all_drains(server):
         assert len(list(draining)) == 99
     assert server.process.wait(60) == 0
     assert not engine.is_running()
-    assert all(" running, " in line for line in server.process.stderr)
+    assert unusual_lines(server.log.result()) == []
 
 
 def test_when_the_engine_dies_requests_fail_and_the_server_exits(server):
@@ -69,7 +69,7 @@ def test_when_the_engine_dies_requests_fail_and_the_server_exits(server):
             list(stream)
         assert isinstance(queued.exception(), openai.APIError)
     assert server.process.wait(60) == 1
-    log = server.process.stderr.read()
+    log = server.log.result()
     assert "killed" in log
     assert "Traceback" not in log
 
@@ -77,7 +77,7 @@ def test_when_the_engine_dies_requests_fail_and_the_server_exits(server):
 def test_the_engine_does_not_outlive_a_killed_server(small_moe):
     with serving(small_moe, *FLAGS, "--device", "cpu") as server:
         server.process.kill()
-        assert server.process.stderr.read() == ""  # The engine shares this pipe, so its end is the engine's.
+        assert server.log.result() == ""  # The engine shares this pipe, so its end is the engine's.
 
 
 def test_an_engine_is_ended_if_start_up_is_cancelled_while_its_socket_opens(monkeypatch):

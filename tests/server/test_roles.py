@@ -192,7 +192,7 @@ def test_a_lease_from_before_a_restart_means_that_the_prompt_is_computed_again(n
     assert "--prefill-peers" in post(nodes.decode, body).json()["error"]["message"]
 
 
-@pytest.mark.parametrize("fault", [{"min_tokens": 5}, {"max_tokens": 0}, {"model": "other"}, {"seed": "a"}])
+@pytest.mark.parametrize("fault", [{"best_of": 5}, {"max_tokens": 0}, {"model": "other"}, {"seed": "a"}])
 def test_a_lease_ends_at_once_if_decode_refuses_the_requests_fields(nodes, fault):
     with counting(nodes.prefill) as gained:
         body = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(50)})
@@ -252,7 +252,7 @@ def test_a_lease_ends_at_once_if_decode_refuses_the_request_or_its_client_leaves
         next(busy)
         with nodes.front.client.completions.create(**ENDLESS | {"prompt": prompt_of(50)}):
             assert metrics(nodes.prefill.url)["kv_cache_usage_perc"] > 0
-        assert "context length" in post(nodes.front, GREEDY | {"prompt": prompt_of(50), "max_tokens": 10**6}).text
+        assert "max_tokens" in post(nodes.front, GREEDY | {"prompt": prompt_of(50), "max_tokens": -1}).text
         idle_metrics(nodes.prefill.url)
     assert gained["nixl_num_kv_expired_reqs_total"] == 0
 
@@ -327,7 +327,7 @@ def test_latents_in_fp8_go_to_two_ranks_and_are_recomputed_when_prefill_dies_mid
             assert tokens(post(decode, orphan)) == expected[2]
         assert (gained["pulled"], gained["failed"]) == (0, 2)
         decode.process.terminate()
-        assert "REMOTE_DISCONNECT" in decode.process.stderr.read()
+        assert "REMOTE_DISCONNECT" in decode.log.result()
 
 
 def test_windows_go_from_two_ranks_to_one_and_a_prompt_that_gets_no_snapshot_is_computed_by_decode(tmp_path):
@@ -346,3 +346,12 @@ def test_windows_go_from_two_ranks_to_one_and_a_prompt_that_gets_no_snapshot_is_
     expected = reference_logits(folder, torch.float32, prompts, answers).log_softmax(-1).gather(1, chosen)
     scores = [score for choice in reply.json()["choices"] for score in choice["logprobs"]["token_logprobs"]]
     assert scores == pytest.approx(expected.flatten().tolist(), abs=1e-4)
+
+
+def test_restrictions_hold_through_both_nodes(nodes):
+    fields = {"prompt": prompt_of(50), "max_tokens": 9, "min_tokens": 6, "allowed_token_ids": [7, 8]}
+    fields |= {"stop_token_ids": [7], "logit_bias": {7: 100}, "ignore_eos": False, "return_token_ids": True}
+    with counting(nodes.decode) as gained:
+        reply = post(nodes.decode, prefilled(nodes.prefill, GREEDY | fields))
+    assert reply.json()["choices"][0]["token_ids"] == [8] * 6 + [7]
+    assert gained["nixl_bytes_transferred_count"] == 1

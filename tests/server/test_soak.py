@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from snugllm.server.exchange import Exchange
-from tests.support.server import eventually, idle_metrics, serving
+from tests.support.server import eventually, idle_metrics, serving, unusual_lines
 from tests.support.tokenisers import save_talker
 from tests.support.traffic import FLAGS, SECRET, faults, random_request, send_traffic, spoilt
 
@@ -22,9 +22,9 @@ def test_mixed_traffic_gets_no_5xx_and_leaves_every_page_free(tmp_path, device):
         assert idle_metrics(server.url)["request_success_total"] > 50
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
-        log = server.process.stderr.read()
+        log = server.log.result()
     assert SECRET not in log
-    assert all(" running, " in line for line in log.splitlines())
+    assert unusual_lines(log) == []
 
 
 def test_a_wrong_value_anywhere_gets_no_5xx_and_no_request_is_kept(scripted):

@@ -96,7 +96,7 @@ def test_when_the_engine_is_stopped_requests_get_503_and_the_server_exits(small_
             assert caught.value.status_code == 503
             assert server.process.wait(60) == 1
             assert not engine.is_running()
-            assert "The engine has stalled" in server.process.stderr.read()
+            assert "The engine has stalled" in server.log.result()
         finally:
             if engine.is_running():
                 engine.kill()

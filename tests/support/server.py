@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,13 +20,14 @@ class Server:
     process: subprocess.Popen
     url: str
     client: openai.OpenAI
+    log: Future  # all that follows the ready message, once the server has ended
 
 
 @contextmanager
 def serving(model, *flags):
     """Run a real `snug serve` on a free loopback port."""
     command = [*SNUG, "serve", str(model), "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor(1) as reader:
         try:
             log = ""
             while not (ready := re.search(r"Serving .* at (http://\S+)/v1", log)):
@@ -33,9 +35,15 @@ def serving(model, *flags):
                 assert line, f"The server ended before it was ready:\n{log}"
                 log += line
             with openai.OpenAI(base_url=f"{ready[1]}/v1", api_key="none", max_retries=0, timeout=120) as client:
-                yield Server(process, ready[1], client)
+                yield Server(process, ready[1], client, reader.submit(process.stderr.read))
         finally:
             process.kill()
+
+
+def unusual_lines(log):
+    """Return the lines that are neither the server's status nor about one request."""
+    usual = re.compile(r" running, | (GET|POST) \S+ \d{3} id=|was replaced by a note")
+    return [line for line in log.splitlines() if not usual.search(line)]
 
 
 def eventually(check):

@@ -8,11 +8,12 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from snugllm.server.request_log import CLIENT_LEFT
 from snugllm.spec.errors import BadInputError, EngineDeadError, OverloadedError, SnugError, TooLongError
 
 HANDLED = (SnugError, ValidationError, HTTPException, ClientDisconnect)
 
-_STATUSES: dict[type, int] = {BadInputError: 400, ClientDisconnect: 400, OverloadedError: 429, EngineDeadError: 503}
+_STATUSES: dict[type, int] = {BadInputError: 400, OverloadedError: 429, EngineDeadError: 503}
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = {**_KINDS, 404: "not_found_error", 413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -31,6 +32,8 @@ class Failure(NamedTuple):
             return cls(400, _explain(error), param=str(place[0]) if place else None)
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
+        if isinstance(error, ClientDisconnect):
+            return cls(400, CLIENT_LEFT)
         if isinstance(error, TooLongError):  # Agents shorten their conversation when they see this code.
             return cls(400, str(error), code="context_length_exceeded")
         for kind, status in _STATUSES.items():

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from snugllm.server import limits
 from snugllm.server.link import EngineLink
 from snugllm.server.metrics import Timing
+from snugllm.server.request_log import record_of
 from snugllm.server.requests.threads import until_client_leaves
 from snugllm.spec.errors import BadInputError, OverloadedError
 from snugllm.spec.messages import Update
@@ -45,6 +46,8 @@ class Exchange:
         self.generations = generations
         self.receipt = receipt
         self._request = request
+        self._record = record_of(request.scope)
+        self._record.generations = generations
         self._engine = engine
         self._choices = {generation.job.request_id: choice for choice, generation in enumerate(generations)}
         self._timings: dict[int, Timing] = {}  # of the jobs that have not ended
@@ -60,6 +63,7 @@ class Exchange:
 
     def deliver(self, update: Update, now: float) -> None:
         self._timings[update.request_id].token(update, now)
+        self._record.first_token = self._record.first_token or now
         self._backlog.append(update)
         self._news.set()
         if len(self._backlog) > limits.LONGEST_BACKLOG:

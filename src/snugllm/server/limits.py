@@ -24,4 +24,5 @@ MOST_PROMPT_TOKENS = 2**23  # of all its answers together
 MOST_PROMPT_SCORES = 2**21  # log-probabilities of those, with the likeliest beside each
 MOST_ANSWER_SCORES = 2**22  # likewise of its answers, counted as they come
 LONGEST_BACKLOG = 2**15  # tokens that wait for a stream's reader, beyond what the sockets hold
+SILENT_SECONDS = 5  # between the keep-alives of a stream that has nothing to say
 STALL_SECONDS = 60  # for which a client may take over its headers, send no body, or take no reply

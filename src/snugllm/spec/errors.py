@@ -18,7 +18,16 @@ class BadInputError(SnugError, ValueError):
 
 
 class TooLongError(BadInputError):
-    """A prompt, with the answer that it asks for, exceeds the context."""
+    """A prompt leaves no room in the context for an answer."""
+
+    @classmethod
+    def of(cls, tokens: int, context: int, *, is_estimate: bool = False) -> "TooLongError":
+        """Agents compact when they read these words: Claude Code the first sentence, and others the second."""
+        estimate = ", by estimate" if is_estimate else ""
+        return cls(
+            f"The prompt is too long: {tokens} tokens > {context - 1} maximum{estimate}. This model's maximum "
+            f"context length is {context} tokens with the answer. Shorten the prompt, or raise --max-model-len."
+        )
 
 
 class DoesNotFitError(SnugError):

@@ -8,6 +8,7 @@ from typing import Any
 
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
+from snugllm.text.attachments import with_notes
 from snugllm.text.conversation import Message, plain_messages
 from snugllm.text.dialects.dialect import RenderedChat, choose_dialect
 from snugllm.text.dialects.form import AnswerForm
@@ -50,7 +51,7 @@ class ChatEncoder:
         self._template = template
         self._adapter = TemplateAdapter(template, self.dialect.calls)
         self._escape = Escaper(tokenizer.control_tokens)
-        self._variables = TemplateVariables(template, self.dialect.efforts)
+        self._variables = TemplateVariables(template, self.dialect.efforts, options.default_chat_template_kwargs or {})
 
     @property
     def writes_tools_itself(self) -> bool:
@@ -65,7 +66,9 @@ class ChatEncoder:
                 "The request has tools, and Snug knows of no syntax in which this model calls them. "
                 "Name one with --tool-call-parser, or leave tools out."
             )
-        messages = plain_messages(chat.messages, partial(self.dialect.split, template=self._template.source))
+        messages = plain_messages(
+            with_notes(chat.messages), partial(self.dialect.split, template=self._template.source)
+        )
         tools = self._escape([tool.for_template() for tool in use.offered])
         text = self._template.render(
             messages=self._adapter.adapt(messages=self._escape(messages), tools=tools),

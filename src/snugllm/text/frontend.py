@@ -17,12 +17,14 @@ from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError, TooLongError
 from snugllm.spec.messages import GrammarVocabulary, Job
 from snugllm.spec.options import Options
+from snugllm.spec.restrictions import Restrictions, ThinkingBudget
 from snugllm.spec.sampling import Sampling, SamplingParams
 from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
 from snugllm.text.dialects.form import AnswerForm, TagForm
 from snugllm.text.dialects.turn_ends import turn_ends
 from snugllm.text.generation import Generation
 from snugllm.text.grammar import GrammarWriter, grammar_tokenizer, needs_grammar
+from snugllm.text.restrictions import restrictions_of, spell_bad_words, thinking_budget
 from snugllm.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -110,15 +112,21 @@ class Frontend:
         if params.stop_strings:
             self._require_tokenizer("A stop string")
         given = {name: value for name, value in vars(params).items() if value is not None}
+        if params.min_tokens and self._defaults.max_tokens:
+            given.setdefault("max_tokens", max(params.min_tokens, self._defaults.max_tokens))
+        kept = self._kept_tokens(params)
         params = replace(self._defaults, **given)
         own_stops = frozenset(self._checked(params.stop_token_ids or (), "stop_token_ids"))
         all_stops = own_stops | self._eos
         self._checked(params.logit_bias or (), "logit_bias")
         sampling = Sampling.of(params, self._vocab_size)
         grammars: list[tuple[AnswerForm, str]] = []
-        for prompt in prompts:
-            tokens = self._prompt_tokens(prompt)
+        restrictions = None
+        for index, prompt in enumerate(prompts):
+            tokens = self._prompt_tokens(prompt, kept)
             form = _form_of(prompt)
+            if index == 0:  # Only a chat's form matters, and a request has one chat at most.
+                restrictions = self._restrictions(prompt, params, all_stops)
             grammar = None
             if is_constrained(prompt, params):
                 grammar = self._grammar(tokens, form, params, written=grammars)
@@ -134,6 +142,7 @@ class Frontend:
                     sampling=msgspec.structs.replace(sampling, seed=seed, masked=grammar is not None),
                     stop_token_ids=own_stops if ignores_eos else all_stops,
                     grammar=grammar,
+                    restrictions=restrictions,
                     prefix_caching=self._prefix_caching,
                     cache_salt=cache_salt,
                     in_tool_loop=form.in_tool_loop,
@@ -141,18 +150,50 @@ class Frontend:
                 generations.append(Generation(job, params, self.tokenizer, form, eos=self._eos))
             yield generations
 
-    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+    def _kept_tokens(self, params: SamplingParams) -> int | None:
+        """Return how many of a prompt's last tokens are kept, or None for all."""
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        room = self.max_model_len - (params.max_tokens or 1)
+        if room < 1:
+            raise BadInputError("With truncate_prompt_tokens -1, max_tokens leaves no room for the prompt. Lower it.")
+        return room
+
+    def _restrictions(self, prompt: Prompt, params: SamplingParams, stops: frozenset[int]) -> Restrictions | None:
+        self._checked(params.allowed_token_ids or (), "allowed_token_ids")
+        bad_words = []
+        if params.bad_words:
+            spellings = spell_bad_words(params.bad_words, self._require_tokenizer("bad_words"))
+            bad_words = [self._checked(tokens, "bad_words") for tokens in spellings]
+        return restrictions_of(
+            params,
+            vocab_size=self._vocab_size,
+            stops=[token for token in stops if token < self._vocab_size],
+            bad_words=bad_words,
+            thinking=self._thinking_budget(prompt, params.thinking_token_budget),
+        )
+
+    def _thinking_budget(self, prompt: Prompt, tokens: int | None) -> ThinkingBudget | None:
+        if tokens is None or tokens < 0:
+            return None
+        if not isinstance(prompt, ChatPrompt):
+            raise BadInputError("thinking_token_budget is for chats, whose reasoning Snug can find. Leave it out.")
+        budget = thinking_budget(int(tokens), prompt.form, self._require_tokenizer("Chat"))
+        if budget and self.grammar_tokenizer is None:
+            raise BadInputError("A thinking budget needs a tokeniser that llguidance reads, which this model lacks.")
+        return budget
+
+    def _prompt_tokens(self, prompt: Prompt, kept: int | None) -> list[int]:
         if isinstance(prompt, ChatPrompt):
             prompt = prompt.tokens
         elif isinstance(prompt, str):
-            prompt = self.encode(prompt, most=self.max_model_len)
+            prompt = self.encode(prompt, most=None if kept else self.max_model_len)
+        if kept:
+            prompt = prompt[-kept:]
         if len(prompt) == 0:
             raise BadInputError("The prompt is empty.")
         if len(prompt) >= self.max_model_len:
-            raise TooLongError(
-                f"The prompt has {len(prompt)} tokens, and this model's maximum context length is "
-                f"{self.max_model_len} tokens with the answer. Shorten it, or raise --max-model-len."
-            )
+            raise TooLongError.of(len(prompt), self.max_model_len)
         return self._checked(prompt, "The prompt")
 
     def _grammar(

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from snugllm.server.errors import Failure
+from snugllm.server.request_log import ID_HEADER
 from snugllm.spec.addresses import ANY, DEFAULT_PORTS, Authority, is_loopback
 from snugllm.spec.server_options import ServerOptions
 from snugllm.system.site import LOOPBACK
@@ -45,7 +46,7 @@ class BrowserGuard:
                 allow_methods=["*"],
                 allow_headers=["*"],
                 allow_private_network=True,
-                expose_headers=["Retry-After"],
+                expose_headers=["Retry-After", ID_HEADER],
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -5,6 +5,7 @@ body that no route is reading, and requests that are pipelined.
 """
 
 import asyncio
+import logging
 from collections import deque
 from enum import Enum, auto
 from http import HTTPStatus
@@ -18,6 +19,8 @@ from snugllm.server import limits
 from snugllm.server.admission.crowd import Crowd
 from snugllm.server.errors import Failure
 from snugllm.spec.sizes import KIB, format_size
+
+logger = logging.getLogger(__name__)
 
 _FRAMING_PER_BYTE = 16  # what a byte of the body may bring with it, which is enough for a chunk of its own
 _SLICE = 4 * KIB  # The parser cannot be paused, so the limits are checked between slices.
@@ -227,6 +230,8 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, message: str) -> None:
         """Close the connection. Say why, unless the client would take that for part of another reply."""
+        if not self.transport.is_closing():
+            logger.info("A connection was closed with %d: %s", status, message)
         if self._awaited is _Awaited.BODY:
             may_reply = len(self._unanswered) == 1 and not self.cycle.response_started
         else:

@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from snugllm.server.limits import MOST_MESSAGES
 from snugllm.server.requests.fields import Body, Fields
 from snugllm.server.requests.generating import GeneratingBody
-from snugllm.server.requests.thinking import Thinking, ThinkingFields
+from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams
 from snugllm.text.chat import Chat
-from snugllm.text.conversation import text_of
 from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.tools import ToolUse
+
+_BILLING = "x-anthropic-billing-header:"  # Claude Code's first system block starts so, and differs by conversation.
 
 
 class TextBlock(Fields):
@@ -41,12 +42,56 @@ class ToolResultBlock(Fields):
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
     is_error: bool = False
 
+    def as_openai(self) -> dict[str, Any]:
+        content: Any = self.content
+        if isinstance(content, list):
+            content = [_as_part(block) for block in content]
+            if self.is_error:
+                content = [_text("Error:"), *content]
+        elif self.is_error:
+            content = f"Error: {content}"
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+
+
+class OtherBlock(Fields):
+    """This is a picture, a document, or any other block that may stand in a history."""
+
+    type: str
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _as_part(block: dict[str, Any]) -> dict[str, Any]:
+    """Give a block's text, if it has any. The text layer deals with the others."""
+    match block:
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return _text(f"The tool {name} can now be called.")
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return _text(text)
+    return block
+
 
 def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [_text(content)] if isinstance(content, str) else content
 
 
-_Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+def _tag_of(block: Any) -> str:
+    kind = block.get("type") if isinstance(block, dict) else None
+    if kind == "redacted_thinking":
+        return "thinking"
+    return str(kind) if kind in ("text", "thinking", "tool_use", "tool_result") else "other"
+
+
+_Block = Annotated[
+    Annotated[TextBlock, Tag("text")]
+    | Annotated[ThinkingBlock, Tag("thinking")]
+    | Annotated[ToolUseBlock, Tag("tool_use")]
+    | Annotated[ToolResultBlock, Tag("tool_result")]
+    | Annotated[OtherBlock, Tag("other")],
+    Discriminator(_tag_of),
+]
 
 
 class Message(Fields):
@@ -57,13 +102,13 @@ class Message(Fields):
         """Yield the message in OpenAI's form, in which each result is a message of its own."""
         results = [block for block in self.content if isinstance(block, ToolResultBlock)]
         for result in results:
-            content = ("Error: " if result.is_error else "") + text_of(result.content)
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+            yield result.as_openai()
         if not results or len(results) < len(self.content):
             uses = [block for block in self.content if isinstance(block, ToolUseBlock)]
+            parts = [_as_part(dict(block)) for block in self.content if isinstance(block, TextBlock | OtherBlock)]
             yield {
                 "role": self.role,
-                "content": "\n".join(block.text for block in self.content if isinstance(block, TextBlock)),
+                "content": [part for part in parts if part != _text("")],
                 "reasoning": "".join(block.thinking for block in self.content if isinstance(block, ThinkingBlock))
                 or None,
                 "tool_calls": [{"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses],
@@ -95,12 +140,6 @@ class ToolChoice(Fields):
         return "required" if self.type == "any" else self.type
 
 
-class BudgetedThinking(Thinking):
-    """This API requires `budget_tokens` of its clients, so it is taken, although it is not applied."""
-
-    unsupported: ClassVar = {}
-
-
 class Format(Fields):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
@@ -111,6 +150,15 @@ class OutputConfig(Fields):
     format: Format | None = None
 
 
+def _without_billing(system: list[TextBlock]) -> Iterator[str]:
+    """Leave out the line that would keep all that follows it from the prefix cache."""
+    for block in system:
+        if not block.text.startswith(_BILLING):
+            yield block.text
+        elif rest := block.text.partition("\n")[2]:  # A proxy has joined the blocks.
+            yield rest
+
+
 class CountRequest(Body, ThinkingFields):
     unsupported: ClassVar = {"mcp_servers": ([],), "container": ()}
 
@@ -118,11 +166,16 @@ class CountRequest(Body, ThinkingFields):
     system: Annotated[list[TextBlock], Field(fail_fast=True), BeforeValidator(_as_blocks)] = Field(default_factory=list)
     tools: list[ToolDefinition] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: BudgetedThinking = BudgetedThinking()
     output_config: OutputConfig = OutputConfig()
 
+    @field_validator("model")
+    @classmethod
+    def _take_claude_for_served(cls, name: str | None) -> str | None:
+        """Claude Code asks for several of Anthropic's models, unless it is told another name for each."""
+        return None if name and name.startswith("claude-") else name
+
     def chat(self) -> Chat:
-        system = "\n".join(block.text for block in self.system)
+        system = "\n".join(_without_billing(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.as_openai()]
         tools = [tool.as_openai() for tool in self.tools]
@@ -146,14 +199,12 @@ class MessagesRequest(CountRequest, GeneratingBody):
         "continue_final_message": (False,),
         "add_special_tokens": (False,),
     }
-    # max_tokens is required here, so agents send a large one whatever the prompt's length.
-    may_shorten: ClassVar = True
 
     max_tokens: int
     output_format: Format | None = None  # the older place of output_config.format
 
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
-        yield frontend.encode_chat(self.chat(), most=frontend.max_model_len)
+        yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
 
     def sampling_params(self) -> SamplingParams:
         return self._params()

@@ -17,6 +17,7 @@ _DELTAS = {
     "content": ("text_delta", "text"),
     "arguments": ("input_json_delta", "partial_json"),
 }
+PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 _SIGNATURE = "unsigned"  # Some clients send back only thinking that has a signature. Snug checks none.
 
 

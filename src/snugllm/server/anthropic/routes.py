@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from snugllm.server.anthropic.protocol import CountRequest, MessagesRequest
-from snugllm.server.anthropic.replies import MessageReply
+from snugllm.server.anthropic.replies import PING, MessageReply
 from snugllm.server.replying import respond
 from snugllm.server.service import Service
 
@@ -16,7 +16,7 @@ def anthropic_routes(service: Service) -> APIRouter:
     async def messages(request: Request) -> Response:
         body, exchange = await service.exchange(request, MessagesRequest)
         reply = MessageReply(service.model_name, exchange.generations[0], body.max_tokens)
-        return await respond(exchange, reply, stream=body.stream)
+        return await respond(exchange, reply, stream=body.stream, keep_alive=PING)
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:

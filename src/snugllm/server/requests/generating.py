@@ -7,9 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from snugllm.server.limits import LONGEST_SALT, MOST_STOPS
+from snugllm.server.limits import LONGEST_SALT, MOST_STOPS, MOST_TOKENISED
 from snugllm.server.requests.fields import Body, Fields, KvTransferParams
 from snugllm.server.requests.sampling import SamplingFields, Stops
+from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
@@ -39,7 +40,6 @@ class ResponseFormat(Fields):
 
 class StructuredOutputs(Fields):
     unsupported: ClassVar = {
-        "grammar": (),
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_any_whitespace": (False,),
@@ -50,16 +50,14 @@ class StructuredOutputs(Fields):
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None
+    grammar: str | None = None
 
     def constraint(self) -> dict[str, Any]:
-        return {"json": self.json_, "json_object": self.json_object, "regex": self.regex, "choice": self.choice}
+        return {name.removesuffix("_"): getattr(self, name) for name in StructuredOutputs.model_fields}
 
 
 class GeneratingBody(Body, SamplingFields):
     unsupported: ClassVar = UNSUPPORTED
-
-    # Whether an answer that would overrun the context is cut there, and not refused.
-    may_shorten: ClassVar[bool] = False
 
     stream: bool = False
     kv_transfer_params: KvTransferParams | None = None
@@ -76,6 +74,7 @@ class GeneratingBody(Body, SamplingFields):
     extra_key: str = Field("", max_length=LONGEST_SALT)
     guided_json: _Schema | str | None = None
     guided_regex: str | None = None
+    guided_grammar: str | None = None
     guided_choice: _Choices | None = None
     json_schema: _Schema | str | None = None
     regex: str | None = None
@@ -86,6 +85,10 @@ class GeneratingBody(Body, SamplingFields):
 
     @abstractmethod
     def sampling_params(self) -> SamplingParams: ...
+
+    def most_tokens(self, frontend: Frontend) -> int:
+        """Return the length beyond which a prompt need not be tokenised, since it will be refused."""
+        return frontend.max_model_len + (MOST_TOKENISED if self.truncate_prompt_tokens else 0)
 
     @property
     def is_for_prefill(self) -> bool:
@@ -115,7 +118,7 @@ class GeneratingBody(Body, SamplingFields):
         if self.is_for_prefill:
             if self.stream:
                 raise ValueError("A stream has no place for kv_transfer_params. Leave stream out.")
-            (self.model_extra or {}).pop("min_tokens", None)  # The router asks for one, and throws it away.
+            self.min_tokens = None  # The router asks for one token, and may have left the client's minimum.
         super()._refuse_unsupported()
 
     def _params(self, **changes: Any) -> SamplingParams:
@@ -124,6 +127,8 @@ class GeneratingBody(Body, SamplingFields):
             raise BadInputError("Give only one of response_format, structured_outputs and their other names.")
         output = StructuredOutputsParams(**constraints[0]) if constraints else None
         given = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        if isinstance(self, ThinkingFields):
+            given["thinking_token_budget"] = self.thinking.budget(self.thinking_token_budget)
         return SamplingParams(**given | changes, structured_outputs=output)
 
     def _constraints(self) -> Iterator[dict[str, Any]]:
@@ -134,6 +139,7 @@ class GeneratingBody(Body, SamplingFields):
             ("regex", self.guided_regex),
             ("regex", self.regex),
             ("choice", self.guided_choice),
+            ("grammar", self.guided_grammar),
         ):
             if value is not None:
                 yield {kind: value}

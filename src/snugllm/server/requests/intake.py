@@ -1,5 +1,6 @@
 """The intake makes jobs of a request's bytes, within the limits. This work is done off the event loop."""
 
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from snugllm.server import limits
 from snugllm.server.requests.fields import Body, KvTransferParams
 from snugllm.server.requests.generating import GeneratingBody
-from snugllm.spec.errors import BadInputError, TooLongError, as_bad_input
+from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sampling import SamplingParams
 from snugllm.text.frontend import Frontend, Prompt, is_constrained
 from snugllm.text.generation import Generation
@@ -23,13 +24,25 @@ Read = TypeVar("Read", bound=Body)
 Asked = TypeVar("Asked", bound=GeneratingBody)
 Item = TypeVar("Item")
 
+# An escaped backslash and a whole pair of surrogates are matched too, so that no part of either passes for a half.
+_ESCAPES = re.compile(
+    rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
+)
+
 
 def parse_json(raw: bytes) -> Any:
     # The parser holds the interpreter's lock, and objects and arrays are what it is slow at.
     if raw.count(b"{") + raw.count(b"[") > limits.MOST_BRACKETS:
         raise BadInputError(f"The request has more than {limits.MOST_BRACKETS:,} opening brackets. Send less at once.")
-    with as_bad_input("The request is not valid JSON", ValueError):
+    with suppress(ValueError):
         return from_json(raw, allow_inf_nan=False)
+    with as_bad_input("The request is not valid JSON", ValueError):
+        return from_json(_without_half_characters(raw), allow_inf_nan=False)
+
+
+def _without_half_characters(raw: bytes) -> bytes:
+    """Replace each lone surrogate. A client that cuts a text inside an emoji sends one in every later request."""
+    return _ESCAPES.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], raw)
 
 
 def validate(fields: Any, kind: type[Read], model_name: str) -> Read:
@@ -80,7 +93,6 @@ class Intake(Generic[Asked]):
             generations += answers
             tokens += len(answers) * len(answers[0].job.prompt)
             self._require_within_limits(answers=len(generations), prompt_tokens=tokens)
-            self._require_whole(answers[0])
         return generations
 
     def abandon(self) -> None:
@@ -104,14 +116,4 @@ class Intake(Generic[Asked]):
             raise BadInputError(
                 f"A request may ask for {limits.MOST_PROMPT_SCORES:,} log-probabilities of its prompts. "
                 "Send fewer prompts at once, or list fewer of the likeliest tokens."
-            )
-
-    def _require_whole(self, generation: Generation) -> None:
-        job = generation.job
-        wanted = self.params.max_tokens
-        if wanted and job.max_tokens < wanted and not self.body.may_shorten:
-            raise TooLongError(
-                f"This model's maximum context length is {self._frontend.max_model_len} tokens, and the "
-                f"request has {len(job.prompt)} in the prompt and asks for {wanted} more. "
-                f"Shorten the prompt, or lower max_tokens to {job.max_tokens}."
             )

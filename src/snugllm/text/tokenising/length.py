@@ -26,10 +26,7 @@ def refuse_if_too_long(text: str, most: int | None, encode: Callable[[str], Size
         counted += len(encode(text[start:cut] + overlap)) - len(encode(overlap))
         if counted > clearly_more:
             estimate = counted * len(text) // min(cut, len(text))
-            raise TooLongError(
-                f"The prompt has about {estimate} tokens, and this model's maximum "
-                f"context length is {most} tokens with the answer. Shorten it, or raise --max-model-len."
-            )
+            raise TooLongError.of(estimate, most, is_estimate=True)
         start = cut
 
 

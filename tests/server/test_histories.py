@@ -1,0 +1,123 @@
+"""Agents send their whole history with each request, so nothing that stays in it may be refused."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from snugllm.server.requests.intake import parse_json
+from snugllm.text import attachments
+
+CHAT = "/v1/chat/completions"
+MESSAGES = "/v1/messages"
+NOTE = "was here. You cannot see it"
+SOURCE = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+PICTURE = {"type": "image", "source": SOURCE}
+PICTURE_URL = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+ATTACHMENTS = [
+    (MESSAGES, PICTURE),
+    (MESSAGES, {"type": "document", "source": SOURCE}),
+    (MESSAGES, {"type": "container_upload", "file_id": "f"}),
+    (CHAT, PICTURE_URL),
+    (CHAT, {"type": "file", "file": {"file_data": "AAAA"}}),
+]
+
+
+def user(*parts):
+    return {"role": "user", "content": [text(part) if isinstance(part, str) else part for part in parts]}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def tool_turn(route, result):
+    if route == MESSAGES:
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "read", "input": {}}]}
+        return [user("Look."), call, user({"type": "tool_result", "tool_use_id": "1", "content": result})]
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "read", "arguments": "{}"}}]}
+    return [user("Look."), call, {"role": "tool", "tool_call_id": "1", "content": result}]
+
+
+def post(server, route, messages, **fields):
+    return server.http.post(route, content=json.dumps({"messages": messages, "max_tokens": 20} | fields))
+
+
+def prompt_of(server, route, messages, **fields):
+    reply = post(server, route, messages, **fields)
+    assert reply.status_code == 200, reply.text
+    return server.prompt
+
+
+@pytest.mark.parametrize(("route", "part"), ATTACHMENTS)
+def test_an_attachment_is_a_note_except_in_the_question(scripted, route, part):
+    earlier = [user("See this.", part), {"role": "assistant", "content": "No."}, user("Go on.")]
+    after_results = [*tool_turn(route, "Attached."), user(part)]
+    for messages in (earlier, tool_turn(route, [text("Read."), part]), after_results):
+        prompt = prompt_of(scripted, route, messages)
+        assert prompt.count(NOTE) == 1
+        assert "AAAA" not in prompt
+    for reminders in ([], [{"role": "system", "content": "Be brief."}]):
+        refusal = post(scripted, route, [user("What is this?", part), *reminders])
+        assert (refusal.status_code, part["type"] in refusal.text) == (400, True)
+
+
+def test_a_picture_is_logged_once(scripted, server_log):
+    attachments._note.cache_clear()
+    for _ in range(2):
+        prompt_of(scripted, MESSAGES, tool_turn(MESSAGES, [PICTURE, PICTURE]))
+    assert sum("replaced by a note" in line for line in server_log) == 1
+
+
+def test_a_document_of_text_is_read(scripted):
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Oslo is cold."}}
+    assert "Oslo is cold." in prompt_of(scripted, MESSAGES, [user(document, "Is it?")])
+
+
+def test_a_deferred_tool_that_a_search_found_can_be_called(scripted):
+    scripted.say('<tool_call>{"name": "clock", "arguments": {}}</tool_call>')
+    tools = [{"name": "clock", "input_schema": {"type": "object"}, "defer_loading": True}]
+    messages = tool_turn(MESSAGES, [{"type": "tool_reference", "tool_name": "clock"}])
+    (call,) = post(scripted, MESSAGES, messages, tools=tools, max_tokens=100).json()["content"]
+    assert call["name"] == "clock"
+    assert "The tool clock can now be called." in scripted.prompt
+
+
+@pytest.mark.parametrize("route", [CHAT, MESSAGES])
+def test_half_an_emoji_is_replaced(scripted, route):
+    assert "🎉 \ufffd..." in prompt_of(scripted, route, tool_turn(route, "🎉 \ud83c..."))
+
+
+@given(st.lists(st.sampled_from(["\ud83c", "\udf89", "🎉", "\\", "ud83c", '"', "é"])).map("".join))
+def test_halves_are_replaced_as_pythons_codec_does_it(words):
+    mended = words.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert parse_json(json.dumps(words).encode()) == mended
+
+
+def test_claude_codes_billing_block_and_model_names_change_nothing(scripted):
+    plain = prompt_of(scripted, MESSAGES, [user("Hi")], system="Be brief.")
+    billing = "x-anthropic-billing-header: cc_version=2.1; cch=1a2b3;"
+    for system in ([text(billing), text("Be brief.")], f"{billing}\nBe brief."):
+        assert prompt_of(scripted, MESSAGES, [user("Hi")], system=system, model="claude-opus-5") == plain
+    assert post(scripted, f"{MESSAGES}/count_tokens", [user("Hi")], model="claude-haiku-4-5").status_code == 200
+    assert post(scripted, MESSAGES, [user("Hi")], model="other").status_code == 404
+
+
+@pytest.mark.parametrize("route", [CHAT, MESSAGES])
+def test_max_tokens_is_cut_to_the_context(scripted, route):
+    prompt_of(scripted, route, [user("Hi")], max_tokens=10**7)
+    job = scripted.engine.jobs[-1]
+    assert len(job.prompt) + job.max_tokens == scripted.frontend.max_model_len
+
+
+@pytest.mark.parametrize("words", [100, 10_000])
+@pytest.mark.parametrize("route", [CHAT, MESSAGES])
+def test_a_long_prompt_is_refused_in_the_words_that_agents_look_for(scripted, monkeypatch, route, words):
+    monkeypatch.setattr(scripted.frontend, "max_model_len", 64)
+    error = post(scripted, route, [user("word " * words)]).json()["error"]
+    tokens, most = re.search(r"prompt is too long: (\d+) tokens > (\d+) maximum", error["message"]).groups()
+    assert int(tokens) > int(most) == 63
+    assert "maximum context length is 64 tokens" in error["message"]
+    assert route == MESSAGES or error["code"] == "context_length_exceeded"
