@@ -11,7 +11,7 @@ import typer
 
 from snugllm.cli.foreign.translate import Translation
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.options import SIZES, flag
+from snugllm.spec.options import JSON_OBJECTS, SIZES, flag
 from snugllm.spec.sampling import SamplingParams
 from snugllm.spec.server_options import FLAGS, ServerOptions
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
@@ -26,7 +26,7 @@ _AS_TYPED: dict[str, tuple[Any, str]] = {
     "prefill_peers": (list[str] | None, "LIST"),
     "allowed_origins": (list[str] | None, "LIST"),
     "allowed_hosts": (list[str] | None, "LIST"),
-    "hf_overrides": (str | None, "JSON"),
+    **dict.fromkeys(JSON_OBJECTS, (str | None, "JSON")),
     "stop": (list[str] | None, "TEXT"),
 }
 _ALIASES = {"tensor_parallel_size": ["--tp"]}

@@ -13,6 +13,7 @@ from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import parse_size
 
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
+JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs")
 _AT_LEAST_ONE = (
     "max_model_len",
     "max_num_seqs",
@@ -79,6 +80,9 @@ class Options:
     hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
     skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "JSON object of variables for the chat template, unless a request sets them."
+    )
     trust_remote_code: bool = option(False, "Let the tokeniser run code that came with the model.")
     tool_call_parser: str = option("auto", "The syntax of tool calls, or none; auto goes by the chat template.")
     reasoning_parser: str = option("auto", "The syntax of reasoning, or none; auto goes by the chat template.")
@@ -144,7 +148,7 @@ def read_list(name: str, *, given: str | list[str] | None, read_item: Callable[[
 def _read(name: str, value: Any) -> Any:
     if name in SIZES:
         return parse_size(value)
-    if name == "hf_overrides" and isinstance(value, str):
+    if name in JSON_OBJECTS and isinstance(value, str):
         return json.loads(value)
     if name == "dtype":
         return str(value).removeprefix("torch.")

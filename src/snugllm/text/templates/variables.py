@@ -16,13 +16,15 @@ _QUESTION = {"role": "user", "content": "Question"}
 class TemplateVariables:
     """Each family knows a few of the efforts that clients send. A request gets the nearest."""
 
-    def __init__(self, template: ChatTemplate, efforts: tuple[str, ...] | None) -> None:
+    def __init__(self, template: ChatTemplate, efforts: tuple[str, ...] | None, defaults: Mapping[str, Any]) -> None:
         """A model whose `efforts` are given always reasons, and its template would show it any word."""
         self._template = template
         self._known = efforts
+        self._defaults = defaults
 
     def __call__(self, given: Mapping[str, Any], *, thinking: bool | None) -> dict[str, Any]:
         """Return the variables, with the switch under both of its names. `thinking` counts unless they have one."""
+        given = self._defaults_beside(given, thinking=thinking) | dict(given)
         switches = [given[name] for name in _SWITCHES if name in given]
         thinking = switches[0] if switches else thinking
         variables = dict(given)
@@ -33,6 +35,15 @@ class TemplateVariables:
         if _EFFORT in variables:
             variables[_EFFORT] = self._nearest(variables[_EFFORT])
         return variables
+
+    def _defaults_beside(self, given: Mapping[str, Any], *, thinking: bool | None) -> dict[str, Any]:
+        """Return the operator's variables. A request's switch, in any spelling, replaces the operator's."""
+        replaced: list[str] = []
+        if thinking is not None or any(name in given for name in _SWITCHES):
+            replaced += _SWITCHES
+        if thinking is False:
+            replaced.append(_EFFORT)
+        return {name: value for name, value in self._defaults.items() if name not in replaced}
 
     def _nearest(self, effort: Any) -> Any:
         """Of two that are as near, take the greater."""
