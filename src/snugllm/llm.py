@@ -271,7 +271,9 @@ class LLM:
             while self._abandoned:
                 self._end(self._abandoned.pop())
             for update in self.engine.step():
-                generation = self._open[update.request_id]
+                generation = self._open.get(update.request_id)
+                if generation is None:  # A stop string has ended it, in the step that found no token to follow.
+                    continue
                 generation.advance(update)
                 self._watch.report(generation)
                 if generation.finish_reason:

@@ -16,8 +16,6 @@ ASKING = {
     "xtc_probability": 0.5,
     "mirostat": 2,
     "top_n_sigma": 1.5,
-    "min_tokens": 3,
-    "bad_words": ["a"],
 }
 IDLE = {
     "grammar": "",
@@ -64,7 +62,8 @@ def test_what_snug_lacks_is_refused_by_name_unless_it_asks_for_nothing(scripted,
     ("route", "fields", "name"),
     [
         (CHAT, {"system": "Be brief."}, "system"),
-        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 9}}, "budget_tokens"),
+        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 9}, "thinking_token_budget": 8}, "differ"),
+        (COMPLETIONS, {"thinking_token_budget": 8}, "thinking_token_budget"),
         (CHAT, {"reasoning": {"max_tokens": 9}}, "max_tokens"),
         (CHAT, {"thinking": {"type": "enabled"}, "enable_thinking": False}, "both on and off"),
         (CHAT, {"enable_thinking": "no"}, "enable_thinking"),
@@ -117,3 +116,23 @@ def test_salts_and_extra_keys_set_requests_apart(scripted, route):
     for fields in keys:
         ask(scripted, route, **fields).raise_for_status()
     assert len({job.cache_salt for job in scripted.engine.jobs[-len(keys) :]}) == len(keys)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_restrictions_reach_the_engine(scripted, route):
+    fields = {"min_tokens": 1, "bad_words": ["xy"], "allowed_token_ids": [3], "truncate_prompt_tokens": 1}
+    assert text_of(ask(scripted, route, **fields, stop="ll", include_stop_str_in_output=True)) == "Hell"
+    job = scripted.engine.jobs[-1]
+    assert (len(job.prompt), job.restrictions.min_tokens) == (1, 1)
+    assert int.from_bytes(job.restrictions.allowed, "little") == 1 << 3
+    assert job.restrictions.banned_after
+
+
+@pytest.mark.parametrize("route", [CHAT, MESSAGES])
+def test_a_thinking_budget_has_two_names(scripted, route):
+    for fields in (
+        {"thinking": {"type": "enabled", "budget_tokens": 9}},
+        {"enable_thinking": True, "thinking_token_budget": 9},
+    ):
+        ask(scripted, route, **fields).raise_for_status()
+        assert scripted.engine.jobs[-1].restrictions.thinking.tokens == 9

@@ -115,7 +115,7 @@ def test_each_way_to_ask_for_a_format_reaches_the_engine(scripted, fields):
 
 
 def test_what_snug_lacks_is_refused_by_name_unless_it_asks_for_nothing(scripted):
-    lacking = {"best_of": 2, "min_tokens": 1, "echo": True, "functions": [{}], "guided_grammar": "", "bad_words": ["a"]}
+    lacking = {"best_of": 2, "echo": True, "functions": [{}], "ebnf": ""}
     for name, value in lacking.items():
         with pytest.raises(openai.BadRequestError, match=f"not support {name}"):
             scripted.openai.chat.completions.create(**ASK, extra_body={name: value})

@@ -7,6 +7,7 @@ import torch
 
 from snugllm.engine.grammars.masks import Grammars
 from snugllm.engine.ranks.membership import LeadingRank
+from snugllm.engine.restrictions.masks import NO_TOKEN_LEFT, RestrictedAnswers
 from snugllm.engine.runner.base import Runner, Wait
 from snugllm.scheduler.scheduler import Counters, Scheduler
 from snugllm.spec.commands import RunStep
@@ -37,6 +38,7 @@ class Engine:
         self.runner = runner
         self.ranks = ranks
         self.grammars = grammars
+        self._restricted = RestrictedAnswers(lambda: grammars.tokenizer)
         self._hand_over = hand_over
         self._in_flight: _InFlight | None = None
         self._is_blocked = False
@@ -51,6 +53,7 @@ class Engine:
         match message:
             case Job():
                 self.grammars.add(message)
+                self._restricted.add(message)
                 self.scheduler.add(message)
             case Jobs():
                 for job in message.unpack():
@@ -58,6 +61,7 @@ class Engine:
             case Abort(request_id):
                 self.scheduler.abort(request_id)
                 self.grammars.drop(request_id)
+                self._restricted.drop(request_id)
             case ResetPrefixCache():
                 self.scheduler.cache.forget()
             case Release(lease):
@@ -81,6 +85,7 @@ class Engine:
         self.scheduler.reset()
         self._in_flight = None
         self.grammars.clear()
+        self._restricted.clear()
         self.runner.reset()
 
     def close(self) -> None:
@@ -98,6 +103,7 @@ class Engine:
             if self._in_flight is None:
                 self.grammars.linger(late)
             return self._complete()
+        step = self._restricted.mark(step)
         self.ranks.tell(RunStep(step))
         for span in step.spans:
             self.grammars.begin(span.request_id)
@@ -117,6 +123,7 @@ class Engine:
         updates = self.scheduler.complete(previous.step, sampled, scores)
         for update in updates:
             self.grammars.advance(update)
+            self._restricted.advance(update)
         return updates
 
     def _step_with_masks(self, step: Step) -> list[Update]:
@@ -130,12 +137,15 @@ class Engine:
         self.runner.start(step)
         updates += self._complete()
         wanted = {span.request_id for span in step.spans if span.samples and span.sampling.masked}
-        masks = self.grammars.collect(wanted, self.runner.is_busy)
-        wait = self.runner.sample(step, {request_id: mask.bits for request_id, mask in masks.items()})
+        of_grammars = self.grammars.collect(wanted, self.runner.is_busy)
+        masks = {request_id: mask.bits for request_id, mask in of_grammars.items()}
+        restricted = self._restricted.masks(wanted, masks)
+        masks |= restricted
+        wait = self.runner.sample(step, masks)
         self._in_flight = _InFlight(self.scheduler.postpone(step, wanted - masks.keys()), wait)
-        for request_id, mask in masks.items():
-            error = mask.error
-            if error:
-                self.submit(Abort(request_id))
-                updates.append(Update(request_id, token=0, finish_reason="error", cached_tokens=0, error=error))
+        errors = {request_id: NO_TOKEN_LEFT for request_id, mask in restricted.items() if not mask}
+        errors |= {request_id: mask.error for request_id, mask in of_grammars.items() if mask.error}
+        for request_id, error in errors.items():
+            self.submit(Abort(request_id))
+            updates.append(Update(request_id, token=0, finish_reason="error", cached_tokens=0, error=error))
         return updates

@@ -12,6 +12,7 @@ from snugllm.spec.errors import BadInputError, NotFiniteError, SnugError
 from snugllm.spec.handover import Leased, Node, Pulled, Release, RemotePrefix, Settle
 from snugllm.spec.limits import Limits
 from snugllm.spec.options import Options
+from snugllm.spec.restrictions import Restrictions
 from snugllm.spec.sampling import Sampling, TokenScore
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
@@ -47,6 +48,7 @@ class Job(Struct, frozen=True, tag=True):
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     grammar: str | None = None
+    restrictions: Restrictions | None = None  # The jobs of one request have the same.
     client: int = 0  # The jobs of one HTTP request, or of one call of `LLM`, have the same. Clients take turns.
     prefix_caching: bool = True
     cache_salt: str = ""  # Only jobs with the same salt share pages and snapshots.

@@ -13,6 +13,9 @@ from snugllm.spec.options import option
 MOST_LOGPROBS = 20
 MOST_BIASES = 1024
 MOST_CHOICES = 128
+MOST_BAD_WORDS = 1024
+LONGEST_BAD_WORD = 128
+MOST_ALLOWED_TOKENS = 2**19
 
 _COLDEST = 1e-5  # A lower temperature is greedy.
 
@@ -44,6 +47,15 @@ def require_few_biases(biases: Mapping[Any, Any]) -> None:
         raise BadInputError(f"logit_bias may have {MOST_BIASES} tokens, not {len(biases)}.")
 
 
+def _check_bad_words(words: Sequence[str]) -> None:
+    if isinstance(words, str) or len(words) > MOST_BAD_WORDS:
+        raise BadInputError(f"bad_words must be a list of up to {MOST_BAD_WORDS:,} strings.")
+    if not all(isinstance(word, str) and word.strip() and len(word) <= LONGEST_BAD_WORD for word in words):
+        raise BadInputError(
+            f"Each of bad_words must be a string of up to {LONGEST_BAD_WORD} characters, and not blank."
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """This says what form the answer must have, after any reasoning. Give exactly one of its fields."""
@@ -52,11 +64,16 @@ class StructuredOutputsParams:
     json_object: bool = False
     regex: str | None = None
     choice: Sequence[str] | None = None
+    grammar: str | None = None  # in GBNF
 
     def __post_init__(self) -> None:
         given = [value for value in vars(self).values() if value is not None and value is not False]
         if len(given) != 1:
-            raise BadInputError("structured_outputs must have exactly one of json, json_object, regex and choice.")
+            raise BadInputError(
+                "structured_outputs must have exactly one of json, json_object, regex, choice and grammar."
+            )
+        if not isinstance(self.grammar, str | None):
+            raise BadInputError("grammar must be a string.")
         if self.choice is None:
             return
         if isinstance(self.choice, str) or not self.choice or not all(isinstance(text, str) for text in self.choice):
@@ -83,14 +100,25 @@ class SamplingParams:
     max_tokens: Annotated[int | None, _Range(1, 2**63, whole=True)] = option(
         None, "Longest answer; by default it may fill the context."
     )
+    min_tokens: Annotated[int | None, _Range(0, 2**63 - 1, whole=True)] = option(
+        None, "Nothing stops the answer before it has this many tokens."
+    )
+    thinking_token_budget: Annotated[int | None, _Range(-1, 2**63 - 1, whole=True)] = option(
+        None, "Close the reasoning after this many tokens; -1 sets no limit."
+    )
+    # Keep only this many of the prompt's last tokens. -1 keeps as many as leave room for `max_tokens`.
+    truncate_prompt_tokens: Annotated[int | None, _Range(-1, 2**63, whole=True)] = None
     stop: str | Sequence[str] | None = option(None, "Text that ends the answer, and is not part of it.")
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = option(False, "Go on past the end-of-sequence token.")
     skip_special_tokens: bool = True
     # Score each token of the answer, or of the prompt, and list this many of the likeliest beside it.
     logprobs: _LogprobCount = None
     prompt_logprobs: _LogprobCount = None
     logit_bias: Mapping[int, float] | None = None  # added to these tokens' logits
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
@@ -106,6 +134,13 @@ class SamplingParams:
             raise BadInputError("Each value of logit_bias must be a number between -100 and 100.")
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise BadInputError("structured_outputs must be a StructuredOutputsParams.")
+        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
+            raise BadInputError(f"min_tokens is {self.min_tokens}, which is more than max_tokens, {self.max_tokens}.")
+        if self.truncate_prompt_tokens == 0:
+            raise BadInputError("truncate_prompt_tokens must be -1, or at least 1.")
+        if self.allowed_token_ids is not None and not 0 < len(self.allowed_token_ids) <= MOST_ALLOWED_TOKENS:
+            raise BadInputError(f"allowed_token_ids must have from 1 to {MOST_ALLOWED_TOKENS:,} tokens.")
+        _check_bad_words(self.bad_words or ())
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -135,7 +170,7 @@ class Sampling(Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logit_bias: dict[int, float] | None = None
-    masked: bool = False  # A grammar says which tokens may come.
+    masked: bool = False  # A grammar or a restriction says which tokens may come.
 
     @classmethod
     def of(cls, params: SamplingParams, vocab_size: int) -> Self:
@@ -157,7 +192,7 @@ class Sampling(Struct, frozen=True):
 
     @property
     def has_mask_or_bias(self) -> bool:
-        """Tell whether the request has a grammar mask or a logit bias."""
+        """Tell whether the request has a mask or a logit bias."""
         return self.masked or bool(self.logit_bias)
 
     @property

@@ -35,6 +35,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self.error: SnugError | None = None
         self.cached_tokens = 0
+        self.reasoning_tokens = 0
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []
         self.texts: list[str] = []  # one for each token, which join to the unparsed answer
@@ -42,10 +43,14 @@ class Generation:
 
         self._own_stops = params.stop_token_ids or ()
         self._eos = eos
+        self._tokens_shown = 0  # up to the last that gave a piece
         added = tokenizer.added_tokens if tokenizer else {}
         self._markers = {added[marker]: marker for marker in form.markers if marker in added}
         self._parser = _parser_for(form, params, tokens=frozenset(self._markers.values()))
         self._stops = self._parser.stops if self._parser else StopFilter(params.stop_strings)
+        self._stops.shows_stop = params.include_stop_str_in_output
+        self._min_tokens = params.min_tokens or 0
+        self._thinking = job.restrictions.thinking if job.restrictions else None
         self._detokenizer = None
         if tokenizer:
             hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
@@ -79,17 +84,28 @@ class Generation:
             self.scores.append(update.score)
         if update.prompt_scores:
             self.prompt_scores += update.prompt_scores
+        self._stops.may_stop = len(self.token_ids) > self._min_tokens
+        if self._parser and self._thinking and len(self.token_ids) > self._thinking.tokens:
+            self._parser.expect_closer()
         text = self._text_of(update)
         pieces = self._parse(self._parser, text) if self._parser else self._pass_on(text)
         if self.stop_string:
             self.finish_reason = "stop"
-        self.pieces += pieces
+        if pieces:
+            self._keep(pieces)
         return pieces
+
+    def _keep(self, pieces: list[Piece]) -> None:
+        """A token that gives no piece, such as a marker, counts with the next that does."""
+        self.pieces += pieces
+        if pieces[0].kind == "reasoning":
+            self.reasoning_tokens += len(self.token_ids) - self._tokens_shown
+        self._tokens_shown = len(self.token_ids)
 
     def _text_of(self, update: Update) -> str:
         if self._detokenizer is None:
             return ""
-        text = "" if update.finish_reason == "stop" else self._detokenizer.push(update.token)
+        text = "" if self._is_hidden_stop(update) else self._detokenizer.push(update.token)
         marker = self._markers.get(update.token)
         if marker and marker in text:
             before, _, after = text.rpartition(marker)
@@ -97,6 +113,12 @@ class Generation:
         if update.finish_reason:
             text += self._detokenizer.flush()
         return text
+
+    def _is_hidden_stop(self, update: Update) -> bool:
+        """Say whether the token is a stop token that is no part of the text. A parser never gets the model's own."""
+        if update.finish_reason != "stop":
+            return False
+        return not self._stops.shows_stop or (self._parser is not None and update.token in self._eos)
 
     def _pass_on(self, text: str) -> list[Piece]:
         """Return text as content, for an answer that can have neither reasoning nor calls."""

@@ -12,6 +12,7 @@ from snugllm.spec.sampling import StructuredOutputsParams
 from snugllm.text import schemas
 from snugllm.text.constraints import limits
 from snugllm.text.constraints.channels import ChannelWriter
+from snugllm.text.constraints.gbnf import GbnfWriter
 from snugllm.text.constraints.json_values import FORMAT_STYLE, JsonRules, JsonWriter
 from snugllm.text.constraints.limits import CannotFollowError
 from snugllm.text.constraints.markers import Markers
@@ -80,6 +81,8 @@ class GrammarWriter:
             if not output.regex:
                 return '""'
             return self._rules.terminal(f"/{regex_to_lark(output.regex, 'dw')}/")
+        if output.grammar is not None:
+            return GbnfWriter(self._rules, output.grammar).write()
         if output.choice is not None:
             self._budget.spend(limits.CHOICES, len(output.choice))
             return self._rules.terminal(self._rules.choice(output.choice))

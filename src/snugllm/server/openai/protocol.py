@@ -66,7 +66,9 @@ class CompletionRequest(GenerationRequest):
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
         for prompt in self.prompts():
             if isinstance(prompt, str):
-                yield frontend.encode(prompt, add_special_tokens=self.add_special_tokens, most=frontend.max_model_len)
+                yield frontend.encode(
+                    prompt, add_special_tokens=self.add_special_tokens, most=self.most_tokens(frontend)
+                )
             else:
                 yield prompt
 
@@ -121,7 +123,7 @@ class ChatRequest(GenerationRequest, Conversation):
     include_reasoning: bool = True
 
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
-        yield frontend.encode_chat(self.chat(), most=frontend.max_model_len)
+        yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
 
     def sampling_params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, StrictInt, create_model
 
 from snugllm.server.limits import LONGEST_STOP, MOST_STOP_TOKENS, MOST_STOPS
 from snugllm.server.requests.fields import Fields
-from snugllm.spec.sampling import SamplingParams, require_few_biases
+from snugllm.spec.sampling import MOST_ALLOWED_TOKENS, MOST_BAD_WORDS, SamplingParams, require_few_biases
 
 _OF_ROUTES = ("n", "logprobs", "prompt_logprobs", "structured_outputs")  # The APIs spell these in ways of their own.
 
@@ -44,4 +44,6 @@ class SamplingFields(_SameFields):
     max_tokens: int | None = None  # Routes read it, and give it other names.
     stop: Stops = Field(default_factory=list)
     stop_token_ids: Annotated[list[StrictInt], Field(fail_fast=True, max_length=MOST_STOP_TOKENS)] | None = None
+    allowed_token_ids: Annotated[list[StrictInt], Field(fail_fast=True, max_length=MOST_ALLOWED_TOKENS)] | None = None
+    bad_words: Annotated[list[str], Field(fail_fast=True, max_length=MOST_BAD_WORDS)] | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_counted)] | None = None

@@ -1,8 +1,8 @@
 """These fields turn a chat's reasoning on or off, in the spellings that clients use."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, StrictInt
 
 from snugllm.server.requests.fields import Fields
 from snugllm.spec.errors import BadInputError
@@ -11,10 +11,19 @@ from snugllm.spec.errors import BadInputError
 class Thinking(Fields):
     """This is Anthropic's switch, which DeepSeek, Kimi and GLM also take in OpenAI's API."""
 
-    unsupported: ClassVar = {"budget_tokens": (), "keep": ()}
+    unsupported: ClassVar = {"keep": ()}
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
     clear_thinking: StrictBool | None = None  # GLM's templates read it.
+    budget_tokens: Annotated[StrictInt, Field(ge=0)] | None = None
+
+    def budget(self, thinking_token_budget: int | None) -> int | None:
+        """Return the request's budget, which it may also give under vLLM's name."""
+        if self.budget_tokens is None:
+            return thinking_token_budget
+        if thinking_token_budget not in (None, self.budget_tokens):
+            raise BadInputError("thinking.budget_tokens and thinking_token_budget differ. Give only one.")
+        return self.budget_tokens
 
 
 class Reasoning(Fields):

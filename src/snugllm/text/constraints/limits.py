@@ -42,6 +42,9 @@ REPETITIONS = Limit(1_000, "repetitions and empty alternatives in one regular ex
 CONDITIONS = Limit(32, "patterns, formats or multiples for one value", _SMALLER)
 TRIED_TEXT = Limit(2**15, "characters in a key or a constant that must also match a pattern", _SMALLER)
 GROUPS = Limit(32, "levels of groups in a pattern", _SIMPLER)
+GBNF_TEXT = Limit(2**16, "characters in its grammar", "Use a smaller grammar.")
+GBNF_PARTS = Limit(50_000, "parts in a rule, with the rules that it names written out", GBNF_TEXT.advice)
+GBNF_COUNT = Limit(10_000, "repetitions of one part of its grammar", "Use * or +.")
 
 # These limits are on a whole grammar.
 SUBSCHEMAS = Limit(20_000, "subschemas, with each combination of anyOf, oneOf and allOf counted", _SMALLER)

@@ -50,6 +50,9 @@ class Parser(ABC):
         self._scanner.end(cut_off=cut_off)
         return self.push("")
 
+    def expect_closer(self) -> None:  # noqa: B027  (Only tags can be quoted.)
+        """Take the next closer for the end of the reasoning, even in a quote, since the engine may have written it."""
+
     def take_text(self) -> str:
         """Return the text, markers and all, that has newly been found to come before any stop string."""
         text = "".join(self._unparsed)

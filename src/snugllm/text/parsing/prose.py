@@ -28,7 +28,7 @@ class ProseReader:
         self._scanner = scanner
         self._calls = calls
         self._think_end = think_end
-        self._quotes_think_end = quotes_think_end
+        self.quotes_think_end = quotes_think_end
         self._quotes = Quotes()
         self._lookahead = Lookahead(scanner)
 
@@ -139,7 +139,7 @@ class ProseReader:
         return calls.end, holds_fence
 
     def _quoted_think_end(self, markers: tuple[str, ...]) -> Reading[_Quoted | None]:
-        if not self._quotes_think_end or not self._quotes.opened_by():
+        if not self.quotes_think_end or not self._quotes.opened_by():
             return None
         return (yield from self._lookahead(self._past_think_end(markers)))
 

@@ -1,4 +1,4 @@
-"""A stop string ends streamed text, and no part of it is shown."""
+"""A stop string ends streamed text, and no part of it is shown unless the request asks for that."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -16,6 +16,8 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
+        self.shows_stop = False
+        self.may_stop = True  # Otherwise a stop string that ends in the next text is passed on.
         self._index = _index_of(tuple(stops)) if stops else None
         self._held = ""  # the longest ending of the text that could grow into a stop string
 
@@ -28,9 +30,11 @@ class StopFilter:
         searched = len(self._held)
         text = self._held + text
         plain = as_text(text)
-        match = self._index.first_match(plain, after=searched)
+        match = self._index.first_match(plain, after=searched) if self.may_stop else None
         if match:
             start, self.found = match
+            if self.shows_stop:
+                start += len(self.found)
             self._held = ""
         else:
             start = self._index.start_of_partial_match(plain)

@@ -26,6 +26,9 @@ class TagParser(Parser):
         )
         self._content = _Trimmer(self._writer("content"))
 
+    def expect_closer(self) -> None:
+        self._prose.quotes_think_end = False
+
     def _read(self) -> Reading[None]:
         ending = yield from self._read_reasoning()
         self._begin_answer()

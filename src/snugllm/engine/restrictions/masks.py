@@ -1,0 +1,110 @@
+"""The engine asks here which spans have restrictions, and for their masks. A set of tokens is an integer's bits."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from llguidance import LLTokenizer
+from msgspec.structs import replace
+
+from snugllm.engine.grammars.masks import GetTokenizer
+from snugllm.engine.restrictions.thinking import Reasoning
+from snugllm.spec.messages import Job, Update
+from snugllm.spec.restrictions import Restrictions
+from snugllm.spec.step import Span, Step
+
+NO_TOKEN_LEFT = "allowed_token_ids and bad_words leave no token with which the answer may go on. Allow more."
+
+
+class RestrictedAnswers:
+    """A span has a mask only where a restriction may bind. Elsewhere, it runs as if its job had none."""
+
+    def __init__(self, get_tokenizer: GetTokenizer) -> None:
+        self._get_tokenizer = get_tokenizer
+        self._answers: dict[int, _Answer] = {}
+
+    def add(self, job: Job) -> None:
+        if job.restrictions:
+            tokenizer = self._get_tokenizer() if job.restrictions.thinking else None
+            self._answers[job.request_id] = _Answer(job, job.restrictions, tokenizer)
+
+    def advance(self, update: Update) -> None:
+        if update.finish_reason:
+            self.drop(update.request_id)
+        elif update.request_id in self._answers:
+            self._answers[update.request_id].tokens.append(update.token)
+
+    def drop(self, request_id: int) -> None:
+        self._answers.pop(request_id, None)
+
+    def clear(self) -> None:
+        self._answers.clear()
+
+    def mark(self, step: Step) -> Step:
+        """Return the step, in which the spans that need a mask say so. The step before it may be in flight."""
+        if not self._answers:
+            return step
+        return replace(step, spans=[self._marked(span) for span in step.spans])
+
+    def masks(self, requests: Collection[int], of_grammars: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Return the masks of those `requests` that have restrictions, unless their grammar's mask is late.
+
+        The step before theirs must be complete. A mask is empty if it would allow no token.
+        """
+        masks = {}
+        for request_id in requests:
+            answer = self._answers.get(request_id)
+            if answer and (request_id in of_grammars or not answer.has_grammar):
+                masks[request_id] = answer.mask(of_grammars.get(request_id))
+        return masks
+
+    def _marked(self, span: Span) -> Span:
+        answer = self._answers.get(span.request_id)
+        if answer and span.samples and answer.needs_mask(span.end):
+            return replace(span, sampling=replace(span.sampling, masked=True))
+        return span
+
+
+class _Answer:
+    def __init__(self, job: Job, restrictions: Restrictions, tokenizer: LLTokenizer | None) -> None:
+        self.tokens: list[int] = []
+        self.has_grammar = bool(job.grammar)
+        self._start = len(job.prompt)
+        self._restrictions = restrictions
+        self._ending_lengths = {len(ending) for ending in restrictions.banned_after}
+        self._reasoning = None
+        if restrictions.thinking:
+            assert tokenizer
+            self._reasoning = Reasoning(restrictions.thinking, tokenizer)
+
+    def needs_mask(self, position: int) -> bool:
+        """Say whether a restriction may bind the token at this position, whatever the tokens in flight are."""
+        length = position - self._start
+        if self._restrictions.is_always_masked or length < self._restrictions.min_tokens:
+            return True
+        if self._reasoning is None:
+            return False
+        self._reasoning.read(self.tokens)
+        return self._reasoning.may_be_due(unseen=length - len(self.tokens))
+
+    def mask(self, of_grammar: bytes | None) -> bytes:
+        """Return the next token's mask. A closing waits for the grammar, and a complete grammar beats `min_tokens`."""
+        restrictions = self._restrictions
+        possible = _bits(of_grammar) if of_grammar else -1
+        allowed = possible & _bits(restrictions.allowed) & ~self._bad_word_ends()
+        if len(self.tokens) < restrictions.min_tokens:
+            allowed = allowed & _bits(restrictions.allowed_at_first) or allowed
+        if self._reasoning:
+            self._reasoning.read(self.tokens)
+            allowed = possible & _bits_of(self._reasoning.due_tokens()) or allowed
+        return allowed.to_bytes(len(restrictions.allowed), "little") if allowed else b""
+
+    def _bad_word_ends(self) -> int:
+        endings = [tuple(self.tokens[-length:]) for length in self._ending_lengths]
+        return _bits_of(token for ending in endings for token in self._restrictions.banned_after.get(ending, ()))
+
+
+def _bits(mask: bytes) -> int:
+    return int.from_bytes(mask, "little")
+
+
+def _bits_of(tokens: Iterable[int]) -> int:
+    return sum(1 << token for token in set(tokens))
