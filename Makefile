@@ -3,7 +3,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve test test-fast test-gpu test-granite test-matrix test-sanitised lint
+.PHONY: serve test test-agents test-fast test-gpu test-granite test-matrix test-sanitised lint
 
 serve: $(INSTALLED)
 	$(BIN)/snug serve $(MODEL) $(ARGS)
@@ -25,6 +25,14 @@ test-gpu: $(INSTALLED)
 
 test-granite: $(INSTALLED)
 	$(PYTEST) -m granite $(ARGS)
+
+# The agents and the server run in a network namespace that has only loopback.
+AGENTS := @openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5
+AGENTS_FOLDER ?= $(CURDIR)/build/agents
+test-agents: $(INSTALLED)
+	npm install --prefix $(AGENTS_FOLDER) $(AGENTS)
+	SNUG_AGENTS=$(AGENTS_FOLDER)/node_modules/.bin OMP_NUM_THREADS=1 unshare --map-root-user --net \
+		sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest tests/agents $(ARGS)
 
 test-matrix: $(INSTALLED)
 	TRITON_INTERPRET=1 $(PYTEST) -m "matrix and interpreter"

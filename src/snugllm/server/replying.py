@@ -94,7 +94,7 @@ class _EventStream(Response):
                     self._is_silent = False
 
     async def _break_silences(self, send: Send) -> None:
-        """Clients and proxies leave a stream that is silent, as it is while a request waits or its prompt is computed."""
+        """Clients and proxies leave a stream that is silent, as while a request waits or its prompt is computed."""
         while True:
             await asyncio.sleep(limits.SILENT_SECONDS)
             if self._is_silent:
