@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic_core import from_json
 
 from snugllm.spec.errors import BadInputError
-from snugllm.text import schemas
+from snugllm.text import custom_tools, schemas
 
 TOOL_NAME = re.compile(r'[^\s<>"\\{}`]{1,256}')
 _MOST_TOOLS = 1024
@@ -24,18 +24,20 @@ class FunctionTool:
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
     strict: bool = False
+    is_custom: bool = False  # The client sees the text of its one argument.
     _types: dict[str | None, set[str]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def parse(cls, given: Any) -> Self:
         """Check a tool that is given in OpenAI's form."""
-        function = None
-        if isinstance(given, Mapping) and given.get("type", "function") == "function":
-            function = given.get("function")
-        if not isinstance(function, Mapping):
+        kind, function = _unwrap(given)
+        if function is None:
             raise BadInputError(
-                f'Each of tools must be {{"type": "function", "function": {{...}}}}, not {given!r:.80}.'
+                'Each of tools must be {"type": "function", "function": {...}} or {"type": "custom", "custom": {...}}, '
+                f"not {given!r:.80}."
             )
+        if kind == "custom":
+            function = custom_tools.as_function(function)
         name = function.get("name")
         parameters = function.get("parameters") or {"type": "object", "properties": {}}
         if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
@@ -45,8 +47,13 @@ class FunctionTool:
         if not isinstance(parameters, Mapping):
             raise BadInputError(f"The parameters of the tool {name} must be a JSON schema, which is an object.")
         schemas.require_depth(parameters, schemas.DEEPEST_SCHEMA, f"The schema of the tool {name}")
-        description = str(function.get("description") or "")
-        return cls(name=name, description=description, parameters=parameters, strict=bool(function.get("strict")))
+        return cls(
+            name=name,
+            description=str(function.get("description") or ""),
+            parameters=parameters,
+            strict=bool(function.get("strict")),
+            is_custom=kind == "custom",
+        )
 
     @cached_property
     def properties(self) -> dict[str, Any]:
@@ -86,7 +93,8 @@ class ToolUse:
     @cached_property
     def needs_grammar(self) -> bool:
         """Say whether the tools ask for a grammar, which holds every call to the syntax."""
-        return self.required or any(tool.strict for tool in self.allowed)
+        is_narrowed = len(self.allowed) < len(self.offered)
+        return self.required or is_narrowed or any(tool.strict for tool in self.allowed)
 
     @classmethod
     def parse(cls, tools: Sequence[Any] | None, choice: Any = None, *, parallel: bool = True) -> Self | None:
@@ -102,16 +110,51 @@ class ToolUse:
             raise BadInputError("Two of tools have the same name. Give each its own.")
         if choice == "none":
             return cls(most_calls=0)
-        if choice in (None, "auto", "required"):
-            most_calls = None if parallel else 1
-            return cls(offered=offered, allowed=offered, required=choice == "required", most_calls=most_calls)
-        function = choice.get("function") if isinstance(choice, Mapping) else None
-        if not isinstance(function, Mapping):
-            raise BadInputError(f"tool_choice must be none, auto, required or a named function, not {choice!r:.80}.")
-        named = tuple(tool for tool in offered if tool.name == function.get("name"))
-        if not named:
-            raise BadInputError(f"tool_choice names {function.get('name')!r:.80}, which is not among the tools.")
-        return cls(offered=offered, allowed=named, required=True, most_calls=1)
+        most_calls = None if parallel else 1
+        match choice:
+            case None | "auto" | "required":
+                return cls(offered=offered, allowed=offered, required=choice == "required", most_calls=most_calls)
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
+                allowed = _chosen(listed, offered)
+                return cls(offered=offered, allowed=allowed, required=mode == "required", most_calls=most_calls)
+            case {"type": "allowed_tools"}:
+                raise BadInputError("allowed_tools needs a mode, which is auto or required, and a list of tools.")
+        return cls(offered=offered, allowed=_chosen([choice], offered), required=True, most_calls=1)
+
+
+def _unwrap(given: Any) -> tuple[str, Mapping[str, Any] | None]:
+    """Return the type of a tool or of a choice of one, and what it holds under that name."""
+    match given:
+        case {"type": "custom", "custom": Mapping() as custom}:
+            return "custom", custom
+        case {"function": Mapping() as function} if given.get("type", "function") == "function":
+            return "function", function
+    return "", None
+
+
+def _chosen(choices: Sequence[Any], offered: Sequence[FunctionTool]) -> tuple[FunctionTool, ...]:
+    """Return the offered tools that the choices name."""
+    if not choices:
+        raise BadInputError("allowed_tools lists no tool. To allow none, set tool_choice to none.")
+    known = {tool.name for tool in offered}
+    names = set()
+    for choice in choices:
+        _, named = _unwrap(choice)
+        if named is None:
+            raise BadInputError(
+                f"tool_choice must be none, auto, required, allowed_tools or a named function, not {choice!r:.80}."
+            )
+        name = named.get("name")
+        if not isinstance(name, str) or name not in known:
+            raise BadInputError(f"tool_choice names {name!r:.80}, which is not among the tools.")
+        names.add(name)
+    return tuple(tool for tool in offered if tool.name in names)
+
+
+def read_custom_input(arguments: str) -> str:
+    """Return the text of a call to a custom tool. Arguments that hold none are passed on, for the tool to refuse."""
+    text = custom_tools.input_of(read_arguments(arguments))
+    return arguments if text is None else text
 
 
 def read_arguments(text: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""This is OpenAI's Responses API."""
