@@ -3,7 +3,7 @@
 import pytest
 
 from snugllm import SamplingParams
-from snugllm.engine.restrictions.thinking import Reasoning
+from snugllm.engine.restrictions.thinking import ReasoningTracker
 from snugllm.spec.messages import Update
 from snugllm.text.chat import ChatPrompt
 from snugllm.text.dialects import harmony
@@ -28,7 +28,7 @@ def frontend(tmp_path_factory):
 def write(frontend, form, budget, wanted, then=""):
     """Return the tokens of `wanted`, or else those up to the budget, a closing and `then`; and their generation."""
     [generation] = frontend.start(ChatPrompt([1], form), SamplingParams(thinking_token_budget=budget))
-    reasoning = Reasoning(generation.job.restrictions.thinking, frontend.grammar_tokenizer)
+    reasoning = ReasoningTracker(generation.job.restrictions.thinking, frontend.grammar_tokenizer)
     script = frontend.encode(wanted)
     tokens = []
     while script:
@@ -63,7 +63,7 @@ def test_only_reasoning_is_counted_and_closed(frontend, form, wanted, expected):
 
 def test_harmony_may_call_a_tool_after_its_budget(frontend):
     [generation] = frontend.start(ChatPrompt([1], ChannelForm(USE)), SamplingParams(thinking_token_budget=1))
-    reasoning = Reasoning(generation.job.restrictions.thinking, frontend.grammar_tokenizer)
+    reasoning = ReasoningTracker(generation.job.restrictions.thinking, frontend.grammar_tokenizer)
     reasoning.read(frontend.encode(f"{ANALYSIS}x{NEXT}<|channel|>"))
     assert reasoning.due_tokens() == {frontend.encode(channel)[0] for channel in ("final", "commentary")}
 

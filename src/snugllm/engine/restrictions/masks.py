@@ -6,7 +6,7 @@ from llguidance import LLTokenizer
 from msgspec.structs import replace
 
 from snugllm.engine.grammars.masks import GetTokenizer
-from snugllm.engine.restrictions.thinking import Reasoning
+from snugllm.engine.restrictions.thinking import ReasoningTracker
 from snugllm.spec.messages import Job, Update
 from snugllm.spec.restrictions import Restrictions
 from snugllm.spec.step import Span, Step
@@ -19,12 +19,12 @@ class RestrictedAnswers:
 
     def __init__(self, get_tokenizer: GetTokenizer) -> None:
         self._get_tokenizer = get_tokenizer
-        self._answers: dict[int, _Answer] = {}
+        self._answers: dict[int, _RestrictedAnswer] = {}
 
     def add(self, job: Job) -> None:
         if job.restrictions:
             tokenizer = self._get_tokenizer() if job.restrictions.thinking else None
-            self._answers[job.request_id] = _Answer(job, job.restrictions, tokenizer)
+            self._answers[job.request_id] = _RestrictedAnswer(job, job.restrictions, tokenizer)
 
     def advance(self, update: Update) -> None:
         if update.finish_reason:
@@ -63,7 +63,7 @@ class RestrictedAnswers:
         return span
 
 
-class _Answer:
+class _RestrictedAnswer:
     def __init__(self, job: Job, restrictions: Restrictions, tokenizer: LLTokenizer | None) -> None:
         self.tokens: list[int] = []
         self.has_grammar = bool(job.grammar)
@@ -73,7 +73,7 @@ class _Answer:
         self._reasoning = None
         if restrictions.thinking:
             assert tokenizer
-            self._reasoning = Reasoning(restrictions.thinking, tokenizer)
+            self._reasoning = ReasoningTracker(restrictions.thinking, tokenizer)
 
     def needs_mask(self, position: int) -> bool:
         """Say whether a restriction may bind the token at this position, whatever the tokens in flight are."""

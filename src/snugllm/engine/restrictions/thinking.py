@@ -9,7 +9,7 @@ from snugllm.spec.restrictions import ThinkingBudget
 _TAIL = 256  # bytes, which hold the beginning of any marker
 
 
-class Reasoning:
+class ReasoningTracker:
     """This follows one answer into its reasoning and out of it. All that it knows comes from the answer's tokens."""
 
     def __init__(self, budget: ThinkingBudget, tokenizer: LLTokenizer) -> None:

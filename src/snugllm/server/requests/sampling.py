@@ -39,9 +39,17 @@ else:
 
 
 class SamplingFields(_SameFields):
-    """Only the collections are spelt again, since the server limits them and stops at their first wrong item."""
+    """A field is spelt again only if the server has more to do with it than to pass it on."""
 
-    max_tokens: int | None = None  # Routes read it, and give it other names.
+    # Routes read these, so the type checker must see them.
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+    # The server limits these, and stops at their first wrong item.
     stop: Stops = Field(default_factory=list)
     stop_token_ids: Annotated[list[StrictInt], Field(fail_fast=True, max_length=MOST_STOP_TOKENS)] | None = None
     allowed_token_ids: Annotated[list[StrictInt], Field(fail_fast=True, max_length=MOST_ALLOWED_TOKENS)] | None = None

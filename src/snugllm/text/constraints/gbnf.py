@@ -25,7 +25,7 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 _NUMBERED = ("\\x", "\\u", "\\U")
 
 
-class _Part(NamedTuple):
+class _GbnfPart(NamedTuple):
     name: str
     is_terminal: bool  # It leads to no recursion, so it can be one lexeme.
     depth: int = 1
@@ -33,7 +33,7 @@ class _Part(NamedTuple):
     repetitions: int = 0  # and empty alternatives, likewise. A run of them costs its length squared.
 
 
-class _Parser(GrammarParser):
+class _GbnfParser(GrammarParser):
     """llguidance's own drops the leading zeros of an escape, after which nobody can tell where that ends."""
 
     def _parse_char(self, pos: Position) -> tuple[str, Position]:
@@ -52,28 +52,28 @@ class GbnfWriter:
     def __init__(self, rules: Rules, text: str) -> None:
         limits.GBNF_TEXT.require(len(text))
         try:
-            self._definitions = _Parser().parse(text)
+            self._definitions = _GbnfParser().parse(text)
         except GbnfToLarkError as error:
             raise CannotFollowError(f'the grammar is not GBNF, as in root ::= "a" | "b". {error}') from error
         self._rules = rules
-        self._parts: dict[str, _Part] = {}
+        self._parts: dict[str, _GbnfPart] = {}
 
     def write(self) -> str:
         """Return an expression for the grammar's root."""
         return self._named(_ROOT).name
 
-    def _named(self, name: str) -> _Part:
+    def _named(self, name: str) -> _GbnfPart:
         if name not in self._definitions:
             raise CannotFollowError(f"the grammar has no rule {name:.80}. Define it.")
         if name not in self._parts:
             rule = self._rules.reserve()
-            self._parts[name] = _Part(rule, is_terminal=False)  # Its own body finds this, if it is recursive.
+            self._parts[name] = _GbnfPart(rule, is_terminal=False)  # Its own body finds this, if it is recursive.
             body = self._part(self._definitions[name].alternatives.simplify())
             self._rules.define(rule, body.name)
             self._parts[name] = body
         return self._parts[name]
 
-    def _part(self, node: ASTNode) -> _Part:
+    def _part(self, node: ASTNode) -> _GbnfPart:
         if isinstance(node, RuleRefNode):
             return self._named(node.name)
         if isinstance(node, LiteralNode):
@@ -87,23 +87,23 @@ class GbnfWriter:
         separator = " | " if isinstance(node, AlternativeNode) else " "
         return self._joined(separator.join(part.name for part in parts) or '""', parts, repeats=not parts)
 
-    def _repeated(self, part: _Part, *, least: int, most: int | None) -> _Part:
+    def _repeated(self, part: _GbnfPart, *, least: int, most: int | None) -> _GbnfPart:
         limits.GBNF_COUNT.require(max(least, most or 0))
         if most == 0:
             return self._joined('""', [], repeats=True)
         return self._joined(f"{part.name}{{{least},{'' if most is None else most}}}", [part], repeats=True)
 
-    def _joined(self, expression: str, parts: list[_Part], *, repeats: bool = False) -> _Part:
+    def _joined(self, expression: str, parts: list[_GbnfPart], *, repeats: bool = False) -> _GbnfPart:
         depth = 1 + max((part.depth for part in parts), default=0)
         limits.CHAIN.require(depth)
         if not all(part.is_terminal for part in parts):
-            return _Part(self._rules.rule(expression), is_terminal=False, depth=depth)
+            return _GbnfPart(self._rules.rule(expression), is_terminal=False, depth=depth)
         size = 1 + sum(part.size for part in parts)
         limits.GBNF_PARTS.require(size)
         repetitions = repeats + sum(part.repetitions for part in parts)
         limits.REPETITIONS.require(repetitions)
         name = self._rules.terminal(expression)
-        return _Part(name, is_terminal=True, depth=depth, size=size, repetitions=repetitions)
+        return _GbnfPart(name, is_terminal=True, depth=depth, size=size, repetitions=repetitions)
 
 
 def _unescaped(literal: str) -> str:
