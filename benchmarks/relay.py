@@ -25,15 +25,18 @@ from snugllm.spec.messages import FRAME_HEADER, Jobs, Load, Update, Updates, fra
 from snugllm.spec.options import Options
 from snugllm.text.tokenizer import Tokenizer
 from tests.support.scripted import LIMITS, serve_through
-from tests.support.tools import TOOLS, for_anthropic
+from tests.support.tools import TOOLS, for_anthropic, for_responses
 
 MODEL, VOCAB = "ibm-granite/granite-3.1-1b-a400m-instruct", 49155
 PROSE = " The night train to Bergen leaves at eleven and crosses the plateau before dawn."
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "max_tokens": 1_000_000}
+RESPONSE = {"input": "Hello", "stream": True, "max_output_tokens": 1_000_000}
 OPENING = '<tool_call>[{"name": "find_train", "arguments": {"to": "'
 CASES = {  # route, request, and what the answer begins with
     "chat": ("/v1/chat/completions", CHAT, ""),
     "chat, in a call's arguments": ("/v1/chat/completions", CHAT | {"tools": TOOLS}, OPENING),
+    "responses": ("/v1/responses", RESPONSE, ""),
+    "responses, in a call": ("/v1/responses", RESPONSE | {"tools": for_responses(TOOLS)}, OPENING),
     "messages, with tools": ("/v1/messages", CHAT | {"tools": for_anthropic(TOOLS)}, ""),
 }
 

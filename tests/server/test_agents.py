@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.checkpoints import GRANITE
 from tests.support.server import serving
-from tests.support.tools import for_anthropic, tool
+from tests.support.tools import for_anthropic, for_responses, tool
 
 pytestmark = [pytest.mark.hub, pytest.mark.granite, pytest.mark.parametrize("stream", [False, True])]
 
@@ -41,6 +41,21 @@ def test_openai(server, stream):
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
     second = turn([QUESTION, first.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}])
     assert (second.finish_reason, "17" in second.message.content) == ("stop", True)
+
+
+def test_responses(server, stream):
+    def turn(items):
+        request = {"model": GRANITE, "input": items, "tools": for_responses([WEATHER]), "temperature": 0}
+        if not stream:
+            return server.client.responses.create(**request, max_output_tokens=100)
+        with server.client.responses.stream(**request, max_output_tokens=100) as events:
+            return events.get_final_response()
+
+    (call,) = turn([QUESTION]).output
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
+    second = turn([QUESTION, call, {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}])
+    assert (second.status, "17" in second.output_text) == ("completed", True)
+    assert second.usage.input_tokens_details.cached_tokens > 0
 
 
 def test_anthropic(server, stream):

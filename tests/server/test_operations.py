@@ -42,7 +42,15 @@ def test_only_health_is_open_without_the_key(scripted):
 
     for route in ("/v1/models", "/metrics", "/version", "/server_info", "/model_info", "/get_server_info"):
         assert (status("GET", route, "wrong"), scripted.http.get(route).status_code) == (401, 200)
-    for route in ("/v1/completions", "/v1/messages", "/tokenize", "/detokenize", "/reset_prefix_cache", "/health/"):
+    for route in (
+        "/v1/completions",
+        "/v1/messages",
+        "/v1/responses",
+        "/tokenize",
+        "/detokenize",
+        "/reset_prefix_cache",
+        "/health/",
+    ):
         assert status("POST", route, "") == status("POST", route, "é".encode()) == 401
     assert status("GET", "/health", "") == status("GET", "/health_generate", "") == 200
     assert scripted.openai.api_key not in scripted.http.get("/server_info").text

@@ -6,8 +6,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.responses import events_of, for_responses, respond, text_in
-from tests.support.tools import CALLS, OSLO, TOOLS
+from tests.support.responses import events_of, respond, text_in
+from tests.support.tools import CALLS, OSLO, TOOLS, for_responses
 
 QUESTION = {"role": "user", "content": "Two to Oslo."}
 ASK = {"model": "m", "input": [QUESTION]}

@@ -161,13 +161,16 @@ def test_log_probabilities_come_once_through_the_router(nodes, fields):
     assert len(routed["prompt_logprobs"]) == 40
 
 
-@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/messages"])
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"])
 def test_a_salt_keeps_both_nodes_caches_apart(nodes, route):
     def cached(salt):
-        prompt = {"prompt": [5] * 70} if route == "/v1/completions" else {"messages": CHAT}
+        prompt = {"/v1/completions": {"prompt": [5] * 70}, "/v1/responses": {"input": CHAT}}.get(
+            route, {"messages": CHAT}
+        )
         body = {"model": "m", "max_tokens": 2, "cache_salt": route + salt} | prompt
         usage = post(nodes.front, body, route).raise_for_status().json()["usage"]
-        return usage.get("cache_read_input_tokens", usage.get("prompt_tokens_details", {}).get("cached_tokens"))
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
 
     with counting(nodes.prefill) as at_prefill, counting(nodes.decode) as at_decode:
         assert (cached("ours"), cached("theirs")) == (0, 0)

@@ -9,15 +9,12 @@ from pydantic import TypeAdapter
 _EVENT = TypeAdapter(ResponseStreamEvent)
 _ORDER = re.compile(
     r"created in_progress (output_item.added ("
-    r"content_part.added (?P<part>output_text|reasoning_text).delta ((?P=part).delta )*(?P=part).done content_part.done "
+    r"content_part.added (?P<part>output_text|reasoning_text).delta ((?P=part).delta )*(?P=part).done "
+    r"content_part.done "
     r"|(?P<call>function_call_arguments|custom_tool_call_input).delta ((?P=call).delta )*(?P=call).done "
     r"|function_call_arguments.done "
     r")output_item.done )*(completed|incomplete) "
 )
-
-
-def for_responses(tools):
-    return [{"type": "function", **each["function"]} for each in tools]
 
 
 def events_of(stream):

@@ -43,3 +43,7 @@ def with_arguments(name, text):
 def for_anthropic(tools):
     functions = (each["function"] for each in tools)
     return [{"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in functions]
+
+
+def for_responses(tools):
+    return [{"type": "function", **each["function"]} for each in tools]

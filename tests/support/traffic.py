@@ -7,7 +7,7 @@ import shlex
 from collections import Counter
 from contextlib import suppress
 
-from tests.support.tools import TOOLS, for_anthropic
+from tests.support.tools import TOOLS, for_anthropic, for_responses
 
 # The pool holds few requests at once, so some queue and some are preempted.
 FLAGS = shlex.split(
@@ -56,6 +56,7 @@ def random_request(rng):
             ("/v1/chat/completions", chat | {"tools": TOOLS, "tool_choice": "required"}),
             ("/v1/chat/completions", chat | {"tools": TOOLS, "messages": chat["messages"] + history}),
             ("/v1/messages", chat | {"tools": for_anthropic(TOOLS), "thinking": {"type": "adaptive"}}),
+            ("/v1/responses", common | {"input": chat["messages"], "tools": for_responses(TOOLS)}),
             ("/v1/messages/count_tokens", chat),
             ("/tokenize", {"prompt": text}),
         ]

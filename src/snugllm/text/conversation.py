@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from snugllm.spec.errors import BadInputError
+from snugllm.text.custom_tools import as_arguments
 from snugllm.text.tools import read_arguments
 
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the one that they read.
@@ -59,9 +60,9 @@ def _plain_message(given: Message, split: Split) -> dict[str, Any]:
 
 
 def _plain_call(call: Any) -> dict[str, Any]:
-    function = call.get("function") if isinstance(call, Mapping) else None
+    function = _function_of(call)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise BadInputError("Each of a message's tool_calls needs a function with a name.")
+        raise BadInputError("Each of a message's tool_calls needs a function with a name, or a custom name and input.")
     name = function["name"]
     if len(name) > _LONGEST_NAME:
         raise BadInputError(f"The name of the earlier call to {name:.80} has more than {_LONGEST_NAME} characters.")
@@ -71,6 +72,15 @@ def _plain_call(call: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         arguments = read_arguments(arguments)
     return {"id": str(call.get("id")), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _function_of(call: Any) -> Any:
+    match call:
+        case {"type": "custom", "custom": {"name": name, "input": str(text)}}:
+            return {"name": name, "arguments": as_arguments(text)}
+        case {"function": function}:
+            return function
+    return None
 
 
 def text_of(content: Any) -> str:

@@ -24,7 +24,6 @@ class FunctionTool:
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
     strict: bool = False
-    is_custom: bool = False  # The client sees the text of its one argument.
     _types: dict[str | None, set[str]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
@@ -52,7 +51,6 @@ class FunctionTool:
             description=str(function.get("description") or ""),
             parameters=parameters,
             strict=bool(function.get("strict")),
-            is_custom=kind == "custom",
         )
 
     @cached_property

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from snugllm.server.errors import Failure
 from snugllm.server.exchange import Delta
 from snugllm.server.openai import logprobs
+from snugllm.server.openai.custom_calls import CustomCalls
 from snugllm.server.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from snugllm.server.replying import event
 from snugllm.server.service import Service
@@ -146,6 +147,11 @@ class ChatReply(_ChoicesReply[ChatRequest]):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, service: Service, body: ChatRequest, generations: Sequence[Generation]) -> None:
+        super().__init__(service, body, generations)
+        names = {tool["custom"]["name"] for tool in body.tools or () if tool.get("type") == "custom"}
+        self._custom_calls = [CustomCalls(names) for _ in generations] if names else []
+
     def opening(self) -> Iterator[bytes]:
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         for index in range(len(self._generations)):
@@ -154,7 +160,7 @@ class ChatReply(_ChoicesReply[ChatRequest]):
     def _content(self, choice: int, tokens: slice, pieces: list[Piece]) -> dict[str, Any]:
         if not self._body.include_reasoning:
             pieces = [piece for piece in pieces if piece.kind != "reasoning"]
-        content = {"delta": _delta(pieces)} if self._body.stream else {"message": Answer.of(pieces).message()}
+        content = {"delta" if self._body.stream else "message": self._message(choice, tokens, pieces)}
         if self._body.logprobs:
             generation = self._generations[choice]
             token_ids = generation.token_ids[tokens]
@@ -163,6 +169,22 @@ class ChatReply(_ChoicesReply[ChatRequest]):
             scores = generation.scores[tokens][: len(token_ids)]
             content["logprobs"] = logprobs.for_chat(self._frontend.token_bytes, token_ids, scores)
         return content
+
+    def _message(self, choice: int, tokens: slice, pieces: list[Piece]) -> dict[str, Any]:
+        """Return the whole message, or in a stream what the pieces add to it."""
+        write = _delta if self._body.stream else _whole_message
+        if not self._custom_calls:
+            return write(pieces)
+        generation = self._generations[choice]
+        is_last = generation.finish_reason is not None and tokens.stop == len(generation.token_ids)
+        custom_calls = self._custom_calls[choice]
+        message = write(list(custom_calls.decode(pieces, is_last=is_last)))
+        custom_calls.rename(message.get("tool_calls", ()))
+        return message
+
+
+def _whole_message(pieces: list[Piece]) -> dict[str, Any]:
+    return Answer.of(pieces).message()
 
 
 def _delta(pieces: list[Piece]) -> dict[str, Any]:
