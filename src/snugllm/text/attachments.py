@@ -18,6 +18,8 @@ _NAMES = {
     **dict.fromkeys(("document", "file", "input_file"), "A document"),
     **dict.fromkeys(("audio_url", "input_audio", "video_url"), "A recording"),
 }
+# Claude Code joins a refused message to the next one, and drops the attachment only if the refusal has these words.
+_ANTHROPICS_WORDS = {"image": "image", "document": "PDF"}
 
 
 def with_notes(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -29,12 +31,13 @@ def with_notes(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]
         if isinstance(content, list):
             if place == question:
                 _refuse_attachments(content)
-            parts = [
-                {"type": "text", "text": note_for(part["type"])} if _is_attachment(part) else part for part in content
-            ]
-            message = {**message, "content": parts}
+            message = {**message, "content": noted_parts(content)}
         noted.append(message)
     return noted
+
+
+def noted_parts(parts: Sequence[Any]) -> list[Any]:
+    return [{"type": "text", "text": note_for(part["type"])} if _is_attachment(part) else part for part in parts]
 
 
 def note_for(kind: str) -> str:
@@ -65,9 +68,10 @@ def _place_of_question(messages: Sequence[Any]) -> int | None:
 def _refuse_attachments(parts: list[Any]) -> None:
     for part in parts:
         if _is_attachment(part):
+            kind = part["type"]
             raise BadInputError(
-                f"Snug reads only text, and the newest message has a part of type {part['type']!r:.80}. "
-                "Ask again without it."
+                f"Could not process {_ANTHROPICS_WORDS.get(kind, 'the attachment')}. Snug reads only text, and the "
+                f"newest message has a part of type {kind!r:.80}. Ask again without it."
             )
 
 

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from snugllm.text.attachments import noted_parts
+from snugllm.text.conversation import text_of
+
 Content: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or a list of parts
 
 
@@ -42,6 +45,13 @@ class ResultItem:
 
 ModelItem: TypeAlias = AnswerItem | ReasoningItem | CallItem
 ConversationItem: TypeAlias = PromptItem | ResultItem | ModelItem
+
+
+def said_by(role: Literal["system", "developer", "user", "assistant"], content: Content) -> PromptItem | AnswerItem:
+    """Return the item for what a message says."""
+    if role != "assistant":
+        return PromptItem(role, content)
+    return AnswerItem(content if isinstance(content, str) else text_of(noted_parts(content)))
 
 
 def as_messages(items: Iterable[ConversationItem]) -> list[dict[str, Any]]:

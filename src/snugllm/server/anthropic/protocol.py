@@ -14,6 +14,7 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams
 from snugllm.text.chat import Chat
 from snugllm.text.frontend import Frontend, Prompt
+from snugllm.text.items import CallItem, ConversationItem, PromptItem, ReasoningItem, ResultItem, as_messages, said_by
 from snugllm.text.tools import ToolUse
 
 _BILLING = "x-anthropic-billing-header:"  # Claude Code's first system block starts so, and differs by conversation.
@@ -42,7 +43,7 @@ class ToolResultBlock(Fields):
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
     is_error: bool = False
 
-    def as_openai(self) -> dict[str, Any]:
+    def item(self) -> ResultItem:
         content: Any = self.content
         if isinstance(content, list):
             content = [_as_part(block) for block in content]
@@ -50,7 +51,7 @@ class ToolResultBlock(Fields):
                 content = [_text("Error:"), *content]
         elif self.is_error:
             content = f"Error: {content}"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+        return ResultItem(self.tool_use_id, content)
 
 
 class OtherBlock(Fields):
@@ -98,21 +99,16 @@ class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
-    def as_openai(self) -> Iterator[dict[str, Any]]:
-        """Yield the message in OpenAI's form, in which each result is a message of its own."""
-        results = [block for block in self.content if isinstance(block, ToolResultBlock)]
-        for result in results:
-            yield result.as_openai()
-        if not results or len(results) < len(self.content):
-            uses = [block for block in self.content if isinstance(block, ToolUseBlock)]
-            parts = [_as_part(dict(block)) for block in self.content if isinstance(block, TextBlock | OtherBlock)]
-            yield {
-                "role": self.role,
-                "content": [part for part in parts if part != _text("")],
-                "reasoning": "".join(block.thinking for block in self.content if isinstance(block, ThinkingBlock))
-                or None,
-                "tool_calls": [{"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses],
-            }
+    def items(self) -> Iterator[ConversationItem]:
+        """Results come first, whatever the order of the blocks, and all the text is one item."""
+        results = [block.item() for block in self.content if isinstance(block, ToolResultBlock)]
+        yield from results
+        if results and len(results) == len(self.content):
+            return
+        yield from (ReasoningItem(block.thinking) for block in self.content if isinstance(block, ThinkingBlock))
+        parts = [_as_part(dict(block)) for block in self.content if isinstance(block, TextBlock | OtherBlock)]
+        yield said_by(self.role, [part for part in parts if part != _text("")])
+        yield from (CallItem(use.id, use.name, use.input) for use in self.content if isinstance(use, ToolUseBlock))
 
 
 class ToolDefinition(Fields):
@@ -176,8 +172,9 @@ class CountRequest(Body, ThinkingFields):
 
     def chat(self) -> Chat:
         system = "\n".join(_without_billing(self.system))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [each for message in self.messages for each in message.as_openai()]
+        items: list[ConversationItem] = [PromptItem("system", system)] if system else []
+        items += [item for message in self.messages for item in message.items()]
+        messages = as_messages(items)
         tools = [tool.as_openai() for tool in self.tools]
         choice = self.tool_choice
         variables = self.template_variables()

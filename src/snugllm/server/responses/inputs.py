@@ -7,9 +7,8 @@ from pydantic import BeforeValidator, Field
 from snugllm.server.requests.fields import Fields
 from snugllm.server.responses.sealing import unseal
 from snugllm.server.responses.tools import full_name
-from snugllm.text.conversation import text_of
 from snugllm.text.custom_tools import as_arguments
-from snugllm.text.items import AnswerItem, CallItem, PromptItem, ReasoningItem, ResultItem
+from snugllm.text.items import AnswerItem, CallItem, PromptItem, ReasoningItem, ResultItem, said_by
 
 _Content = str | Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
@@ -20,9 +19,7 @@ class InputMessage(Fields):
     content: _Content
 
     def item(self) -> PromptItem | AnswerItem:
-        if self.role == "assistant":
-            return AnswerItem(text_of(self.content))
-        return PromptItem(self.role, self.content)
+        return said_by(self.role, self.content)
 
 
 class ReasoningPart(Fields):
