@@ -129,6 +129,7 @@ def test_a_shells_script_is_read():
             r'--hf-overrides "{\"a\": {\"b\": 1}}" --hf-overrides.a.c_d 2 --rope-theta 1e6',
             {"hf_overrides": {"a": {"b": 1, "c_d": 2}, "rope_theta": 1e6}},
         ),
+        ("--default-chat-template-kwargs.thinking false", {"default_chat_template_kwargs": {"thinking": False}}),
         ("--chat-template ./tools.jinja", {"chat_template": "./tools.jinja"}),
         ("--served-model-name '$5'", {"served_model_name": "$5"}),
         ("--cpu_infer 65 --cache_lens 32768", {"cpu_threads": 65, "kv_cache_tokens": 32768}),

@@ -179,6 +179,14 @@ def test_a_salt_keeps_both_nodes_caches_apart(nodes, route):
     assert cached("ours") > 0
 
 
+def test_a_response_carries_its_lease_to_decode(nodes):
+    body = {"input": "Is it null, or true? " * 5, "max_output_tokens": 2}
+    lease = post(nodes.prefill, body | FOR_PREFILL, "/v1/responses").json()["kv_transfer_params"]
+    with counting(nodes.decode) as gained:
+        post(nodes.decode, body | {"kv_transfer_params": lease}, "/v1/responses").raise_for_status()
+    assert (gained["computed"], gained["failed"]) == (1, 0)
+
+
 def test_a_lease_from_before_a_restart_means_that_the_prompt_is_computed_again(nodes):
     """The listed node answers as one that started after the lease was given, under an id that decode never saw."""
     body = prefilled(nodes.prefill, GREEDY | {"prompt": prompt_of(50)})

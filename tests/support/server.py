@@ -20,7 +20,7 @@ class Server:
     process: subprocess.Popen
     url: str
     client: openai.OpenAI
-    log: Future  # all that follows the ready message, once the server has ended
+    log: Future | None = None  # all that follows the ready message, once the server has ended
 
 
 @contextmanager
