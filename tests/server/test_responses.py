@@ -182,3 +182,14 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_form_that_the_client_accept
     reply = scripted.http.post("/v1/responses", json=ASK | {"stream": True}, headers={"accept": "text/event-stream"})
     last = events_of(reply.text)[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+
+
+def test_a_stream_that_outlasts_the_drain_fails_with_what_it_has(start_scripted, scripted):
+    with start_scripted(shutdown_timeout=0) as server:
+        server.say("H", end=False)
+        with scripted.openai.with_options(base_url=f"{server.url}/v1").responses.create(**ASK, stream=True) as stream:
+            next(event for event in stream if event.type == "response.output_text.delta")
+            server.server.should_exit = True
+            (last,) = stream
+    assert (last.type, last.response.error.code, last.response.output_text) == ("response.failed", "server_error", "H")
+    assert "stopping" in last.response.error.message

@@ -13,7 +13,7 @@ from snugllm.spec.errors import BadInputError
 from snugllm.text import custom_tools, schemas
 
 TOOL_NAME = re.compile(r'[^\s<>"\\{}`]{1,256}')
-_MOST_TOOLS = 1024
+MOST_TOOLS = 1024
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,8 @@ class ToolUse:
             if choice not in (None, "none", "auto"):
                 raise BadInputError("tool_choice asks for a call, and the request has no tools.")
             return None
-        if len(tools) > _MOST_TOOLS:
-            raise BadInputError(f"A request may have {_MOST_TOOLS} tools, and this one has {len(tools)}.")
+        if len(tools) > MOST_TOOLS:
+            raise BadInputError(f"A request may have {MOST_TOOLS} tools, and this one has {len(tools)}.")
         offered = tuple(FunctionTool.parse(tool) for tool in tools)
         if len({tool.name for tool in offered}) < len(offered):
             raise BadInputError("Two of tools have the same name. Give each its own.")

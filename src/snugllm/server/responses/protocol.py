@@ -17,7 +17,7 @@ from snugllm.spec.sampling import SamplingParams
 from snugllm.text.chat import Chat
 from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.items import ConversationItem, PromptItem, as_messages
-from snugllm.text.tools import ToolUse
+from snugllm.text.tools import MOST_TOOLS, ToolUse
 
 
 def _as_entries(given: Any) -> Any:
@@ -63,7 +63,7 @@ class ResponsesRequest(GeneratingBody, ThinkingFields):
     input: Annotated[
         list[InputEntry], Field(fail_fast=True, min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_as_entries)
     ]
-    tools: list[OfferedTool] = Field([], fail_fast=True)
+    tools: list[OfferedTool] = Field([], fail_fast=True, max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()

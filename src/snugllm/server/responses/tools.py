@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from snugllm.server.requests.fields import Fields
+from snugllm.text.tools import MOST_TOOLS
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class ToolNamespace(Fields):
     type: Literal["namespace"]
     name: str = Field(max_length=256)
     description: str = ""
-    tools: list[NamedTool] = Field(fail_fast=True)
+    tools: list[NamedTool] = Field(fail_fast=True, max_length=MOST_TOOLS)
 
     def members(self) -> Iterator[NamedTool]:
         """The namespace's own description is shown once, before that of its first tool."""
@@ -84,7 +85,7 @@ OfferedTool = Annotated[
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[NamedTool] = Field(fail_fast=True)
+    tools: list[NamedTool] = Field(fail_fast=True, max_length=MOST_TOOLS)
 
     def for_chat(self) -> dict[str, Any]:
         tools = [tool.for_chat() for tool in self.tools]
