@@ -19,7 +19,9 @@ pytestmark = pytest.mark.skipif(not PROGRAMS, reason="`make test-agents` runs th
 
 CONTEXT = 32768
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PDF = base64.b64encode(b"%PDF-1.4\n%%EOF\n").decode()
 COMMAND = "expr 7006 + 652"
+FILL = "head -n 120 long.txt"
 WORKED = "'colour = teal' in history and '7658' in history"
 SAW_NOTE = "'A picture was here' in history"
 ANSWER = "The task is finished."
@@ -63,8 +65,10 @@ def part_in(project):
         ),
         *steps("codex looks", call("view_image", path=picture), proof=SAW_NOTE),
         *steps("claude looks", call("Read", file_path=picture), proof=SAW_NOTE),
+        *steps("opencode looks", call("read", filePath=picture), proof=SAW_NOTE),
         *steps("opencode past the context", call("read", filePath=long), proof="false"),
-        *steps("claude past the context", call("Bash", command=COMMAND), call("Read", file_path=long), proof="false"),
+        *steps("claude past the context", *[call("Bash", command=FILL)] * 5, proof="false"),
+        *steps("codex past the context", *[call("exec_command", cmd=FILL)] * 5, proof="false"),
         ("'[[goes on]]' in history", ANSWER),
         ("true", "I have no line for this."),
     ]
@@ -129,9 +133,9 @@ class Agents:
             DISABLE_AUTOUPDATER="1",
         )
 
-    def opencode(self, prompt, *flags):
+    def opencode(self, prompt, *flags, pictures=False):
         model = {"limit": {"context": CONTEXT, "output": 4096}}
-        if "--file" in flags:  # opencode sends a picture only to a model that is said to take one.
+        if pictures:  # opencode sends a picture only to a model that is said to take one.
             model["modalities"] = {"input": ["text", "image"], "output": ["text"]}
         provider = {
             "npm": "@ai-sdk/openai-compatible",
@@ -143,6 +147,7 @@ class Agents:
             ["opencode", "run", prompt, "--title", "A test", *flags],
             OPENCODE_CONFIG_CONTENT=json.dumps(config),
             OPENCODE_DISABLE_AUTOUPDATE="1",
+            npm_config_offline="true",  # or it may wait a minute for the registry
             OPENCODE_DISABLE_MODELS_FETCH="1",
             OPENCODE_DISABLE_LSP_DOWNLOAD="1",
             OPENCODE_DISABLE_DEFAULT_PLUGINS="1",
@@ -157,7 +162,7 @@ class Agents:
             input=given,
             capture_output=True,
             text=True,
-            timeout=100,
+            timeout=300,
         )
         print(done.stdout, done.stderr)
         self.complaints = done.stderr
@@ -181,26 +186,36 @@ def test_an_agent_goes_on_after_a_tool_gives_a_picture(agents, name):
     assert ANSWER in getattr(agents, name)(f"[[{name} looks]]")
 
 
+def test_opencode_goes_on_after_a_tool_gives_a_picture(agents):
+    assert ANSWER in agents.opencode("[[opencode looks]]", pictures=True)
+
+
 def test_codex_goes_on_after_the_users_picture_is_refused(agents):
     agents.codex("What is this?", "--image", "dot.png")
     assert REFUSAL in agents.complaints
     assert ANSWER in agents.codex("[[goes on]]", "resume", "--last")
 
 
-def test_claude_code_goes_on_after_the_users_picture_is_refused(agents):
-    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
-    assert REFUSAL in agents.claude([picture, {"type": "text", "text": "What is this?"}])
+@pytest.mark.parametrize(
+    ("kind", "media_type", "data"),
+    [("image", "image/png", PNG), ("document", "application/pdf", PDF)],
+    ids=["png", "pdf"],
+)
+def test_claude_code_goes_on_after_the_users_attachment_is_refused(agents, kind, media_type, data):
+    attachment = {"type": kind, "source": {"type": "base64", "media_type": media_type, "data": data}}
+    assert "could not be processed" in agents.claude([attachment, {"type": "text", "text": "What is this?"}])
     assert ANSWER in agents.claude("[[goes on]]", "--continue")
 
 
 def test_opencode_goes_on_after_the_users_picture_is_refused(agents):
-    agents.opencode("What is this?", "--file", "dot.png")
+    agents.opencode("What is this?", "--file", "dot.png", pictures=True)
     assert REFUSAL in agents.complaints
-    assert ANSWER in agents.opencode("[[goes on]]", "--continue", "--file", "notes.txt")
+    assert ANSWER in agents.opencode("[[goes on]]", "--continue", pictures=True)
 
 
-def test_claude_code_compacts_past_the_context_and_goes_on(agents):
-    assert ANSWER in agents.claude("[[claude past the context]]")
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_an_agent_compacts_when_its_history_fills_the_context_and_goes_on(agents, name):
+    assert ANSWER in getattr(agents, name)(f"[[{name} past the context]]")
 
 
 def test_claude_codes_second_conversation_comes_mostly_from_the_cache(agents, server):

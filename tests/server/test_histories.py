@@ -105,6 +105,13 @@ def test_claude_codes_billing_block_and_model_names_change_nothing(scripted):
     assert post(scripted, MESSAGES, [user("Hi")], model="other").status_code == 404
 
 
+@pytest.mark.parametrize(
+    ("kind", "words"), [("image", "Could not process image"), ("document", "Could not process PDF")]
+)
+def test_a_refusal_has_the_words_that_make_claude_code_drop_the_attachment(scripted, kind, words):
+    assert words in post(scripted, MESSAGES, [user({"type": kind, "source": SOURCE})]).text
+
+
 @pytest.mark.parametrize("route", [CHAT, MESSAGES])
 def test_max_tokens_is_cut_to_the_context(scripted, route):
     prompt_of(scripted, route, [user("Hi")], max_tokens=10**7)

@@ -20,11 +20,21 @@ class SlowPrompt:
         return self.updates
 
 
+def text_in(event):
+    match event:
+        case {"choices": [{"delta": {"content": text}}]} | {"choices": [{"text": text}]}:
+            return text
+        case {"delta": {"text": text}} | {"delta": str(text)}:
+            return text
+    return ""
+
+
 @pytest.mark.parametrize(
     ("route", "body", "keep_alive"),
     [
         ("/v1/chat/completions", ASK, COMMENT),
         ("/v1/completions", {"prompt": "Hi", "stream": True}, COMMENT),
+        ("/v1/responses", {"input": "Hi", "stream": True}, COMMENT),
         ("/v1/messages", ASK, ["event: ping", 'data: {"type":"ping"}', ""]),
     ],
 )
@@ -42,6 +52,4 @@ def test_a_stream_has_only_keep_alives_before_its_first_token(scripted, monkeypa
         answer.updates = make_updates(job, engine.script(job))
         engine._inbox.put(ResetPrefixCache())  # Any message wakes the engine.
         events = [json.loads(line.removeprefix("data:")) for line in lines if line.startswith("data: {")]
-    parts = [part for event in events for part in event.get("choices", [event])]
-    deltas = [part.get("delta", part) for part in parts]
-    assert "".join(delta.get("content") or delta.get("text") or "" for delta in deltas) == "Hello"
+    assert "".join(text_in(event) for event in events) == "Hello"

@@ -73,9 +73,8 @@ async def _serve(model: str, options: ServerOptions, listener: socket.socket, ho
         address, port = listener.getsockname()[:2]
         with _listening_on(address, port):  # Another server may have bound it too, and loaded sooner.
             listener.listen()
-        logger.info(
-            f"Serving {service.model_name} at http://{Authority(address, port)}/v1 (for coding agents, see docs/agents.md)"
-        )
+        url = f"http://{Authority(address, port)}/v1"
+        logger.info(f"Serving {service.model_name} at {url} (for coding agents, see docs/agents.md)")
         await server.answer(listener)
         if find_site(options.engine).port:
             await process.stop()

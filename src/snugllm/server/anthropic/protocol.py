@@ -171,9 +171,10 @@ class CountRequest(Body, ThinkingFields):
         return None if name and name.startswith("claude-") else name
 
     def chat(self) -> Chat:
-        system = "\n".join(_without_billing(self.system))
+        blocks, turns = self._system_and_turns()
+        system = "\n".join(_without_billing(blocks))
         items: list[ConversationItem] = [PromptItem("system", system)] if system else []
-        items += [item for message in self.messages for item in message.items()]
+        items += [item for message in turns for item in message.items()]
         messages = as_messages(items)
         tools = [tool.as_openai() for tool in self.tools]
         choice = self.tool_choice
@@ -187,6 +188,16 @@ class CountRequest(Body, ThinkingFields):
             thinking=bool(self.thinks()),
             continue_final_message=messages[-1]["role"] == "assistant" and bool(messages[-1]["content"]),
         )
+
+    def _system_and_turns(self) -> tuple[list[TextBlock], list[Message]]:
+        """Claude Code describes its environment after the first question. Before it, conversations share its pages."""
+        is_claude_code = any(block.text.startswith(_BILLING) for block in self.system)
+        if is_claude_code and [message.role for message in self.messages[:2]] == ["user", "system"]:
+            question, environment, *rest = self.messages
+            blocks = [block for block in environment.content if isinstance(block, TextBlock)]
+            if len(blocks) == len(environment.content):
+                return [*self.system, *blocks], [question, *rest]
+        return self.system, self.messages
 
 
 class MessagesRequest(CountRequest, GeneratingBody):
