@@ -1,4 +1,4 @@
-"""The requests of both APIs have these fields and rules in common."""
+"""The requests of all the APIs have these fields and rules in common."""
 
 from typing import Annotated, Any, ClassVar, Self
 
