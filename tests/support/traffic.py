@@ -99,7 +99,7 @@ async def _send(port, rng):
             return f"left {state}"
         writer.write(request)
         reply = await asyncio.wait_for(reader.read(), 120)
-        if b'"error":' in reply and reply.startswith(b"HTTP/1.1 200"):
+        if b'"error":{' in reply and reply.startswith(b"HTTP/1.1 200"):
             return "error in a stream"
         return f"{'malformed' if is_malformed else 'good'} {reply.split()[1].decode()}"
     finally:
