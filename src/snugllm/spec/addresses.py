@@ -13,7 +13,7 @@ DEFAULT_PORTS = {"http": 80, "https": 443}
 
 _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>[\w-]+(?:\.[\w-]+)*\.?))(?::(?P<port>[0-9]{1,5}))?")
 _JSON_LIST = re.compile(r"""\s*\[\s*["'\]]""")  # An IPv6 address begins with a bracket too.
-_API_PATH = re.compile(r"/v1(/chat/completions|/completions|/messages|/models)?$")
+_API_PATH = re.compile(r"/v1(/chat/completions|/completions|/responses|/messages|/models)?$")
 _HIGHEST_PORT = 65535
 _LONGEST_AUTHORITY = 260  # characters of the longest name that DNS allows, with a port
 
