@@ -43,7 +43,44 @@ def test_each_refusal_is_logged_with_its_reason(scripted, server_log):
         line = line_of(reply, server_log)
         assert f" {status} id=" in line
         assert "\n" not in line
-        assert json.loads(line.partition("reason=")[2]) == reply.json()["error"]["message"]
+        reason = json.loads(line.partition("reason=")[2])
+        assert re.fullmatch(".+".join(map(re.escape, reason.split("..."))), reply.json()["error"]["message"])
+        assert reason.strip(".")
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"stop": ["a secret", ""]}, "stop must hold strings that are not empty, not ..."),
+        ({"tools": [{"description": "it's a secret " * 20}]}, "Each of tools must be ..."),
+        ({"model": 'a "secret" that\'s \\'}, "The model ... is not served here. Ask for ...."),
+        ({"model": "a secret " * 50}, "The model ..."),
+        ({"guided_regex": "a secret("}, "Snug cannot follow the requested format..."),
+        ({"guided_grammar": 'root ::= "a secret'}, "Snug cannot follow the requested format..."),
+    ],
+)
+def test_what_a_refusal_quotes_is_not_logged(scripted, server_log, fields, reason):
+    reply = scripted.http.post("/v1/chat/completions", json=ASK | fields)
+    assert "secret" in reply.text
+    line = line_of(reply, server_log)
+    assert f'reason="{reason}' in line
+    assert "secret" not in line
+
+
+def test_what_a_template_says_of_the_messages_is_not_logged(scripted, server_log, monkeypatch):
+    def refuse(messages, **_):
+        raise ValueError(f"Cannot follow {messages[-1]['content']}")
+
+    monkeypatch.setattr(scripted.frontend._chat._template._backend, "apply_chat_template", refuse)
+    reply = scripted.http.post("/v1/chat/completions", json=ASK)
+    assert "A secret" in reply.text
+    assert line_of(reply, server_log).endswith('reason="The chat template refused the messages..."')
+
+
+def test_the_counts_of_a_prompt_that_is_too_long_are_logged(scripted, server_log, monkeypatch):
+    monkeypatch.setattr(scripted.frontend, "max_model_len", 4)
+    reply = scripted.http.post("/v1/chat/completions", json=ASK)
+    assert reply.json()["error"]["message"] in line_of(reply, server_log)
 
 
 def test_a_stream_that_its_client_leaves_says_so(scripted, server_log):

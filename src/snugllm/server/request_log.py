@@ -23,6 +23,11 @@ _USABLE_ID = re.compile(r"[!-~]{1,128}")
 _POLLED_ROUTES = ("/health", "/health_generate", "/metrics")  # Only their failures are logged.
 _RECORD_KEY = "snug.record"
 
+_LONGEST_REASON = 500
+_QUOTATION = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1?""", re.DOTALL)  # It may have been cut short.
+# After a colon come a library's or a template's words, which may quote without marks. A count of tokens is Snug's.
+_OWN_WORDS = re.compile(r"(?:\S+: )?(?:[^:{\[]|:(?= \d+ tokens > ))*")
+
 
 @dataclass
 class RequestRecord:
@@ -43,7 +48,7 @@ class RequestRecord:
             words.append(f"first_token={self.first_token - self.arrived:.3f}s")
         words.append(f"total={time.monotonic() - self.arrived:.3f}s")
         if self.reason:
-            words.append(f"reason={json.dumps(self.reason)}")
+            words.append(f"reason={json.dumps(_without_quotations(self.reason))}")
         return " ".join(words)
 
     def _counts(self) -> list[str]:
@@ -83,6 +88,13 @@ class RequestLog:
         finally:
             if record.status != 200 or scope["path"] not in _POLLED_ROUTES:
                 logger.info(record.line(scope["method"], scope["path"]))
+
+
+def _without_quotations(reason: str) -> str:
+    """Leave out what an error may have taken from the request, which only the client may read."""
+    unquoted = _QUOTATION.sub("...", reason[:_LONGEST_REASON])
+    own_words = _OWN_WORDS.findall(unquoted)[0]
+    return unquoted if own_words == unquoted else f"{own_words}..."
 
 
 def _reason_in(body: bytes) -> str:

@@ -9,6 +9,7 @@ from snugllm.text.custom_tools import as_arguments
 from snugllm.text.tools import read_arguments
 
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the one that they read.
+TEXT_KINDS = ("text", "input_text", "output_text", "refusal")  # of the parts of a message's content
 _LONGEST_NAME = 512  # of an earlier call. Templates may repeat it for each of thousands of results.
 
 Message: TypeAlias = Mapping[str, Any]
@@ -65,10 +66,10 @@ def _plain_call(call: Any) -> dict[str, Any]:
         raise BadInputError("Each of a message's tool_calls needs a function with a name, or a custom name and input.")
     name = function["name"]
     if len(name) > _LONGEST_NAME:
-        raise BadInputError(f"The name of the earlier call to {name:.80} has more than {_LONGEST_NAME} characters.")
+        raise BadInputError(f"The name of the earlier call to {name!r:.80} has more than {_LONGEST_NAME} characters.")
     arguments = function.get("arguments") or {}
     if not isinstance(arguments, str | Mapping):
-        raise BadInputError(f"The arguments of the earlier call to {name:.80} must be JSON text or an object.")
+        raise BadInputError(f"The arguments of the earlier call to {name!r:.80} must be JSON text or an object.")
     if isinstance(arguments, str):
         arguments = read_arguments(arguments)
     return {"id": str(call.get("id")), "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -95,6 +96,6 @@ def text_of(content: Any) -> str:
 def _text_of_part(part: Mapping[str, Any]) -> str:
     kind = part.get("type")
     text = part.get("refusal" if kind == "refusal" else "text")
-    if kind not in ("text", "input_text", "output_text", "refusal") or not isinstance(text, str):
+    if kind not in TEXT_KINDS or not isinstance(text, str):
         raise BadInputError(f"Snug reads only content parts that hold text, and not this {kind!r:.80}.")
     return text
