@@ -141,14 +141,17 @@ def test_an_answer_follows_its_gbnf(llm, grammar, pattern):
     [
         ("start: /a/", "not GBNF"),
         ('root ::= "a\\', "not GBNF"),
+        (r'root ::= "\ud800"', "No character has this number"),
+        (r"root ::= [\U00110000]", "No character has this number"),
         ("root ::= other", "no rule other"),
         ('root ::= "a"{99999}', "repetitions"),
         ("root ::= " + '"a"? ' * 12_000, "repetitions"),
         ("root ::= root", "cannot follow"),
-        ("root ::= " + "(" * 5000 + '"a"' + ")" * 5000, "cannot follow"),
+        ("root ::= " + "(" * 5000 + '"a"' + ")" * 5000, "too deep"),
+        ("root ::= a0\n" + "\n".join(f"a{n} ::= a{n + 1}" for n in range(3000)), "too deep"),
         ('root ::= a40\na0 ::= "a"\n' + "\n".join(f"a{n + 1} ::= a{n} a{n}" for n in range(40)), "parts"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_gbnf_is_refused(llm, grammar, cause):
     with pytest.raises(BadInputError, match=cause):

@@ -1,6 +1,6 @@
 """The engine asks here which spans have restrictions, and for their masks. A set of tokens is an integer's bits."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from llguidance import LLTokenizer
 from msgspec.structs import replace
@@ -99,12 +99,16 @@ class _RestrictedAnswer:
 
     def _bad_word_ends(self) -> int:
         endings = [tuple(self.tokens[-length:]) for length in self._ending_lengths]
-        return _bits_of(token for ending in endings for token in self._restrictions.banned_after.get(ending, ()))
+        return _bits_of({token for ending in endings for token in self._restrictions.banned_after.get(ending, ())})
 
 
 def _bits(mask: bytes) -> int:
     return int.from_bytes(mask, "little")
 
 
-def _bits_of(tokens: Iterable[int]) -> int:
-    return sum(1 << token for token in set(tokens))
+def _bits_of(tokens: Collection[int]) -> int:
+    """The bits are set in place, since adding up integers would copy a whole mask for each token."""
+    mask = bytearray(max(tokens, default=0) // 8 + 1)
+    for token in tokens:
+        mask[token // 8] |= 1 << token % 8
+    return int.from_bytes(mask, "little")

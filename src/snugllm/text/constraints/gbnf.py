@@ -1,6 +1,9 @@
 """These rules are for a grammar that a request gives in GBNF, the EBNF of llama.cpp and vLLM."""
 
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from llguidance.gbnf_to_lark import (
@@ -23,6 +26,7 @@ _ROOT = "root"
 _ESCAPE = re.compile(r"\\(U[0-9a-f]{8}|.)")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 _NUMBERED = ("\\x", "\\u", "\\U")
+_SURROGATES = range(0xD800, 0xE000)
 
 
 class _GbnfPart(NamedTuple):
@@ -41,9 +45,12 @@ class _GbnfParser(GrammarParser):
         if escape == "\\":
             raise GbnfToLarkError(pos, "Incomplete escape sequence")
         text, after = super()._parse_char(pos)
-        if escape in _NUMBERED:
-            return f"\\U{int(pos.text[pos.pos + 2 : after.pos], 16):08x}", after
-        return text, after
+        if escape not in _NUMBERED:
+            return text, after
+        code = int(pos.text[pos.pos + 2 : after.pos], 16)
+        if code > sys.maxunicode or code in _SURROGATES:
+            raise GbnfToLarkError(pos, "No character has this number")
+        return f"\\U{code:08x}", after
 
 
 class GbnfWriter:
@@ -51,16 +58,15 @@ class GbnfWriter:
 
     def __init__(self, rules: Rules, text: str) -> None:
         limits.GBNF_TEXT.require(len(text))
-        try:
+        with _explaining_faults():
             self._definitions = _GbnfParser().parse(text)
-        except GbnfToLarkError as error:
-            raise CannotFollowError(f'the grammar is not GBNF, as in root ::= "a" | "b". {error}') from error
         self._rules = rules
         self._parts: dict[str, _GbnfPart] = {}
 
     def write(self) -> str:
         """Return an expression for the grammar's root."""
-        return self._named(_ROOT).name
+        with _explaining_faults():
+            return self._named(_ROOT).name
 
     def _named(self, name: str) -> _GbnfPart:
         if name not in self._definitions:
@@ -104,6 +110,16 @@ class GbnfWriter:
         limits.REPETITIONS.require(repetitions)
         name = self._rules.terminal(expression)
         return _GbnfPart(name, is_terminal=True, depth=depth, size=size, repetitions=repetitions)
+
+
+@contextmanager
+def _explaining_faults() -> Iterator[None]:
+    try:
+        yield
+    except GbnfToLarkError as error:
+        raise CannotFollowError(f'the grammar is not GBNF, as in root ::= "a" | "b". {error}') from error
+    except RecursionError as error:
+        raise CannotFollowError(f"the grammar is too deep. It may have {limits.CHAIN.most} levels.") from error
 
 
 def _unescaped(literal: str) -> str:
