@@ -160,6 +160,7 @@ def test_a_choice_narrows_the_grammar_and_not_the_prompt(scripted, choice):
         ({"tools": [{"type": "file_search"}]}, "file_search"),
         ({"tools": [PATCH | {"format": {"type": "grammar"}}]}, "definition"),
         ({"tools": [RAIL, {"type": "function", "name": "rail__find_train"}]}, "same name"),
+        ({"tools": [RAIL | {"tools": [{}] * 600}] * 2}, "may have 1024 tools, and this one has 1200"),
         ({"tools": [PATCH], "tool_choice": {"type": "custom", "name": "other"}}, "other"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "schema"),

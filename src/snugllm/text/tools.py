@@ -101,8 +101,7 @@ class ToolUse:
             if choice not in (None, "none", "auto"):
                 raise BadInputError("tool_choice asks for a call, and the request has no tools.")
             return None
-        if len(tools) > MOST_TOOLS:
-            raise BadInputError(f"A request may have {MOST_TOOLS} tools, and this one has {len(tools)}.")
+        require_few_tools(len(tools))
         offered = tuple(FunctionTool.parse(tool) for tool in tools)
         if len({tool.name for tool in offered}) < len(offered):
             raise BadInputError("Two of tools have the same name. Give each its own.")
@@ -118,6 +117,11 @@ class ToolUse:
             case {"type": "allowed_tools"}:
                 raise BadInputError("allowed_tools needs a mode, which is auto or required, and a list of tools.")
         return cls(offered=offered, allowed=_chosen([choice], offered), required=True, most_calls=1)
+
+
+def require_few_tools(count: int) -> None:
+    if count > MOST_TOOLS:
+        raise BadInputError(f"A request may have {MOST_TOOLS} tools, and this one has {count}.")
 
 
 def _unwrap(given: Any) -> tuple[str, Mapping[str, Any] | None]:

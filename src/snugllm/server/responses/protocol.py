@@ -17,7 +17,7 @@ from snugllm.spec.sampling import SamplingParams
 from snugllm.text.chat import Chat
 from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.items import ConversationItem, PromptItem, as_messages
-from snugllm.text.tools import MOST_TOOLS, ToolUse
+from snugllm.text.tools import MOST_TOOLS, ToolUse, require_few_tools
 
 
 def _as_entries(given: Any) -> Any:
@@ -74,6 +74,15 @@ class ResponsesRequest(GeneratingBody, ThinkingFields):
     @classmethod
     def _refuse_stored(cls, _: Any) -> None:
         raise ValueError("Snug stores no conversations. Leave this out, and send the earlier items in input.")
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _count_members(cls, tools: Any) -> Any:
+        """Count before the tools are checked, which takes seconds for as many as namespaces can hold."""
+        if isinstance(tools, list):
+            members = [tool.get("tools") for tool in tools if isinstance(tool, dict)]
+            require_few_tools(sum(len(each) for each in members if isinstance(each, list)))
+        return tools
 
     @field_validator("include")
     @classmethod

@@ -42,6 +42,7 @@ class NamedTool(Fields):
         about = {"name": full_name(self.namespace, self.name), "description": self.description}
         if self.type == "function":
             return {"type": "function", "function": {**about, "parameters": self.parameters, "strict": self.strict}}
+        # Chat has a grammar's syntax and definition one level further down.
         return {"type": "custom", "custom": {**about, "format": {**self.format, "grammar": self.format}}}
 
     def members(self) -> Iterator["NamedTool"]:
