@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from snugllm.server.requests import generating
 from snugllm.server.requests.intake import parse_json
 from snugllm.text import attachments
 
@@ -71,9 +72,17 @@ def test_a_picture_is_logged_once(scripted, server_log):
     assert sum("replaced by a note" in line for line in server_log) == 1
 
 
-def test_a_document_of_text_is_read(scripted):
-    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Oslo is cold."}}
-    assert "Oslo is cold." in prompt_of(scripted, MESSAGES, [user(document, "Is it?")])
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Oslo is cold."}},
+        {"type": "document", "source": {"type": "content", "content": [text("Oslo is cold."), PICTURE]}},
+        {"type": "search_result", "title": "Oslo", "source": "atlas", "content": [text("Oslo is cold.")]},
+    ],
+)
+def test_a_block_that_holds_text_is_read(scripted, block):
+    for messages in ([user(block, "Is it?")], tool_turn(MESSAGES, [block])):
+        assert "Oslo is cold." in prompt_of(scripted, MESSAGES, messages)
 
 
 def test_a_deferred_tool_that_a_search_found_can_be_called(scripted):
@@ -128,3 +137,10 @@ def test_a_long_prompt_is_refused_in_the_words_that_agents_look_for(scripted, mo
     assert int(tokens) > int(most) == 63
     assert "maximum context length is 64 tokens" in error["message"]
     assert route == MESSAGES or error["code"] == "context_length_exceeded"
+
+
+def test_a_prompt_that_is_too_long_to_truncate_is_told_the_true_context(scripted, monkeypatch):
+    monkeypatch.setattr(scripted.frontend, "max_model_len", 64)
+    monkeypatch.setattr(generating, "MOST_TOKENISED", 100)
+    error = post(scripted, CHAT, [user("word " * 10_000)], truncate_prompt_tokens=8).json()["error"]
+    assert re.search("too long to truncate.* which is 64 tokens", error["message"])

@@ -9,10 +9,10 @@ from functools import cache
 from typing import Any
 
 from snugllm.spec.errors import BadInputError
+from snugllm.text.conversation import TEXT_KINDS, text_of
 
 logger = logging.getLogger(__name__)
 
-_TEXT_KINDS = ("text", "input_text", "output_text", "refusal")
 _NAMES = {
     **dict.fromkeys(("image", "image_url", "input_image"), "A picture"),
     **dict.fromkeys(("document", "file", "input_file"), "A document"),
@@ -31,16 +31,21 @@ def with_notes(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]
         if isinstance(content, list):
             if place == question:
                 _refuse_attachments(content)
-            message = {**message, "content": noted_parts(content)}
+            message = {**message, "content": _noted_parts(content)}
         noted.append(message)
     return noted
 
 
-def noted_parts(parts: Sequence[Any]) -> list[Any]:
-    return [{"type": "text", "text": note_for(part["type"])} if _is_attachment(part) else part for part in parts]
+def text_with_notes(content: Any) -> str:
+    """Return the text of a string or a list of parts, with a note for each attachment."""
+    return text_of(_noted_parts(content) if isinstance(content, list) else content)
 
 
-def note_for(kind: str) -> str:
+def _noted_parts(parts: Sequence[Any]) -> list[Any]:
+    return [{"type": "text", "text": _note_for(part["type"])} if _is_attachment(part) else part for part in parts]
+
+
+def _note_for(kind: str) -> str:
     """Return what the model reads in the place of a part of this type."""
     return _note(_NAMES.get(kind, "An attachment"))
 
@@ -76,4 +81,4 @@ def _refuse_attachments(parts: list[Any]) -> None:
 
 
 def _is_attachment(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("type"), str) and part["type"] not in _TEXT_KINDS
+    return isinstance(part, Mapping) and isinstance(part.get("type"), str) and part["type"] not in TEXT_KINDS

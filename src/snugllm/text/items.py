@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from snugllm.text.attachments import noted_parts
-from snugllm.text.conversation import text_of
+from snugllm.text.attachments import text_with_notes
 
 Content: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or a list of parts
 
@@ -51,7 +50,7 @@ def said_by(role: Literal["system", "developer", "user", "assistant"], content: 
     """Return the item for what a message says."""
     if role != "assistant":
         return PromptItem(role, content)
-    return AnswerItem(content if isinstance(content, str) else text_of(noted_parts(content)))
+    return AnswerItem(text_with_notes(content))
 
 
 def as_messages(items: Iterable[ConversationItem]) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import SamplingParams
+from snugllm.text.attachments import text_with_notes
 from snugllm.text.chat import Chat
 from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.items import CallItem, ConversationItem, PromptItem, ReasoningItem, ResultItem, as_messages, said_by
@@ -71,6 +72,10 @@ def _as_part(block: dict[str, Any]) -> dict[str, Any]:
             return _text(f"The tool {name} can now be called.")
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return _text(text)
+        case {"type": "document", "source": {"type": "content", "content": content}}:
+            return _text(text_with_notes(content))
+        case {"type": "search_result", "title": str(title), "source": str(source), "content": content}:
+            return _text(f"{title} ({source})\n{text_with_notes(content)}")
     return block
 
 

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from snugllm.server import limits
 from snugllm.server.requests.fields import Body, KvTransferParams
 from snugllm.server.requests.generating import GeneratingBody
-from snugllm.spec.errors import BadInputError, as_bad_input
+from snugllm.spec.errors import BadInputError, TooLongError, as_bad_input
 from snugllm.spec.sampling import SamplingParams
 from snugllm.text.frontend import Frontend, Prompt, is_constrained
 from snugllm.text.generation import Generation
@@ -79,7 +79,15 @@ class Intake(Generic[Asked]):
                 self.transfer = KvTransferParams.model_validate(fields["kv_transfer_params"])
         self.body = validate(fields, self._kind, self._model_name)
         self.params = self.body.sampling_params()
-        self._prompts = list(self._while_wanted(self.body.encode_prompts(self._frontend)))
+        try:
+            self._prompts = list(self._while_wanted(self.body.encode_prompts(self._frontend)))
+        except TooLongError as error:
+            if not self.params.truncate_prompt_tokens:
+                raise
+            raise TooLongError(
+                f"The prompt is too long to truncate. It may have {limits.MOST_TOKENISED:,} tokens more than this "
+                f"model's maximum context length, which is {self._frontend.max_model_len} tokens."
+            ) from error
 
     @property
     def needs_grammar(self) -> bool:
