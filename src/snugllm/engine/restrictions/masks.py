@@ -88,7 +88,7 @@ class _RestrictedAnswer:
     def mask(self, of_grammar: bytes | None) -> bytes:
         """Return the next token's mask. A closing waits for the grammar, and a complete grammar beats `min_tokens`."""
         restrictions = self._restrictions
-        possible = _bits(of_grammar) if of_grammar else -1
+        possible = _bits(of_grammar or b"\xff" * len(restrictions.allowed))
         allowed = possible & _bits(restrictions.allowed) & ~self._bad_word_ends()
         if len(self.tokens) < restrictions.min_tokens:
             allowed = allowed & _bits(restrictions.allowed_at_first) or allowed
