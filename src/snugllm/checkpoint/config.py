@@ -15,6 +15,7 @@ T = TypeVar("T")
 # These are entries of `layer_types`.
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
 
 _LARGEST_FILE = 16 * MIB
 _LARGEST_COUNT = 2**24

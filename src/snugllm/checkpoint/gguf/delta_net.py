@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, Keys
 
-from snugllm.checkpoint.config import FULL
+from snugllm.checkpoint.config import FULL, LINEAR
 from snugllm.checkpoint.gguf import fields
 from snugllm.checkpoint.gguf.fields import Fields
 from snugllm.checkpoint.gguf.layer import LayerTensors
@@ -19,7 +19,6 @@ from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.rearranged import ChosenHeads, Recomputed, ReorderedColumns
 from snugllm.checkpoint.gguf.tensors import Conversion
 
-_LINEAR = "linear_attention"
 _RECURRENT_LAYERS = "{arch}.attention.recurrent_layers"
 _MOST_HEADS = 1024
 _WIDEST_HEAD = 1024
@@ -89,7 +88,7 @@ def _mixers(metadata: Metadata) -> Fields:
     }
     if _RECURRENT_LAYERS in metadata:
         marks = metadata.get(_RECURRENT_LAYERS, list[bool])[: len(fields.layer_indices(metadata))]
-        config["layer_types"] = [_LINEAR if is_recurrent else FULL for is_recurrent in marks]
+        config["layer_types"] = [LINEAR if is_recurrent else FULL for is_recurrent in marks]
     return config
 
 

@@ -10,7 +10,7 @@ from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm
 from snugllm.model.blocks.beside_mlp import BesideMlp
 from snugllm.model.blocks.moe import MoeNames
-from snugllm.model.readers.attention import read_attention
+from snugllm.model.readers.attention import read_attention, read_layer_types
 from snugllm.model.readers.mlp import read_mlp, read_moe
 from snugllm.model.readers.model import TEXT_MODEL_NAMES, layer_indices, read_decoder, read_eps
 from snugllm.model.spec import Layer, ModelSpec, Sublayer
@@ -121,9 +121,7 @@ def _layer_types(config: Config) -> list[str]:
     """The last layer is global, whatever the config says."""
     indices = layer_indices(config)
     usual = [SLIDING if (index + 1) % _GLOBAL_EVERY else FULL for index in indices]
-    kinds = config.get("layer_types", list[str], usual)
-    if len(kinds) < len(indices):
-        raise config.error(f"layer_types has {len(kinds)} entries, and there are {len(indices)} layers")
+    kinds = read_layer_types(config, usual)
     unknown = set(kinds) - {SLIDING, FULL}
     if unknown:
         raise config.unsupported(f"layers of the type {min(unknown)}")

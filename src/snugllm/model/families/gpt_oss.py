@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.model.readers.attention import read_attention, read_layer_windows, read_window
 from snugllm.model.readers.mlp import read_moe, require_routing
@@ -37,7 +37,7 @@ def read(config: Config) -> ModelSpec:
 
 def _with_defaults(config: Config) -> Config:
     """Fill in the fields whose defaults differ from those of other families."""
-    kinds = ["full_attention" if index % 2 else "sliding_attention" for index in layer_indices(config)]
+    kinds = [FULL if index % 2 else SLIDING for index in layer_indices(config)]
     return config.with_defaults({"attention_bias": True, "layer_types": kinds, "rope_parameters": _YARN})
 
 

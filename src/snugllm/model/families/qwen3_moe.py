@@ -9,7 +9,7 @@ from snugllm.model.readers.attention import (
     read_attention,
     read_switched_window,
 )
-from snugllm.model.readers.mlp import read_mlp, read_moe
+from snugllm.model.readers.mlp import read_feed_forward, read_moe
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import Layer, ModelSpec, Sublayer
 from snugllm.model.streams.pre_norm import PreNormSpec
@@ -21,16 +21,14 @@ def read(config: Config) -> ModelSpec:
     attention = replace(attention, window=read_switched_window(config))
     renormalise = config.get("norm_topk_prob", bool, False)
     moe = read_moe(config, MoeNames(), width_field="moe_intermediate_size", renormalise=renormalise)
-    dense_layers = config.get("mlp_only_layers", list[int], [])
-    sparse_step = config.count("decoder_sparse_step", 1)
+    feed_forward = read_feed_forward(config, moe)
 
     def layer(index: int) -> Layer:
-        is_dense = index in dense_layers or (index + 1) % sparse_step != 0
         return Layer(
             name=f"model.layers.{index}",
             sublayers=(
                 Sublayer(norm="input_layernorm", block=attention),
-                Sublayer(norm="post_attention_layernorm", block=read_mlp(config, "mlp") if is_dense else moe),
+                Sublayer(norm="post_attention_layernorm", block=feed_forward(index)),
             ),
         )
 

@@ -3,30 +3,24 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from snugllm.checkpoint.config import FULL, Config
+from snugllm.checkpoint.config import FULL, LINEAR, Config
 from snugllm.model.blocks.attention import QkNorm
 from snugllm.model.blocks.delta_rule import DeltaNetSpec
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
-from snugllm.model.readers.attention import read_attention
-from snugllm.model.readers.mlp import read_mlp, read_moe, require_routing
+from snugllm.model.readers.attention import read_attention, read_layer_types
+from snugllm.model.readers.mlp import read_feed_forward, read_moe, require_routing
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
 from snugllm.model.streams.pre_norm import PreNormSpec
 
-_LINEAR = "linear_attention"
 _MOST_TAPS = 16
 _WIDEST_HEAD = 256
 
 
 def read(config: Config) -> ModelSpec:
     moe = read_experts(config, renormalise=config.get("norm_topk_prob", bool, True))
-    dense_layers = config.get("mlp_only_layers", list[int], [])
-    sparse_step = config.count("decoder_sparse_step", 1)
-
-    def feed_forward(index: int) -> BlockSpec:
-        is_dense = index in dense_layers or (index + 1) % sparse_step != 0
-        return read_mlp(config, "mlp") if is_dense else moe
+    feed_forward = read_feed_forward(config, moe)
 
     # GGUF files have the projections apart, as Qwen3.5 has.
     return read_hybrid(config, feed_forward, by_key_head=not config.get("parted_projections", bool, False))
@@ -39,9 +33,9 @@ def read_hybrid(config: Config, feed_forward: Callable[[int], BlockSpec], *, by_
     eps = read_eps(config)
     qk_norm = QkNorm("head", eps, zero_centred=True)
     attention = read_attention(
-        config, "self_attn", head_dim=256, qk_norm=qk_norm, rotary_share=0.25, other_layer_types=(_LINEAR,)
+        config, "self_attn", head_dim=256, qk_norm=qk_norm, rotary_share=0.25, other_layer_types=(LINEAR,)
     )
-    mixers = {FULL: replace(attention, gated=True), _LINEAR: _read_delta_net(config, by_key_head=by_key_head)}
+    mixers = {FULL: replace(attention, gated=True), LINEAR: _read_delta_net(config, by_key_head=by_key_head)}
 
     def layer(index: int, kind: str) -> Layer:
         return Layer(
@@ -93,10 +87,8 @@ def _read_delta_net(config: Config, *, by_key_head: bool) -> DeltaNetSpec:
 def _read_layer_types(config: Config) -> list[str]:
     indices = layer_indices(config)
     interval = config.count("full_attention_interval", 4)
-    kinds = config.get("layer_types", list[str], [_LINEAR if (index + 1) % interval else FULL for index in indices])
-    if len(kinds) < len(indices):
-        raise config.error(f"layer_types has {len(kinds)} entries, and there are {len(indices)} layers")
-    return kinds[: len(indices)]
+    usual = [LINEAR if (index + 1) % interval else FULL for index in indices]
+    return read_layer_types(config, usual)[: len(indices)]
 
 
 READERS = {"qwen3_next": read}

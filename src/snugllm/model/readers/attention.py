@@ -61,6 +61,15 @@ def read_switched_window(config: Config) -> int | None:
     return read_window(config, default=4096)
 
 
+def read_layer_types(config: Config, default: list[str]) -> list[str]:
+    """Return each layer's type. A config that was cut to fewer layers has entries to spare."""
+    layers = len(layer_indices(config))
+    kinds = config.get("layer_types", list[str], default)
+    if len(kinds) < layers:
+        raise config.error(f"layer_types has {len(kinds)} entries, and there are {layers} layers")
+    return kinds
+
+
 def read_layer_windows(config: Config, window: int | None) -> list[int | None]:
     """Return each layer's window, as `layer_types` says. Without that, the first `max_window_layers` have none."""
     indices = layer_indices(config)
@@ -68,12 +77,12 @@ def read_layer_windows(config: Config, window: int | None) -> list[int | None]:
     if not kinds:
         first_sliding = config.get("max_window_layers", int, 28)
         return [window if index >= first_sliding else None for index in indices]
-    if SLIDING in kinds and len(kinds) < len(indices):
-        raise config.error(f"layer_types has {len(kinds)} entries, and there are {len(indices)} layers")
-    if SLIDING in kinds and window is None:
+    if SLIDING not in kinds:
+        return [None for _ in indices]
+    kinds = read_layer_types(config, kinds)
+    if window is None:
         raise config.error(f"layer_types has {SLIDING}, and use_sliding_window or sliding_window is not set")
-    sliding = {index for index, kind in enumerate(kinds) if kind == SLIDING}
-    return [window if index in sliding else None for index in indices]
+    return [window if kinds[index] == SLIDING else None for index in indices]
 
 
 def read_latent(config: Config, module: str, *, norm_eps: float) -> LatentSpec:

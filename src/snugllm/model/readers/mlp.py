@@ -1,5 +1,7 @@
 """These read the config fields of dense MLPs and of experts. Defaults are those of transformers."""
 
+from collections.abc import Callable
+
 from snugllm.checkpoint.config import Config
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
@@ -24,6 +26,18 @@ def read_moe(config: Config, names: MoeNames, *, width_field: str, renormalise: 
         names=names,
         activation=_read_activation(config),
     )
+
+
+def read_feed_forward(config: Config, moe: MoeSpec) -> Callable[[int], MlpSpec | MoeSpec]:
+    """Return what gives a layer's second block in Qwen's configs, where some layers may have an MLP for experts."""
+    dense_layers = config.get("mlp_only_layers", list[int], [])
+    sparse_step = config.count("decoder_sparse_step", 1)
+
+    def feed_forward(index: int) -> MlpSpec | MoeSpec:
+        is_dense = index in dense_layers or (index + 1) % sparse_step != 0
+        return read_mlp(config, "mlp") if is_dense else moe
+
+    return feed_forward
 
 
 def require_routing(config: Config, scoring: str, methods: tuple[str, ...]) -> None:
