@@ -60,10 +60,19 @@ class UnpairedRows(_ByHeads):
 
 
 @dataclass(frozen=True)
-class ChosenHeads(_ByHeads):
-    """These are some heads of a tensor, in any order. Whole rows move, so blocks stay as they are."""
+class _FromSource(_ByHeads, ABC):
+    """It is made from one other tensor, which may itself be rearranged."""
 
     source: StoredTensor
+
+    def extents(self) -> list[StoredTensor]:
+        return self.source.extents()
+
+
+@dataclass(frozen=True)
+class ChosenHeads(_FromSource):
+    """These are some heads of a tensor, in any order. Whole rows move, so blocks stay as they are."""
+
     order: Sequence[int]  # each head's place in the source
 
     @classmethod
@@ -71,46 +80,35 @@ class ChosenHeads(_ByHeads):
         as_tall = source.rows(range(len(order) * head_rows))
         return cls(**_place(as_tall), head_rows=head_rows, first_row=0, source=source, order=order)
 
-    def extents(self) -> list[StoredTensor]:
-        return self.source.extents()
-
     def _read_heads(self, heads: range) -> np.ndarray:
         firsts = [self.order[head] * self.head_rows for head in heads]
         return np.concatenate([self.source.rows(range(first, first + self.head_rows)).read() for first in firsts])
 
 
 @dataclass(frozen=True)
-class ReorderedColumns(_ByHeads):
+class ReorderedColumns(_FromSource):
     """A matrix's columns are in equal runs of whole blocks, and those are put into another order."""
 
-    source: StoredTensor
     order: Sequence[int]  # each run's place in the source
 
     @classmethod
     def of(cls, source: StoredTensor, order: Sequence[int]) -> Self:
         return cls(**_place(source), head_rows=1, first_row=0, source=source, order=order)
 
-    def extents(self) -> list[StoredTensor]:
-        return self.source.extents()
-
     def _read_heads(self, heads: range) -> np.ndarray:
         return self.source.rows(heads).read().reshape(len(heads), len(self.order), -1).take(self.order, axis=1)
 
 
 @dataclass(frozen=True)
-class Recomputed(_ByHeads):
+class Recomputed(_FromSource):
     """A small tensor is decoded to float32, and a function gives each number the value that it had."""
 
-    source: StoredTensor
     function: Callable[[np.ndarray], np.ndarray]
 
     @classmethod
     def of(cls, source: StoredTensor, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         decoded = replace(source, dtype="F32", size=math.prod(source.shape) * np.dtype(np.float32).itemsize)
         return cls(**_place(decoded), head_rows=source.shape[0], first_row=0, source=source, function=function)
-
-    def extents(self) -> list[StoredTensor]:
-        return self.source.extents()
 
     def _read_heads(self, heads: range) -> np.ndarray:
         return self.function(_decoded(self.source)).view(np.uint8)
