@@ -11,7 +11,6 @@ from snugllm.server.requests.generating import GeneratingBody
 from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.sampling import SamplingParams
 from snugllm.text.attachments import text_with_notes
 from snugllm.text.chat import Chat
 from snugllm.text.frontend import Frontend, Prompt
@@ -218,9 +217,6 @@ class MessagesRequest(CountRequest, GeneratingBody):
 
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
         yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
-
-    def sampling_params(self) -> SamplingParams:
-        return self._params()
 
     def _constraints(self) -> Iterator[dict[str, Any]]:
         yield from super()._constraints()

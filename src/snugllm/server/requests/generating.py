@@ -83,8 +83,8 @@ class GeneratingBody(Body, SamplingFields):
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
         """Give the request's prompts as tokens. A text that is far too long is refused before it is tokenised."""
 
-    @abstractmethod
-    def sampling_params(self) -> SamplingParams: ...
+    def sampling_params(self) -> SamplingParams:
+        return self._params()
 
     def most_tokens(self, frontend: Frontend) -> int:
         """Return the length beyond which a prompt need not be tokenised, since it will be refused."""

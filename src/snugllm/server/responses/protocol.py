@@ -13,7 +13,6 @@ from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.server.responses.inputs import InputEntry
 from snugllm.server.responses.tools import AllowedTools, NamedTool, OfferedTool
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.sampling import SamplingParams
 from snugllm.text.chat import Chat
 from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.items import ConversationItem, PromptItem, as_messages
@@ -109,9 +108,6 @@ class ResponsesRequest(GeneratingBody, ThinkingFields):
 
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
         yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
-
-    def sampling_params(self) -> SamplingParams:
-        return self._params()
 
     def _constraints(self) -> Iterator[dict[str, Any]]:
         yield from super()._constraints()
