@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.restrictions import Restrictions, ThinkingBudget
 from snugllm.spec.sampling import SamplingParams
-from snugllm.spec.sizes import ceil_div
+from snugllm.spec.sizes import round_up
 from snugllm.text.dialects.form import AnswerForm, ChannelForm, TagForm
 from snugllm.text.dialects.harmony import ANALYSIS, CHANNEL, COMMENTARY, END, FINAL, MESSAGE, ROLE, START
 from snugllm.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ def restrictions_of(
     is_always_masked = bool(params.allowed_token_ids or bad_words)
     if not (is_always_masked or params.min_tokens or thinking):
         return None
-    allowed = np.zeros(32 * ceil_div(vocab_size, 32), dtype=np.bool_)  # The sampler reads whole words.
+    allowed = np.zeros(round_up(vocab_size, 32), dtype=np.bool_)  # The sampler reads whole words.
     if params.allowed_token_ids:
         allowed[list(params.allowed_token_ids)] = True
     else:
