@@ -168,7 +168,12 @@ def vocab_size(name: str) -> int:
 
 def save_config(name: str, folder: str | Path, layers: int | None = None, **changes: Any) -> None:
     config = copy.deepcopy(MODELS[name])
-    config.get("text_config", config).update(changes | ({"num_hidden_layers": layers} if layers else {}))
+    text = config.get("text_config", config)
+    text.update(changes)
+    if layers:
+        text["num_hidden_layers"] = layers
+        if "layer_types" in text:
+            text["layer_types"] = text["layer_types"][:layers]
     if name in _GGUF_TYPES:
         save_gguf(config, _GGUF_TYPES[name], Path(folder, f"{name}.gguf"))
     else:
