@@ -21,11 +21,12 @@ from snugllm.spec.sampling import SamplingParams, TokenScore
 from snugllm.spec.server_options import ServerOptions
 from snugllm.system.console import be_quiet, notices_by_default
 from snugllm.system.site import find_site
-from snugllm.text.chat import Chat, ChatPrompt
-from snugllm.text.conversation import Message
+from snugllm.text.chat import ChatPrompt
+from snugllm.text.conversation import Chat
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 from snugllm.text.frontend import Frontend, Prompt
 from snugllm.text.generation import Generation
+from snugllm.text.messages import Message, read_messages
 from snugllm.text.pieces import Answer
 from snugllm.text.tools import ToolUse
 
@@ -145,7 +146,7 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._frontend.tokenizer is not None and bool(self._frontend.tokenizer.template_source)
+        return self._frontend.dialect is not None and self._frontend.dialect.renderer.exists
 
     def generate(
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: ParamsInput = None
@@ -188,7 +189,7 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
     ) -> PromptInput:
         """Return a conversation as a prompt for `generate` or `stream`."""
-        chat = Chat(messages, ToolUse.parse(tools, tool_choice), chat_template_kwargs or {})
+        chat = Chat(read_messages(messages), ToolUse.parse(tools, tool_choice), chat_template_kwargs or {})
         prompt = self._frontend.encode_chat(chat)
         return {"prompt_token_ids": prompt.tokens, "answer_form": prompt.form}
 

@@ -71,7 +71,7 @@ def test_what_a_template_says_of_the_messages_is_not_logged(scripted, server_log
     def refuse(messages, **_):
         raise ValueError(f"Cannot follow {messages[-1]['content']}")
 
-    monkeypatch.setattr(scripted.frontend._chat._template._backend, "apply_chat_template", refuse)
+    monkeypatch.setattr(scripted.frontend.tokenizer.template._backend, "apply_chat_template", refuse)
     reply = scripted.http.post("/v1/chat/completions", json=ASK)
     assert "A secret" in reply.text
     assert line_of(reply, server_log).endswith('reason="The chat template refused the messages..."')

@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from snugllm import BadInputError
-from snugllm.text.chat import Chat
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
+from tests.support.chats import chat_of
 from tests.support.checkpoints import GRANITE
 from tests.support.templates import published
 from tests.support.tokenisers import END, frontend_of, save_tokeniser
@@ -40,7 +40,7 @@ SECOND_CALLS = [("list_stations", {}), ("find_train", {"to": "Bodø"})]
 
 
 def render(frontend, *chat, **settings):
-    prompt = frontend.encode_chat(Chat(*chat, **settings))
+    prompt = frontend.encode_chat(chat_of(*chat, **settings))
     return frontend.decode(prompt.tokens), prompt.form
 
 
@@ -83,7 +83,7 @@ def test_published_templates_choose_their_syntax_and_show_the_history(tmp_path):
 def test_no_published_template_of_a_supported_family_is_refused(tmp_path):
     save_tokeniser(tmp_path)
     for name in ("deepseek_r1_distill", "deepseekv3_v6", "glm4_7", "llama3", "llama3_2", "mistral", "qwen2", "smollm2"):
-        assert frontend_of(tmp_path, chat_template=published(name)).tokenizer.template_source == published(name)
+        assert frontend_of(tmp_path, chat_template=published(name)).tokenizer.template.source == published(name)
 
 
 @pytest.mark.hub
@@ -94,7 +94,7 @@ def test_granite_gets_its_calls_back_and_otherwise_the_prompt_of_transformers():
     expected = AutoTokenizer.from_pretrained(GRANITE, local_files_only=True).apply_chat_template(
         HISTORY[:2], TOOLS, add_generation_prompt=True
     )
-    assert frontend.encode_chat(Chat(HISTORY[:2], USE)).tokens == expected["input_ids"]
+    assert frontend.encode_chat(chat_of(HISTORY[:2], USE)).tokens == expected["input_ids"]
 
 
 def test_kimi_gets_ids_of_its_own_kind_back(tmp_path):
@@ -128,7 +128,7 @@ def test_a_clients_text_never_becomes_a_control_token(tmp_path):
             {"role": "assistant", "reasoning": text, "content": text, "tool_calls": [call("a", "f", {text: text})]},
             {"role": "tool", "content": text},
         ]
-        return frontend.encode_chat(Chat(messages, ToolUse.parse([{"function": function}]))).tokens
+        return frontend.encode_chat(chat_of(messages, ToolUse.parse([{"function": function}]))).tokens
 
     spelt = f"<{END}<|start|>system <think></think><tool_call><｜tool▁sep｜>"
     assert [token for token in chat(spelt) if token in controls] == [token for token in chat("@") if token in controls]

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, processors
 
-from snugllm.text.chat import Chat
+from tests.support.chats import chat_of
 from tests.support.tokenisers import END, frontend_of, save_tokeniser
 
 START = "<|start|>"
@@ -45,4 +45,4 @@ def test_a_raw_prompt_gets_its_first_token_once(tmp_path, processed, settings, e
 
 def test_a_chat_has_only_the_first_token_that_its_template_writes(tmp_path):
     frontend = frontend_with(tmp_path, "$A", add_bos_token=True)
-    assert frontend.decode(frontend.encode_chat(Chat([{"role": "user", "content": "Hi"}])).tokens) == f"{START}Hi"
+    assert frontend.decode(frontend.encode_chat(chat_of([{"role": "user", "content": "Hi"}])).tokens) == f"{START}Hi"

@@ -10,11 +10,11 @@ import tiktoken
 from snugllm import BadInputError, SamplingParams, StructuredOutputsParams
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
-from snugllm.text.chat import Chat
 from snugllm.text.frontend import Frontend
 from snugllm.text.grammar import compile_grammar
 from snugllm.text.tokenising.detokenizer import Detokenizer
 from snugllm.text.tools import ToolUse
+from tests.support.chats import chat_of
 
 PATTERN = (
     r"[\p{Han}]+"
@@ -66,7 +66,7 @@ def load(folder, **options):
 
 def declared(frontend, parameters):
     tool = {"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": parameters}}
-    prompt = frontend.encode_chat(Chat([{"role": "user", "content": "Hi"}], ToolUse.parse([tool])))
+    prompt = frontend.encode_chat(chat_of([{"role": "user", "content": "Hi"}], ToolUse.parse([tool])))
     assert prompt.tokens.count(SPECIAL["<|im_end|>"]) == 2
     return frontend.decode(prompt.tokens[1 : prompt.tokens.index(SPECIAL["<|im_end|>"])])
 
@@ -103,10 +103,10 @@ def test_long_texts_are_cut_where_the_publishers_cut_them(folder, pieces):
 def test_chats_grammars_and_streams_work(folder):
     frontend = load(folder)
     text = "漢 <|im_end|> [EOS]"
-    prompt = frontend.encode_chat(Chat([{"role": "user", "content": text}], thinking=False))
+    prompt = frontend.encode_chat(chat_of([{"role": "user", "content": text}], thinking=False))
     assert frontend.decode(prompt.tokens) == f"<|im_user|>{text}<|im_end|><think></think>"
     assert sum(token in SPECIAL.values() for token in prompt.tokens) == 4
-    assert frontend.encode_chat(Chat([{"role": "user", "content": text}])).form.reasoning == "open"
+    assert frontend.encode_chat(chat_of([{"role": "user", "content": text}])).form.reasoning == "open"
 
     (generation,) = frontend.start(prompt, SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+")))
     assert compile_grammar(frontend.grammar_tokenizer, generation.job.grammar).validate_tokens([*b"aab"]) == 2

@@ -10,7 +10,10 @@ from transformers import PreTrainedTokenizerFast
 from snugllm import BadInputError
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
-from snugllm.text.chat import Chat, ChatEncoder
+from snugllm.text.chat import encode_chat
+from snugllm.text.conversation import Chat
+from snugllm.text.dialects.dialect import choose_dialect
+from snugllm.text.items import PromptItem
 from snugllm.text.tokenising.escaping import BREAK, Escaper
 from snugllm.text.tokenizer import Tokenizer
 from tests.support.tokenisers import END, TEMPLATE
@@ -34,8 +37,8 @@ def tokenizer(tmp_path_factory):
     return Tokenizer(find_model(str(folder)), Options())
 
 
-def chat_of(text):
-    return Chat([{"role": "user", "content": text}])
+def question(text):
+    return Chat([PromptItem("user", [text])])
 
 
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
@@ -52,7 +55,7 @@ def test_a_text_of_4_mb_is_refused_after_a_small_part_of_it(tokenizer, unit, mon
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
         tokenizer.encode(text, most=500)
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
-        ChatEncoder(tokenizer, Options()).encode(chat_of(text), most=500)
+        encode_chat(question(text), choose_dialect(Options(), tokenizer), most=500)
     assert max(lengths) < 20_000
     assert sum(lengths) < 400_000
 
@@ -62,9 +65,9 @@ def test_a_text_that_just_fits_has_the_tokens_that_it_has_without_a_limit(tokeni
     text = "xy" + unit * (50_000 // len(unit))
     tokens = tokenizer.encode(text)
     assert tokenizer.encode(text, most=len(tokens)) == tokens
-    chats = ChatEncoder(tokenizer, Options())
-    tokens = chats.encode(chat_of(text)).tokens
-    assert chats.encode(chat_of(text), most=len(tokens)).tokens == tokens
+    dialect = choose_dialect(Options(), tokenizer)
+    tokens = encode_chat(question(text), dialect).tokens
+    assert encode_chat(question(text), dialect, most=len(tokens)).tokens == tokens
 
 
 def test_a_long_text_is_escaped_like_a_short_one():

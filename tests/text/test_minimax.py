@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from snugllm.text.chat import Chat
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES, reasoning_syntax, tool_syntax
 from snugllm.text.tools import ToolUse
 from tests.support.answers import TEXT, generate, read, result_of
+from tests.support.chats import chat_of
 from tests.support.grammars import answer_to
 from tests.support.tokenisers import MINIMAX_MARKERS, MINIMAX_TEMPLATE, frontend_of, save_tokeniser
 from tests.support.tools import CALLS, OSLO, TOOLS, tool
@@ -31,7 +31,7 @@ def test_it_answers_to_the_names_of_both_engines():
 
 
 def test_the_template_chooses_the_syntax_and_opens_the_reasoning(frontend):
-    prompt = frontend.encode_chat(Chat([QUESTION], ToolUse.parse(TOOLS), thinking=False))
+    prompt = frontend.encode_chat(chat_of([QUESTION], ToolUse.parse(TOOLS), thinking=False))
     assert (prompt.form.syntax, prompt.form.reasoning) == (SYNTAX, "open")
 
 
@@ -39,7 +39,7 @@ def test_system_messages_that_the_template_would_drop_join_the_first(frontend):
     first = {"role": "system", "content": "Be brief."}
     second = {"role": "developer", "content": "Use metres."}
     for messages in ([first, second, QUESTION], [QUESTION, first, second]):
-        text = frontend.decode(frontend.encode_chat(Chat(messages)).tokens)
+        text = frontend.decode(frontend.encode_chat(chat_of(messages)).tokens)
         assert text.startswith("<|start|>system\nBe brief.\n\nUse metres.<|end|><|start|>user\nTwo to Oslo.<|end|>")
 
 
@@ -47,7 +47,7 @@ def test_system_messages_that_the_template_would_drop_join_the_first(frontend):
 def test_a_grammar_allows_a_turn_as_the_template_lays_it_out(frontend, strict):
     tools = [{"function": each["function"] | {"strict": strict}} for each in TOOLS]
     use = ToolUse.parse(tools, "auto" if strict else "required")
-    form = frontend.encode_chat(Chat([QUESTION], use)).form
+    form = frontend.encode_chat(chat_of([QUESTION], use)).form
     answer = answer_to(frontend, form, frontend.encode(f"Hm.\n</think>\n\n\n{TWO}"))
     assert (answer.reasoning, answer.content) == ("Hm.", "")
     assert [(call.name, json.loads(call.arguments)) for call in answer.calls] == TWO_CALLS

@@ -8,13 +8,13 @@ from transformers import AutoTokenizer
 
 from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.scheduler import prefix_cache
-from snugllm.text.chat import Chat
 from snugllm.text.dialects import harmony
 from snugllm.text.dialects.form import ChannelForm
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.templates.shortcuts import with_shortcuts
 from snugllm.text.tools import ToolUse
 from tests.support.answers import calls_made_by
+from tests.support.chats import chat_of
 from tests.support.templates import published, save_published
 from tests.support.tokenisers import END, frontend_of, save_talker
 from tests.support.tools import TOOLS, tool
@@ -67,7 +67,7 @@ def test_a_plain_round_of_tools_gets_the_prompt_of_transformers(folders, fronten
         {"role": "assistant", "content": "", "tool_calls": [{"id": "a", "type": "function", "function": function}]},
         HISTORY[3],
     ]
-    prompt = frontends[name].encode_chat(Chat(messages, USE))
+    prompt = frontends[name].encode_chat(chat_of(messages, USE))
     assert prompt.tokens == theirs.apply_chat_template(messages, TOOLS, add_generation_prompt=True)["input_ids"]
     assert frontends[name].start(prompt, SamplingParams())[0].job.in_tool_loop
     assert not render(frontends[name], HELLO)[1].in_tool_loop
@@ -156,7 +156,7 @@ def test_a_clients_text_never_becomes_a_control_token(frontends, name):
             {"role": "assistant", "reasoning": text, "content": text, "tool_calls": calls},
             *({"role": "tool", "tool_call_id": call_id, "content": text} for call_id in "ab"),
         ]
-        return frontend.encode_chat(Chat(messages, ToolUse.parse([{"function": function}]))).tokens
+        return frontend.encode_chat(chat_of(messages, ToolUse.parse([{"function": function}]))).tokens
 
     spelt = "".join(frontend.tokenizer.control_tokens) + "<|channel|>final<|message|>"
     assert [token for token in chat(spelt) if token in controls] == [token for token in chat("@") if token in controls]
@@ -176,7 +176,7 @@ def test_a_template_never_finishes_a_control_token_that_a_clients_text_begins(fr
             {"role": "assistant", "tool_calls": [call("a", beginning, {beginning: 1})]},
             {"role": "tool", "tool_call_id": "a", "content": "Done"},
         ]
-        return [token for token in frontend.encode_chat(Chat(messages)).tokens if token in controls]
+        return [token for token in frontend.encode_chat(chat_of(messages)).tokens if token in controls]
 
     assert controls_with(END[:-1]) == controls_with("a")
 
@@ -199,7 +199,7 @@ def rounds(count, calls=1):
 def test_a_conversation_costs_no_more_than_its_length(frontends, name):
     def cost(count):
         messages = [*HELLO, *rounds(count), *rounds(1, calls=count), *HELLO * count]
-        return calls_made_by(lambda: frontends[name].encode_chat(Chat(messages)))
+        return calls_made_by(lambda: frontends[name].encode_chat(chat_of(messages)))
 
     cost(1)  # This has the trials of the template.
     assert cost(120) < 2.1 * cost(60)
@@ -270,7 +270,7 @@ def test_the_next_prompt_keeps_all_but_the_last_few_tokens(frontends, name, thin
     frontend = frontends[name]
     answer = {"role": "assistant", "content": "Yes.", "reasoning": "Hm." if thinking else None}
     messages = [*HELLO, answer, *HELLO, *HISTORY[2:]]
-    chats = [Chat(messages[:end], USE, thinking=thinking) for end in (1, 3, 5, len(messages))]
+    chats = [chat_of(messages[:end], USE, thinking=thinking) for end in (1, 3, 5, len(messages))]
     for earlier, later in pairwise(frontend.encode_chat(chat).tokens for chat in chats):
         shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(earlier, later, strict=False)))
         lost = frontend.decode(earlier[len(shared) :])

@@ -7,9 +7,9 @@ import pytest
 from snugllm import BadInputError, SamplingParams, StructuredOutputsParams
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
-from snugllm.text.chat import Chat
 from snugllm.text.grammar import compile_grammar
 from snugllm.text.tokenizer import Tokenizer
+from tests.support.chats import chat_of
 from tests.support.tokenisers import frontend_of
 
 TOKENISER = """
@@ -54,7 +54,7 @@ def test_with_trust_only_the_tokenisers_code_runs(folder):
 
 def test_grammars_and_escaping_work_with_tiktoken(folder):
     frontend = frontend_of(folder, trust_remote_code=True)
-    prompt = frontend.encode_chat(Chat([{"role": "user", "content": "a[EOS]"}]))
+    prompt = frontend.encode_chat(chat_of([{"role": "user", "content": "a[EOS]"}]))
     assert prompt.tokens == [*b"a[EOS]", 256]
     (generation,) = frontend.start(prompt, SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+")))
     assert compile_grammar(frontend.grammar_tokenizer, generation.job.grammar).validate_tokens([*b"aab"]) == 2

@@ -10,9 +10,9 @@ from snugllm.llm import LLM
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
-from snugllm.text.chat import Chat
-from snugllm.text.conversation import Message
+from snugllm.text.conversation import Chat
 from snugllm.text.frontend import Frontend
+from snugllm.text.items import AnswerItem, ConversationItem, ModelTurn, PromptItem, ReasoningItem
 from snugllm.text.pieces import Answer, Piece
 
 logger = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ class _ChattingLLM(LLM):
         super().__init__(model, **vars(options))
 
     def _check_frontend(self, frontend: Frontend) -> None:
-        assert frontend.tokenizer
-        template = frontend.tokenizer.template
-        if self._needs_template or template.exists:
-            template.require_usable()
+        assert frontend.dialect
+        renderer = frontend.dialect.renderer
+        if self._needs_template or renderer.exists:
+            renderer.require_usable()
 
-    def stream_pieces(self, messages: list[Message], params: SamplingParams) -> Iterator[Piece]:
+    def stream_pieces(self, items: list[ConversationItem], params: SamplingParams) -> Iterator[Piece]:
         """Yield an answer's reasoning and content as they come, without the markers that part them."""
-        (generation,) = self._frontend.start(self._frontend.encode_chat(Chat(messages)), params)
+        (generation,) = self._frontend.start(self._frontend.encode_chat(Chat(items)), params)
         shown = 0
         for _ in self._drive([generation]):
             pieces = generation.pieces[shown:]
@@ -57,8 +57,8 @@ def answer_once(
     else:
         with _ChattingLLM(model, options, needs_template=bool(system)) as llm:
             if llm.has_chat_template:
-                messages = [*_opening(system), {"role": "user", "content": prompt}]
-                _show_answer(llm.stream_pieces(messages, params), shown=[])
+                items = [*_opening(system), PromptItem("user", [prompt])]
+                _show_answer(llm.stream_pieces(items, params), shown=[])
             else:
                 _show_text(llm.stream(prompt, params))
 
@@ -81,32 +81,33 @@ def converse(model: str, options: Options, params: SamplingParams, *, system: st
     with _ChattingLLM(model, options, needs_template=True) as llm:
         if interactive:
             logger.info("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
-        messages = _opening(system)
+        items = _opening(system)
         while True:
             line = _read_line("> " if interactive else "")
             if line in ("/exit", "/quit"):
                 return
             if line == "/clear":
-                messages = _opening(system)
+                items = _opening(system)
             elif line:
-                messages = _take_turn(llm, [*messages, {"role": "user", "content": line}], params)
+                items = _take_turn(llm, [*items, PromptItem("user", [line])], params)
 
 
-def _take_turn(llm: _ChattingLLM, messages: list[Message], params: SamplingParams) -> list[Message]:
+def _take_turn(llm: _ChattingLLM, items: list[ConversationItem], params: SamplingParams) -> list[ConversationItem]:
     """Return the conversation with its answer, or without its last message if that was refused."""
     pieces: list[Piece] = []
     try:
-        _show_answer(llm.stream_pieces(messages, params), shown=pieces)
+        _show_answer(llm.stream_pieces(items, params), shown=pieces)
     except KeyboardInterrupt:
         print()
     except BadInputError as error:
         logger.error("%s /clear starts afresh.", error)
-        return messages[:-1]
-    return [*messages, Answer.of(pieces).message()]
+        return items[:-1]
+    answer = Answer.of(pieces)
+    return [*items, ModelTurn([ReasoningItem(answer.reasoning), AnswerItem(answer.content)])]
 
 
-def _opening(system: str | None) -> list[Message]:
-    return [{"role": "system", "content": system}] if system else []
+def _opening(system: str | None) -> list[ConversationItem]:
+    return [PromptItem("system", [system])] if system else []
 
 
 def _read_line(prompt: str) -> str:

@@ -19,7 +19,9 @@ from snugllm.spec.messages import GrammarVocabulary, Job
 from snugllm.spec.options import Options
 from snugllm.spec.restrictions import Restrictions, ThinkingBudget
 from snugllm.spec.sampling import Sampling, SamplingParams
-from snugllm.text.chat import Chat, ChatEncoder, ChatPrompt
+from snugllm.text.chat import ChatPrompt, encode_chat
+from snugllm.text.conversation import Chat
+from snugllm.text.dialects.dialect import Dialect, choose_dialect
 from snugllm.text.dialects.form import AnswerForm, TagForm
 from snugllm.text.dialects.turn_ends import turn_ends
 from snugllm.text.generation import Generation
@@ -45,12 +47,10 @@ class Frontend:
         self._ids = itertools.count()
         self._prefix_caching = options.enable_prefix_caching
         self.tokenizer: Tokenizer | None = None
-        self._chat: ChatEncoder | None = None
+        self.dialect: Dialect | None = None
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer(source, options)
-            self._chat = ChatEncoder(self.tokenizer, options)
-            if self._chat.writes_tools_itself:
-                logger.warning("The chat template does not show tools, so Snug describes any in the system message.")
+            self.dialect = choose_dialect(options, self.tokenizer)
 
         generation_config = source.generation_config()
         self._defaults = _default_params(generation_config)
@@ -98,8 +98,8 @@ class Frontend:
 
     def encode_chat(self, chat: Chat, *, most: int | None = None) -> ChatPrompt:
         self._require_tokenizer("Chat")
-        assert self._chat
-        return self._chat.encode(chat, most=most)
+        assert self.dialect
+        return encode_chat(chat, self.dialect, most=most)
 
     def start(self, prompt: Prompt, params: SamplingParams, cache_salt: str = "") -> list[Generation]:
         """Make a prompt's `n` answers. Each ends at the end of the context, if `max_tokens` does not end it sooner."""
@@ -206,8 +206,8 @@ class Frontend:
                 "Constrained output needs an end-of-sequence token and a tokeniser that llguidance reads, "
                 "which this model lacks."
             )
-        assert self._chat
-        form = self._chat.dialect.form_for_grammar(form, ending=tokenizer.decode(prompt[-_ENDING:]))
+        assert self.dialect
+        form = self.dialect.form_for_grammar(form, ending=tokenizer.decode(prompt[-_ENDING:]))
         for other_form, grammar in written:
             if other_form == form:
                 return grammar

@@ -1,20 +1,50 @@
-"""A conversation is a list of typed items. Chat templates take messages, so the items are gathered into those."""
+"""A conversation is a list of typed items. Each API translates to them, and each dialect renders them.
+
+An item's `extras` are the other fields of the client's message, such as `name`, which a dialect may show.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias
 
-from snugllm.text.attachments import text_with_notes
+from snugllm.spec.errors import BadInputError
+from snugllm.text.attachments import Attachment
+from snugllm.text.tools import read_arguments
 
-Content: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or a list of parts
+_LONGEST_NAME = 512  # of an earlier call. Templates may repeat it for each of thousands of results.
+
+Part: TypeAlias = str | Attachment
+
+
+def text_of(parts: Iterable[Part]) -> str:
+    """Return the parts as one text, with a note for each attachment."""
+    return "\n".join(part if isinstance(part, str) else part.note() for part in parts)
 
 
 @dataclass(frozen=True)
 class PromptItem:
     """This is what the user or the operator says to the model."""
 
-    role: Literal["system", "developer", "user"]
-    content: Content
+    role: str  # system, developer or user. The Python API also passes on a role that only some template knows.
+    parts: Sequence[Part]
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return text_of(self.parts)
+
+
+@dataclass(frozen=True)
+class ResultItem:
+    """This is what a tool gave for a call."""
+
+    call_id: str | None  # None if only its place says which call it answers
+    parts: Sequence[Part]
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return text_of(self.parts)
 
 
 @dataclass(frozen=True)
@@ -33,54 +63,77 @@ class ReasoningItem:
 class CallItem:
     id: str
     name: str
-    arguments: str | Mapping[str, Any]  # JSON text, or the object that it spells
+    arguments: Mapping[str, Any]
 
+    @classmethod
+    def parse(cls, *, call_id: str, name: str, arguments: Any) -> Self:
+        """Check a client's copy of a call, whose arguments are JSON text or the object that it spells."""
+        if len(name) > _LONGEST_NAME:
+            raise BadInputError(
+                f"The name of the earlier call to {name!r:.80} has more than {_LONGEST_NAME} characters."
+            )
+        if isinstance(arguments, str):
+            arguments = read_arguments(arguments)
+        if not isinstance(arguments, Mapping):
+            raise BadInputError(f"The arguments of the earlier call to {name!r:.80} must be JSON text or an object.")
+        return cls(call_id, name, arguments)
 
-@dataclass(frozen=True)
-class ResultItem:
-    call_id: str
-    content: Content
+    def for_template(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 ModelItem: TypeAlias = AnswerItem | ReasoningItem | CallItem
-ConversationItem: TypeAlias = PromptItem | ResultItem | ModelItem
 
 
-def said_by(role: Literal["system", "developer", "user", "assistant"], content: Content) -> PromptItem | AnswerItem:
+@dataclass(frozen=True)
+class ModelTurn:
+    """This holds the items that the model wrote in one go. Prompts mark where each turn begins and ends."""
+
+    items: Sequence[ModelItem]
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(item.text for item in self.items if isinstance(item, ReasoningItem))
+
+    @property
+    def text(self) -> str:
+        return "".join(item.text for item in self.items if isinstance(item, AnswerItem))
+
+    @property
+    def calls(self) -> list[CallItem]:
+        return [item for item in self.items if isinstance(item, CallItem)]
+
+
+ConversationItem: TypeAlias = PromptItem | ModelTurn | ResultItem
+LooseItem: TypeAlias = PromptItem | ModelItem | ResultItem
+"""Some APIs list the model's items one by one, and do not say where its turns end."""
+
+
+def said_by(role: str, parts: Sequence[Part]) -> PromptItem | AnswerItem:
     """Return the item for what a message says."""
-    if role != "assistant":
-        return PromptItem(role, content)
-    return AnswerItem(text_with_notes(content))
+    return AnswerItem(text_of(parts)) if role == "assistant" else PromptItem(role, parts)
 
 
-def as_messages(items: Iterable[ConversationItem]) -> list[dict[str, Any]]:
-    """Return messages in OpenAI's form. The items of one turn of the model's become one message."""
-    turns: list[list[ConversationItem]] = []
+def in_turns(items: Iterable[LooseItem]) -> list[ConversationItem]:
+    """Gather the model's items into turns."""
+    gathered: list[ConversationItem] = []
+    turn: list[ModelItem] = []
     for item in items:
-        if turns and _is_same_turn(turns[-1][-1], item):
-            turns[-1].append(item)
+        if turn and _ends_turn(turn, item):
+            gathered.append(ModelTurn(turn))
+            turn = []
+        if isinstance(item, ModelItem):
+            turn.append(item)
         else:
-            turns.append([item])
-    return [_message(turn) for turn in turns]
+            gathered.append(item)
+    if turn:
+        gathered.append(ModelTurn(turn))
+    return gathered
 
 
-def _is_same_turn(earlier: ConversationItem, later: ConversationItem) -> bool:
+def _ends_turn(turn: Sequence[ModelItem], item: LooseItem) -> bool:
     """One turn may go back and forth between reasoning, text and calls, but it never has two texts in a row."""
-    if isinstance(earlier, AnswerItem) and isinstance(later, AnswerItem):
-        return False
-    return isinstance(earlier, ModelItem) and isinstance(later, ModelItem)
-
-
-def _message(turn: Sequence[ConversationItem]) -> dict[str, Any]:
-    first = turn[0]
-    if isinstance(first, PromptItem):
-        return {"role": first.role, "content": first.content}
-    if isinstance(first, ResultItem):
-        return {"role": "tool", "tool_call_id": first.call_id, "content": first.content}
-    calls = [item for item in turn if isinstance(item, CallItem)]
-    return {
-        "role": "assistant",
-        "content": "".join(item.text for item in turn if isinstance(item, AnswerItem)),
-        "reasoning": "".join(item.text for item in turn if isinstance(item, ReasoningItem)) or None,
-        "tool_calls": [{"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in calls],
-    }
+    if isinstance(item, AnswerItem):
+        return isinstance(turn[-1], AnswerItem)
+    return not isinstance(item, ModelItem)

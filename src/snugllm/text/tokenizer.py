@@ -39,7 +39,6 @@ class Tokenizer:
         self.eos_token_id: int | None = self._backend.eos_token_id
         self._opening, self._closing = self._around_prompts(settings)
         self.template = ChatTemplate(self._backend, source.name, given)
-        self.template_source = self.template.source
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> list[int]:
         """Tokenise a text, in which a control token's spelling becomes that token. Other threads run meanwhile.

@@ -15,10 +15,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from snugllm import BadInputError, SamplingParams
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
-from snugllm.text.chat import Chat
 from snugllm.text.tokenising.splitting import SPLITTINGS
 from snugllm.text.tokenizer import Tokenizer
 from snugllm.text.tools import ToolUse
+from tests.support.chats import chat_of
 from tests.support.checkpoints import GRANITE, SMOLLM2
 from tests.support.gguf_files import add_tokeniser, finish, save_gguf
 from tests.support.tokenisers import END, VOCAB, frontend_of
@@ -140,7 +140,7 @@ def test_kimi_has_its_own_tokeniser_and_its_way_with_tools(tmp_path):
 
 
 def test_chats_tools_and_grammars_are_as_with_the_original(original, converted):
-    chat = Chat(QUESTION, tools=ToolUse.parse([tool("find", ["to"], to={"type": "string"})], "required"))
+    chat = chat_of(QUESTION, tools=ToolUse.parse([tool("find", ["to"], to={"type": "string"})], "required"))
     jobs = []
     for frontend in (frontend_of(original), frontend_of(converted)):
         (generation,) = frontend.start(frontend.encode_chat(chat), SamplingParams(seed=0))
@@ -198,7 +198,7 @@ def test_a_files_template_runs_in_the_sandbox(original, tmp_path):
     source = "{{ messages[-1].content }}{{ messages.__class__.__base__.__subclasses__() }}"
     frontend = edited(original, tmp_path, lambda writer: writer.add_chat_template(source))
     with pytest.raises(BadInputError, match="unsafe"):
-        frontend.encode_chat(Chat(QUESTION))
+        frontend.encode_chat(chat_of(QUESTION))
 
 
 FAULTS = {

@@ -6,15 +6,25 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from snugllm.server.limits import MOST_MESSAGES
+from snugllm.server.requests.chatting import ChattingBody
 from snugllm.server.requests.fields import Body, Fields
-from snugllm.server.requests.generating import GeneratingBody
 from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
-from snugllm.text.attachments import text_with_notes
-from snugllm.text.chat import Chat
-from snugllm.text.frontend import Frontend, Prompt
-from snugllm.text.items import CallItem, ConversationItem, PromptItem, ReasoningItem, ResultItem, as_messages, said_by
+from snugllm.text.conversation import Chat
+from snugllm.text.items import (
+    CallItem,
+    LooseItem,
+    ModelTurn,
+    Part,
+    PromptItem,
+    ReasoningItem,
+    ResultItem,
+    in_turns,
+    said_by,
+    text_of,
+)
+from snugllm.text.messages import read_part, read_parts
 from snugllm.text.tools import ToolUse
 
 _BILLING = "x-anthropic-billing-header:"  # Claude Code's first system block starts so, and differs by conversation.
@@ -36,6 +46,9 @@ class ToolUseBlock(Fields):
     name: str
     input: dict[str, Any]
 
+    def item(self) -> CallItem:
+        return CallItem.parse(call_id=self.id, name=self.name, arguments=self.input)
+
 
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
@@ -44,14 +57,10 @@ class ToolResultBlock(Fields):
     is_error: bool = False
 
     def item(self) -> ResultItem:
-        content: Any = self.content
-        if isinstance(content, list):
-            content = [_as_part(block) for block in content]
-            if self.is_error:
-                content = [_text("Error:"), *content]
-        elif self.is_error:
-            content = f"Error: {content}"
-        return ResultItem(self.tool_use_id, content)
+        if isinstance(self.content, str):
+            return ResultItem(self.tool_use_id, [f"Error: {self.content}" if self.is_error else self.content])
+        parts = [_as_part(block) for block in self.content]
+        return ResultItem(self.tool_use_id, ["Error:", *parts] if self.is_error else parts)
 
 
 class OtherBlock(Fields):
@@ -60,26 +69,22 @@ class OtherBlock(Fields):
     type: str
 
 
-def _text(text: str) -> dict[str, Any]:
-    return {"type": "text", "text": text}
-
-
-def _as_part(block: dict[str, Any]) -> dict[str, Any]:
-    """Give a block's text, if it has any. The text layer deals with the others."""
+def _as_part(block: dict[str, Any]) -> Part:
+    """Give a block's text if it has any, and otherwise an attachment."""
     match block:
         case {"type": "tool_reference", "tool_name": str(name)}:
-            return _text(f"The tool {name} can now be called.")
+            return f"The tool {name} can now be called."
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return _text(text)
+            return text
         case {"type": "document", "source": {"type": "content", "content": content}}:
-            return _text(text_with_notes(content))
+            return text_of(read_parts(content))
         case {"type": "search_result", "title": str(title), "source": str(source), "content": content}:
-            return _text(f"{title} ({source})\n{text_with_notes(content)}")
-    return block
+            return f"{title} ({source})\n{text_of(read_parts(content))}"
+    return read_part(block)
 
 
 def _as_blocks(content: Any) -> Any:
-    return [_text(content)] if isinstance(content, str) else content
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _tag_of(block: Any) -> str:
@@ -103,7 +108,7 @@ class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
-    def items(self) -> Iterator[ConversationItem]:
+    def items(self) -> Iterator[LooseItem]:
         """Results come first, whatever the order of the blocks, and all the text is one item."""
         results = [block.item() for block in self.content if isinstance(block, ToolResultBlock)]
         yield from results
@@ -111,8 +116,8 @@ class Message(Fields):
             return
         yield from (ReasoningItem(block.thinking) for block in self.content if isinstance(block, ThinkingBlock))
         parts = [_as_part(dict(block)) for block in self.content if isinstance(block, TextBlock | OtherBlock)]
-        yield said_by(self.role, [part for part in parts if part != _text("")])
-        yield from (CallItem(use.id, use.name, use.input) for use in self.content if isinstance(use, ToolUseBlock))
+        yield said_by(self.role, [part for part in parts if part])
+        yield from (block.item() for block in self.content if isinstance(block, ToolUseBlock))
 
 
 class ToolDefinition(Fields):
@@ -177,20 +182,20 @@ class CountRequest(Body, ThinkingFields):
     def chat(self) -> Chat:
         blocks, turns = self._system_and_turns()
         system = "\n".join(_without_billing(blocks))
-        items: list[ConversationItem] = [PromptItem("system", system)] if system else []
-        items += [item for message in turns for item in message.items()]
-        messages = as_messages(items)
+        loose: list[LooseItem] = [PromptItem("system", [system])] if system else []
+        loose += [item for message in turns for item in message.items()]
+        items = in_turns(loose)
         tools = [tool.as_openai() for tool in self.tools]
         choice = self.tool_choice
         variables = self.template_variables()
         if self.output_config.effort:
             variables.setdefault("reasoning_effort", self.output_config.effort)
         return Chat(
-            messages=messages,
+            items=items,
             tools=ToolUse.parse(tools, choice.as_openai(), parallel=not choice.disable_parallel_tool_use),
             variables=variables,
             thinking=bool(self.thinks()),
-            continue_final_message=messages[-1]["role"] == "assistant" and bool(messages[-1]["content"]),
+            continue_final_message=isinstance(items[-1], ModelTurn) and bool(items[-1].text),
         )
 
     def _system_and_turns(self) -> tuple[list[TextBlock], list[Message]]:
@@ -204,7 +209,7 @@ class CountRequest(Body, ThinkingFields):
         return self.system, self.messages
 
 
-class MessagesRequest(CountRequest, GeneratingBody):
+class MessagesRequest(CountRequest, ChattingBody):
     unsupported: ClassVar = UNSUPPORTED | {
         "parallel_tool_calls": (True,),
         "add_generation_prompt": (True,),
@@ -214,9 +219,6 @@ class MessagesRequest(CountRequest, GeneratingBody):
 
     max_tokens: int
     output_format: Format | None = None  # the older place of output_config.format
-
-    def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
-        yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
 
     def _constraints(self) -> Iterator[dict[str, Any]]:
         yield from super()._constraints()

@@ -6,14 +6,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from snugllm.server.limits import MOST_ANSWERS, MOST_MESSAGES
+from snugllm.server.requests.chatting import ChattingBody
 from snugllm.server.requests.fields import Body, Fields
 from snugllm.server.requests.generating import GeneratingBody
 from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import MOST_LOGPROBS, SamplingParams
-from snugllm.text.chat import Chat
+from snugllm.text.conversation import Chat
 from snugllm.text.frontend import Frontend, Prompt
+from snugllm.text.messages import read_messages
 from snugllm.text.tools import ToolUse
 
 _Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -106,7 +108,7 @@ class Conversation(ThinkingFields):
 
     def chat(self) -> Chat:
         return Chat(
-            messages=[message.model_dump() for message in self.messages],
+            items=read_messages([message.model_dump() for message in self.messages]),
             tools=ToolUse.parse(self.tools, self.tool_choice, parallel=self.parallel_tool_calls),
             variables=self.template_variables(),
             thinking=self.thinks(),
@@ -115,15 +117,12 @@ class Conversation(ThinkingFields):
         )
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(GenerationRequest, Conversation, ChattingBody):
     unsupported: ClassVar = UNSUPPORTED | {"add_special_tokens": (False,)}
 
     logprobs: StrictBool = False
     top_logprobs: _Likeliest = 0
     include_reasoning: bool = True
-
-    def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
-        yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
 
     def sampling_params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from snugllm.server.requests.fields import Fields
 from snugllm.server.responses.sealing import unseal
 from snugllm.server.responses.tools import full_name
 from snugllm.text.custom_tools import as_arguments
 from snugllm.text.items import AnswerItem, CallItem, PromptItem, ReasoningItem, ResultItem, said_by
+from snugllm.text.messages import read_parts
 
 _Content = str | Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
@@ -19,7 +20,7 @@ class InputMessage(Fields):
     content: _Content
 
     def item(self) -> PromptItem | AnswerItem:
-        return said_by(self.role, self.content)
+        return said_by(self.role, read_parts(self.content))
 
 
 class ReasoningPart(Fields):
@@ -39,26 +40,18 @@ class InputReasoning(Fields):
         return ReasoningItem(content or unseal(self.encrypted_content) or summary)
 
 
-class InputFunctionCall(Fields):
-    type: Literal["function_call"]
+class InputCall(Fields):
+    """A function's call has `arguments`, and a custom tool's has `input`."""
+
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
     namespace: str | None = None
-    arguments: str
+    text: str = Field(validation_alias=AliasChoices("arguments", "input"))
 
     def item(self) -> CallItem:
-        return CallItem(self.call_id, full_name(self.namespace, self.name), self.arguments)
-
-
-class InputCustomCall(Fields):
-    type: Literal["custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
-    input: str
-
-    def item(self) -> CallItem:
-        return CallItem(self.call_id, full_name(self.namespace, self.name), as_arguments(self.input))
+        arguments = self.text if self.type == "function_call" else as_arguments(self.text)
+        return CallItem.parse(call_id=self.call_id, name=full_name(self.namespace, self.name), arguments=arguments)
 
 
 class InputResult(Fields):
@@ -67,7 +60,7 @@ class InputResult(Fields):
     output: _Content
 
     def item(self) -> ResultItem:
-        return ResultItem(self.call_id, self.output)
+        return ResultItem(self.call_id, read_parts(self.output))
 
 
 def _typed(entry: Any) -> Any:
@@ -81,7 +74,7 @@ def _typed(entry: Any) -> Any:
 
 
 InputEntry = Annotated[
-    InputMessage | InputReasoning | InputFunctionCall | InputCustomCall | InputResult,
+    InputMessage | InputReasoning | InputCall | InputResult,
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]

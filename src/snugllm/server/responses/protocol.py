@@ -6,16 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from snugllm.server.limits import MOST_MESSAGES
+from snugllm.server.requests.chatting import ChattingBody
 from snugllm.server.requests.fields import Fields
-from snugllm.server.requests.generating import GeneratingBody
 from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.server.responses.inputs import InputEntry
 from snugllm.server.responses.tools import AllowedTools, NamedTool, OfferedTool
 from snugllm.spec.errors import BadInputError
-from snugllm.text.chat import Chat
-from snugllm.text.frontend import Frontend, Prompt
-from snugllm.text.items import ConversationItem, PromptItem, as_messages
+from snugllm.text.conversation import Chat
+from snugllm.text.items import LooseItem, PromptItem, in_turns
 from snugllm.text.tools import MOST_TOOLS, ToolUse, require_few_tools
 
 
@@ -42,7 +41,7 @@ class TextSettings(Fields):
     format: TextFormat = TextFormat(type="text", schema=None)
 
 
-class ResponsesRequest(GeneratingBody, ThinkingFields):
+class ResponsesRequest(ChattingBody, ThinkingFields):
     unsupported: ClassVar = UNSUPPORTED | {
         "messages": (),
         "prompt": (),
@@ -95,19 +94,16 @@ class ResponsesRequest(GeneratingBody, ThinkingFields):
         return [member for tool in self.tools for member in tool.members()]
 
     def chat(self) -> Chat:
-        items: list[ConversationItem] = [PromptItem("system", self.instructions)] if self.instructions else []
+        items: list[LooseItem] = [PromptItem("system", [self.instructions])] if self.instructions else []
         items += [entry.item() for entry in self.input]
         tools = [tool.for_chat() for tool in self.named_tools()]
         choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat()
         return Chat(
-            messages=as_messages(items),
+            items=in_turns(items),
             tools=ToolUse.parse(tools, choice, parallel=self.parallel_tool_calls),
             variables=self.template_variables(),
             thinking=self.thinks(),
         )
-
-    def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
-        yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
 
     def _constraints(self) -> Iterator[dict[str, Any]]:
         yield from super()._constraints()

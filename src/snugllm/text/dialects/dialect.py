@@ -1,47 +1,38 @@
-"""A dialect is the way in which one model writes its reasoning and its tool calls: between tags, or on channels."""
+"""A dialect is how one model reads a conversation, and how it writes reasoning and calls: in tags, or on channels."""
 
 import re
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
+from snugllm.text.conversation import Chat
 from snugllm.text.dialects import harmony
 from snugllm.text.dialects.form import AnswerForm, ChannelForm, ReasoningState, TagForm
 from snugllm.text.dialects.harmony import HARMONY, Channels
 from snugllm.text.dialects.markup import THINK_TAGS, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.renderer import Renderer
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
+from snugllm.text.templates.prompting import TemplateRenderer
+from snugllm.text.tokenizer import Tokenizer
 from snugllm.text.tools import ToolUse
-
-
-class RenderedChat(NamedTuple):
-    """This is what the form of an answer depends on."""
-
-    text: str
-    tools: ToolUse | None  # None if the request has none
-    earlier_calls: int
-    is_continued: bool  # The answer goes on with the last message.
 
 
 class Dialect(Protocol):
     @property
+    def renderer(self) -> Renderer: ...
+
+    @property
     def has_calls(self) -> bool:
         """Say whether the model's calls can be read."""
 
-    @property
-    def calls(self) -> ToolSyntax | None:
-        """Return the syntax in which calls can be written into a message's text, if there is one."""
-
-    @property
-    def efforts(self) -> tuple[str, ...] | None:
-        """Return the values of `reasoning_effort` that the model knows, or None if only its template can tell."""
-
-    def form_after(self, chat: RenderedChat) -> AnswerForm: ...
+    def form_after(self, chat: Chat, prompt: str) -> AnswerForm:
+        """Return the form of the answer to a chat, which was rendered as this prompt."""
 
     def form_for_grammar(self, form: AnswerForm, ending: str) -> AnswerForm:
         """Return the form that a grammar follows after a prompt with this ending, which need not be a chat."""
 
-    def split(self, answer: str, template: str) -> tuple[str, str]:
+    def split(self, answer: str) -> tuple[str, str]:
         """Return the reasoning and the content of an earlier answer that a client sends back unparsed."""
 
 
@@ -49,17 +40,18 @@ class Dialect(Protocol):
 class TagDialect:
     """This has a syntax for each thing that the model writes besides content, or None if it writes no such."""
 
+    renderer: Renderer
     calls: ToolSyntax | None
     reasoning: ReasoningSyntax | None
-    efforts: None = None
+    renders_reasoning: bool  # Otherwise an earlier answer's would be dropped, so it stays in the content.
 
     @property
     def has_calls(self) -> bool:
         return self.calls is not None
 
-    def form_after(self, chat: RenderedChat) -> AnswerForm:
+    def form_after(self, chat: Chat, prompt: str) -> AnswerForm:
         return TagForm(
-            reasoning=None if chat.is_continued else self._reasoning_after(chat.text),
+            reasoning=None if chat.continue_final_message else self._reasoning_after(prompt),
             syntax=self.calls if chat.tools else None,
             tools=chat.tools or ToolUse(),
             earlier_calls=chat.earlier_calls,
@@ -73,10 +65,9 @@ class TagDialect:
             return replace(form, reasoning="open", thoughts=self.reasoning)
         return form
 
-    def split(self, answer: str, template: str) -> tuple[str, str]:
-        """A template that knows nothing of the reasoning would drop it, so there it stays in the content."""
+    def split(self, answer: str) -> tuple[str, str]:
         syntax = self.reasoning or THINK_TAGS
-        return syntax.split(answer) if syntax.closer in template else ("", answer)
+        return syntax.split(answer) if self.renders_reasoning else ("", answer)
 
     def _reasoning_after(self, prompt: str) -> ReasoningState | None:
         syntax = self.reasoning
@@ -93,44 +84,52 @@ class TagDialect:
 class ChannelDialect:
     """This is Harmony. Its headers are always read, even where the options turn off one of the parsers."""
 
+    renderer: Renderer
     has_calls: bool
     reads_reasoning: bool
-    calls: None = None
-    efforts: tuple[str, ...] = harmony.EFFORTS
 
-    def form_after(self, chat: RenderedChat) -> AnswerForm:
+    def form_after(self, chat: Chat, prompt: str) -> AnswerForm:
         return ChannelForm(
             tools=chat.tools or ToolUse(),
             reads_calls=self.has_calls and chat.tools is not None,
             reads_reasoning=self.reads_reasoning,
-            in_final=chat.is_continued,
+            in_final=chat.continue_final_message,
         )
 
     def form_for_grammar(self, form: AnswerForm, ending: str) -> AnswerForm:
         return form
 
-    def split(self, answer: str, template: str) -> tuple[str, str]:
+    def split(self, answer: str) -> tuple[str, str]:
         return harmony.split(answer)
 
 
-def choose_dialect(options: Options, *, template: str, own_template: str) -> Dialect:
+def choose_dialect(options: Options, tokenizer: Tokenizer) -> Dialect:
     """Return the dialect that the options name, or else the one that the chat templates show.
 
     The model's own template counts too, since one that the operator gives may say less about the model.
     """
+    template = tokenizer.template.source
+    own_template = tokenizer.template.own_source
+    defaults = options.default_chat_template_kwargs or {}
     parser = options.tool_call_parser
     calls = tool_syntax(parser, template=template) or tool_syntax(parser, template=own_template)
     reasoning = reasoning_syntax(options.reasoning_parser, template=template + own_template)
     # With both parsers off, Harmony's headers must still be told from the text.
     has_only_headers = not calls and not reasoning and re.search(HARMONY.sign, template + own_template)
     if not (isinstance(calls, Channels) or isinstance(reasoning, Channels) or has_only_headers):
-        return TagDialect(calls=calls, reasoning=reasoning)
+        return TagDialect(
+            renderer=TemplateRenderer(tokenizer, defaults, calls=calls),
+            calls=calls,
+            reasoning=reasoning,
+            renders_reasoning=(reasoning or THINK_TAGS).closer in template,
+        )
     if isinstance(calls, ToolSyntax) or isinstance(reasoning, ReasoningSyntax):
         raise BadInputError(
             f"--tool-call-parser {parser} and --reasoning-parser {options.reasoning_parser} mix tags with the "
             "channels of gpt-oss, which hold both calls and reasoning. Leave both flags out, or give gpt-oss to both."
         )
     return ChannelDialect(
+        renderer=TemplateRenderer(tokenizer, defaults, efforts=harmony.EFFORTS),
         has_calls=calls is not None or parser == "auto",
         reads_reasoning=reasoning is not None or options.reasoning_parser == "auto",
     )

@@ -1,4 +1,4 @@
-"""A chat template may drop, misplace or refuse parts of a conversation. This module makes up for that."""
+"""Items become the messages that a chat template reads, in a shape of which it drops, misplaces or refuses nothing."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from snugllm.spec.errors import BadInputError
-from snugllm.text.conversation import REASONING_NAMES
 from snugllm.text.dialects.markup import ToolSyntax
+from snugllm.text.items import ConversationItem, PromptItem, ResultItem
 from snugllm.text.templates import reshaping
 from snugllm.text.templates.rendering import ChatTemplate
-from snugllm.text.templates.reshaping import Json
+from snugllm.text.templates.reshaping import REASONING_NAMES, Json
+from snugllm.text.tokenising.escaping import Escaper
 from snugllm.text.tools import to_json
 
 Reshape: TypeAlias = Callable[[list[Json]], list[Json]]
@@ -23,16 +24,18 @@ _QUESTION = {"role": "user", "content": "Question"}
 class TemplateAdapter:
     """An adapter learns what a template shows by trying it, and writes the rest into the messages' text."""
 
-    def __init__(self, template: ChatTemplate, syntax: ToolSyntax | None) -> None:
+    def __init__(self, template: ChatTemplate, syntax: ToolSyntax | None, escape: Escaper) -> None:
         self._template = template
         self._syntax = syntax
+        self._escape = escape
 
     @cached_property
     def shows_tools(self) -> bool:
         return "probe_tool" in self._try([_QUESTION])
 
-    def adapt(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        """Return plain messages in a form of which the template shows everything."""
+    def adapt(self, items: Sequence[ConversationItem], tools: list[Json]) -> list[Json]:
+        """Return escaped messages of which the template shows everything. The tools must have been escaped."""
+        messages: list[Json] = self._escape([_as_message(item) for item in items])
         if any(message["role"] == "developer" for message in messages) and not self._knows_developer:
             messages = reshaping.with_developer_as_system(messages)
         if any("tool_calls" in message for message in messages):
@@ -43,7 +46,7 @@ class TemplateAdapter:
             if not self._shows_results:
                 messages = reshaping.with_results_as_user(messages)
             elif self._drops_stray_results:
-                messages = reshaping.with_stray_results_as_user(messages)
+                messages = reshaping.with_results_as_user(messages, only_strays=True)
         if any(message["role"] == "system" for message in messages[1:]) and self._takes_one_system:
             messages = reshaping.with_one_system(messages)
         if tools and self._syntax and not self.shows_tools:
@@ -173,6 +176,21 @@ class TemplateAdapter:
             adapted.append(message)
             earlier_calls += len(calls)
         return adapted
+
+
+def _as_message(item: ConversationItem) -> Json:
+    """Return a plain message: its content is a string, its arguments are objects, its reasoning has all its names."""
+    if isinstance(item, PromptItem):
+        return {"role": item.role, "content": item.text, **item.extras}
+    if isinstance(item, ResultItem):
+        answered = {} if item.call_id is None else {"tool_call_id": item.call_id}
+        return {"role": "tool", "content": item.text, **answered, **item.extras}
+    message = {"role": "assistant", "content": item.text, **item.extras}
+    if item.calls:
+        message["tool_calls"] = [call.for_template() for call in item.calls]
+    if item.reasoning:
+        message |= dict.fromkeys(REASONING_NAMES, item.reasoning)
+    return message
 
 
 def _copy_of(call: Json, form: CallForm) -> Json:

@@ -1,36 +1,42 @@
 """These functions put plain messages into the shapes that some chat templates need."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
-from snugllm.text.conversation import REASONING_NAMES
 from snugllm.text.tools import to_json
+
+REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the one that they read.
 
 Json: TypeAlias = dict[str, Any]
 
 
 def with_remarks_apart(messages: list[Json]) -> list[Json]:
     """Make a message of its own of the reasoning and the content that come before calls."""
-    adapted = []
-    for message in messages:
-        if _has_remark(message):
-            remark = {key: value for key, value in message.items() if key != "tool_calls"}
-            adapted += [remark, _only_calls(message["tool_calls"])]
-        else:
-            adapted.append(message)
-    return adapted
+
+    def apart(message: Json) -> list[Json]:
+        remark = {key: value for key, value in message.items() if key != "tool_calls"}
+        return [remark, _only_calls(message["tool_calls"])]
+
+    return _with_remarks(messages, apart)
 
 
 def with_remarks_as_reasoning(messages: list[Json]) -> list[Json]:
     """Move the content that comes before calls to the end of their reasoning."""
+
+    def as_reasoning(message: Json) -> list[Json]:
+        reasoning = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
+        return [message | {"content": ""} | dict.fromkeys(REASONING_NAMES, reasoning)]
+
+    return _with_remarks(messages, as_reasoning)
+
+
+def _with_remarks(messages: list[Json], rewrite: Callable[[Json], list[Json]]) -> list[Json]:
+    """Rewrite each message that has both content and calls."""
     adapted = []
     for message in messages:
-        if _has_remark(message):
-            reasoning = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
-            adapted.append(message | {"content": ""} | dict.fromkeys(REASONING_NAMES, reasoning))
-        else:
-            adapted.append(message)
+        has_remark = message.get("tool_calls") and message["content"]
+        adapted += rewrite(message) if has_remark else [message]
     return adapted
 
 
@@ -77,22 +83,12 @@ def with_developer_as_system(messages: list[Json]) -> list[Json]:
     return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
-def with_results_as_user(messages: list[Json]) -> list[Json]:
-    adapted = []
-    for are_results, group in groupby(messages, key=_is_result):
-        if are_results:
-            adapted.append(_as_user(group))
-        else:
-            adapted += group
-    return adapted
-
-
-def with_stray_results_as_user(messages: list[Json]) -> list[Json]:
-    """Do the same only for results that do not follow calls, as when a client has cut the history short."""
+def with_results_as_user(messages: list[Json], *, only_strays: bool = False) -> list[Json]:
+    """Put results into a user's message. A stray one does not follow calls, as when a history has been cut short."""
     adapted: list[Json] = []
     for are_results, group in groupby(messages, key=_is_result):
         follows_calls = bool(adapted) and "tool_calls" in adapted[-1]
-        if are_results and not follows_calls:
+        if are_results and not (only_strays and follows_calls):
             adapted.append(_as_user(group))
         else:
             adapted += group
@@ -137,10 +133,6 @@ def _is_result(message: Json) -> bool:
 def _as_user(results: Iterable[Json]) -> Json:
     texts = [f"<tool_response>\n{result['content']}\n</tool_response>" for result in results]
     return {"role": "user", "content": "\n".join(texts)}
-
-
-def _has_remark(message: Json) -> bool:
-    return bool(message.get("tool_calls") and message["content"])
 
 
 def _only_calls(calls: list[Json]) -> Json:

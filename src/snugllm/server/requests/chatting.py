@@ -1,0 +1,18 @@
+"""A request that holds a conversation translates it to a chat, whichever API it belongs to."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from snugllm.server.requests.generating import GeneratingBody
+from snugllm.text.conversation import Chat
+from snugllm.text.frontend import Frontend, Prompt
+
+
+class ChattingBody(GeneratingBody):
+    """This is a generating request whose one prompt is a chat."""
+
+    @abstractmethod
+    def chat(self) -> Chat: ...
+
+    def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
+        yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))

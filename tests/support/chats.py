@@ -1,0 +1,8 @@
+"""Tests write their conversations as OpenAI's messages."""
+
+from snugllm.text.conversation import Chat
+from snugllm.text.messages import read_messages
+
+
+def chat_of(messages, tools=None, **settings):
+    return Chat(read_messages(messages), tools, **settings)
