@@ -1,6 +1,7 @@
 """The engine asks here which spans have restrictions, and for their masks. A set of tokens is an integer's bits."""
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 
 from llguidance import LLTokenizer
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from snugllm.spec.restrictions import Restrictions
 from snugllm.spec.step import Span, Step
 
 NO_TOKEN_LEFT = "allowed_token_ids and bad_words leave no token with which the answer may go on. Allow more."
+_EVERY_TOKEN = -1  # All of its bits are set.
 
 
 class RestrictedAnswers:
@@ -87,15 +89,22 @@ class _RestrictedAnswer:
 
     def mask(self, of_grammar: bytes | None) -> bytes:
         """Return the next token's mask. A closing waits for the grammar, and a complete grammar beats `min_tokens`."""
-        restrictions = self._restrictions
-        possible = _bits(of_grammar or b"\xff" * len(restrictions.allowed))
-        allowed = possible & _bits(restrictions.allowed) & ~self._bad_word_ends()
-        if len(self.tokens) < restrictions.min_tokens:
-            allowed = allowed & _bits(restrictions.allowed_at_first) or allowed
+        possible = _bits(of_grammar) if of_grammar else _EVERY_TOKEN
+        allowed = possible & self._allowed & ~self._bad_word_ends()
+        if len(self.tokens) < self._restrictions.min_tokens:
+            allowed = allowed & self._allowed_at_first or allowed
         if self._reasoning:
             self._reasoning.read(self.tokens)
             allowed = possible & _bits_of(self._reasoning.due_tokens()) or allowed
-        return allowed.to_bytes(len(restrictions.allowed), "little") if allowed else b""
+        return allowed.to_bytes(len(self._restrictions.allowed), "little") if allowed else b""
+
+    @cached_property
+    def _allowed(self) -> int:
+        return _bits(self._restrictions.allowed)
+
+    @cached_property
+    def _allowed_at_first(self) -> int:
+        return _bits(self._restrictions.allowed_at_first)
 
     def _bad_word_ends(self) -> int:
         endings = [tuple(self.tokens[-length:]) for length in self._ending_lengths]
