@@ -141,6 +141,16 @@ def test_only_what_the_prefix_cache_lacks_is_pulled(nodes):
     assert gained["nixl_bytes_transferred_sum"] == 3 * page_bytes
 
 
+def test_both_nodes_truncate_a_prompt_alike_or_it_is_refused(nodes):
+    body = GREEDY | {"prompt": prompt_of(1500)}
+    with counting(nodes.decode) as gained:
+        refusal = post(nodes.front, body | {"truncate_prompt_tokens": -1})
+        answers = tokens(post(nodes.front, body | {"truncate_prompt_tokens": 100}))
+    assert (refusal.status_code, "number of tokens to keep" in refusal.text) == (400, True)
+    assert answers == alone(nodes.llm, body["prompt"][-100:])
+    assert (gained["computed"], gained["pulled"]) == (1, 99)
+
+
 def test_a_prompt_that_is_scored_is_computed_by_decode(nodes):
     body = GREEDY | {"prompt": prompt_of(40), "echo": True, "logprobs": 1}
     with counting(nodes.decode) as gained:

@@ -118,6 +118,11 @@ class GeneratingBody(Body, SamplingFields):
         if self.is_for_prefill:
             if self.stream:
                 raise ValueError("A stream has no place for kv_transfer_params. Leave stream out.")
+            if self.truncate_prompt_tokens == -1:  # The nodes would cut the prompt at different places.
+                raise ValueError(
+                    "truncate_prompt_tokens -1 depends on max_tokens, which a router hides from the prefill node. "
+                    "Give the number of tokens to keep."
+                )
             self.min_tokens = None  # The router asks for one token, and may have left the client's minimum.
         super()._refuse_unsupported()
 
