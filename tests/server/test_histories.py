@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugllm.server.requests import generating
+from snugllm.server.requests import generating, left_out
 from snugllm.server.requests.intake import parse_json
 from snugllm.text import attachments
 
 CHAT = "/v1/chat/completions"
 MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 NOTE = "was here. You cannot see it"
 SOURCE = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
 PICTURE = {"type": "image", "source": SOURCE}
@@ -43,7 +44,8 @@ def tool_turn(route, result):
 
 
 def post(server, route, messages, **fields):
-    return server.http.post(route, content=json.dumps({"messages": messages, "max_tokens": 20} | fields))
+    key = "input" if route == RESPONSES else "messages"
+    return server.http.post(route, content=json.dumps({key: messages, "max_tokens": 20} | fields))
 
 
 def prompt_of(server, route, messages, **fields):
@@ -83,6 +85,79 @@ def test_a_picture_is_logged_once(scripted, server_log):
 def test_a_block_that_holds_text_is_read(scripted, block):
     for messages in ([user(block, "Is it?")], tool_turn(MESSAGES, [block])):
         assert "Oslo is cold." in prompt_of(scripted, MESSAGES, messages)
+
+
+HOSTED_ITEMS = [
+    {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search", "query": "Oslo"}},
+    {"type": "code_interpreter_call", "id": "ci_1", "code": "1 + 1", "outputs": None},
+    {"type": "image_generation_call", "id": "ig_1", "result": "AAAA"},
+    {"type": "mcp_call", "id": "mcp_1", "name": "ask", "arguments": "{}", "server_label": "atlas"},
+    {"type": "additional_tools", "role": "developer", "tools": []},
+    {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "gAAAA"},
+]
+HOSTED_BLOCKS = [
+    {"type": "redacted_thinking", "data": "AAAA"},
+    {"type": "server_tool_use", "id": "srv_1", "name": "web_search", "input": {"query": "Oslo"}},
+    {"type": "web_search_tool_result", "tool_use_id": "srv_1", "content": [{"encrypted_content": "AAAA"}]},
+    {"type": "mcp_tool_use", "id": "mcp_1", "name": "ask", "server_name": "atlas", "input": {}},
+    {"type": "mcp_tool_result", "tool_use_id": "mcp_1", "content": "Cold"},
+    {"type": "compaction", "content": None},
+]
+
+
+def assistant(*parts, **fields):
+    return user(*parts) | {"role": "assistant"} | fields
+
+
+def test_the_steps_of_hosted_tools_are_left_out_with_one_warning(scripted, server_log):
+    left_out.warn_of_left_out_steps.cache_clear()
+    for route, steps in (
+        (RESPONSES, [*HOSTED_ITEMS, assistant("Cold.")]),
+        (MESSAGES, [assistant(*HOSTED_BLOCKS, "Cold.")]),
+    ):
+        plain = prompt_of(scripted, route, [user("Oslo?"), assistant("Cold."), user("Why?")])
+        assert prompt_of(scripted, route, [user("Oslo?"), *steps, user("Why?")]) == plain
+    assert sum("hosted tool" in line for line in server_log) == 1
+
+
+def test_a_message_of_an_unknown_type_is_not_left_out(scripted):
+    assert "Why?" in prompt_of(scripted, RESPONSES, [user("Oslo?"), user("Why?") | {"type": "mesage"}])
+
+
+@pytest.mark.parametrize(
+    ("tool", "call", "result", "shown"),
+    [
+        ("shell", {"action": {"to": "Oslo"}}, {"call_id": "1", "output": [{"stdout": "Cold"}]}, '"stdout": "Cold"'),
+        ("local_shell", {"action": {"to": "Oslo"}}, {"id": "1", "output": "Cold"}, "Cold"),
+        ("apply_patch", {"operation": {"to": "Oslo"}}, {"call_id": "1", "status": "failed"}, "failed"),
+        ("computer", {"actions": [{"to": "Oslo"}]}, {"call_id": "1", "output": {"type": "computer_screenshot"}}, NOTE),
+    ],
+)
+def test_a_built_in_tool_that_the_client_ran_is_shown_as_a_function(scripted, tool, call, result, shown):
+    steps = [{"type": f"{tool}_call", "call_id": "1"} | call, {"type": f"{tool}_call_output"} | result]
+    prompt = prompt_of(scripted, RESPONSES, [user("Look."), *steps])
+    assert re.search(f'"name": "{tool}".*"to": "Oslo".*>tool .*{shown}', prompt)
+
+
+@pytest.mark.parametrize(
+    ("route", "step", "shown"),
+    [
+        (RESPONSES, {"type": "compaction", "encrypted_content": "gAAAA"}, "A summary of the earlier conversation"),
+        (MESSAGES, assistant({"type": "compaction", "content": "Oslo is cold."}), "Oslo is cold."),
+        (CHAT, assistant(audio={"id": "audio_1"}), f"A recording {NOTE}"),
+        (CHAT, assistant(audio={"id": "audio_1", "transcript": "Oslo is cold."}), "Oslo is cold."),
+        (CHAT, assistant(tool_calls=[{"function": {"name": "add", "arguments": '{"a": 1e999}'}}]), "1e999"),
+    ],
+)
+def test_a_conversation_goes_on_after_what_another_provider_wrote(scripted, route, step, shown):
+    assert shown in prompt_of(scripted, route, [user("Oslo?"), step, user("Why?")])
+
+
+def test_a_function_call_is_a_tool_call_and_a_result_may_be_null(scripted):
+    call = assistant(function_call={"name": "read", "arguments": "{}"})
+    messages = [user("Look."), call, {"role": "function", "name": "read", "content": "Cold"}]
+    assert prompt_of(scripted, CHAT, messages) == prompt_of(scripted, CHAT, tool_turn(CHAT, "Cold"))
+    assert prompt_of(scripted, CHAT, tool_turn(CHAT, None)) == prompt_of(scripted, CHAT, tool_turn(CHAT, ""))
 
 
 def test_a_deferred_tool_that_a_search_found_can_be_called(scripted):

@@ -92,9 +92,10 @@ def test_what_is_over_a_limit_or_malformed_gets_400_with_the_cause(scripted, fie
 
 
 def test_extremes_that_only_some_json_parsers_allow(scripted):
-    call = {"function": {"name": "f", "arguments": '{"a": 1e999}'}}
+    call = {"function": {"name": "f", "arguments": {"a": "HUGE"}}}
     for fields in ({"messages": [{"role": "assistant", "tool_calls": [call]}]}, {"guided_json": "[" * 5000}):
-        assert scripted.http.post("/v1/chat/completions", json=CHAT | fields).status_code == 400
+        raw = json.dumps(CHAT | fields).replace('"HUGE"', "1e999")
+        assert scripted.http.post("/v1/chat/completions", content=raw).status_code == 400
     scored = {"prompt": [1] * 100_000, "echo": True, "logprobs": 20}
     assert "log-probabilities" in scripted.http.post("/v1/completions", json=scored).text
 

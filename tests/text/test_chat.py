@@ -1,11 +1,13 @@
 """Chats become the right prompts, with the templates that the families publish too."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from transformers import AutoTokenizer
 
 from snugllm import BadInputError
+from snugllm.text.dialects.renderer import RenderedChat
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.tools import ToolUse
 from tests.support.chats import chat_of
@@ -108,13 +110,50 @@ def test_kimi_gets_ids_of_its_own_kind_back(tmp_path):
 
 def test_tools_are_never_dropped_silently(tmp_path, capsys):
     save_tokeniser(tmp_path, "{% for m in messages if m.role != 'tool' %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
-    for chat in ((HELLO, USE), (HISTORY,)):
-        with pytest.raises(BadInputError, match="--tool-call-parser"):
-            render(frontend_of(tmp_path), *chat)
+    without_syntax = frontend_of(tmp_path)
+    with pytest.raises(BadInputError, match="--tool-call-parser"):
+        render(without_syntax, HELLO, USE)
+    text, _ = render(without_syntax, HISTORY)
+    assert f"{CALLS['hermes']}\nuser: <tool_response>\nSold out" in text
     assert_shows_history(frontend_of(tmp_path, tool_call_parser="Deepseek-V3"), "deepseekv3")
     assert "does not show tools" in capsys.readouterr().err
     with pytest.raises(BadInputError, match="dropped the tool find_train"):
         render(frontend_of(tmp_path, tool_call_parser="hermes", chat_template="{{ messages[-1].content }}"), HELLO, USE)
+
+
+def test_a_result_whose_call_was_cut_from_the_history_is_shown_where_the_template_would_refuse_it(tmp_path):
+    template = """{% for m in messages %}{{ m.content }}{{ m.tool_calls }}
+        {% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('No') }}{% endif %}{% endfor %}"""
+    text, _ = render(frontend_of(save_tokeniser(tmp_path, template)), [*HELLO, HISTORY[3]])
+    assert "<tool_response>\nSold out" in text
+
+
+def test_a_template_gets_each_message_with_all_its_fields(tmp_path):
+    frontend = frontend_of(save_tokeniser(tmp_path, "{{ messages | tojson }}"))
+    messages = [
+        {"role": "user", "content": "Hello", "name": "Ada"},
+        {"role": "assistant", "content": "Wait.", "prefix": True},
+        {"role": "assistant", "content": "", **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "Hm.")},
+        {"role": "document", "content": "Oslo is cold.", "source": {"page": 2}},
+    ]
+    assert json.loads(render(frontend, messages)[0]) == messages
+
+
+def test_a_dialect_may_render_items_without_a_template(tmp_path):
+    frontend = frontend_of(save_tokeniser(tmp_path, template=None), reasoning_parser="qwen3")
+
+    class Lines:
+        def require_usable(self):
+            pass
+
+        def render(self, chat, *, most):
+            text = "\n".join(item.text for item in chat.items) + "<think>"
+            return RenderedChat(text, frontend.encode(text))
+
+    frontend.dialect = replace(frontend.dialect, renderer=Lines())
+    text, form = render(frontend, HISTORY)
+    assert text == "Be brief.\nTwo to Oslo.\n\nSold out\nOnce more.\nBodø, Oslo\nAt noon<think>"
+    assert (form.reasoning, form.earlier_calls, form.in_tool_loop) == ("open", 3, True)
 
 
 def test_a_clients_text_never_becomes_a_control_token(tmp_path):

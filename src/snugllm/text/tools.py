@@ -163,6 +163,7 @@ def read_arguments(text: str) -> dict[str, Any]:
     """Return a call's arguments as an object, even if they are cut off or broken, so that a conversation can go on."""
     try:
         value = from_json(text.strip() or "{}", allow_inf_nan=False, allow_partial="trailing-strings")
+        to_json(value)  # This refuses a number such as 1e999, which was read as infinity.
     except ValueError:
         value = None
     return value if isinstance(value, dict) else {"arguments": text}

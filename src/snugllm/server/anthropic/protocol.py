@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 from snugllm.server.limits import MOST_MESSAGES
 from snugllm.server.requests.chatting import ChattingBody
 from snugllm.server.requests.fields import Body, Fields
+from snugllm.server.requests.left_out import warn_of_left_out_steps
 from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
@@ -72,6 +73,8 @@ class OtherBlock(Fields):
 def _as_part(block: dict[str, Any]) -> Part:
     """Give a block's text if it has any, and otherwise an attachment."""
     match block:
+        case {"type": "compaction"}:
+            return str(block.get("content") or "")
         case {"type": "tool_reference", "tool_name": str(name)}:
             return f"The tool {name} can now be called."
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
@@ -81,6 +84,11 @@ def _as_part(block: dict[str, Any]) -> Part:
         case {"type": "search_result", "title": str(title), "source": str(source), "content": content}:
             return f"{title} ({source})\n{text_of(read_parts(content))}"
     return read_part(block)
+
+
+def _is_hosted(block: OtherBlock) -> bool:
+    """Say whether a block is the call or the result of a tool that Anthropic runs, such as `server_tool_use`."""
+    return block.type.endswith(("_tool_use", "_tool_result", "_tool_listing"))
 
 
 def _as_blocks(content: Any) -> Any:
@@ -115,9 +123,15 @@ class Message(Fields):
         if results and len(results) == len(self.content):
             return
         yield from (ReasoningItem(block.thinking) for block in self.content if isinstance(block, ThinkingBlock))
-        parts = [_as_part(dict(block)) for block in self.content if isinstance(block, TextBlock | OtherBlock)]
-        yield said_by(self.role, [part for part in parts if part])
+        yield said_by(self.role, [part for part in self._parts() if part])
         yield from (block.item() for block in self.content if isinstance(block, ToolUseBlock))
+
+    def _parts(self) -> Iterator[Part]:
+        for block in self.content:
+            if isinstance(block, OtherBlock) and _is_hosted(block):
+                warn_of_left_out_steps()
+            elif isinstance(block, TextBlock | OtherBlock):
+                yield _as_part(dict(block))
 
 
 class ToolDefinition(Fields):

@@ -15,7 +15,7 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.sampling import MOST_LOGPROBS, SamplingParams
 from snugllm.text.conversation import Chat
 from snugllm.text.frontend import Frontend, Prompt
-from snugllm.text.messages import read_messages
+from snugllm.text.messages import Message, read_messages
 from snugllm.text.tools import ToolUse
 
 _Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -85,17 +85,37 @@ class CompletionRequest(GenerationRequest):
         return self._params(n=self.n, max_tokens=max_tokens, logprobs=self.likeliest, prompt_logprobs=prompt_logprobs)
 
 
-class ChatMessage(Fields):
-    unsupported: ClassVar = {"function_call": (), "audio": ()}
+class EarlierAudio(Fields):
+    transcript: str | None = None
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    def part(self) -> dict[str, Any]:
+        return {"type": "text", "text": self.transcript} if self.transcript else {"type": "input_audio"}
+
+
+class ChatMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+
+    # A history that began with another provider may have these.
+    audio: EarlierAudio | None = Field(None, exclude=True)
+    function_call: dict[str, Any] | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role in ("system", "developer", "user"):
             raise ValueError(f"A {self.role} message needs content.")
         return self
+
+    def message(self) -> Message:
+        """Return the message as `read_messages` takes it. A `function_call` has no id, so its name stands for one."""
+        message = self.model_dump()
+        if self.audio and not self.content:
+            message["content"] = [self.audio.part()]
+        if self.function_call and not message.get("tool_calls"):
+            message["tool_calls"] = [{"id": self.function_call.get("name"), "function": self.function_call}]
+        if self.role == "function":
+            message |= {"role": "tool", "tool_call_id": message.get("name")}
+        return message
 
 
 class Conversation(ThinkingFields):
@@ -108,7 +128,7 @@ class Conversation(ThinkingFields):
 
     def chat(self) -> Chat:
         return Chat(
-            items=read_messages([message.model_dump() for message in self.messages]),
+            items=read_messages([each.message() for each in self.messages]),
             tools=ToolUse.parse(self.tools, self.tool_choice, parallel=self.parallel_tool_calls),
             variables=self.template_variables(),
             thinking=self.thinks(),

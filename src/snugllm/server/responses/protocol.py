@@ -14,7 +14,7 @@ from snugllm.server.responses.inputs import InputEntry
 from snugllm.server.responses.tools import AllowedTools, NamedTool, OfferedTool
 from snugllm.spec.errors import BadInputError
 from snugllm.text.conversation import Chat
-from snugllm.text.items import LooseItem, PromptItem, in_turns
+from snugllm.text.items import PromptItem, in_turns
 from snugllm.text.tools import MOST_TOOLS, ToolUse, require_few_tools
 
 
@@ -94,12 +94,14 @@ class ResponsesRequest(ChattingBody, ThinkingFields):
         return [member for tool in self.tools for member in tool.members()]
 
     def chat(self) -> Chat:
-        items: list[LooseItem] = [PromptItem("system", [self.instructions])] if self.instructions else []
-        items += [entry.item() for entry in self.input]
+        instructions = [PromptItem("system", [self.instructions])] if self.instructions else []
+        items = [item for entry in self.input for item in entry.items()]
+        if not items:
+            raise BadInputError("input holds only steps of another provider's, which Snug leaves out. Add a message.")
         tools = [tool.for_chat() for tool in self.named_tools()]
         choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat()
         return Chat(
-            items=in_turns(items),
+            items=in_turns([*instructions, *items]),
             tools=ToolUse.parse(tools, choice, parallel=self.parallel_tool_calls),
             variables=self.template_variables(),
             thinking=self.thinks(),

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from snugllm.spec.errors import BadInputError
 from snugllm.text.dialects.markup import ToolSyntax
+from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.items import ConversationItem, PromptItem, ResultItem
 from snugllm.text.templates import reshaping
 from snugllm.text.templates.rendering import ChatTemplate
@@ -19,6 +19,7 @@ CallForm: TypeAlias = Literal["object", "string", "content"]
 """A template takes an earlier call with its arguments as an object or as a string, or only as a message's content."""
 
 _QUESTION = {"role": "user", "content": "Question"}
+_READABLE_SYNTAX = TOOL_SYNTAXES["hermes"]  # It shows earlier calls to a model that makes none.
 
 
 class TemplateAdapter:
@@ -45,8 +46,10 @@ class TemplateAdapter:
         if any(message["role"] == "tool" for message in messages):
             if not self._shows_results:
                 messages = reshaping.with_results_as_user(messages)
-            elif self._drops_stray_results:
+            elif self._stray_result == "dropped":
                 messages = reshaping.with_results_as_user(messages, only_strays=True)
+            elif self._stray_result == "refused":
+                messages = reshaping.with_opening_results_as_user(messages)
         if any(message["role"] == "system" for message in messages[1:]) and self._takes_one_system:
             messages = reshaping.with_one_system(messages)
         if tools and self._syntax and not self.shows_tools:
@@ -88,11 +91,6 @@ class TemplateAdapter:
             shown = _without_space(self._try(self._with_calls(messages, form)))
             if "Remark" in shown and all(call in shown for call in expected):
                 return form
-        if self._syntax is None:
-            raise BadInputError(
-                "The messages hold tool calls, which this model's chat template would drop. "
-                "Start the server with a --tool-call-parser or a --chat-template that suits the model."
-            )
         return "content"
 
     def _probe_call(self, number: int) -> str:
@@ -135,11 +133,13 @@ class TemplateAdapter:
         return "Result" in self._try(messages)
 
     @cached_property
-    def _drops_stray_results(self) -> bool:
-        """Say whether the template passes over a result that does not follow calls, without refusing it."""
+    def _stray_result(self) -> Literal["shown", "dropped", "refused"]:
+        """Find what becomes of a result that follows no call."""
         _, result = _probe_round(0)
-        shown = self._try([_QUESTION, result])
-        return bool(shown) and "Result" not in shown
+        prompt = self._try([_QUESTION, result])
+        if not prompt:
+            return "refused"
+        return "shown" if "Result" in prompt else "dropped"
 
     @cached_property
     def _takes_one_system(self) -> bool:
@@ -165,9 +165,9 @@ class TemplateAdapter:
                 for number, call in enumerate(calls, earlier_calls):
                     new_ids[call["id"]] = syntax.call_id(call["function"]["name"], number)
                     call["id"] = new_ids[call["id"]]
-            if calls and syntax and form == "content":
+            if calls and form == "content":
                 named = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-                message["content"] += syntax.write(named, first_number=earlier_calls)
+                message["content"] += (syntax or _READABLE_SYNTAX).write(named, first_number=earlier_calls)
             elif calls:
                 message["tool_calls"] = calls
             answered = str(message.get("tool_call_id"))

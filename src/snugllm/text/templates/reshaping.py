@@ -95,6 +95,12 @@ def with_results_as_user(messages: list[Json], *, only_strays: bool = False) -> 
     return adapted
 
 
+def with_opening_results_as_user(messages: list[Json]) -> list[Json]:
+    """Do so for the results that come before the model's first turn, whose calls have been cut from the history."""
+    opening = list(takewhile(lambda message: message["role"] != "assistant", messages))
+    return [*with_results_as_user(opening, only_strays=True), *messages[len(opening) :]]
+
+
 def with_one_system(messages: list[Json]) -> list[Json]:
     """Join all the system messages into one, which comes first."""
     systems = [message for message in messages if message["role"] == "system"]
