@@ -49,7 +49,7 @@ def assembly(name, gpu):
 
 
 def test_no_matmul_reads_registers_while_the_next_weights_are_decoded():
-    launch = launches_of(CASES["experts-left-nvfp4"](torch.bfloat16), H100)["expert_gemm"]
+    launch = launches_of(CASES["experts-left-40"](torch.bfloat16), H100)["expert_gemm"]
     source, options = specialised(launch, H100)
     ptx = triton.compile(source, target=compiler._target(H100.arch), options=vars(options)).asm["ptx"]
     assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) == {"0"}

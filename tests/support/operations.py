@@ -284,8 +284,8 @@ BLOCK_CASES = {name: case for kind in BLOCK_KINDS for name, case in cases_in_blo
 CASES = {
     **RECURRENT_CASES,
     **{  # On Hopper, these have their weights on the left.
-        f"experts-left-{kind}": partial(experts, tokens=tokens, count=3, top_k=2, hidden=192, width=64, kind=kind)
-        for kind, tokens in (("mxfp4", 9), ("nvfp4", 40))
+        f"experts-left-{tokens}": partial(experts, tokens=tokens, count=3, top_k=2, hidden=192, width=64, kind="mxfp4")
+        for tokens in (9, 40)
     },
     "norm-alone": partial(norm, tokens=3, width=77, alone=True),
     "norm-odd": partial(norm, tokens=3, width=577),

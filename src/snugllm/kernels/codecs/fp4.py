@@ -74,7 +74,6 @@ _SCALED_INPUTS = tl.constexpr("""{
 class Fp4Codec(Codec):
     low_bits = 4
     weights_per_element = 2
-    gains_on_left = True
     word_unit = 2.0**-64
     tile_unit = 2.0 ** (_SCALE_SHIFT.value - 126)
 
@@ -171,6 +170,7 @@ class Fp4Codec(Codec):
 class Mxfp4Codec(Fp4Codec):
     """Each 32 weights have an e8m0 scale."""
 
+    gains_on_left = True
     decode_factors = staticmethod(decode_exponents)
 
     def group_scales(self, *parts: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""With warp-group instructions, 4-bit floats are multiplied *on the left*, from the registers that decode them.
+"""With warp-group instructions, MXFP4 weights are multiplied *on the left*, from the registers that decode them.
 
 In those instructions, four threads take turns at a row's pairs of columns. A thread decodes fastest if it has a run of
 neighbouring weights, with one load and one scale. A sum does not depend on its order, so each thread keeps its run, and
