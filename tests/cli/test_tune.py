@@ -61,8 +61,9 @@ def test_a_model_runs_on_its_winners(tmp_path, monkeypatch, capsys, family, opti
     """So that each launch gets a winner whatever the timings, any first step counts as a gain."""
 
     def one_step(start, choices, usable, cost):
-        best, speed_up = search.descend(start, {"num_warps": choices["num_warps"]}, usable, cost)
-        other = usable([{**start, "num_warps": 8 if start["num_warps"] == 4 else 4}])
+        name = "num_warps" if "num_warps" in choices else next(iter(choices))
+        best, speed_up = search.descend(start, {name: choices[name]}, usable, cost)
+        other = usable([{**start, name: next(value for value in choices[name][1:] if value != start[name])}])
         return (best if best != start or not other else other[0]), speed_up
 
     monkeypatch.setattr(session, "descend", one_step)
