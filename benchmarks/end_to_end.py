@@ -103,7 +103,7 @@ def measure(trial: Trial, cases: Sequence[Case], setup: Setup, timings: dict[str
     start = time.perf_counter()
     print(f"{trial.engine.describe()} was ready in {time.perf_counter() - start:.1f} s.", flush=True)
     for case in cases:
-        timing = timings[case.name] = case.measure(trial)
+        timing = timings[case.name] = trial.steady(case)
         print(f"  {case.name}: {case.describe(timing.seconds)}{timing.remark}", flush=True)
     hit = trial.experts_hit(setup.batches) if setup.batches else {}
     if hit:

@@ -19,6 +19,7 @@ GREEDY: Sampling = {"temperature": 0}
 
 _ROUTED_TOKENS = 4096  # A prompt of this length replays no graph, so its routing can be watched.
 _WIDEST_SPREAD = 0.15  # of a sane time
+_ATTEMPTS = 4
 
 
 class Timing(NamedTuple):
@@ -51,6 +52,14 @@ class Trial:
         times = [self.run(batch, length, new_tokens, sampling)[0] for _ in range(self.repeats)]
         median = statistics.median(times)
         return Timing(median, spread=(median - min(times)) / median)
+
+    def steady(self, case: "Case") -> Timing:
+        """Measure a case again while its repeats disagree, as they do until an engine has compiled all its kernels."""
+        for _ in range(_ATTEMPTS):
+            timing = case.measure(self)
+            if timing.seconds > 0 and timing.spread <= _WIDEST_SPREAD:
+                break
+        return timing
 
     def experts_hit(self, batches: Sequence[int]) -> dict[int, float]:
         """Return how many of a layer's experts a decode step of each size hits, if the engine shows its routing.
