@@ -76,8 +76,8 @@ struct Matrix {
 
 // This is the class of spec/activation.py.
 struct Activation {
-    enum class Function : Index { silu = 0, gelu_tanh = 1, clamped_swiglu = 2 } function;
-    double slope, limit;
+    enum class Function : Index { silu = 0, gelu_tanh = 1, clamped_swiglu = 2, situ = 3 } function;
+    double slope, limit, up_limit;
 };
 
 // This is memory that the planner counted.
@@ -184,8 +184,9 @@ struct DeltaRule {
     Tensor<float> decay_bias, log_rates, states, saved_states;
     Array gain;
     Tensor<int32_t> query_starts, lengths, slots, snapshot_rows, snapshot_lengths, prefill_spans;
-    Index key_heads, members, key_width, value_width, decay_width, taps, interleaved;
+    Index key_heads, members, key_width, value_width, decay_width, taps, interleaved, sigmoid_gates;
     double eps;
+    double least_log_decay;  // 0 where the decay has no bound
 };
 
 struct Embed {

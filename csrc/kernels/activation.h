@@ -6,6 +6,15 @@
 namespace snug {
 namespace {
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+
+// Returns cap * tanh(x / cap). Near 0, subtracting 1 would lose digits, and tanh's series needs few terms.
+INLINE Floats capped(Floats x, float cap) {
+    x /= cap;
+    const Floats square = x * x, series = x * (1 - square * (1.0f / 3 - square * (2.0f / 15)));
+    return cap * (square < 0.01f ? series : 2 * sigmoid(2 * x) - 1);
+}
+
 // Returns the activation of `gate` times `up`.
 INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
     using Function = Activation::Function;
@@ -19,6 +28,7 @@ INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
             up = up > limit ? limit : up < -limit ? -limit : up;
             return gate / (1 + exp(-float(activation.slope) * gate)) * (up + 1);
         }
+        case Function::situ: return capped(gate, activation.limit) * sigmoid(gate) * capped(up, activation.up_limit);
     }
     __builtin_unreachable();
 }

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "../pool.h"
+#include "activation.h"
 #include "elementwise.h"
 
 namespace snug {
@@ -133,14 +134,15 @@ class DeltaHead {
 
     void prepare_gates(Index member) {
         const Index width = op_.decay_width;
-        const float rate = std::exp(op_.log_rates[head(member)]);
+        const float rate = std::exp(op_.log_rates[head(member)]), bound = op_.least_log_decay;
         const Array bias = Array::of(&op_.decay_bias[head(member) * width]);
         for (Index token = 0; token < tokens_; ++token) {
             betas_[token] = 1 / (1 + exp(-load(op_.betas.at(first_ + token, key_head_) + member, 0, 1))[0]);
             const Array logits = op_.decays.at(first_ + token, key_head_) + member * width;
             float* decays = decays_[token];
             for (Index i = 0; i < width; i += kLanes) {
-                write(decays + i, exp(-rate * softplus(load(logits, i, width) + load(bias, i, width))));
+                const Floats x = load(logits, i, width) + load(bias, i, width);
+                write(decays + i, exp(bound < 0 ? bound * sigmoid(rate * x) : -rate * softplus(x)));
             }
             if (width == 1) std::fill_n(decays, op_.key_width, decays[0]);
         }
@@ -203,7 +205,8 @@ class DeltaHead {
             const float factor = inverse_rms(recalled, width, op_.eps);
             for (Index i = 0; i < width; i += kLanes) {
                 const Floats normalised = load(recalled, i, width) * factor * load(op_.gain, i, width);
-                store(out, i, width, normalised * silu(load(gates, i, width)));
+                const Floats gate = load(gates, i, width);
+                store(out, i, width, normalised * (op_.sigmoid_gates ? sigmoid(gate) : silu(gate)));
             }
         }
     }

@@ -13,6 +13,7 @@ from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.launch import Launch, Launcher, present
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.soft_cap import capped
 from snugllm.spec.activation import SILU, Activation
 from snugllm.spec.sizes import ceil_div
 
@@ -32,6 +33,9 @@ def activate(gate_up: Tensor, activation: Activation) -> Tensor:
             activated = (gate * activation.slope).sigmoid_().mul_(gate)
             del gate
             up = up.clamp(-activation.limit, activation.limit).add_(1)
+        case "situ":
+            activated = (gate / activation.limit).tanh_().mul_(activation.limit).mul_(gate.sigmoid())
+            up = (up / activation.up_limit).tanh_().mul_(activation.up_limit)
     return activated.mul_(up)
 
 
@@ -44,6 +48,9 @@ def activate_tile(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> t
         gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
         activated = gate * tl.sigmoid(gate * ACTIVATION.slope)
         up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit) + 1
+    elif ACTIVATION.function == "situ":
+        activated = capped(gate, ACTIVATION.limit) * tl.sigmoid(gate)
+        up = capped(up, ACTIVATION.up_limit)
     else:
         tl.static_assert(ACTIVATION.function == "gelu_tanh")
         # (1 + tanh(z)) / 2 is sigmoid(2 * z).
@@ -78,7 +85,7 @@ class GatedActivation(Operation[Tensor]):
         out.copy_(activated)
 
     def reference_scratch(self) -> int:
-        return (8 if self.activation.function == "clamped_swiglu" else 6) * self.gate_up.numel()
+        return (9 if self.activation.function in ("clamped_swiglu", "situ") else 6) * self.gate_up.numel()
 
     def native(self, out: Tensor) -> None:
         tokens, width = out.shape

@@ -36,13 +36,13 @@ _KINDS = (
 CODEC_IDS = {kind: index for index, kind in enumerate(_KINDS)}
 """The library decodes these kinds, and knows each by its number."""
 
-_ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1, "clamped_swiglu": 2}
+_ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1, "clamped_swiglu": 2, "situ": 3}
 
 
 class _NativeActivation(ctypes.Structure):
     """A field of this type is filled from an `Activation`."""
 
-    _fields_ = (("function", c_int64), ("slope", c_double), ("limit", c_double))
+    _fields_ = (("function", c_int64), ("slope", c_double), ("limit", c_double), ("up_limit", c_double))
 
 
 class _Array(ctypes.Structure):
@@ -240,7 +240,9 @@ STRUCTURES = {
         decay_width=c_int64,
         taps=c_int64,
         interleaved=c_int64,
+        sigmoid_gates=c_int64,
         eps=c_double,
+        least_log_decay=c_double,
     ),
     "embed": _structure(
         "Embed",
@@ -313,7 +315,7 @@ def _format(declared: Any) -> str:
 
 
 def _activation(activation: Activation) -> tuple[float, ...]:
-    return _ACTIVATION_IDS[activation.function], activation.slope, activation.limit
+    return _ACTIVATION_IDS[activation.function], activation.slope, activation.limit, activation.up_limit
 
 
 def _array(tensor: Tensor | None) -> tuple[int, ...]:

@@ -42,14 +42,19 @@ class SoftCap(Operation[Tensor]):
 
 
 @triton.jit
+def capped(x: tl.tensor, cap: float) -> tl.tensor:
+    """Return `cap * tanh(x / cap)`."""
+    x /= cap
+    # Near 0, subtracting 1 would lose digits, and tanh's series needs few terms.
+    series = x * (1 - x * x * (1 / 3 - x * x * (2 / 15)))
+    return cap * tl.where(tl.abs(x) < 0.1, series, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
 def _soft_cap(
     logits: tl.tensor, cap: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr = False
 ) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     own = logits + tl.program_id(0).to(tl.int64) * WIDTH + columns
     take_turn(launch_pdl)
-    x = tl.load(own, columns < WIDTH, 0.0) / cap
-    # Near 0, subtracting 1 would lose digits, and tanh's series needs few terms.
-    series = x * (1 - x * x * (1 / 3 - x * x * (2 / 15)))
-    tanh = tl.where(tl.abs(x) < 0.1, series, 2 * tl.sigmoid(2 * x) - 1)
-    tl.store(own, cap * tanh, columns < WIDTH)
+    tl.store(own, capped(tl.load(own, columns < WIDTH, 0.0), cap), columns < WIDTH)

@@ -94,6 +94,7 @@ def _solve(operation: "DeltaRule", chunk: int, launcher: Launcher) -> _Solved:
             },
             constants={
                 **_sizes(operation, chunk),
+                "LEAST_LOG_DECAY": operation.least_log_decay,
                 "BETA_STRIDES": operation.betas.stride()[:2],
                 "DECAY_STRIDES": operation.decays.stride()[:2],
             },
@@ -171,9 +172,11 @@ def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _summed_logs(logits: tl.tensor, bias: tl.tensor, log_rate: tl.tensor, used: tl.tensor) -> tl.tensor:
+def _summed_logs(
+    logits: tl.tensor, bias: tl.tensor, log_rate: tl.tensor, used: tl.tensor, LEAST: tl.constexpr
+) -> tl.tensor:
     """Load a chunk's decays, and return the logarithm of d."""
-    return tl.cumsum(tl.where(used, log_decay(tl.load(logits, used, 0.0), bias, log_rate), 0.0), 0)
+    return tl.cumsum(tl.where(used, log_decay(tl.load(logits, used, 0.0), bias, log_rate, LEAST), 0.0), 0)
 
 
 @triton.jit
@@ -232,6 +235,7 @@ def _solve_chunks(
     V: tl.constexpr,
     DECAYS: tl.constexpr,
     CHUNK: tl.constexpr,
+    LEAST_LOG_DECAY: tl.constexpr,
     BETA_STRIDES: tl.constexpr,
     DECAY_STRIDES: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -265,14 +269,14 @@ def _solve_chunks(
             log_rate = tl.load(log_rates + head)
             chunk_decay = chunk_decays + ((window + piece) * HEADS + head) * DECAYS
             if DECAYS == 1:
-                logs = _summed_logs(logits, tl.load(decay_bias + head), log_rate, used)
+                logs = _summed_logs(logits, tl.load(decay_bias + head), log_rate, used, LEAST_LOG_DECAY)
                 last_log = tl.min(logs, 0)
                 tl.store(chunk_decay, tl.exp(last_log))
                 score, overlaps = _pairs_by_head(query, key, logs)
                 logs = logs[:, None]
             else:
                 bias = tl.load(decay_bias + head * K + ks, ks < K, 0.0)
-                logs = _summed_logs(logits[:, None] + ks, bias, log_rate, in_key)
+                logs = _summed_logs(logits[:, None] + ks, bias, log_rate, in_key, LEAST_LOG_DECAY)
                 last_log = tl.min(logs, 0, keep_dims=True)
                 tl.store(chunk_decay + ks, tl.exp(last_log), ks < K)
                 score, overlaps = _pairs_by_channel(query, key, logs)

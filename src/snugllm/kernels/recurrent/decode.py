@@ -54,6 +54,8 @@ def launch(operation: "DeltaRule", out: Tensor, launcher: Launcher) -> None:
                 "V": value_width,
                 "DECAYS": operation.decays.shape[3],
                 "INTERLEAVED": operation.interleaved,
+                "LEAST_LOG_DECAY": operation.least_log_decay,
+                "SIGMOID_GATES": operation.sigmoid_gates,
                 "TAPS": operation.keys.rings.shape[1],
                 **{f"{name.upper()}_STRIDES": each.x.stride()[:2] for name, each in convolved.items()},
                 "BETA_STRIDES": operation.betas.stride()[:2],
@@ -94,6 +96,8 @@ def _delta_decode(
     V: tl.constexpr,
     DECAYS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    LEAST_LOG_DECAY: tl.constexpr,
+    SIGMOID_GATES: tl.constexpr,
     TAPS: tl.constexpr,
     QUERY_STRIDES: tl.constexpr,
     KEY_STRIDES: tl.constexpr,
@@ -139,11 +143,11 @@ def _delta_decode(
         key = to_unit_length(convolve_token(key, past_key, in_key))
         value = convolve_token(value, past_value, in_value)
 
-        state *= tl.exp(log_decay(decay, bias, log_rate))[:, None]
+        state *= tl.exp(log_decay(decay, bias, log_rate, LEAST_LOG_DECAY))[:, None]
         error = value - tl.sum(state * key[:, None], 0)
         state += key[:, None] * (tl.sigmoid(beta.to(tl.float32)) * error)[None, :]
         tl.store(held, state, in_state)
         read = tl.sum(state * query[:, None], 0)
         place = token.to(tl.int64) * HEADS + output_place(head, MEMBERS, INTERLEAVED)
-        tl.store(out + place * V + vs, gated_norm(read, gate, gains, eps, V), in_value)
+        tl.store(out + place * V + vs, gated_norm(read, gate, gains, eps, V, SIGMOID_GATES), in_value)
     take_turn(launch_pdl)  # A program without a decode has not waited yet.

@@ -40,8 +40,8 @@ class DeltaRule(Operation[Tensor]):
     keys: Convolution
     values: Convolution
     betas: Tensor  # before their sigmoid, with a width of 1
-    decays: Tensor  # before their softplus, with a width of 1 or the keys'
-    gates: Tensor  # before their SiLU, with the values' width
+    decays: Tensor  # as `log_decays` takes them, with a width of 1 or the keys'
+    gates: Tensor  # before their SiLU or sigmoid, with the values' width
     decay_bias: Tensor  # [value heads * the decays' width] float32
     log_rates: Tensor  # [value heads] float32
     gain: Tensor  # [value width] float32
@@ -51,6 +51,8 @@ class DeltaRule(Operation[Tensor]):
     spans: SpanTable
     has_prompts: bool
     interleaved: int = 1  # In the result, the members of this many neighbouring key heads take turns.
+    least_log_decay: float | None = None
+    sigmoid_gates: bool = False
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -59,8 +61,9 @@ class DeltaRule(Operation[Tensor]):
         return self.gates.new_empty(len(self.gates), heads, width)
 
     def reference(self, out: Tensor) -> None:
+        opening = torch.sigmoid if self.sigmoid_gates else torch.nn.functional.silu
         for piece in self.spans.pieces():
-            gates = torch.nn.functional.silu(self.gates[piece.tokens].flatten(1, 2).float())
+            gates = opening(self.gates[piece.tokens].flatten(1, 2).float())
             result = rms_norm(self._read(piece), self.gain, self.eps).mul_(gates)
             groups = result.unflatten(1, (-1, self.interleaved, self.gates.shape[2]))
             out[piece.tokens] = groups.transpose(2, 3).flatten(1, 3)
@@ -74,7 +77,8 @@ class DeltaRule(Operation[Tensor]):
         keys = unit_length(self.keys.of_piece(piece)).repeat_interleave(members, dim=1)
         values = self.values.of_piece(piece)
         betas = self.betas[piece.tokens].flatten(1, 2).float().sigmoid()
-        decays = log_decays(self.decays[piece.tokens].flatten(1, 2), self.decay_bias, self.log_rates).exp_()
+        logits = self.decays[piece.tokens].flatten(1, 2)
+        decays = log_decays(logits, self.decay_bias, self.log_rates, self.least_log_decay).exp_()
         if piece.position == 0:
             state.zero_()
         read = torch.empty_like(values)
@@ -131,7 +135,9 @@ class DeltaRule(Operation[Tensor]):
             decay_width=self.decays.shape[3],
             taps=self.keys.rings.shape[1],
             interleaved=self.interleaved,
+            sigmoid_gates=self.sigmoid_gates,
             eps=self.eps,
+            least_log_decay=self.least_log_decay or 0.0,
         )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:

@@ -17,27 +17,43 @@ if TYPE_CHECKING:
 _ROWS = 16
 
 
-def log_decays(logits: Tensor, bias: Tensor, log_rates: Tensor) -> Tensor:
-    """Return the logarithms of the shares that states keep. `logits` are [tokens, heads, 1 or key width]."""
-    steps = torch.nn.functional.softplus(logits.float() + bias.view(logits.shape[1:]))
-    return steps.mul_(-log_rates.exp()[:, None])
+def log_decays(logits: Tensor, bias: Tensor, log_rates: Tensor, least: float | None) -> Tensor:
+    """Return the logarithms of the shares that states keep, which lie between any `least` and 0.
+
+    `logits` are [tokens, heads, 1 or key width].
+    """
+    x = logits.float() + bias.view(logits.shape[1:])
+    rates = log_rates.exp()[:, None]
+    if least is None:
+        return torch.nn.functional.softplus(x).mul_(-rates)
+    return x.mul_(rates).sigmoid_().mul_(least)
 
 
 @triton.jit
-def log_decay(logits: tl.tensor, bias: tl.tensor, log_rate: tl.tensor) -> tl.tensor:
-    """Return the logarithms of the shares that a head's state keeps."""
-    x = logits.to(tl.float32) + bias
+def _softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     # Slow heads have steps so small that adding 1 would round them away. There, this series of log(1 + small) is exact.
     logarithm = tl.where(small < 1 / 64, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
-    return -tl.exp(log_rate) * (tl.maximum(x, 0) + logarithm)
+    return tl.maximum(x, 0) + logarithm
 
 
 @triton.jit
-def gated_norm(heads: tl.tensor, gates: tl.tensor, gain: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
-    """Return the RMSNorm of each head, along the last axis, times the SiLU of its gates."""
+def log_decay(logits: tl.tensor, bias: tl.tensor, log_rate: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+    """Return what `log_decays` does, for one head."""
+    x = logits.to(tl.float32) + bias
+    rate = tl.exp(log_rate)
+    return -rate * _softplus(x) if LEAST is None else LEAST * tl.sigmoid(rate * x)
+
+
+@triton.jit
+def gated_norm(
+    heads: tl.tensor, gates: tl.tensor, gain: tl.tensor, eps: float, WIDTH: tl.constexpr, SIGMOID: tl.constexpr
+) -> tl.tensor:
+    """Return the RMSNorm of each head, along the last axis, times the SIGMOID of its gates, or else their SiLU."""
     gates = gates.to(tl.float32)
     normalised = heads * tl.rsqrt(tl.sum(heads * heads, -1, keep_dims=True) / WIDTH + eps)
+    if SIGMOID:
+        return normalised * gain * tl.sigmoid(gates)
     return normalised * gain * gates * tl.sigmoid(gates)
 
 
@@ -63,6 +79,7 @@ def norm_and_gate(operation: "DeltaRule", out: Tensor, launcher: Launcher) -> No
                 "WIDTH": width,
                 "STRIDES": gates.stride()[:2],
                 "INTERLEAVED": operation.interleaved,
+                "SIGMOID_GATES": operation.sigmoid_gates,
             },
             tiles=[{"ROWS": _ROWS, "BLOCK": power_of_two(width), "num_warps": 4}],
         )
@@ -81,6 +98,7 @@ def _norm_and_gate(
     WIDTH: tl.constexpr,
     STRIDES: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    SIGMOID_GATES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -92,4 +110,5 @@ def _norm_and_gate(
     own = out + (token.to(tl.int64) * HEADS + output_place(head, MEMBERS, INTERLEAVED)) * WIDTH + columns
     gate = tl.load(gates + head_offset(token, head, STRIDES, MEMBERS, WIDTH) + columns, used, 0.0)
     gains = tl.load(gain + columns, columns < WIDTH, 0.0)
-    tl.store(own, gated_norm(tl.load(own, used, 0.0).to(tl.float32), gate, gains, eps, WIDTH), used)
+    read = tl.load(own, used, 0.0).to(tl.float32)
+    tl.store(own, gated_norm(read, gate, gains, eps, WIDTH, SIGMOID_GATES), used)
