@@ -56,7 +56,7 @@ def answer(prefill, decode, job):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["mixtral_window", "qwen3_window", "minimax_m2", *WITH_STATES])
+@pytest.mark.parametrize("family", ["mixtral_window", "qwen3_window", "minimax_m2", "glm_moe_dsa", *WITH_STATES])
 def test_decode_goes_on_from_what_it_pulled_as_transformers_would(family, device, tmp_path):
     folder = save_random(SMALL[family], tmp_path)
     prompts = random_prompts([5, 33, 150], vocab_size=200)

@@ -14,7 +14,7 @@ SCORED = {"model": "m", "seed": 0, "max_tokens": 12, "ignore_eos": True, "return
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("ranks", [("2", "3"), ("3", "1")], ids="-to-".join)
-@pytest.mark.parametrize("family", WITH_STATES)
+@pytest.mark.parametrize("family", [*WITH_STATES, "glm_moe_dsa"])
 def test_decode_goes_on_as_transformers_would(tmp_path, family, ranks):
     folder = save_random(SMALL[family], tmp_path)
     prompts = random_prompts([150, 33], vocab_size=200)

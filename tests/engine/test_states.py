@@ -42,7 +42,7 @@ def serve_random_traffic(llm, rng):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", WITH_STATES)
+@pytest.mark.parametrize("family", [*WITH_STATES, "glm_moe_dsa"])
 def test_shared_prefixes_cancellations_and_preemptions_match_transformers(tmp_path, family, device):
     limits = {"kv_cache_tokens": 128, "max_num_batched_tokens": 40, "max_num_seqs": 3, "max_snapshots": 3}
     with LLM(save_random(SMALL[family], tmp_path), skip_tokenizer_init=True, **limits, **device) as llm:

@@ -9,10 +9,10 @@ from transformers.models.kimi_linear import modeling_kimi_linear
 from tests.support.gpus import H100
 from tests.support.operations import TOLERANCE, TestLauncher, assert_agrees, planned_launcher
 from tests.support.parity import relative_error
-from tests.support.recurrent import delta_rule
+from tests.support.recurrent import KIMI_GATES, delta_rule
 
 QWEN = {"key_heads": 16, "members": 2, "key_dim": 128, "value_dim": 128}
-KIMI = {"key_heads": 6, "members": 1, "key_dim": 128, "value_dim": 128, "by_channel": True}
+KIMI = {"key_heads": 6, "key_dim": 128, "value_dim": 128, **KIMI_GATES}
 
 
 def convolved(convolution):

@@ -11,6 +11,7 @@ from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_wi
 from snugllm.kernels.sampling.score import SCORE_WIDTH, Score
 from tests.support.latent import DEEPSEEK, latent_error
 from tests.support.operations import (
+    SITU,
     activation,
     attention,
     copy_to_rings,
@@ -20,12 +21,14 @@ from tests.support.operations import (
     latent_rope,
     linear,
     norm,
+    residuals,
     rope,
     route,
     sandwich,
     snapshot_rings,
 )
 from tests.support.recurrent import delta_rule
+from tests.support.sparse import choose_keys, index_keys, index_scores
 
 
 def sample(dtype, rows):
@@ -67,6 +70,12 @@ CASES = {
     **{f"embed-{kind}": partial(embed, tokens=100, rows=50, columns=768, kind=kind) for kind in ("q6_k", "iq2_s")},
     "delta-rule": partial(delta_rule, spans=[(9, 1), (5, 40)], key_dim=64, value_dim=32, by_channel=True),
     "delta-rule-decode": partial(delta_rule, spans=[(9, 1)], key_dim=128, value_dim=128),
+    "activation-situ": partial(activation, tokens=64, width=512, function=SITU),
+    "experts-situ": partial(experts, tokens=256, count=2, top_k=2, hidden=64, width=768, function=SITU),
+    "residuals": partial(residuals, count=9, width=512, tokens=64),
+    "index_keys": partial(index_keys, heads=16, width=128, turned=64, interleaved=True),
+    "index_scores": partial(index_scores, spans=[(9000, 2)], heads=64, width=128),
+    "choose_keys": lambda _: choose_keys([(9000, 2)], top_k=2048),
     "sample": partial(sample, rows=100),
     "score": lambda _: Score(torch.randn(100, 5000), torch.arange(100), torch.empty(100, SCORE_WIDTH)),
 }

@@ -44,7 +44,7 @@ def test_family_matches_transformers_at_real_width(real_width, shared_memory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("real_width", WITH_STATES, indirect=True)
+@pytest.mark.parametrize("real_width", [family for family in WITH_STATES if family in REAL_WIDTH], indirect=True)
 def test_states_do_not_drift_in_a_long_prompt(real_width):
     options = {"max_num_batched_tokens": 3072, "max_num_seqs": 4, "kv_cache_tokens": 16384, "max_snapshots": 2}
     longer = {"max_position_embeddings": 16384}

@@ -11,6 +11,7 @@ from snugllm.spec.placement import Offload, Shard
 from tests.support import quantised_hybrids
 from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
 from tests.support.parity import assert_matches, exercise, generate, random_prompts, relative_error
+from tests.support.published import in_published_layout
 from tests.support.ranks import launcher
 from tests.support.writers import WRITERS, in_gpt_oss_mxfp4, quantise
 
@@ -221,3 +222,18 @@ def test_granite_on_two_ranks():
             llm, [case["prompt_token_ids"] for case in cases], SamplingParams(temperature=0, max_tokens=32)
         )
     assert answers == [case["token_ids"] for case in cases]
+
+
+@pytest.mark.parametrize(("ranks", "whole_experts"), [(3, False), (2, True)])
+def test_ranks_sum_latent_experts_before_their_norm(load, tmp_path, ranks, whole_experts):
+    """Of three ranks, the last has no share of the experts' width, and none of the latent's."""
+    folder = in_published_layout(tmp_path)
+    with load(folder, ranks, dtype="float32", enable_expert_parallel=whole_experts, **OPTIONS) as llm:
+        assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("deepseek_v32", 4), ("glm_moe_dsa", 3), ("kimi_k31", 2)])
+def test_ranks_choose_the_same_keys(load, tmp_path, family, ranks):
+    folder, _ = checkpoint(tmp_path, family, {})
+    with load(folder, ranks, **OPTIONS) as llm:
+        assert_matches(folder, "float32", *exercise(llm, [1, 60], new_tokens=2))

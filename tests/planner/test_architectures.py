@@ -45,6 +45,16 @@ CODEC_SAMPLE = {
     "gfx950": ("mxfp4", "dense_gemm", 32),
 }
 
+PUBLISHED = [
+    "gemma-4-26B-A4B",
+    "gpt-oss-20b",
+    "Qwen3.5-35B-A3B",
+    "Qwen3-Next-80B-A3B",
+    "DeepSeek-V3.2",
+    "GLM-5.3-FP8",
+    "Kimi-K3.1",
+]
+
 pytestmark = pytest.mark.parametrize("gpu", EACH_ARCHITECTURE, ids=lambda gpu: gpu.arch)
 
 
@@ -79,7 +89,7 @@ def test_every_kernel_fits_in_every_size_class(tmp_path, gpu, model, weights):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("cache", ["bfloat16", "float8_e4m3fn"])
-@pytest.mark.parametrize("model", ["gemma-4-26B-A4B", "gpt-oss-20b", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B"])
+@pytest.mark.parametrize("model", PUBLISHED)
 def test_every_kernel_of_a_published_model_fits(tmp_path, gpu, model, cache):
     """An fp8 cache changes only the launches that read or write it."""
 

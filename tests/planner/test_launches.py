@@ -71,6 +71,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
         plan(PACKED_TABLE, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=1),
         plan(HYBRID, gpu, max_num_batched_tokens=16, max_num_seqs=1),
+        plan(spec_of(SMALL["kimi_k31"]), gpu, max_num_batched_tokens=1),
     ]
     assert all(made.fits and made.kernels_checked for made in plans)
     launches = [launch for made in plans for launch in made.launches.values()]

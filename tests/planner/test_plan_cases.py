@@ -28,7 +28,6 @@ KTRANSFORMERS_LINE = (
     " --served-model-name glm-4.7 --tool-call-parser glm47 --reasoning-parser glm45 --disable-shared-experts-fusion"
 )
 LARGE = "--max-model-len 32768 --host-memory 512GiB"
-NINETY_SIX_HEADS = json.dumps({"num_attention_heads": 96, "num_key_value_heads": 96})
 
 FITTING = {
     # SGLang logged 17.44 GiB of weights and 2.80 GiB of KV cache, and then overflowed shared memory:
@@ -45,10 +44,15 @@ FITTING = {
     "kimi-nvfp4-on-8-rtx-pro-6000": Deployment(
         model="Kimi-K2.6-NVFP4", flags=f"--gpu rtx-pro-6000 --tp 8 {LARGE}", gib={"device.weights": (64, 82)}
     ),
-    # These are Kimi-K3's heads on DeepSeek-V3's body: https://github.com/vllm-project/vllm/pull/51403
-    "12-mla-heads-on-gfx950": Deployment(
-        model="DeepSeek-V3",
-        flags=f"--gpu mi355x --tp 8 --kv-cache-dtype fp8 {LARGE} --hf-overrides '{NINETY_SIX_HEADS}'",
+    # A rank has 12 heads of latent attention: https://github.com/vllm-project/vllm/pull/51403
+    "kimi-k3-on-8-mi355x": Deployment(
+        model="Kimi-K3",
+        flags="--gpu mi355x --host-memory 2TiB --tp 8 --kv-cache-dtype fp8",
+        gib={"device.weights": (175, 215)},
+    ),
+    "kimi-k3-on-one-h200": Deployment(model="Kimi-K3", flags="--gpu h200 --host-memory 2TiB"),
+    "glm53-on-8-h200": Deployment(
+        model="GLM-5.3-FP8", flags="--gpu h200 --host-memory 512GiB --tp 8", gib={"device.weights": (84, 100)}
     ),
     "deepseek-prefill-node": Deployment(
         model="DeepSeek-V3", flags=f"--gpu h200 --tp 8 --role prefill --max-num-seqs 64 {LARGE}"
@@ -133,6 +137,12 @@ def test_too_little_ram_is_named_and_nothing_is_compiled(plan, name):
     assert "host" in json.dumps(made["problems"]).lower()
     assert not made["kernels_checked"]
     assert not made["launches"]
+
+
+def test_what_kimi_k3_has_besides_its_experts_is_too_much_for_an_h100(plan):
+    made = plan(Deployment(model="Kimi-K3", flags="--gpu h100 --host-memory 2TiB"))
+    assert not made["fits"]
+    assert made["memory"]["device"]["items"]["weights"] > made["gpu"]["memory"]
 
 
 def test_a_decode_node_has_less_workspace_than_a_prefill_node(plan, uncompiled):

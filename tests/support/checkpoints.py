@@ -1,4 +1,4 @@
-"""Random checkpoints that transformers makes and saves."""
+"""Random checkpoints, which transformers makes and saves for every family that it has."""
 
 import json
 from pathlib import Path
@@ -8,9 +8,11 @@ from transformers import (
     AutoModelForCausalLM,
     DeepseekV2Config,
     DeepseekV3Config,
+    DeepseekV32Config,
     Gemma4TextConfig,
     Glm4MoeConfig,
     Glm4MoeLiteConfig,
+    GlmMoeDsaConfig,
     GptOssConfig,
     GraniteMoeConfig,
     LlamaConfig,
@@ -26,6 +28,7 @@ from transformers import (
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.families import read_model
+from tests.support import kimi_k3
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -72,6 +75,34 @@ def _gemma(vocab, hidden, heads, kv_heads, width, layer_types, **fields):
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+# With few heads, many keys would score exactly 0, and each implementation may break such ties in its own way.
+_INDEXER = {"index_n_heads": 30, "index_head_dim": 20, "index_topk": 21}
+_K31_INDEXER = {
+    "dsa_layers": [3],
+    "index_num_heads": 30,
+    "index_head_dim": 20,
+    "index_topk": 21,
+    "index_k_norm_type": "layernorm",
+}
+_SMALL_K3 = {
+    "vocab_size": 211,
+    "hidden_size": 50,
+    "intermediate_size": 77,
+    "max_position_embeddings": 4096,
+    "num_attention_heads": 5,
+    "attn_res_block_size": 2,
+    "activation_situ_beta": 1.5,  # Random inputs reach these caps.
+    "activation_situ_linear_beta": 2.5,
+    "num_experts": 7,
+    "num_experts_per_token": 3,
+    "moe_intermediate_size": 21,
+    "routed_expert_hidden_size": 38,
+    "routed_scaling_factor": 1.5,
+    **_latent(22, 26, 14, 6, 18),
+    **kimi_k3.linear_attention(3, heads=5, head_dim=12),
+}
 
 
 # No size is a power of two, and each option of each family is on in one of these or in REAL_WIDTH.
@@ -199,11 +230,27 @@ SMALL = {
         first_k_dense_replace=1,
         attention_bias=True,
     ),
+    "deepseek_v32": DeepseekV32Config(
+        **_shape(211, 50, 6, 6, 77, 2, **_YARN, mscale=1.3, mscale_all_dim=0.9),
+        **_latent(22, 26, 14, 12, 10),
+        **_experts(15, 4, 21, groups=3, top_groups=2),
+        **_INDEXER,
+        first_k_dense_replace=1,
+    ),
+    "glm_moe_dsa": GlmMoeDsaConfig(
+        **_shape(211, 50, 5, 5, 77, 4),
+        **_latent(22, 26, 14, 6, 18),
+        **_experts(7, 2, 21),
+        **_INDEXER,
+        indexer_types=["full", "shared", "full", "shared"],
+        first_k_dense_replace=1,
+    ),
+    "kimi_k3": kimi_k3.KimiK3Config(_SMALL_K3),
+    "kimi_k31": kimi_k3.KimiK3Config(_SMALL_K3, dsa_config=_K31_INDEXER),
 }
 
-# Two layers of SmolLM2-135M, Qwen3-4B, Qwen3-30B-A3B, granite-3.1-1b-a400m, Qwen2.5-7B, Mixtral-8x7B, GLM-4.7,
-# GLM-4.7-Flash, DeepSeek-V2-Lite, DeepSeek-V3, MiniMax-M2, and Qwen3-4B with a window. All but the first four have a
-# small vocabulary, and the widest have few experts.
+# These are a few layers of a published model of each family, from SmolLM2-135M, Qwen3-4B, Qwen3-30B-A3B and
+# granite-3.1-1b-a400m on. All but those four have a small vocabulary, and the widest have few experts.
 REAL_WIDTH = {
     "llama": LlamaConfig(**_shape(49152, 576, 9, 3, 1536, 2), tie_word_embeddings=True),
     "qwen3": Qwen3Config(**_shape(151936, 2560, 32, 8, 9728, 2), head_dim=128, tie_word_embeddings=True),
@@ -267,6 +314,19 @@ REAL_WIDTH = {
         final_logit_softcapping=30.0,
     ),
     "gpt_oss": GptOssConfig(vocab_size=5000, num_hidden_layers=2, num_local_experts=16, swiglu_limit=2.0),
+    "deepseek_v32": DeepseekV32Config(
+        **_shape(5000, 7168, 128, 128, 18432, 2, **_YARN, mscale=1.0, mscale_all_dim=1.0),
+        **_experts(16, 8, 2048, groups=8, top_groups=4),
+        first_k_dense_replace=1,
+        index_topk=512,
+    ),
+    "glm_moe_dsa": GlmMoeDsaConfig(
+        **_shape(5000, 6144, 64, 64, 12288, 2),
+        n_routed_experts=16,
+        first_k_dense_replace=1,
+        index_topk=512,
+        indexer_types=["full", "shared"],
+    ),
     "qwen3_window": Qwen3Config(
         **_shape(5000, 2560, 32, 8, 9728, 2),
         head_dim=128,
@@ -277,7 +337,7 @@ REAL_WIDTH = {
 }
 
 
-WITH_STATES = ["qwen3_next", "qwen3_5_moe", "gpt_oss", "gemma4"]
+WITH_STATES = ["qwen3_next", "qwen3_5_moe", "gpt_oss", "gemma4", "kimi_k31"]
 """These families keep both pages and states in their published models."""
 
 
@@ -296,6 +356,8 @@ def _gemma_gain(name, width):
 @torch.no_grad()
 def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_options):
     """Norms and biases are not constant, and each product keeps its input's scale."""
+    if config.model_type == "kimi_k3":
+        return kimi_k3.save_random(config, folder, dtype)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)

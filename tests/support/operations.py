@@ -27,6 +27,7 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.matmul.linear import CUBLAS, Linear
 from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
+from snugllm.kernels.residuals import AttendToResiduals
 from snugllm.kernels.sampling.sample import Sample, SampleWork
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.kernels.sandwich import SandwichNorm
@@ -42,10 +43,12 @@ from tests.support.batches import ints
 from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
 from tests.support.parity import relative_error
 from tests.support.recurrent import RECURRENT_CASES
+from tests.support.sparse import SPARSE_CASES
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 FP8_ACTIVATIONS = 6e-2
 CLAMPED = Activation("clamped_swiglu", slope=1.702, limit=1.25)  # Random inputs often reach this limit.
+SITU = Activation("situ", limit=1.5, up_limit=25.0)
 
 
 def norm(dtype, tokens, width, alone=False, zero_centred=False):
@@ -94,12 +97,12 @@ def rope(dtype, heads, kv_heads, head_dim, qk_norm, turned=None, cache_dtype=Non
     )
 
 
-def latent_rope(dtype, heads, rank, nope, turned, interleaved, cache_dtype=None, scaled=False):
+def latent_rope(dtype, heads, rank, nope, turned, interleaved, cache_dtype=None, scaled=False, rotates=True):
     return LatentRopeAndCache(
         queries=torch.randn(4, heads, nope + turned, dtype=dtype),
         entries=torch.randn(4, rank + turned, dtype=dtype),
         cache=torch.randn(3, PAGE_SIZE, rank + turned).to(cache_dtype or dtype),
-        rotations=torch.randn(50, turned),
+        rotations=torch.randn(50, turned) if rotates else None,
         positions=ints([0, 49, 7, 3]),
         locations=ints([47, 0, -1, 17]),
         norm_weight=torch.randn(rank, dtype=dtype),
@@ -113,8 +116,18 @@ def scale_heads(dtype, heads, kv_heads, head_dim, side):
     return ScaleHeads(torch.randn(3, heads, head_dim, dtype=dtype), torch.rand(2, kv_heads), side)
 
 
-def gate_heads(dtype, heads, head_dim):
-    return GateHeads(*(torch.randn(3, rows, head_dim, dtype=dtype) for rows in (heads, 2 * heads + 2)))
+def gate_heads(dtype, heads, head_dim, rows_each=2):
+    attended, gates = (torch.randn(3, rows, head_dim, dtype=dtype) for rows in (heads, rows_each * heads + 2))
+    return GateHeads(attended, gates, rows_each)
+
+
+def residuals(dtype, count, width, is_first=False, tokens=3):
+    kept = (torch.randn(count, tokens, width) * torch.rand(count, tokens, 1) * 9).to(dtype)
+    if is_first:
+        kept[-1] = torch.nan
+    query, key_weight, weight = torch.randn(3, width, dtype=dtype).unbind()
+    x = torch.randn(tokens, width, dtype=dtype)
+    return AttendToResiduals(x, kept, is_first, query * width**-0.5, key_weight.clone(), weight.clone(), eps=0.1)
 
 
 def copy_to_rings(dtype, kv_heads, head_dim, cache_dtype=None):
@@ -283,6 +296,7 @@ BLOCK_CASES = {name: case for kind in BLOCK_KINDS for name, case in cases_in_blo
 
 CASES = {
     **RECURRENT_CASES,
+    **SPARSE_CASES,
     **{  # On Hopper, these have their weights on the left.
         f"experts-left-{tokens}": partial(experts, tokens=tokens, count=3, top_k=2, hidden=192, width=64, kind="mxfp4")
         for tokens in (9, 40)
@@ -294,11 +308,15 @@ CASES = {
     "sandwich-after-mlp": partial(sandwich, width=77, ends_layer=True),
     "sandwich-before-experts": partial(sandwich, width=2816, readers=3),
     "sandwich-after-experts": partial(sandwich, width=577, after_experts=True, ends_layer=True),
+    "residuals-embedding": partial(residuals, count=1, width=77, is_first=True),
+    "residuals-new": partial(residuals, count=2, width=577, is_first=True),
+    "residuals-nine": partial(residuals, count=9, width=7168),
     "soft_cap": partial(soft_cap, vocab=4099, spread=40),
     "soft_cap-small": partial(soft_cap, vocab=77, spread=0.01),
     "activation": partial(activation, tokens=3, width=1031),
     "activation-gelu": partial(activation, tokens=3, width=1031, function=GELU_TANH),
     "activation-clamped-weighted": partial(activation, tokens=3, width=1031, function=CLAMPED, weighted=True),
+    "activation-situ": partial(activation, tokens=3, width=1031, function=SITU),
     "rope-9x3": partial(rope, heads=9, kv_heads=3, head_dim=64, qk_norm=False),
     "rope-5x1-norm": partial(rope, heads=5, kv_heads=1, head_dim=22, qk_norm=True),
     "rope-partial": partial(rope, heads=6, kv_heads=2, head_dim=22, qk_norm=True, turned=10),
@@ -321,12 +339,14 @@ CASES = {
         keys_are_values=True,
     ),
     "gate_heads": partial(gate_heads, heads=35, head_dim=70),
+    "gate_heads-own-projection": partial(gate_heads, heads=5, head_dim=18, rows_each=1),
     "copy_to_rings": partial(copy_to_rings, kv_heads=5, head_dim=250),
     "copy_to_rings-fp8": partial(copy_to_rings, kv_heads=1, head_dim=10, cache_dtype=FP8),
     "snapshot_rings": partial(snapshot_rings, window=21, spans=SNAPSHOTS),
     "snapshot_rings-fp8": partial(snapshot_rings, window=32, spans=SNAPSHOTS, head_dim=10, cache_dtype=FP8),
     "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
     "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
+    "latent-rope-none": partial(latent_rope, heads=2, rank=21, nope=7, turned=12, interleaved=False, rotates=False),
     "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
     "rope-fp8-scaled": partial(
         rope, heads=9, kv_heads=3, head_dim=22, qk_norm=True, turned=10, cache_dtype=FP8, scaled=True
@@ -377,6 +397,7 @@ CASES = {
     "route-scaled": partial(route, tokens=5, experts=7, top_k=3, renormalise=True, scaled=True),
     "route-256-gated": partial(route, tokens=5, experts=256, top_k=8, renormalise=True, gate_columns=8),
     "route-512-gated": partial(route, tokens=3, experts=512, top_k=10, renormalise=False, gate_columns=1),
+    "route-896": partial(route, tokens=2, experts=896, top_k=16, renormalise=True, sigmoid=True),
     "route-sigmoid": partial(route, tokens=5, experts=160, top_k=8, renormalise=True, sigmoid=True, scale=2.5),
     "route-groups": partial(
         route, tokens=9, experts=30, top_k=4, renormalise=True, sigmoid=True, groups=6, top_groups=2
@@ -389,6 +410,7 @@ CASES = {
     "sample-spoilt-greedy": partial(spoilt_sample, work={"randomise": False}),
     "experts-few-ragged": partial(experts, tokens=2, count=7, top_k=3, hidden=70, width=21, slots=4, shared=True),
     "experts-few-gelu": partial(experts, tokens=2, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),
+    "experts-situ": partial(experts, tokens=9, count=3, top_k=2, hidden=70, width=21, function=SITU),
     "experts-gelu": partial(experts, tokens=9, count=3, top_k=2, hidden=70, width=21, function=GELU_TANH),
     **{
         f"experts-biased-{kind}-{tokens}": partial(

@@ -1,7 +1,9 @@
-"""These compare the logits that the engine samples from with transformers'."""
+"""These compare the logits that the engine samples from with transformers', or for Kimi-K3 with mlx-lm's."""
 
+import json
 import random
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from snugllm import SamplingParams
 from snugllm.spec.messages import Job
 from snugllm.spec.sampling import Sampling
+from tests.support.kimi_k3 import mlx_logits
 
 # In bfloat16, a few tokens in a hundred choose another expert than in float32, and those make most of the error.
 # So comparing two such errors takes hundreds of tokens.
@@ -76,8 +79,10 @@ def exercise(llm, lengths, new_tokens):
 
 @torch.no_grad()
 def reference_logits(folder, dtype, prompts, answers, device="cpu"):
+    if json.loads(Path(folder, "config.json").read_bytes())["model_type"] == "kimi_k3":
+        return mlx_logits(folder, dtype, prompts, answers)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
-    if model.config.model_type == "glm4_moe_lite":  # transformers gives these norms DeepSeek's epsilon, not GLM's.
+    if model.config.model_type in ("glm4_moe_lite", "glm_moe_dsa"):  # transformers has DeepSeek's epsilon here.
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):
                 module.variance_epsilon = model.config.rms_norm_eps

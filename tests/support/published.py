@@ -2,7 +2,11 @@
 
 import json
 
-from tests.support.checkpoints import REAL_WIDTH
+import torch
+
+from tests.support import kimi_k3
+from tests.support.checkpoints import REAL_WIDTH, changed, save_random
+from tests.support.writers import WRITERS, quantise
 
 
 def _compressed(layout, ignore=(), **weights):
@@ -35,3 +39,13 @@ def save_config(folder, model, weights, **changes):
     config = WIDTHS[model] | {"quantization_config": FORMATS[weights]} | changes
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def in_published_layout(folder):
+    """Save a small Kimi-K3 with experts in MXFP4, and with enough layers for its residual to start afresh."""
+    sizes = {"attn_res_block_size": 12, "routed_expert_hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 5}
+    config = changed("kimi_k3", **sizes, **kimi_k3.linear_attention(14, heads=5, head_dim=12))
+    original = save_random(config, folder / "original", dtype=torch.bfloat16)
+    packed = quantise(original, folder / "packed", WRITERS["mxfp4"](), kimi_k3.EXPERT_MATRICES, twin=False)
+    kimi_k3.KimiK3Config(config.text, dtype="bfloat16", quantization_config=kimi_k3.MXFP4).save_pretrained(packed)
+    return packed

@@ -4,13 +4,16 @@ import json
 
 from transformers import (
     DeepseekV3Config,
+    DeepseekV32Config,
     Glm4MoeLiteConfig,
+    GlmMoeDsaConfig,
     GptOssConfig,
     MixtralConfig,
     Qwen3_5MoeTextConfig,
     Qwen3NextConfig,
 )
 
+from tests.support import kimi_k3
 from tests.support.checkpoints import REAL_WIDTH
 from tests.support.published import FORMATS, WIDTHS
 
@@ -67,8 +70,20 @@ _GEMMA4_UNQUANTISED = [
     "lm_head",
     *(f"model.language_model.layers.*.{part}*" for part in ("mlp", "router", "self_attn")),
 ]
+_GLM53 = GlmMoeDsaConfig(index_topk_freq=4, index_skip_topk_offset=3).to_dict()
+_KIMI_K3 = kimi_k3.KimiK3Config(dtype="bfloat16", quantization_config=kimi_k3.MXFP4)
+_KIMI_K31_INDEXER = {
+    "dsa_layers": _KIMI_K3.text["linear_attn_config"]["full_attn_layers"],
+    "index_num_heads": 32,
+    "index_head_dim": 128,
+    "index_k_norm_type": "layernorm",
+}
 
 REAL_SIZE = {
+    "DeepSeek-V3.2": _whole(DeepseekV32Config().to_dict(), layers=61, context=163840, weights="fp8-block"),
+    "GLM-5.3-FP8": _whole(_GLM53, layers=78, context=1048576, weights="fp8-block"),
+    "Kimi-K3": _KIMI_K3.to_dict(),
+    "Kimi-K3.1": kimi_k3.KimiK3Config(_KIMI_K3.text, dsa_config=_KIMI_K31_INDEXER).to_dict(),
     "DeepSeek-V2-Lite": _whole(REAL_WIDTH["deepseek_v2"].to_dict(), layers=27, context=163840, vocab_size=102400),
     "DeepSeek-V3": _whole(DeepseekV3Config().to_dict(), layers=61, context=163840, weights="fp8-block"),
     "gemma-4-26B-A4B": _GEMMA4,

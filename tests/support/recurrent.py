@@ -28,7 +28,7 @@ def span_table(spans, padding=0):
 
 
 def delta_rule(
-    dtype, spans, key_heads=2, members=2, key_dim=20, value_dim=24, taps=4, by_channel=False, interleaved=1, padding=0
+    dtype, spans, key_heads=2, members=2, key_dim=20, value_dim=24, taps=4, by_channel=False, padding=0, **options
 ):
     """Heads forget at rates from nearly nothing to nearly all. Rows of padding, and unused states, hold NaN."""
     heads = key_heads * members
@@ -70,10 +70,11 @@ def delta_rule(
         saved_states=saved(states),
         spans=table,
         has_prompts=tokens > len(spans),
-        interleaved=interleaved,
+        **options,
     )
 
 
+KIMI_GATES = {"members": 1, "by_channel": True, "least_log_decay": -5.0, "sigmoid_gates": True}
 _MIXED = [(0, 1), (9, 1), (0, 2), (9, 3, 10), (30, 17, 46), (2, 70, 8)]
 
 RECURRENT_CASES = {
@@ -81,5 +82,6 @@ RECURRENT_CASES = {
     "delta-decodes-by-channel": partial(delta_rule, spans=[(5, 1)], members=1, taps=2, by_channel=True),
     "delta-mixed": partial(delta_rule, spans=_MIXED, key_heads=1),
     "delta-mixed-by-channel": partial(delta_rule, spans=[(3, 1), (1, 67)], members=1, taps=3, by_channel=True),
+    "delta-bounded": partial(delta_rule, spans=[(3, 1), (1, 19)], key_heads=1, **KIMI_GATES),
     "delta-interleaved": partial(delta_rule, spans=[(0, 9, 5)], interleaved=2),
 }

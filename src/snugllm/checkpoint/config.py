@@ -96,7 +96,7 @@ class Config:
             raise self.error(f"{name} must be between 1 and {most:,}, not {value:,}")
         return value
 
-    def positive(self, name: str, default: float) -> float:
+    def positive(self, name: str, default: float | None = None) -> float:
         """Return a field that is a number above 0."""
         value = self.get(name, float, default)
         if not 0 < value <= _LARGEST_NUMBER:

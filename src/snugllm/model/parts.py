@@ -31,7 +31,7 @@ class Block(ABC):
     Blocks with equal specs and formats must do equal work, since the planner may measure only the first of them.
     """
 
-    key_cost: KeyCost | None = None
+    key_costs: tuple[KeyCost, ...] = ()
     state_cost: StateCost | None = None
 
     @abstractmethod

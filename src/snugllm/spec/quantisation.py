@@ -88,6 +88,11 @@ class Quantisation:
             )
         return self
 
+    def ignoring(self, pattern: str) -> "Quantisation":
+        """Return it with more exceptions, which a family's configs are known to leave out."""
+        listed = [self.ignored.pattern] if self.ignored else []
+        return replace(self, ignored=re.compile("|".join([*listed, pattern])))
+
     def format_of(self, weights: Sequence[str], *, usually_quantised: bool = True) -> WeightFormat:
         """Return the format of one matrix. `weights` are the names that it may have, the published one first."""
         if self.tensors is None or self.is_exact:

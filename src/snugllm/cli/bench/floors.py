@@ -30,7 +30,7 @@ class Demands:
     plan: Plan
     resident_experts: int  # bytes
     token_flops: float  # of the layers' matmuls and recurrences
-    key_costs: Sequence[KeyCost]  # of each block of attention
+    key_costs: Sequence[KeyCost]  # of attention and of indexers
 
     @classmethod
     def of(cls, llm: LLM) -> "Demands":
@@ -51,7 +51,7 @@ class Demands:
             plan=plan,
             resident_experts=sum(each.resident.routed_bytes for each in program.banks if each.resident),
             token_flops=flops,
-            key_costs=[block.key_cost for block in blocks if block.key_cost],
+            key_costs=[cost for block in blocks for cost in block.key_costs],
         )
 
     def decode(self, roofline: Roofline, batch: int, context: float) -> Floor:

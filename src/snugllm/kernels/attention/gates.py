@@ -1,4 +1,4 @@
-"""Gated attention multiplies what a head attends to by the sigmoid of a gate, which the queries' projection gives."""
+"""Gated attention multiplies what a head attends to by the sigmoid of a gate."""
 
 from dataclasses import dataclass
 
@@ -17,13 +17,16 @@ class GateHeads(Operation[Tensor]):
     """Gate the attended values in place. A step of nothing but decodes leaves this to `DecodeAttention`."""
 
     into: Tensor  # [tokens, heads, head_dim]
-    gates: Tensor  # [tokens, rows, head_dim], where head h has its query in row 2h and its gate in the next
+    gates: Tensor  # [tokens, rows, head_dim]
+    rows_each: int = (
+        2  # A head's gate is the last of its rows. Where the queries' projection gives it, a query is first.
+    )
 
     def output(self) -> Tensor:
         return self.into
 
     def reference(self, out: Tensor) -> None:
-        gates = self.gates[:, 1 : 2 * out.shape[1] : 2]
+        gates = self.gates[:, self.rows_each - 1 : self.rows_each * out.shape[1] : self.rows_each]
         out.copy_(gates.float().sigmoid().mul_(out))
 
     def reference_scratch(self) -> int:
@@ -36,7 +39,12 @@ class GateHeads(Operation[Tensor]):
                 _gate_heads,
                 grid=lambda tile: (tokens, ceil_div(heads * head_dim, tile["BLOCK"])),
                 args={"out": out, "gates": self.gates},
-                constants={"HEADS": heads, "HEAD_DIM": head_dim, "ROWS": self.gates.shape[1]},
+                constants={
+                    "HEADS": heads,
+                    "HEAD_DIM": head_dim,
+                    "ROWS": self.gates.shape[1],
+                    "ROWS_EACH": self.rows_each,
+                },
                 tiles=[{"BLOCK": 2048, "num_warps": 4}],
             )
         )
@@ -51,8 +59,9 @@ def load_gates(
     mask: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROWS_EACH: tl.constexpr = 2,
 ) -> tl.tensor:
-    return tl.load(gates + (token * ROWS + 2 * head + 1) * WIDTH + dim, mask=mask, other=0.0)
+    return tl.load(gates + (token * ROWS + ROWS_EACH * (head + 1) - 1) * WIDTH + dim, mask=mask, other=0.0)
 
 
 @triton.jit
@@ -62,6 +71,7 @@ def _gate_heads(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr,
+    ROWS_EACH: tl.constexpr,
     BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
@@ -70,5 +80,5 @@ def _gate_heads(
     inside = column < HEADS * HEAD_DIM
     attended = out + token * (HEADS * HEAD_DIM) + column
     take_turn(launch_pdl)
-    gate = load_gates(gates, token, column // HEAD_DIM, column % HEAD_DIM, mask=inside, ROWS=ROWS, WIDTH=HEAD_DIM)
+    gate = load_gates(gates, token, column // HEAD_DIM, column % HEAD_DIM, inside, ROWS, HEAD_DIM, ROWS_EACH)
     tl.store(attended, tl.load(attended, inside, 0.0).to(tl.float32) * tl.sigmoid(gate.to(tl.float32)), inside)

@@ -26,7 +26,7 @@ class LatentRopeAndCache(Operation[Tensor]):
     queries: Tensor  # [tokens, heads, nope + rope]
     entries: Tensor  # [tokens, rank + rope]: the latent, then the one rotary key that all heads share
     cache: Tensor  # [pages, page_size, rank + rope]
-    rotations: Tensor  # [max positions, rope] float32: cosines, then sines
+    rotations: Tensor | None  # [max positions, rope] float32: cosines, then sines. None turns nothing.
     positions: Tensor  # [tokens]
     locations: Tensor  # [tokens] page * page_size + offset, or -1 for padding
     norm_weight: Tensor  # [rank]
@@ -34,9 +34,13 @@ class LatentRopeAndCache(Operation[Tensor]):
     interleaved: bool  # whether the pairs that rotate together are neighbours; they come out in halves either way
     cache_scale: Tensor | None = None  # one float32, by which the cache's entries are divided
 
+    @property
+    def _rope(self) -> int:
+        return self.entries.shape[1] - len(self.norm_weight)
+
     def output(self) -> Tensor:
         tokens, heads, _ = self.queries.shape
-        return self.queries.new_empty(tokens, heads, self.rotations.shape[1])
+        return self.queries.new_empty(tokens, heads, self._rope)
 
     def reference(self, out: Tensor) -> None:
         rank = len(self.norm_weight)
@@ -54,12 +58,13 @@ class LatentRopeAndCache(Operation[Tensor]):
     def _rotate(self, x: Tensor) -> Tensor:
         if self.interleaved:
             x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
+        if self.rotations is None:
+            return x.float()
         return rotated(x.float(), self.rotations[self.positions])
 
     def reference_scratch(self) -> int:
         tokens, heads, _ = self.queries.shape
-        rope = self.rotations.shape[1]
-        return 4 * 6 * (tokens * heads * rope + self.entries.numel())
+        return 4 * 6 * (tokens * heads * self._rope + self.entries.numel())
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, heads, rope = out.shape
@@ -103,7 +108,8 @@ def _rotate_rows(
     targets: tl.tensor,
     sources: tl.tensor,
     row_mask: tl.tensor,
-    rotation: tl.tensor,
+    rotations: tl.tensor,
+    position: tl.tensor,
     ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -120,13 +126,15 @@ def _rotate_rows(
     else:
         x1 = tl.load(sources[:, None] + dim, mask=mask, other=0.0).to(tl.float32)
         x2 = tl.load(sources[:, None] + HALF + dim, mask=mask, other=0.0).to(tl.float32)
-    cos = tl.load(rotation + dim, mask=dim < HALF, other=0.0)
-    sin = tl.load(rotation + HALF + dim, mask=dim < HALF, other=0.0)
+    if rotations is not None:
+        cos = tl.load(rotations + position * ROPE + dim, mask=dim < HALF, other=0.0)
+        sin = tl.load(rotations + position * ROPE + HALF + dim, mask=dim < HALF, other=0.0)
+        x1, x2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
     if scale is not None:
-        cos /= tl.load(scale)
-        sin /= tl.load(scale)
-    tl.store(targets[:, None] + dim, narrow(x1 * cos - x2 * sin, targets.dtype.element_ty), mask=mask)
-    tl.store(targets[:, None] + HALF + dim, narrow(x2 * cos + x1 * sin, targets.dtype.element_ty), mask=mask)
+        x1 /= tl.load(scale)
+        x2 /= tl.load(scale)
+    tl.store(targets[:, None] + dim, narrow(x1, targets.dtype.element_ty), mask=mask)
+    tl.store(targets[:, None] + HALF + dim, narrow(x2, targets.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -153,7 +161,7 @@ def _latent_rope_and_cache(
 ) -> None:
     """A token's first program writes its entry, and each of the others takes a block of its query heads."""
     token = tl.program_id(0).to(tl.int64)
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * ROPE
+    position = tl.load(positions + token).to(tl.int64)
     location = tl.load(locations + token).to(tl.int64)
     take_turn(launch_pdl)
     if tl.program_id(1) > 0:
@@ -161,7 +169,7 @@ def _latent_rope_and_cache(
         row = token * HEADS + head
         sources = queries + row * (NOPE + ROPE) + NOPE
         targets = out + row * ROPE
-        _rotate_rows(targets, sources, head < HEADS, rotation, ROPE, INTERLEAVED, BLOCK_HALF)
+        _rotate_rows(targets, sources, head < HEADS, rotations, position, ROPE, INTERLEAVED, BLOCK_HALF)
     elif location >= 0:
         source = entries + token * (RANK + ROPE)
         target = cache + location * (RANK + ROPE)
@@ -175,4 +183,6 @@ def _latent_rope_and_cache(
 
         key_start = tl.full((1,), RANK, tl.int32)  # The rotary key is a block of one row, which is never masked.
         targets = target + key_start
-        _rotate_rows(targets, source + key_start, key_start > 0, rotation, ROPE, INTERLEAVED, BLOCK_HALF, cache_scale)
+        _rotate_rows(
+            targets, source + key_start, key_start > 0, rotations, position, ROPE, INTERLEAVED, BLOCK_HALF, cache_scale
+        )

@@ -121,9 +121,10 @@ class Attention(Block):
             self.kv = RingKv(builder, name, sizes, heads.kv, spec.window, sinks)
         else:  # A window that holds the whole context hides nothing, and pages take less memory than rings.
             self.kv = PagedKv(builder, name, sizes, heads.kv, sinks)
-        self.key_cost = KeyCost(
+        key_cost = KeyCost(
             bytes=2 * len(kv_width) * builder.cache_dtype.itemsize, flops=4 * len(query_width), window=spec.window
         )
+        self.key_costs = (key_cost,)
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         qkv = self._qkv(batch.run, x)

@@ -59,6 +59,7 @@ class MoeSpec(BlockSpec):
     activation: Activation = SILU
     shared_gate: str | None = None  # the tensor of one row whose sigmoid scales the shared expert
     bias: bool = False  # whether the routed experts' projections have one
+    latent_size: int | None = None  # of the experts' inputs and results, where that is not the hidden size
 
     def __post_init__(self) -> None:
         assert not self.shared_gate or (self.shared and not self.shared.bias), "a gate needs an expert without a bias"
@@ -94,6 +95,7 @@ class MoeSpec(BlockSpec):
         if not experts:
             return None
         names = self.names
+        hidden = self.latent_size or hidden
         stack = Stack(Cut(self.experts, experts), in_host, names.interleaved)
         gate_up, down = self._projections(layer, share.width, hidden)
         all_gate_up = _within(layer, names.gate_up)

@@ -66,6 +66,17 @@ class Proportional:
 
 
 @dataclass(frozen=True)
+class NoRope:
+    """Latent attention may keep the channels that would turn, and leave them as they are."""
+
+    width: int
+    scaling = None
+
+    def table(self, builder: Builder) -> None:
+        """There are no angles to hold."""
+
+
+@dataclass(frozen=True)
 class RopeSpec:
     width: int  # of the part of a head that turns
     theta: float

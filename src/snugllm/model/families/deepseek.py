@@ -1,5 +1,6 @@
 """DeepSeek-V2 and V3, which Kimi-K2 repeats, have latent attention, shared experts and leading dense layers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
@@ -16,7 +17,7 @@ from snugllm.spec.routing import RouterSpec
 
 # modeling_deepseek.py, which DeepSeek and Kimi publish with their weights, leaves q_a_layernorm and kv_a_layernorm at
 # this default, even where rms_norm_eps is 1e-5, as in Kimi-K2.5.
-_LATENT_EPS = 1e-6
+LATENT_EPS = 1e-6
 
 
 def read_v2(config: Config) -> ModelSpec:
@@ -26,20 +27,25 @@ def read_v2(config: Config) -> ModelSpec:
     router = replace(moe.router, scale=config.positive("routed_scaling_factor", 1.0))
     if config.get("topk_method", str, "greedy") == "group_limited_greedy":
         router = _with_groups(config, router, moe.experts, groups=1, top_groups=1)
-    attention = read_latent(config, "self_attn", norm_eps=_LATENT_EPS)
+    attention = read_latent(config, "self_attn", norm_eps=LATENT_EPS)
     layers = read_layers(config, attention, replace(moe, router=router), dense_layers=0)
     return read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope)
 
 
 def read_v3(config: Config) -> ModelSpec:
-    attention = read_latent(config, "self_attn", norm_eps=_LATENT_EPS)
+    attention = read_latent(config, "self_attn", norm_eps=LATENT_EPS)
     moe = read_sigmoid_experts(config, scale=2.5, groups=8, top_groups=4)
     layers = read_layers(config, attention, moe, dense_layers=3)
     return read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope)
 
 
-def read_layers(config: Config, attention: BlockSpec, moe: MoeSpec, *, dense_layers: int) -> list[Layer]:
-    """Return the layers, of which the first `dense_layers` have no experts unless the config says otherwise."""
+def read_layers(
+    config: Config, attention: BlockSpec | Sequence[BlockSpec], moe: MoeSpec, *, dense_layers: int
+) -> list[Layer]:
+    """Return the layers, given the attention of all or of each.
+
+    The first `dense_layers` have no experts, unless the config says otherwise.
+    """
     kinds = config.get("mlp_layer_types", list[str], [])
     dense_layers = config.get("first_k_dense_replace", int, dense_layers)
     sparse_step = config.count("moe_layer_freq", 1)
@@ -54,7 +60,9 @@ def read_layers(config: Config, attention: BlockSpec, moe: MoeSpec, *, dense_lay
         return Layer(
             name=f"model.layers.{index}",
             sublayers=(
-                Sublayer(norm="input_layernorm", block=attention),
+                Sublayer(
+                    norm="input_layernorm", block=attention if isinstance(attention, BlockSpec) else attention[index]
+                ),
                 Sublayer(norm="post_attention_layernorm", block=mlp(index)),
             ),
         )

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from snugllm.checkpoint.config import FULL, LINEAR, Config
 from snugllm.model.blocks.attention import QkNorm
-from snugllm.model.blocks.delta_rule import DeltaNetSpec
+from snugllm.model.blocks.delta_net import DeltaNetSpec
+from snugllm.model.blocks.delta_rule import MOST_TAPS, WIDEST_HEAD
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.model.readers.attention import read_attention, read_layer_types
@@ -13,9 +14,6 @@ from snugllm.model.readers.mlp import read_feed_forward, read_moe, require_routi
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
 from snugllm.model.streams.pre_norm import PreNormSpec
-
-_MOST_TAPS = 16
-_WIDEST_HEAD = 256
 
 
 def read(config: Config) -> ModelSpec:
@@ -75,9 +73,9 @@ def _read_delta_net(config: Config, *, by_key_head: bool) -> DeltaNetSpec:
         "linear_attn",
         key_heads=key_heads,
         value_heads=value_heads,
-        key_dim=config.count("linear_key_head_dim", 128, most=_WIDEST_HEAD),
-        value_dim=config.count("linear_value_head_dim", 128, most=_WIDEST_HEAD),
-        taps=config.count("linear_conv_kernel_dim", 4, most=_MOST_TAPS),
+        key_dim=config.count("linear_key_head_dim", 128, most=WIDEST_HEAD),
+        value_dim=config.count("linear_value_head_dim", 128, most=WIDEST_HEAD),
+        taps=config.count("linear_conv_kernel_dim", 4, most=MOST_TAPS),
         eps=read_eps(config),
         by_key_head=by_key_head,
         interleaved_key_heads=interleaved,

@@ -8,7 +8,7 @@ from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.spec.activation import GELU_TANH, SILU, Activation
 from snugllm.spec.routing import RouterSpec
 
-_MOST_EXPERTS = 4096
+MOST_EXPERTS = 4096
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH}
 
 
@@ -18,7 +18,7 @@ def read_mlp(config: Config, module: str, *, bias: bool = False) -> MlpSpec:
 
 def read_moe(config: Config, names: MoeNames, *, width_field: str, renormalise: bool) -> MoeSpec:
     """Read experts that a softmax chooses among."""
-    experts = config.count(config.spelling("n_routed_experts", "num_experts", "num_local_experts"), most=_MOST_EXPERTS)
+    experts = config.count(config.spelling("n_routed_experts", "num_experts", "num_local_experts"), most=MOST_EXPERTS)
     return MoeSpec(
         experts=experts,
         width=config.count(width_field),

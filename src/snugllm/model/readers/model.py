@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisation import read_quantisation
-from snugllm.model.blocks.rotary import RopeSpec, Yarn
+from snugllm.model.blocks.rotary import NoRope, RopeSpec, Yarn
 from snugllm.model.spec import Layer, ModelSpec, StreamSpec
 from snugllm.spec.formats import DTYPES, DType
 
@@ -27,7 +27,7 @@ def read_decoder(
     config: Config,
     layers: Sequence[Layer],
     stream: StreamSpec,
-    rope: RopeSpec,
+    rope: RopeSpec | NoRope,
     *,
     embedding: str = "model.embed_tokens.weight",
     head: str = "lm_head.weight",

@@ -74,6 +74,14 @@ class Weights:
         self.parameters.append(Parameter(tensor, role, lambda: alternatives, piece))
         return tensor
 
+    def padded(self, name: str, entries: Cut, *, to: int) -> Tensor:
+        """Return a vector in float32, which a checkpoint may have padded to a greater length."""
+        tensor = self._take((len(entries),), torch.float32)
+        longest = max(entries.whole, to)
+        sources = [Source.plain(name, entries)._replace(shapes=((entries.whole,), (longest,)))]
+        self.parameters.append(Parameter(tensor, "bias", lambda: [sources], piece=longest))
+        return tensor
+
     def joined(self, lengths: Modules, role: Role) -> Tensor:
         """Return vectors, end to end."""
         joined = _join(lengths)

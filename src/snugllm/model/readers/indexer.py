@@ -1,0 +1,56 @@
+"""These read the config fields of sparse attention, which DeepSeek-V3.2 and GLM-5 share."""
+
+from dataclasses import replace
+
+from snugllm.checkpoint.config import Config
+from snugllm.kernels.indexer.top_k import MOST_CHOSEN
+from snugllm.model.blocks.indexer import IndexerSpec
+from snugllm.model.blocks.latent_attention import LatentSpec
+from snugllm.model.blocks.sparse_attention import SparseSpec
+from snugllm.model.readers.model import layer_indices
+
+MOST_INDEX_HEADS = 256
+WIDEST_INDEX_HEAD = 256
+
+_SPARSE = {"indexed_attention", "deepseek_sparse_attention"}  # transformers has had both names in `layer_types`.
+_HAS_INDEXER = {"full": True, "F": True, "shared": False, "S": False}
+_KEY_EPS = 1e-6
+
+
+def read_sparse_layers(config: Config, latent: LatentSpec, *, index_heads: int, interleaved: bool) -> list[SparseSpec]:
+    """Return each layer's attention, given a family's defaults for its indexers."""
+    unknown = set(config.get("layer_types", list[str], [])) - _SPARSE
+    if unknown:
+        raise config.unsupported(f"layers of the type {min(unknown)}")
+    indexer = IndexerSpec(
+        "indexer",
+        heads=config.count("index_n_heads", index_heads, most=MOST_INDEX_HEADS),
+        head_dim=config.count("index_head_dim", 128, most=WIDEST_INDEX_HEAD),
+        rope=latent.rope,
+        interleaved=config.get("indexer_rope_interleave", bool, interleaved),
+        eps=_KEY_EPS,
+    )
+    if indexer.head_dim < latent.rope.width:
+        raise config.error(f"index_head_dim must be at least qk_rope_head_dim, {latent.rope.width}")
+    indexing = SparseSpec(latent, top_k=config.count("index_topk", 2048, most=MOST_CHOSEN), indexer=indexer)
+    sharing = replace(indexing, indexer=None)
+    return [indexing if has_indexer else sharing for has_indexer in _read_indexing(config)]
+
+
+def _read_indexing(config: Config) -> list[bool]:
+    """Tell for each layer whether it has an indexer. A config may list that, spell it in letters, or give a period."""
+    indices = layer_indices(config)
+    field = config.spelling("indexer_types", "index_topk_pattern")
+    kinds = config.only(field).get(field)
+    if kinds is None:
+        period = config.count("index_topk_freq", 1)
+        leading = config.get("index_skip_topk_offset", int, 2)
+        has_indexers = [max(index - leading + 1, 0) % period == 0 for index in indices]
+    else:
+        kinds = kinds if isinstance(kinds, str) else config.get(field, list[str])
+        if len(kinds) < len(indices) or not _HAS_INDEXER.keys() >= set(kinds):
+            raise config.error(f"{field} must say full or shared for each of the {len(indices)} layers")
+        has_indexers = [_HAS_INDEXER[kinds[index]] for index in indices]
+    if not has_indexers[0]:
+        raise config.error("the first layer has no indexer, and no earlier layer's choice to share")
+    return has_indexers
