@@ -130,6 +130,83 @@ def _four_bit_floats(name: str, group: int) -> dict[str, Any]:
     return _INT4 | {"format": f"{name}-pack-quantized", "config_groups": groups}
 
 
+_SPARSE = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "dtype": "bfloat16",
+    "quantization_config": _FP8,
+}
+_DEEPSEEK_V32 = _SPARSE | {
+    "model_type": "deepseek_v32",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "index_n_heads": 64,
+    "max_position_embeddings": 163840,
+}
+_GLM_53 = _SPARSE | {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 78,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_topk_freq": 4,
+    "index_skip_topk_offset": 3,
+    "max_position_embeddings": 1048576,
+}
+_KIMI_K3 = {
+    "model_type": "kimi_k3",
+    "dtype": "bfloat16",
+    "text_config": {
+        "vocab_size": 163840,
+        "hidden_size": 7168,
+        "intermediate_size": 33792,
+        "num_hidden_layers": 93,
+        "attn_res_block_size": 12,
+        "activation_situ_beta": 4.0,
+        "activation_situ_linear_beta": 25.0,
+        "linear_attn_config": {
+            "kda_layers": [layer for layer in range(1, 93) if layer % 4],
+            "num_heads": 96,
+            "head_dim": 128,
+            "gate_lower_bound": -5.0,
+            "use_full_rank_gate": True,
+        },
+        "num_attention_heads": 96,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "mla_use_output_gate": True,
+        "first_k_dense_replace": 1,
+        "num_experts": 896,
+        "num_experts_per_token": 16,
+        "num_shared_experts": 2,
+        "moe_intermediate_size": 3072,
+        "routed_expert_hidden_size": 3584,
+        "latent_moe_use_norm": True,
+        "max_position_embeddings": 1048576,
+        "quantization_config": _four_bit_floats("mxfp4", 32) | {"ignore": [r"re:(?!.*\.experts\.)"]},
+    },
+}
+
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": _QWEN3_30B,
     "Qwen3-30B-A3B-FP8": _QWEN3_30B | {"quantization_config": _FP8},
@@ -141,6 +218,9 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
     "gpt-oss-120b": _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128},
     "gemma-4-26B-A4B": _GEMMA4_26B,
+    "DeepSeek-V3.2": _DEEPSEEK_V32,
+    "GLM-5.3-FP8": _GLM_53,
+    "Kimi-K3": _KIMI_K3,
     "GLM-4.7-Flash": _GLM
     | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
     | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}

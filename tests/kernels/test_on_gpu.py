@@ -16,6 +16,7 @@ from tests.support.operations import (
     CASES,
     CUT,
     FP8_ACTIVATIONS,
+    SITU,
     UNCUT,
     assert_agrees,
     attention,
@@ -27,9 +28,11 @@ from tests.support.operations import (
     sample,
 )
 from tests.support.parity import relative_error
+from tests.support.sparse import index_scores
 
 pytestmark = pytest.mark.gpu
 
+_INDEXED = [(131071, 1), (7, 1), (2000, 101), (30000, 18)]
 REAL_SIZE = {
     "decode-32k": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(32767, 1)]),
     "decode-300-spans": partial(attention, heads=32, kv_heads=4, head_dim=128, spans=[(i, 1) for i in range(300)]),
@@ -66,6 +69,20 @@ REAL_SIZE = {
             experts, tokens=tokens, count=16, top_k=4, hidden=2880, width=2880, kind="mxfp4", bias=True
         )
         for tokens in (1, 8, 30, 60, 1100)
+    },
+    **{
+        f"experts-kimi-k3-{tokens}": partial(
+            experts, tokens=tokens, count=20, top_k=16, hidden=3584, width=3072, kind="mxfp4", function=SITU
+        )
+        for tokens in (1, 5, 300)
+    },
+    **{
+        f"index_scores-{heads}-{share_keys}-{name}": partial(
+            index_scores, spans=_INDEXED, heads=heads, width=128, top_k=2048, share_keys=share_keys, cache_dtype=cache
+        )
+        for heads in (32, 64)
+        for share_keys in (False, True)
+        for name, cache in (("bf16", None), ("fp8", FP8))
     },
     "experts-int4-8": partial(experts, tokens=8, count=128, top_k=8, hidden=2048, width=768, kind="int4"),
     "sample": partial(sample, vocab=151936, rows=CUT + UNCUT, work={}),

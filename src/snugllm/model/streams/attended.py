@@ -32,7 +32,7 @@ class AttendedSpec(StreamSpec):
 class _Reader(NamedTuple):
     """A block, or the head, reads this many residuals through these weights."""
 
-    count: int
+    residuals: int
     query: Tensor
     key_weight: Tensor
     weight: Tensor
@@ -42,7 +42,7 @@ class _Reader(NamedTuple):
         weights = builder.weights
         hidden = builder.model.hidden_size
         return cls(
-            count=count,
+            residuals=count,
             query=weights.plain([f"{mix}_proj.weight"], (1, hidden), "bias").flatten(),
             key_weight=weights.plain([f"{mix}_norm.weight"], (hidden,), "norm"),
             weight=weights.plain([f"{norm}.weight"], (hidden,), "norm"),
@@ -67,15 +67,15 @@ class Attended(Stream):
         self._readers.append(_Reader.of(builder, count=count, mix=spec.final_mix, norm=spec.final_norm))
 
     def begin(self, batch: Batch, embeddings: Tensor) -> None:
-        self._residuals = embeddings.new_empty(self._readers[-1].count, *embeddings.shape)
+        self._residuals = embeddings.new_empty(self._readers[-1].residuals, *embeddings.shape)
         self._unadded = embeddings
 
     def read(self, batch: Batch, block: int) -> Tensor:
         reader = self._readers[block]
         attend = AttendToResiduals(
             x=self._unadded,
-            residuals=self._residuals[: reader.count],
-            is_first=block == 0 or reader.count > self._readers[block - 1].count,
+            residuals=self._residuals[: reader.residuals],
+            is_first=block == 0 or reader.residuals > self._readers[block - 1].residuals,
             query=reader.query,
             key_weight=reader.key_weight,
             weight=reader.weight,
