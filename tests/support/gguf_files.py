@@ -1,5 +1,6 @@
 """GGUF files as llama.cpp's converter lays them out, written with the gguf package's writer and its map of names."""
 
+import json
 import re
 from collections import defaultdict
 
@@ -11,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tests.support import gguf_hybrids
+from tests.support import gguf_hybrids, gguf_kimi
 
 ARCHITECTURES = {
     "llama": MODEL_ARCH.LLAMA,
@@ -30,7 +31,13 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": MODEL_ARCH.QWEN35MOE,
     "gpt_oss": MODEL_ARCH.GPT_OSS,
     "gemma4_text": MODEL_ARCH.GEMMA4,
+    "glm_moe_dsa": MODEL_ARCH.GLM_DSA,
+    "deepseek_v32": MODEL_ARCH.GLM_DSA,
+    "kimi_k3": MODEL_ARCH.KIMI_LINEAR,
+    "kimi_k31": MODEL_ARCH.KIMI_LINEAR,
 }
+# The gguf package lacks these, so their tensors are named by the map of a relative.
+_NEWER_ARCHITECTURES = {"deepseek_v32": "deepseek32", "kimi_k3": "kimi-k3", "kimi_k31": "kimi-k31"}
 
 # These give the writer's method for each field of a config, and then for each of its rotary section.
 _FIELDS = {
@@ -64,6 +71,9 @@ _FIELDS = {
     "linear_key_head_dim": "ssm_state_size",
     "linear_num_key_heads": "ssm_group_count",
     "linear_num_value_heads": "ssm_time_step_rank",
+    "index_n_heads": "indexer_head_count",
+    "index_head_dim": "indexer_key_length",
+    "index_topk": "indexer_top_k",
 }
 _ROTARY_FIELDS = {
     "factor": "rope_scaling_factor",
@@ -78,10 +88,8 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
     `type_of` gives a matrix's type from GGUF's name for it. The folder's weights are then rounded to be the file's.
     `edit` may change the writer and the tensors before they are written.
     """
-    config = AutoConfig.from_pretrained(folder)
-    architecture = ARCHITECTURES[config.model_type]
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=part_tensors)
-    _add_config(writer, config, whole_expansion)
+    config = _read_config(folder)
+    writer = start(config, path, whole_expansion=whole_expansion, part_tensors=part_tensors)
     if (folder / "tokenizer.json").exists():
         add_tokeniser(writer, folder, "gpt-2", config.vocab_size)
     elif config.model_type == "glm4_moe_lite":
@@ -91,6 +99,8 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
     tensors = _convert(weights, config, fused, whole_expansion)
     if gguf_hybrids.has_delta_rule(config):
         gguf_hybrids.recompute(tensors)
+    if isinstance(config, gguf_kimi.TextConfig):
+        gguf_kimi.recompute(tensors, config)
     if edit:
         edit(writer, tensors)
     rounded = {}
@@ -103,6 +113,15 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
     if type_of:
         put_back(folder, rounded, fused=fused, whole_expansion=whole_expansion)
     return finish(writer)
+
+
+def start(config, path, *, whole_expansion=False, part_tensors=0):
+    """Return a writer that has the config's metadata."""
+    family = config.model_type
+    architecture = _NEWER_ARCHITECTURES.get(family, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[family]])
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_tensors)
+    _add_config(writer, config, whole_expansion)
+    return writer
 
 
 def finish(writer):
@@ -130,6 +149,13 @@ def add_tokeniser(writer, folder, splitting, size=0):
     writer.add_eos_token_id(tokeniser.eos_token_id)
 
 
+def _read_config(folder):
+    fields = json.loads((folder / "config.json").read_bytes())
+    if fields["model_type"] == "kimi_k3":
+        return gguf_kimi.TextConfig(fields["text_config"])
+    return AutoConfig.from_pretrained(folder)
+
+
 def _add_config(writer, config, whole_expansion):
     rope = _rope(config)
     writer.add_block_count(config.num_hidden_layers)
@@ -152,6 +178,10 @@ def _add_config(writer, config, whole_expansion):
         writer.add_expert_feed_forward_length(config.intermediate_size)
     if gguf_hybrids.has_delta_rule(config):
         gguf_hybrids.add_delta_rule(writer, config)
+    if isinstance(config, gguf_kimi.TextConfig):
+        gguf_kimi.add_config(writer, config)
+    if config.model_type == "glm_moe_dsa":
+        writer.add_array("glm-dsa.attention.indexer.types", [kind == "full" for kind in config.indexer_types])
     if not hasattr(config, "kv_lora_rank"):
         writer.add_key_length(_head_dim(config))
         writer.add_rope_dimension_count(int(_head_dim(config) * rope.get("partial_rotary_factor", 1)))
@@ -181,7 +211,8 @@ def _convert(weights, config, fused, whole_expansion):
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     moved = {}
     stacks = defaultdict(dict)
-    for name, tensor in gguf_hybrids.rearrange(weights, config):
+    rearrange = gguf_kimi.rearrange if isinstance(config, gguf_kimi.TextConfig) else gguf_hybrids.rearrange
+    for name, tensor in rearrange(weights, config):
         name = name.replace("e_score_correction_bias", "e_score_correction.bias")
         if architecture in (MODEL_ARCH.LLAMA, MODEL_ARCH.GRANITE_MOE) and re.search(r"\.[qk]_proj\.", name):
             halves = tensor.reshape(-1, 2, _head_dim(config) // 2, *tensor.shape[1:])
@@ -225,7 +256,7 @@ def _fuse(tensors, whole, modules, axis):
 
 def put_back(folder, rounded, *, fused=False, whole_expansion=False):
     """Give a checkpoint the rounded matrices of its GGUF file. Converting each weight's index shows where it went."""
-    config = AutoConfig.from_pretrained(folder)
+    config = _read_config(folder)
     weights = load_file(folder / "model.safetensors")
     ends = np.cumsum([tensor.size for tensor in weights.values()])
 

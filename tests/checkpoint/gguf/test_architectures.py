@@ -30,6 +30,7 @@ CHANGES = {
     "qwen3_moe": {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [], "num_hidden_layers": 2},
     "glm4_moe_lite": {"rope_interleave": True},
     "deepseek_v3": {"rope_parameters": _YARN},
+    "deepseek_v32": {"rope_parameters": _YARN},
     "qwen3_next": {"mlp_only_layers": []},
     "gpt_oss": {"swiglu_limit": 7.0},
 }

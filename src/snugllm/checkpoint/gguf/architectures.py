@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gguf import Keys
 
-from snugllm.checkpoint.gguf import delta_net, fields, gemma
+from snugllm.checkpoint.gguf import delta_net, fields, gemma, kimi, sparse
 from snugllm.checkpoint.gguf.fields import Fields
 from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.tensors import Conversion
@@ -128,10 +128,14 @@ def _gpt_oss(metadata: Metadata) -> tuple[Fields, Conversion]:
 
 _ARCHITECTURES: dict[str, Callable[[Metadata], tuple[Fields, Conversion]]] = {
     "deepseek2": _deepseek2,
+    "deepseek32": sparse.deepseek_v32,
     "gemma4": gemma.gemma4,
+    "glm-dsa": sparse.glm_moe_dsa,
     "glm4moe": _glm4_moe,
     "gpt-oss": _gpt_oss,
     "granitemoe": _granite_moe,
+    "kimi-k3": kimi.kimi_k3,
+    "kimi-k31": kimi.kimi_k31,
     "llama": _llama,
     "minimax-m2": _minimax_m2,
     "qwen2": _qwen2,

@@ -168,7 +168,7 @@ class _DeltaNetTensors:
     def restore_small_tensors(self) -> None:
         tensors = self._layer.tensors
         if "ssm_a" in tensors:
-            tensors["ssm_a"] = Recomputed.of(tensors["ssm_a"], _log_rates)
+            tensors["ssm_a"] = Recomputed.of(tensors["ssm_a"], log_rates)
         taps = tensors.get("ssm_conv1d.weight")
         if taps:
             tensors["ssm_conv1d.weight"] = replace(taps, shape=(taps.shape[0], 1, *taps.shape[1:]))
@@ -190,8 +190,8 @@ class _DeltaNetTensors:
         return [member * groups + group for group in range(groups) for member in range(self._members)]
 
 
-def _log_rates(negated_rates: np.ndarray) -> np.ndarray:
-    """The file has -exp(A_log), which may have become 0."""
+def log_rates(negated_rates: np.ndarray) -> np.ndarray:
+    """Return A_log, given the file's -exp(A_log), which may have become 0."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        log_rates: np.ndarray = np.log(-negated_rates)
-    return log_rates
+        logarithms: np.ndarray = np.log(-negated_rates)
+    return logarithms

@@ -44,6 +44,18 @@ def layer_indices(metadata: Metadata) -> range:
     return range(layers)
 
 
+def layer_marks(metadata: Metadata, key: str) -> list[bool]:
+    """Tell for each layer whether a key is true or not 0. It has a value for each layer, or one for all."""
+    layers = len(layer_indices(metadata))
+    value = metadata.fields(value=key).get("value")
+    if isinstance(value, int):
+        return [bool(value)] * layers
+    marks = metadata.get(key, list[bool | int])
+    if len(marks) < layers:
+        raise metadata.error(f"{metadata.spelling(key)} has {len(marks):,} values for {layers:,} layers")
+    return [bool(mark) for mark in marks[:layers]]
+
+
 def decoder(metadata: Metadata) -> Fields:
     """Return the fields that every architecture has."""
     return {

@@ -92,7 +92,7 @@ class LayerTensors:
                 yield own_name.format(index), expert
 
     def _own_name(self, name: str, names: Mapping[str, str]) -> str:
-        module, _, part = name.partition(".")
+        module, _, part = name.rpartition(".")
         if name in names:
             return f"model.layers.{self.index}.{names[name]}"
         if module in names and part in _PARTS:

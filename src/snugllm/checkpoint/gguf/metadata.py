@@ -45,6 +45,11 @@ class Metadata:
         """Return the values of those keys that are there, unchecked, under the names of a config's fields."""
         return {field: self._values[self.spelling(key)] for field, key in keys.items() if key in self}
 
+    def keys_under(self, section: str) -> list[str]:
+        """Return the keys that start with this name and a dot, as the file spells them."""
+        start = f"{self.spelling(section)}."
+        return [key for key in self._values if key.startswith(start)]
+
     def has_tensor(self, *names: str) -> bool:
         """Tell whether there is any of these tensors. A name without its `blk.N.` may be in any layer."""
         return not self._names.isdisjoint(names)

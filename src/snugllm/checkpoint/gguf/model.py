@@ -104,6 +104,10 @@ class GgufModel:
         for kind in (self._metadata.get(Keys.General.TYPE, str, "model"), self._metadata.architecture):
             if kind in _NO_MODELS:
                 raise BadInputError(f"{self._origin} is {_NO_MODELS[kind]}, and no model. Name the model's own file.")
+        if self._metadata.has_tensor("nextn.enorm.weight") and not self._metadata.has_tensor("blk.0.attn_norm.weight"):
+            raise BadInputError(
+                f"{self._origin} has only the layers for multi-token prediction. Name the model's own file."
+            )
 
     def _check_types(self) -> None:
         for name, tensor in self._stored.items():

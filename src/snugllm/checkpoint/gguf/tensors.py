@@ -55,9 +55,11 @@ class Conversion:
 
     # The checkpoint's names for a layer's modules, or for single tensors. A stack has {} for each expert's number.
     names: Mapping[str, str] = field(default_factory=dict)
+    outer_names: Mapping[str, str] = field(default_factory=dict)  # the same for the tensors outside the layers
     pairs_rows: bool = False  # whether it moves each head's queries and keys from halves into pairs
     raised_norms: tuple[str, ...] = ()  # It adds 1 to the weights whose names in the checkpoint end like these.
     undo: Callable[[LayerTensors], None] = lambda _: None  # what else it does to a layer
+    finish: Callable[[dict[str, StoredTensor]], None] = lambda _: None  # what is left to undo once all are renamed
 
 
 def restore(
@@ -68,11 +70,12 @@ def restore(
     Of the file's `blocks`, those beyond the config's layers are for multi-token prediction, and are left out.
     """
     restored = {}
+    outer_names = {**_OUTER_NAMES, **conversion.outer_names}
     layers = [LayerTensors(index, config) for index in range(config.count("num_hidden_layers"))]
     for name, tensor in stored.items():
         found = _IN_LAYER.fullmatch(name)
-        if name in _OUTER_NAMES:
-            restored[_OUTER_NAMES[name]] = tensor
+        if name in outer_names:
+            restored[outer_names[name]] = tensor
         elif found is None or int(found["layer"]) >= blocks:
             raise unexplained(name, config.origin)
         elif int(found["layer"]) < len(layers):
@@ -90,4 +93,5 @@ def restore(
     for name, tensor in restored.items():
         if name.endswith(conversion.raised_norms):
             restored[name] = Recomputed.of(tensor, lambda weights: weights - 1)
+    conversion.finish(restored)
     return restored
