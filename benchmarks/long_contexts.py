@@ -94,9 +94,7 @@ def compare(llm: LLM, args: argparse.Namespace, roofline: Roofline) -> None:
         )
         for each in args.contexts
     ]
-    print(
-        f"The last over the first: {prefills[-1] / prefills[0]:.2f} in prefill, {decodes[-1] / decodes[0]:.2f} in decode"
-    )
+    print(f"Last over first: {prefills[-1] / prefills[0]:.2f} in prefill, {decodes[-1] / decodes[0]:.2f} in decode")
 
 
 def main() -> None:

@@ -4,8 +4,10 @@ Nothing else may be using the card, and each test takes most of the host's RAM t
 """
 
 import json
-from collections import defaultdict
+import statistics
+from collections import defaultdict, deque
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -17,17 +19,19 @@ from snugllm import LLM, SamplingParams
 from snugllm.checkpoint.config import Config
 from snugllm.engine.startup import building
 from snugllm.engine.startup.probe import probe
+from snugllm.kernels.experts.route import Route
+from snugllm.kernels.indexer.top_k import ChooseKeys
 from snugllm.model.families import read_model
 from snugllm.planner.planner import plan_memory
 from snugllm.spec.options import Options
-from tests.support.parity import generate, random_prompts
+from tests.support.parity import generate, random_prompts, relative_error
 from tests.support.real_sizes import REAL_SIZE
 
 pytestmark = pytest.mark.gpu
 
 CHEAP = {"load_format": "dummy", "skip_tokenizer_init": True}
 ON_GPU = {"device": "cuda", "max_model_len": 32768, "max_num_seqs": 64, "max_snapshots": 4, "kv_cache_tokens": 65536}
-ON_CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 512, "max_num_seqs": 2, "kv_cache_tokens": 1024}
+ON_CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 512, "max_num_seqs": 2, "kv_cache_tokens": 65536}
 SHORT_CHOICE = {"index_topk": 64}  # The CPU would take minutes over a prompt that exceeds the published one.
 HEAVY = SamplingParams(top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=20, max_tokens=3, ignore_eos=True)
 FORCED = SamplingParams(allowed_token_ids=[7], max_tokens=5, ignore_eos=True)
@@ -88,48 +92,80 @@ def logits_of(llm, prompts):
     return torch.stack(rows)
 
 
-def row_errors(actual, expected):
-    return (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
+def worst_row(actual, expected):
+    return float(((actual.float() - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+class Comparison:
+    """The CPU computes each block from the GPU's input, and with the GPU's choices of experts and keys.
+
+    Rounding flips a few of those, and each flip changes a token's result by far more than the rounding did.
+    """
+
+    def __init__(self):
+        self.errors = defaultdict(float)
+        self.agreements = defaultdict(list)
+        self.calls = deque()
+        self._choices = deque()
+
+    def record(self, block, batch, x):
+        def run(operation):
+            out = batch.run(operation)
+            if choice := self._choice(operation, out, len(x)):
+                self._choices.append([each.to("cpu", copy=True) for each in choice])
+            return out
+
+        out = block(replace(batch, run=run), x)
+        self.calls.append((x.to("cpu", copy=True), out.to("cpu", copy=True)))
+        return out
+
+    def check(self, block, batch, x):
+        def run(operation):
+            out = batch.run(operation)
+            if ours := self._choice(operation, out, len(x)):
+                theirs = self._choices.popleft()
+                shared = (ours[0][:, :, None] == theirs[0][:, None]).any(2)[len(x) // 2 :]  # These rows are full.
+                self.agreements[type(operation).__name__].append(float(shared.float().mean()))
+                for own, other in zip(ours, theirs, strict=True):
+                    own.copy_(other)
+            return out
+
+        their_x, their_out = self.calls.popleft()
+        out = block(replace(batch, run=run), their_x.float())
+        for part, error in (("Stream", worst_row(their_x, x)), (type(block).__name__, worst_row(their_out, out))):
+            self.errors[part] = max(self.errors[part], error)
+        return their_out.float()
+
+    @staticmethod
+    def _choice(operation, out, tokens):
+        if isinstance(operation, ChooseKeys):
+            return [out[:tokens]]
+        return list(out) if isinstance(operation, Route) else None
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("Kimi-K3", 2e-2), ("DeepSeek-V3.2", 0.12), ("GLM-5.3-FP8", 0.12)])
 def test_each_block_and_the_logits_match_the_cpu(name, tolerance, tmp_path, monkeypatch):
-    """A block has several kernels in a row, so it may err twice as much as one, whose activations may be in fp8.
-
-    Random weights leave some blocks little say in the logits. So each block on the CPU also gets the GPU's input.
-    """
+    """A block has several kernels in a row, so it may err twice as much as one, whose activations may be in fp8."""
     layers = most_layers(name, ON_GPU, ON_CPU)
-    first, second = random_prompts([64, 192], 1000)
-    calls = []
-    errors = defaultdict(list)
-
-    def record(block, batch, x):
-        out = block(batch, x)
-        calls.append((x.cpu(), out.cpu()))
-        return out
-
-    def check(block, batch, x):
-        theirs, their_out = (each[: len(x)] for each in calls.pop(0))
-        errors["the stream", batch.bucket.has_prompts].append(row_errors(theirs, x).median())
-        errors[type(block).__name__, batch.bucket.has_prompts].append(
-            row_errors(their_out, block(batch, theirs.float()))[len(x) // 2 :].median()
-        )
-        return their_out.float()
+    first, second = random_prompts([96, 128], 1000)  # The second fills a bucket, so both sides have the same rows.
+    comparison = Comparison()
 
     def copy_weights(parameters):
         for ours, theirs in zip(parameters, gpu.engine.runner.program.weights.parameters, strict=True):
-            ours.tensor.view(torch.uint8)[..., ::4096].zero_()  # All cores map its pages, where a copy has one.
+            ours.tensor.view(-1).view(torch.uint8)[::4096].zero_()  # All cores map its pages, where a copy has one.
             ours.tensor.copy_(theirs.tensor.to(ours.tensor.dtype))
 
     with load(name, tmp_path, layers, ON_GPU, **SHORT_CHOICE) as gpu:
         monkeypatch.setattr(building, "load_dummy", copy_weights)
         with load(name, tmp_path, layers, ON_CPU, **SHORT_CHOICE) as cpu:
-            errors["the logits", False].append(row_errors(logits_of(gpu, [first]), logits_of(cpu, [first])).median())
-            with intercepting(gpu, record):
+            logits_error = relative_error(logits_of(gpu, [first]), logits_of(cpu, [first]))
+            with intercepting(gpu, comparison.record):
                 logits_of(gpu, [second])
-            with intercepting(cpu, check):
+            with intercepting(cpu, comparison.check):
                 logits_of(cpu, [second])
-    worst = {part: round(float(torch.stack(each).max()), 4) for part, each in errors.items()}
-    print(f"{name}, {layers} layers: {worst}")
-    assert not calls
-    assert all(error < tolerance for error in worst.values())
+    agreements = {choice: statistics.mean(each) for choice, each in comparison.agreements.items()}
+    print(f"{name}, {layers} layers: logits {logits_error:.4f}, blocks {dict(comparison.errors)}, choices {agreements}")
+    assert not comparison.calls
+    assert all(error < tolerance for error in comparison.errors.values())
+    assert all(share > 1 - tolerance for share in agreements.values())
+    assert logits_error < 0.12  # Here the choices are each side's own.

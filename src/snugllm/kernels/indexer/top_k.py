@@ -59,6 +59,7 @@ class ChooseKeys(Operation[Tensor]):
         tokens, row_length = self.scores.shape
         top_k = out.shape[1]
         lanes = power_of_two(4 * top_k, least=128, most=2 * MOST_CHOSEN)
+        warps = power_of_two(lanes // 512, most=16)
         launcher(
             Launch(
                 _choose_keys,
@@ -74,15 +75,15 @@ class ChooseKeys(Operation[Tensor]):
                     "row_length": row_length,
                 },
                 constants={"TOP_K": top_k, "PAGE_SIZE": self.page_size},
-                tiles=[{"LANES": lanes, "num_warps": power_of_two(lanes // 512, most=16), "num_stages": 1}],
+                tiles=[{"LANES": lanes, "BLOCK": lanes // 2, "num_warps": warps, "num_stages": 1}],
             )
         )
 
 
 @triton.jit
-def _load_ranks(scores: tl.tensor, first: int, length: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+def _load_ranks(scores: tl.tensor, first: int, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """Load a block of scores as *ranks*, which are integers in the same order."""
-    position = first + tl.arange(0, LANES)
+    position = first + tl.arange(0, BLOCK)
     bits = tl.load(scores + position, position < tl.multiple_of(tl.cdiv(length, 4) * 4, 4), 0)  # in whole vectors
     return tl.where(position < length, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _NOTHING)
 
@@ -90,10 +91,10 @@ def _load_ranks(scores: tl.tensor, first: int, length: tl.tensor, LANES: tl.cons
 @triton.jit
 def _count_reaching(threshold: tl.tensor, held: tl.tensor, ranks: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Count the ranks that reach a threshold. The first block of them is `held`, and it is seldom not the only one."""
-    LANES: tl.constexpr = held.shape[0]
+    BLOCK: tl.constexpr = held.shape[0]
     reaching = tl.sum((held >= threshold).to(tl.int32))
-    for first in range(LANES, count, LANES):
-        place = first + tl.arange(0, LANES)
+    for first in range(BLOCK, count, BLOCK):
+        place = first + tl.arange(0, BLOCK)
         reaching += tl.sum((tl.load(ranks + place, place < count, _NOTHING) >= threshold).to(tl.int32))
     return reaching
 
@@ -124,7 +125,12 @@ def _places(taken: tl.tensor, first: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _list_candidates(
-    scores: tl.tensor, candidates: tl.tensor, length: tl.tensor, TOP_K: tl.constexpr, LANES: tl.constexpr
+    scores: tl.tensor,
+    candidates: tl.tensor,
+    length: tl.tensor,
+    TOP_K: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """List the candidates' positions, put their ranks in place of the first scores, and return their number."""
     count = tl.zeros((), tl.int32)
@@ -133,14 +139,14 @@ def _list_candidates(
         largest = tl.maximum(largest, _load_ranks(scores, first, length, LANES))
     bound, _ = _find_threshold(largest, scores, count, TOP_K, TOP_K + TOP_K // 4)
 
-    following = _load_ranks(scores, 0, length, LANES)
-    for first in range(0, length, LANES):
+    following = _load_ranks(scores, 0, length, BLOCK)
+    for first in range(0, length, BLOCK):
         ranks = following
-        following = _load_ranks(scores, first + LANES, length, LANES)
+        following = _load_ranks(scores, first + BLOCK, length, BLOCK)
         # All threads have their ranks before they meet for the sums, so no store overtakes a load.
         place, count = _places(ranks >= bound, count)
         tl.store(scores + place, ranks, ranks >= bound)
-        tl.store(candidates + place, first + tl.arange(0, LANES), ranks >= bound)
+        tl.store(candidates + place, first + tl.arange(0, BLOCK), ranks >= bound)
     tl.debug_barrier()
     return count
 
@@ -163,6 +169,7 @@ def _choose_keys(
     TOP_K: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one token."""
@@ -173,13 +180,13 @@ def _choose_keys(
     candidates += row * row_length
     pages += tl.load(page_starts + token)
     length = tl.load(lengths + token)
-    lane = tl.arange(0, LANES)
+    lane = tl.arange(0, BLOCK)
     await_earlier(launch_pdl)
     if length <= TOP_K:
         tl.store(out + lane, _locate(pages, lane, lane < length, PAGE_SIZE), lane < length)
         return
 
-    count = _list_candidates(scores, candidates, length, TOP_K, LANES)
+    count = _list_candidates(scores, candidates, length, TOP_K, LANES, BLOCK)
     held = tl.load(scores + lane, lane < count, _NOTHING)
     threshold, reaching = _find_threshold(held, scores, count, TOP_K, TOP_K)
     let_next_start(launch_pdl)
@@ -188,7 +195,7 @@ def _choose_keys(
     surplus = reaching - TOP_K
     ties = tl.zeros((), tl.int32)
     chosen = tl.zeros((), tl.int32)
-    for first in range(0, count, LANES):
+    for first in range(0, count, BLOCK):
         index = count - 1 - first - lane
         ranks = tl.load(scores + index, index >= 0, _NOTHING)
         position = tl.load(candidates + index, index >= 0, 0)
