@@ -26,6 +26,7 @@ from snugllm.kernels.fp8 import readable, widen
 from snugllm.kernels.launch import (
     FEW_TOKENS,
     PIPELINES,
+    SOME_TOKENS,
     Launch,
     Launcher,
     Tile,
@@ -122,6 +123,8 @@ class AbsorbedAttention(Operation[Tensor]):
         if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
             return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
         block_heads = power_of_two(out.shape[1], least=16, most=_MOST_HEADS)
+        if block_heads == 16 and self.cache.shape[1] == 1 and self.cache.itemsize == 2 and tokens > SOME_TOKENS:
+            return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}  # for a prompt's chosen keys
         # Fetching page numbers takes half of the stages.
         if block_heads < _MOST_HEADS and tokens > FEW_TOKENS:
             return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 5}

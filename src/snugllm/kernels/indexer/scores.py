@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.fp8 import readable, widen
-from snugllm.kernels.launch import Launch, Launcher, Tile, doublings, power_of_two, shrinking
+from snugllm.kernels.launch import Launch, Launcher, Tile, power_of_two, shrinking
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.spec.sizes import ceil_div
@@ -96,7 +96,6 @@ class IndexScores(Operation[Tensor]):
                     "BLOCK_WIDTH": power_of_two(width, least=32),
                 },
                 tiles=shrinking(self._best_tile(), BLOCK_KEYS=16, BLOCK_TOKENS=1),
-                choices={"BLOCK_KEYS": doublings(32, 256), "num_warps": (4, 8), "num_stages": (2, 3, 4, 5)},
             )
         )
 
@@ -104,7 +103,8 @@ class IndexScores(Operation[Tensor]):
         if self.queries.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
             return {"BLOCK_TOKENS": 2 if self.share_keys else 1, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
         if not self.share_keys:
-            return {"BLOCK_TOKENS": 1, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 5}
+            stages = 7 if self.cache.itemsize == 2 else 5  # Fetching page numbers takes half of them.
+            return {"BLOCK_TOKENS": 1, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": stages}
         block_tokens = power_of_two(128 // power_of_two(self.queries.shape[1], least=16))
         return {"BLOCK_TOKENS": block_tokens, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 5}
 

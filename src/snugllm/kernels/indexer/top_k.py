@@ -2,7 +2,7 @@
 
 The first pass deals the scores to many lanes, and keeps each lane's largest. The k-th largest of those is a bound under
 the k-th largest score, and few scores more than k reach it. The second pass lists these *candidates*. Both thresholds
-are found bit by bit, by counting the values that reach a trial.
+are found by bisection, counting the values that reach a trial.
 """
 
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ MOST_CHOSEN = 8192
 """A program holds twice as many values in its registers."""
 
 _NOTHING = tl.constexpr(-(2**31))  # below the rank of any score
+_RUN = tl.constexpr(16)  # consecutive scores
+_VECTOR = tl.constexpr(4)  # the scores in one load
 
 
 @dataclass
@@ -29,7 +31,7 @@ class ChooseKeys(Operation[Tensor]):
     Of equal scores, the earlier wins. A token with few keys takes them all, and the rest of its row is left as it is.
     """
 
-    scores: Tensor  # as `IndexScores` leaves them. They are overwritten.
+    scores: Tensor  # as `IndexScores` leaves them
     candidates: Tensor  # room for as many int32
     lengths: Tensor  # [step's tokens] int32
     page_starts: Tensor  # [step's tokens] int32, into `pages`
@@ -59,7 +61,7 @@ class ChooseKeys(Operation[Tensor]):
         tokens, row_length = self.scores.shape
         top_k = out.shape[1]
         lanes = power_of_two(4 * top_k, least=128, most=2 * MOST_CHOSEN)
-        warps = power_of_two(lanes // 512, most=16)
+        warps = power_of_two(lanes // 1024, most=16)
         launcher(
             Launch(
                 _choose_keys,
@@ -75,45 +77,99 @@ class ChooseKeys(Operation[Tensor]):
                     "row_length": row_length,
                 },
                 constants={"TOP_K": top_k, "PAGE_SIZE": self.page_size},
-                tiles=[{"LANES": lanes, "BLOCK": lanes // 2, "num_warps": warps, "num_stages": 1}],
+                tiles=[{"LANES": lanes, "RUNS": lanes // 8, "num_warps": warps, "num_stages": 1}],
             )
         )
 
 
 @triton.jit
-def _load_ranks(scores: tl.tensor, first: int, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Load a block of scores as *ranks*, which are integers in the same order."""
-    position = first + tl.arange(0, BLOCK)
-    bits = tl.load(scores + position, position < tl.multiple_of(tl.cdiv(length, 4) * 4, 4), 0)  # in whole vectors
-    return tl.where(position < length, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _NOTHING)
+def _ranks(scores: tl.tensor, position: tl.tensor, loaded: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """Load the bits of some scores as *ranks*, which are integers in the same order."""
+    bits = tl.load(scores + position, loaded, 0)
+    return tl.where(real, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _NOTHING)
 
 
 @triton.jit
-def _count_reaching(threshold: tl.tensor, held: tl.tensor, ranks: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Count the ranks that reach a threshold. The first block of them is `held`, and it is seldom not the only one."""
+def _consecutive_ranks(scores: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """A row has room to the end of its last vector, and loads stay wide if they go that far."""
+    return _ranks(scores, position, loaded=position < tl.cdiv(length, _VECTOR) * _VECTOR, real=position < length)
+
+
+@triton.jit
+def _listed_ranks(
+    scores: tl.tensor, candidates: tl.tensor, index: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the ranks and the positions of some candidates."""
+    position = tl.load(candidates + index, index < count, 0)
+    return _ranks(scores, position, loaded=index < count, real=index < count), position
+
+
+@triton.jit
+def _count_reaching(
+    threshold: tl.tensor, held: tl.tensor, scores: tl.tensor, candidates: tl.tensor, count: tl.tensor
+) -> tl.tensor:
+    """Count the ranks that reach a threshold. The first block of them is `held`, and there is seldom another."""
     BLOCK: tl.constexpr = held.shape[0]
     reaching = tl.sum((held >= threshold).to(tl.int32))
     for first in range(BLOCK, count, BLOCK):
-        place = first + tl.arange(0, BLOCK)
-        reaching += tl.sum((tl.load(ranks + place, place < count, _NOTHING) >= threshold).to(tl.int32))
+        ranks, _ = _listed_ranks(scores, candidates, first + tl.arange(0, BLOCK), count)
+        reaching += tl.sum((ranks >= threshold).to(tl.int32))
     return reaching
 
 
 @triton.jit
 def _find_threshold(
-    held: tl.tensor, ranks: tl.tensor, count: tl.tensor, LEAST: tl.constexpr, ENOUGH: tl.constexpr
+    held: tl.tensor,
+    scores: tl.tensor,
+    candidates: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    reaching: tl.tensor,
+    LEAST: tl.constexpr,
+    ENOUGH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return a threshold that at LEAST so many ranks reach, and how many do. Only ties make that more than ENOUGH."""
-    threshold = tl.full((), _NOTHING, tl.int32)
-    reaching = tl.full((), 2**31 - 1, tl.int32)
-    bit = tl.full((), 31, tl.int32)
-    while (bit >= 0) & (reaching > ENOUGH):
-        trial = threshold ^ (1 << bit)
-        reaching_trial = _count_reaching(trial, held, ranks, count)
-        threshold = tl.where(reaching_trial >= LEAST, trial, threshold)
-        reaching = tl.where(reaching_trial >= LEAST, reaching_trial, reaching)
-        bit -= 1
-    return threshold, reaching
+    """Return a threshold that at LEAST so many ranks reach, and how many do. Only ties make that more than ENOUGH.
+
+    No rank is above `high`, and at most so many are `reaching` `low`.
+    """
+    while (low < high) & (reaching > ENOUGH):
+        middle = (low | high) - ((low ^ high) >> 1)  # It rounds up, and cannot overflow.
+        reaching_middle = _count_reaching(middle, held, scores, candidates, count)
+        is_low = reaching_middle >= LEAST
+        low = tl.where(is_low, middle, low)
+        high = tl.where(is_low, high, middle - 1)
+        reaching = tl.where(is_low, reaching_middle, reaching)
+    return low, reaching
+
+
+@triton.jit
+def _list_candidates(
+    scores: tl.tensor, candidates: tl.tensor, length: tl.tensor, bound: tl.tensor, RUNS: tl.constexpr
+) -> tl.tensor:
+    """List the positions of the scores that reach the bound, and return their number.
+
+    Few do, so each run of scores is first reduced to a word that has a bit for each.
+    """
+    count = tl.zeros((), tl.int32)
+    for first in range(0, length, RUNS * _RUN):
+        start = first + tl.arange(0, RUNS) * _RUN
+        bits = tl.zeros((RUNS,), tl.int32)
+        found = tl.zeros((RUNS,), tl.int32)
+        for vector in tl.static_range(0, _RUN, _VECTOR):  # A wider load would share each run between threads.
+            offset = vector + tl.arange(0, _VECTOR)[None, :]
+            reaches = (_consecutive_ranks(scores, start[:, None] + offset, length) >= bound).to(tl.int32)
+            bits += tl.sum(reaches << offset, axis=1)
+            found += tl.sum(reaches, axis=1)
+        place = count + tl.cumsum(found, 0) - found
+        count += tl.sum(found)
+        for turn in range(tl.max(found)):
+            lowest = bits & -bits
+            exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            tl.store(candidates + place + turn, start + exponent, bits != 0)
+            bits -= lowest
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit
@@ -121,34 +177,6 @@ def _places(taken: tl.tensor, first: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return the places of those that are taken in a list that goes on at `first`, and that list's new end."""
     ones = taken.to(tl.int32)
     return first + tl.cumsum(ones, 0) - 1, first + tl.sum(ones)
-
-
-@triton.jit
-def _list_candidates(
-    scores: tl.tensor,
-    candidates: tl.tensor,
-    length: tl.tensor,
-    TOP_K: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """List the candidates' positions, put their ranks in place of the first scores, and return their number."""
-    count = tl.zeros((), tl.int32)
-    largest = tl.full((LANES,), _NOTHING, tl.int32)
-    for first in tl.range(0, length, LANES, loop_unroll_factor=2):
-        largest = tl.maximum(largest, _load_ranks(scores, first, length, LANES))
-    bound, _ = _find_threshold(largest, scores, count, TOP_K, TOP_K + TOP_K // 4)
-
-    following = _load_ranks(scores, 0, length, BLOCK)
-    for first in range(0, length, BLOCK):
-        ranks = following
-        following = _load_ranks(scores, first + BLOCK, length, BLOCK)
-        # All threads have their ranks before they meet for the sums, so no store overtakes a load.
-        place, count = _places(ranks >= bound, count)
-        tl.store(scores + place, ranks, ranks >= bound)
-        tl.store(candidates + place, first + tl.arange(0, BLOCK), ranks >= bound)
-    tl.debug_barrier()
-    return count
 
 
 @triton.jit
@@ -169,10 +197,11 @@ def _choose_keys(
     TOP_K: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    RUNS: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one token."""
+    BLOCK: tl.constexpr = LANES // 2
     row = tl.program_id(0).to(tl.int64)
     token = first_token + row
     out += token * TOP_K
@@ -180,28 +209,36 @@ def _choose_keys(
     candidates += row * row_length
     pages += tl.load(page_starts + token)
     length = tl.load(lengths + token)
-    lane = tl.arange(0, BLOCK)
+    index = tl.arange(0, BLOCK)
     await_earlier(launch_pdl)
     if length <= TOP_K:
-        tl.store(out + lane, _locate(pages, lane, lane < length, PAGE_SIZE), lane < length)
+        tl.store(out + index, _locate(pages, index, index < length, PAGE_SIZE), index < length)
         return
 
-    count = _list_candidates(scores, candidates, length, TOP_K, LANES, BLOCK)
-    held = tl.load(scores + lane, lane < count, _NOTHING)
-    threshold, reaching = _find_threshold(held, scores, count, TOP_K, TOP_K)
+    largest = tl.full((LANES,), _NOTHING, tl.int32)
+    for first in tl.range(0, length, LANES, loop_unroll_factor=2):
+        largest = tl.maximum(largest, _consecutive_ranks(scores, first + tl.arange(0, LANES), length))
+    high = tl.max(largest)
+    low = tl.full((), _NOTHING + 1, tl.int32)
+    none = tl.zeros((), tl.int32)
+    bound, _ = _find_threshold(largest, scores, candidates, none, low, high, length, TOP_K, TOP_K + TOP_K // 4)
+
+    count = _list_candidates(scores, candidates, length, bound, RUNS)
+    held, _ = _listed_ranks(scores, candidates, index, count)
+    threshold, reaching = _find_threshold(held, scores, candidates, count, bound, high, count, TOP_K, TOP_K)
     let_next_start(launch_pdl)
 
-    # The last of those that equal the threshold are left out, if there are too many. So this goes backwards.
-    surplus = reaching - TOP_K
-    ties = tl.zeros((), tl.int32)
-    chosen = tl.zeros((), tl.int32)
+    most_ties = tl.full((), TOP_K, tl.int32)  # of the scores that equal the threshold, to be taken
+    if reaching > TOP_K:
+        above = tl.where(threshold < high, _count_reaching(threshold + 1, held, scores, candidates, count), 0)
+        most_ties = TOP_K - above
+    ties = none
+    chosen = none
     for first in range(0, count, BLOCK):
-        index = count - 1 - first - lane
-        ranks = tl.load(scores + index, index >= 0, _NOTHING)
-        position = tl.load(candidates + index, index >= 0, 0)
+        ranks, position = _listed_ranks(scores, candidates, first + index, count)
         taken = ranks >= threshold
-        if ties < surplus:
-            later_ties, ties = _places(ranks == threshold, ties)
-            taken &= (ranks > threshold) | (later_ties >= surplus)
+        if reaching > TOP_K:
+            earlier_ties, ties = _places(ranks == threshold, ties)
+            taken &= (ranks > threshold) | (earlier_ties < most_ties)
         place, chosen = _places(taken, chosen)
-        tl.store(out + TOP_K - 1 - place, _locate(pages, position, taken, PAGE_SIZE), taken)
+        tl.store(out + place, _locate(pages, position, taken, PAGE_SIZE), taken)
