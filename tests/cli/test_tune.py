@@ -4,13 +4,17 @@ from snugllm import LLM, BadInputError
 from snugllm.cli.tune import search, session
 from snugllm.cli.tune.rehearsal import typical_steps
 from snugllm.cli.tuned import tuning_report
+from snugllm.model.hints import Hints
+from snugllm.planner.buckets import plan_buckets
 from snugllm.planner.plan import PlannedLaunch
 from snugllm.planner.winners import load_winners, winners_file
 from snugllm.spec.limits import Limits
 from snugllm.spec.options import Options
+from snugllm.spec.placement import Placement
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.checkpoints import SMALL, save_random
+from tests.support.gpus import H100
 from tests.support.parity import MANY_PROMPTS, assert_matches, exercise
 
 
@@ -18,10 +22,12 @@ from tests.support.parity import MANY_PROMPTS, assert_matches, exercise
     "limits", [Limits(40960, 256, 8192, 10**6), Limits(256, 4, 128, 256), Limits(5, 1, 1, 16)], ids=str
 )
 def test_typical_steps_are_ones_that_the_scheduler_could_send(limits):
-    steps = list(typical_steps(limits, vocab_size=50))
+    buckets = plan_buckets(limits, Placement(), H100, Hints())
+    steps = list(typical_steps(limits, buckets, vocab_size=50))
     assert {step.shape.tokens for step in steps} >= {1, min(4096, limits.max_num_batched_tokens)}
     for step in steps:
         assert step.shape.tokens <= limits.max_num_batched_tokens
+        assert step.shape.tokens == buckets.holding(step.shape).tokens
         assert step.shape.spans <= limits.max_num_seqs
         assert len(step.shape.long_pages) <= ceil_div(limits.max_num_batched_tokens, PAGE_SIZE)
         for span in step.spans:
@@ -54,8 +60,9 @@ def test_the_report_names_what_changed():
         ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20}),
         ("mixtral_window", {}),
         ("qwen3_5_moe", {}),
+        ("glm_moe_dsa", {}),
     ],
-    ids=["grouped", "latent-offloaded", "window", "delta-rule"],
+    ids=["grouped", "latent-offloaded", "window", "delta-rule", "sparse"],
 )
 def test_a_model_runs_on_its_winners(tmp_path, monkeypatch, capsys, family, options):
     """So that each launch gets a winner whatever the timings, any first step counts as a gain."""

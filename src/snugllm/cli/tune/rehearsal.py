@@ -17,6 +17,7 @@ from snugllm.model.batch import at_once
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
 from snugllm.model.weights.loader import load_dummy
+from snugllm.planner.buckets import Buckets
 from snugllm.planner.plan import Plan
 from snugllm.spec.limits import Limits
 from snugllm.spec.sampling import Sampling
@@ -25,7 +26,7 @@ from snugllm.spec.step import PAGE_SIZE, Bucket, Span, Step, StepShape
 
 _META = torch.device("meta")
 _BATCHES = (1, 4, 8, 16, 32, 64, 128, 256)
-_PROMPTS = (4, 48, 128, 256, 512, 1024, 4096)
+_PROMPTS = (16, 64, 128, 256, 512, 1024, 4096)
 _CONTEXT = 2048  # tokens in the cache before each span
 _MOST_PAGES = 8192  # are filled and used, which is more than an L2 cache holds
 
@@ -64,7 +65,7 @@ def rehearse(plan: Plan, rank: int, device: torch.device) -> list[Rehearsed]:
         program.begin(program.batch(runner.dispatcher, bucket, at_once()))
 
     rehearsed = []
-    for index, step in enumerate(typical_steps(plan.limits, plan.model.vocab_size)):
+    for index, step in enumerate(typical_steps(plan.limits, plan.buckets, plan.model.vocab_size)):
         with runner.watching(lambda operation, *_: ran.append(operation)):
             runner.start(step)
         restore_step = partial(restore, program.inputs.buffer.clone(), plan.buckets.holding(step.shape))
@@ -99,8 +100,11 @@ def _random_program(plan: Plan, rank: int, device: torch.device) -> Program:
     return program
 
 
-def typical_steps(limits: Limits, vocab_size: int) -> Iterator[Step]:
-    """Each is all decodes, or one prompt that latent attention takes as one chunk. So it writes all of each output."""
+def typical_steps(limits: Limits, buckets: Buckets, vocab_size: int) -> Iterator[Step]:
+    """Each is all decodes, or one prompt that latent attention takes as one chunk. So it writes all of each output.
+
+    Each fills its bucket too, since rows of padding may hold NaN, and no two results would then agree.
+    """
     page_count = min(limits.pages, _MOST_PAGES)
     pool = random.sample(range(page_count), page_count)
 
@@ -120,5 +124,6 @@ def typical_steps(limits: Limits, vocab_size: int) -> Iterator[Step]:
     for batch in sorted({min(batch, limits.max_num_seqs) for batch in _BATCHES}):
         yield Step([span(slot, start=context, tokens=1) for slot in range(batch)])
     longest = min(limits.max_num_batched_tokens, limits.max_model_len)
-    for tokens in sorted({min(tokens, longest) for tokens in _PROMPTS}):
+    sizes = [bucket.tokens for bucket in buckets.mixed if bucket.tokens <= longest]
+    for tokens in (size for size in sizes if size in _PROMPTS or size == sizes[-1] < _PROMPTS[-1]):
         yield Step([span(slot=0, start=min(_CONTEXT, longest - tokens), tokens=tokens)])
