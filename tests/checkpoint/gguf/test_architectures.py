@@ -15,6 +15,7 @@ from snugllm.engine.startup.sequence import Startup
 from snugllm.engine.transfer.identity import hash_weights
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Offload
+from tests.support import kimi_k3
 from tests.support.checkpoints import SMALL, changed, save_random
 from tests.support.gguf_files import save_gguf
 from tests.support.offload import planning_with
@@ -44,6 +45,7 @@ _DELTA_NET = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
 }
+_INDEXED = _BLOCKS | _LATENT | {"moe_intermediate_size": 64}
 IN_BLOCKS = {
     "granitemoe": _BLOCKS | {"num_key_value_heads": 2},
     "deepseek_v3": _BLOCKS | _LATENT | {"moe_intermediate_size": 64},
@@ -51,6 +53,8 @@ IN_BLOCKS = {
     "qwen3_5_moe": _BLOCKS
     | _DELTA_NET
     | {"head_dim": 16, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    "glm_moe_dsa": _INDEXED | {"num_hidden_layers": 4},
+    "kimi_k31": _INDEXED | kimi_k3.linear_attention(3, heads=4, head_dim=32) | {"routed_expert_hidden_size": 64},
 }
 TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "F16", "BF16"]  # all that the gguf package can write
 
@@ -90,8 +94,10 @@ def test_a_family_matches_transformers(tmp_path, family):
         ("deepseek_v3", {"fused": True, "whole_expansion": True}),
         ("qwen3_5_moe", {}),
         ("qwen3_5_moe", {"fused": True}),
+        ("glm_moe_dsa", {}),
+        ("kimi_k31", {}),
     ],
-    ids=["paired-rows", "fused", "split", "whole-expansion", "tiled-heads", "tiled-and-fused"],
+    ids=["paired-rows", "fused", "split", "whole-expansion", "tiled-heads", "tiled-and-fused", "glm-5", "k3.1"],
 )
 def test_types_may_vary_by_tensor_in_each_layout(tmp_path, family, layout):
     folder, file = save(tmp_path, family, IN_BLOCKS[family], type_of=any_type, **layout)

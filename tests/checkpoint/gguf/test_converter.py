@@ -1,14 +1,19 @@
-"""The hybrid families' files, as llama.cpp's own tools write them, give the logits of their checkpoints."""
+"""Hybrid and sparse families, as llama.cpp's own tools write them, give the logits of their checkpoints."""
+
+import json
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from snugllm import LLM
-from tests.support import llama_cpp
-from tests.support.checkpoints import changed, save_random
+from snugllm import LLM, BadInputError
+from snugllm.spec.placement import Offload
+from tests.support import kimi_k3, llama_cpp
+from tests.support.checkpoints import SMALL, changed, save_random
 from tests.support.gguf_files import put_back, save_gguf
+from tests.support.offload import planning_with
 from tests.support.parity import assert_matches, exercise
+from tests.support.published import in_published_layout
 from tests.support.ranks import launcher
 from tests.support.writers import in_gpt_oss_mxfp4
 
@@ -40,24 +45,45 @@ CHANGES = {
     | {"moe_intermediate_size": 64, "per_layer_config": {1: {"head_dim": 128, "num_key_value_heads": 1}}},
 }
 
+_LATENT = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 256,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+}
+_YARN = SMALL["deepseek_v32"].rope_parameters | {"mscale": 1.0, "mscale_all_dim": 1.0}
+_SPARSE = _LATENT | {"index_head_dim": 64, "num_nextn_predict_layers": 1}
+_K3 = _LATENT | kimi_k3.linear_attention(5, heads=8, head_dim=64) | {"routed_expert_hidden_size": 512}
+WITH_LATENTS = {
+    "deepseek_v32": _SPARSE | {"rope_parameters": _YARN, "scoring_func": "sigmoid"},
+    "glm_moe_dsa": _SPARSE,
+    "kimi_k3": _K3,
+    "kimi_k31": _K3 | {"dsa_config": SMALL["kimi_k31"].text["dsa_config"] | {"dsa_layers": [4, 5]}},
+}
 
-def add_draft_layer(folder):
-    """Published Qwen checkpoints have a layer for multi-token prediction, which the converter counts as a block."""
-    weights = load_file(folder / "model.safetensors")
-    draft = {
-        name.replace("model.layers.1.", "mtp.layers.0."): tensor
-        for name, tensor in weights.items()
-        if ".layers.1." in name
-    }
-    draft["mtp.norm.weight"] = weights["model.norm.weight"]
-    save_file(weights | draft, folder / "model.safetensors")
-    return weights
+
+def draft_layer(weights, family):
+    """Return the layer for multi-token prediction that published checkpoints have. The converter counts it too."""
+    if family.startswith("qwen"):
+        layer, norm = "mtp.layers.0.", "mtp.norm.weight"
+    elif family in ("deepseek_v32", "glm_moe_dsa"):
+        layer = f"model.layers.{SMALL[family].num_hidden_layers}."
+        norm = f"{layer}enorm.weight"
+    else:
+        return {}
+    draft = {name.replace("model.layers.1.", layer): tensor for name, tensor in weights.items() if ".layers.1." in name}
+    return draft | {norm: weights["model.norm.weight"]}
 
 
 def convert(folder, family, path, *flags):
-    if not family.startswith("qwen"):
-        return llama_cpp.convert(folder, path, *flags)
-    weights = add_draft_layer(folder)
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | draft_layer(weights, family), folder / "model.safetensors")
     llama_cpp.convert(folder, path, *flags)
     save_file(weights, folder / "model.safetensors")
     return path
@@ -68,9 +94,9 @@ def assert_file_matches(llm, folder):
         assert_matches(folder, "float32", *exercise(llm, [40], new_tokens=3))
 
 
-@pytest.mark.parametrize("family", CHANGES)
-def test_a_converted_and_a_quantised_file_match_transformers(tmp_path, family):
-    folder = save_random(changed(family, **CHANGES[family]), tmp_path / "original")
+@pytest.mark.parametrize(("family", "changes"), (CHANGES | WITH_LATENTS).items(), ids=CHANGES | WITH_LATENTS)
+def test_a_converted_and_a_quantised_file_match_their_reference(tmp_path, family, changes):
+    folder = save_random(changed(family, **changes), tmp_path / "original")
     file = convert(folder, family, tmp_path / "model.gguf")
     assert_file_matches(LLM(file, **OPTIONS), folder)
 
@@ -85,7 +111,7 @@ def test_a_converted_and_a_quantised_file_match_transformers(tmp_path, family):
     for fused in (False, True):
         put_back(folder, llama_cpp.read_tensors(quantised), fused=fused)
     with launcher(most_ranks=2) as load:
-        for llm in (LLM(quantised, **OPTIONS), load(quantised, 2, **OPTIONS)):
+        for llm in (LLM(quantised, **OPTIONS), load(llama_cpp.split(quantised, 20), 2, **OPTIONS)):
             assert any("Q4_K" in name for name in llm.plan.weight_formats)
             assert_file_matches(llm, folder)
 
@@ -96,6 +122,30 @@ def test_gpt_oss_stays_in_the_mxfp4_that_it_is_published_in(tmp_path):
     llm = LLM(llama_cpp.convert(folder, tmp_path / "model.gguf"), **OPTIONS)
     assert any("MXFP4" in name for name in llm.plan.weight_formats)
     assert_file_matches(llm, folder / "decoded")
+
+
+def test_kimi_k3_stays_in_the_mxfp4_that_it_is_published_in(tmp_path):
+    folder = in_published_layout(tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    text = config["text_config"]
+    text["num_key_value_heads"] = text["num_attention_heads"]  # as published, and as the converter supposes
+    (folder / "config.json").write_text(json.dumps(config))
+    file = llama_cpp.convert(folder, tmp_path / "model.gguf")
+    with planning_with(Offload(2, 20, 30_000)):
+        llm = LLM(file, **OPTIONS)
+    assert any("MXFP4" in name for name in llm.plan.weight_formats)
+    assert llm.plan.device.items["experts"] > 0
+    assert_file_matches(llm, folder)
+    with launcher(most_ranks=3) as load:
+        assert_file_matches(load(file, 3, **OPTIONS), folder)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_the_layer_for_multi_token_prediction_may_be_left_out_but_is_no_model_alone(tmp_path, family):
+    folder = save_random(changed(family, **WITH_LATENTS[family]), tmp_path / "original")
+    assert_file_matches(LLM(convert(folder, family, tmp_path / "model.gguf", "--no-mtp"), **OPTIONS), folder)
+    with pytest.raises(BadInputError, match="only the layers for multi-token prediction"):
+        LLM(convert(folder, family, tmp_path / "draft.gguf", "--mtp"), **OPTIONS)
 
 
 @pytest.mark.parametrize("family", CHANGES)
