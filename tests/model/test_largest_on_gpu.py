@@ -32,6 +32,7 @@ pytestmark = pytest.mark.gpu
 CHEAP = {"load_format": "dummy", "skip_tokenizer_init": True}
 ON_GPU = {"device": "cuda", "max_model_len": 32768, "max_num_seqs": 64, "max_snapshots": 4, "kv_cache_tokens": 65536}
 ON_CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 512, "max_num_seqs": 2, "kv_cache_tokens": 65536}
+OTHER_SIDE = 8 * 2**30  # of RAM
 SHORT_CHOICE = {"index_topk": 64}  # The CPU would take minutes over a prompt that exceeds the published one.
 HEAVY = SamplingParams(top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=20, max_tokens=3, ignore_eos=True)
 FORCED = SamplingParams(allowed_token_ids=[7], max_tokens=5, ignore_eos=True)
@@ -43,7 +44,8 @@ def most_layers(name, *sides):
     def fits(layers, side):
         options = Options.parse(**CHEAP, **side)
         model = read_model(Config(REAL_SIZE[name], name).overridden({"num_hidden_layers": layers}))
-        plan = plan_memory(name, model, probe(options), options)
+        machine = probe(options)
+        plan = plan_memory(name, model, replace(machine, host_memory=machine.host_memory - OTHER_SIDE), options)
         return plan.fits and not plan.placement.offload
 
     return next(layers for layers in count(5) if not all(fits(layers, side) for side in sides)) - 1
