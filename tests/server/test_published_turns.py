@@ -1,19 +1,25 @@
-"""Turns of gpt-oss, Gemma 4 and Qwen3.8 come out of both APIs and go back in. The engine is scripted."""
+"""Turns of gpt-oss, Gemma 4, Qwen3.8, GLM-5.3, Kimi-K3 and DeepSeek-V3.2 come out of the APIs and go back in.
+
+The engine is scripted.
+"""
 
 import json
 from typing import NamedTuple
 
 import anthropic
+import httpx
 import openai
 import pytest
 
 from snugllm.spec.server_options import ServerOptions
 from snugllm.text.grammar import compile_grammar
 from tests.server.test_openai import answer
+from tests.support.elements import DSML_CALL, K3_VOCAB, XTML_CALL, save_k3, save_v32, xtml
+from tests.support.responses import respond, text_in
 from tests.support.scripted import scripted_server
 from tests.support.templates import save_published
 from tests.support.tokenisers import VOCAB
-from tests.support.tools import CALLS, OSLO, TOOLS, for_anthropic
+from tests.support.tools import CALLS, OSLO, TOOLS, for_anthropic, for_responses
 
 pytestmark = pytest.mark.hub
 
@@ -57,13 +63,46 @@ FAMILIES = {
         shown_again=f"<think>\nHm.\n</think>\n\nWait.\n\n{CALLS['qwen3_coder']}<|im_end|>\n<|im_start|>user\n"
         "<tool_response>\nNoon\n</tool_response><|im_end|>\n<|im_start|>assistant\n<think>\n",
     ),
+    "glm5_3": Turns(
+        thought="Hm.</think>",
+        remark="Wait.",
+        call=CALLS["glm47"] + "<|observation|>",
+        final="{}<|user|>",
+        shown_again=f"<|assistant|><think>Hm.</think>Wait.{CALLS['glm47']}<|observation|>"
+        "<tool_response>Noon</tool_response><|assistant|><think>",
+    ),
+    "kimi_k3": Turns(
+        thought=xtml("Hm.[/think][response]"),
+        remark="Wait.",
+        call=xtml(f"[/response]{XTML_CALL}[/message]<|end_of_msg|>"),
+        final=xtml("{}[/response][/message]<|end_of_msg|>"),
+        shown_again=xtml(
+            f"[think]Hm.[/think][response]Wait.[/response]{XTML_CALL}[/message]<|end_of_msg|>"
+            '[message role="tool" tool="find_train" index="1"]Noon[/message]<|end_of_msg|>'
+            '[message role="assistant"][think]'
+        ),
+    ),
+    "deepseek_v32": Turns(
+        thought="Hm.</think>",
+        remark="Wait.",
+        call=f"\n\n{DSML_CALL}<｜end▁of▁sentence｜>",
+        final="{}<｜end▁of▁sentence｜>",
+        shown_again=f"<think>Hm.</think>Wait.\n\n{DSML_CALL}<｜end▁of▁sentence｜>"
+        "\n\n<function_results>\n<result>Noon</result>\n</function_results>\n\n<think>",
+    ),
 }
+WITHOUT_TEMPLATE = {"kimi_k3": save_k3, "deepseek_v32": save_v32}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def server(request, tmp_path_factory):
-    folder = save_published(tmp_path_factory.mktemp("published"), request.param)
-    with scripted_server(folder, ServerOptions.parse(served_model_name="m"), VOCAB) as server:
+    folder = tmp_path_factory.mktemp("published")
+    if request.param in WITHOUT_TEMPLATE:
+        WITHOUT_TEMPLATE[request.param](folder)
+    else:
+        save_published(folder, request.param)
+    vocab_size = K3_VOCAB if request.param == "kimi_k3" else VOCAB
+    with scripted_server(folder, ServerOptions.parse(served_model_name="m"), vocab_size) as server:
         server.turns = FAMILIES[request.param]
         server.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         server.anthropic = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
@@ -128,6 +167,21 @@ def test_a_turn_goes_round_through_anthropics_api(server):
     assert server.prompt.endswith(turns.shown_again)
 
 
+def test_a_turn_goes_round_through_the_responses_api(server):
+    turns = server.turns
+    ask = {"model": "m", "tools": for_responses(TOOLS), "reasoning": {"effort": "high"}}
+    with httpx.Client(base_url=server.url) as http:
+        say(server, turns.thought, turns.remark, turns.call)
+        output = respond(http, ask | {"input": [QUESTION]})["output"]
+        thought, text, arguments = map(text_in, output)
+        assert (thought, text, json.loads(arguments)) == ("Hm.", "Wait.", OSLO)
+        result = {"type": "function_call_output", "call_id": output[-1]["call_id"], "output": "Noon"}
+        say(server, turns.thought, turns.final.format("At noon."))
+        output = respond(http, ask | {"input": [QUESTION, *output, result]})["output"]
+    assert [text_in(item) for item in output] == ["Hm.", "At noon."]
+    assert server.prompt.endswith(turns.shown_again)
+
+
 def test_both_apis_force_a_call_or_a_format_after_the_reasoning(server):
     turns = server.turns
     call = (turns.thought, turns.call)
@@ -143,7 +197,13 @@ def test_both_apis_force_a_call_or_a_format_after_the_reasoning(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
     assert answer(server.openai, response_format=wanted, reasoning_effort="low")[:2] == ("Hm.", json.dumps(OSLO))
     assert (grammar_allows(server, *call), grammar_allows(server, *formatted)) == (False, True)
-    reply = ask_anthropic(server, output_config={"format": {"type": "json_schema", "schema": SCHEMA}})
+    assert ("response_format=json_schema" in server.prompt) == (turns is FAMILIES["kimi_k3"])
+    config = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    reply = ask_anthropic(server, output_config=config)
+    count = server.anthropic.messages.count_tokens(
+        model="m", messages=[QUESTION], thinking=THINKING, output_config=config
+    )
+    assert count.input_tokens == len(server.engine.jobs[-1].prompt)
     assert json.loads(reply.content[1].text) == OSLO
     assert (grammar_allows(server, *call), grammar_allows(server, *formatted)) == (False, True)
 

@@ -19,6 +19,11 @@ QWEN_TOKENS = [
     *("<|im_start|>", "<|im_end|>", "<think>", "</think>"),
     *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
 ]
+GLM_TOKENS = [
+    *("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "[gMASK]", "<sop>", "<think>", "</think>"),
+    *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+]
 
 
 @cache
@@ -35,6 +40,6 @@ def published(name):
 
 
 def save_published(folder, name):
-    """Save the small tokeniser with a template of gpt-oss, Gemma 4 or Qwen, and with that family's control tokens."""
-    tokens = {"gpto": HARMONY_TOKENS, "gemm": GEMMA_TOKENS, "qwen": QWEN_TOKENS}[name[:4]]
+    """Save the small tokeniser with a template of gpt-oss, Gemma 4, Qwen or GLM-5, and its control tokens."""
+    tokens = {"gpto": HARMONY_TOKENS, "gemm": GEMMA_TOKENS, "qwen": QWEN_TOKENS, "glm5": GLM_TOKENS}[name[:4]]
     return save_tokeniser(folder, published(name), tokens)

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer as RawTokenizer
 from transformers import PreTrainedTokenizerFast
 
 from snugllm import BadInputError
+from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
 from snugllm.text.chat import encode_chat
@@ -18,6 +19,7 @@ from snugllm.text.tokenising.escaping import BREAK, Escaper
 from snugllm.text.tokenizer import Tokenizer
 from tests.support.tokenisers import END, TEMPLATE
 
+CONFIG = Config({}, "config.json")
 UNITS = {"word": "a", "spaces": " ", "cjk": "漢字", "control": END, "prose": "the answer is ", "digits": "100"}
 
 
@@ -55,7 +57,7 @@ def test_a_text_of_4_mb_is_refused_after_a_small_part_of_it(tokenizer, unit, mon
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
         tokenizer.encode(text, most=500)
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
-        encode_chat(question(text), choose_dialect(Options(), tokenizer), most=500)
+        encode_chat(question(text), choose_dialect(Options(), tokenizer, CONFIG), most=500)
     assert max(lengths) < 20_000
     assert sum(lengths) < 400_000
 
@@ -65,7 +67,7 @@ def test_a_text_that_just_fits_has_the_tokens_that_it_has_without_a_limit(tokeni
     text = "xy" + unit * (50_000 // len(unit))
     tokens = tokenizer.encode(text)
     assert tokenizer.encode(text, most=len(tokens)) == tokens
-    dialect = choose_dialect(Options(), tokenizer)
+    dialect = choose_dialect(Options(), tokenizer, CONFIG)
     tokens = encode_chat(question(text), dialect).tokens
     assert encode_chat(question(text), dialect, most=len(tokens)).tokens == tokens
 

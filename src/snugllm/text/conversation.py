@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, TypeAlias
 
+from snugllm.spec.sampling import StructuredOutputsParams
 from snugllm.text.attachments import Attachment
 from snugllm.text.items import AnswerItem, ConversationItem, ModelTurn, PromptItem, ReasoningItem, ResultItem
 from snugllm.text.tools import ToolUse
@@ -23,6 +24,7 @@ class Chat:
     thinking: bool | None = None  # unless the variables say
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    output: StructuredOutputsParams | None = None  # the answer's format, which only some prompts state
 
     @property
     def earlier_calls(self) -> int:

@@ -35,7 +35,7 @@ Prompt: TypeAlias = str | Sequence[int] | ChatPrompt
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of neighbouring seeds differ
-_ENDING = 8  # tokens of a prompt that show whether it opens the reasoning
+_ENDING = 16  # tokens of a prompt that show whether it opens the reasoning
 
 
 class Frontend:
@@ -48,16 +48,14 @@ class Frontend:
         self._prefix_caching = options.enable_prefix_caching
         self.tokenizer: Tokenizer | None = None
         self.dialect: Dialect | None = None
+        config = source.config(options.hf_overrides)
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer(source, options)
-            self.dialect = choose_dialect(options, self.tokenizer)
+            self.dialect = choose_dialect(options, self.tokenizer, config)
 
         generation_config = source.generation_config()
         self._defaults = _default_params(generation_config)
-        self._eos = {
-            *generation_config.token_ids("eos_token_id"),
-            *source.config(options.hf_overrides).token_ids("eos_token_id"),
-        }
+        self._eos = {*generation_config.token_ids("eos_token_id"), *config.token_ids("eos_token_id")}
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._eos.add(self.tokenizer.eos_token_id)
         if self.tokenizer:

@@ -6,12 +6,13 @@ from functools import partial
 from snugllm.spec.errors import SnugError
 from snugllm.spec.messages import FinishReason, Job, Update
 from snugllm.spec.sampling import SamplingParams, TokenScore
-from snugllm.text.dialects.form import AnswerForm, ChannelForm
+from snugllm.text.dialects.form import AnswerForm, ChannelForm, XtmlForm
 from snugllm.text.parsing.channels import ChannelParser
 from snugllm.text.parsing.parser import Parser
 from snugllm.text.parsing.scanner import as_token
 from snugllm.text.parsing.stops import StopFilter
 from snugllm.text.parsing.tags import TagParser
+from snugllm.text.parsing.xtml import XtmlParser
 from snugllm.text.pieces import Piece
 from snugllm.text.tokenising.detokenizer import Detokenizer
 from snugllm.text.tokenizer import Tokenizer
@@ -148,6 +149,8 @@ def _parser_for(form: AnswerForm, params: SamplingParams, *, tokens: frozenset[s
     verbatim = params.structured_outputs is not None
     if isinstance(form, ChannelForm):
         return ChannelParser(form, verbatim=verbatim, tokens=tokens, stops=params.stop_strings)
+    if isinstance(form, XtmlForm):
+        return XtmlParser(form, verbatim=verbatim, tokens=tokens, stops=params.stop_strings)
     if form.markers:
         return TagParser(form, verbatim=verbatim, tokens=tokens, stops=params.stop_strings)
     return None

@@ -21,9 +21,10 @@ from snugllm.text.constraints.rules import Rules, compile_grammar, explain
 from snugllm.text.constraints.scalars import Scalars
 from snugllm.text.constraints.strings import QuotedStrings
 from snugllm.text.constraints.tags import TagWriter
-from snugllm.text.dialects.form import AnswerForm, ChannelForm
+from snugllm.text.constraints.xtml import XtmlWriter
+from snugllm.text.dialects.form import AnswerForm, ChannelForm, XtmlForm
 
-__all__ = ["GrammarWriter", "compile_grammar", "explain", "grammar_tokenizer", "needs_grammar"]
+__all__ = ["GrammarWriter", "compile_grammar", "explain", "grammar_tokenizer", "needs_grammar", "schema_of"]
 
 
 def grammar_tokenizer(vocabulary: GrammarVocabulary) -> LLTokenizer:
@@ -73,6 +74,8 @@ class GrammarWriter:
         content = self._output(output, form) if output else None
         if isinstance(form, ChannelForm):
             return ChannelWriter(self._rules, self._markers, self._scalars).write(form, content)
+        if isinstance(form, XtmlForm):
+            return XtmlWriter(self._rules, self._markers, self._scalars).write(form, content)
         return TagWriter(self._rules, self._markers, self._scalars).write(form, content)
 
     def _output(self, output: StructuredOutputsParams, form: AnswerForm) -> str:
@@ -86,7 +89,7 @@ class GrammarWriter:
         if output.choice is not None:
             self._budget.spend(limits.CHOICES, len(output.choice))
             return self._rules.terminal(self._rules.choice(output.choice))
-        schema = _schema_of(output)
+        schema = schema_of(output)
         strings = QuotedStrings(self._rules, self._markers, self._scalars, self._markers.unfavoured(form.inner_markers))
         json_rules = JsonRules(self._rules, self._scalars, FORMAT_STYLE, strings)
         writer = JsonWriter(json_rules, schema, strict=True)
@@ -97,7 +100,7 @@ class GrammarWriter:
         return value
 
 
-def _schema_of(output: StructuredOutputsParams) -> Mapping[str, Any]:
+def schema_of(output: StructuredOutputsParams) -> Mapping[str, Any]:
     schema: Any = output.json
     if isinstance(schema, str):
         limits.SCHEMA_TEXT.require(len(schema))

@@ -10,8 +10,10 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.restrictions import Restrictions, ThinkingBudget
 from snugllm.spec.sampling import SamplingParams
 from snugllm.spec.sizes import round_up
-from snugllm.text.dialects.form import AnswerForm, ChannelForm, TagForm
+from snugllm.text.dialects.elements import ElementSyntax
+from snugllm.text.dialects.form import AnswerForm, ChannelForm, TagForm, XtmlForm
 from snugllm.text.dialects.harmony import ANALYSIS, CHANNEL, COMMENTARY, END, FINAL, MESSAGE, ROLE, START
+from snugllm.text.dialects.xtml import RESPONSE, THINK, XTML
 from snugllm.text.tokenizer import Tokenizer
 
 _NO_TEXT = b"\xff"  # UTF-8 never has this byte.
@@ -69,6 +71,8 @@ def thinking_budget(tokens: int, form: AnswerForm, tokenizer: Tokenizer) -> Thin
     speller = _Speller(form, tokenizer)
     if isinstance(form, ChannelForm):
         return None if form.in_final else _channel_budget(tokens, form, speller)
+    if isinstance(form, XtmlForm):
+        return None if form.opened == RESPONSE else _xtml_budget(tokens, form, speller)
     return _tag_budget(tokens, form, speller) if form.reasoning in ("open", "possible") else None
 
 
@@ -90,7 +94,9 @@ class _Speller:
 def _tag_budget(tokens: int, form: TagForm, speller: _Speller) -> ThinkingBudget:
     """A call ends the reasoning too, so that no closer is written into its arguments."""
     opener = speller.spell(form.thoughts.opener)
-    call_openers = form.syntax.openers if form.syntax else ()
+    call_openers: tuple[str, ...] = ()
+    if form.syntax:
+        call_openers = form.syntax.markers if isinstance(form.syntax, ElementSyntax) else form.syntax.openers
     return ThinkingBudget(
         tokens=tokens,
         spellings=speller.spellings,
@@ -115,6 +121,19 @@ def _channel_budget(tokens: int, form: ChannelForm, speller: _Speller) -> Thinki
         closers=[speller.spell(END)],
         closings=closings,
         last_opener=speller.spell(CHANNEL, FINAL),
+    )
+
+
+def _xtml_budget(tokens: int, form: XtmlForm, speller: _Speller) -> ThinkingBudget:
+    """The start of any tag ends the count, so that no closing is written into one."""
+    opener = speller.spell(*XTML.parts(XTML.opening(THINK)))
+    return ThinkingBudget(
+        tokens=tokens,
+        spellings=speller.spellings,
+        lead=opener if form.opened == THINK else b"",
+        opener=opener,
+        closers=[speller.spell(XTML.start), speller.spell(XTML.end)],
+        closings=[speller.encode(XTML.closing(THINK), XTML.opening(RESPONSE))],
     )
 
 

@@ -1,15 +1,18 @@
 """This module wraps a model's tokeniser, and holds its chat template."""
 
+import json
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.messages import GrammarVocabulary
 from snugllm.spec.options import Options
+from snugllm.text.dialects.elements import DSML_TOKEN
 from snugllm.text.dialects.markup import TAG
 from snugllm.text.templates.rendering import ChatTemplate, GivenTemplate
-from snugllm.text.tokenising.escaping import BREAK, require_unicode
+from snugllm.text.tokenising.escaping import BREAK, Escaper, require_unicode
 from snugllm.text.tokenising.length import refuse_if_too_long
 from snugllm.text.tokenising.loading import ADVICE, load_backend
 
@@ -31,7 +34,9 @@ class Tokenizer:
         self.special_ids = frozenset([*self._backend.all_special_ids, *added_special])
         # Several families do not call the tokens of roles, calls and reasoning special.
         self.control_tokens = [
-            text for text, index in self.added_tokens.items() if index in self.special_ids or TAG.fullmatch(text)
+            text
+            for text, index in self.added_tokens.items()
+            if index in self.special_ids or TAG.fullmatch(text) or text == DSML_TOKEN
         ]
         # With no files at all, transformers makes some families a tokeniser of special tokens alone.
         if not self.decode(self._encode("a 1"), hidden=self.special_ids).strip():
@@ -70,6 +75,17 @@ class Tokenizer:
                 tokens += self.encode(part, add_special_tokens=False)
         return tokens
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokenise a text in which no spelling becomes a control token."""
+        if hasattr(self._backend, "encode_plain"):  # Kimi's needs no escaping, which would change the tokens.
+            return list(self._backend.encode_plain(text))
+        return self.encode_escaped(self.escape(text))
+
+    @cached_property
+    def escape(self) -> Escaper:
+        """This marks a client's text for `encode_escaped`."""
+        return Escaper(self.control_tokens)
+
     def decode(self, tokens: Sequence[int], *, hidden: Collection[int] = ()) -> str:
         shown = [token for token in tokens if token not in hidden]
         if self._rust:  # Going through transformers takes far longer, and this runs twice for each token.
@@ -79,7 +95,7 @@ class Tokenizer:
     def vocabulary(self, size: int, eos: Collection[int]) -> GrammarVocabulary | None:
         """Return what grammars need to know, or None if the tokeniser is of no kind that llguidance reads."""
         if self._rust:
-            return GrammarVocabulary(size=size, eos=sorted(eos), source=self._rust.to_str())
+            return GrammarVocabulary(size=size, eos=sorted(eos), source=self._for_grammars(self._rust.to_str()))
         encoding = getattr(self._backend, "model", None)  # Kimi's is tiktoken's.
         if encoding is None or not hasattr(encoding, "_mergeable_ranks"):
             return None
@@ -87,6 +103,15 @@ class Tokenizer:
         return GrammarVocabulary(
             size=size, eos=sorted(eos), source=encoding._pat_str, ranks=encoding._mergeable_ranks, special=special
         )
+
+    def _for_grammars(self, source: str) -> str:
+        """Call DSML's token special. llguidance takes any other for text, unless it stands in angle brackets."""
+        if DSML_TOKEN not in self.added_tokens:
+            return source
+        whole = json.loads(source)
+        for token in whole["added_tokens"]:
+            token["special"] |= token["content"] == DSML_TOKEN
+        return json.dumps(whole, ensure_ascii=False)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self._rust:  # transformers would also keep each token's text, and free them all while other threads wait.

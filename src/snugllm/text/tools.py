@@ -81,6 +81,7 @@ class ToolUse:
 
     offered: tuple[FunctionTool, ...] = ()  # to be shown in the prompt
     allowed: tuple[FunctionTool, ...] = ()
+    withheld: tuple[FunctionTool, ...] = ()  # by a choice of none. Most prompts leave them out.
     required: bool = False
     most_calls: int | None = None  # Any further call ends the answer.
 
@@ -106,7 +107,7 @@ class ToolUse:
         if len({tool.name for tool in offered}) < len(offered):
             raise BadInputError("Two of tools have the same name. Give each its own.")
         if choice == "none":
-            return cls(most_calls=0)
+            return cls(withheld=offered, most_calls=0)
         most_calls = None if parallel else 1
         match choice:
             case None | "auto" | "required":

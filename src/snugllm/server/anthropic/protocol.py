@@ -12,6 +12,7 @@ from snugllm.server.requests.left_out import warn_of_left_out_steps
 from snugllm.server.requests.thinking import ThinkingFields
 from snugllm.server.requests.unsupported import UNSUPPORTED
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.sampling import StructuredOutputsParams
 from snugllm.text.conversation import Chat
 from snugllm.text.items import (
     CallItem,
@@ -201,6 +202,7 @@ class CountRequest(Body, ThinkingFields):
         items = in_turns(loose)
         tools = [tool.as_openai() for tool in self.tools]
         choice = self.tool_choice
+        wanted = self.output_config.format
         variables = self.template_variables()
         if self.output_config.effort:
             variables.setdefault("reasoning_effort", self.output_config.effort)
@@ -210,6 +212,7 @@ class CountRequest(Body, ThinkingFields):
             variables=variables,
             thinking=bool(self.thinks()),
             continue_final_message=isinstance(items[-1], ModelTurn) and bool(items[-1].text),
+            output=StructuredOutputsParams(json=wanted.schema_) if wanted else None,
         )
 
     def _system_and_turns(self) -> tuple[list[TextBlock], list[Message]]:

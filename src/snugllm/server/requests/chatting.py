@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 
 from snugllm.server.requests.generating import GeneratingBody
 from snugllm.text.conversation import Chat
@@ -15,4 +16,5 @@ class ChattingBody(GeneratingBody):
     def chat(self) -> Chat: ...
 
     def encode_prompts(self, frontend: Frontend) -> Iterator[Prompt]:
-        yield frontend.encode_chat(self.chat(), most=self.most_tokens(frontend))
+        chat = replace(self.chat(), output=self._output())
+        yield frontend.encode_chat(chat, most=self.most_tokens(frontend))

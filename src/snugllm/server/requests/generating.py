@@ -126,11 +126,14 @@ class GeneratingBody(Body, SamplingFields):
             self.min_tokens = None  # The router asks for one token, and may have left the client's minimum.
         super()._refuse_unsupported()
 
-    def _params(self, **changes: Any) -> SamplingParams:
+    def _output(self) -> StructuredOutputsParams | None:
         constraints = list(self._constraints())
         if len(constraints) > 1:
             raise BadInputError("Give only one of response_format, structured_outputs and their other names.")
-        output = StructuredOutputsParams(**constraints[0]) if constraints else None
+        return StructuredOutputsParams(**constraints[0]) if constraints else None
+
+    def _params(self, **changes: Any) -> SamplingParams:
+        output = self._output()
         given = {name: getattr(self, name) for name in SamplingFields.model_fields}
         if isinstance(self, ThinkingFields):
             given["thinking_token_budget"] = self.thinking.budget(self.thinking_token_budget)

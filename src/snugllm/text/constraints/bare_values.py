@@ -4,16 +4,21 @@ As for the parser, the closer ends the string only if the next argument or the e
 does in an inner call, which lasts from an opener, a name and the marker of a key to the first marker that ends a call.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from snugllm.text import schemas
+from snugllm.text.constraints.branches import Branch
+from snugllm.text.constraints.json_values import JsonWriter
 from snugllm.text.constraints.markers import ANY_TEXT, SPACE, Markers
-from snugllm.text.constraints.members import Overruns, Punctuation
+from snugllm.text.constraints.members import Member, Overruns, Punctuation
 from snugllm.text.constraints.rules import NOTHING, Rules, either
 from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.tools import to_json
 
 BARE_KEY = r'[^\s<>"\\\x00-\x1f]{1,64}'
 
+_NOT_STRINGS = sorted(schemas.TYPES - {"string"})
 _NAME = r"/[^\s\x1c-\x1f<>]+/"
 
 
@@ -70,6 +75,27 @@ class BareText:
             empty=markers.literal(syntax.call.tail),
             overruns=overruns,
         )
+
+    def spell(self, key: str) -> str:
+        return key
+
+    def pair(self, writer: JsonWriter, key: str, branches: Sequence[Branch]) -> Member | None:
+        """Write an argument from its key to its closer. One that may be any string is held to nothing more."""
+        if any("string" in branch.types and branch.constants is None for branch in branches):
+            doubtful = f"{self.middle} {self.doubtful}" if self.doubtful else None
+            return Member(key=key, value=f"{self.middle} {self.plain}", doubtful_value=doubtful)
+        forms = []
+        texts = [text for branch in branches for text in writer.constants(branch, ["string"])]
+        if texts:
+            choice = self._rules.choice(texts)
+            forms.append(self._markers.then(f"{choice} {to_json(self.gap)}", self.closer))
+        not_string = writer.value_of(branches, _NOT_STRINGS)
+        if not_string:
+            forms.append(f"{not_string} {self._markers.literal(self.gap + self.closer)}")
+        if not forms:
+            return None
+        value = self._rules.rule(" | ".join(forms))
+        return Member(key=key, value=f"{self.middle} {value}")
 
     def _leads_that_end(self) -> list[_Lead]:
         """Return what shows, after a closer, that the string has ended."""

@@ -30,7 +30,7 @@ class CallWriter:
         else:
             json_rules = JsonRules(rules, scalars, CALL_STYLE, QuotedStrings(rules, markers, scalars, inner_markers))
         bare = BareText(rules, markers, syntax, all_markers) if syntax.argument else None
-        self._arguments = ArgumentWriter(json_rules, markers, bare)
+        self._arguments = ArgumentWriter(json_rules, bare)
 
     def after_opener(self, tools: Sequence[FunctionTool], *, several: bool) -> str:
         """Write all of a turn's calls but the marker that opens the first."""

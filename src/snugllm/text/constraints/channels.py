@@ -58,7 +58,7 @@ class ChannelWriter:
         markers = self._markers
         strings = QuotedStrings(rules, markers, self._scalars, markers.unfavoured(harmony.MARKERS))
         json_rules = JsonRules(rules, self._scalars, CHANNEL_STYLE, strings)
-        arguments = ArgumentWriter(json_rules, markers).of_all(tools)
+        arguments = ArgumentWriter(json_rules).of_all(tools)
         channel = rules.rule(" | ".join(markers.literal(CHANNEL + each) for each in (COMMENTARY, ANALYSIS)))
         recipient = to_json(f" {harmony.RECIPIENT}{harmony.NAMESPACE}")
 

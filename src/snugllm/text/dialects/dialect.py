@@ -1,18 +1,23 @@
-"""A dialect is how one model reads a conversation, and how it writes reasoning and calls: in tags, or on channels."""
+"""A dialect is how one model reads a conversation, and how it writes reasoning and calls."""
 
 import re
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from snugllm.checkpoint.config import Config
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
 from snugllm.text.conversation import Chat
-from snugllm.text.dialects import harmony
-from snugllm.text.dialects.form import AnswerForm, ChannelForm, ReasoningState, TagForm
+from snugllm.text.dialects import harmony, xtml
+from snugllm.text.dialects.elements import ElementSyntax
+from snugllm.text.dialects.form import AnswerForm, ChannelForm, ReasoningState, TagForm, XtmlForm
 from snugllm.text.dialects.harmony import HARMONY, Channels
-from snugllm.text.dialects.markup import THINK_TAGS, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.markup import THINK_TAGS, CallSyntax, ReasoningSyntax
 from snugllm.text.dialects.renderer import Renderer
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
+from snugllm.text.dialects.xtml import XTML
+from snugllm.text.renderers.built_in import built_in_format
+from snugllm.text.renderers.kimi_k3 import tools_declared_by
 from snugllm.text.templates.prompting import TemplateRenderer
 from snugllm.text.tokenizer import Tokenizer
 from snugllm.text.tools import ToolUse
@@ -41,7 +46,7 @@ class TagDialect:
     """This has a syntax for each thing that the model writes besides content, or None if it writes no such."""
 
     renderer: Renderer
-    calls: ToolSyntax | None
+    calls: CallSyntax | None
     reasoning: ReasoningSyntax | None
     renders_reasoning: bool  # Otherwise an earlier answer's would be dropped, so it stays in the content.
 
@@ -103,33 +108,74 @@ class ChannelDialect:
         return harmony.split(answer)
 
 
-def choose_dialect(options: Options, tokenizer: Tokenizer) -> Dialect:
+@dataclass(frozen=True)
+class XtmlDialect:
+    """This is Kimi-K3's. The elements around its content are always read, even where the parsers are turned off."""
+
+    renderer: Renderer
+    has_calls: bool
+    reads_reasoning: bool
+
+    def form_after(self, chat: Chat, prompt: str) -> AnswerForm:
+        has_tools = chat.tools is not None or any(tools_declared_by(item) for item in chat.items)
+        return XtmlForm(
+            opened=xtml.RESPONSE if chat.continue_final_message else xtml.opened_by(prompt),
+            tools=chat.tools or ToolUse(),
+            reads_calls=self.has_calls and has_tools,
+            reads_reasoning=self.reads_reasoning,
+        )
+
+    def form_for_grammar(self, form: AnswerForm, ending: str) -> AnswerForm:
+        if isinstance(form, TagForm) and xtml.opened_by(ending) == xtml.THINK:
+            return XtmlForm(opened=xtml.THINK)
+        return form
+
+    def split(self, answer: str) -> tuple[str, str]:
+        return xtml.split(answer)
+
+
+def choose_dialect(options: Options, tokenizer: Tokenizer, config: Config) -> Dialect:
     """Return the dialect that the options name, or else the one that the chat templates show.
 
     The model's own template counts too, since one that the operator gives may say less about the model.
     """
-    template = tokenizer.template.source
-    own_template = tokenizer.template.own_source
     defaults = options.default_chat_template_kwargs or {}
+    built_in = built_in_format(tokenizer, defaults, config)
+    own_template = built_in.sample if built_in else tokenizer.template.own_source
+    template = own_template if options.chat_template is None else tokenizer.template.source
     parser = options.tool_call_parser
     calls = tool_syntax(parser, template=template) or tool_syntax(parser, template=own_template)
     reasoning = reasoning_syntax(options.reasoning_parser, template=template + own_template)
-    # With both parsers off, Harmony's headers must still be told from the text.
-    has_only_headers = not calls and not reasoning and re.search(HARMONY.sign, template + own_template)
-    if not (isinstance(calls, Channels) or isinstance(reasoning, Channels) or has_only_headers):
-        return TagDialect(
-            renderer=TemplateRenderer(tokenizer, defaults, calls=calls),
-            calls=calls,
-            reasoning=reasoning,
-            renders_reasoning=(reasoning or THINK_TAGS).closer in template,
-        )
-    if isinstance(calls, ToolSyntax) or isinstance(reasoning, ReasoningSyntax):
-        raise BadInputError(
-            f"--tool-call-parser {parser} and --reasoning-parser {options.reasoning_parser} mix tags with the "
-            "channels of gpt-oss, which hold both calls and reasoning. Leave both flags out, or give gpt-oss to both."
-        )
-    return ChannelDialect(
-        renderer=TemplateRenderer(tokenizer, defaults, efforts=harmony.EFFORTS),
-        has_calls=calls is not None or parser == "auto",
-        reads_reasoning=reasoning is not None or options.reasoning_parser == "auto",
+
+    def renderer(syntax: CallSyntax | None, efforts: tuple[str, ...] | None = None) -> Renderer:
+        if built_in and options.chat_template is None:
+            return built_in.renderer
+        return TemplateRenderer(tokenizer, defaults, calls=syntax, efforts=efforts)
+
+    def speaks(whole: Channels | ElementSyntax, family: str) -> bool:
+        """Say whether the model has this format, which holds both calls and reasoning."""
+        chosen = [each for each in (calls, reasoning) if each]
+        if not chosen:  # With both parsers off, its markup must still be told from the text.
+            return bool(re.search(whole.sign, template + own_template))
+        if whole in chosen and any(each != whole for each in chosen):
+            raise BadInputError(
+                f"--tool-call-parser {parser} and --reasoning-parser {options.reasoning_parser} mix tags with the "
+                f"format of {family}, which holds both calls and reasoning. "
+                f"Leave both flags out, or give {family} to both."
+            )
+        return whole in chosen
+
+    has_calls = calls is not None or parser == "auto"
+    reads_reasoning = reasoning is not None or options.reasoning_parser == "auto"
+    if speaks(HARMONY, "gpt-oss"):
+        return ChannelDialect(renderer(None, harmony.EFFORTS), has_calls=has_calls, reads_reasoning=reads_reasoning)
+    if speaks(XTML, "kimi_k3"):
+        return XtmlDialect(renderer(XTML), has_calls=has_calls, reads_reasoning=reads_reasoning)
+    assert not isinstance(calls, Channels)
+    assert not isinstance(reasoning, Channels | ElementSyntax)
+    return TagDialect(
+        renderer=renderer(calls),
+        calls=calls,
+        reasoning=reasoning,
+        renders_reasoning=(reasoning or THINK_TAGS).closer in template,
     )

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from snugllm.text.dialects import harmony
-from snugllm.text.dialects.markup import THINK_TAGS, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.markup import THINK_TAGS, CallSyntax, ReasoningSyntax
+from snugllm.text.dialects.xtml import XTML
 from snugllm.text.tools import ToolUse
 
 ReasoningState: TypeAlias = Literal["open", "possible", "closed"]
@@ -16,7 +17,7 @@ class TagForm:
     """In such an answer, reasoning and calls stand between tags. The default form is plain text."""
 
     reasoning: ReasoningState | None = None  # None for a model that does not reason
-    syntax: ToolSyntax | None = None
+    syntax: CallSyntax | None = None
     tools: ToolUse = ToolUse()  # noqa: RUF009  (It is frozen.)
     earlier_calls: int = 0  # in the conversation
     thoughts: ReasoningSyntax = THINK_TAGS
@@ -51,4 +52,23 @@ class ChannelForm:
         return harmony.MARKERS
 
 
-AnswerForm: TypeAlias = TagForm | ChannelForm
+@dataclass(frozen=True)
+class XtmlForm:
+    """Such an answer is a series of Kimi-K3's elements."""
+
+    opened: str | None  # the element that the prompt has left open, which is that of the reasoning or the content
+    tools: ToolUse = ToolUse()  # noqa: RUF009  (It is frozen.)
+    reads_calls: bool = False  # Otherwise calls are text.
+    reads_reasoning: bool = True  # Otherwise it is content.
+    in_tool_loop: bool = False  # The prompt ends with a tool's result.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return XTML.markers
+
+    @property
+    def inner_markers(self) -> tuple[str, ...]:
+        return ()
+
+
+AnswerForm: TypeAlias = TagForm | ChannelForm | XtmlForm

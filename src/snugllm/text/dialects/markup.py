@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+from snugllm.text.dialects.elements import ElementSyntax
 
 TAG = re.compile(r"<[^<>\s]+>")
 BARE_KEY = r"[^\s\x00-\x1f<>\x22'\\:,{}\[\]](?:[^\x00-\x1f<>\x22\\:,{}]{0,126}[^\s\x00-\x1f<>\x22\\:,{}])?"
@@ -175,6 +177,9 @@ class ToolSyntax:
             spelt = key if re.fullmatch(BARE_KEY, key) else self._write_marked(key)
             members.append(f"{spelt}:{self._write_marked(member)}")
         return f"{{{','.join(members)}}}"
+
+
+CallSyntax: TypeAlias = ToolSyntax | ElementSyntax
 
 
 @cache

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from snugllm.spec.errors import BadInputError
+from snugllm.text.dialects.elements import ElementSyntax, dsml
 from snugllm.text.dialects.harmony import HARMONY, Channels
-from snugllm.text.dialects.markup import THINK_TAGS, Frame, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.markup import THINK_TAGS, CallSyntax, Frame, ReasoningSyntax, ToolSyntax
+from snugllm.text.dialects.xtml import XTML
 
 # A template gets the first syntax whose sign it matches.
 TOOL_SYNTAXES = {
@@ -79,12 +81,16 @@ TOOL_SYNTAXES = {
     ),
 }
 
+DSML = dsml("function_calls")
+
 THOUGHT_CHANNEL = ReasoningSyntax(opener="<|channel>", closer="<channel|>", label="thought")
 _OPEN_THINK_TAGS = replace(THINK_TAGS, starts_open=True)
 
-_TOOL_PARSERS: dict[str, ToolSyntax | Channels] = {
+_TOOL_PARSERS: dict[str, CallSyntax | Channels] = {
     "gpt_oss": HARMONY,
     "openai": HARMONY,
+    "kimi_k3": XTML,
+    "deepseekv32": DSML,
     **TOOL_SYNTAXES,
     "glm": TOOL_SYNTAXES["glm45"],
     "qwen": TOOL_SYNTAXES["hermes"],
@@ -93,12 +99,14 @@ _TOOL_PARSERS: dict[str, ToolSyntax | Channels] = {
     "qwen3_xml": TOOL_SYNTAXES["qwen3_coder"],
 }
 
-_REASONING_PARSERS: dict[str, ReasoningSyntax | Channels | None] = {
+_REASONING_PARSERS: dict[str, ReasoningSyntax | Channels | ElementSyntax | None] = {
     "glm45": THINK_TAGS,
     "glm47": THINK_TAGS,
     "deepseekv3": THINK_TAGS,
     "deepseekv31": THINK_TAGS,
+    "deepseekv32": THINK_TAGS,
     "kimi_k2": THINK_TAGS,
+    "kimi_k3": XTML,
     "hermes": THINK_TAGS,
     "qwen3": THINK_TAGS,
     "deepseek_r1": _OPEN_THINK_TAGS,
@@ -114,7 +122,7 @@ _REASONING_PARSERS: dict[str, ReasoningSyntax | Channels | None] = {
 }
 
 
-def tool_syntax(parser: str, template: str = "") -> ToolSyntax | Channels | None:
+def tool_syntax(parser: str, template: str = "") -> CallSyntax | Channels | None:
     """Return the syntax that --tool-call-parser names. For `auto`, that is the one which the chat template shows."""
     if parser != "auto":
         return _TOOL_PARSERS.get(_known_name(parser, _TOOL_PARSERS, flag="--tool-call-parser"))
@@ -124,12 +132,13 @@ def tool_syntax(parser: str, template: str = "") -> ToolSyntax | Channels | None
     return None
 
 
-def reasoning_syntax(parser: str, template: str = "") -> ReasoningSyntax | Channels | None:
+def reasoning_syntax(parser: str, template: str = "") -> ReasoningSyntax | Channels | ElementSyntax | None:
     """Return the syntax that --reasoning-parser names. For `auto`, that is the one which the chat template shows."""
     if parser != "auto":
         return _REASONING_PARSERS.get(_known_name(parser, _REASONING_PARSERS, flag="--reasoning-parser"))
-    if re.search(HARMONY.sign, template):
-        return HARMONY
+    for whole in (HARMONY, XTML):
+        if re.search(whole.sign, template):
+            return whole
     for syntax in (THINK_TAGS, THOUGHT_CHANNEL):
         if any(marker in template for marker in syntax.markers):
             return syntax

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from snugllm.text.dialects import harmony
+from snugllm.text.dialects import harmony, xtml
 
 _HARMONY_CALL = "<|call|>"
 _TURN_ENDS = (
@@ -11,7 +11,10 @@ _TURN_ENDS = (
     "<|tool_response>",  # Gemma 4 writes it after its calls, and would go on to make up their results.
     "<|return|>",
     _HARMONY_CALL,
+    xtml.END_OF_MESSAGE,  # Kimi-K3's tokeniser names only the end of a document.
 )
+_GLM_RESULTS = "<|observation|>"
+_GLM_USER = "<|user|>"  # GLM ends its turn by beginning the next. Other families have this token too.
 
 
 def turn_ends(named: Iterable[int], added_tokens: Mapping[str, int]) -> set[int]:
@@ -19,4 +22,6 @@ def turn_ends(named: Iterable[int], added_tokens: Mapping[str, int]) -> set[int]
     ends = {*named, *(added_tokens[text] for text in _TURN_ENDS if text in added_tokens)}
     if _HARMONY_CALL in added_tokens and harmony.END in added_tokens:  # It ends only one message of an answer.
         ends.discard(added_tokens[harmony.END])
+    if _GLM_RESULTS in added_tokens and _GLM_USER in added_tokens:
+        ends.update([added_tokens[_GLM_RESULTS], added_tokens[_GLM_USER]])
     return ends

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from snugllm.text.dialects.markup import ToolSyntax, words
 from snugllm.text.parsing.bare_values import BareReader, Doubts
@@ -27,6 +27,25 @@ class Calls:
     end: int = 0  # the position after them
 
 
+class ReadsCalls(Protocol):
+    """This is what the readers of prose ask of a reader of calls."""
+
+    def may_begin_line(self, character: str) -> bool:
+        """Say whether a call that lacks its opener could begin so, where no other marker would announce it."""
+
+    def begins(self) -> Reading[bool]:
+        """Say whether a call begins here."""
+
+    def only_shows_syntax(self) -> Reading[bool]:
+        """Say whether the calls that begin here name no tool that was offered, and a sentence goes on after them."""
+
+    def rehearse(self) -> Reading[Calls | None]:
+        """Find how far the calls that begin here go, which may be an example, and take nothing."""
+
+    def read(self, begin: Begin) -> Reading[Calls]:
+        """Read the call that begins here, and any that follow at once."""
+
+
 class CallReader:
     """This reader finds where calls begin and end, and leaves their heads and their arguments to others."""
 
@@ -45,7 +64,6 @@ class CallReader:
         self._past_unknown = Lookahead(scanner)
 
     def may_begin_line(self, character: str) -> bool:
-        """Say whether a call that lacks its opener could begin so, where no other marker would announce it."""
         if self._syntax.is_json:
             return character == "{"
         return self._heads.may_begin_name(character)
@@ -60,17 +78,14 @@ class CallReader:
         return bool((yield from self._to_ends(self._is_closed_call())))
 
     def only_shows_syntax(self) -> Reading[bool]:
-        """Say whether the calls that begin here name no tool that was offered, and a sentence goes on after them."""
         if self._forced:
             return False
         return bool((yield from self._past_unknown(self._are_unknown_in_sentence())))
 
     def rehearse(self) -> Reading[Calls | None]:
-        """Find how far the calls that begin here go, which may be an example, and take nothing."""
-        return (yield from self._to_ends(self.read(_unheard, may_be_example=True)))
+        return (yield from self._to_ends(self.read(unheard, may_be_example=True)))
 
     def read(self, begin: Begin, *, may_be_example: bool = False) -> Reading[Calls]:
-        """Read the call that begins here, and any that follow at once."""
         scanner = self._scanner
         doubts = self._doubts(may_be_example=may_be_example)
         calls = Calls()
@@ -90,11 +105,11 @@ class CallReader:
         head = yield from self._heads.read()
         assert head
         calls = Calls()
-        yield from self._read_rest(head, _unheard, Doubts.ALL, calls)
+        yield from self._read_rest(head, unheard, Doubts.ALL, calls)
         if not (calls.are_whole and calls.are_closed):
             return False
         yield from self._scanner.skip(*self._syntax.section_closers)
-        return not (yield from self._sentence_goes_on())
+        return not (yield from sentence_goes_on(self._scanner))
 
     def _are_unknown_in_sentence(self) -> Reading[bool]:
         calls = Calls()
@@ -102,18 +117,14 @@ class CallReader:
         while head:
             if head.name in self._tools:
                 return False
-            yield from self._read_rest(head, _unheard, Doubts.ALL, calls)
+            yield from self._read_rest(head, unheard, Doubts.ALL, calls)
             if not calls.are_whole:
                 return False
             head = yield from self._scanner.attempt(self._next_head())
             if head and not self._tools:  # Calls are forbidden, so a model that repeats one must be ended now.
                 return False
         yield from self._close_section()
-        return (yield from self._sentence_goes_on())
-
-    def _sentence_goes_on(self) -> Reading[bool]:
-        space = yield from self._scanner.space()
-        return "\n" not in space and (yield from self._scanner.peek()) not in ("", "<")
+        return (yield from sentence_goes_on(self._scanner))
 
     def _doubts(self, *, may_be_example: bool) -> Doubts:
         if self._forced:
@@ -213,6 +224,11 @@ class CallReader:
         return (yield from self._scanner.skip(*words(syntax.section_tail), *syntax.section_closers))
 
 
-def _unheard(name: str) -> Sink:
+def sentence_goes_on(scanner: Scanner) -> Reading[bool]:
+    space = yield from scanner.space()
+    return "\n" not in space and (yield from scanner.peek()) not in ("", "<")
+
+
+def unheard(name: str) -> Sink:
     """Begin a call that is only being looked at."""
     return ignore

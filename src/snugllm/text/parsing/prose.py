@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple, TypeAlias
 
-from snugllm.text.parsing.calls import CallReader
+from snugllm.text.parsing.calls import ReadsCalls
 from snugllm.text.parsing.quotes import Quotes
 from snugllm.text.parsing.scanner import Lookahead, Reading, Scanner, Sink, ignore
 
@@ -23,7 +23,7 @@ class _Quoted(NamedTuple):
 class ProseReader:
     """This reader passes text on as it comes. At a quoted marker, it waits to see whether the quote is closed."""
 
-    def __init__(self, scanner: Scanner, calls: CallReader | None, *, think_end: str, quotes_think_end: bool) -> None:
+    def __init__(self, scanner: Scanner, calls: ReadsCalls | None, *, think_end: str, quotes_think_end: bool) -> None:
         """`quotes_think_end` is false under a grammar, since the first `think_end` starts the part that it holds."""
         self._scanner = scanner
         self._calls = calls

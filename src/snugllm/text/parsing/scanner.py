@@ -12,19 +12,23 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
-_TOKEN_END = "\udffe"  # It is a lone surrogate, so no decoded text has it.
+# These stand for the last character of a marker that came as a token. No decoded text has a lone surrogate.
+_TOKEN_BRACKET = "\udffe"
+_TOKEN_BAR = "\udffd"
 _SPACE = re.compile(r"\s*")
 _MOST_PASSES = 6  # A Lookahead reads a text about this many times at most.
 
 
 def as_token(marker: str) -> str:
     """Spell a marker that came as the vocabulary's own token, in a way that no plain tokens can."""
-    return marker.removesuffix(">") + _TOKEN_END
+    if marker.endswith("｜"):
+        return marker[:-1] + _TOKEN_BAR
+    return marker.removesuffix(">") + _TOKEN_BRACKET
 
 
 def as_text(text: str) -> str:
     """Undo `as_token`. The length stays the same."""
-    return text.replace(_TOKEN_END, ">")
+    return text.replace(_TOKEN_BRACKET, ">").replace(_TOKEN_BAR, "｜")
 
 
 def ignore(text: str) -> None:
@@ -51,6 +55,12 @@ class Scanner:
     @property
     def position(self) -> int:
         return self._offset + self._at
+
+    def spell(self, text: str) -> str:
+        """Return a text that holds markers as it is fed. A word that is just one marker needs none of this."""
+        for marker in self._tokens:
+            text = text.replace(marker, as_token(marker))
+        return text
 
     def feed(self, text: str) -> None:
         if self._open_attempts:

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from snugllm.text.dialects.elements import ElementSyntax
 from snugllm.text.dialects.form import TagForm
-from snugllm.text.parsing.calls import CallReader
+from snugllm.text.dialects.markup import ToolSyntax
+from snugllm.text.parsing.calls import CallReader, ReadsCalls
+from snugllm.text.parsing.element_calls import ElementCallReader
 from snugllm.text.parsing.parser import Parser
 from snugllm.text.parsing.prose import Ending, ProseReader
 from snugllm.text.parsing.scanner import Reading, Sink, ignore
@@ -18,8 +21,10 @@ class TagParser(Parser):
         super().__init__(form.tools, verbatim=verbatim, tokens=tokens, stops=stops)
         self._form = form
         self._thoughts = form.thoughts
-        self._calls = None
-        if form.syntax:
+        self._calls: ReadsCalls | None = None
+        if isinstance(form.syntax, ElementSyntax):
+            self._calls = ElementCallReader(self._scanner, form.syntax, form.tools.by_name, forced=self._has_grammar)
+        elif form.syntax:
             self._calls = CallReader(self._scanner, form.syntax, form.tools.by_name, forced=self._has_grammar)
         self._prose = ProseReader(
             self._scanner, self._calls, think_end=form.thoughts.closer, quotes_think_end=not self._has_grammar
@@ -116,6 +121,8 @@ class TagParser(Parser):
         syntax = self._form.syntax
         if syntax is None:
             return ()
+        if isinstance(syntax, ElementSyntax):
+            return (self._scanner.spell(syntax.start),)
         if self._has_grammar or not self._form.tools.offered:
             return syntax.openers
         return syntax.call_starts
@@ -128,7 +135,7 @@ class TagParser(Parser):
 
     def _call_id(self, name: str, index: int) -> str:
         syntax = self._form.syntax
-        if syntax and syntax.numbered:
+        if isinstance(syntax, ToolSyntax) and syntax.numbered:
             return syntax.call_id(name, self._form.earlier_calls + index)
         return super()._call_id(name, index)
 

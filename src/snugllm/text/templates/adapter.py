@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from snugllm.text.dialects.markup import ToolSyntax
+from snugllm.text.dialects.markup import CallSyntax, ToolSyntax
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
 from snugllm.text.items import ConversationItem, PromptItem, ResultItem
 from snugllm.text.templates import reshaping
@@ -25,7 +25,7 @@ _READABLE_SYNTAX = TOOL_SYNTAXES["hermes"]  # It shows earlier calls to a model 
 class TemplateAdapter:
     """An adapter learns what a template shows by trying it, and writes the rest into the messages' text."""
 
-    def __init__(self, template: ChatTemplate, syntax: ToolSyntax | None, escape: Escaper) -> None:
+    def __init__(self, template: ChatTemplate, syntax: CallSyntax | None, escape: Escaper) -> None:
         self._template = template
         self._syntax = syntax
         self._escape = escape
@@ -161,7 +161,7 @@ class TemplateAdapter:
         for given in messages:
             message = dict(given)
             calls = [_copy_of(call, form) for call in message.pop("tool_calls", [])]
-            if syntax and syntax.numbered:
+            if isinstance(syntax, ToolSyntax) and syntax.numbered:
                 for number, call in enumerate(calls, earlier_calls):
                     new_ids[call["id"]] = syntax.call_id(call["function"]["name"], number)
                     call["id"] = new_ids[call["id"]]
@@ -220,7 +220,7 @@ def _probe_round(number: int) -> list[Json]:
     ]
 
 
-def _describe(tools: Sequence[Json], syntax: ToolSyntax) -> str:
+def _describe(tools: Sequence[Json], syntax: CallSyntax) -> str:
     """Describe tools in the layout that DeepSeek, whose templates show none, gives for V3.1."""
     paragraphs = ["## Tools\nThese tools are at your disposal."]
     for tool in tools:

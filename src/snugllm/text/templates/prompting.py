@@ -6,11 +6,10 @@ from typing import Any
 
 from snugllm.spec.errors import BadInputError
 from snugllm.text.conversation import Chat
-from snugllm.text.dialects.markup import ToolSyntax
+from snugllm.text.dialects.markup import CallSyntax
 from snugllm.text.dialects.renderer import RenderedChat
 from snugllm.text.templates.adapter import TemplateAdapter
 from snugllm.text.templates.variables import TemplateVariables
-from snugllm.text.tokenising.escaping import Escaper
 from snugllm.text.tokenizer import Tokenizer
 from snugllm.text.tools import ToolUse
 
@@ -25,14 +24,14 @@ class TemplateRenderer:
         tokenizer: Tokenizer,
         defaults: Mapping[str, Any],
         *,
-        calls: ToolSyntax | None = None,
+        calls: CallSyntax | None = None,
         efforts: tuple[str, ...] | None = None,
     ) -> None:
         """`calls` writes a call into a message's text. Without `efforts`, the template shows which ones it knows."""
         template = tokenizer.template
         self._tokenizer = tokenizer
         self._template = template
-        self._escape = Escaper(tokenizer.control_tokens)
+        self._escape = tokenizer.escape
         self._adapter = TemplateAdapter(template, calls, self._escape)
         self._variables = TemplateVariables(template, efforts, defaults)
         if template.fault:

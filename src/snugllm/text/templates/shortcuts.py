@@ -61,9 +61,30 @@ _GPT_OSS = (
     _required_by_key(schema="param_spec", loop="{%- for prop_name, prop_spec in param_spec.properties.items() -%}"),
 )
 
+# Results come in the order of their calls, so GLM-5.3's templates need not sort them.
+_GLM = (
+    {"{%- set ns_chk = namespace(can_sort=true) -%}": "{%- set ns_chk = namespace(can_sort=false) -%}"},
+    {
+        "tcs=[]) -%}\n    {%- for k in range(block_start, ns_blk.end + 1) -%}": "tcs=[]) -%}{%- for k in [] -%}",
+        "{%- if not ns_a.tool_calls -%}": "{%- if true -%}",
+    },
+    {  # GLM-5.1's lists in one string the questions whose answers have reasoning, and searches it for each.
+        "ns.thinking_indices ~ ',' ~ ns.last_user_index ~ ',' -%}": "'' -%}",
+        "{% set ns.has_thinking = (',' ~ loop.index0 ~ ',') in ns.thinking_indices -%}": (
+            "{% set ns.has_thinking = false %}"
+            "{%- for later in range(loop.index, messages | length) %}"
+            "{%- if messages[later].role == 'user' %}{% break %}{% endif %}"
+            "{%- if messages[later].role == 'assistant' and messages[later].reasoning_content is string %}"
+            "{%- set ns.has_thinking = true %}"
+            "{%- endif %}"
+            "{%- endfor -%}"
+        ),
+    },
+)
+
 
 def with_shortcuts(source: str) -> str:
-    for shortcut in (*_GEMMA, *_GPT_OSS):
+    for shortcut in (*_GEMMA, *_GPT_OSS, *_GLM):
         if all(source.count(old) == 1 for old in shortcut):
             for old, new in shortcut.items():
                 source = source.replace(old, new)

@@ -1,15 +1,13 @@
 """A request's switch for thinking and its effort become the variables that one chat template reads."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from snugllm.spec.errors import BadInputError
 from snugllm.text.templates.rendering import ChatTemplate
+from snugllm.text.variables import EFFORT, EFFORTS, SWITCHES, known_effort, nearest_effort, with_defaults
 
-_SWITCHES = ("enable_thinking", "thinking")  # Families differ in the name.
-_EFFORT = "reasoning_effort"
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # as clients name them, from the least
 _QUESTION = {"role": "user", "content": "Question"}
 
 
@@ -24,38 +22,37 @@ class TemplateVariables:
 
     def __call__(self, given: Mapping[str, Any], *, thinking: bool | None) -> dict[str, Any]:
         """Return the variables, with the switch under both of its names. `thinking` counts unless they have one."""
-        given = self._defaults_beside(given, thinking=thinking) | dict(given)
-        switches = [given[name] for name in _SWITCHES if name in given]
-        thinking = switches[0] if switches else thinking
-        variables = dict(given)
-        if thinking is not None:
-            variables = dict.fromkeys(_SWITCHES, thinking) | variables
-        if self._known and thinking is False:
-            variables.setdefault(_EFFORT, self._known[0])
-        if _EFFORT in variables:
-            variables[_EFFORT] = self._nearest(variables[_EFFORT])
+        variables = with_defaults(given, self._defaults, thinking=thinking)
+        if variables.get(SWITCHES[0]) is False and self._instead_of_off:
+            variables.setdefault(EFFORT, self._instead_of_off)
+        if EFFORT in variables and self._known:
+            variables[EFFORT] = known_effort(variables[EFFORT], self._known)
+        elif variables.get(EFFORT) in EFFORTS:
+            variables[EFFORT] = nearest_effort(variables[EFFORT], self._told_apart or self._accepted)
         return variables
 
-    def _defaults_beside(self, given: Mapping[str, Any], *, thinking: bool | None) -> dict[str, Any]:
-        """Return the operator's variables. A request's switch, in any spelling, replaces the operator's."""
-        replaced: list[str] = []
-        if thinking is not None or any(name in given for name in _SWITCHES):
-            replaced += _SWITCHES
-        if thinking is False:
-            replaced.append(_EFFORT)
-        return {name: value for name, value in self._defaults.items() if name not in replaced}
-
-    def _nearest(self, effort: Any) -> Any:
-        """Of two that are as near, take the greater."""
-        if effort not in _EFFORTS and self._known:
-            raise BadInputError(f"{_EFFORT} cannot be {effort!r:.80}. Choose {', '.join(self._known)}.")
-        if effort not in _EFFORTS:
-            return effort
-        wanted = _EFFORTS.index(effort)
-        greatest_first = reversed(self._known or self._accepted)
-        return min(greatest_first, key=lambda each: abs(_EFFORTS.index(each) - wanted), default=effort)
+    @cached_property
+    def _instead_of_off(self) -> str | None:
+        """Return the least effort of a model that has efforts and no switch, as gpt-oss and GLM-5.3 do."""
+        if self._known:
+            return self._known[0]
+        has_switch = self._try(dict.fromkeys(SWITCHES, False)) != self._try(dict.fromkeys(SWITCHES, True))
+        return self._told_apart[0] if not has_switch and self._told_apart else None
 
     @cached_property
     def _accepted(self) -> tuple[str, ...]:
         """Return the efforts that the template does not refuse."""
-        return tuple(each for each in _EFFORTS if self._template.try_out([_QUESTION], None, {_EFFORT: each}))
+        return tuple(each for each in EFFORTS if self._try({EFFORT: each}))
+
+    @cached_property
+    def _told_apart(self) -> tuple[str, ...]:
+        """Return the efforts of a template that states its default for any word that it does not know, as GLM's do."""
+        unknown = self._try({EFFORT: "probe"})
+        alike = [each for each in EFFORTS if self._try({EFFORT: each}) == unknown]
+        stated = [each for each in alike if re.search(rf"(?i)effort\W+{each}\b", unknown)]
+        if len(stated) != 1 or len(alike) == len(EFFORTS):
+            return ()
+        return tuple(each for each in self._accepted if each in stated or each not in alike)
+
+    def _try(self, variables: Mapping[str, Any]) -> str:
+        return self._template.try_out([_QUESTION], None, variables)

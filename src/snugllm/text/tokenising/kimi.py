@@ -88,9 +88,12 @@ class KimiTokenizer(PreTrainedTokenizerBase):
             if part in self._special:
                 tokens.append(self._special[part])
             else:
-                for piece in _pieces(part):
-                    tokens += self.model.encode_ordinary(piece)
+                tokens += self.encode_plain(part)
         return tokens
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokenise a text in which nothing is a special token."""
+        return [token for piece in _pieces(text) for token in self.model.encode_ordinary(piece)]
 
     def decode(self, tokens: list[int], **_: Any) -> str:  # type: ignore[override]
         """Return the tokens' text. A model may have more rows than its tokeniser has tokens, and those have none."""

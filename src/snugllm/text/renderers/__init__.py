@@ -1,0 +1,1 @@
+"""This package writes the chats of models that publish no Jinja template."""

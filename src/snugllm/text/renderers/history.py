@@ -1,0 +1,23 @@
+"""These checks and repairs of a conversation are common to the renderers."""
+
+from snugllm.spec.errors import BadInputError
+from snugllm.text.conversation import Chat
+from snugllm.text.items import ModelTurn, PromptItem, ResultItem
+
+
+def role_of(item: PromptItem) -> str:
+    """Return `system` or `user`. A developer's message is a system message."""
+    if item.role not in ("system", "developer", "user"):
+        raise BadInputError(f"This model knows no role {item.role!r:.80}. Use system, user, assistant or tool.")
+    return "user" if item.role == "user" else "system"
+
+
+def as_users(result: ResultItem) -> PromptItem:
+    """Return a user's message for a result whose call has been cut from the history."""
+    return PromptItem("user", [f"<tool_response>\n{result.text}\n</tool_response>"])
+
+
+def require_continuable(chat: Chat) -> None:
+    last = chat.items[-1]
+    if chat.continue_final_message and (not isinstance(last, ModelTurn) or last.calls):
+        raise BadInputError("This model can continue only a message of the assistant's that has no calls.")
