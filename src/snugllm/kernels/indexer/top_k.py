@@ -61,7 +61,7 @@ class ChooseKeys(Operation[Tensor]):
         tokens, row_length = self.scores.shape
         top_k = out.shape[1]
         lanes = power_of_two(4 * top_k, least=128, most=2 * MOST_CHOSEN)
-        warps = power_of_two(lanes // 1024, most=16)
+        warps = power_of_two(lanes // 512, most=16)
         launcher(
             Launch(
                 _choose_keys,
