@@ -1,4 +1,4 @@
-"""Each family's GGUF file gives the logits that transformers gets from the checkpoint that it was made from."""
+"""Each family's GGUF file gives the logits that its reference gets from the checkpoint that it was made from."""
 
 import zlib
 
