@@ -71,7 +71,7 @@ _BY_NAMES = {
     ("smollm", "starcoder"): Splitting((_DIGIT, _GPT2)),
     ("llama-bpe", "llama3", "llama-v3"): Splitting((_words(_THREE_DIGITS),), keeps_words=True, adds_bos=True),
     ("dbrx", "smaug-bpe"): Splitting((_words(_THREE_DIGITS),)),
-    ("glm4",): Splitting((_words(_THREE_DIGITS),), keeps_words=True),
+    ("glm4", "glm5"): Splitting((_words(_THREE_DIGITS),), keeps_words=True),
     ("qwen2", "deepseek-r1-qwen"): Splitting((_words(_DIGIT),), composes=True),
     ("qwen35",): Splitting((_words(_DIGIT, letters=r"\p{L}\p{M}"),), composes=True),
     ("tekken", "pixtral"): Splitting((_cased_words(_DIGIT, ending=""),), keeps_words=True, adds_bos=True),
