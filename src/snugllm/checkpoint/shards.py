@@ -1,6 +1,7 @@
 """This module lists the tensors in a checkpoint's files, from their headers."""
 
 import json
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -86,10 +87,16 @@ def _read_header(shard: Path) -> dict[str, StoredTensor]:
         ) from error
     header.pop("__metadata__", None)
     tensors = {}
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # Thousands of experts share one.
     for name, entry in header.items():
         start, end = entry["data_offsets"]
+        shape = tuple(entry["shape"])
         tensors[name] = StoredTensor(
-            shard=shard, dtype=entry["dtype"], shape=tuple(entry["shape"]), offset=data_start + start, size=end - start
+            shard=shard,
+            dtype=sys.intern(entry["dtype"]),
+            shape=shapes.setdefault(shape, shape),
+            offset=data_start + start,
+            size=end - start,
         )
     return tensors
 

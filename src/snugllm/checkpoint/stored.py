@@ -13,7 +13,7 @@ from snugllm.spec.sizes import MIB
 _COMPARED_AT_ONCE = 4 * MIB
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StoredTensor:
     """A stored tensor says where in a shard some bytes lie, and what they are. It holds none of them."""
 

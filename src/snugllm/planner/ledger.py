@@ -22,6 +22,7 @@ _GRAPH_SEGMENTS = 44 * MIB  # The graphs' pool grows in segments of 2 and 20 MiB
 _GRAPH_LAYER = 128 * KIB  # what the driver keeps of one layer in one graph
 _TRANSFER_BUFFER = 64 * MIB
 _TRANSFER = 256 * MIB  # NIXL and UCX, in each memory
+_LISTED_TENSOR = 2 * KIB  # what Python keeps of a tensor's name, header and place
 _PROCESS = GIB  # a rank's Python, libraries and compiler
 _GPU_PROCESS = 3 * GIB  # and the driver's
 _LIBRARY_PROCESS = GIB
@@ -120,7 +121,7 @@ def _host_lines(deployment: Deployment, memory: RankNeeds, rank: int) -> dict[st
         if line in memory.lasting:
             size = memory.lasting[line]
             lines[line] = power_of_two(size, most=2**62) if line in PINNED_LINES else size
-    lines["loading"] = 0 if options.load_format == "dummy" else memory.loading
+    lines["loading"] = 0 if options.load_format == "dummy" else memory.loading + memory.expert_tensors * _LISTED_TENSOR
     lines["process_allowance"] = _process_allowance(deployment, rank) + memory.libraries * _LIBRARY_PROCESS
     if options.role != "both":
         lines["transfer_allowance"] = _TRANSFER

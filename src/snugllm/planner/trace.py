@@ -13,6 +13,7 @@ from snugllm.kernels.sampling.sample import SampleWork
 from snugllm.model.batch import Batch, at_once
 from snugllm.model.builder import Builder
 from snugllm.model.decoder import BuiltBlock, ComputeBlock
+from snugllm.model.experts.bank import Bank
 from snugllm.model.hints import Hints
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
@@ -39,6 +40,7 @@ class RankNeeds:
     largest_tensor: int  # of a forward pass
     graph_peak: int  # of the forward passes that the largest graphs hold
     loading: int  # what the loader holds at once
+    expert_tensors: int  # about as many as a checkpoint may have, if it stores each expert's apart
     largest_row: int  # of any store, on a rank that has all its heads
     expert_bytes: int  # of one expert in every layer
     reads: Reads
@@ -118,12 +120,18 @@ def _measure(model: ModelSpec, program: Program, tracer: Tracer, buckets: Bucket
         largest_tensor=steps.largest,
         graph_peak=graphs.peak,
         loading=READERS * max(parameter.scratch for parameter in program.weights.parameters),
+        expert_tensors=sum(_expert_tensors(bank) for bank in banks if bank) * (model.moe.experts if model.moe else 0),
         largest_row=max((held.store.whole_row_bytes for held in program.stores.values()), default=0),
         expert_bytes=sum(bank.expert_bytes for bank in banks if bank),
         reads=_reads(model, program),
         weight_formats=tuple(program.weights.format_names),
         libraries=len({library.name for library in program.libraries}),
     )
+
+
+def _expert_tensors(bank: Bank) -> int:
+    """An expert's gate and up projections are joined only as they load."""
+    return 2 * len(bank.gate_up.parts) + len(bank.down.parts)
 
 
 def _reads(model: ModelSpec, program: Program) -> Reads:

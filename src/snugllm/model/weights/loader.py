@@ -31,6 +31,8 @@ _TYPES = {
     **dict.fromkeys(GGUF_FORMATS, torch.uint8),
 }
 
+_LEAST_HANDED_OVER = 2**20  # bytes. Over a smaller piece, readers would mostly wait for Python's lock.
+
 # Large embeddings keep tokens distinct through the layers, so that routing spreads as in a trained model.
 _DUMMY_DEVIATIONS: dict[Role, float] = {"embedding": 4, "head": 0.02, "router": 0.02, "matrix": 0.01, "bias": 0.01}
 
@@ -64,7 +66,10 @@ def load(matches: Sequence[Match], gpu: Gpu | None) -> None:
         for group in groups:
             pieces = list(_pieces(group))
             for piece, fills in pieces:
-                queued.append(readers.submit(fill, piece, fills))
+                if piece.size < _LEAST_HANDED_OVER:
+                    fill(piece, fills)
+                else:
+                    queued.append(readers.submit(fill, piece, fills))
                 if len(queued) > 2 * READERS:  # An error or Ctrl-C then has little to wait for.
                     queued.popleft().result()
                 advance(group[0].stored.size // len(pieces))

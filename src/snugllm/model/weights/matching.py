@@ -1,7 +1,8 @@
 """This pairs a checkpoint's tensors with a model's parameters, and refuses what would not load as it was meant."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections import deque
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,21 +31,24 @@ class Match(NamedTuple):
     tensor: Tensor
 
 
-def require_names(parameters: Sequence[Parameter], names: Container[str]) -> list[tuple[Source, Tensor]]:
-    """Return each parameter's sources, in the way that the checkpoint stores it. A missing one is refused."""
-    found = []
+def _named_sources(parameters: Sequence[Parameter], names: Container[str]) -> Iterator[tuple[Source, Tensor]]:
+    """Yield each parameter's sources, in the way that the checkpoint stores it. A missing one is refused."""
     for parameter in parameters:
         likeliest = max(parameter.alternatives(), key=lambda sources: sum(source.name in names for source in sources))
         for source in likeliest:
             if source.name not in names:
                 raise BadInputError(f"The model needs the tensor {source.name}, and the checkpoint lacks it. {_ADVICE}")
-            found.append((source, parameter.tensor))
-    return found
+            yield source, parameter.tensor
+
+
+def require_names(parameters: Sequence[Parameter], names: Container[str]) -> None:
+    """Refuse a checkpoint that lacks a tensor."""
+    deque(_named_sources(parameters, names), maxlen=0)
 
 
 def match(parameters: Sequence[Parameter], stored: Mapping[str, StoredTensor]) -> list[Match]:
     """Return where each of the checkpoint's tensors goes. This reads no weights."""
-    found = require_names(parameters, stored)
+    found = _named_sources(parameters, stored)
     return [Match(_checked(source, stored[source.name]), source, tensor) for source, tensor in found]
 
 
@@ -56,8 +60,8 @@ def leftovers(
     A tensor that is None is known only by its name, so what depends on its values goes unchecked.
     """
     known = {source.name for parameter in parameters for sources in parameter.alternatives() for source in sources}
-    modules = {name.rpartition(".")[0] for name in known}
     layers = tuple(f"{layer.name}." for layer in model.layers)
+    modules = {name.rpartition(".")[0] for name in known if not name.startswith(layers)}
     unexplained = []
     for name, tensor in stored.items():
         if name in known or name.startswith(model.skipped):

@@ -150,9 +150,7 @@ class Weights:
 
         def alternatives() -> list[list[StoredMatrix]]:
             singly = [
-                StoredMatrix(f"{each.name.format(entry)}.weight", each.first, each.rows, place=place)
-                for place, entry in enumerate(stack.entries.own)
-                for each in joined
+                StoredMatrix(f"{each.name}.weight", each.first, each.rows, numbers=stack.entries.own) for each in joined
             ]
             if stack.interleaved:
                 at_once = _interleaved(whole, joined, stack.entries, stored_as)
@@ -205,7 +203,10 @@ class Weights:
         def sources(name: PartName) -> list[list[Source]]:
             if name == "extras" and codebook is not None:
                 return [[]]
-            return [[each.source(name, stored_as, layout, across) for each in stored] for stored in alternatives()]
+            return [
+                [source for each in stored for source in each.sources(name, stored_as, layout, across)]
+                for stored in alternatives()
+            ]
 
         tensors: dict[str, Tensor] = {}
         for name in layout.tensors if is_recoded(stored_as) else stored_as.named_parts:

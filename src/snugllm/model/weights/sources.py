@@ -114,8 +114,20 @@ class StoredMatrix(NamedTuple):
     place: int | None = None  # in the stack that it joins
     entries: Cut | None = None  # if it is a stack itself
     strand: Strand | None = None  # if that is in gpt-oss's order
+    numbers: range | None = None  # If given, `weight` has {} for each of these, and they fill places from the first.
 
-    def source(self, name: PartName, stored_as: WeightFormat, layout: Layout, columns: Cut) -> Source:
+    def sources(self, name: PartName, stored_as: WeightFormat, layout: Layout, columns: Cut) -> list[Source]:
+        """Return the sources of one of the matrix's parts. Those of numbered matrices share all that they can."""
+        source = self._one_source(name, stored_as, layout, columns)
+        if self.numbers is None:
+            return [source]
+        template, shapes, dtypes, region, *others = source
+        return [
+            Source._make((template.format(number), shapes, dtypes, (place, *region), *others))
+            for place, number in enumerate(self.numbers)
+        ]
+
+    def _one_source(self, name: PartName, stored_as: WeightFormat, layout: Layout, columns: Cut) -> Source:
         """Return the source of one of the matrix's parts."""
         part = stored_as.named_parts.get(name, stored_as.values)
         height = self.rows.whole * (self.strand.matrices if self.strand else 1)
