@@ -17,7 +17,7 @@ from snugllm.engine.startup.sequence import Startup
 from snugllm.spec.commands import Ending
 from snugllm.spec.errors import BadInputError, EngineDeadError
 from snugllm.spec.messages import Abort, Failed, FinishReason
-from snugllm.spec.sampling import SamplingParams, TokenScore
+from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams, TokenScore
 from snugllm.spec.server_options import ServerOptions
 from snugllm.system.console import be_quiet, notices_by_default
 from snugllm.system.site import find_site
@@ -154,13 +154,9 @@ class LLM:
         """Return one result a prompt, in order. `sampling_params` serves all of them, or is a list of one each."""
         given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         inputs = [_unwrap(prompt) for prompt in given]
-        if sampling_params is None or isinstance(sampling_params, SamplingParams):
-            sampling_params = [sampling_params or SamplingParams()] * len(inputs)
-        if len(sampling_params) != len(inputs):
-            raise BadInputError(f"There are {len(inputs)} prompts and {len(sampling_params)} SamplingParams.")
         choices = [
             self._frontend.start(prompt, params, _cache_salt(original))
-            for prompt, params, original in zip(inputs, sampling_params, given, strict=True)
+            for prompt, params, original in zip(inputs, _one_each(sampling_params, len(inputs)), given, strict=True)
         ]
         for _ in self._drive([generation for answers in choices for generation in answers]):
             pass
@@ -178,8 +174,12 @@ class LLM:
         """Answer one conversation, or a list of them. `tools` and `tool_choice` are in OpenAI's form."""
         are_several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if are_several else [messages]
-        prompts = [self.chat_prompt(each, chat_template_kwargs, tools, tool_choice) for each in conversations]
-        return self.generate(prompts, sampling_params)
+        each_params = _one_each(sampling_params, len(conversations))
+        prompts = [
+            self.chat_prompt(each, chat_template_kwargs, tools, tool_choice, params.structured_outputs)
+            for each, params in zip(conversations, each_params, strict=True)
+        ]
+        return self.generate(prompts, each_params)
 
     def chat_prompt(
         self,
@@ -187,9 +187,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        structured_outputs: StructuredOutputsParams | None = None,
     ) -> PromptInput:
-        """Return a conversation as a prompt for `generate` or `stream`."""
-        chat = Chat(read_messages(messages), ToolUse.parse(tools, tool_choice), chat_template_kwargs or {})
+        """Return a conversation as a prompt for `generate` or `stream`. Some models' prompts state the format."""
+        use = ToolUse.parse(tools, tool_choice)
+        chat = Chat(read_messages(messages), use, chat_template_kwargs or {}, output=structured_outputs)
         prompt = self._frontend.encode_chat(chat)
         return {"prompt_token_ids": prompt.tokens, "answer_form": prompt.form}
 
@@ -297,6 +299,14 @@ def _exit(ending: Ending) -> NoReturn:
         print(ending.message, file=sys.stderr, flush=True)
     sys.stdout.flush()
     os._exit(int(isinstance(ending, Failed)))
+
+
+def _one_each(params: ParamsInput, prompts: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * prompts
+    if len(params) != prompts:
+        raise BadInputError(f"There are {prompts} prompts and {len(params)} SamplingParams.")
+    return params
 
 
 def _unwrap(prompt: PromptInput) -> Prompt:

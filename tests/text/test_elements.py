@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 
-from snugllm import LLM, BadInputError, SamplingParams
+from snugllm import LLM, BadInputError, SamplingParams, StructuredOutputsParams
 from snugllm.text.dialects.form import TagForm, XtmlForm
 from snugllm.text.dialects.syntaxes import DSML
 from snugllm.text.dialects.xtml import XTML
@@ -254,6 +254,9 @@ def test_k3_with_random_weights_is_made_to_call_and_to_end_its_turn(tmp_path):
         params = SamplingParams(seed=0, max_tokens=300, thinking_token_budget=3)
         choice = {"function": {"name": "act"}}
         (result,) = llm.chat([{"role": "user", "content": "Hi"}], params, tools=tools, tool_choice=choice)
+        in_json = SamplingParams(max_tokens=1, structured_outputs=StructuredOutputsParams(json_object=True))
+        (formatted,) = llm.chat([{"role": "user", "content": "Hi"}], in_json)
+        assert "response-format" in llm._frontend.decode(formatted.prompt_token_ids)
     (output,) = result.outputs
     (made,) = output.message["tool_calls"]
     assert json.loads(made["function"]["arguments"]) in ({"to": "Oslo"}, {"to": "Bodø"})
