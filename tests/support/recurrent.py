@@ -28,7 +28,17 @@ def span_table(spans, padding=0):
 
 
 def delta_rule(
-    dtype, spans, key_heads=2, members=2, key_dim=20, value_dim=24, taps=4, by_channel=False, padding=0, **options
+    dtype,
+    spans,
+    key_heads=2,
+    members=2,
+    key_dim=20,
+    value_dim=24,
+    taps=4,
+    by_channel=False,
+    padding=0,
+    bias=-1,
+    **options,
 ):
     """Heads forget at rates from nearly nothing to nearly all. Rows of padding, and unused states, hold NaN."""
     heads = key_heads * members
@@ -62,7 +72,7 @@ def delta_rule(
         betas=rates[:, 0, :, :, :1],
         decays=rates[:, 1],
         gates=gates.unflatten(2, (members, value_dim)),
-        decay_bias=torch.randn(heads * decays) - 1,
+        decay_bias=torch.randn(heads * decays) + bias,
         log_rates=torch.linspace(-7, 2, heads),
         gain=torch.randn(value_dim),
         eps=1e-4,
@@ -83,5 +93,6 @@ RECURRENT_CASES = {
     "delta-mixed": partial(delta_rule, spans=_MIXED, key_heads=1),
     "delta-mixed-by-channel": partial(delta_rule, spans=[(3, 1), (1, 67)], members=1, taps=3, by_channel=True),
     "delta-bounded": partial(delta_rule, spans=[(3, 1), (1, 19)], key_heads=1, **KIMI_GATES),
+    "delta-at-the-bound": partial(delta_rule, spans=[(1, 35)], key_heads=2, bias=40, **KIMI_GATES),
     "delta-interleaved": partial(delta_rule, spans=[(0, 9, 5)], interleaved=2),
 }

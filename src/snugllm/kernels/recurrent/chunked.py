@@ -11,7 +11,7 @@ chunks in order, with the state in float32 registers:
     O = (d * Q) S + M U                     where M(i, j) = q(i)ᵀ (d(i) / d(j)) k(j), for j <= i
     S = d(last) * S + (d(last) / d * K)ᵀ U
 
-No factor is ever above 1, so no decay is too strong.
+No factor is above 1 unless the decay has a bound, so no decay is too strong.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 _CHUNK = 64
 _CHUNK_IN_FLOAT32 = 16  # Its matmuls have no matrix instructions, and take twice the shared memory.
+_RUN = 16
+_MOST_UNDONE = 80  # e to this power fits float32 and bfloat16.
 _SCANS_PER_MULTIPROCESSOR = 2
 _PIECES = ("query_starts", "lengths", "snapshot_rows", "snapshot_lengths", "prefill_spans")  # tables that locate them
 
@@ -57,6 +59,14 @@ def _sizes(operation: "DeltaRule", chunk: int) -> dict[str, int]:
     _, heads, key_width, value_width = operation.states.shape
     _, _, members, decays = operation.decays.shape
     return {"HEADS": heads, "MEMBERS": members, "K": key_width, "V": value_width, "DECAYS": decays, "CHUNK": chunk}
+
+
+def _safe_run(operation: "DeltaRule") -> int:
+    """Return how many tokens decay so little, at the worst, that undoing it cannot overflow."""
+    least = operation.least_log_decay
+    if least is None or operation.gates.dtype == torch.float16:
+        return 1
+    return _RUN if -least * _RUN <= _MOST_UNDONE else 1
 
 
 def _solve(operation: "DeltaRule", chunk: int, launcher: Launcher) -> _Solved:
@@ -95,6 +105,7 @@ def _solve(operation: "DeltaRule", chunk: int, launcher: Launcher) -> _Solved:
             constants={
                 **_sizes(operation, chunk),
                 "LEAST_LOG_DECAY": operation.least_log_decay,
+                "RUN": _safe_run(operation),
                 "BETA_STRIDES": operation.betas.stride()[:2],
                 "DECAY_STRIDES": operation.decays.stride()[:2],
             },
@@ -189,16 +200,29 @@ def _pairs_by_head(query: tl.tensor, key: tl.tensor, logs: tl.tensor) -> tuple[t
 
 
 @triton.jit
-def _pairs_by_channel(query: tl.tensor, key: tl.tensor, logs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _pairs_by_channel(
+    query: tl.tensor, key: tl.tensor, logs: tl.tensor, RUN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return M, and A without its betas, given the logarithm of d for each token and channel.
 
     The decay between two tokens is split at a token between them, so that each side of a matmul takes one part.
+    Within a RUN of tokens, one split serves all pairs, and so a part may be above 1.
     """
     CHUNK: tl.constexpr = key.shape[0]
     rows = tl.arange(0, CHUNK)
-    scores = tl.where(rows[:, None] == rows[None, :], _dot(query, tl.trans(key)), 0.0)
-    overlaps = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for level in range(_log2(CHUNK)):
+    if RUN == 1:
+        scores = tl.where(rows[:, None] == rows[None, :], _dot(query, tl.trans(key)), 0.0)
+        overlaps = tl.zeros([CHUNK, CHUNK], tl.float32)
+    else:
+        run_middles = tl.broadcast_to((rows // RUN * RUN + RUN // 2 - 1)[:, None], logs.shape)
+        from_middle = logs - tl.gather(logs, run_middles, 0)
+        earlier_keys = tl.trans((key * tl.exp(-from_middle)).to(key.dtype))
+        in_run = rows[:, None] // RUN == rows[None, :] // RUN
+        scores = _dot(query * tl.exp(from_middle), earlier_keys)
+        scores = tl.where(in_run & (rows[:, None] >= rows[None, :]), scores, 0.0)
+        overlaps = _dot(key * tl.exp(from_middle), earlier_keys)
+        overlaps = tl.where(in_run & (rows[:, None] > rows[None, :]), overlaps, 0.0)
+    for level in range(_log2(RUN), _log2(CHUNK)):
         half = 1 << level
         middles = tl.broadcast_to((rows // (2 * half) * 2 * half + half - 1)[:, None], logs.shape)
         to_middle = tl.exp(-tl.abs(logs - tl.gather(logs, middles, 0)))
@@ -236,6 +260,7 @@ def _solve_chunks(
     DECAYS: tl.constexpr,
     CHUNK: tl.constexpr,
     LEAST_LOG_DECAY: tl.constexpr,
+    RUN: tl.constexpr,
     BETA_STRIDES: tl.constexpr,
     DECAY_STRIDES: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -279,7 +304,7 @@ def _solve_chunks(
                 logs = _summed_logs(logits[:, None] + ks, bias, log_rate, in_key, LEAST_LOG_DECAY)
                 last_log = tl.min(logs, 0, keep_dims=True)
                 tl.store(chunk_decay + ks, tl.exp(last_log), ks < K)
-                score, overlaps = _pairs_by_channel(query, key, logs)
+                score, overlaps = _pairs_by_channel(query, key, logs, RUN)
 
             first_own = first.to(tl.int64) * HEADS + head
             own = rows[:, None] * (HEADS * K) + ks
