@@ -33,8 +33,10 @@ OPTIONS = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 5
         ("qwen3_window", {}),
         ("qwen3_5_moe", {}),
         ("gemma4", {}),
+        ("kimi_k31", {"gpu_experts": 4, "stream_threshold": 20}),
+        ("glm_moe_dsa", {}),
     ],
-    ids=["grouped", "latent-offloaded", "norm-across-heads", "window", "delta-rule", "gemma4"],
+    ids=["grouped", "latent-offloaded", "norm-across-heads", "window", "delta-rule", "gemma4", "k31", "sparse"],
 )
 def test_two_ranks_that_share_the_card_match_one(tmp_path, family, options):
     save_random(SMALL[family], tmp_path)

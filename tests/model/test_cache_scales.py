@@ -1,11 +1,14 @@
 """An fp8 KV cache, with and without calibrated scales, against transformers with the same rounding."""
 
+import statistics
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
 from snugllm import LLM, BadInputError
 from snugllm.kernels.fp8 import FP8
@@ -100,3 +103,25 @@ def test_scales_for_a_4_bit_cache_are_not_applied_to_fp8(tmp_path):
 def test_a_scale_that_is_not_positive_is_refused(tmp_path, scale):
     with pytest.raises(BadInputError, match=r"self_attn\.v_scale has a scale .* not a positive number"):
         load(save_with_scales(tmp_path, "llama", {"v_scale": scale}), kv_cache_dtype="fp8")
+
+
+def test_an_fp8_cache_rounds_an_indexers_keys_too(tmp_path, monkeypatch):
+    """A value at the edge between two of fp8's may round the other way and flip a choice, so the median row counts."""
+    folder = save_with_scales(tmp_path, "deepseek_v32", {})
+    with load(folder, kv_cache_dtype="fp8") as llm:
+        prompts, answers, logits = exercise(llm, [40], new_tokens=4)
+
+    def error():
+        return statistics.median(map(relative_error, logits, rounded_logits(folder, prompts, answers)))
+
+    with_exact_keys = error()
+    monkeypatch.setattr(modeling_deepseek_v32, "prepare_indexer_keys", lambda keys, *_, **__: keys.to(FP8).float())
+    assert error() < 1e-4 < with_exact_keys
+
+
+def test_kimi_k3_takes_an_fp8_cache(tmp_path):
+    folder = save_random(changed("kimi_k3"), tmp_path)
+    with load(folder, kv_cache_dtype="fp8") as llm:
+        prompts, answers, logits = exercise(llm, [40], new_tokens=4)
+    errors = map(relative_error, logits, reference_logits(folder, torch.float32, prompts, answers))
+    assert 1e-4 < statistics.median(errors) < 3e-2

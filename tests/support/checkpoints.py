@@ -92,6 +92,7 @@ _SMALL_K3 = {
     "intermediate_size": 77,
     "max_position_embeddings": 4096,
     "num_attention_heads": 5,
+    "num_key_value_heads": 5,
     "attn_res_block_size": 2,
     "activation_situ_beta": 1.5,  # Random inputs reach these caps.
     "activation_situ_linear_beta": 2.5,

@@ -346,7 +346,9 @@ CASES = {
     "snapshot_rings-fp8": partial(snapshot_rings, window=32, spans=SNAPSHOTS, head_dim=10, cache_dtype=FP8),
     "latent-rope": partial(latent_rope, heads=20, rank=40, nope=10, turned=6, interleaved=True),
     "latent-rope-halves": partial(latent_rope, heads=1, rank=21, nope=7, turned=12, interleaved=False),
-    "latent-rope-none": partial(latent_rope, heads=2, rank=21, nope=7, turned=12, interleaved=False, rotates=False),
+    "latent-rope-none": partial(
+        latent_rope, heads=2, rank=21, nope=7, turned=12, interleaved=False, rotates=False, cache_dtype=FP8
+    ),
     "latent-rope-fp8": partial(latent_rope, heads=3, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
     "rope-fp8-scaled": partial(
         rope, heads=9, kv_heads=3, head_dim=22, qk_norm=True, turned=10, cache_dtype=FP8, scaled=True
