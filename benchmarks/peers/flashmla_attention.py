@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from contest import Entry
 from torch import Tensor
-from vllm.v1.attention.ops.flashmla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from vllm.third_party.flashmla.flash_mla_interface import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 
 from snugllm.kernels.attention.absorbed import AbsorbedAttention
 
