@@ -83,7 +83,7 @@ class GemmOperands:
         if self.x.dtype == torch.float32:  # It has no matrix instructions, and a large tile would spill.
             best = _tile(m=16, n=64, k=32, warps=4, stages=2)
         elif self.on_left:
-            best = _best_on_left(tokens, self.layout.columns)
+            best = _best_on_left(tokens)
         elif widest <= 32:  # The matrix is so small that only many small programs spread it over the GPU.
             best = _tile(m=16, n=widest, k=256, warps=widest // 8, stages=4)
         elif (
@@ -161,14 +161,12 @@ class GemmOperands:
         return k
 
 
-def _best_on_left(tokens: float, columns: int) -> dict[str, int]:
+def _best_on_left(tokens: float) -> dict[str, int]:
     """Several programs must share a multiprocessor, so that one decodes while another multiplies."""
     if tokens <= 12:
         return _tile(m=16, n=128, k=128, warps=4, stages=3)
     if tokens <= 24:
         return _tile(m=32, n=128, k=128, warps=4, stages=3)
-    if columns % 128 == 0:
-        return _tile(m=64, n=128, k=128, warps=4, stages=3)
     return _tile(m=64, n=256, k=64, warps=4, stages=4)
 
 
