@@ -63,6 +63,9 @@ def test_its_other_settings_match(tmp_path, changes):
         ({"moe_router_activation_func": "softmax"}, "softmax scores"),
         ({"dsa_config": _INDEXER | {"index_rope_dim": 4}}, "indexer"),
         ({"dsa_config": _INDEXER | {"index_topk_freq": 2}}, "share an indexer"),
+        ({"dsa_config": _INDEXER | {"dsa_layers": [2]}}, "dsa_layers must list"),
+        ({"dsa_config": _INDEXER | {"dsa_layers": []}}, "dsa_layers must list"),
+        ({"linear_attn_config": _LINEAR | {"kda_layers": [0, 1], "full_attn_layers": [2]}}, "counted from 1"),
     ],
 )
 def test_what_snug_lacks_is_refused_by_name(changes, named):

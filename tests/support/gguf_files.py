@@ -151,7 +151,7 @@ def add_tokeniser(writer, folder, splitting, size=0):
 
 def _read_config(folder):
     fields = json.loads((folder / "config.json").read_bytes())
-    if fields["model_type"] == "kimi_k3":
+    if fields["model_type"] in ("kimi_k3", "kimi_k31"):
         return gguf_kimi.TextConfig(fields["text_config"])
     return AutoConfig.from_pretrained(folder)
 

@@ -85,7 +85,8 @@ class KimiK3Config:
         self.text = _PUBLISHED | linear_attention(93) | (text_config or {}) | fields
 
     def to_dict(self):
-        return {"model_type": "kimi_k3", "architectures": ["KimiK3ForConditionalGeneration"], "text_config": self.text}
+        model_type = "kimi_k31" if "dsa_config" in self.text else "kimi_k3"
+        return {"model_type": model_type, "architectures": ["KimiK3ForConditionalGeneration"], "text_config": self.text}
 
     def save_pretrained(self, folder):
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -202,7 +203,7 @@ def mlx_logits(folder, dtype, prompts, answers):
     mx.disable_compile()  # On a CPU, that would run a C++ compiler.
     own_type = getattr(mx, str(dtype).removeprefix("torch."))
     text = json.loads(Path(folder, "config.json").read_bytes())["text_config"]
-    model, _ = load_model(Path(folder), strict="dsa_config" not in text)
+    model, _ = load_model(Path(folder), strict="dsa_config" not in text, model_config={"model_type": "kimi_k3"})
     model.set_dtype(mx.float32)
     model.update(
         tree_map_with_path(

@@ -79,7 +79,7 @@ def exercise(llm, lengths, new_tokens):
 
 @torch.no_grad()
 def reference_logits(folder, dtype, prompts, answers, device="cpu"):
-    if json.loads(Path(folder, "config.json").read_bytes())["model_type"] == "kimi_k3":
+    if json.loads(Path(folder, "config.json").read_bytes())["model_type"] in ("kimi_k3", "kimi_k31"):
         return mlx_logits(folder, dtype, prompts, answers)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
     if model.config.model_type in ("glm4_moe_lite", "glm_moe_dsa"):  # transformers has DeepSeek's epsilon here.

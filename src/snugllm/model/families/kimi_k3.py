@@ -81,13 +81,21 @@ def _read_attentions(config: Config, latent: LatentSpec, eps: float) -> list[Blo
     """Return each layer's first block. The config's lists count layers from 1."""
     linear = config.section("linear_attn_config")
     delta = _read_delta(linear, eps)
-    blocks: dict[int, BlockSpec] = {}
+    numbers = [index + 1 for index in layer_indices(config)]
+    delta_layers = linear.get("kda_layers", list[int])
+    others = {number for number in numbers if number not in delta_layers}
+
+    def require_the_others(fields: Config, name: str) -> None:
+        if fields.only(name) and set(fields.get(name, list[int])) & {0, *numbers} != others:
+            raise fields.error(f"{name} must list the layers that kda_layers does not, counted from 1")
+
+    require_the_others(linear, "full_attn_layers")
+    attention: BlockSpec = latent
     if config.only("dsa_config"):
         fields = config.section("dsa_config")
-        sparse = _read_sparse(fields, latent, eps)
-        blocks |= dict.fromkeys(fields.get(fields.spelling("dsa_layers", "layers"), list[int]), sparse)
-    blocks |= dict.fromkeys(linear.get("kda_layers", list[int]), delta)
-    return [blocks.get(index + 1, latent) for index in layer_indices(config)]
+        require_the_others(fields, fields.spelling("dsa_layers", "layers"))
+        attention = _read_sparse(fields, latent, eps)
+    return [attention if number in others else delta for number in numbers]
 
 
 def _read_delta(fields: Config, eps: float) -> KimiDeltaSpec:
@@ -178,4 +186,4 @@ def _read_experts(config: Config, activation: Activation, eps: float) -> LatentM
     )
 
 
-READERS = {"kimi_k3": read}
+READERS = {"kimi_k3": read, "kimi_k31": read}
