@@ -204,8 +204,19 @@ def test_both_apis_force_a_call_or_a_format_after_the_reasoning(server):
         model="m", messages=[QUESTION], thinking=THINKING, output_config=config
     )
     assert count.input_tokens == len(server.engine.jobs[-1].prompt)
+    older = {"output_format": config["format"]}
+    assert count == server.anthropic.messages.count_tokens(
+        model="m", messages=[QUESTION], thinking=THINKING, extra_body=older
+    )
     assert json.loads(reply.content[1].text) == OSLO
     assert (grammar_allows(server, *call), grammar_allows(server, *formatted)) == (False, True)
+
+
+@pytest.mark.parametrize("server", ["kimi_k3"], indirect=True)
+def test_a_system_message_may_hold_nothing_but_tools(server):
+    say(server, server.turns.thought, server.turns.final.format("Noon."))
+    server.openai.chat.completions.create(model="m", messages=[QUESTION, {"role": "system", "tools": TOOLS}])
+    assert "find_train" in server.prompt
 
 
 def test_a_last_message_of_the_assistant_is_continued(server):

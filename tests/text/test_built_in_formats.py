@@ -242,11 +242,25 @@ def test_v32_sees_only_the_reasoning_since_the_last_question(v32):
     late = {"role": "developer", "content": "Be brief."}
     assert text_of(v32, ROUND) == f"{BEGIN}{asked}</think>{turn}</think>"
     assert text_of(v32, [*ROUND, *ROUND, late], thinking=True) == (
-        f"{BEGIN}Be brief.{asked}</think>{turn}</think>{asked}<think>Hm.</think>{turn}<think>"
+        f"{BEGIN}{asked}</think>{turn}</think>{asked}<think>Hm.</think>{turn}Be brief.\n\n<think>"
     )
 
 
 @pytest.mark.hub
+def test_v32_keeps_its_prefix_when_a_system_message_comes_later(v32):
+    reminder = {"role": "system", "content": "Hurry."}
+    first = [{"role": "system", "content": "Be brief."}, ROUND[0], reminder]
+    earlier = text_of(v32, first, USE, variables={"thinking": True})
+    later = text_of(v32, [*first, *ROUND[1:], reminder], USE, variables={"thinking": True})
+    assert earlier.endswith("<｜User｜>Two to Oslo.\n\nHurry.<｜Assistant｜><think>")
+    assert later.startswith(earlier + "Hm.</think>")
+    assert later.endswith("</function_results>\n\nHurry.\n\n<think>")
+
+
+def test_k3_takes_a_null_switch_or_effort_for_none_given(k3):
+    assert text_of(k3, HELLO, variables={"thinking": None, "reasoning_effort": None}) == text_of(k3, HELLO)
+
+
 def test_v32_exp_keeps_its_own_template(tmp_path):
     markers = [*V32_TOKENS, *TOOL_SYNTAXES["deepseekv31"].markers]
     text, form = render(frontend_of(save_tokeniser(tmp_path, published("deepseekv3_v6"), markers)), ROUND, USE)

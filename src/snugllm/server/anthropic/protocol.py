@@ -187,12 +187,17 @@ class CountRequest(Body, ThinkingFields):
     tools: list[ToolDefinition] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None  # the older place of output_config.format
 
     @field_validator("model")
     @classmethod
     def _take_claude_for_served(cls, name: str | None) -> str | None:
         """Claude Code asks for several of Anthropic's models, unless it is told another name for each."""
         return None if name and name.startswith("claude-") else name
+
+    @property
+    def _wanted_format(self) -> Format | None:
+        return self.output_config.format or self.output_format
 
     def chat(self) -> Chat:
         blocks, turns = self._system_and_turns()
@@ -202,7 +207,7 @@ class CountRequest(Body, ThinkingFields):
         items = in_turns(loose)
         tools = [tool.as_openai() for tool in self.tools]
         choice = self.tool_choice
-        wanted = self.output_config.format
+        wanted = self._wanted_format
         variables = self.template_variables()
         if self.output_config.effort:
             variables.setdefault("reasoning_effort", self.output_config.effort)
@@ -235,10 +240,9 @@ class MessagesRequest(CountRequest, ChattingBody):
     }
 
     max_tokens: int
-    output_format: Format | None = None  # the older place of output_config.format
 
     def _constraints(self) -> Iterator[dict[str, Any]]:
         yield from super()._constraints()
-        wanted = self.output_config.format or self.output_format
+        wanted = self._wanted_format
         if wanted:
             yield {"json": wanted.schema_}

@@ -102,7 +102,8 @@ class ChatMessage(Fields):
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:
-        if self.content is None and self.role in ("system", "developer", "user"):
+        declares_tools = self.role != "user" and "tools" in (self.model_extra or {})  # as Kimi-K3's may
+        if self.content is None and self.role in ("system", "developer", "user") and not declares_tools:
             raise ValueError(f"A {self.role} message needs content.")
         return self
 

@@ -1,7 +1,7 @@
 """This module writes a chat as the encoding_dsv32.py that comes with DeepSeek-V3.2 does. Its fixed texts are those."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
 from snugllm.spec.errors import as_bad_input
@@ -83,8 +83,8 @@ class DeepSeekV32Renderer:
         return RenderedChat(text, self._tokenizer.encode_escaped(text, most=most))
 
     def _system(self, chat: Chat) -> str:
-        """Join all the system messages, which have no marker and so can only come first, and add the tools."""
-        text: str = self._escape("\n\n".join(item.text for item in chat.items if _is_system(item)))
+        """Join the leading system messages, which have no marker, and add the tools."""
+        text: str = self._escape("\n\n".join(item.text for item in _leading(chat.items)))
         tools = [to_json(self._escape(tool.for_template()["function"])) for tool in (chat.tools or ToolUse()).offered]
         if tools:
             text += "\n\n" + _TOOLS.format("\n".join(tools))
@@ -92,10 +92,14 @@ class DeepSeekV32Renderer:
 
     def _dialogue(self, chat: Chat, *, thinking: bool) -> Iterator[str]:
         """Write each step behind the cue for an answer to the one before it, whether or not an answer followed."""
-        steps = _steps([item for item in chat.items if not _is_system(item)])
-        last_question = max((place for place, step in enumerate(steps) if isinstance(step, PromptItem)), default=-1)
+        steps = _steps(chat.items[len(_leading(chat.items)) :])
+        questions = (place for place, step in enumerate(steps) if isinstance(step, PromptItem) and not _is_system(step))
+        last_question = max(questions, default=-1)
         previous: _Step | None = None
         for place, step in enumerate(steps):
+            if isinstance(step, PromptItem) and _is_system(step) and not isinstance(previous, ModelTurn):
+                yield "\n\n" + self._escape(step.text)  # In its place, an agent's reminder leaves the prefix cached.
+                continue
             thinks = thinking and place > last_question
             if isinstance(step, ModelTurn) or isinstance(previous, PromptItem | list):
                 yield _cue(previous, thinks=thinks)
@@ -121,6 +125,10 @@ class DeepSeekV32Renderer:
 
 def _is_system(item: ConversationItem) -> bool:
     return isinstance(item, PromptItem) and role_of(item) == "system"
+
+
+def _leading(items: Sequence[ConversationItem]) -> list[PromptItem]:
+    return [item for item in takewhile(_is_system, items) if isinstance(item, PromptItem)]
 
 
 def _steps(items: Sequence[ConversationItem]) -> list[_Step]:

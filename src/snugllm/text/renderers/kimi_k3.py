@@ -68,7 +68,7 @@ class KimiK3Renderer:
     def render(self, chat: Chat, *, most: int | None) -> RenderedChat:
         require_continuable(chat)
         given = variables.with_defaults(chat.variables, self._defaults, thinking=chat.thinking)
-        thinking = bool(given.get("thinking", True))
+        thinking = given.get("thinking") is None or bool(given["thinking"])
         effort = self._effort(chat.variables, given) if thinking else None
         writer = _Writer(thinking=thinking)
         with as_bad_input("The messages or tools are not JSON", ValueError, TypeError, RecursionError):
@@ -82,7 +82,7 @@ class KimiK3Renderer:
         """Return the effort to state, if any. The request's wins over the operator's under either name."""
         source = asked if _EFFORT in asked or variables.EFFORT in asked else given
         if _EFFORT not in source:
-            return variables.known_effort(source.get(variables.EFFORT, "max"), self._efforts)
+            return variables.known_effort(source.get(variables.EFFORT) or "max", self._efforts)
         effort: str | None = source[_EFFORT]
         if effort is not None and effort not in self._efforts:
             raise BadInputError(f"{_EFFORT} cannot be {effort!r:.80}. Choose {', '.join(self._efforts)}.")
