@@ -20,6 +20,7 @@ from snugllm.spec.placement import UNSHARDED, Offload, Placement, Shard
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, Span, Step
+from tests.support import kimi_k3
 from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100
 from tests.support.published import FORMATS
@@ -30,6 +31,9 @@ LATENT = spec_of(REAL_WIDTH["deepseek_v2"], quantization_config=FORMATS["fp8-blo
 DEEPSEEK_V3 = spec_of(REAL_WIDTH["deepseek_v3"], quantization_config=FORMATS["fp8-block"])
 INT4 = spec_of(REAL_WIDTH["qwen3_moe"], quantization_config=FORMATS["int4"])
 NARROW = spec_of(REAL_WIDTH["llama"], vocab_size=2048)  # Attention's scratch is much of its peak.
+KIMI_K31 = kimi_k3.KimiK3Config(
+    **kimi_k3.linear_attention(2), dsa_config={"dsa_layers": [2]}, attn_res_block_size=1, num_experts=32
+)
 OFFLOADED = Shard(Placement(offload=Offload(0, 100, 2**29)))
 THIRD_RANK = Shard(Placement(3, block=128, whole_experts=True, offload=Offload(9, 3, 2**26)), rank=2)
 
@@ -76,8 +80,8 @@ class Planned:
             assert list(launch.tiles) == self.tiles.get(key), f"{key} is not as planned"
             assert unaligned(launch) == self.unaligned[key] <= {"decays"}  # Those lie right behind a few betas.
             assert all(isinstance(arg, torch.Tensor | int | float | None) for arg in launch.args.values())
-            arguments = launch.args.items()
-            assert {name for name, arg in arguments if type(arg) is int} <= set(launch.kernel.do_not_specialize)
+            uneven = {name for name, arg in launch.args.items() if type(arg) is int and arg % 16}
+            assert uneven <= set(launch.kernel.do_not_specialize)
         tracer = Tracer(self.target, keep_launches=False)
         with PeakMemory() as memory:
             take_step(self.program, tracer, bucket, shape)
@@ -124,6 +128,8 @@ CASES = {
     "latent-flashinfer-named": (LATENT, FLASHINFER, THIRD_RANK),
     "latent-cudnn": (LATENT, CUDNN, UNSHARDED),
     "window-beside-flashinfer": (spec_of(REAL_WIDTH["qwen3_window"]), AUTO, UNSHARDED),
+    "sparse": (spec_of(REAL_WIDTH["glm_moe_dsa"]), AUTO, THIRD_RANK),
+    "kimi-k31": (spec_of(KIMI_K31), TRITON, OFFLOADED),
     "int4": (INT4, TRITON, UNSHARDED),
     "norm-across-ranks": (spec_of(REAL_WIDTH["minimax_m2"]), TRITON, THIRD_RANK),
 }

@@ -1,8 +1,8 @@
 """A launch is a call of a Triton kernel that still lacks its tile.
 
-A kernel's model sizes are constants, its varying integers are not specialised, and its tensors may be of any size.
-They are aligned, or else views whose alignment follows from the constants. So a launch's key decides its binary, and a
-model has few keys.
+A kernel's model sizes are constants, its varying integers are unspecialised or always multiples of 16, and its tensors
+may be of any size. They are aligned, or else views whose alignment follows from the constants. So a launch's key
+decides its binary, and a model has few keys.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -18,9 +18,8 @@ class GateHeads(Operation[Tensor]):
 
     into: Tensor  # [tokens, heads, head_dim]
     gates: Tensor  # [tokens, rows, head_dim]
-    rows_each: int = (
-        2  # A head's gate is the last of its rows. Where the queries' projection gives it, a query is first.
-    )
+    # A head's gate is the last of its rows. Where the queries' projection gives it, a query is first.
+    rows_each: int = 2
 
     def output(self) -> Tensor:
         return self.into
