@@ -29,7 +29,7 @@ class AttendedSpec(StreamSpec):
         return Attended(builder, self)
 
 
-class _Reader(NamedTuple):
+class _Mix(NamedTuple):
     """A block, or the head, reads this many residuals through these weights."""
 
     residuals: int
@@ -38,7 +38,7 @@ class _Reader(NamedTuple):
     weight: Tensor
 
     @classmethod
-    def of(cls, builder: Builder, *, count: int, mix: str, norm: str) -> "_Reader":
+    def of(cls, builder: Builder, *, count: int, mix: str, norm: str) -> "_Mix":
         weights = builder.weights
         hidden = builder.model.hidden_size
         return cls(
@@ -57,28 +57,28 @@ class Attended(Stream):
 
     def __init__(self, builder: Builder, spec: AttendedSpec) -> None:
         self._eps = spec.eps
-        self._readers = []
+        self._mixes = []
         count = 1
         for index, layer in enumerate(builder.model.layers):
             for mix, sublayer in zip(spec.mixes, layer.sublayers, strict=True):
                 names = {"mix": f"{layer.name}.{mix}", "norm": f"{layer.name}.{sublayer.norm}"}
-                self._readers.append(_Reader.of(builder, count=count, **names))
+                self._mixes.append(_Mix.of(builder, count=count, **names))
                 count = 2 + index // spec.period  # A run's first block starts its residual.
-        self._readers.append(_Reader.of(builder, count=count, mix=spec.final_mix, norm=spec.final_norm))
+        self._mixes.append(_Mix.of(builder, count=count, mix=spec.final_mix, norm=spec.final_norm))
 
     def begin(self, batch: Batch, embeddings: Tensor) -> None:
-        self._residuals = embeddings.new_empty(self._readers[-1].residuals, *embeddings.shape)
+        self._residuals = embeddings.new_empty(self._mixes[-1].residuals, *embeddings.shape)
         self._unadded = embeddings
 
     def read(self, batch: Batch, block: int) -> Tensor:
-        reader = self._readers[block]
+        mix = self._mixes[block]
         attend = AttendToResiduals(
             x=self._unadded,
-            residuals=self._residuals[: reader.residuals],
-            is_first=block == 0 or reader.residuals > self._readers[block - 1].residuals,
-            query=reader.query,
-            key_weight=reader.key_weight,
-            weight=reader.weight,
+            residuals=self._residuals[: mix.residuals],
+            is_first=block == 0 or mix.residuals > self._mixes[block - 1].residuals,
+            query=mix.query,
+            key_weight=mix.key_weight,
+            weight=mix.weight,
             eps=self._eps,
         )
         del self._unadded
@@ -88,6 +88,6 @@ class Attended(Stream):
         self._unadded = batch.sum_over_ranks(part)
 
     def end(self, batch: Batch) -> Tensor:
-        hidden = self.read(batch, len(self._readers) - 1)
+        hidden = self.read(batch, len(self._mixes) - 1)
         del self._residuals
         return hidden
