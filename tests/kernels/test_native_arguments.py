@@ -16,7 +16,7 @@ def test_a_library_with_other_structures_is_refused(monkeypatch):
         _fields_ = STRUCTURES["gated_activation"]._fields_[:-1]
 
     monkeypatch.setitem(STRUCTURES, "gated_activation", Shorter)
-    with pytest.raises(BadInputError, match=r"96 bytes of arguments for gated_activation.* passes 72\. Install"):
+    with pytest.raises(BadInputError, match=r"104 bytes of arguments for gated_activation.* passes 72\. Install"):
         native.library.__wrapped__()
 
 

@@ -20,6 +20,7 @@ from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100, RTX_4090
 from tests.support.published import FORMATS
 from tests.support.tracing import make_plan
+from tests.support.writers import WRITERS
 
 WIDE = spec_of(REAL_WIDTH["qwen3_moe"], mlp_only_layers=[0])  # with a dense layer
 AWKWARD = spec_of(SMALL["qwen3_moe"])
@@ -35,6 +36,16 @@ HYBRID = spec_of(
     moe_intermediate_size=64,
     shared_expert_intermediate_size=64,
     quantization_config=FORMATS["nvfp4"],
+)
+MICROSCALED = spec_of(
+    SMALL["qwen3_moe"],
+    hidden_size=64,
+    head_dim=32,
+    moe_intermediate_size=64,
+    mlp_only_layers=[],
+    decoder_sparse_step=1,
+    num_hidden_layers=1,
+    quantization_config=WRITERS["mxfp4"]().config,
 )
 PACKED_TABLE = replace(
     SMALL_IN_BLOCKS,
@@ -71,6 +82,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
         plan(PACKED_TABLE, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=1),
         plan(HYBRID, gpu, max_num_batched_tokens=16, max_num_seqs=1),
+        plan(MICROSCALED, gpu, max_num_batched_tokens=32, max_num_seqs=1),
         plan(spec_of(SMALL["kimi_k31"]), gpu, max_num_batched_tokens=1),
     ]
     assert all(made.fits and made.kernels_checked for made in plans)
