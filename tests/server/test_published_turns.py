@@ -219,6 +219,16 @@ def test_a_system_message_may_hold_nothing_but_tools(server):
     assert "find_train" in server.prompt
 
 
+@pytest.mark.parametrize("server", ["kimi_k3"], indirect=True)
+@pytest.mark.parametrize(("choice", "calls"), [("auto", 1), ("none", 0)])
+def test_tool_choice_holds_for_the_tools_of_a_message(server, choice, calls):
+    say(server, server.turns.thought, server.turns.remark, server.turns.call)
+    messages = [QUESTION, {"role": "system", "tools": TOOLS}]
+    reply = server.openai.chat.completions.create(model="m", messages=messages, tool_choice=choice)
+    assert len(reply.choices[0].message.tool_calls or []) == calls
+    assert ("MUST NOT call" in server.prompt) == (choice == "none")
+
+
 def test_a_last_message_of_the_assistant_is_continued(server):
     say(server, server.turns.final.format(" noon.").removeprefix("<|channel|>final<|message|>"))
     (block,) = ask_anthropic(server, [QUESTION, {"role": "assistant", "content": "At"}]).content

@@ -18,7 +18,7 @@ class ChatPrompt:
 def encode_chat(chat: Chat, dialect: Dialect, *, most: int | None = None) -> ChatPrompt:
     """Render and tokenise a chat. One that has clearly more than `most` tokens is refused."""
     dialect.renderer.require_usable()
-    if chat.tools and chat.tools.offered and not dialect.has_calls:
+    if chat.tools.offered and not dialect.has_calls:
         raise BadInputError(
             "The request has tools, and Snug knows of no syntax in which this model calls them. "
             "Name one with --tool-call-parser, or leave tools out."

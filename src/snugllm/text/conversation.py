@@ -19,7 +19,7 @@ class Chat:
     """A chat is a conversation, with all else that its prompt depends on."""
 
     items: Sequence[ConversationItem]
-    tools: ToolUse | None = None  # None if the request has none
+    tools: ToolUse = field(default_factory=ToolUse)
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the renderer
     thinking: bool | None = None  # unless the variables say
     add_generation_prompt: bool = True

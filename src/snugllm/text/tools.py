@@ -85,6 +85,14 @@ class ToolUse:
     required: bool = False
     most_calls: int | None = None  # Any further call ends the answer.
 
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.offered or self.withheld)
+
+    @property
+    def forbids_calls(self) -> bool:
+        return self.most_calls == 0
+
     @cached_property
     def by_name(self) -> dict[str, FunctionTool]:
         return {tool.name: tool for tool in self.offered}
@@ -96,12 +104,14 @@ class ToolUse:
         return self.required or is_narrowed or any(tool.strict for tool in self.allowed)
 
     @classmethod
-    def parse(cls, tools: Sequence[Any] | None, choice: Any = None, *, parallel: bool = True) -> Self | None:
-        """Check OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. The result is None if there are no tools."""
-        if not tools:
-            if choice not in (None, "none", "auto"):
-                raise BadInputError("tool_choice asks for a call, and the request has no tools.")
-            return None
+    def parse(cls, tools: Sequence[Any] | None, choice: Any = None, *, parallel: bool = True) -> Self:
+        """Check OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`.
+
+        The limit on calls stands without tools too, since Kimi-K3's messages may declare some.
+        """
+        if not tools and choice not in (None, "none", "auto"):
+            raise BadInputError("tool_choice asks for a call, and the request has no tools.")
+        tools = tools or ()
         require_few_tools(len(tools))
         offered = tuple(FunctionTool.parse(tool) for tool in tools)
         if len({tool.name for tool in offered}) < len(offered):

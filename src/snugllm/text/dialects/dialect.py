@@ -17,10 +17,9 @@ from snugllm.text.dialects.renderer import Renderer
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 from snugllm.text.dialects.xtml import XTML
 from snugllm.text.renderers.built_in import built_in_format
-from snugllm.text.renderers.kimi_k3 import tools_declared_by
+from snugllm.text.renderers.kimi_k3 import declares_tools
 from snugllm.text.templates.prompting import TemplateRenderer
 from snugllm.text.tokenizer import Tokenizer
-from snugllm.text.tools import ToolUse
 
 
 class Dialect(Protocol):
@@ -57,8 +56,8 @@ class TagDialect:
     def form_after(self, chat: Chat, prompt: str) -> AnswerForm:
         return TagForm(
             reasoning=None if chat.continue_final_message else self._reasoning_after(prompt),
-            syntax=self.calls if chat.tools else None,
-            tools=chat.tools or ToolUse(),
+            syntax=self.calls if chat.tools.has_tools else None,
+            tools=chat.tools,
             earlier_calls=chat.earlier_calls,
             thoughts=self.reasoning or THINK_TAGS,
         )
@@ -95,8 +94,8 @@ class ChannelDialect:
 
     def form_after(self, chat: Chat, prompt: str) -> AnswerForm:
         return ChannelForm(
-            tools=chat.tools or ToolUse(),
-            reads_calls=self.has_calls and chat.tools is not None,
+            tools=chat.tools,
+            reads_calls=self.has_calls and chat.tools.has_tools,
             reads_reasoning=self.reads_reasoning,
             in_final=chat.continue_final_message,
         )
@@ -117,11 +116,10 @@ class XtmlDialect:
     reads_reasoning: bool
 
     def form_after(self, chat: Chat, prompt: str) -> AnswerForm:
-        has_tools = chat.tools is not None or any(tools_declared_by(item) for item in chat.items)
         return XtmlForm(
             opened=xtml.RESPONSE if chat.continue_final_message else xtml.opened_by(prompt),
-            tools=chat.tools or ToolUse(),
-            reads_calls=self.has_calls and has_tools,
+            tools=chat.tools,
+            reads_calls=self.has_calls and declares_tools(chat),
             reads_reasoning=self.reads_reasoning,
         )
 

@@ -13,7 +13,7 @@ from snugllm.text.dialects.syntaxes import DSML
 from snugllm.text.items import ConversationItem, ModelTurn, PromptItem, ResultItem
 from snugllm.text.renderers.history import as_users, require_continuable, role_of
 from snugllm.text.tokenizer import Tokenizer
-from snugllm.text.tools import ToolUse, to_json
+from snugllm.text.tools import to_json
 
 _BEGIN = "<｜begin▁of▁sentence｜>"
 _END = "<｜end▁of▁sentence｜>"
@@ -85,7 +85,7 @@ class DeepSeekV32Renderer:
     def _system(self, chat: Chat) -> str:
         """Join the leading system messages, which have no marker, and add the tools."""
         text: str = self._escape("\n\n".join(item.text for item in _leading(chat.items)))
-        tools = [to_json(self._escape(tool.for_template()["function"])) for tool in (chat.tools or ToolUse()).offered]
+        tools = [to_json(self._escape(tool.for_template()["function"])) for tool in chat.tools.offered]
         if tools:
             text += "\n\n" + _TOOLS.format("\n".join(tools))
         return text

@@ -107,15 +107,15 @@ class _Writer:
         self._results = 0  # since that turn
 
     def write(self, chat: Chat, effort: str | None) -> None:
-        use = chat.tools or ToolUse()
-        if use.offered or use.withheld:
+        use = chat.tools
+        if use.has_tools:
             self._declare(_TOOLS, use.offered or use.withheld)
         if effort:
             self._note("thinking-effort", _EFFORT_NOTE.format(effort))
         *earlier, last = chat.items
         for item in earlier if chat.continue_final_message else chat.items:
             self._item(item)
-        if use.required or use.withheld:
+        if use.required or (use.forbids_calls and declares_tools(chat)):
             self._note("tool-choice", _MUST_CALL if use.required else _MUST_NOT_CALL)
         if chat.output:
             self._format(chat.output)
@@ -135,7 +135,7 @@ class _Writer:
             self._turn(item)
 
     def _prompt(self, item: PromptItem) -> None:
-        tools = tools_declared_by(item)
+        tools = _tools_declared_by(item)
         if tools:
             self._declare(_MORE_TOOLS, tools)
         if item.text or not tools:
@@ -230,14 +230,19 @@ class _Writer:
         self.segments += map(_Segment, texts)
 
 
-def tools_declared_by(item: ConversationItem) -> tuple[FunctionTool, ...]:
+def declares_tools(chat: Chat) -> bool:
+    """Say whether the request, or any of its messages, has tools."""
+    return chat.tools.has_tools or any(_tools_declared_by(item) for item in chat.items)
+
+
+def _tools_declared_by(item: ConversationItem) -> tuple[FunctionTool, ...]:
     """Return the tools that a system message adds in the course of a conversation."""
     if not isinstance(item, PromptItem) or item.role == "user":
         return ()
     tools = item.extras.get("tools", [])
     if not isinstance(tools, list):
         raise BadInputError("A message's tools must be a list.")
-    return (ToolUse.parse(tools) or ToolUse()).offered
+    return ToolUse.parse(tools).offered
 
 
 def _is_k31(config: Config) -> bool:

@@ -47,7 +47,7 @@ class TemplateRenderer:
         self._template.require_usable()
 
     def render(self, chat: Chat, *, most: int | None) -> RenderedChat:
-        use = chat.tools or ToolUse()
+        use = chat.tools
         tools = self._escape([tool.for_template() for tool in use.offered])
         text = self._template.render(
             messages=self._adapter.adapt(chat.items, tools),
