@@ -130,6 +130,11 @@ class ToolUse:
         return cls(offered=offered, allowed=_chosen([choice], offered), required=True, most_calls=1)
 
 
+def quoted_result(text: str) -> str:
+    """Return a tool's result as it stands in a user's message, where the prompt has no other place for it."""
+    return f"<tool_response>\n{text}\n</tool_response>"
+
+
 def require_few_tools(count: int) -> None:
     if count > MOST_TOOLS:
         raise BadInputError(f"A request may have {MOST_TOOLS} tools, and this one has {count}.")

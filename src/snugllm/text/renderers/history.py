@@ -3,6 +3,7 @@
 from snugllm.spec.errors import BadInputError
 from snugllm.text.conversation import Chat
 from snugllm.text.items import ModelTurn, PromptItem, ResultItem
+from snugllm.text.tools import quoted_result
 
 
 def role_of(item: PromptItem) -> str:
@@ -14,7 +15,7 @@ def role_of(item: PromptItem) -> str:
 
 def as_users(result: ResultItem) -> PromptItem:
     """Return a user's message for a result whose call has been cut from the history."""
-    return PromptItem("user", [f"<tool_response>\n{result.text}\n</tool_response>"])
+    return PromptItem("user", [quoted_result(result.text)])
 
 
 def require_continuable(chat: Chat) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
-from snugllm.text.tools import to_json
+from snugllm.text.tools import quoted_result, to_json
 
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the one that they read.
 
@@ -137,7 +137,7 @@ def _is_result(message: Json) -> bool:
 
 
 def _as_user(results: Iterable[Json]) -> Json:
-    texts = [f"<tool_response>\n{result['content']}\n</tool_response>" for result in results]
+    texts = [quoted_result(result["content"]) for result in results]
     return {"role": "user", "content": "\n".join(texts)}
 
 
