@@ -40,6 +40,7 @@ GIGABYTES = {
     "Kimi-K2-Instruct": 1029,
     "Kimi-K2-int4": 594,
     "Kimi-K2.5": 594,
+    "Kimi-K3": 1561,
     "MiniMax-M2.7": 230.1,
     "Mixtral-8x7B-v0.1": 2 * 46.7,
     "Qwen3-30B-A3B-FP8": 31.2,
@@ -87,7 +88,9 @@ def test_overrides_reach_the_text_model(tmp_path, overrides):
 
 
 @needs_the_files
-@pytest.mark.parametrize(("name", "cause"), [("Kimi-K3", "kimi_k3"), ("DeepSeek-V4-Flash", "deepseek_v4")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("Nemotron-3-Nano-30B-A3B-BF16", "nemotron_h"), ("DeepSeek-V4-Flash", "deepseek_v4")]
+)
 def test_other_families_are_refused_by_name(name, cause):
     with pytest.raises(BadInputError, match=cause):
         read(CONFIGS / f"{name}.json")
