@@ -13,7 +13,7 @@ from snugllm.text.dialects.xtml import XTML
 from snugllm.text.tools import ToolUse
 from tests.engine.test_thinking import write
 from tests.support.answers import USE, at_random, calls_made_by, encode, generate, read, result_of
-from tests.support.checkpoints import SMALL, save_random
+from tests.support.checkpoints import changed, save_random
 from tests.support.elements import DSML_CALL, K3_MARKERS, K3_VOCAB, V32_END, XTML_CALL, dsml, save_k3, save_v32, xtml
 from tests.support.grammars import allows, answer_to, wander
 from tests.support.tokenisers import frontend_of
@@ -248,7 +248,7 @@ def test_whatever_a_grammar_allows_is_parsed_and_fits_the_schema(frontends, fami
 
 
 def test_k3_with_random_weights_is_made_to_call_and_to_end_its_turn(tmp_path):
-    config = type(SMALL["kimi_k31"])(SMALL["kimi_k31"].text, vocab_size=K3_VOCAB)
+    config = changed("kimi_k31", vocab_size=K3_VOCAB)
     tools = [tool("act", ["to"], to={"enum": ["Oslo", "Bodø"]})]
     with LLM(str(save_k3(save_random(config, tmp_path))), device="cpu", max_model_len=2048, max_num_seqs=1) as llm:
         params = SamplingParams(seed=0, max_tokens=300, thinking_token_budget=3)
