@@ -19,7 +19,7 @@ from snugllm.scheduler.scheduler import Scheduler
 from snugllm.spec.commands import RunStep
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Job, frame
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.step import PAGE_SIZE, StepResult
 
 DECODES = 64
 SHORT = 256
@@ -81,7 +81,7 @@ class Host:
         assert step
         self.message_bytes = len(frame(RunStep(step)))
         self._staging.write(step.spans, step.shape.exact_bucket)
-        self._scheduler.complete(step, sampled=[2 + span.request_id for span in step.spans], scores={})
+        self._scheduler.complete(step, StepResult([[2 + span.request_id] for span in step.spans], scores={}))
 
 
 def compare(traffic: Traffic) -> float:

@@ -13,11 +13,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
 from peaks import Peaks
-from shapes import MODELS, save_config
+from shapes import MODELS, save_config, save_eagle3_config
 
 from snugllm import LLM, SamplingParams
 from snugllm.spec.sizes import MIB
@@ -43,24 +44,40 @@ def worst_load(llm: LLM) -> None:
     send(*((random.randint(share // 2, share), HEAVY) for _ in range(seqs)))
     for length in (1, 16, 17, 511, step):
         send(*[(min(length, longest), SCORED)] * max(1, min(seqs, step // length)))
+    if limits.drafts:
+        most_drafts(llm)
     assert llm.counters.prompt_tokens > limits.kv_cache_tokens
 
 
-def plan_without_gpu(llm: LLM, folder: Path) -> subprocess.Popen[bytes]:
+def most_drafts(llm: LLM) -> None:
+    """Fill the largest bucket of each number of drafts, whatever they gain."""
+    params = SamplingParams(**vars(HEAVY) | {"max_tokens": 40, "logit_bias": {1: 1.0}})
+    for drafts, rows in llm.plan.limits.rows_by_drafts.items():
+        with mock.patch.object(llm.engine.scheduler.draft_policy, "choose", return_value=drafts):
+            llm.generate([{"prompt_token_ids": [1, 2] * 8}] * rows, params)
+    assert llm.counters.draft_tokens
+
+
+def plan_without_gpu(llm: LLM, folder: Path, drafter: dict[str, str]) -> subprocess.Popen[bytes]:
     gpu = llm.plan.gpu
     (folder / "gpu.json").write_text(json.dumps(vars(gpu) | {"memory_mib": gpu.memory // MIB}))
     machine = ["--gpu", folder / "gpu.json", "--host-memory", str(llm.plan.host.capacity)]
+    machine += ["--speculative-config", json.dumps(drafter)]
     if offload := llm.plan.placement.offload:  # It came from this host's speeds.
         machine += ["--stream-threshold", str(offload.stream_threshold)]
     command = [sys.executable, "-m", "snugllm", "plan", folder, *machine, "--load-format", "dummy", "--json"]
     return subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stdout=subprocess.PIPE)
 
 
-def measure(name: str, gpu_memory: str | None, folder: Path) -> None:
-    save_config(name, folder, max_position_embeddings=CONTEXT)
+def measure(name: str, gpu_memory: str | None, method: str, folder: Path) -> None:
+    save_config(name, folder, max_position_embeddings=CONTEXT, num_nextn_predict_layers=1)
+    drafter = {"method": method}
+    if method == "eagle3":
+        save_eagle3_config(name, folder / "drafter")
+        drafter["model"] = str(folder / "drafter")
     peaks, compiled = Peaks(os.getpid()), []
-    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, gpu_memory=gpu_memory)
-    absent = plan_without_gpu(llm, folder)
+    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, gpu_memory=gpu_memory, speculative_config=drafter)
+    absent = plan_without_gpu(llm, folder, drafter)
     triton.knobs.compilation.listener = lambda **event: compiled.append(event["src"])
     resident = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
@@ -85,11 +102,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", choices=MODELS, help="by default three, each in a process of its own")
     parser.add_argument("--gpu-memory")
+    parser.add_argument("--drafter", choices=["none", "ngram", "mtp", "eagle3"], default="none")
     args = parser.parse_args()
     if args.model:
         random.seed(0)
         with tempfile.TemporaryDirectory() as folder:
-            return measure(args.model, args.gpu_memory, Path(folder))
+            return measure(args.model, args.gpu_memory, args.drafter, Path(folder))
     for name in ("Qwen3-30B-A3B", "GLM-4.7-Flash", "Qwen3-30B-A3B-FP8"):
         for cap in ([], ["--gpu-memory", "24GiB"]):
             subprocess.run([sys.executable, __file__, name, *cap], check=True)

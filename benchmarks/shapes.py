@@ -258,3 +258,21 @@ def save_config(name: str, folder: str | Path, layers: int | None = None, **chan
         save_gguf(config, _GGUF_TYPES[name], Path(folder, f"{name}.gguf"))
     else:
         Path(folder, "config.json").write_text(json.dumps(config))
+
+
+def save_eagle3_config(name: str, folder: Path) -> None:
+    """Describe an EAGLE-3 drafter with the model's sizes of attention, and an MLP of three times its hidden size."""
+    model = MODELS[name].get("text_config", MODELS[name])
+    shared = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    config = {field: model[field] for field in shared if field in model} | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "num_hidden_layers": 1,
+        "intermediate_size": 3 * model["hidden_size"],
+        "max_position_embeddings": model["max_position_embeddings"],
+        "draft_vocab_size": 32000,
+        "norm_before_residual": True,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))

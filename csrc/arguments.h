@@ -184,6 +184,8 @@ struct DeltaRule {
     Tensor<float> decay_bias, log_rates, states, saved_states;
     Array gain;
     Tensor<int32_t> query_starts, lengths, slots, snapshot_rows, snapshot_lengths, prefill_spans;
+    Tensor<int32_t> accepted_lengths;  // If given, each span stops at its own, and has no result.
+    Index keeps_states;                // If not, no span has more than one run.
     Index key_heads, members, key_width, value_width, decay_width, taps, interleaved, sigmoid_gates;
     double eps;
     double least_log_decay;  // 0 where the decay has no bound

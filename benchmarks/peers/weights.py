@@ -10,11 +10,16 @@ _FP8_DEVIATION = 32.0  # of the values, before their scale
 _FP4_DEVIATION = 2.9  # of random 4-bit floats
 _INT4_DEVIATION = 4.6  # of random odd nibbles
 
+DRAFTERS_MLP_GAIN = 100
+"""A drafter's MLP outweighs its residual. Else a row's drafts would be one token, and would share their experts."""
+
 
 @torch.no_grad()
 def draw_weights(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         _draw(name, parameter.data)
+        if "Eagle3" in type(model).__name__ and "down_proj" in name:
+            parameter.data.mul_(DRAFTERS_MLP_GAIN)
 
 
 def _draw(name: str, tensor: Tensor) -> None:

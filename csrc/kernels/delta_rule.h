@@ -39,7 +39,7 @@ class DeltaHead {
             advance_to(op_.snapshot_lengths[span_]);
             save(snapshot);
         }
-        advance_to(op_.lengths[span_]);
+        advance_to(op_.accepted_lengths ? op_.accepted_lengths[span_] : op_.lengths[span_]);
     }
 
   private:
@@ -62,7 +62,7 @@ class DeltaHead {
                 convolve(op_.values, member, op_.members, op_.value_width, values_);
                 prepare_gates(member);
                 for (Index first = 0; first < op_.value_width; first += kStrip) take_strip(member, first);
-                norm_and_gate(member);
+                if (!op_.accepted_lengths) norm_and_gate(member);
             }
         }
     }
@@ -106,7 +106,8 @@ class DeltaHead {
                 Floats total = {};
                 for (Index tap = 0; tap < taps; ++tap) total += history[token + tap] * weights[tap];
                 write(&results[token][i], silu(total));
-                if (token + taps >= tokens_ && i < width) store(entry(position_ + token), i, width, inputs[token]);
+                const bool is_kept = op_.keeps_states && token + taps >= tokens_ && i < width;
+                if (is_kept) store(entry(position_ + token), i, width, inputs[token]);
             }
         }
     }
@@ -162,6 +163,7 @@ class DeltaHead {
         // Meanwhile, memory delivers a strip's worth of the next head's state, in its own order.
         const Byte* ahead = Array::of(state + rows * (width + column)).data;
         for (Index token = 0; token < tokens_; ++token) step(strip, token, &values_[token][column], ahead);
+        if (!op_.keeps_states) return;
         for (Index row = 0; row < rows; ++row) {
             UNROLL for (Index v = 0; v < kVectors; ++v) {
                 const Index i = column + v * kLanes;

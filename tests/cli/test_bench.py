@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
+from tests.support.drafters import save_pair
 
 QUICK = ("--device", "cpu", "--prompt-tokens", 40, "--decode-from", 1, "--steps", 24, "--repeats", 1)
 
@@ -98,3 +100,10 @@ def test_overlapping_kernels_share_their_time_under_short_names():
     long = "void at::native::(anonymous namespace)::reduce_kernel<512, at::Sum<float>>(at::Sum<float>)"
     spans = [("_product", 0, 4), (long, 1, 6), ("_product", 10, 11), ("Memcpy HtoD (Pinned -> Device)", 11, 12)]
     assert share_out(spans) == {"product": 5, "reduce_kernel": 2, "Memcpy HtoD": 1}
+
+
+def test_drafts_are_counted(command, tmp_path):
+    drafter = json.dumps(save_pair("mtp", "glm4_moe", tmp_path))
+    status, out, _ = command("bench", tmp_path, *QUICK, "--speculative-config", drafter)
+    assert status == 0
+    assert re.search(r"\d+ of [1-9]\d* drafts were accepted", out)

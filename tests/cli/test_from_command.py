@@ -149,7 +149,13 @@ def test_values(flags, expected):
         ("--trust-remote-code $MORE", {"trust_remote_code": True}, "'$MORE'"),
         ("--tp 2 HF_TOKEN=secret", {"tensor_parallel_size": 2}, "'HF_TOKEN' (no flag"),
         ("--tp 2 2>&1 | tee -a log", {"tensor_parallel_size": 2}, "Not used: tee ("),
-        ("--speculative-algorithm EAGLE --speculative-num-steps 3", {}, "--speculative-num-steps (Snug has no spec"),
+        (
+            "--speculative-algorithm STANDALONE --speculative-num-steps 3",
+            {},
+            "--speculative-num-steps (--speculative-c",
+        ),
+        ("--speculative-config '{method: mtp}'", {}, "--speculative-config (its value is not JSON"),
+        ("--speculative-eagle-topk 4", {}, "--speculative-eagle-topk (Snug drafts one chain"),
         ("--kt-method RAWINT4 --kt-weight-path /copy", {}, "--kt-method, --kt-weight-path"),
         (
             "--max-running-requests 512 --chunked-prefill-size 256",

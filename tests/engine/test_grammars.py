@@ -50,13 +50,13 @@ def begin(grammars, requests, grammar):
 
 def masks(grammars, requests):
     deadline = time.monotonic() + 10
-    found = grammars.collect(requests, lambda: time.monotonic() < deadline)
+    found = grammars.collect(requests, {}, lambda: time.monotonic() < deadline)
     assert found.keys() == set(requests)
     return found
 
 
 def allowed(mask):
-    return bytes(token for token in range(256) if mask.bits[token // 8] >> token % 8 & 1)
+    return bytes(token for token in range(256) if mask.bits[0][token // 8] >> token % 8 & 1)
 
 
 def large(number):
@@ -67,7 +67,7 @@ def test_a_requests_jobs_compile_their_grammar_once_and_go_their_own_ways(gramma
     begin(grammars, range(128), DIGITS)
     masks(grammars, range(128))
     for request in (0, 0, 0, 1):
-        grammars.advance(Update(request, ONE, None, 0))
+        grammars.advance([Update(request, ONE, None, 0)])
         found = masks(grammars, [0, 1, 2])
     assert [allowed(found[request]) for request in range(3)] == [b"x", b"0123456789", b"0123456789"]
     assert compiled == [DIGITS]
@@ -96,8 +96,8 @@ def test_the_masks_of_many_jobs_keep_no_other_grammar_waiting(grammars, monkeypa
     masks(grammars, range(17))
     try:
         for request in range(16):
-            grammars.advance(Update(request, ONE, None, 0))
-        grammars.advance(Update(16, ord("a"), None, 0))
+            grammars.advance([Update(request, ONE, None, 0)])
+        grammars.advance([Update(16, ord("a"), None, 0)])
         assert allowed(masks(grammars, [16])[16]) == b"b"
     finally:
         gate.set()
@@ -106,12 +106,12 @@ def test_the_masks_of_many_jobs_keep_no_other_grammar_waiting(grammars, monkeypa
 def test_a_job_that_spoils_the_shared_lexer_fails_alone(grammars):
     begin(grammars, [0, 1], f"start: /aa{'.?' * 1500}z|bcd/")
     masks(grammars, [0, 1])
-    grammars.advance(Update(1, ord("b"), None, 0))
+    grammars.advance([Update(1, ord("b"), None, 0)])
     masks(grammars, [1])
     for _ in range(2):
-        grammars.advance(Update(0, ord("a"), None, 0))
+        grammars.advance([Update(0, ord("a"), None, 0)])
         error = masks(grammars, [0])[0].error
     assert "lexer error" in error
-    grammars.advance(Update(1, ord("c"), None, 0))
+    grammars.advance([Update(1, ord("c"), None, 0)])
     mask = masks(grammars, [1])[1]
     assert (mask.error, allowed(mask)) == (None, b"d")

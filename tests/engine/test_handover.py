@@ -15,6 +15,7 @@ from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import PAGE_SIZE
 from tests.support.checkpoints import SMALL, WITH_STATES, save_random
+from tests.support.drafters import FEW_WORDS, draft_in_turn, save_pair
 from tests.support.parity import assert_matches, random_prompts
 
 LIMITS = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 64}
@@ -77,3 +78,22 @@ def test_decode_goes_on_from_what_it_pulled_as_transformers_would(family, device
     tails = [(len(prompt) - 1) % PAGE_SIZE + 1 if decode.limits.has_states else 1 for prompt in prompts]
     assert counters.prompt_tokens - counters.cached_tokens - counters.pulled_tokens == sum(tails)
     assert counters.cached_tokens == 96 + 128
+
+
+@pytest.mark.parametrize(("method", "family"), [("ngram", "gpt_oss"), ("mtp", "qwen3_5_moe")])
+def test_a_decode_node_drafts(method, family, tmp_path):
+    """A drafter with weights has stores, which the prefill node must fill."""
+    drafter = {"speculative_config": save_pair(method, family, tmp_path)}
+    prompts = random_prompts([5, 33, 70], FEW_WORDS)
+    jobs = [Job(i, prompt, 30, Sampling(temperature=3, seed=i)) for i, prompt in enumerate(prompts)]
+    with (
+        closing(RoleNode(tmp_path, role="prefill", device="cpu", **drafter if method == "mtp" else {})) as prefill,
+        closing(
+            RoleNode(tmp_path, role="decode", prefill_peers="http://127.0.0.1:1", device="cpu", **drafter)
+        ) as decode,
+    ):
+        require_alike(decode.node, prefill.node, "prefill")
+        draft_in_turn(decode.engine.scheduler, decode.limits)
+        assert [answer(prefill, decode, job) for job in jobs] == [prefill.submit(job) for job in jobs]
+    assert decode.engine.scheduler.counters.pulled_tokens > 0
+    assert decode.engine.scheduler.counters.accepted_tokens > 0

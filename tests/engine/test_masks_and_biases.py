@@ -72,7 +72,7 @@ def test_each_request_of_a_batch_gets_its_own_mask_and_bias(llm):
     assert biased.outputs[0].token_ids == [65] * 24
     assert alone.token_ids[0] in biased.outputs[0].logprobs[0]  # Scores are the model's own.
     assert choice.outputs[0].text in ("yes", "no")
-    assert llm.plan.device.items["masks_and_biases"] >= llm.engine.runner.program.masks_and_biases.nbytes
+    assert llm.plan.device.items["masks_and_biases"] >= llm.engine.runner.program.sampler.masks_and_biases.nbytes
 
 
 def test_a_late_mask_holds_up_nobody_else_and_changes_nothing(llm, monkeypatch):
@@ -94,12 +94,12 @@ def test_penalties_do_not_count_the_token_of_a_late_mask(llm, monkeypatch):
     grammars = llm.engine.grammars
     params = replace(DIGITS, max_tokens=12, frequency_penalty=2.0, repetition_penalty=1.5)
     expected = texts(llm.generate("a", params))
-    counts = llm.engine.runner.program.seen.clone()
+    counts = llm.engine.runner.program.sampler.seen.clone()
     collect = grammars.collect
     is_late = itertools.cycle([True, False, False])
     monkeypatch.setattr(grammars, "collect", lambda *given: {} if next(is_late) else collect(*given))
     assert texts(llm.generate("a", params)) == expected
-    assert llm.engine.runner.program.seen.equal(counts)
+    assert llm.engine.runner.program.sampler.seen.equal(counts)
 
 
 def test_a_grammar_that_fails_on_the_way_ends_only_its_own_request(llm, monkeypatch):

@@ -174,7 +174,7 @@ def test_a_format_follows_the_closed_reasoning(llm, ids):
 
 @pytest.mark.parametrize(("variables", "budget"), [({"enable_thinking": True}, 16), ({}, 4)])
 def test_a_budget_that_is_not_reached_needs_no_mask(llm, monkeypatch, variables, budget):
-    monkeypatch.setattr(llm.engine, "_step_with_masks", None)
+    monkeypatch.setattr(llm.engine, "_step_in_halves", None)
     params = replace(GREEDY, thinking_token_budget=budget, ignore_eos=True)
     assert len(llm.chat(QUESTION, params, chat_template_kwargs=variables)[0].outputs[0].token_ids) == 16
 

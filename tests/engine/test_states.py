@@ -60,8 +60,8 @@ def assert_late_masks_change_nothing(llm, folder):
     collect = grammars.collect
     asked = set()
 
-    def late_at_first(requests, device_is_busy):
-        ready = collect(requests & asked, device_is_busy)
+    def late_at_first(requests, drafts, device_is_busy):
+        ready = collect(requests & asked, drafts, device_is_busy)
         asked.update(requests)
         asked.difference_update(ready)
         return ready

@@ -16,7 +16,7 @@ from snugllm.engine.runner.sampling import MaskAndBiasStaging, seen_row
 from snugllm.kernels.sampling.sample import Sample, SampleWork, mask_and_bias_width
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.step import NO_TOKEN, History, Span
+from snugllm.spec.step import NO_TOKEN, History, Span, Step
 from tests.support.latent import by_reference
 from tests.support.operations import planned_launcher
 
@@ -36,7 +36,7 @@ def sample(request):
         columns = [torch.as_tensor(value).float().expand(rows) for value in (NEUTRAL | given).values()]
         sampling = Sampling(logit_bias=bias, masked=True)
         span = Span(request_id=0, slot=0, start=0, tokens=[0], pages=[0], sampling=sampling, samples=True)
-        staging = MaskAndBiasStaging(torch.zeros(2, mask_and_bias_width(vocab), dtype=torch.int32))
+        staging = MaskAndBiasStaging(torch.zeros(2, mask_and_bias_width(vocab), dtype=torch.int32), torch.zeros(1))
         operation = Sample(
             logits=logits.repeat(rows, 1).to(device),
             settings=torch.stack(columns, dim=1).to(device),
@@ -44,7 +44,8 @@ def sample(request):
             slots=torch.arange(rows, dtype=torch.int32, device=device),
             seen=seen_row(History(PROMPT, OUTPUT), vocab).repeat(rows, 1).to(device),
             mask_and_bias_rows=torch.ones(rows, dtype=torch.int32, device=device),
-            masks_and_biases=staging.write([span], masks={0: mask}).to(device),
+            masks_and_biases=staging.write(Step([span]), masks={0: [mask]})[0].to(device),
+            into=torch.empty(rows, dtype=torch.int64, device=device),
         )
         tokens = planned_launcher().run(operation) if device == "cuda" else by_reference(operation)
         return tokens.cpu()

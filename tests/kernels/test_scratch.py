@@ -35,7 +35,9 @@ def sample(dtype, rows):
     settings = torch.tensor([1, 9, 0.9, 0, 1, 0, 0, 0.5]).repeat(rows, 1)
     seen = torch.zeros(rows, 5000, dtype=torch.int32)
     masks_and_biases = (torch.arange(rows), torch.zeros(rows, mask_and_bias_width(5000), dtype=torch.int32))
-    return Sample(torch.randn(rows, 5000), settings, SampleWork(), torch.arange(rows), seen, *masks_and_biases)
+    return Sample(
+        torch.randn(rows, 5000), settings, SampleWork(), torch.arange(rows), seen, *masks_and_biases, torch.arange(rows)
+    )
 
 
 CASES = {

@@ -96,7 +96,7 @@ def test_a_prompt_of_nans_harms_none_of_its_steps_others(tmp_path, family, backe
     params = SamplingParams(max_tokens=4, ignore_eos=True, logit_bias={poison: -100})
     with dummy(tmp_path, family, backend) as llm:
         with torch.inference_mode():
-            llm.engine.runner.program.decoder.vocabulary.table.values[poison] = torch.inf
+            llm.engine.runner.program.decoder.vocabulary.embedding.table.values[poison] = torch.inf
         for seed, lengths in enumerate([(333, 1100), (20, 70), (5, 9)]):
             others = random_prompts(lengths, poison, seed)
             answers = generate_beside_failure(llm, [poison] * (lengths[0] + 3), others, params)

@@ -1,6 +1,7 @@
 """Several ranks over Gloo, against one rank and against transformers."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.spec.placement import Offload, Shard
 from tests.support import quantised_hybrids
 from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
+from tests.support.drafters import drafting, noting_drafts, save_pair
 from tests.support.parity import assert_matches, exercise, generate, random_prompts, relative_error
 from tests.support.published import in_published_layout
 from tests.support.ranks import launcher
@@ -237,3 +239,28 @@ def test_ranks_choose_the_same_keys(load, tmp_path, family, ranks):
     folder, _ = checkpoint(tmp_path, family, {})
     with load(folder, ranks, **OPTIONS) as llm:
         assert_matches(folder, "float32", *exercise(llm, [1, 60], new_tokens=2))
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "ranks"),
+    [
+        ("mtp", "qwen3_5_moe", 2),
+        ("eagle3", "gpt_oss", 4),
+        pytest.param("dflash", "deepseek_v3", 4, marks=pytest.mark.matrix),
+    ],
+)
+def test_ranks_draft_as_one_does(load, tmp_path, method, family, ranks):
+    """The model's head favours two tokens, which are often drafted rightly. One of four ranks has no drafter's head."""
+    drafter = save_pair(method, family, tmp_path, vocab=70)
+    weights = load_file(tmp_path / "model.safetensors")
+    head = weights["lm_head.weight"]
+    head[0] *= 50
+    head[-1] = -head[0]
+    save_file(weights, tmp_path / "model.safetensors")
+    params = SamplingParams(seed=0, temperature=0.5, max_tokens=24 // ranks)
+    results = []
+    for loading in (partial(load, ranks=ranks), LLM):
+        with drafting(tmp_path, drafter, loading, device="cpu") as llm, noting_drafts(llm) as rows:
+            results.append((generate(llm, random_prompts([2, 20], 70), params), rows))
+            assert llm.counters.accepted_tokens > 0 or method != "mtp"
+    assert results[0] == results[1]

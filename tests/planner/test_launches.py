@@ -11,6 +11,8 @@ from triton.runtime import JITFunction
 
 from snugllm import kernels
 from snugllm.kernels.codecs import CODECS
+from snugllm.model.drafters.mtp import MtpSpec
+from snugllm.model.drafters.ngram import NgramSpec
 from snugllm.planner.peak import PeakMemory
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
@@ -80,8 +82,18 @@ def test_every_kernel_compiles_and_fits(gpu):
         plan(spec_of(SMALL["minimax_m2"]), gpu, tensor_parallel_size=2, max_num_batched_tokens=1),
         plan(spec_of(SMALL["gemma4"]), gpu, max_num_batched_tokens=2),
         plan(NARROW_LATENT, gpu, attention_backend="cudnn", max_num_batched_tokens=1024),
-        plan(PACKED_TABLE, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=1),
-        plan(HYBRID, gpu, max_num_batched_tokens=16, max_num_seqs=1),
+        plan(
+            replace(PACKED_TABLE, drafter=NgramSpec(shortest=1, longest=3)),
+            gpu,
+            kv_cache_dtype="fp8",
+            max_num_batched_tokens=2,
+        ),
+        plan(
+            replace(HYBRID, drafter=MtpSpec(mtp=HYBRID.mtp, drafts=1, quantisation=HYBRID.quantisation)),
+            gpu,
+            max_num_batched_tokens=16,
+            max_num_seqs=1,
+        ),
         plan(MICROSCALED, gpu, max_num_batched_tokens=32, max_num_seqs=1),
         plan(spec_of(SMALL["kimi_k31"]), gpu, max_num_batched_tokens=1),
     ]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from snugllm.kernels.backend import Target
 from snugllm.kernels.sampling.sample import SampleWork
 from snugllm.model.batch import at_once
+from snugllm.model.drafters.mtp import MtpSpec
 from snugllm.planner.peak import PeakMemory
 from snugllm.planner.trace import trace_launches, trace_memory
 from snugllm.planner.tracer import Tracer
@@ -67,8 +68,8 @@ class Planned:
         self.unaligned = {key: unaligned(launch) for key, launch in launches.items()}
         self.program = meta_program(model, limits, target, shard, self.memory.lasting)
 
-    def assert_holds(self, spans):
-        step = Step(sorted(spans, key=lambda span: len(span.tokens)))
+    def assert_holds(self, spans, drafts=0):
+        step = Step(sorted(spans, key=lambda span: len(span.tokens)), drafts=drafts)
         shape = step.shape
         bucket = self.buckets.holding(shape)
         assert shape.spans <= bucket.rows
@@ -89,10 +90,11 @@ class Planned:
         assert memory.largest <= self.memory.largest_tensor
         if bucket in self.buckets.graphed:
             with PeakMemory() as memory:
-                self.program.forward(self.program.batch(tracer, bucket, at_once()))
+                self.program.rehearse(self.program.batch(tracer, bucket, at_once()))
             assert memory.peak <= self.memory.graph_peak
         with PeakMemory() as memory:
-            self.program.score(tracer, self.program.sample(tracer, shape.spans, SampleWork()))
+            self.program.sampler.sample(tracer, bucket, shape.spans, SampleWork())
+            self.program.sampler.score(tracer, bucket, shape.spans)
         assert memory.peak <= self.memory.step_peak
 
 
@@ -144,6 +146,16 @@ def test_any_step_is_within_the_traced_launches_and_peak(case, data, seqs, spare
     planned = Planned(model, limits, target, shard)
     for _ in range(5):
         planned.assert_holds(data.draw(steps(limits)))
+
+
+@pytest.mark.parametrize(("family", "shard"), [("qwen3_5_moe", UNSHARDED), ("glm_moe_dsa", THIRD_RANK)])
+def test_any_step_with_drafts_is_within_the_traced_launches_and_peak(family, shard):
+    model = spec_of(REAL_WIDTH[family], num_nextn_predict_layers=1)
+    limits = Limits(4096, 70, 300, 4096, drafts=2)
+    planned = Planned(replace(model, drafter=MtpSpec(mtp=model.mtp)), limits, AUTO, shard)
+    for rows, drafts in [(1, 1), (2, 2), (43, 2), (64, 1), (70, 2), (70, 0)]:
+        planned.assert_holds([span(1, cached=9)] * rows, drafts)
+    planned.assert_holds([span(1), span(200, cached=50)])
 
 
 @pytest.mark.parametrize("budget", [258, 300, 321, 8192])

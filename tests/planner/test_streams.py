@@ -44,15 +44,14 @@ class Keeping(PreNorm):
     def read(self, batch, block):
         layer, place = divmod(block, 2)
         if place == 0 and layer - self._spec.lifetime in self._kept:
-            self._residual += self._kept.pop(layer - self._spec.lifetime)
-        if place == 0 and layer % self._spec.period == 0:
-            self._kept[layer] = self._residual.clone()
+            self.residual += self._kept.pop(layer - self._spec.lifetime)
+        if place == 0 and block < len(self._norms) - 1 and layer % self._spec.period == 0:
+            self._kept[layer] = self.residual.clone()
         return super().read(batch, block)
 
-    def end(self, batch):
-        hidden = super().end(batch)
+    def end(self):
+        super().end()
         del self._kept
-        return hidden
 
 
 @dataclass(frozen=True)

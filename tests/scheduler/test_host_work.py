@@ -9,13 +9,13 @@ from snugllm.scheduler.scheduler import Scheduler
 from snugllm.spec.commands import RunStep
 from snugllm.spec.messages import Job, frame
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.step import PAGE_SIZE, StepResult
 from tests.support.simulation import Simulation, limits_of
 
 
 def advance(scheduler):
     step = scheduler.schedule()
-    scheduler.complete(step, [1] * len(step.spans), {})
+    scheduler.complete(step, StepResult([[1]] * len(step.spans), {}))
     return step
 
 

@@ -25,11 +25,14 @@ from tests.support.simulation import POISON, Simulation, answer_alone, limits_of
     abort_rate=st.sampled_from([0, 0.02, 0.3]),
     late_rate=st.sampled_from([0, 0, 0.5]),
     poison_rate=st.sampled_from([0, 0.3]),
+    drafts=st.sampled_from([0, 3, 15]),
 )
-def test_random_traffic(snapshots, seed, pages, seqs, spare_budget, arrival_rate, abort_rate, late_rate, poison_rate):
+def test_random_traffic(
+    snapshots, drafts, seed, pages, seqs, spare_budget, arrival_rate, abort_rate, late_rate, poison_rate
+):
     rng = random.Random(seed)
     context = rng.randint(2, min(pages * PAGE_SIZE, 90))
-    limits = limits_of(context, seqs=seqs, budget=seqs + spare_budget, pages=pages, snapshots=snapshots)
+    limits = limits_of(context, seqs=seqs, budget=seqs + spare_budget, pages=pages, snapshots=snapshots, drafts=drafts)
     simulation = Simulation(limits, is_late=lambda: rng.random() < late_rate, is_busy=lambda: rng.random() < 0.7)
     jobs = []
     while len(jobs) < 20:

@@ -192,3 +192,13 @@ def test_the_status_line_is_silent_while_nothing_happens():
 def test_the_engine_is_not_sent_the_key(scripted):
     assert scripted.engine.start.model
     assert scripted.openai.api_key.encode() not in frame(scripted.engine.start)
+
+
+def test_drafts_show_in_the_metrics_and_the_status():
+    metrics = Metrics("m", LIMITS)
+    metrics.load = Load(generated_tokens=30, drafted_rows=10, draft_tokens=20, accepted_by_position=(6, 3))
+    lines = metrics.exposition().decode().splitlines()
+    assert 'vllm:spec_decode_num_draft_tokens_total{model_name="m"} 20.0' in lines
+    assert 'vllm:spec_decode_num_accepted_tokens_total{model_name="m"} 9.0' in lines
+    assert 'vllm:spec_decode_num_accepted_tokens_per_pos_total{model_name="m",position="1"} 3.0' in lines
+    assert "(45% of 20 drafts accepted)" in metrics.status()

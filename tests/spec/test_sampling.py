@@ -3,11 +3,12 @@
 import msgspec
 import numpy as np
 import pytest
+import torch
 
-from snugllm.engine.runner.sampling import sample_settings
+from snugllm.engine.runner.sampling import write_settings
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.sampling import Sampling, SamplingParams
-from snugllm.spec.step import Span
+from snugllm.spec.step import Span, Step
 
 VOCAB = 100
 SETTINGS = {
@@ -47,6 +48,6 @@ def test_numpys_numbers_can_be_sent_to_the_engine():
 
 def test_each_setting_reaches_the_samplers_column_of_its_name():
     span = Span(request_id=0, slot=0, start=0, tokens=[0], pages=[0], sampling=Sampling(**SETTINGS), samples=True)
-    row = SampleSettings(*sample_settings(span))._asdict()
+    row = SampleSettings(*write_settings(Step([span]), torch.zeros(1, 8, dtype=torch.float64))[0].tolist())._asdict()
     assert 0 <= row.pop("uniform") < 1
     assert row == SETTINGS

@@ -80,6 +80,14 @@ _ROTARY_FIELDS = {
     "original_max_position_embeddings": "rope_scaling_orig_ctx_len",
     "beta_fast": "rope_scaling_yarn_beta_fast",
 }
+_NEXTN = {
+    "fc|eh_proj": "eh_proj",
+    "pre_fc_norm_embedding|enorm": "enorm",
+    "pre_fc_norm_hidden|hnorm": "hnorm",
+    "norm|shared_head.norm": "shared_head_norm",
+    "shared_head.head": "shared_head_head",
+    "embed_tokens": "embed_tokens",
+}
 
 
 def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False, part_tensors=0, edit=None):
@@ -96,7 +104,11 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
         writer.add_tokenizer_pre("glm4")
 
     weights = load_file(folder / "model.safetensors")
-    tensors = _convert(weights, config, fused, whole_expansion)
+    numbered = {_numbered(name, config.num_hidden_layers): tensor for name, tensor in weights.items()}
+    if any(name.endswith(".enorm.weight") for name in numbered):
+        writer.add_block_count(config.num_hidden_layers + 1)
+        writer.add_nextn_predict_layers(1)
+    tensors = _convert(numbered, config, fused, whole_expansion)
     if gguf_hybrids.has_delta_rule(config):
         gguf_hybrids.recompute(tensors)
     if isinstance(config, gguf_kimi.TextConfig):
@@ -113,6 +125,15 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
     if type_of:
         put_back(folder, rounded, fused=fused, whole_expansion=whole_expansion)
     return finish(writer)
+
+
+def _numbered(name, layer):
+    """Give a tensor of multi-token prediction DeepSeek's name or, outside the layer's blocks, GGUF's own."""
+    name = name.replace("mtp.layers.0.", f"model.layers.{layer}.")
+    for spellings, own in _NEXTN.items():
+        if re.fullmatch(rf"(mtp|model\.layers\.{layer})\.({spellings})\.weight", name):
+            return f"blk.{layer}.nextn.{own}.weight"
+    return name
 
 
 def start(config, path, *, whole_expansion=False, part_tensors=0):
@@ -208,7 +229,7 @@ def _head_dim(config):
 def _convert(weights, config, fused, whole_expansion):
     """Return the tensors under GGUF's names. This only moves numbers about."""
     architecture = ARCHITECTURES[config.model_type]
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers + 1)
     moved = {}
     stacks = defaultdict(dict)
     rearrange = gguf_kimi.rearrange if isinstance(config, gguf_kimi.TextConfig) else gguf_hybrids.rearrange

@@ -1,7 +1,7 @@
 """Operations on random inputs of awkward shapes, and a check of their Triton path against their reference."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from snugllm.engine.startup.probe import probe
 from snugllm.kernels.activation import GatedActivation
-from snugllm.kernels.attention.decode import DecodeAttention
+from snugllm.kernels.attention.decode import DecodeAttention, DraftedRows
 from snugllm.kernels.attention.gates import GateHeads
 from snugllm.kernels.attention.gather import EntryParts, GatherKv
 from snugllm.kernels.attention.join_rotary import JoinRotary
@@ -43,6 +43,7 @@ from tests.support.batches import ints
 from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
 from tests.support.parity import relative_error
 from tests.support.recurrent import RECURRENT_CASES
+from tests.support.rows import ROW_CASES
 from tests.support.sparse import SPARSE_CASES
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -217,9 +218,8 @@ def sample(dtype, vocab, rows, work):
     neutral = SampleSettings(1, 0, 1, 0, 1, 0, 0, 0)
     settings = torch.tensor([neutral._replace(**{"uniform": torch.rand(()).item()} | row) for row in rows])
     logits = (24 * torch.randn(len(rows), vocab)).round() / 8
-    return Sample(
-        logits, settings, SampleWork(penalise=False, mask_and_bias=False)._replace(**work), None, None, None, None
-    )
+    work = SampleWork(penalise=False, mask_and_bias=False)._replace(**work)
+    return Sample(logits, settings, work, None, None, None, None, into=torch.full((len(rows),), -9))
 
 
 def spoilt_sample(dtype, work):
@@ -262,6 +262,24 @@ def experts(
     )
 
 
+def drafted_attention(dtype, width, lengths, is_causal=True, **sizes):
+    """Each row has its length, and the tokens of it that are in use. The last row is padding."""
+    plain = attention(dtype, spans=[*((length - 1, 1) for length, _ in lengths), (0, 0)], **sizes)
+    visible = [
+        min(length - used + 1 + column, length) if is_causal else length
+        for length, used in [*lengths, (0, 0)]
+        for column in range(width)
+    ]
+
+    def by_token(rows):
+        return None if rows is None else torch.randn(len(visible), *rows.shape[1:], dtype=dtype)
+
+    rows = DraftedRows(width, ints(visible), plain.table.page_starts[: len(lengths) + 1].repeat_interleave(width))
+    return replace(
+        plain, queries=by_token(plain.queries), into=by_token(plain.into), gates=by_token(plain.gates), drafted=rows
+    )
+
+
 DECODES = [(0, 1), (15, 1), (16, 1), (333, 1), (0, 0)]
 PREFILLS = [(20, 1), (0, 1), (0, 2), (0, 37), (150, 3), (77, 70)]
 
@@ -296,6 +314,7 @@ BLOCK_CASES = {name: case for kind in BLOCK_KINDS for name, case in cases_in_blo
 
 CASES = {
     **RECURRENT_CASES,
+    **ROW_CASES,
     **SPARSE_CASES,
     **{  # On Hopper, these have their weights on the left.
         f"experts-left-{tokens}": partial(experts, tokens=tokens, count=3, top_k=2, hidden=192, width=64, kind="mxfp4")
@@ -381,6 +400,15 @@ CASES = {
     "decode-gated": partial(attention, heads=6, kv_heads=2, head_dim=24, spans=DECODES, gated=True),
     "decode-unsplit": partial(
         attention, heads=6, kv_heads=2, head_dim=24, spans=[(127, 1), (3, 1), (0, 0)], sinks=True, gated=True
+    ),
+    "decode-drafts": partial(  # The first tokens of the long rows see nothing of their last split.
+        drafted_attention, width=4, lengths=[(130, 4), (5, 2), (65, 3)], heads=6, kv_heads=2, head_dim=24
+    ),
+    "decode-drafts-wide": partial(
+        drafted_attention, width=12, lengths=[(197, 12)], heads=7, kv_heads=1, head_dim=16, sinks=True, gated=True
+    ),
+    "decode-drafts-both-ways": partial(
+        drafted_attention, width=3, lengths=[(40, 3), (9, 1)], is_causal=False, heads=2, kv_heads=2, head_dim=16
     ),
     "decode-512": partial(attention, heads=8, kv_heads=1, head_dim=512, spans=[(140, 1), (3, 1)]),
     "prefill-512": partial(attention, heads=8, kv_heads=1, head_dim=512, spans=[(70, 11)]),

@@ -1,5 +1,6 @@
 """The delta rule on random inputs, for steps of awkward shapes."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -84,6 +85,14 @@ def delta_rule(
     )
 
 
+def drafted_delta_rule(dtype, width, cached, accepted=None, **options):
+    """Rows with drafts follow these numbers of cached tokens. With the `accepted` tokens of each, they are kept."""
+    rule = delta_rule(dtype, [(length, width) for length in cached], **options)
+    lengths = None if accepted is None else ints(cached) + ints(accepted)
+    spans = rule.spans._replace(prefill_spans=ints([len(cached)] * 2))
+    return replace(rule, spans=spans, has_prompts=False, width=width, accepted_lengths=lengths)
+
+
 KIMI_GATES = {"members": 1, "by_channel": True, "least_log_decay": -5.0, "sigmoid_gates": True}
 _MIXED = [(0, 1), (9, 1), (0, 2), (9, 3, 10), (30, 17, 46), (2, 70, 8)]
 
@@ -94,5 +103,8 @@ RECURRENT_CASES = {
     "delta-mixed-by-channel": partial(delta_rule, spans=[(3, 1), (1, 67)], members=1, taps=3, by_channel=True),
     "delta-bounded": partial(delta_rule, spans=[(3, 1), (1, 19)], key_heads=1, **KIMI_GATES),
     "delta-at-the-bound": partial(delta_rule, spans=[(1, 35)], key_heads=2, bias=40, **KIMI_GATES),
+    "delta-drafts": partial(drafted_delta_rule, width=6, cached=[1, 2, 77], members=3, interleaved=2),
+    "delta-drafts-kept": partial(drafted_delta_rule, width=6, cached=[1, 2, 77], accepted=[6, 1, 3], members=3),
+    "delta-drafts-kept-by-channel": partial(drafted_delta_rule, width=2, cached=[9], accepted=[2], **KIMI_GATES),
     "delta-interleaved": partial(delta_rule, spans=[(0, 9, 5)], interleaved=2),
 }

@@ -1,10 +1,13 @@
 """The real engine and scheduler run here on a pretend device, whose tokens depend on everything that it reads."""
 
 import math
+import random
 from collections import defaultdict
 from functools import reduce
 from types import SimpleNamespace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from snugllm.engine.loop import Engine
 from snugllm.engine.ranks.membership import LeadingRank
@@ -13,8 +16,9 @@ from snugllm.spec.copies import InSlot, InSnapshot
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Abort, Job
 from snugllm.spec.sampling import Sampling, TokenScore
-from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING
+from snugllm.spec.step import NO_TOKEN, PAGE_SIZE, PENDING, StepResult
 from snugllm.system.site import ALONE
+from tests.support.drafters import draft_in_turn
 
 VOCAB = 40
 POISON = VOCAB  # a token whose embedding is NaN
@@ -42,7 +46,7 @@ def answer_alone(job):
     return answer
 
 
-def limits_of(context, seqs, budget, pages, snapshots=None):
+def limits_of(context, seqs, budget, pages, snapshots=None, drafts=0):
     """Return the limits of a model with states, or of one without if `snapshots` is None."""
     return Limits(
         max_model_len=context,
@@ -51,6 +55,7 @@ def limits_of(context, seqs, budget, pages, snapshots=None):
         kv_cache_tokens=pages * PAGE_SIZE,
         has_states=snapshots is not None,
         snapshots=snapshots or 0,
+        drafts=drafts,
     )
 
 
@@ -68,12 +73,16 @@ class PretendRunner:
         self.histories = 0  # that it has been sent
         self._tables = {}  # by slot: the request, and its pages
         self._last_sampled = {}  # by slot
+        self._lengths = {}  # by slot
+        self._rows = []  # of the newest step: each span at its true start, and its drafts
+        self.unheeded = set  # the requests whose tokens the scheduler will throw away
+        self._random = random.Random(0)
         self._counted = {}  # by slot: the request whose penalties it counts
         self._kept = {}  # by slot: the request whose mask was late, and the context that stands for its logits
         self._contexts = []  # that each span of the newest step has read
 
     def launch(self, step):
-        assert not any(span.has_mask_or_bias for span in step.spans)
+        assert not any(span.has_mask_or_bias or span.slack for span in step.spans)
         self.start(step)
         return self.sample(step, {})
 
@@ -81,8 +90,11 @@ class PretendRunner:
         tables = {span.request_id: self._update_table(span) for span in step.spans}
         self._check(step, tables)
         self.in_flight.append((step, tables))
+        self._rows = [(self._located(span), []) for span in step.spans]
+        step = replace(step, spans=[span for span, _ in self._rows])
         if step.only_samples:
             assert not step.copies
+            assert not step.drafts
             self._contexts = [self._recall(span) for span in step.spans]
             return
         for copy in step.copies:
@@ -108,33 +120,58 @@ class PretendRunner:
             if span.snapshot:
                 self.states[InSnapshot(span.snapshot.index)] = State(is_nan=True)
         self._contexts = [self._read(span) for span in step.spans]
+        for (span, drafts), context in zip(self._rows, self._contexts, strict=True):
+            for _ in range(min(step.drafts, span.draft_limit - span.end)):
+                drafts.append((token_after(context + drafts) + (self._random.random() < 0.3)) % VOCAB)
+            self._write(span, context[span.start :] + drafts if drafts else [])
+
+    def drafts(self, step):
+        return {span.request_id: drafts for span, drafts in self._rows}
 
     def sample(self, step, masks):
         sampled = []
         scores = {}
-        for span, context in zip(step.spans, self._contexts, strict=True):
+        started = self.in_flight[-1]
+        for span, (true, _) in zip(step.spans, self._rows, strict=True):
+            assert span.start == true.start or span.request_id in self.unheeded(), (
+                "a random number has another position"
+            )
+        drafted = [len(drafts) for _, drafts in self._rows]
+        for (span, drafts), context in zip(self._rows, self._contexts, strict=True):
             if span.history:
                 self.histories += 1
                 assert len(span.history.prompt) + len(span.history.output) == span.end
                 self._counted[span.slot] = span.request_id
             if span.samples and span.sampling.penalised:
                 assert self._counted[span.slot] == span.request_id
-            token = token_after(context)
-            if span.samples and span.sampling.masked and span.request_id not in masks:
-                token = (token + 1) % VOCAB
+            most = len(masks.get(span.request_id, ())) if span.samples and span.sampling.masked else step.width
+            tokens = [NO_TOKEN if POISON in context else token_after(context)]
+            while len(tokens) < most and drafts[: len(tokens)] == tokens:
+                tokens.append(token_after(context + tokens))
+            if not most:
                 self._kept[span.slot] = (span.request_id, context)
-            sampled.append(NO_TOKEN if POISON in context else token)
-            self._last_sampled[span.slot] = max(sampled[-1], 0)
+            sampled.append(tokens[:most])
+            self._last_sampled[span.slot] = max(tokens[-1], 0) if most else 0
+            self._lengths[span.slot] = span.end + len(tokens) - 1
+            if self.limits.has_states and len(tokens) > 1:
+                self.states[InSlot(span.slot)] = self.states[InSlot(span.slot)].after(tokens[:-1])
             scores[span.request_id] = [score_after(context[: span.start + 1 + i]) for i in range(len(span.following))]
 
         def wait():
-            assert self.in_flight.pop(0)[0] is step
-            return sampled, scores
+            assert self.in_flight.pop(0) is started
+            return StepResult(sampled, scores, drafted, seconds=1.0)
 
         return wait
 
     def reset(self):
         self.in_flight.clear()
+
+    def _located(self, span):
+        if span.tokens[0] != PENDING or self.in_flight[-1][0].only_samples:
+            assert not span.slack
+            return span
+        assert span.start <= self._lengths[span.slot] <= span.start + span.slack
+        return replace(span, start=self._lengths[span.slot])
 
     def _update_table(self, span):
         assert span.first_page <= span.start // PAGE_SIZE
@@ -219,11 +256,12 @@ class PretendGrammars:
         if request_id in self._added:
             self._is_ready.setdefault(request_id, False)
 
-    def advance(self, update):
-        if update.finish_reason:
-            self.drop(update.request_id)
-        elif update.request_id in self._is_ready:
-            self._is_ready[update.request_id] = False
+    def advance(self, updates):
+        for update in updates:
+            if update.finish_reason:
+                self.drop(update.request_id)
+            elif update.request_id in self._is_ready:
+                self._is_ready[update.request_id] = False
 
     def drop(self, request_id):
         self._added.discard(request_id)
@@ -237,9 +275,10 @@ class PretendGrammars:
         self._is_ready = {request_id: ready or not self._is_late() for request_id, ready in self._is_ready.items()}
         return {request_id for request_id, ready in self._is_ready.items() if not ready}
 
-    def collect(self, requests, device_is_busy):
+    def collect(self, requests, drafts, device_is_busy):
         ready = (self._is_ready.keys() - self.late()) & requests
-        return {request_id: SimpleNamespace(bits=b"", error=None) for request_id in ready}
+        counts = {each: 1 if self._is_late() else 1 + len(drafts[each]) for each in sorted(ready)}
+        return {request_id: SimpleNamespace(bits=[b""] * count, error=None) for request_id, count in counts.items()}
 
     def linger(self, late):
         pass
@@ -250,8 +289,11 @@ class Simulation:
 
     def __init__(self, limits, is_late=lambda: False, is_busy=lambda: True, headroom=0):
         self.scheduler = Scheduler(limits, headroom)
+        if limits.drafts:
+            draft_in_turn(self.scheduler, limits)
         self.counters = self.scheduler.counters
         self.device = PretendRunner(limits, is_busy)
+        self.device.unheeded = self._unheeded
         self.handed_over = []
         grammars = PretendGrammars(is_late)
         self.engine = Engine(self.scheduler, self.device, LeadingRank(ALONE), grammars, self.handed_over.append)
@@ -260,6 +302,9 @@ class Simulation:
         self.answers = defaultdict(list)
         self.prompt_scores = {}
         self.finished = {}  # each request's reason
+
+    def _unheeded(self):
+        return {number for number, each in self.scheduler._requests.items() if each.ended or each.is_spoilt}
 
     def add(self, *jobs):
         for job in jobs:

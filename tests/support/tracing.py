@@ -33,7 +33,10 @@ def meta_program(model, limits, target, shard=UNSHARDED, budget=None):
 def take_step(program, run, bucket, shape):
     """Compute every block of every layer, and the logits."""
     batch = program.batch(run, bucket, at_once(shape))
+    if bucket.drafts:
+        program.propose(batch)
     program.finish(batch, shape, program.forward(batch))
+    program.accept(batch)
 
 
 def make_plan(name, model, machine, options):

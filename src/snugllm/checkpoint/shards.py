@@ -60,6 +60,13 @@ def has_weights(source: ModelSource) -> bool:
     return any(name.endswith(_WEIGHT_SUFFIXES) for name in source.names())
 
 
+def are_weights_on_disk(source: ModelSource) -> bool:
+    try:
+        return has_weights(source) and not needs_download(source)
+    except NotCachedError:
+        return False
+
+
 def needs_download(source: ModelSource) -> bool:
     """Tell whether some of the weights are only on the Hub. Shards that the commit is known to lack are refused."""
     if isinstance(source, GgufSource):

@@ -115,9 +115,14 @@ class GgufSource(ModelSource):
         self._parts = parts
 
     @cached_property
-    def model(self) -> GgufModel:
-        """This reads the headers, and no weights."""
+    def contents(self) -> GgufModel:
+        """This reads the headers, and no weights. They may be those of a drafter alone."""
         return GgufModel(self.name, self._files, self._parts)
+
+    @property
+    def model(self) -> GgufModel:
+        self.contents.require_own_layers()
+        return self.contents
 
     def file(self, name: str) -> Path | None:
         return self._files.fetch(name) if name in self._parts else None

@@ -21,6 +21,7 @@ _LINE_NAMES = {
     "graphs": "CUDA graphs",
     "experts": "routed experts",
     "streaming": "streaming buffers",
+    "drafts": "buffers for drafts",
 }
 _MARKS = {"weights": "#", "experts": "%", "kv_cache": "=", "workspace": "+"}
 _OTHER_MARK = ":"
@@ -107,6 +108,8 @@ def _limits(plan: Plan) -> Iterator[str]:
     if limits.has_states:
         yield _row("a request's states", format_size(store_sizes(plan.model, limits.max_model_len).state))
         yield _row("cached prefixes' states", f"{limits.snapshots:,} snapshots")
+    if plan.model.drafter and limits.drafts:
+        yield _row(f"drafts by {plan.model.drafter.method}", f"up to {limits.drafts} a step")
     offload = plan.placement.offload
     if offload and plan.model.moe:
         yield _row("a layer's experts on the GPU", f"{plan.gpu_experts} of {plan.model.moe.experts}")

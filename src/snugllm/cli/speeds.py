@@ -1,6 +1,6 @@
 """This writes what `snug bench` measured as text for people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from snugllm.cli.bench.session import Measured, TimedPhase
 from snugllm.cli.report import wrapped
@@ -18,11 +18,19 @@ def speed_report(measured: Measured) -> str:
             f" It has {plan.gpu_experts} of each layer's experts. The CPU reads the rest at "
             f"{speeds.ram / 1e9:,.0f} GB/s, and the bus copies {speeds.bus / 1e9:,.0f}."
         )
-    sections = (
+    sections: list[Iterable[str]] = [
         [plan.name, wrapped(machine, "  ")],
         _phase(f"Prefill of {measured.prefill.tokens:,} tokens", measured.prefill),
         _phase(f"A decode step, at batch {workload.batch} from {workload.context:,} tokens", measured.decode),
-    )
+    ]
+    if measured.drafting:
+        drafts, accepted, tokens_per_step = measured.drafting
+        acceptance = (
+            f"{accepted:,} of {drafts:,} drafts were accepted, which made {tokens_per_step:.2f} tokens a step. "
+            "The time above is for each token, and its floor is that of a step without drafts. These prompts are "
+            "random, and text is easier to draft."
+        )
+        sections.append(["Drafts", wrapped(acceptance, "  ")])
     return "\n\n".join("\n".join(section) for section in sections)
 
 

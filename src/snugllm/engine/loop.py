@@ -107,8 +107,8 @@ class Engine:
         self.ranks.tell(RunStep(step))
         for span in step.spans:
             self.grammars.begin(span.request_id)
-        if any(span.has_mask_or_bias for span in step.spans):
-            return self._step_with_masks(step)
+        if any(span.has_mask_or_bias or span.slack for span in step.spans):
+            return self._step_in_halves(step)
         wait = self.runner.launch(step)
         updates = self._complete()
         self._in_flight = _InFlight(step, wait)
@@ -119,16 +119,16 @@ class Engine:
         if previous is None:
             return []
         self._in_flight = None
-        sampled, scores = previous.wait()
-        updates = self.scheduler.complete(previous.step, sampled, scores)
+        updates = self.scheduler.complete(previous.step, previous.wait())
+        self.grammars.advance(updates)
         for update in updates:
-            self.grammars.advance(update)
             self._restricted.advance(update)
         return updates
 
-    def _step_with_masks(self, step: Step) -> list[Update]:
-        """Run a step with masks. They depend on the last step's tokens, so they are made during the forward pass.
+    def _step_in_halves(self, step: Step) -> list[Update]:
+        """Run a step whose sampling depends on the last step's tokens, which the host reads during the forward pass.
 
+        Masks depend on those, and random numbers on their count.
         If a request's mask is late, the device keeps its logits until the mask is ready, and the others go on.
         """
         updates = []
@@ -136,14 +136,16 @@ class Engine:
             updates += self._complete()
         self.runner.start(step)
         updates += self._complete()
+        step = self.scheduler.locate(step)
+        drafts = self.runner.drafts(step)
         wanted = {span.request_id for span in step.spans if span.samples and span.sampling.masked}
-        of_grammars = self.grammars.collect(wanted, self.runner.is_busy)
+        of_grammars = self.grammars.collect(wanted, drafts, self.runner.is_busy)
         masks = {request_id: mask.bits for request_id, mask in of_grammars.items()}
-        restricted = self._restricted.masks(wanted, masks)
+        restricted = self._restricted.masks(wanted, drafts, masks)
         masks |= restricted
         wait = self.runner.sample(step, masks)
         self._in_flight = _InFlight(self.scheduler.postpone(step, wanted - masks.keys()), wait)
-        errors = {request_id: NO_TOKEN_LEFT for request_id, mask in restricted.items() if not mask}
+        errors = {request_id: NO_TOKEN_LEFT for request_id, (first, *_) in restricted.items() if not first}
         errors |= {request_id: mask.error for request_id, mask in of_grammars.items() if mask.error}
         for request_id, error in errors.items():
             self.submit(Abort(request_id))

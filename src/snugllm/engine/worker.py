@@ -16,7 +16,6 @@ from snugllm.spec.errors import BadInputError, describe
 from snugllm.spec.messages import (
     Failed,
     FromEngine,
-    Load,
     Planned,
     Prepare,
     Ready,
@@ -89,7 +88,7 @@ def _await_tokenizer(inbox: SimpleQueue[ToEngine]) -> "LLTokenizer | None":
 
 def _serve(engine: "Engine", inbox: SimpleQueue[ToEngine], tell_server: Callable[[FromEngine], None]) -> None:
     """Take the server's messages between steps, until it says to stop."""
-    reported = Load()
+    reported = engine.scheduler.load
     while True:
         while (engine.idle and engine.scheduler.load == reported) or not inbox.empty():
             message = inbox.get()

@@ -13,7 +13,7 @@ from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.overlap import wait_then_yield
 from snugllm.spec.sizes import ceil_div
 
 _TOKENS_AT_ONCE = 64
@@ -80,7 +80,7 @@ def _embed_tokens(
 ) -> None:
     place = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * BLOCK_K
-    take_turn(launch_pdl)
+    wait_then_yield(launch_pdl)  # Kernels that start early read the tables that the one ahead writes.
     row = tl.load(tokens + place + tl.arange(0, 1))
     weights = LAYOUT.codec.decode_tile(values, scales, extras, row, first, out.dtype.element_ty, LAYOUT, BLOCK_K)
     column = first + tl.arange(0, BLOCK_K)[None, :]

@@ -51,6 +51,7 @@ class Batch:
     ranks: int = 1
     group: Group | None = None  # The planner traces without one.
     host_experts: "HostExperts | None" = None
+    keeps_choice: bool = False  # whether sparse attention reads the keys that the pass before this one chose
 
     def sum_over_ranks(self, part: Tensor) -> Tensor:
         """Add up the ranks' parts in place. Every rank must do so, at the same point of the step."""

@@ -1,6 +1,8 @@
 """Blocks are built with a `Builder`, from which they take all that they hold."""
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
@@ -17,6 +19,7 @@ from snugllm.model.weights.parameters import Weights
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu
 from snugllm.spec.placement import UNSHARDED, Cut, Shard
+from snugllm.spec.quantisation import Quantisation
 
 if TYPE_CHECKING:
     from snugllm.model.libraries.chosen import AttentionBackends
@@ -56,7 +59,17 @@ class Builder:
         self.banks: list[Banks] = []  # of each block of routed experts
         self.attention_backends: list[AttentionBackends] = []
         self.preludes: list[Callable[[Batch], None]] = []  # Each runs once a step, before the first block.
+        self.postludes: list[Callable[[Batch], None]] = []  # Each runs once a step's drafts have been accepted.
         self._shared: dict[Hashable, Any] = {}
+
+    def for_drafter(self, hidden_size: int, quantisation: Quantisation) -> "Builder":
+        """Return a builder with weights and experts of its own. A drafter attends only in decodes, with no library."""
+        own = copy.copy(self)
+        own.model = replace(self.model, hidden_size=hidden_size, quantisation=quantisation)
+        own.weights = Weights(self.arena, self.model.dtype, quantisation, self.shard)
+        own.choose = None
+        own.banks = []
+        return own
 
     def store(self, name: str, store: Store) -> Tensor:
         """Declare what a block remembers between steps, and return its rows. The name is the same on every rank."""

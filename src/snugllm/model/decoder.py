@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import TypeAlias
 
 import torch
@@ -36,17 +38,44 @@ class BuiltBlock:
 ComputeBlock: TypeAlias = Callable[[BuiltBlock, Batch, Tensor], Tensor]
 
 
-class Decoder:
-    def __init__(self, builder: Builder) -> None:
-        self.vocabulary = Vocabulary(builder)
-        self.stream = builder.model.stream.build(builder)
-        self.blocks = [BuiltBlock.of(builder, layer, spec) for layer, spec in builder.model.blocks]
+class Layers:
+    """These are the blocks of the builder's model, over its stream."""
 
-    def __call__(self, batch: Batch, tokens: Tensor, compute: ComputeBlock) -> Tensor:
+    def __init__(self, builder: Builder) -> None:
+        model = builder.model
+        self.stream = model.stream.build(builder)
+        self.blocks = [BuiltBlock.of(builder, layer, spec) for layer, spec in model.blocks]
+        self._first_blocks = [0, *accumulate(len(layer.sublayers) for layer in model.layers)]
+        self._taps: dict[int, list[Tensor]] = {}  # by the block that reads the residual
+
+    def tap(self, layer: int, into: Tensor) -> None:
+        """In each pass, copy the residual that enters a layer, or leaves the last, to the first rows of `into`."""
+        self._taps.setdefault(self._first_blocks[layer], []).append(into)
+
+    def __call__(self, batch: Batch, embed: Callable[[], Tensor], compute: ComputeBlock = BuiltBlock.compute) -> Tensor:
         """Return the last hidden state of each token."""
         stream = self.stream
-        stream.begin(batch, self.vocabulary.embed(batch, tokens))
+        # No variable holds an embedding, an input or a result, so each is freed as soon as it has been used.
+        stream.begin(batch, embed())
         for index, block in enumerate(self.blocks):
-            # No variable holds the input or the result, so each is freed as soon as it has been used.
-            stream.write(batch, index, compute(block, batch, stream.read(batch, index)))
-        return stream.end(batch)
+            stream.write(batch, index, compute(block, batch, self._read(batch, index)))
+        hidden = self._read(batch, len(self.blocks))
+        stream.end()
+        return hidden
+
+    def _read(self, batch: Batch, block: int) -> Tensor:
+        x = self.stream.read(batch, block)
+        for tap in self._taps.get(block, ()):
+            tap[: len(x)].copy_(self.stream.residual)
+        return x
+
+
+class Decoder:
+    def __init__(self, builder: Builder) -> None:
+        self.vocabulary = Vocabulary.of(builder)
+        self.layers = Layers(builder)
+        self.blocks = self.layers.blocks
+
+    def __call__(self, batch: Batch, compute: ComputeBlock) -> Tensor:
+        """Return the last hidden state of each of the step's tokens."""
+        return self.layers(batch, partial(self.vocabulary.embedding, batch, batch.inputs.tokens), compute)

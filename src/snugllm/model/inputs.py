@@ -6,14 +6,13 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import round_up
 from snugllm.spec.step import Bucket
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
-_BY_TOKEN = ("tokens", "positions", "locations", "visible", "first_pages", "token_spans", "following")
+_BY_TOKEN = ("tokens", "positions", "locations", "visible", "in_use", "first_pages", "token_spans", "following")
 _BY_SPAN = (
     "lengths",
     "decode_lengths",
@@ -21,39 +20,43 @@ _BY_SPAN = (
     "slots",
     "snapshot_rows",
     "snapshot_lengths",
-    "mask_and_bias_rows",
+    "draft_limits",
 )
 _STARTS = ("query_starts", "page_starts", "new_starts")  # Each has one more entry, where the last span ends.
 
 
 @dataclass(frozen=True)
 class Inputs(Generic[Array]):
-    """These are views of one int32 buffer. The host fills its copy through numpy, and the device reads its own."""
+    """These are views of one int32 buffer. The host fills its copy through numpy, and the device reads its own.
+
+    The device completes the entries of a pending span. With drafts, such a span is a row of the bucket's width.
+    """
 
     buffer: Array
 
     # These have an entry for each token.
-    tokens: Array  # ~slot stands for the token last sampled in that slot
+    tokens: Array
     positions: Array
     locations: Array  # page * PAGE_SIZE + offset, or -1 for padding
     visible: Array  # how many keys it attends to; 0 for padding
+    in_use: Array  # 1, or else 0 for padding and for a draft that is absent
     first_pages: Array  # where its span's pages start in the list of all spans' pages
     token_spans: Array
-    following: Array  # the prompt's next token where its score is wanted, or else -1
+    following: Array  # the next token; -1 until it has been sampled
 
-    # These have an entry for each span, which is also a row of the sampler.
+    # These have an entry for each span.
     query_starts: Array
     page_starts: Array
     new_starts: Array  # into `new_pages`
     lengths: Array  # 0 for padding
-    decode_lengths: Array  # and 0 for prefills too
+    decode_lengths: Array  # and 0 for prefills too; without the drafts that are absent or, later, rejected
     last_tokens: Array  # the index of the span's last token in the step
     slots: Array
     snapshot_rows: Array  # the snapshot that a prefill fills as it passes, or else -1
     snapshot_lengths: Array  # the request's length in that snapshot
-    mask_and_bias_rows: Array  # 0 for a span with no bias or mask
-    settings: Array  # float32 bits: a row of SampleSettings' fields a span
+    draft_limits: Array  # as a pending span has it, or else -1
 
+    decode_spans: Array  # 0, and the number of decodes
     prefill_spans: Array  # the index of the first prefill, and the number of spans
 
     # This comes last, because only the part in use is copied.
@@ -69,7 +72,7 @@ class Inputs(Generic[Array]):
         return cls(buffer, **views)
 
     def of_bucket(self, bucket: Bucket) -> "Inputs[Array]":
-        """Return the entries that a step in this bucket has. `settings` and `new_pages` stay whole."""
+        """Return the entries that a step in this bucket has. `new_pages` stays whole."""
         views = {name: getattr(self, name)[: bucket.tokens] for name in _BY_TOKEN}
         views |= {name: getattr(self, name)[: bucket.rows] for name in _BY_SPAN}
         views |= {name: getattr(self, name)[: bucket.rows + 1] for name in _STARTS}
@@ -85,7 +88,7 @@ def _lengths(limits: Limits) -> dict[str, int]:
     lengths = dict.fromkeys(_BY_TOKEN, limits.max_num_batched_tokens)
     lengths |= dict.fromkeys(_BY_SPAN, spans)
     lengths |= dict.fromkeys(_STARTS, spans + 1)
-    lengths["settings"] = spans * len(SampleSettings._fields)
+    lengths["decode_spans"] = 2
     lengths["prefill_spans"] = 2
     lengths["new_pages"] = spans * limits.request_pages  # Each span may be the first of a request with a long hit.
     # Kernels are compiled for pointers that are aligned to 16 bytes.

@@ -38,6 +38,10 @@ class Block(ABC):
     def __call__(self, batch: Batch, x: Tensor) -> Tensor | None:
         """Return this rank's part of the result, which is like `x`. None stands for zeros."""
 
+    def remember(self, batch: Batch, x: Tensor) -> None:
+        """Fill its stores as a call would, and compute nothing else. A drafter's attention must be able to."""
+        raise NotImplementedError
+
 
 class RouterInput:
     """Where a router has another input than its experts, the stream leaves it here until their result is written."""
@@ -48,18 +52,20 @@ class RouterInput:
 class Stream(ABC):
     """The stream is the residual, with its norms and its sums over ranks. Blocks are counted from the model's first."""
 
+    residual: Tensor  # A stream that is one sum has it here, as the last `read` found it. Drafters take it.
+
     @abstractmethod
     def begin(self, batch: Batch, embeddings: Tensor) -> None:
         """Start a forward pass."""
 
     @abstractmethod
     def read(self, batch: Batch, block: int) -> Tensor:
-        """Return a block's input."""
+        """Return a block's input. After the last block's, that of the head follows."""
 
     @abstractmethod
     def write(self, batch: Batch, block: int, part: Tensor) -> None:
         """Take this rank's part of a block's result."""
 
     @abstractmethod
-    def end(self, batch: Batch) -> Tensor:
-        """Return the last hidden state of each token, and let go of all that the pass has made."""
+    def end(self) -> None:
+        """Let go of all that the pass has made."""

@@ -10,6 +10,8 @@ from snugllm.spec.quantisation import Quantisation
 if TYPE_CHECKING:
     from snugllm.model.blocks.moe import MoeSpec
     from snugllm.model.builder import Builder
+    from snugllm.model.drafters.drafter import DrafterSpec
+    from snugllm.model.drafters.mtp import MtpLayer
     from snugllm.model.parts import Block, Stream
 
 
@@ -28,6 +30,8 @@ class BlockSpec(ABC):
 
 class StreamSpec(ABC):
     """Subclasses are frozen dataclasses that say how blocks read and write the residual."""
+
+    is_one_sum = True  # so that a drafter can read it
 
     @abstractmethod
     def build(self, builder: "Builder") -> "Stream":
@@ -67,6 +71,8 @@ class ModelSpec:
     quantisation: Quantisation = field(default_factory=Quantisation)
     renamed: tuple[tuple[str, str], ...] = ()  # starts of the checkpoint's names, and what the layers call them
     skipped: tuple[str, ...] = ()  # starts of the names of tensors that generating text does not need
+    mtp: "MtpLayer | None" = None  # that the config says the checkpoint has
+    drafter: "DrafterSpec | None" = None  # that the options ask for
 
     def __post_init__(self) -> None:
         counts = {block.moe.experts for _, block in self.blocks if block.moe}

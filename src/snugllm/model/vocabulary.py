@@ -1,36 +1,31 @@
 """The vocabulary turns tokens into hidden states, and those back into logits. Each rank has a run of it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
 from torch import Tensor
 
+from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.embedding import Embed
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.soft_cap import SoftCap
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
-from snugllm.spec.placement import ALIGNMENT
+from snugllm.spec.placement import ALIGNMENT, Cut
 
 
-class Vocabulary:
-    def __init__(self, builder: Builder) -> None:
-        model = builder.model
-        weights = builder.weights
-        rows = builder.shard.cut(model.vocab_size, unit=ALIGNMENT)
-        names = [model.embedding, model.head] if model.tied_embeddings else [model.embedding]
-        self.table = weights.scorer(names, rows, model.hidden_size, "embedding")
-        self.head = self.table
-        if not model.tied_embeddings:
-            self.head = weights.scorer([model.head], rows, model.hidden_size, "head")
-        self._dtype = weights.dtype
-        self._own = rows.own
-        self._is_split = len(rows) < rows.whole
-        self._logit_scale = model.logit_scale
-        self._logit_cap = model.logit_cap
+class Embedding:
+    def __init__(self, builder: Builder, names: Sequence[str]) -> None:
+        self.rows = builder.shard.cut(builder.model.vocab_size, unit=ALIGNMENT)
+        self.table = builder.weights.scorer(names, self.rows, builder.model.hidden_size, "embedding")
+        self._dtype = builder.weights.dtype
 
-    def embed(self, batch: Batch, tokens: Tensor) -> Tensor:
-        if not self._is_split:
+    def __call__(self, batch: Batch, tokens: Tensor) -> Tensor:
+        own = self.rows.own
+        if len(own) == self.rows.whole:
             return self._look_up(batch, tokens)
-        rows = tokens - self._own.start
-        nearest = rows.clamp(0, len(self._own) - 1)
+        rows = tokens - own.start
+        nearest = rows.clamp(0, len(own) - 1)
         is_elsewhere = rows != nearest
         return batch.sum_over_ranks(self._look_up(batch, nearest).masked_fill_(is_elsewhere[:, None], 0))
 
@@ -39,14 +34,44 @@ class Vocabulary:
             return batch.run(Embed(rows, self.table, self._dtype))
         return self.table.values.index_select(0, rows)
 
-    def logits(self, batch: Batch, hidden: Tensor, into: Tensor) -> None:
-        if self._is_split:  # A sum, unlike a gather, takes parts of unequal sizes.
-            own = batch.run(Linear(hidden, self.head, into=into.new_empty(len(into), len(self._own))))
-            into.zero_()[:, self._own.start : self._own.stop] = own
+
+class LmHead(NamedTuple):
+    matrix: Matrix
+    rows: Cut
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, builder: Builder, name: str, size: int) -> Self:
+        rows = builder.shard.cut(size, unit=ALIGNMENT)
+        return cls(builder.weights.scorer([name], rows, builder.model.hidden_size, "head"), rows)
+
+    def __call__(self, batch: Batch, hidden: Tensor, into: Tensor) -> None:
+        """Write the logits."""
+        own = self.rows.own
+        if len(own) < self.rows.whole:  # A sum, unlike a gather, takes parts of unequal sizes.
+            part = batch.run(Linear(hidden, self.matrix, into=into.new_empty(len(into), len(own))))
+            into.zero_()[:, own.start : own.stop] = part
             batch.sum_over_ranks(into)
         else:
-            batch.run(Linear(hidden, self.head, into=into))
-        if self._logit_scale != 1:
-            into.mul_(self._logit_scale)
-        if self._logit_cap:
-            batch.run(SoftCap(into, self._logit_cap))
+            batch.run(Linear(hidden, self.matrix, into=into))
+        if self.scale != 1:
+            into.mul_(self.scale)
+        if self.cap:
+            batch.run(SoftCap(into, self.cap))
+
+
+class Vocabulary(NamedTuple):
+    embedding: Embedding
+    head: LmHead
+
+    @classmethod
+    def of(cls, builder: Builder) -> Self:
+        model = builder.model
+        if model.tied_embeddings:
+            embedding = Embedding(builder, [model.embedding, model.head])
+            head = LmHead(embedding.table, embedding.rows)
+        else:
+            embedding = Embedding(builder, [model.embedding])
+            head = LmHead.of(builder, model.head, model.vocab_size)
+        return cls(embedding, head._replace(scale=model.logit_scale, cap=model.logit_cap))

@@ -5,6 +5,8 @@ Padding takes no experts and no attention, so it costs only its rows in the dens
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 from snugllm.kernels.launch import FEW_TOKENS, SIZE_CLASSES, SOME_TOKENS, power_of_two
 from snugllm.model.hints import Hints
@@ -24,9 +26,9 @@ _SIZES_PER_DOUBLING = 8  # at most
 
 @dataclass(frozen=True)
 class Buckets:
-    """Both lists ascend. A step takes the first bucket that has room for it."""
+    """The buckets of each kind ascend. A step takes the first of its kind that has room for it."""
 
-    decoding: tuple[Bucket, ...]
+    decoding: tuple[Bucket, ...]  # of each number of drafts in turn
     mixed: tuple[Bucket, ...]  # for steps with prompts, beside any number of decodes
     bounds: frozenset[int]  # Buckets of up to so many tokens are computed one way, and larger ones another.
     has_graphs: bool
@@ -36,7 +38,7 @@ class Buckets:
 
     def holding(self, shape: StepShape) -> Bucket:
         candidates = self.mixed if shape.prefills else self.decoding
-        return next(bucket for bucket in candidates if bucket.tokens >= shape.tokens)
+        return next(bucket for bucket in candidates if bucket.drafts == shape.drafts and bucket.tokens >= shape.tokens)
 
     @property
     def graphed(self) -> list[Bucket]:
@@ -57,12 +59,14 @@ class Buckets:
 
     @property
     def largest_of_each_class(self) -> list[Bucket]:
-        """These reach every launch between them."""
-        return self._largest_within(self.bounds.union(SIZE_CLASSES))
+        """These reach every launch between them. With drafts, launches vary with both the rows and the tokens."""
+        drafted = [bucket for bucket in self.decoding if bucket.drafts]
+        return sorted({*self._largest_within(self.bounds.union(SIZE_CLASSES)), *drafted})
 
     def _largest_within(self, bounds: Iterable[int]) -> list[Bucket]:
         largest: set[Bucket] = set()
-        for buckets in (self.decoding, self.mixed):
+        for _, of_kind in groupby(self, key=attrgetter("has_prompts", "drafts")):
+            buckets = list(of_kind)
             largest.update(buckets[-1:])
             for bound in bounds:
                 largest.update([bucket for bucket in buckets if bucket.tokens <= bound][-1:])
@@ -73,14 +77,16 @@ def plan_buckets(limits: Limits, placement: Placement, gpu: Gpu | None, hints: H
     """A CPU gains nothing from padding, so there the buckets are only the sizes that the planner traces."""
     slots = limits.max_num_seqs
     budget = limits.max_num_batched_tokens
+    decoding = []
+    for drafts, most_rows in limits.rows_by_drafts.items():
+        row_counts = padded_sizes(most_rows) if gpu else sorted({1 if drafts else min(FEW_TOKENS, slots), most_rows})
+        decoding += [Bucket.decoding(rows, drafts) for rows in row_counts]
     if gpu is None:
-        row_counts: Iterable[int] = sorted({min(FEW_TOKENS, slots), slots})
         token_counts = {budget, SOME_TOKENS, *hints.step_sizes}  # Small matmuls are cases of their own.
     else:
-        row_counts = padded_sizes(slots)
         token_counts = {budget, *hints.step_sizes, *_SMALL_MIXED_SIZES, *_large_mixed_sizes(budget)}
     return Buckets(
-        decoding=tuple(Bucket.decoding(rows) for rows in row_counts),
+        decoding=tuple(decoding),
         mixed=tuple(
             Bucket(tokens=tokens, rows=min(slots, tokens - 1), has_prompts=True)
             for tokens in sorted(token_counts)
@@ -105,7 +111,7 @@ def extreme_shapes(bucket: Bucket) -> list[StepShape]:
     """
     tokens = bucket.tokens
     if not bucket.has_prompts:
-        return [StepShape.decoding(tokens)]
+        return [StepShape.decoding(bucket.rows, bucket.drafts)]
     decodes = bucket.rows - 1
     shapes = [StepShape(decodes, 1, tokens, short_spans=decodes + 1, short_tokens=tokens, scored=range(1))]
     if tokens > SHORT_SPAN:

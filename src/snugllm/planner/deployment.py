@@ -24,7 +24,10 @@ class Deployment:
         dtype = self.published.dtype if options.dtype == "auto" else options.dtype
         cache_dtype = dtype if options.kv_cache_dtype == "auto" else "float8_e4m3fn"
         quantisation = self.published.quantisation.in_fp8() if options.quantization else self.published.quantisation
-        return replace(self.published, dtype=dtype, cache_dtype=cache_dtype, quantisation=quantisation)
+        drafter = self.published.drafter
+        if drafter and options.quantization and not drafter.quantisation.formats:
+            drafter = replace(drafter, quantisation=drafter.quantisation.in_fp8())
+        return replace(self.published, dtype=dtype, cache_dtype=cache_dtype, quantisation=quantisation, drafter=drafter)
 
     @cached_property
     def placement(self) -> Placement:

@@ -61,10 +61,16 @@ class _Replanner:
     miss: Arrangement
 
     def fixes(self) -> Iterator[str]:
+        yield from self._without_drafter()
         yield from self._other_types()
         yield from self._other_limits()
         yield from self._more_memory()
         yield from self._more_ranks()
+
+    def _without_drafter(self) -> Iterator[str]:
+        published = self.deployment.published
+        if published.drafter and fit_memory(replace(self.deployment, published=replace(published, drafter=None))):
+            yield "--speculative-config left out"
 
     def _other_types(self) -> Iterator[str]:
         model = self.deployment.model

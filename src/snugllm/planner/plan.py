@@ -159,7 +159,8 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         """Return what `snug plan --json` prints."""
         offload = self.placement.offload
-        graphed = self.buckets.graphed if self.fits else []
+        drafter = self.model.drafter
+        graphed = [bucket for bucket in self.buckets.graphed if self.fits and not bucket.drafts]
         triton_launches = [{"backend": TRITON.name, **vars(launch)} for launch in self.launches.values()]
         library_calls = [
             {"kernel": case, "backend": backend.name, "shared_memory": None}
@@ -182,6 +183,7 @@ class Plan:
             "max_num_batched_tokens": self.limits.max_num_batched_tokens,
             "kv_cache_tokens": self.limits.kv_cache_tokens,
             "max_snapshots": self.limits.snapshots if self.limits.has_states else None,
+            "drafter": {"method": drafter.method, "num_speculative_tokens": self.limits.drafts} if drafter else None,
             "role": self.role,
             "tensor_parallel_size": self.placement.ranks,
             "nnodes": self.placement.nodes,

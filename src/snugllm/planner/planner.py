@@ -10,6 +10,7 @@ from snugllm.model.spec import ModelSpec
 from snugllm.planner.bounds import check_bounds
 from snugllm.planner.caveats import caveats
 from snugllm.planner.deployment import Deployment
+from snugllm.planner.drafting import has_optional_drafter, noting_left_out, objection
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.fixes import shortfalls
 from snugllm.planner.ledger import Arrangement
@@ -27,6 +28,15 @@ logger = logging.getLogger(__name__)
 
 def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
     """Return the verdict on memory, which needs no compiler."""
+    plan = _plan_as_given(name, model, machine, options)
+    if not has_optional_drafter(plan, options):
+        return plan
+    plain = _plan_as_given(name, replace(model, drafter=None), machine, options)
+    reason = objection(plan, plain)
+    return noting_left_out(plain, reason) if reason else plan
+
+
+def _plan_as_given(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
     deployment = Deployment(model, machine, options)
     check_bounds(deployment)
     chosen = fit_memory(deployment) or nearest_miss(deployment)

@@ -17,7 +17,7 @@ from snugllm.spec.sizes import GIB, KIB, ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE
 
 _SHORTEST_CONTEXT = 256
-_USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the context falls below this.
+USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the context falls below this.
 _TOLERABLE_CONTEXT = 4096  # if the states of any longer one would push experts out
 _OFFLOADED_POOL = 32768  # Beyond this many tokens, GPU memory does more good as experts.
 _OFFLOADED_HYBRID_POOL = 131072  # Beside states, few layers have pages. They get a quarter of the room, up to this.
@@ -64,7 +64,7 @@ def _longest_context(deployment: Deployment) -> int:
         return min(model.max_positions, options.kv_cache_tokens)
     memory = gpu.memory * deployment.placement.ranks if gpu else _CPU_POOL
     ceiling = _tokens_in(memory, store_sizes(model, model.max_positions).page)
-    return min(model.max_positions, max(ceiling, _SHORTEST_CONTEXT if gpu else _USEFUL_CONTEXT))
+    return min(model.max_positions, max(ceiling, _SHORTEST_CONTEXT if gpu else USEFUL_CONTEXT))
 
 
 def _tokens_in(memory: int, page_bytes: int) -> int:
@@ -100,7 +100,7 @@ class _Search:
 
     def nearest_miss(self) -> Arrangement:
         """If only RAM is short, this is what a useful deployment needs. Otherwise it is the least."""
-        useful = self._least_pool(_USEFUL_CONTEXT)
+        useful = self._least_pool(USEFUL_CONTEXT)
         for candidate in self._candidates(endless_ram=True):
             if candidate.room >= useful:
                 return self._filled(candidate, useful)
@@ -112,7 +112,7 @@ class _Search:
 
     def _promising(self) -> Iterator[tuple[_Candidate, int]]:
         """Yield candidates, each with a pool to try. A room is an estimate, so each has a second, smaller pool."""
-        useful = self._least_pool(_USEFUL_CONTEXT)
+        useful = self._least_pool(USEFUL_CONTEXT)
         shortest = self._least_pool(_SHORTEST_CONTEXT)
         cramped = []
         for candidate in self._candidates():
@@ -153,7 +153,7 @@ class _Search:
                 return
 
     def _bare_arrangements(self, gpu_experts: int | None) -> Iterator[Arrangement]:
-        pool_pages = ceil_div(self._least_pool(_USEFUL_CONTEXT), PAGE_SIZE)
+        pool_pages = ceil_div(self._least_pool(USEFUL_CONTEXT), PAGE_SIZE)
         for rung, limits in enumerate(step_sizes(self.deployment, self.longest, offloaded=gpu_experts is not None)):
             bare = self._add_up(limits, gpu_experts)
             if bare.limits.has_states:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from snugllm.planner.deployment import Deployment
-from snugllm.spec.limits import Limits
+from snugllm.spec.limits import MOST_DRAFTED_TOKENS, Limits
 from snugllm.spec.step import PAGE_SIZE
 
 
@@ -26,11 +26,15 @@ def step_sizes(deployment: Deployment, context: int, *, offloaded: bool) -> Iter
     sizes: tuple[_StepSize, ...] = _OFFLOADED if offloaded else _ON_GPU
     if deployment.machine.gpu is None:
         sizes = _ON_CPU
+    drafter = deployment.model.drafter
+    drafts = drafter.most_drafts if drafter and options.role != "prefill" else 0
     for tokens, requests in sizes:
         if options.role == "decode":
-            tokens = min(tokens, _DECODE_TOKENS)
+            tokens = min(tokens, MOST_DRAFTED_TOKENS if drafts else _DECODE_TOKENS)
         tokens = options.max_num_batched_tokens or max(tokens, options.max_num_seqs or 0)
         requests = min(options.max_num_seqs or requests, tokens)
         if not options.max_num_batched_tokens:
             tokens = min(tokens, requests * context)
-        yield Limits(context, max_num_seqs=requests, max_num_batched_tokens=tokens, kv_cache_tokens=PAGE_SIZE)
+        yield Limits(
+            context, max_num_seqs=requests, max_num_batched_tokens=tokens, kv_cache_tokens=PAGE_SIZE, drafts=drafts
+        )

@@ -34,6 +34,10 @@ def store_sizes(model: ModelSpec, context: int) -> StoreSizes:
         spec.build(builder, layer)
         for held in builder.stores.values():
             sizes[held.store.per] += counts[spec] * held.store.row_bytes
+    if model.drafter:
+        builder = _builder(model, UNSHARDED, context)
+        model.drafter.build(builder, Vocabulary.of(builder))
+        sizes["token"] += sum(held.store.row_bytes for held in builder.stores.values())
     return StoreSizes(page=sizes["token"], state=sizes["request"])
 
 
@@ -49,10 +53,13 @@ def stand_ins(model: ModelSpec, placement: Placement) -> tuple[Shard, ...]:
 
 def _held_shapes(model: ModelSpec, shard: Shard) -> Hashable:
     builder = _builder(model, shard, context=1)
-    Vocabulary(builder)
+    vocabulary = Vocabulary.of(builder)
+    of_drafter = model.drafter.build(builder, vocabulary).parameters if model.drafter else ()
     for spec, layer in {spec: layer for layer, spec in model.blocks}.items():
         spec.build(builder, layer)
-    parameters = tuple((parameter.role, parameter.tensor.shape) for parameter in builder.weights.parameters)
+    parameters = tuple(
+        (parameter.role, parameter.tensor.shape) for parameter in (*builder.weights.parameters, *of_drafter)
+    )
     stores = tuple(held.store.shape for held in builder.stores.values())
     return parameters, stores, frozenset(builder.arena.taken.items())
 

@@ -93,7 +93,7 @@ def trace_launches(
 
     for bucket in buckets:
         _walk(program, tracer, bucket, once_a_kind)
-    program.score(tracer, program.sample(tracer, len(program.logits), SampleWork()))
+    _sample(program, tracer, Bucket.decoding(limits.max_num_seqs))
     return tracer.backends, tracer.launcher.launches
 
 
@@ -101,7 +101,15 @@ def _walk(program: Program, tracer: Tracer, bucket: Bucket, compute: ComputeBloc
     """Take a bucket through every layer, and each of its cuts in every way that it can go."""
     shapes = extreme_shapes(bucket)
     batch = program.batch(tracer, bucket, at_once(*shapes))
+    if bucket.drafts:
+        program.propose(batch)
     program.finish(batch, shapes[0], program.forward(batch, compute))
+    program.accept(batch)
+
+
+def _sample(program: Program, tracer: Tracer, bucket: Bucket) -> None:
+    program.sampler.sample(tracer, bucket, bucket.rows, SampleWork())
+    program.sampler.score(tracer, bucket, bucket.rows)
 
 
 def _measure(model: ModelSpec, program: Program, tracer: Tracer, buckets: Buckets) -> RankNeeds:
@@ -110,16 +118,17 @@ def _measure(model: ModelSpec, program: Program, tracer: Tracer, buckets: Bucket
             _walk(program, tracer, bucket, steps.compute_block)
     with PeakMemory() as graphs:  # What a cut allocates is in the workspace.
         for bucket in buckets.largest_graphed:
-            program.forward(program.batch(tracer, bucket, at_once()), graphs.compute_block)
+            program.rehearse(program.batch(tracer, bucket, at_once()), graphs.compute_block)
     with PeakMemory() as sampling:  # It declares its many tensors as one, which is no largest tensor.
-        program.score(tracer, program.sample(tracer, len(program.logits), SampleWork()))
-    banks = [each.resident or each.hosted for each in program.banks]
+        for bucket in buckets.largest_of_each_way:
+            _sample(program, tracer, bucket)
+    banks = [each.resident or each.hosted for each in (*program.banks, *program.drafter.banks)]
     return RankNeeds(
         lasting=dict(program.weights.arena.taken),
         step_peak=max(steps.peak, sampling.peak) + sum(each.step_bytes for each in program.libraries),
         largest_tensor=steps.largest,
         graph_peak=graphs.peak,
-        loading=READERS * max(parameter.scratch for parameter in program.weights.parameters),
+        loading=READERS * max(parameter.scratch for parameter in program.parameters),
         expert_tensors=sum(_expert_tensors(bank) for bank in banks if bank) * (model.moe.experts if model.moe else 0),
         largest_row=max((held.store.whole_row_bytes for held in program.stores.values()), default=0),
         expert_bytes=sum(bank.expert_bytes for bank in banks if bank),
@@ -140,6 +149,6 @@ def _reads(model: ModelSpec, program: Program) -> Reads:
     resident = sum(each.resident.routed_bytes for each in program.banks if each.resident)
     hosted = sum(each.hosted.routed_bytes for each in program.banks if each.hosted)
     dense = sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - resident - hosted
-    unread = 0 if model.tied_embeddings else program.decoder.vocabulary.table.nbytes
+    unread = 0 if model.tied_embeddings else program.decoder.vocabulary.embedding.table.nbytes
     states = sum(each.block.state_cost.bytes for each in program.decoder.blocks if each.block and each.block.state_cost)
     return Reads(device=round(dense - unread + chosen * resident), host=round(chosen * hosted), states=states)

@@ -33,15 +33,19 @@ class Reservation:
 
 
 class Request:
-    def __init__(self, job: Job) -> None:
+    """While drafts are in flight, its `length` and `scheduled` count none of them, and `slack` counts them all."""
+
+    def __init__(self, job: Job, *, has_drafter: bool = False) -> None:
         self.job = job
         self.tokens = list(job.prompt)  # all that the host has seen
-        self.pending = 0  # tokens that steps in flight will add
+        self.pending = 0  # tokens that steps in flight will add, at least
+        self.slack = 0  # drafts that they may add besides
         self.in_flight = 0  # steps and pulls that use its reservation
         self.cached_tokens: int | None = None  # prefix-cache hits at the first admission
         self.source = job.source  # until it is admitted, since it pulls only once
         self.ended = False
         self.is_suspect = False  # whether its logits have once been NaN or infinite
+        self._needs_history = has_drafter or job.sampling.penalised
         self._arrived = time.monotonic()
         self._queued_seconds = 0.0
         self._digests = [root_digest(job.cache_salt)]  # and then one for each page
@@ -53,7 +57,7 @@ class Request:
         self.is_spoilt = False  # whether the steps in flight build on numbers that are not finite
         self.unsampled: Span | None = None  # its last position, while the logits of that wait for a grammar mask
         self._pages_sent = 0  # leading pages that the device's page table has
-        self._history_sent = False
+        self._decodes_from: int | None = None  # the position of the first token that the device has sampled
 
     def admit(self, reservation: Reservation, cached_tokens: int) -> None:
         self.source = None
@@ -62,7 +66,7 @@ class Request:
         self.is_spoilt = False
         self.unsampled = None
         self._pages_sent = 0
-        self._history_sent = False
+        self._decodes_from = None
         if self.cached_tokens is None:
             self.cached_tokens = cached_tokens
             self._queued_seconds = time.monotonic() - self._arrived
@@ -70,6 +74,14 @@ class Request:
     @property
     def length(self) -> int:
         return len(self.tokens) + self.pending
+
+    def reach(self, drafts: int = 0) -> int:
+        """Return the position before which all its tokens lie, with this many more drafts."""
+        return min(self.length + self.slack + drafts, self._longest)
+
+    @property
+    def _longest(self) -> int:
+        return len(self.job.prompt) + self.job.max_tokens
 
     @property
     def computed(self) -> int:
@@ -127,7 +139,7 @@ class Request:
 
     def pages_to_grow(self, tokens: int) -> int:
         """Return the further pages that it needs to go on for `tokens`, or to its end if that is sooner."""
-        end = min(self.length + tokens, len(self.job.prompt) + self.job.max_tokens)
+        end = min(self.length + tokens, self._longest)
         pages = len(self.reservation.pages) if self.reservation else ceil_div(self.length, PAGE_SIZE)
         return ceil_div(end, PAGE_SIZE) - pages
 
@@ -143,7 +155,7 @@ class Request:
         start = self.scheduled
         samples = end == self.length
         first_page = min(self._pages_sent, start // PAGE_SIZE)
-        self._pages_sent = ceil_div(end, PAGE_SIZE)
+        self._pages_sent = ceil_div(self.reach() if samples else end, PAGE_SIZE)
         span = Span(
             request_id=self.job.request_id,
             slot=reservation.slot,
@@ -156,14 +168,38 @@ class Request:
             history=self._history() if samples else None,
             following=self.job.prompt[start + 1 : end + 1] if self._lacks_scores else (),
             snapshot=snapshot,
+            next_token=NO_TOKEN if samples else self.tokens[end],
+            slack=self.slack,
         )
+        if samples and self._decodes_from is None:
+            self._decodes_from = end
         self.scheduled = end
         self.pending += samples
         self.in_flight += 1
         return span
 
+    def may_draft(self, span: Span) -> bool:
+        """Tell whether the device has sampled this span's token. A rejected draft could spread NaN to a suspect."""
+        return self._decodes_from is not None and span.start >= self._decodes_from and not self.is_suspect
+
+    def draft_reach(self, drafts: int) -> int:
+        """Return how far its newest span reaches with these drafts. The token that it samples needs no place yet."""
+        return self.reach(drafts - 1)
+
+    def with_drafts(self, span: Span, drafts: int) -> Span:
+        """Put drafts in flight, after its newest span. Their pages have been reserved."""
+        assert self.reservation
+        self._pages_sent = ceil_div(self.draft_reach(drafts), PAGE_SIZE)
+        self.slack += drafts
+        pages = self.reservation.pages[span.first_page : self._pages_sent]
+        return replace(span, tokens=[PENDING], pages=pages, draft_limit=self._longest - 1)
+
+    def locate(self, span: Span) -> Span:
+        """Return its newest span with its true start, once the steps before it are complete."""
+        return replace(span, start=self.scheduled - 1, slack=0) if span.slack else span
+
     def postpone(self, span: Span) -> None:
-        """Throw away the token that its newest span samples. The device keeps the logits, for `resume`."""
+        """Throw away what its newest span samples, which has been located. The device keeps the first logits."""
         last = span.tokens[-1:]
         self.unsampled = replace(span, start=span.end - 1, tokens=last, history=None, following=(), snapshot=None)
         self.pending -= 1
@@ -177,23 +213,32 @@ class Request:
         self.in_flight += 1
         return span
 
-    def complete(self, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
-        """Take what the device made of one of its spans."""
+    def complete(self, span: Span, tokens: Sequence[int], scores: Sequence[TokenScore]) -> list[Update]:
+        """Take what the device made of one of its spans. Tokens after the answer's end are dropped."""
         prompt_scores = scores[: len(span.following)]
         answer_scores = scores[len(span.following) :]
         self._prompt_scores[span.start : span.start + len(prompt_scores)] = prompt_scores
         if not span.samples:
-            return None
+            return []
+        self.pending -= 1
+        self.scheduled += len(tokens) - 1
+        updates = []
+        for index, token in enumerate(tokens):
+            updates.append(self._take(token, answer_scores[index] if answer_scores else None))
+            if updates[-1].finish_reason:
+                break
+        return updates
+
+    def _take(self, token: int, score: TokenScore | None) -> Update:
         is_first = len(self.tokens) == len(self.job.prompt)
         is_scored = self.job.sampling.prompt_logprobs is not None
         self.tokens.append(token)
-        self.pending -= 1
         return Update(
             request_id=self.job.request_id,
             token=token,
             finish_reason=self._finish_reason(token),
             cached_tokens=self.cached_tokens or 0,
-            score=answer_scores[0] if answer_scores else None,
+            score=score,
             prompt_scores=self._prompt_scores if is_first and is_scored else None,
             queued_seconds=self._queued_seconds,
         )
@@ -217,15 +262,14 @@ class Request:
         return None
 
     def _history(self) -> History | None:
-        """Return the tokens that penalties count. The device is told once an admission, and then keeps count."""
-        if self._history_sent or not self.job.sampling.penalised:
+        """Return the tokens so far. The device is told once an admission, and then keeps track."""
+        if self._decodes_from is not None or not self._needs_history:
             return None
-        self._history_sent = True
         return History(prompt=self.job.prompt, output=self.tokens[len(self.job.prompt) :])
 
 
-def is_finite(span: Span, token: int, scores: Sequence[TokenScore]) -> bool:
+def is_finite(span: Span, tokens: Sequence[int], scores: Sequence[TokenScore]) -> bool:
     """Tell whether all that a request takes from a span came of finite logits."""
-    if span.samples and token == NO_TOKEN:
+    if span.samples and NO_TOKEN in tokens:
         return False
     return not any(math.isnan(score.logprob) for score in scores)

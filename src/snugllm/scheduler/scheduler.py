@@ -1,12 +1,13 @@
 """The scheduler batches requests continuously under one token budget, with clients taking turns."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from snugllm.scheduler.cache import Cache
+from snugllm.scheduler.drafting import DraftPolicy
 from snugllm.scheduler.prefix_cache import PrefixCache
 from snugllm.scheduler.pulls import OpenPull
 from snugllm.scheduler.request import Request, is_finite
@@ -16,7 +17,7 @@ from snugllm.spec.handover import Leased, Pull
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Job, Load, Update
 from snugllm.spec.sampling import TokenScore
-from snugllm.spec.step import Span, Step
+from snugllm.spec.step import Span, Step, StepResult
 
 DECODE_HEADROOM = 512
 """A decode node is slow to recompute a preempted request, but room for whole contexts would admit very few."""
@@ -30,6 +31,22 @@ class Counters:
     preemptions: int = 0
     steps: int = 0
     pulled_tokens: int = 0  # prompt tokens that came from a prefill node
+    drafted_rows: int = 0  # decodes that had any drafts
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()  # for a row's first draft, its second, and so on
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
+
+    def count_drafts(self, drafted: Sequence[int], accepted: Sequence[int]) -> None:
+        """Add a step, given the drafts that each of its rows had and accepted."""
+        self.drafted_rows += sum(count > 0 for count in drafted)
+        self.draft_tokens += sum(drafted)
+        self.accepted_by_position = tuple(
+            total + sum(count > position for count in accepted)
+            for position, total in enumerate(self.accepted_by_position)
+        )
 
 
 class Scheduler:
@@ -42,7 +59,8 @@ class Scheduler:
     def __init__(self, limits: Limits, headroom: int = 0) -> None:
         """With `headroom`, a request is admitted only if it and all that run have room for that many more tokens."""
         self.cache: Cache = PrefixCache(limits)
-        self.counters = Counters()
+        self.counters = Counters(accepted_by_position=(0,) * limits.drafts)
+        self.draft_policy = DraftPolicy(limits) if limits.drafts else None
         self.outbox: list[Leased | Pull] = []  # The engine passes these on after each step.
         self._budget = limits.max_num_batched_tokens
         self._headroom = headroom
@@ -69,10 +87,13 @@ class Scheduler:
             generated_tokens=self.counters.generated_tokens,
             preemptions=self.counters.preemptions,
             pulled_tokens=self.counters.pulled_tokens,
+            drafted_rows=self.counters.drafted_rows,
+            draft_tokens=self.counters.draft_tokens,
+            accepted_by_position=self.counters.accepted_by_position,
         )
 
     def add(self, job: Job) -> None:
-        request = Request(job)
+        request = Request(job, has_drafter=self.draft_policy is not None)
         self._requests[job.request_id] = request
         self._waiting.add(request)
 
@@ -130,7 +151,11 @@ class Scheduler:
             return None
         self.cache.close_step()
         self.counters.steps += 1
-        return Step(sorted(spans, key=lambda span: len(span.tokens)), copies)
+        return self._with_drafts(Step(sorted(spans, key=lambda span: len(span.tokens)), copies))
+
+    def locate(self, step: Step) -> Step:
+        """Return the newest step with its spans' true starts. The step before it must be complete."""
+        return replace(step, spans=[self._requests[span.request_id].locate(span) for span in step.spans])
 
     def postpone(self, step: Step, requests: Collection[int]) -> Step:
         """Leave the tokens that the newest step samples for `requests` until later, and return the step to complete."""
@@ -140,18 +165,18 @@ class Scheduler:
         spans = [replace(span, samples=False) if span.request_id in requests else span for span in step.spans]
         return replace(step, spans=spans)
 
-    def complete(self, step: Step, sampled: Sequence[int], scores: Mapping[int, Sequence[TokenScore]]) -> list[Update]:
-        """Take the tokens that the oldest step in flight sampled, one a span, and any scores by request."""
+    def complete(self, step: Step, result: StepResult) -> list[Update]:
+        """Take what the device made of the oldest step in flight."""
+        self._learn_from(step, result)
         updates = []
-        for span, token in zip(step.spans, sampled, strict=True):
+        for span, tokens in zip(step.spans, result.tokens, strict=True):
             request = self._requests[span.request_id]
             if not (request.ended or request.is_spoilt):
-                update = self._complete_span(request, span, token, scores.get(span.request_id, ()))
-                if update:
-                    updates.append(update)
-                    if update.finish_reason:
-                        self._end(request)
-            self._land(request)
+                own = self._complete_span(request, span, tokens, result.scores.get(span.request_id, ()))
+                updates += own
+                if own and own[-1].finish_reason:
+                    self._end(request)
+            self._land(request, step.drafts)
         return updates
 
     def settle(self, request_id: int, *, intact: bool) -> None:
@@ -174,15 +199,40 @@ class Scheduler:
         self.cache.commit(request, request.computed)
         return len(span.tokens)
 
-    def _complete_span(self, request: Request, span: Span, token: int, scores: Sequence[TokenScore]) -> Update | None:
-        if not is_finite(span, token, scores):
+    def _with_drafts(self, step: Step) -> Step:
+        """Give a step of decodes the drafts that pay, if pages are free for them. No request is preempted for those."""
+        if self.draft_policy is None or not self._may_draft(step):
+            return step
+        drafts = self.draft_policy.choose(len(step.spans))
+        requests = [self._requests[span.request_id] for span in step.spans]
+        if not (drafts and all(self.cache.reserve(each, each.draft_reach(drafts)) for each in requests)):
+            return step
+        spans = [request.with_drafts(span, drafts) for request, span in zip(requests, step.spans, strict=True)]
+        return replace(step, spans=spans, drafts=drafts)
+
+    def _may_draft(self, step: Step) -> bool:
+        return not step.only_samples and all(self._requests[span.request_id].may_draft(span) for span in step.spans)
+
+    def _learn_from(self, step: Step, result: StepResult) -> None:
+        if self.draft_policy is None or not (step.drafts or self._may_draft(step)):
+            return
+        accepted = [max(len(tokens) - 1, 0) for tokens in result.tokens]
+        self.draft_policy.record(step.drafts, accepted, result.seconds)
+        if step.drafts:
+            self.counters.count_drafts(result.drafted, accepted)
+
+    def _complete_span(
+        self, request: Request, span: Span, tokens: Sequence[int], scores: Sequence[TokenScore]
+    ) -> list[Update]:
+        if not is_finite(span, tokens, scores):
             return self._spoil(request)
         if span.samples and request.awaits_lease:
             self.outbox.append(Leased(span.request_id, request.job.lease, self.cache.lease(request)))
-        self.counters.generated_tokens += span.samples
-        return request.complete(span, token, scores)
+        updates = request.complete(span, tokens, scores)
+        self.counters.generated_tokens += len(updates)
+        return updates
 
-    def _spoil(self, request: Request) -> Update | None:
+    def _spoil(self, request: Request) -> list[Update]:
         """Deal with a request whose logits are not finite, and let nobody else find its pages and snapshots.
 
         It may be innocent. A NaN spreads to earlier tokens of its span, whose pages may be shared already, and a
@@ -191,11 +241,11 @@ class Scheduler:
         self.cache.retract(request)
         request.is_spoilt = True
         if request.is_suspect:
-            return request.fail()
+            return [request.fail()]
         request.is_suspect = True
         if request in self._running:
             self._preempt(request)
-        return None
+        return []
 
     def _may_join(self, request: Request, spans: Sequence[Span]) -> bool:
         """Tell whether a request's prompt may join these spans. A suspect's prompt shares its steps with no other."""
@@ -236,7 +286,7 @@ class Scheduler:
 
     def _grow(self, request: Request) -> bool:
         """Give a running request room for its next token, preempting younger ones for it."""
-        while not self.cache.reserve(request, request.length):
+        while not self.cache.reserve(request, request.reach()):
             if self._draining or request is self._running[-1]:
                 return False  # Pages are about to come back, or only older requests hold any.
             self._preempt(self._running[-1])
@@ -278,7 +328,8 @@ class Scheduler:
             self._waiting.remove(request)
         self._drain(request)
 
-    def _land(self, request: Request) -> None:
+    def _land(self, request: Request, drafts: int = 0) -> None:
+        request.slack -= drafts
         request.in_flight -= 1
         if request in self._draining:
             self._drain(request)

@@ -17,7 +17,7 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 class Metrics(Collector):
     def __init__(self, model_name: str, limits: Limits, *, prefix_caching: bool = True) -> None:
-        self.load = Load()
+        self.load = Load(accepted_by_position=(0,) * limits.drafts)
         self._prefix_caching = prefix_caching
         self._model_name = model_name
         self._limits = limits
@@ -58,10 +58,21 @@ class Metrics(Collector):
             (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", load.cached_tokens),
             (counter, "external_prefix_cache_hits", "Tokens pulled from a prefill node.", load.pulled_tokens),
             (counter, "num_preemptions", "Times that a request had to give up its pages.", load.preemptions),
+            (counter, "spec_decode_num_drafts", "Times that a request had drafts in a step.", load.drafted_rows),
+            (counter, "spec_decode_num_draft_tokens", "Tokens that were drafted.", load.draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Drafted tokens that were accepted.", load.accepted_tokens),
         ):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)
             yield family
+        by_position = counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted tokens, by their place among a step's drafts.",
+            labels=["model_name", "position"],
+        )
+        for position, accepted in enumerate(load.accepted_by_position):
+            by_position.add_metric([self._model_name, str(position)], accepted)
+        yield by_position
         cache = {
             "block_size": PAGE_SIZE,
             "num_gpu_blocks": self._limits.pages,
@@ -87,11 +98,14 @@ class Metrics(Collector):
         prompt = load.prompt_tokens - before.prompt_tokens
         cached = load.cached_tokens - before.cached_tokens
         generated = load.generated_tokens - before.generated_tokens
+        drafted = load.draft_tokens - before.draft_tokens
+        accepted = load.accepted_tokens - before.accepted_tokens
+        acceptance = f" ({accepted / drafted:.0%} of {drafted:,} drafts accepted)" if drafted else ""
         return (
             f"{time.strftime('%H:%M:%S')} {load.running} running, {load.waiting} waiting, "
             f"KV cache {self._usage:.0%} full; prompts {prompt / seconds:,.0f} tokens/s "
             f"({cached / max(prompt, 1):.0%} cached), "
-            f"answers {generated / seconds:,.1f} tokens/s, "
+            f"answers {generated / seconds:,.1f} tokens/s{acceptance}, "
             f"{load.preemptions - before.preemptions} preempted"
         )
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import PAGE_SIZE
+from snugllm.spec.step import PAGE_SIZE, padded_sizes
+
+MOST_DRAFTED_TOKENS = 512
+"""A step with drafts has at most this many tokens. A larger one is bound by arithmetic, and drafts gain it little."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Limits:
     kv_cache_tokens: int
     has_states: bool = False  # whether any block has a store per request
     snapshots: int = 0  # copies of a request's states that the cache can hold
+    drafts: int = 0  # the most that follow one token
 
     @property
     def pages(self) -> int:
@@ -26,3 +30,16 @@ class Limits:
     def request_pages(self) -> int:
         """One request has at most this many pages."""
         return ceil_div(self.max_model_len, PAGE_SIZE)
+
+    @property
+    def most_samples(self) -> int:
+        """A step samples at most this many tokens, and one without prompts has no more."""
+        with_drafts = min(self.max_num_seqs * (1 + self.drafts), self.max_num_batched_tokens, MOST_DRAFTED_TOKENS)
+        return max(self.max_num_seqs, with_drafts)
+
+    @property
+    def rows_by_drafts(self) -> dict[int, int]:
+        """These are the numbers of drafts that a step may have, ascending, each with the most spans that it allows."""
+        widths = padded_sizes(1 + self.drafts)
+        rows = {width - 1: min(self.max_num_seqs, self.most_samples // width) for width in widths}
+        return {drafts: count for drafts, count in rows.items() if count}

@@ -154,6 +154,13 @@ class Load(Struct, frozen=True, array_like=True):
     generated_tokens: int = 0
     preemptions: int = 0
     pulled_tokens: int = 0
+    drafted_rows: int = 0
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
 
 
 class Updates(Struct, frozen=True, tag=True):

@@ -11,9 +11,10 @@ import msgspec
 from snugllm.spec.addresses import read_peer, split_list
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import parse_size
+from snugllm.spec.speculation import Speculation
 
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
-JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs")
+JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "speculative_config")
 _AT_LEAST_ONE = (
     "max_model_len",
     "max_num_seqs",
@@ -75,6 +76,9 @@ class Options:
     attention_backend: Literal["auto", "triton", "flashinfer", "cudnn"] = option(
         "auto", "Attention kernels on a GPU; auto takes a library only where it was measured to be faster, on sm_90."
     )
+    speculative_config: dict[str, Any] | None = option(
+        None, "JSON object that chooses a drafter: its method (ngram, mtp, eagle3 or dflash), and any model."
+    )
     revision: str | None = option(None, "A commit, branch or tag of a model on the Hugging Face Hub; main by default.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
@@ -92,6 +96,7 @@ class Options:
             require_at_least(1, name=name, value=getattr(self, name))
         for name in _AT_LEAST_ZERO:
             require_at_least(0, name=name, value=getattr(self, name))
+        _ = self.speculation  # This checks it.
         if self.peers and self.role != "decode":
             raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -103,6 +108,14 @@ class Options:
     def peers(self) -> list[str]:
         """These are the base URLs of the prefill nodes."""
         return read_list("prefill_peers", given=self.prefill_peers, read_item=read_peer)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        """This is the drafter that is asked for, if any."""
+        if not self.speculative_config:
+            return None
+        speculation = Speculation.parse(self.speculative_config)
+        return None if speculation.method == "none" else speculation
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":

@@ -41,7 +41,11 @@ _NAMES = {
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
-_RAISED_NORMS = ("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight")
+_MTP_NORMS = {"enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden", "shared_head.norm": "mtp.norm"}
+_MTP_NAMES = {**_MTP_NORMS, "eh_proj": "mtp.fc", "": "mtp.layers.0."}
+_RAISED_NORMS = tuple(
+    f"{name}.weight" for name in ("layernorm", "q_norm", "k_norm", "model.norm", *_MTP_NORMS.values())
+)
 
 
 def qwen3_next(metadata: Metadata) -> tuple[Fields, Conversion]:
@@ -68,7 +72,7 @@ def qwen3_5_moe(metadata: Metadata) -> tuple[Fields, Conversion]:
 
 
 def _conversion(*, is_tiled: bool) -> Conversion:
-    return Conversion(_NAMES, raised_norms=_RAISED_NORMS, undo=partial(_undo, is_tiled=is_tiled))
+    return Conversion(_NAMES, raised_norms=_RAISED_NORMS, undo=partial(_undo, is_tiled=is_tiled), mtp_names=_MTP_NAMES)
 
 
 def _mixers(metadata: Metadata) -> Fields:

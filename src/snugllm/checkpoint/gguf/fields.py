@@ -60,6 +60,7 @@ def decoder(metadata: Metadata) -> Fields:
     """Return the fields that every architecture has."""
     return {
         "num_hidden_layers": len(layer_indices(metadata)),
+        "num_nextn_predict_layers": metadata.get(Keys.LLM.NEXTN_PREDICT_LAYERS, int, 0),
         "hidden_size": metadata.get(Keys.LLM.EMBEDDING_LENGTH, int),
         "num_attention_heads": _heads(metadata),
         "max_position_embeddings": metadata.get(Keys.LLM.CONTEXT_LENGTH, int),

@@ -13,7 +13,7 @@ from snugllm.checkpoint.gguf.fields import DIVISORS, Fields
 from snugllm.checkpoint.gguf.files import Files
 from snugllm.checkpoint.gguf.header import Header, read_header
 from snugllm.checkpoint.gguf.metadata import Metadata
-from snugllm.checkpoint.gguf.tensors import EMBEDDING, restore
+from snugllm.checkpoint.gguf.tensors import EMBEDDING, restore, restore_mtp
 from snugllm.checkpoint.gguf.vocabulary import GgufVocabulary
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.errors import BadInputError
@@ -52,6 +52,11 @@ class GgufModel:
         """These go by a Hugging Face checkpoint's names. Those of a model on the Hub can be read after `download`."""
         weights = {name: tensor for name, tensor in self._stored.items() if name != DIVISORS}
         return restore(weights, self.config, self._conversion, blocks=self._metadata.get(Keys.LLM.BLOCK_COUNT, int))
+
+    @cached_property
+    def mtp_tensors(self) -> dict[str, StoredTensor]:
+        """These are the layer for multi-token prediction, which `tensors` leaves out."""
+        return restore_mtp(self._stored, self.config, self._conversion)
 
     @cached_property
     def vocabulary(self) -> GgufVocabulary:
@@ -104,9 +109,13 @@ class GgufModel:
         for kind in (self._metadata.get(Keys.General.TYPE, str, "model"), self._metadata.architecture):
             if kind in _NO_MODELS:
                 raise BadInputError(f"{self._origin} is {_NO_MODELS[kind]}, and no model. Name the model's own file.")
+
+    def require_own_layers(self) -> None:
+        """Refuse a file that can serve only as a drafter."""
         if self._metadata.has_tensor("nextn.enorm.weight") and not self._metadata.has_tensor("blk.0.attn_norm.weight"):
             raise BadInputError(
-                f"{self._origin} has only the layers for multi-token prediction. Name the model's own file."
+                f"{self._origin} has only the layers for multi-token prediction. Name the model's own file, "
+                "and give this one as the model in --speculative-config."
             )
 
     def _check_types(self) -> None:

@@ -73,7 +73,8 @@ def _glm_indexing(metadata: Metadata) -> list[bool]:
 
 def _drop_idle_indexer(layer: LayerTensors) -> None:
     """A layer that shares an earlier choice may still have an indexer's tensors, which llama.cpp never uses."""
-    if layer.config.get("indexer_types", list[str])[layer.index] == "shared":
+    kinds = layer.config.get("indexer_types", list[str])
+    if layer.index < len(kinds) and kinds[layer.index] == "shared":
         for module in INDEXER_NAMES:
             layer.tensors.pop(f"{module}.weight", None)
         layer.tensors.pop("indexer.k_norm.bias", None)

@@ -1,7 +1,7 @@
 """This gives GGUF's tensors the names, the shapes and the order of rows that they have in a Hugging Face checkpoint."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from snugllm.checkpoint.config import Config
@@ -47,6 +47,14 @@ _USUAL_NAMES = {
     "ffn_up_shexp": "mlp.shared_experts.up_proj",
     "ffn_down_shexp": "mlp.shared_experts.down_proj",
 }
+_MTP_NAMES = {
+    "nextn.eh_proj": "eh_proj",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.shared_head_norm": "shared_head.norm",
+    "nextn.shared_head_head": "shared_head.head",
+    "nextn.embed_tokens": "embed_tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,8 @@ class Conversion:
     raised_norms: tuple[str, ...] = ()  # It adds 1 to the weights whose names in the checkpoint end like these.
     undo: Callable[[LayerTensors], None] = lambda _: None  # what else it does to a layer
     finish: Callable[[dict[str, StoredTensor]], None] = lambda _: None  # what is left to undo once all are renamed
+    # For the layer of multi-token prediction: how DeepSeek's names within it start, and how the checkpoint's do.
+    mtp_names: Mapping[str, str] = field(default_factory=dict)
 
 
 def restore(
@@ -81,17 +91,41 @@ def restore(
         elif int(found["layer"]) < len(layers):
             layers[int(found["layer"])].tensors[found["name"]] = tensor
     for layer in layers:
-        conversion.undo(layer)
-        layer.part_attention()
-        layer.part_experts()
-        layer.join_expansion()
-        if conversion.pairs_rows:
-            layer.unpair_rows()
-        restored.update(layer.named({**_USUAL_NAMES, **conversion.names}))
+        restored.update(_restore_layer(layer, conversion, _USUAL_NAMES))
         if len(restored) > _MOST_TENSORS:
             raise BadInputError(f"{config.origin} has over {_MOST_TENSORS:,} matrices, which no model has.")
-    for name, tensor in restored.items():
-        if name.endswith(conversion.raised_norms):
-            restored[name] = Recomputed.of(tensor, lambda weights: weights - 1)
+    _lower_norms(restored, conversion)
     conversion.finish(restored)
     return restored
+
+
+def restore_mtp(stored: Mapping[str, StoredTensor], config: Config, conversion: Conversion) -> dict[str, StoredTensor]:
+    """Return the checkpoint's tensors of the first layer for multi-token prediction, which follows the model's own."""
+    layer = LayerTensors(config.count("num_hidden_layers"), config)
+    block = f"blk.{layer.index}."
+    layer.tensors = {name.removeprefix(block): tensor for name, tensor in stored.items() if name.startswith(block)}
+    restored = {}
+    for name, tensor in _restore_layer(layer, conversion, {**_USUAL_NAMES, **_MTP_NAMES}):
+        within = name.removeprefix(f"model.layers.{layer.index}.")
+        start = next((start for start in conversion.mtp_names if within.startswith(start)), None)
+        restored[name if start is None else conversion.mtp_names[start] + within.removeprefix(start)] = tensor
+    _lower_norms(restored, conversion)
+    return restored
+
+
+def _restore_layer(
+    layer: LayerTensors, conversion: Conversion, names: Mapping[str, str]
+) -> Iterator[tuple[str, StoredTensor]]:
+    conversion.undo(layer)
+    layer.part_attention()
+    layer.part_experts()
+    layer.join_expansion()
+    if conversion.pairs_rows:
+        layer.unpair_rows()
+    return layer.named({**names, **conversion.names})
+
+
+def _lower_norms(tensors: dict[str, StoredTensor], conversion: Conversion) -> None:
+    for name, tensor in tensors.items():
+        if name.endswith(conversion.raised_norms):
+            tensors[name] = Recomputed.of(tensor, lambda weights: weights - 1)

@@ -9,6 +9,7 @@ from snugllm.cli.bench.floors import Demands, Floor
 from snugllm.cli.bench.profile import HOST, seconds_by_part
 from snugllm.cli.bench.roofline import Roofline
 from snugllm.cli.bench.stopwatch import Stopwatch, generator
+from snugllm.engine.loop import Counters
 from snugllm.llm import LLM
 from snugllm.model.memory.arena import torch_dtype
 from snugllm.planner.plan import Plan
@@ -93,6 +94,20 @@ class TimedPhase:
         }
 
 
+class Drafting(NamedTuple):
+    """This is what came of the drafts in the timed decode."""
+
+    draft_tokens: int
+    accepted_tokens: int
+    tokens_per_step: float  # of one request
+
+    @classmethod
+    def between(cls, before: Counters, after: Counters) -> "Drafting":
+        accepted = after.accepted_tokens - before.accepted_tokens
+        generated = after.generated_tokens - before.generated_tokens
+        return cls(after.draft_tokens - before.draft_tokens, accepted, generated / max(generated - accepted, 1))
+
+
 @dataclass(frozen=True)
 class Measured:
     """This is everything that one run of `snug bench` reports."""
@@ -101,7 +116,10 @@ class Measured:
     workload: Workload
     roofline: Roofline
     prefill: TimedPhase
-    decode: TimedPhase
+    decode: (
+        TimedPhase  # With drafts, a step stands for one token of each request, and the floor is that of one without.
+    )
+    drafting: Drafting | None = None
 
     @property
     def device(self) -> str:
@@ -115,6 +133,7 @@ class Measured:
             "speeds": asdict(self.plan.speeds) if self.plan.speeds else None,
             "prefill": self.prefill.to_json(),
             "decode": self.decode.to_json() | {"context": self.workload.context, "steps": self.workload.steps},
+            "drafting": self.drafting._asdict() if self.drafting else None,
         }
 
 
@@ -132,7 +151,9 @@ def measure(model: str, options: Options, workload: Workload, repeats: int) -> M
         logger.info("Timing.")
         stopwatch.generate(stopwatch.prompts(batch=batch, length=context), 2)  # to warm up
         prefill_seconds = stopwatch.seconds(batch=1, length=length)
+        before = llm.counters
         decode_seconds = stopwatch.step_seconds(batch=batch, length=context, steps=steps)
+        drafting = Drafting.between(before, llm.counters) if plan.limits.drafts else None
         if decode_seconds <= 0:
             raise BadInputError("Decode was too short to tell from the prompts' time. Raise --steps.")
 
@@ -151,6 +172,7 @@ def measure(model: str, options: Options, workload: Workload, repeats: int) -> M
         roofline=roofline,
         prefill=TimedPhase(tokens=length, seconds=prefill_seconds, floor=prefill_floor, parts=prefill_parts),
         decode=TimedPhase(tokens=batch, seconds=decode_seconds, floor=decode_floor, parts=decode_parts),
+        drafting=drafting,
     )
 
 

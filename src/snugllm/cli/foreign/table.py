@@ -15,6 +15,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     flags: tuple[str, ...]
     maps_to: str = ""
+    key: str = ""
     read: str = "text"
     no_effect: str = ""
     refused: str = ""

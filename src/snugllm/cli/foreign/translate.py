@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+from snugllm.cli.foreign.drafters import OPTION, speculative_config
 from snugllm.cli.foreign.line import read_line
 from snugllm.cli.foreign.settings import Setting, settings
 from snugllm.cli.foreign.values import READERS, NoEffectError
@@ -40,10 +41,14 @@ class Translation:
             except NoEffectError as reason:
                 self._unused[str(reason)].append(setting.name)
             except (OSError, ValueError) as reason:
-                refusals.append(f"Cannot take {setting.name} from the line: {reason}")
+                if setting.rule.maps_to == OPTION:  # The answers are the same without a drafter.
+                    self._unused[str(reason).rstrip(".")].append(setting.name)
+                else:
+                    refusals.append(f"Cannot take {setting.name} from the line: {reason}")
         if refusals:
             raise BadInputError("\n".join(refusals))
         self._reconcile()
+        self._choose_drafter()
         if "host" in self.values and not is_loopback(self.values["host"]) and not self._has_key():
             self.warnings.append(
                 f"The line's host, {self.values['host']}, may let other machines in, and Snug asks them for no key. "
@@ -67,7 +72,9 @@ class Translation:
         if not name or (rule.needless_if and getattr(self, f"_{rule.needless_if}")(setting)):
             raise NoEffectError(rule.no_effect)
         value = READERS[rule.read](setting.value())
-        if name not in ("model", *_ADDRESS):
+        if rule.key:
+            value = {rule.key: value}
+        if name not in ("model", OPTION, *_ADDRESS):
             ServerOptions.parse(**{name: value})  # Checked here, a bad value is reported under the line's name for it.
         if isinstance(value, dict):
             value = self.values.get(name, {}) | value
@@ -85,6 +92,18 @@ class Translation:
                     f"{flag(moved)} is {self.values[moved]}, not the line's {before}, "
                     f"since {flag(lesser)} cannot exceed {flag(greater)}."
                 )
+
+    def _choose_drafter(self) -> None:
+        """Several flags describe one drafter, so it is checked once all have been read."""
+        if OPTION not in self.values:
+            return
+        try:
+            self.values[OPTION], ignored = speculative_config(self.values.pop(OPTION))
+        except NoEffectError as reason:
+            self._unused[str(reason)] += [each.name for each in self._settings if each.rule.maps_to == OPTION]
+            return
+        if ignored:
+            self._unused["Snug's drafters have no such setting"] += ignored
 
     def _argument(self, name: str) -> Any:
         return self._given.get(name, self.values.get(name))

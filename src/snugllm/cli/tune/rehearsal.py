@@ -78,13 +78,13 @@ def rehearse(plan: Plan, rank: int, device: torch.device) -> list[Rehearsed]:
 
 
 def _with_first_layers(plan: Plan, rank: int) -> Plan:
-    """Return the plan with only as many layers as it takes to have each kind of block."""
+    """Return the plan with only as many layers as it takes to have each kind of block, and with no drafter."""
     first_of_kind = {}
     for block in reversed(planned_program(plan, Arena(_META), rank).decoder.blocks):
         first_of_kind[block.kind] = block.layer
     names = [layer.name for layer in plan.model.layers]
     count = 1 + max(names.index(layer) for layer in first_of_kind.values())
-    return replace(plan, model=replace(plan.model, layers=plan.model.layers[:count]))
+    return replace(plan, model=replace(plan.model, layers=plan.model.layers[:count], drafter=None))
 
 
 def _random_program(plan: Plan, rank: int, device: torch.device) -> Program:

@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from llguidance import LLTokenizer
@@ -20,6 +20,11 @@ _POLL = 0.0002  # seconds between looks at the device meanwhile
 
 GetTokenizer: TypeAlias = Callable[[], LLTokenizer | None]
 """This is called at the first grammar, since making the tokeniser is slow. It gives None if the model can have none."""
+
+
+class RowMasks(NamedTuple):
+    bits: list[bytes]  # for a span's first sample, and for those after as many drafts as the grammar has followed
+    error: str | None
 
 
 class Grammars:
@@ -56,12 +61,16 @@ class Grammars:
             self._states[request_id] = MatcherState()
             self._ask_for_mask(request_id)
 
-    def advance(self, update: Update) -> None:
-        if update.finish_reason:
-            self.drop(update.request_id)
-        elif update.request_id in self._states:
-            self._states[update.request_id].tokens.append(update.token)
-            self._ask_for_mask(update.request_id)
+    def advance(self, updates: Sequence[Update]) -> None:
+        """Take one step's tokens, and start to make the mask that follows each request's last."""
+        for update in updates:
+            if update.finish_reason:
+                self.drop(update.request_id)
+            elif update.request_id in self._states:
+                self._states[update.request_id].tokens.append(update.token)
+        for request_id in dict.fromkeys(update.request_id for update in updates):
+            if request_id in self._states:
+                self._ask_for_mask(request_id)
 
     def drop(self, request_id: int) -> None:
         """Forget a request. Work for it that has not begun never will."""
@@ -85,14 +94,28 @@ class Grammars:
         """Return the requests whose next mask is not ready."""
         return {request_id for request_id, mask in self._masks.items() if not mask.done()}
 
-    def collect(self, requests: Collection[int], device_is_busy: Callable[[], bool]) -> dict[int, Mask]:
+    def collect(
+        self, requests: Collection[int], drafts: Mapping[int, Sequence[int]], device_is_busy: Callable[[], bool]
+    ) -> dict[int, RowMasks]:
         """Return the masks that are ready in time. Waiting costs nothing while the device has work."""
-        masks = {request_id: self._masks[request_id] for request_id in requests if request_id in self._masks}
+        firsts = {request_id: self._masks[request_id] for request_id in requests if request_id in self._masks}
+        others = {
+            request_id: self._grammars[request_id].masks_after(first, drafts[request_id])
+            for request_id, first in firsts.items()
+            if drafts.get(request_id)
+        }
         deadline = time.monotonic() + _PATIENCE
-        waiting = set(masks.values())
+        waiting: set[Future[Any]] = {*firsts.values(), *others.values()}
         while waiting and (time.monotonic() < deadline or device_is_busy()):
             waiting = wait(waiting, timeout=_POLL).not_done
-        return {request_id: mask.result() for request_id, mask in masks.items() if mask.done()}
+        after_drafts = {request_id: masks.result() for request_id, masks in others.items() if masks.done()}
+        for masks in others.values():
+            masks.cancel()
+        ready = {request_id: first.result() for request_id, first in firsts.items() if first.done()}
+        return {
+            request_id: RowMasks([mask.bits, *after_drafts.get(request_id, ())], mask.error)
+            for request_id, mask in ready.items()
+        }
 
     def linger(self, late: Collection[int]) -> None:
         """Wait for a mask, in an engine with nothing else to do. It returns soon, since a new request may arrive."""

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 Outcome = TypeVar("Outcome")
 
@@ -23,7 +23,7 @@ class ThreadPools:
         self.large_compiling = ThreadPoolExecutor(1)
 
 
-class SerialExecutor(Generic[Outcome]):
+class SerialExecutor:
     """This runs one grammar's tasks one at a time, on whichever pool it has been given last.
 
     Copies of a matcher share a lock, for which `consume_token` would wait while it holds the interpreter's.
@@ -33,7 +33,7 @@ class SerialExecutor(Generic[Outcome]):
     def __init__(self, pool: ThreadPoolExecutor) -> None:
         self.pool = pool
         self._lock = threading.Lock()
-        self._tasks: deque[tuple[Future[Outcome], Callable[[], Outcome]]] = deque()
+        self._tasks: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._has_turn = False  # It is on a thread, or in a queue for one.
 
     def submit(self, work: Callable[[], Outcome]) -> Future[Outcome]:

@@ -1,6 +1,7 @@
 """The engine asks here which spans have restrictions, and for their masks. A set of tokens is an integer's bits."""
 
-from collections.abc import Collection, Mapping
+import copy
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from llguidance import LLTokenizer
@@ -44,23 +45,25 @@ class RestrictedAnswers:
         """Return the step, in which the spans that need a mask say so. The step before it may be in flight."""
         if not self._answers:
             return step
-        return replace(step, spans=[self._marked(span) for span in step.spans])
+        return replace(step, spans=[self._marked(span, step.drafts) for span in step.spans])
 
-    def masks(self, requests: Collection[int], of_grammars: Mapping[int, bytes]) -> dict[int, bytes]:
+    def masks(
+        self, requests: Collection[int], drafts: Mapping[int, Sequence[int]], of_grammars: Mapping[int, Sequence[bytes]]
+    ) -> dict[int, list[bytes]]:
         """Return the masks of those `requests` that have restrictions, unless their grammar's mask is late.
 
-        The step before theirs must be complete. A mask is empty if it would allow no token.
+        The step before theirs must be complete. A request's first mask is empty if it would allow no token.
         """
         masks = {}
         for request_id in requests:
             answer = self._answers.get(request_id)
             if answer and (request_id in of_grammars or not answer.has_grammar):
-                masks[request_id] = answer.mask(of_grammars.get(request_id))
+                masks[request_id] = answer.masks(drafts.get(request_id, ()), of_grammars.get(request_id))
         return masks
 
-    def _marked(self, span: Span) -> Span:
+    def _marked(self, span: Span, drafts: int) -> Span:
         answer = self._answers.get(span.request_id)
-        if answer and span.samples and answer.needs_mask(span.end):
+        if answer and span.samples and answer.needs_mask(first=span.end, last=span.end + span.slack + drafts):
             return replace(span, sampling=replace(span.sampling, masked=True))
         return span
 
@@ -77,25 +80,39 @@ class _RestrictedAnswer:
             assert tokenizer
             self._reasoning = ReasoningTracker(restrictions.thinking, tokenizer)
 
-    def needs_mask(self, position: int) -> bool:
-        """Say whether a restriction may bind the token at this position, whatever the tokens in flight are."""
-        length = position - self._start
-        if self._restrictions.is_always_masked or length < self._restrictions.min_tokens:
+    def needs_mask(self, *, first: int, last: int) -> bool:
+        """Say whether a restriction may bind a token between these positions, whatever the tokens in flight are."""
+        if self._restrictions.is_always_masked or first - self._start < self._restrictions.min_tokens:
             return True
         if self._reasoning is None:
             return False
         self._reasoning.read(self.tokens)
-        return self._reasoning.may_be_due(unseen=length - len(self.tokens))
+        return self._reasoning.may_be_due(unseen=last - self._start - len(self.tokens))
 
-    def mask(self, of_grammar: bytes | None) -> bytes:
+    def masks(self, drafts: Sequence[int], of_grammar: Sequence[bytes] | None) -> list[bytes]:
+        """Return the next token's mask, and those after the drafts, as far as each allows a token."""
+        grammar_masks: Sequence[bytes | None] = of_grammar or [None] * (1 + len(drafts))
+        masks = [self._mask(grammar_masks[0], self._reasoning)]
+        length = len(self.tokens)
+        reasoning = copy.copy(self._reasoning)
+        for draft, grammar_mask in zip(drafts, grammar_masks[1:], strict=False):
+            self.tokens.append(draft)
+            mask = self._mask(grammar_mask, reasoning)
+            if not mask:
+                break
+            masks.append(mask)
+        del self.tokens[length:]
+        return masks
+
+    def _mask(self, of_grammar: bytes | None, reasoning: ReasoningTracker | None) -> bytes:
         """Return the next token's mask. A closing waits for the grammar, and a complete grammar beats `min_tokens`."""
         possible = _bits(of_grammar) if of_grammar else _EVERY_TOKEN
         allowed = possible & self._allowed & ~self._bad_word_ends()
         if len(self.tokens) < self._restrictions.min_tokens:
             allowed = allowed & self._allowed_at_first or allowed
-        if self._reasoning:
-            self._reasoning.read(self.tokens)
-            allowed = possible & _bits_of(self._reasoning.due_tokens()) or allowed
+        if reasoning:
+            reasoning.read(self.tokens)
+            allowed = possible & _bits_of(reasoning.due_tokens()) or allowed
         return allowed.to_bytes(len(self._restrictions.allowed), "little") if allowed else b""
 
     @cached_property

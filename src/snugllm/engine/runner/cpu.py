@@ -2,7 +2,8 @@
 
 from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.base import Runner
-from snugllm.engine.runner.recording import Buffers, RecordedPass
+from snugllm.engine.runner.passes import Passes
+from snugllm.engine.runner.recording import Buffers, RecordedPasses
 from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.model.program import Program
 from snugllm.planner.plan import Plan
@@ -14,16 +15,16 @@ class CpuRunner(Runner):
         super().__init__(program, plan, group)
         self.replays = 0
         self.buffers = Buffers()
-        self._passes: dict[Bucket, RecordedPass] = {}
-        for rows in range(1, min(FEW_TOKENS, plan.limits.max_num_seqs) + 1):
-            bucket = Bucket.decoding(rows)
-            self._upload([], bucket, StepShape.decoding(rows))
-            self._passes[bucket] = RecordedPass(program, self.dispatcher, bucket, self.buffers)
+        self._recorded: dict[Bucket, RecordedPasses] = {}
+        for drafts, most_rows in plan.limits.rows_by_drafts.items():
+            for rows in range(1, min(1 if drafts else FEW_TOKENS, most_rows) + 1):
+                bucket = Bucket.decoding(rows, drafts)
+                self._upload([], bucket, StepShape.decoding(rows, drafts))
+                self._recorded[bucket] = RecordedPasses(program, self.dispatcher, bucket, self.buffers)
 
-    def _compute(self, bucket: Bucket, shape: StepShape) -> None:
+    def _passes_for(self, bucket: Bucket, shape: StepShape) -> Passes:
         is_watched = self._run is not self.dispatcher
-        if bucket in self._passes and not is_watched:
-            self._passes[bucket].replay()
-            self.replays += 1
-        else:
-            super()._compute(bucket, shape)
+        if bucket not in self._recorded or is_watched:
+            return super()._passes_for(bucket, shape)
+        self.replays += 1
+        return self._recorded[bucket]

@@ -1,13 +1,15 @@
 """On a GPU, the runner loads, captures and reserves everything before the first request."""
 
-from collections.abc import Mapping
 from functools import cache
 
 import torch
 
 from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.base import Runner, Wait
-from snugllm.engine.runner.graphs import CapturedPass
+from snugllm.engine.runner.clocks import Clock, GpuClock
+from snugllm.engine.runner.graphs import CapturedPasses
+from snugllm.engine.runner.passes import EagerPasses, Passes
+from snugllm.engine.runner.sampling import Masks
 from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.kernels.sampling.sample import SampleWork
 from snugllm.model.batch import at_once
@@ -29,8 +31,9 @@ class GpuRunner(Runner):
     def __init__(self, program: Program, plan: Plan, group: RankGroup | None = None) -> None:
         super().__init__(program, plan, group)
         self.replays = 0
-        self._passes: dict[Bucket, CapturedPass] = {}
-        self._stream = _stream(program.logits.device)
+        self._captured: dict[Bucket, CapturedPasses] = {}
+        self._has_drafts = plan.limits.drafts > 0
+        self._stream = _stream(program.sampler.logits.device)
         torch.cuda.synchronize()  # The weights came on another stream.
         torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream):
@@ -54,8 +57,8 @@ class GpuRunner(Runner):
             for bucket in rehearsed:
                 self._rehearse(bucket)
                 advance(1)
-        for bucket in buckets.decoding:  # torch's own kernels vary with the size.
-            self._rehearse_sampling(bucket.rows)
+        for bucket in (*buckets.decoding, *buckets.mixed[-1:]):  # torch's own kernels vary with the size.
+            self._rehearse_sampling(bucket)
         if plan.limits.snapshots:
             self._copier.carry_out([Copy(source=InSlot(0), target=InSnapshot(0))])
         self.dispatcher.launcher.require_all_loaded()
@@ -67,7 +70,7 @@ class GpuRunner(Runner):
     def is_busy(self) -> bool:
         return not self._stream.query()
 
-    def sample(self, step: Step, masks: Mapping[int, bytes]) -> Wait:
+    def sample(self, step: Step, masks: Masks) -> Wait:
         with torch.cuda.stream(self._stream):
             return super().sample(step, masks)
 
@@ -77,8 +80,8 @@ class GpuRunner(Runner):
 
     def close(self) -> None:
         self._stream.synchronize()
-        while self._passes:
-            _, captured = self._passes.popitem()
+        while self._captured:
+            _, captured = self._captured.popitem()
             captured.close()
 
     def _event(self) -> torch.cuda.Event:
@@ -88,37 +91,46 @@ class GpuRunner(Runner):
     def _bucket_for(self, shape: StepShape) -> Bucket:
         return self.buckets.holding(shape)
 
-    def _compute(self, bucket: Bucket, shape: StepShape) -> None:
-        if bucket in self._passes:
-            self._passes[bucket].replay(shape)
-            self.replays += 1
-        else:
-            super()._compute(bucket, shape)
+    def _start_clock(self) -> Clock:
+        """Only the choice of drafts needs the GPU's time, which costs two events."""
+        return GpuClock() if self._has_drafts else Clock()
+
+    def _passes_for(self, bucket: Bucket, shape: StepShape) -> Passes:
+        if bucket not in self._captured:
+            return super()._passes_for(bucket, shape)
+        self.replays += 1
+        return self._captured[bucket]
 
     def _rehearse(self, bucket: Bucket) -> None:
         """Run steps that are all padding, in each way that the bucket's cuts can go."""
         for shape in extreme_shapes(bucket):
             self._upload([], bucket, shape)
             self._expect(bucket)
-            Runner._compute(self, bucket, shape)
+            passes = EagerPasses(self.program, self.dispatcher, bucket, shape)
+            if bucket.drafts:
+                passes.propose()
+            passes.forward(shape)
+            passes.accept()
 
-    def _rehearse_sampling(self, spans: int) -> None:
-        self._copy_masks_and_biases([], {})
+    def _rehearse_sampling(self, bucket: Bucket) -> None:
+        sampler = self.program.sampler
+        self._upload([], bucket, extreme_shapes(bucket)[0])
+        self._copy_masks_and_biases(Step([]), {})
         for work in (SampleWork(), SampleWork(penalise=False, randomise=False, truncate=False, mask_and_bias=False)):
-            tokens = self.program.sample(self.dispatcher, spans, work)
-        self._share_tokens()
-        self.program.score(self.dispatcher, tokens)
+            sampler.sample(self.dispatcher, bucket, bucket.rows, work)
+        self._share_samples()
+        sampler.score(self.dispatcher, bucket, bucket.rows)
 
     def _capture(self, bucket: Bucket, pool: torch.cuda._POOL_HANDLE) -> None:
         self._upload([], bucket, extreme_shapes(bucket)[0])
         self._expect(bucket)
-        # A capture allows no kernel to be loaded, so the pass runs first, without its cuts.
-        self.program.forward(self.program.batch(self.dispatcher, bucket, at_once()))
+        # A capture allows no kernel to be loaded, so the passes run first, without their cuts.
+        self.program.rehearse(self.program.batch(self.dispatcher, bucket, at_once()))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        self._passes[bucket] = CapturedPass(self.program, self.dispatcher, bucket, pool)
+        self._captured[bucket] = CapturedPasses(self.program, self.dispatcher, bucket, pool)
         self._expect(bucket)
-        self._passes[bucket].upload()
+        self._captured[bucket].upload()
 
     def _reserve_workspace(self, ledger: Ledger) -> None:
         """Leave one free block in torch's cache. Steps split it, it joins up again, and nobody else can take it."""

@@ -1,6 +1,7 @@
-"""A bucket's forward pass is captured as CUDA graphs, with a cut wherever a block needs the host."""
+"""A bucket's passes are captured as CUDA graphs, with a cut wherever a block needs the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -16,40 +17,56 @@ class _HostWork(NamedTuple):
     tensors: list[Tensor]
 
 
-class CapturedPass:
-    """It holds one graph more than it has cuts. All passes share a pool of memory, since only one runs at a time."""
+class CapturedPasses:
+    """The forward pass has one graph more than it has cuts. All share a pool, since only one runs at a time."""
 
     def __init__(self, program: Program, run: Run, bucket: Bucket, pool: torch.cuda._POOL_HANDLE) -> None:
-        """Capture the pass on the current stream. Its kernels must have been loaded."""
+        """Capture the passes on the current stream. Their kernels must have been loaded."""
         self._program = program
         self._pool = pool
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # in the order in which they run
         self._cuts: list[_HostWork] = []
         self._batch = program.batch(run, bucket, self._cut)
-        self._begin_graph()
-        try:
+        if bucket.drafts:
+            with self._capturing():
+                program.propose(self._batch)
+        self._first_forward = len(self._graphs)
+        with self._capturing():
             self._hidden = _unowned(program.forward(self._batch))
-        finally:
-            self._graphs[-1].capture_end()
+        with self._capturing():
+            program.accept(self._batch)
 
     def upload(self) -> None:
         """A graph's first replay takes longer and takes memory, so replay each once, without the host's work."""
         for graph in self._graphs:
             graph.replay()
 
-    def replay(self, shape: StepShape) -> None:
-        """Compute the step whose inputs are on the device, up to its logits."""
-        for graph, cut in zip(self._graphs, self._cuts, strict=False):
-            graph.replay()
+    def propose(self) -> None:
+        self._graphs[0].replay()
+
+    def forward(self, shape: StepShape) -> None:
+        for index, cut in enumerate(self._cuts, self._first_forward):
+            self._graphs[index].replay()
             cut.work(shape, *cut.tensors)
-        self._graphs[-1].replay()
+        self._graphs[-2].replay()
         self._program.finish(self._batch, shape, self._hidden)
 
+    def accept(self) -> None:
+        self._graphs[-1].replay()
+
     def close(self) -> None:
-        """Free the graphs now. The batch refers back to this pass, so dropping it would wait for the collector."""
+        """Free the graphs now. The batch refers back to this object, so dropping it would wait for the collector."""
         self._graphs.clear()
         self._cuts.clear()
         del self._batch, self._program
+
+    @contextmanager
+    def _capturing(self) -> Iterator[None]:
+        self._begin_graph()
+        try:
+            yield
+        finally:
+            self._graphs[-1].capture_end()
 
     def _begin_graph(self) -> None:
         self._graphs.append(torch.cuda.CUDAGraph())

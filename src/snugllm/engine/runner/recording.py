@@ -1,4 +1,4 @@
-"""A forward pass on the CPU is recorded as a list of calls, much as a GPU's is captured as a graph.
+"""A pass on the CPU is recorded as a list of calls, much as a GPU's is captured as a graph.
 
 Replaying it skips the model's Python, which would take as long as a small quantised model's kernels.
 """
@@ -19,7 +19,7 @@ from snugllm.engine.runner.dispatch import Dispatcher
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE
 from snugllm.kernels.operation import Operation, Out
-from snugllm.model.batch import at_once
+from snugllm.model.batch import Batch, at_once
 from snugllm.model.program import Program
 from snugllm.spec.step import Bucket, StepShape
 
@@ -66,22 +66,33 @@ def _view(buffer: Tensor, like: Tensor) -> Tensor:
     return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
-class RecordedPass:
-    """It is the pass of a bucket without prompts. Passes may share their buffers, since only one runs at a time."""
+class RecordedPasses:
+    """They are those of a bucket without prompts. All may share their buffers, since only one runs at a time."""
 
     def __init__(self, program: Program, dispatcher: Dispatcher, bucket: Bucket, buffers: Buffers) -> None:
-        """Record the pass, whose inputs must be valid. No operation is computed."""
-        recorder = _Recorder(dispatcher, buffers)
-        with recorder, native.deferring(recorder.add_native):
-            # The CPU does not pad steps, so a bucket of decodes has only one shape.
-            program.forward(program.batch(recorder.add_operation, bucket, at_once(StepShape.decoding(bucket.rows))))
-        self._calls = recorder.calls
-        self._in_use = (buffers, recorder.addressed)
+        """Record the passes, whose inputs must be valid. No operation is computed."""
+        # The CPU does not pad steps, so a bucket of decodes has only one shape.
+        on_host = at_once(StepShape.decoding(bucket.rows, bucket.drafts))
 
-    def replay(self) -> None:
-        """Compute the step whose inputs have been uploaded, up to its logits."""
-        for call in self._calls:
-            call()
+        def record(body: Callable[[Batch], object]) -> _Recorder:
+            recorder = _Recorder(dispatcher, buffers)
+            with recorder, native.deferring(recorder.add_native):
+                body(program.batch(recorder.add_operation, bucket, on_host))
+            return recorder
+
+        self._proposal = record(program.propose) if bucket.drafts else None
+        self._forward = record(program.forward)
+        self._acceptance = record(program.accept)
+
+    def propose(self) -> None:
+        assert self._proposal
+        self._proposal.replay()
+
+    def forward(self, shape: StepShape) -> None:
+        self._forward.replay()
+
+    def accept(self) -> None:
+        self._acceptance.replay()
 
 
 class _Recorder(TorchDispatchMode):
@@ -93,6 +104,10 @@ class _Recorder(TorchDispatchMode):
         self.addressed: list[Any] = []  # arguments of which the library has only the addresses
         self._dispatcher = dispatcher
         self._buffers = buffers
+
+    def replay(self) -> None:
+        for call in self.calls:
+            call()
 
     def add_operation(self, operation: Operation[Out], /) -> Out:
         backend = self._dispatcher.choose(operation.case, operation.backends, operation)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -12,48 +13,70 @@ from snugllm.engine.runner.arrays import fill
 from snugllm.kernels.sampling.sample import ONCE_IN_ANSWER, SampleWork
 from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.spec.sampling import MOST_BIASES
-from snugllm.spec.step import History, Span
+from snugllm.spec.step import History, Span, Step
 
 _ALLOW_ALL = -1  # a word of a grammar mask, with every bit set
 _request_settings = attrgetter(*SampleSettings._fields[:-1])  # all but the random number
 
 
-class MaskAndBiasStaging:
-    """This is the host's copy of the sampler's table of logit biases and grammar masks.
+Masks: TypeAlias = Mapping[int, Sequence[bytes]]
+"""By request, these are the masks of its span's first sample, and of as many after its drafts as are known."""
 
-    Row 0 changes no logit, and serves every span that has neither. Each of the other spans gets the next row.
+
+class MaskAndBiasStaging:
+    """This is the host's copy of the sampler's table of logit biases and grammar masks, and of each sample's row in it.
+
+    Row 0 changes no logit, and serves every span that has neither. A sample whose mask is missing has the row -1.
     """
 
-    def __init__(self, buffer: Tensor) -> None:
-        self._buffer = buffer
-        tokens, biases, mask_words = np.split(buffer.numpy(), [MOST_BIASES, 2 * MOST_BIASES], axis=1)
+    def __init__(self, table: Tensor, rows: Tensor) -> None:
+        self._table = table
+        self._rows = rows
+        tokens, biases, mask_words = np.split(table.numpy(), [MOST_BIASES, 2 * MOST_BIASES], axis=1)
         self._tokens = tokens
         self._biases = biases.view(np.float32)
         self._mask_words = mask_words
         self._mask_words[0] = _ALLOW_ALL
+        self._written = 1
 
-    def write(self, spans: Sequence[Span], masks: Mapping[int, bytes]) -> Tensor:
-        """Fill in a step's rows, and return those to copy to the device. `masks` has the grammar masks by request."""
-        spans_with_rows = [span for span in spans if span.has_mask_or_bias]
-        for row, span in enumerate(spans_with_rows, start=1):
-            biases = span.sampling.logit_bias or {}
-            fill(self._tokens[row], list(biases), 0)
-            fill(self._biases[row], list(biases.values()), 0)
-            mask = masks.get(span.request_id)
-            if mask:
-                self._mask_words[row] = np.frombuffer(mask, np.int32, count=self._mask_words.shape[1])
+    def write(self, step: Step, masks: Masks) -> tuple[Tensor, Tensor]:
+        """Return the parts of the table and of the rows that are to be copied to the device."""
+        self._written = 1
+        rows = []
+        for span in step.spans:
+            if span.samples and span.sampling.masked:
+                own = [self._write_row(span, mask) for mask in masks.get(span.request_id, ())]
+                rows += own + [-1] * (step.width - len(own))
             else:
-                self._mask_words[row] = _ALLOW_ALL
-        return self._buffer[: 1 + len(spans_with_rows)]
+                rows += [self._write_row(span, b"") if span.has_mask_or_bias else 0] * step.width
+        self._rows.numpy()[: len(rows)] = rows
+        return self._table[: self._written], self._rows[: len(rows)]
+
+    def _write_row(self, span: Span, mask: bytes) -> int:
+        row = self._written
+        self._written += 1
+        biases = span.sampling.logit_bias or {}
+        fill(self._tokens[row], list(biases), 0)
+        fill(self._biases[row], list(biases.values()), 0)
+        self._mask_words[row] = np.frombuffer(mask, np.int32, count=self._mask_words.shape[1]) if mask else _ALLOW_ALL
+        return row
 
 
-def sample_settings(span: Span) -> tuple[float, ...]:
-    """Return a span's row of `SampleSettings`."""
-    return (*_request_settings(span.sampling), _uniform(seed=span.sampling.seed, position=span.end))
+def write_settings(step: Step, buffer: Tensor) -> Tensor:
+    """Write a row of `SampleSettings` for each of a step's samples, and return those. Its spans must be located."""
+    settings: list[float] = []
+    for span in step.spans:
+        sampling = span.sampling
+        own = _request_settings(sampling)
+        for position in range(span.end, span.end + step.width):
+            settings += own
+            settings.append(_uniform(sampling.seed, position) if sampling.temperature else 0.0)
+    buffer.numpy().reshape(-1)[: len(settings)] = settings
+    return buffer[: len(step.spans) * step.width]
 
 
 def _uniform(seed: int, position: int) -> float:
-    """Return a random number in [0, 1). It depends on nothing else, so batching and preemption cannot change it."""
+    """Return a random number in [0, 1). It depends on nothing else, so no batch, preemption or draft can change it."""
     digest = hashlib.blake2b(b"%d %d" % (seed, position), digest_size=3).digest()
     return int.from_bytes(digest) / 2**24
 

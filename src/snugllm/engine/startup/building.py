@@ -22,8 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ranks) -> Runner:
-    """With nothing `stored`, the weights are random."""
+def load_runner(
+    plan: Plan, stored: Mapping[str, StoredTensor] | None, of_drafter: Mapping[str, StoredTensor], ranks: Ranks
+) -> Runner:
+    """With nothing `stored`, the weights are random, and so are a drafter's."""
     rank = ranks.site.rank
     device = torch.device("cuda", torch.cuda.current_device()) if plan.gpu else torch.device("cpu")
     if plan.gpu and plan.gpu.unified and stored:  # A download or an earlier run may have filled the pool with them.
@@ -38,9 +40,9 @@ def load_runner(plan: Plan, stored: Mapping[str, StoredTensor] | None, ranks: Ra
     if plan.gpu and arena.experts and not arena.pin_experts():
         logger.warning("The driver would not pin the experts in host memory, so long prompts will be slower.")
     if stored is None:
-        load_dummy(program.weights.parameters)
+        load_dummy(program.parameters)
     else:
-        load(match(program.weights.parameters, stored), plan.gpu)
+        load(match(program.weights.parameters, stored) + match(program.drafter.parameters, of_drafter), plan.gpu)
     ranks.meet()  # Disks differ by minutes, which is longer than a collective waits.
 
     runner = GpuRunner(program, plan, ranks.group) if plan.gpu else CpuRunner(program, plan, ranks.group)

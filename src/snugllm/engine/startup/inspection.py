@@ -7,9 +7,8 @@ from functools import cached_property
 import torch
 
 from snugllm.checkpoint.gguf.layer import unexplained
-from snugllm.checkpoint.hub import NotCachedError
 from snugllm.checkpoint.quantisation import read_own_file
-from snugllm.checkpoint.shards import has_weights, list_tensors, needs_download, tensor_names
+from snugllm.checkpoint.shards import are_weights_on_disk, list_tensors, tensor_names
 from snugllm.checkpoint.source import GgufSource, HubSource, ModelSource
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.model.builder import Builder
@@ -116,10 +115,7 @@ class Checkpoint:
 
     @cached_property
     def _is_on_disk(self) -> bool:
-        try:
-            return has_weights(self._source) and not needs_download(self._source)
-        except NotCachedError:
-            return False
+        return are_weights_on_disk(self._source)
 
     @cached_property
     def _names(self) -> dict[str, None] | None:

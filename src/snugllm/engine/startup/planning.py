@@ -10,6 +10,7 @@ from snugllm.engine.startup.probe import least, probe, suppose
 from snugllm.engine.startup.speeds import measure_speeds
 from snugllm.model.spec import ModelSpec
 from snugllm.planner.deployment import Deployment
+from snugllm.planner.drafting import has_optional_drafter, noting_left_out
 from snugllm.planner.plan import Plan
 from snugllm.planner.planner import check_kernels, plan_memory
 from snugllm.spec.commands import Hashed, Probed
@@ -29,13 +30,18 @@ def plan_here(name: str, model: ModelSpec, options: Options, absent: Gpu | None,
 
 
 def plan_with_working_libraries(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
-    """Plan again without each library that fails to build here."""
+    """Plan again without each library that fails to build here, and without an optional drafter whose kernels do."""
     while True:
         plan = plan_memory(name, model, machine, options)
         faults = try_libraries(plan, torch.device("cuda")) if plan.fits and machine.probed else {}
         if not faults:
-            return check_kernels(plan, machine)
+            break
         machine = replace(machine, faults=machine.faults + tuple(faults.items()))
+    plan = check_kernels(plan, machine)
+    if plan.fits or not has_optional_drafter(plan, options):
+        return plan
+    plain = plan_with_working_libraries(name, replace(model, drafter=None), machine, options)
+    return noting_left_out(plain, plan.problems[0].message)
 
 
 def _with_speeds(name: str, model: ModelSpec, machine: Machine, options: Options) -> Machine:

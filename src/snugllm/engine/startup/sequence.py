@@ -18,6 +18,7 @@ from snugllm.engine.loop import Engine
 from snugllm.engine.ranks.membership import FollowingRank, LeadingRank, Ranks
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.startup.building import load_runner
+from snugllm.engine.startup.drafters import DrafterCheckpoint, open_drafter
 from snugllm.engine.startup.inspection import open_checkpoint
 from snugllm.engine.startup.planning import plan_here
 from snugllm.engine.transfer.agent import require_nixl
@@ -25,6 +26,8 @@ from snugllm.engine.transfer.handover import Handover, TellServer
 from snugllm.engine.transfer.identity import hash_weights, identify
 from snugllm.engine.transfer.transfers import Transfers
 from snugllm.kernels import native
+from snugllm.model.spec import ModelSpec
+from snugllm.planner.drafting import left_out
 from snugllm.planner.plan import Plan
 from snugllm.scheduler.scheduler import DECODE_HEADROOM, Scheduler
 from snugllm.spec.commands import Ending, HashedWeights
@@ -55,7 +58,28 @@ class Startup:
         self._is_elsewhere = absent is not None
         self._checkpoint = open_checkpoint(self.source, options)
         spec = self._checkpoint.describe()
+        self._notes: list[str] = []
+        self._drafter = self._open_drafter(spec)
+        if self._drafter:
+            spec = replace(spec, drafter=self._drafter.spec)
         self.plan = plan_here(self.source.name, spec, options, absent, self.ranks)
+        if self.plan.model.drafter is None:
+            self._drafter = None
+
+    def _open_drafter(self, model: ModelSpec) -> DrafterCheckpoint | None:
+        asked = self._options.speculation
+        if asked is None:
+            return None
+        try:
+            drafter = open_drafter(asked, model, self.source, self._options)
+            if has_weights(self.source):
+                drafter.require_weights()
+        except SnugError as error:
+            if not asked.optional:
+                raise
+            self._notes.append(left_out(str(error)))
+            return None
+        return drafter
 
     @classmethod
     def checked(
@@ -91,7 +115,7 @@ class Startup:
     def _check(self) -> list[str]:
         """Refuse a model that does not fit, and what shows of a bad checkpoint without a download. Return warnings."""
         self.plan.require_fit()
-        warnings = self._checkpoint.check(self.plan)
+        warnings = [*self._notes, *self._checkpoint.check(self.plan)]
         if self.plan.role == "decode" and not self._options.peers:
             warnings.append(
                 "This decode node will pull pages from no other. List the prefill nodes' URLs in --prefill-peers."
@@ -162,7 +186,7 @@ class Startup:
                 stored = self._checkpoint.tensors(self.plan)
                 if self.ranks.site.ranks > 1:
                     agree_on_weights(self.source, stored, self.ranks)
-                runner = load_runner(self.plan, stored, self.ranks)
+                runner = load_runner(self.plan, stored, self._drafter.tensors() if self._drafter else {}, self.ranks)
                 self._transfers.open(runner.program, self.plan, self.ranks)
                 return runner
             except torch.OutOfMemoryError as error:

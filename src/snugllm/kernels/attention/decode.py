@@ -1,6 +1,7 @@
-"""This is attention for spans of one token."""
+"""This is attention for spans of one token, and for any drafts that follow it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -39,13 +40,23 @@ from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
 
 _MOST_UNSPLIT_KEYS = 128  # One program reads so many sooner than a second launch could merge their splits.
+_BELOW_ANY_SCORE = tl.constexpr(-1e30)
+
+
+class DraftedRows(NamedTuple):
+    """With drafts, each span is a row of several tokens, which share the reading of its keys."""
+
+    width: int
+    visible: Tensor  # [tokens] how many of its span's keys each token sees
+    first_pages: Tensor  # [tokens] its span's entry of `page_starts`
 
 
 @dataclass
 class DecodeAttention(PagedAttention):
-    """Its spans are the step's first, so span i is token i. The table gives all that follow them a length of 0."""
+    """Its spans are the step's first, so span i is row i. The table gives all that follow them a length of 0."""
 
     gates: Tensor | None = None  # as `GateHeads` takes them
+    drafted: DraftedRows | None = None
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -53,16 +64,28 @@ class DecodeAttention(PagedAttention):
         return range(int(self.table.lengths[: self.most_spans].count_nonzero()))
 
     def reference(self, out: Tensor) -> None:
-        super().reference(out)
+        if self.drafted:
+            self._token_by_token(self.drafted).reference(out)
+            return
+        decodes = len(self.present_spans())
+        for span, length in enumerate(self.table.lengths[:decodes].tolist()):
+            self._attend_span(out, slice(span, span + 1), span, length)
         if self.gates is not None:
-            decodes = len(self.present_spans())
             GateHeads(out[:decodes], self.gates[:decodes]).reference(out[:decodes])
+
+    def _token_by_token(self, drafted: DraftedRows) -> "DecodeAttention":
+        """Return the same attention, with each token as a span of its own."""
+        table = replace(self.table, lengths=drafted.visible, page_starts=drafted.first_pages)
+        return replace(self, table=table, most_spans=self.most_spans * drafted.width, drafted=None)
 
     def reference_scratch(self) -> int:
         gating = 0 if self.gates is None else GateHeads(self.into, self.gates).reference_scratch()
         return max(super().reference_scratch(), gating)
 
     def native(self, out: Tensor) -> None:
+        if self.drafted:
+            self._token_by_token(self.drafted).native(out)
+            return
         table = self.table
         _, _, page_size, kv_heads, head_dim = self.cache.shape
         native.call(
@@ -90,30 +113,37 @@ class DecodeAttention(PagedAttention):
 
     def _launch(self, out: Tensor, spans: slice, launcher: Launcher) -> None:
         constants = self.constants
-        group = constants["GROUP"]
+        width = self.drafted.width if self.drafted else 1
+        tokens = slice(spans.start * width, spans.stop * width)
+        group = constants["GROUP"] * width
         kv_heads = constants["KV_HEADS"]
         tiled_for = coarse_class(min(self.tiled_tokens(self.most_spans), MOST_TOKENS))
         programs = PROGRAMS_EACH * launcher.gpu.multiprocessors
-        splits = Splits.of(out[spans], self.table.lengths[spans], programs=programs, programs_per_split=kv_heads)
+        by_span = out[tokens].view(-1, width * out.shape[1], out.shape[2])
+        splits = Splits.of(by_span, self.table.lengths[spans], programs=programs, programs_per_split=kv_heads)
         may_split = self.table.max_length > _MOST_UNSPLIT_KEYS
         most_splits = len(splits.partials) if may_split else splits.tokens
         best = _best_tile(tiled_for, group, constants["BLOCK_DIM"], out.itemsize, may_split=may_split)
         gates = None
         if self.gates is not None:
-            gates = self.gates[spans]
+            gates = self.gates[tokens]
             constants["GATE_ROWS"] = gates.shape[1]
+        visible = None
+        if self.drafted:
+            visible = self.drafted.visible[tokens]
+            constants["WIDTH"] = width
         launcher(
             Launch(
                 _decode_attention,
                 grid=lambda tile: (kv_heads * ceil_div(group, tile["BLOCK_HEADS"]), most_splits),
                 args={
                     **splits.args,
-                    "queries": self.queries[spans],
+                    "queries": self.queries[tokens],
                     "cache": readable(self.cache, launcher.gpu),
                     "page_starts": self.table.page_starts[spans],
                     "pages": self.table.pages,
                     "scale_log2": self.scale * LOG2_E,
-                    **present(sinks=self.sinks, gates=gates),
+                    **present(sinks=self.sinks, gates=gates, visible=visible),
                 },
                 constants=constants | switches(UNSPLIT=not may_split),
                 tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
@@ -167,9 +197,12 @@ def _decode_attention(
     gates: tl.tensor = None,
     GATE_ROWS: tl.constexpr = 0,
     UNSPLIT: tl.constexpr = False,
+    visible: tl.tensor = None,
+    WIDTH: tl.constexpr = 1,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A program takes one split of one span, for query heads that share a KV head."""
+    """A program takes one split of one span, for query heads that share a KV head, of all the span's tokens."""
+    HEADS: tl.constexpr = KV_HEADS * GROUP
     split = tl.program_id(1)
     if UNSPLIT:
         span, first_split, split_count, start, end = only_split(split, lengths)
@@ -183,24 +216,33 @@ def _decode_attention(
         return
     kv_head = tl.program_id(0) % KV_HEADS
     member = tl.program_id(0) // KV_HEADS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    head = kv_head * GROUP + member
+    is_member = member < WIDTH * GROUP
+    column = member // GROUP if WIDTH > 1 else 0  # the token's place in its row
+    head = kv_head * GROUP + member - column * GROUP
+    token = span * WIDTH + column
     dim = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = (member < GROUP)[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + (span * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dim, mask=inside, other=0.0)
+    inside = is_member[:, None] & (dim < HEAD_DIM)
+    query = tl.load(queries + (token * HEADS + head)[:, None] * HEAD_DIM + dim, mask=inside, other=0.0)
     if gates is not None:
-        gate = load_gates(gates, token=span, head=head[:, None], dim=dim, mask=inside, ROWS=GATE_ROWS, WIDTH=HEAD_DIM)
+        gated = token[:, None] if WIDTH > 1 else token
+        gate = load_gates(gates, token=gated, head=head[:, None], dim=dim, mask=inside, ROWS=GATE_ROWS, WIDTH=HEAD_DIM)
 
     exp_sum = tl.zeros((BLOCK_HEADS,), tl.float32)
     running_max = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
+    last_visible = tl.full((BLOCK_HEADS,), end - 1, tl.int32)
+    if WIDTH > 1:  # A token may see none of the last split, which then counts as one key of no weight.
+        last_visible = tl.minimum(tl.load(visible + token, mask=is_member, other=0), end) - 1
+        exp_sum += 1
+        running_max = tl.maximum(running_max, _BELOW_ANY_SCORE)
     if sinks is not None:
-        own_sinks = tl.load(sinks + head, mask=member < GROUP, other=0.0)
+        own_sinks = tl.load(sinks + head, mask=is_member, other=0.0)
         exp_sum, running_max = start_with_sinks(exp_sum, running_max, own_sinks, is_first=start == 0)
     acc, exp_sum, running_max = attend_keys(
         acc=tl.zeros((BLOCK_HEADS, BLOCK_DIM), tl.float32),
         exp_sum=exp_sum,
         running_max=running_max,
         queries=query,
-        last_visible=tl.full((BLOCK_HEADS,), end - 1, tl.int32),
+        last_visible=last_visible,
         head_cache=cache + kv_head * HEAD_DIM,
         pages=span_pages,
         start=start,
@@ -225,11 +267,11 @@ def _decode_attention(
         token=span,
         first_split=first_split,
         split_count=split_count,
-        head=head,
-        head_mask=member < GROUP,
+        head=column * HEADS + head,
+        head_mask=is_member,
         acc=acc,
         exp_sum=exp_sum,
         running_max=running_max,
-        HEADS=KV_HEADS * GROUP,
+        HEADS=WIDTH * HEADS,
         WIDTH=HEAD_DIM,
     )

@@ -26,9 +26,9 @@ class Convolution(NamedTuple):
     rings: Tensor  # [slots, taps, heads, width]
     saved_rings: Tensor | None  # the same for snapshots
 
-    def of_piece(self, piece: SpanPiece) -> Tensor:
-        """Return a piece's results in float32, as [tokens, heads, width], and put its last inputs in its ring."""
-        ring = self.rings[piece.slot]
+    def of_piece(self, piece: SpanPiece, keeps: bool) -> Tensor:
+        """Return a piece's results in float32, as [tokens, heads, width]. If it `keeps`, its ring gets its inputs."""
+        ring = self.rings[piece.slot] if keeps else self.rings[piece.slot].clone()
         taps = len(ring)
         new = self.x[piece.tokens].flatten(1, 2)
         inputs = new.new_zeros(taps - 1 + len(new), *ring.shape[1:], dtype=torch.float32)
@@ -228,3 +228,56 @@ def _convolve_prefills(
             tl.debug_barrier()  # Every thread has read the ring before any writes it.
             is_new = rows < tl.minimum(TAPS, end - start)
             _fill_ring(ring, source, end + to_position - 1 - rows, inside & is_new, STRIDES[0], CHANNELS, TAPS)
+
+
+@triton.jit
+def row_source(
+    x: tl.tensor,
+    rings: tl.tensor,
+    slot: tl.tensor,
+    first_token: tl.tensor,
+    first_position: tl.tensor,
+    head: tl.tensor,
+    STRIDES: tl.constexpr,
+    HEADS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """Return where one head of a row with drafts has its inputs, as `_inputs` takes it."""
+    ring = rings + (slot.to(tl.int64) * TAPS * HEADS + head) * WIDTH
+    return x + head_offset(first_token, head, STRIDES, MEMBERS, WIDTH), first_position, ring, tl.arange(0, BLOCK)
+
+
+@triton.jit
+def convolve_position(
+    source: tl.tuple,
+    taps: tl.tensor,
+    position: tl.tensor,
+    head: tl.tensor,
+    PITCH: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    """Return a head's result at one position of its row. The ring stays as it is."""
+    CHANNELS: tl.constexpr = HEADS * WIDTH
+    _, _, _, columns = source
+    inside = columns < WIDTH
+    total = tl.zeros(columns.shape, tl.float32)
+    for back in tl.static_range(TAPS):
+        tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + head * WIDTH + columns, inside, 0.0)
+        total += _inputs(source, position - back, inside, PITCH, CHANNELS, TAPS).to(tl.float32) * tap
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def keep_row(
+    source: tl.tuple, end: tl.tensor, PITCH: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr
+) -> None:
+    """Put a head's last inputs before the position `end` in its ring."""
+    _, first_position, ring, columns = source
+    for back in tl.static_range(1, TAPS + 1):
+        is_new = (columns < WIDTH) & (end - back >= first_position)
+        _fill_ring(ring, source, end - back, is_new, PITCH, HEADS * WIDTH, TAPS)

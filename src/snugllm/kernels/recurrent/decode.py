@@ -1,6 +1,6 @@
 """One kernel takes a decode through the whole delta rule. A program holds one head's state in its registers."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import triton
 import triton.language as tl
@@ -19,52 +19,64 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 def launch(operation: "DeltaRule", out: Tensor, launcher: Launcher) -> None:
-    _, heads, key_width, value_width = operation.states.shape
+    heads = operation.states.shape[1]
     rows = len(operation.spans.slots)
     if operation.has_prompts:  # Most such steps have far fewer decodes than rows, so a program takes several.
         rows = min(rows, ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * launcher.gpu.multiprocessors, heads))
+    launcher(head_by_head(_delta_decode, operation, out, rows))
+
+
+def head_by_head(kernel: Any, operation: "DeltaRule", out: Tensor, rows: int) -> Launch:
+    """Return a launch of the recurrent form, with a program for each head of these rows."""
+    _, heads, key_width, value_width = operation.states.shape
     convolved = {"query": operation.queries, "key": operation.keys, "value": operation.values}
     block_k = power_of_two(key_width)
     block_v = power_of_two(value_width)
     # With more threads than a key has channels, Triton would have each thread convolve all the channels that it needs.
     warps = power_of_two(block_k // 32)
-    launcher(
-        Launch(
-            _delta_decode,
-            grid=lambda _: (heads, rows),
-            args={
-                "out": out,
-                **{f"{name}_x": each.x for name, each in convolved.items()},
-                **{f"{name}_taps": each.taps for name, each in convolved.items()},
-                **{f"{name}_rings": each.rings for name, each in convolved.items()},
-                "betas": operation.betas,
-                "decays": operation.decays,
-                "gates": operation.gates,
-                "decay_bias": operation.decay_bias,
-                "log_rates": operation.log_rates,
-                "gain": operation.gain,
-                "states": operation.states,
-                **operation.spans.named("lengths", "slots", "prefill_spans"),
-                "eps": float(operation.eps),
-            },
-            constants={
-                "HEADS": heads,
-                "MEMBERS": operation.gates.shape[2],
-                "K": key_width,
-                "V": value_width,
-                "DECAYS": operation.decays.shape[3],
-                "INTERLEAVED": operation.interleaved,
-                "LEAST_LOG_DECAY": operation.least_log_decay,
-                "SIGMOID_GATES": operation.sigmoid_gates,
-                "TAPS": operation.keys.rings.shape[1],
-                **{f"{name.upper()}_STRIDES": each.x.stride()[:2] for name, each in convolved.items()},
-                "BETA_STRIDES": operation.betas.stride()[:2],
-                "DECAY_STRIDES": operation.decays.stride()[:2],
-                "GATE_STRIDES": operation.gates.stride()[:2],
-            },
-            tiles=[{"BLOCK_K": block_k, "BLOCK_V": block_v, "num_warps": warps, "num_stages": 1}],
-        )
+    return Launch(
+        kernel,
+        grid=lambda _: (heads, rows),
+        args={
+            "out": out,
+            **{f"{name}_x": each.x for name, each in convolved.items()},
+            **{f"{name}_taps": each.taps for name, each in convolved.items()},
+            **{f"{name}_rings": each.rings for name, each in convolved.items()},
+            "betas": operation.betas,
+            "decays": operation.decays,
+            "gates": operation.gates,
+            "decay_bias": operation.decay_bias,
+            "log_rates": operation.log_rates,
+            "gain": operation.gain,
+            "states": operation.states,
+            **operation.spans.named("lengths", "slots", "prefill_spans"),
+            "eps": float(operation.eps),
+        },
+        constants={
+            "HEADS": heads,
+            "MEMBERS": operation.gates.shape[2],
+            "K": key_width,
+            "V": value_width,
+            "DECAYS": operation.decays.shape[3],
+            "INTERLEAVED": operation.interleaved,
+            "LEAST_LOG_DECAY": operation.least_log_decay,
+            "SIGMOID_GATES": operation.sigmoid_gates,
+            "TAPS": operation.keys.rings.shape[1],
+            **{f"{name.upper()}_STRIDES": each.x.stride()[:2] for name, each in convolved.items()},
+            "BETA_STRIDES": operation.betas.stride()[:2],
+            "DECAY_STRIDES": operation.decays.stride()[:2],
+            "GATE_STRIDES": operation.gates.stride()[:2],
+        },
+        tiles=[{"BLOCK_K": block_k, "BLOCK_V": block_v, "num_warps": warps, "num_stages": 1}],
     )
+
+
+@triton.jit
+def learn(state: tl.tensor, key: tl.tensor, value: tl.tensor, beta: tl.tensor, log_decays: tl.tensor) -> tl.tensor:
+    """Return a head's state after one token."""
+    state *= tl.exp(log_decays)[:, None]
+    error = value - tl.sum(state * key[:, None], 0)
+    return state + key[:, None] * (tl.sigmoid(beta.to(tl.float32)) * error)[None, :]
 
 
 @triton.jit
@@ -143,9 +155,7 @@ def _delta_decode(
         key = to_unit_length(convolve_token(key, past_key, in_key))
         value = convolve_token(value, past_value, in_value)
 
-        state *= tl.exp(log_decay(decay, bias, log_rate, LEAST_LOG_DECAY))[:, None]
-        error = value - tl.sum(state * key[:, None], 0)
-        state += key[:, None] * (tl.sigmoid(beta.to(tl.float32)) * error)[None, :]
+        state = learn(state, key, value, beta, log_decay(decay, bias, log_rate, LEAST_LOG_DECAY))
         tl.store(held, state, in_state)
         read = tl.sum(state * query[:, None], 0)
         place = token.to(tl.int64) * HEADS + output_place(head, MEMBERS, INTERLEAVED)

@@ -7,7 +7,8 @@ Each value head has a state S of [key width, value width]. For a token's query q
     o = Sᵀq
 
 The decay is one number for a head, as in Gated DeltaNet, or one for each row of S, as in Kimi Delta Attention.
-`decode.py` has this recurrent form in Triton, and `chunked.py` has the form for prompts.
+`decode.py` has this recurrent form in Triton, `drafted.py` has it for rows with drafts, and `chunked.py` has the form
+for prompts.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.launch import Launcher
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.recurrent import chunked, decode
+from snugllm.kernels.recurrent import chunked, decode, drafted
 from snugllm.kernels.recurrent.convolution import Convolution, unit_length
 from snugllm.kernels.recurrent.gates import log_decays, norm_and_gate
 from snugllm.kernels.recurrent.spans import SpanPiece, SpanTable
@@ -34,6 +35,9 @@ class DeltaRule(Operation[Tensor]):
     position 0 ignores what its slot holds. Each key head serves a group of value heads, which are its *members*.
     Checkpoints order their projections' rows in several ways, so the inputs are views of [tokens, key heads, members,
     width], in which only the last two dimensions are contiguous.
+
+    A state cannot give a token back. So rows with drafts are taken twice: first whole, leaving their slots as they
+    were, and then as far as they were accepted, leaving no result.
     """
 
     queries: Convolution
@@ -53,29 +57,41 @@ class DeltaRule(Operation[Tensor]):
     interleaved: int = 1  # In the result, the members of this many neighbouring key heads take turns.
     least_log_decay: float | None = None
     sigmoid_gates: bool = False
+    width: int = 1  # of a decode's row, with its drafts
+    accepted_lengths: Tensor | None = None  # [rows] of the requests, when rows with drafts are taken the second time
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
     def output(self) -> Tensor:
         _, heads, _, width = self.states.shape
-        return self.gates.new_empty(len(self.gates), heads, width)
+        return self.gates.new_empty(len(self.gates) if self.accepted_lengths is None else 0, heads, width)
+
+    @property
+    def keeps_states(self) -> bool:
+        return self.width == 1 or self.accepted_lengths is not None
 
     def reference(self, out: Tensor) -> None:
         opening = torch.sigmoid if self.sigmoid_gates else torch.nn.functional.silu
-        for piece in self.spans.pieces():
+        for piece in self.spans.pieces(self.accepted_lengths):
+            read = self._read(piece)
+            if self.accepted_lengths is not None:
+                continue
             gates = opening(self.gates[piece.tokens].flatten(1, 2).float())
-            result = rms_norm(self._read(piece), self.gain, self.eps).mul_(gates)
+            result = rms_norm(read, self.gain, self.eps).mul_(gates)
             groups = result.unflatten(1, (-1, self.interleaved, self.gates.shape[2]))
             out[piece.tokens] = groups.transpose(2, 3).flatten(1, 3)
 
     def _read(self, piece: SpanPiece) -> Tensor:
         """Take a piece's tokens through its state, and return what their queries read."""
         members = self.gates.shape[2]
-        state = self.states[piece.slot]
+        keeps = self.keeps_states
+        state = self.states[piece.slot] if keeps else self.states[piece.slot].clone()
         key_width = state.shape[1]
-        queries = unit_length(self.queries.of_piece(piece)).mul_(key_width**-0.5).repeat_interleave(members, dim=1)
-        keys = unit_length(self.keys.of_piece(piece)).repeat_interleave(members, dim=1)
-        values = self.values.of_piece(piece)
+        queries = (
+            unit_length(self.queries.of_piece(piece, keeps)).mul_(key_width**-0.5).repeat_interleave(members, dim=1)
+        )
+        keys = unit_length(self.keys.of_piece(piece, keeps)).repeat_interleave(members, dim=1)
+        values = self.values.of_piece(piece, keeps)
         betas = self.betas[piece.tokens].flatten(1, 2).float().sigmoid()
         logits = self.decays[piece.tokens].flatten(1, 2)
         decays = log_decays(logits, self.decay_bias, self.log_rates, self.least_log_decay).exp_()
@@ -94,7 +110,8 @@ class DeltaRule(Operation[Tensor]):
     def reference_scratch(self) -> int:
         _, heads, key_width, value_width = self.states.shape
         taps = self.keys.rings.shape[1]
-        return 4 * (len(self.gates) + taps) * heads * (5 * key_width + 5 * value_width)
+        copied_state = 0 if self.keeps_states else self.states[0].nbytes
+        return 4 * (len(self.gates) + taps) * heads * (5 * key_width + 5 * value_width) + copied_state
 
     @property
     def suits_native(self) -> bool:
@@ -128,6 +145,8 @@ class DeltaRule(Operation[Tensor]):
             **self.spans.named(
                 "query_starts", "lengths", "slots", "snapshot_rows", "snapshot_lengths", "prefill_spans"
             ),
+            accepted_lengths=self.accepted_lengths,
+            keeps_states=self.keeps_states,
             key_heads=key_heads,
             members=members,
             key_width=self.states.shape[2],
@@ -141,6 +160,9 @@ class DeltaRule(Operation[Tensor]):
         )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
+        if self.width > 1:
+            drafted.launch(self, out, launcher)
+            return
         if self.has_prompts:
             chunked.read_prefills(self, out, launcher)
             norm_and_gate(self, out, launcher)

@@ -32,12 +32,14 @@ class SpanTable(NamedTuple):
     token_spans: Tensor  # [tokens]
     prefill_spans: Tensor  # the index of the first prefill, and the number of spans
 
-    def pieces(self) -> Iterator[SpanPiece]:
-        """Yield the spans in order. One that fills a snapshot comes in two pieces."""
+    def pieces(self, up_to: Tensor | None = None) -> Iterator[SpanPiece]:
+        """Yield the spans in order, each `up_to` a length if given. One that fills a snapshot comes in two pieces."""
         starts = self.query_starts.tolist()
         for span in range(int(self.prefill_spans[1])):
             first, end = starts[span : span + 2]
             position = int(self.lengths[span]) - (end - first)
+            if up_to is not None:
+                end = first + int(up_to[span]) - position
             slot = int(self.slots[span])
             snapshot = int(self.snapshot_rows[span])
             if snapshot >= 0:

@@ -13,7 +13,7 @@ from snugllm.kernels.sampling.settings import SampleSettings
 from snugllm.kernels.sampling.sort_free import sample_tokens
 from snugllm.spec.sampling import MOST_BIASES
 from snugllm.spec.sizes import ceil_div
-from snugllm.spec.step import NO_TOKEN
+from snugllm.spec.step import NO_TOKEN, UNSAMPLED
 
 ONCE_IN_ANSWER = 2  # in `Sample.seen`
 
@@ -44,25 +44,27 @@ class Sample(Operation[Tensor]):
     """Apply logit bias, grammar mask, penalties, temperature, top-k, top-p and min-p, in that order, and sample.
 
     Tokens that tie at a threshold are all kept. A row gives NO_TOKEN if it holds NaN, or if its largest logit is
-    infinite.
+    infinite. With drafts, each span has several rows, and a row's penalties count the drafts before it too.
     """
 
     logits: Tensor  # [rows, vocab] float32
     settings: Tensor  # [rows, SampleSettings' fields] float32
     work: SampleWork
-    slots: Tensor  # [rows] into `seen`
+    slots: Tensor  # [spans] into `seen`
     seen: Tensor  # [slots, vocab] int32: twice a token's count in the answer, plus 1 if the prompt has it
-    mask_and_bias_rows: Tensor  # [rows] into `masks_and_biases`
+    mask_and_bias_rows: Tensor  # [rows] into `masks_and_biases`; -1 makes a row UNSAMPLED
     masks_and_biases: Tensor  # [any, mask_and_bias_width] int32
+    into: Tensor  # [rows] int64
+    drafts: Tensor | None = None  # [spans, drafts], a view of the step's tokens
 
     def output(self) -> Tensor:
-        return self.logits.new_empty(len(self.logits), dtype=torch.int64)
+        return self.into
 
     def reference(self, out: Tensor) -> None:
         for rows in self._chunks():
             settings = SampleSettings.columns_of(self.settings[rows])
             _choose(out=out[rows], logits=self._adjusted_logits(rows), settings=settings, work=self.work)
-        self._count_as_seen(out)
+        self._mark_unsampled(out)
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         for rows in self._chunks():
@@ -74,7 +76,7 @@ class Sample(Operation[Tensor]):
                 randomise=self.work.randomise,
                 truncate=self.work.truncate,
             )
-        self._count_as_seen(out)
+        self._mark_unsampled(out)
 
     def reference_scratch(self) -> int:
         rows, vocab = self.logits.shape
@@ -93,12 +95,21 @@ class Sample(Operation[Tensor]):
             logits = _mask_and_bias(logits, table=self.masks_and_biases[self.mask_and_bias_rows[rows]])
         if self.work.penalise:
             settings = SampleSettings.columns_of(self.settings[rows])
-            logits = _penalise(logits, seen=self.seen[self.slots[rows]], settings=settings)
+            logits = _penalise(logits, seen=self._seen_before(rows), settings=settings)
         return logits
 
-    def _count_as_seen(self, tokens: Tensor) -> None:
-        if self.work.penalise:
-            self.seen[self.slots, tokens] += ONCE_IN_ANSWER
+    def _seen_before(self, rows: slice) -> Tensor:
+        if self.drafts is None:
+            return self.seen[self.slots[rows]]
+        drafts = self.drafts.shape[1]
+        row = torch.arange(len(self.logits), device=self.logits.device)[rows]
+        span = row // (1 + drafts)
+        is_earlier = torch.arange(drafts, device=row.device) < row[:, None] % (1 + drafts)
+        return self.seen[self.slots[span]].scatter_add_(1, self.drafts[span].long(), ONCE_IN_ANSWER * is_earlier.int())
+
+    def _mark_unsampled(self, tokens: Tensor) -> None:
+        if self.work.mask_and_bias:
+            tokens.masked_fill_(self.mask_and_bias_rows < 0, UNSAMPLED)
 
 
 def _mask_and_bias(logits: Tensor, table: Tensor) -> Tensor:

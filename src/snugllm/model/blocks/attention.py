@@ -11,7 +11,7 @@ from snugllm.kernels.attention.qk_norm import NormAcrossHeads, SumSquares
 from snugllm.kernels.attention.rope import RopeAndCache
 from snugllm.kernels.attention.scale_heads import ScaleHeads
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.paged_kv import PagedKv
+from snugllm.model.blocks.paged_kv import PagedKv, RotateAndCache
 from snugllm.model.blocks.projection import Projection
 from snugllm.model.blocks.ring_kv import RingKv
 from snugllm.model.blocks.rotary import RopeSpec
@@ -60,6 +60,7 @@ class AttentionSpec(BlockSpec):
     gated: bool = False  # If so, q_proj follows each head's query with a gate, whose sigmoid multiplies its result.
     sinks: bool = False  # If so, each head has a learnt score, which takes a share of its softmax and adds nothing.
     keys_are_values: bool = False  # If so, there is no v_proj, and k_proj gives both.
+    input_size: int | None = None  # where that is not the hidden size
 
     def split(self, shard: Shard) -> Heads:
         """Ranks take whole KV heads with their queries. With more ranks than that, several repeat a KV head."""
@@ -95,7 +96,7 @@ class Attention(Block):
         if not spec.keys_are_values:
             qkv[f"{name}.v_proj"] = kv_width
         self._spec = spec
-        self._qkv = Projection(weights, qkv, hidden, bias=spec.qkv_bias)
+        self._qkv = Projection(weights, qkv, spec.input_size or hidden, bias=spec.qkv_bias)
         self._out = Projection(weights, {f"{name}.o_proj": hidden}, query_width, bias=spec.out_bias)
         self._rotations = spec.rope.table(builder)
         self._cache_scales = builder.cache_scales(name, ("k", "v"), heads.kv)
@@ -127,6 +128,19 @@ class Attention(Block):
         self.key_costs = (key_cost,)
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        by_head, rotate_and_cache = self._project(batch, x)
+        attended = self.kv(batch, rotate_and_cache, gates=by_head if self._spec.gated else None)
+        if self._cache_scales is not None:
+            attended = batch.run(ScaleHeads(attended, self._cache_scales, side=1))
+        return self._out(batch.run, attended.flatten(1))
+
+    def remember(self, batch: Batch, x: Tensor) -> None:
+        assert isinstance(self.kv, PagedKv)
+        _, rotate_and_cache = self._project(batch, x)
+        rotate_and_cache(self.kv.cache, batch.inputs.locations)
+
+    def _project(self, batch: Batch, x: Tensor) -> tuple[Tensor, RotateAndCache]:
+        """Return all the heads of the queries, keys and values, and what takes them further."""
         qkv = self._qkv(batch.run, x)
         if self._norm_across_heads:
             self._norm_across_heads(batch, qkv)
@@ -153,10 +167,7 @@ class Attention(Block):
                 )
             )
 
-        attended = self.kv(batch, rotate_and_cache, gates=by_head if spec.gated else None)
-        if self._cache_scales is not None:
-            attended = batch.run(ScaleHeads(attended, self._cache_scales, side=1))
-        return self._out(batch.run, attended.flatten(1))
+        return by_head, rotate_and_cache
 
 
 class _WideQkNorm:

@@ -67,6 +67,24 @@ class _Convolver:
         return Convolution(in_runs(x, self._width), self._taps, self._rings, self._saved_rings)
 
 
+class _DraftedProjections:
+    """It holds the projections of a step with drafts, until it is known which of those the states are to take."""
+
+    def __init__(self, builder: Builder, key_heads: int, widths: list[int]) -> None:
+        """The `widths` are those of all but the gates, which change no state."""
+        shape = (builder.limits.most_samples, key_heads, sum(widths))
+        self._rows = builder.arena.take("drafts", shape, builder.weights.dtype).zero_()
+        self._widths = widths
+
+    def write(self, projected: Projected) -> None:
+        queries, keys, values, _, betas, decays = projected
+        torch.cat([queries, keys, values, betas, decays], dim=2, out=self._rows[: len(queries)])
+
+    def read(self, tokens: int) -> Projected:
+        queries, keys, values, betas, decays = self._rows[:tokens].split(self._widths, dim=2)
+        return Projected(queries, keys, values, gates=values, betas=betas, decays=decays)
+
+
 class Recurrence:
     """It holds the states of one rank's heads. Its keyword arguments are those of `DeltaRule`."""
 
@@ -106,11 +124,26 @@ class Recurrence:
             sigmoid_gates=sigmoid_gates,
         )
         self.cost = StateCost(bytes=2 * state.row_bytes, flops=6 * math.prod(state.shape))
+        if builder.limits.drafts:
+            members = len(heads) // len(key_heads)
+            values = members * self._value_width
+            self._record = _DraftedProjections(
+                builder, len(key_heads), [widths[0], widths[0], values, members, members * self._decay_width]
+            )
+            builder.postludes.append(self._keep_accepted)
 
     def __call__(self, batch: Batch, projected: Projected) -> Tensor:
         """Advance the spans' states, and return what is read from them, as [tokens, heads * value width]."""
+        if batch.bucket.drafts:
+            self._record.write(projected)
+        return batch.run(self._operation(batch, projected)).flatten(1)
+
+    def _keep_accepted(self, batch: Batch) -> None:
+        batch.run(self._operation(batch, self._record.read(batch.bucket.tokens), batch.inputs.decode_lengths))
+
+    def _operation(self, batch: Batch, projected: Projected, accepted_lengths: Tensor | None = None) -> DeltaRule:
         inputs = batch.inputs
-        rule = self._rule(
+        return self._rule(
             queries=self._queries(projected.queries),
             keys=self._keys(projected.keys),
             values=self._values(projected.values),
@@ -127,5 +160,6 @@ class Recurrence:
                 prefill_spans=inputs.prefill_spans,
             ),
             has_prompts=batch.bucket.has_prompts,
+            width=batch.bucket.width,
+            accepted_lengths=accepted_lengths,
         )
-        return batch.run(rule).flatten(1)

@@ -61,10 +61,19 @@ class Indexer:
 
     def __call__(self, batch: Batch, x: Tensor, query_inputs: Tensor, *, needs_host: bool) -> None:
         """With the host, long spans are scored by their true lengths, so that a run holds more of their tokens."""
+        into = x.new_empty(len(x), self._spec.heads, dtype=torch.float32)
+        weights = batch.run(Linear(x, self._head_weights, into=into))
+        queries = self.cache_keys(batch, x, query_inputs)
+        if needs_host:
+            batch.on_host(partial(self._choose_by_shape, batch), queries, weights)
+        else:
+            self.choose(batch, queries, weights, range(len(x)), longest=batch.table.max_length, share_keys=False)
+
+    def cache_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> Tensor:
+        """Write the step's keys to the cache, and return its queries."""
         run = batch.run
         spec = self._spec
-        weights = run(Linear(x, self._head_weights, into=x.new_empty(len(x), spec.heads, dtype=torch.float32)))
-        queries = run(
+        return run(
             CacheIndexKeys(
                 queries=self._queries(run, query_inputs).view(len(x), spec.heads, -1),
                 keys=self._keys(run, x),
@@ -78,10 +87,6 @@ class Indexer:
                 interleaved=spec.interleaved,
             )
         )
-        if needs_host:
-            batch.on_host(partial(self._choose_by_shape, batch), queries, weights)
-        else:
-            self.choose(batch, queries, weights, range(len(x)), longest=batch.table.max_length, share_keys=False)
 
     def _choose_by_shape(self, batch: Batch, shape: StepShape, queries: Tensor, weights: Tensor) -> None:
         short = range(shape.short_tokens)

@@ -5,6 +5,7 @@ that matrix to the queries and to the result (*absorbed*). This file has what de
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -96,11 +97,37 @@ class LatentBlock(Block):
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         run = batch.run
-        queries = self._scaled(run, self._project_queries(batch, x).view(len(x), self._heads, -1))
-        rotary = run(
+        queries = self._project_queries(batch, x, self.choose_keys)
+        rotary = self._rotate_and_cache(batch, x, queries)
+        attended = self._scaled(run, self.attend(batch, queries, rotary))
+        if self._gates:
+            run(GateHeads(attended, self._gates(run, x).view_as(attended), rows_each=1))
+        return self._out(run, attended.flatten(1))
+
+    def remember(self, batch: Batch, x: Tensor) -> None:
+        self._rotate_and_cache(batch, x, self._project_queries(batch, x, self.remember_keys))
+
+    @abstractmethod
+    def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
+        """Return [tokens, heads, value_dim]. The cache holds the step's own entries already."""
+
+    def choose_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> None:
+        """Prepare for `attend`, given the block's input and what the queries are projected from."""
+
+    def remember_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> None:
+        """Fill the stores that `choose_keys` does, and choose nothing."""
+
+    def _project_queries(self, batch: Batch, x: Tensor, meanwhile: Callable[[Batch, Tensor, Tensor], None]) -> Tensor:
+        query_inputs = self._query_latents(batch.run, x) if self._query_latents else x
+        meanwhile(batch, x, query_inputs)
+        return self._scaled(batch.run, self._queries(batch.run, query_inputs).view(len(x), self._heads, -1))
+
+    def _rotate_and_cache(self, batch: Batch, x: Tensor, queries: Tensor) -> Tensor:
+        """Write the step's entries to the cache, and return the queries' rotary part."""
+        return batch.run(
             LatentRopeAndCache(
                 queries=queries,
-                entries=self._entries(run, x),
+                entries=self._entries(batch.run, x),
                 cache=self.cache,
                 rotations=self._rotations,
                 positions=batch.inputs.positions,
@@ -111,22 +138,6 @@ class LatentBlock(Block):
                 cache_scale=self._cache_scale,
             )
         )
-        attended = self._scaled(run, self.attend(batch, queries, rotary))
-        if self._gates:
-            run(GateHeads(attended, self._gates(run, x).view_as(attended), rows_each=1))
-        return self._out(run, attended.flatten(1))
-
-    @abstractmethod
-    def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
-        """Return [tokens, heads, value_dim]. The cache holds the step's own entries already."""
-
-    def choose_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> None:
-        """Prepare for `attend`, given the block's input and what the queries are projected from."""
-
-    def _project_queries(self, batch: Batch, x: Tensor) -> Tensor:
-        query_inputs = self._query_latents(batch.run, x) if self._query_latents else x
-        self.choose_keys(batch, x, query_inputs)
-        return self._queries(batch.run, query_inputs)
 
     def _scaled(self, run: Run, heads: Tensor) -> Tensor:
         """Keys and values are linear in an entry, so the queries and the result can make up for its scale."""

@@ -209,4 +209,4 @@ class _Router:
             for matrix in self._matrices
         ]
         logits = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        return batch.run(self._route(logits, visible=batch.inputs.visible))
+        return batch.run(self._route(logits, visible=batch.inputs.in_use))

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from snugllm.kernels.attention.decode import DecodeAttention
+from snugllm.kernels.attention.decode import DecodeAttention, DraftedRows
 from snugllm.kernels.attention.gates import GateHeads
 from snugllm.kernels.attention.gather import EntryParts, GatherKv
 from snugllm.kernels.attention.prefill import PrefillAttention
@@ -76,9 +76,19 @@ class PagedKv:
     def _decode(
         self, batch: Batch, queries: Tensor, attended: Tensor, rows: int, gates: Tensor | None = None
     ) -> Tensor:
-        table = replace(batch.table, lengths=batch.inputs.decode_lengths)
+        inputs = batch.inputs
         decode = DecodeAttention(
-            queries, self.cache, table, rows, self._sizes.scale, into=attended, gates=gates, sinks=self._sinks
+            queries=queries,
+            cache=self.cache,
+            table=replace(batch.table, lengths=inputs.decode_lengths),
+            most_spans=rows,
+            scale=self._sizes.scale,
+            into=attended,
+            gates=gates,
+            drafted=DraftedRows(batch.bucket.width, inputs.visible, inputs.first_pages)
+            if batch.bucket.drafts
+            else None,
+            sinks=self._sinks,
         )
         return batch.run(decode.tiled_for(batch.bucket.rows).by(self._backends.decode))
 

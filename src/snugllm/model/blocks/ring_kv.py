@@ -4,6 +4,8 @@ Position p has the entry p % window of its slot's ring. The ring is laid out in 
 matter to a softmax, so a decode is ordinary paged attention to the ring's written entries. A prefill would overwrite
 keys that its first tokens still need. So its new keys wait in the workspace, and enter the ring afterwards.
 In between, a prefill that passes a snapshot's position fills that snapshot from both.
+
+A row with drafts is attended like a prefill, and only its accepted tokens enter the ring.
 """
 
 import torch
@@ -42,7 +44,8 @@ class _RingTables:
         # This table counts up from 0. It lists all the rings' pages, and all the locations in a step's own cache.
         self.counting = builder.table(max(slots * self.ring_pages, limits.max_num_batched_tokens))
         torch.arange(len(self.counting), out=self.counting)
-        builder.preludes.append(self._fill)
+        builder.preludes.append(lambda batch: self._fill(batch, batch.inputs.lengths))
+        builder.postludes.append(lambda batch: self._fill(batch, batch.inputs.decode_lengths))
 
     def page_table(self, batch: Batch, lengths: Tensor) -> PageTable:
         return PageTable(
@@ -53,13 +56,13 @@ class _RingTables:
             max_length=self.window,
         )
 
-    def _fill(self, batch: Batch) -> None:
+    def _fill(self, batch: Batch, lengths: Tensor) -> None:
         inputs = batch.inputs
         batch.run(
             FindRings(
                 visible=inputs.visible,
                 token_spans=inputs.token_spans,
-                lengths=inputs.lengths,
+                lengths=lengths,
                 decode_lengths=inputs.decode_lengths,
                 slots=inputs.slots,
                 window=self.window,
@@ -80,23 +83,34 @@ class RingKv:
         self._sinks = sinks
         sizes = sizes._replace(window=window, has_sinks=sinks is not None)
         AttentionBackends.of(builder, sizes, decode=[], prefill=[])  # No library reads a ring.
+        if builder.limits.drafts:
+            pages = ceil_div(builder.limits.most_samples, PAGE_SIZE)
+            self._unaccepted = builder.arena.take("drafts", (pages, *ring[1:]), builder.cache_dtype).zero_()
+            builder.postludes.append(self._keep_accepted)
 
     def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache, gates: Tensor | None = None) -> Tensor:
         """Return the attended values, which are like the queries. Any `gates` are as `GateHeads` takes them."""
         tokens = batch.bucket.tokens
         locations = self._tables.places.locations[:tokens]
+        if batch.bucket.drafts:
+            queries = rotate_and_cache(self._unaccepted, self._tables.counting[:tokens])
+            attended = self._prefill(batch, queries, self._unaccepted, batch.inputs.decode_spans, batch.bucket.rows)
+            return _gated(batch, attended, gates)
         if not batch.bucket.has_prompts:
             queries = rotate_and_cache(self.cache, locations)
             return self._decode(batch, queries, torch.empty_like(queries), gates)
 
         step_cache = self.cache.new_empty(ceil_div(tokens, PAGE_SIZE), *self.cache.shape[1:])
         queries = rotate_and_cache(step_cache, self._tables.counting[:tokens])
-        attended = self._prefill(batch, queries, step_cache)
+        attended = self._prefill(batch, queries, step_cache, batch.inputs.prefill_spans, batch.bucket.most_prefills)
         if self._snapshots is not None:
             self._take_snapshots(batch, step_cache, self._snapshots.flatten(0, 1))
         batch.run(CopyToRings(step_cache, locations, into=self.cache))
         self._decode(batch, queries, attended)
-        return attended if gates is None else batch.run(GateHeads(attended, gates))
+        return _gated(batch, attended, gates)
+
+    def _keep_accepted(self, batch: Batch) -> None:
+        batch.run(CopyToRings(self._unaccepted, self._tables.places.locations[: batch.bucket.tokens], into=self.cache))
 
     def _take_snapshots(self, batch: Batch, step_cache: Tensor, snapshots: Tensor) -> None:
         batch.run(
@@ -126,17 +140,21 @@ class RingKv:
             )
         )
 
-    def _prefill(self, batch: Batch, queries: Tensor, step_cache: Tensor) -> Tensor:
+    def _prefill(self, batch: Batch, queries: Tensor, step_cache: Tensor, spans: Tensor, most_spans: int) -> Tensor:
         return batch.run(
             PrefillAttention(
                 queries=queries,
                 cache=self.cache,
                 table=self._tables.page_table(batch, batch.table.lengths),
-                most_spans=batch.bucket.most_prefills,
+                most_spans=most_spans,
                 scale=self._scale,
                 into=torch.empty_like(queries),
-                spans=batch.inputs.prefill_spans,
+                spans=spans,
                 window=Window(self._tables.window, step_cache),
                 sinks=self._sinks,
             )
         )
+
+
+def _gated(batch: Batch, attended: Tensor, gates: Tensor | None) -> Tensor:
+    return attended if gates is None else batch.run(GateHeads(attended, gates))

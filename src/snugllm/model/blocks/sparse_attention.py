@@ -41,7 +41,8 @@ class _Selection:
         builder.preludes.append(self._count)
 
     def _count(self, batch: Batch) -> None:
-        self._lengths[: batch.bucket.tokens].copy_(batch.inputs.visible).clamp_(max=self.chosen.shape[1])
+        if not batch.keeps_choice:
+            self._lengths[: batch.bucket.tokens].copy_(batch.inputs.visible).clamp_(max=self.chosen.shape[1])
 
     def keys_in(self, cache: Tensor) -> VisibleKeys:
         """To attention, each chosen key is a page of one token."""
@@ -70,8 +71,12 @@ class SparseAttention(LatentBlock):
             self.key_costs += (self.indexer.key_cost,)
 
     def choose_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> None:
-        if self.indexer:
+        if self.indexer and not batch.keeps_choice:
             self.indexer(batch, x, query_inputs, needs_host=self._backends.needs_host(batch.bucket))
+
+    def remember_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> None:
+        if self.indexer:
+            self.indexer.cache_keys(batch, x, query_inputs)
 
     def attend(self, batch: Batch, queries: Tensor, rotary: Tensor) -> Tensor:
         attended = queries.new_empty(len(queries), self._heads, self._spec.value_dim)

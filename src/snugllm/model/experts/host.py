@@ -28,10 +28,19 @@ class HostExperts:
     """Copying a block's experts costs the same for any step, so the CPU takes small steps and the GPU large ones."""
 
     def __init__(
-        self, arena: Arena, blocks: Sequence[Banks], offload: Offload, limits: Limits, dtype: torch.dtype
+        self,
+        arena: Arena,
+        blocks: Sequence[Banks],
+        offload: Offload,
+        limits: Limits,
+        dtype: torch.dtype,
+        drafting: int = 0,
     ) -> None:
+        """The last blocks are for `drafting`. Those run once for each draft, and never in a step with prompts."""
         resident = [each.resident for each in blocks if each.resident]
         self._banks = [each.hosted for each in blocks if each.hosted]
+        self._drafting = drafting
+        self._model_banks = self._banks[: len(self._banks) - drafting]
         self._threshold = offload.stream_threshold
         self.stacks = [bank.stacks for bank in self._banks]
         self.activation = self._banks[0].activation
@@ -43,9 +52,9 @@ class HostExperts:
         self._streamer = None
         budget = limits.max_num_batched_tokens
         if budget >= max(self._threshold, 2):
-            self._streamer = Streamer(arena, self._banks, offload.stream_buffer)
+            self._streamer = Streamer(arena, self._model_banks, offload.stream_buffer)
 
-        tokens = max(min(budget, self._threshold - 1), limits.max_num_seqs)  # the most that the CPU gets
+        tokens = max(min(budget, self._threshold - 1), limits.most_samples)  # the most that the CPU gets
         hidden = self._banks[0].down.layout.rows
         top_k = blocks[0].top_k
         take = partial(arena.take, "mailbox")
@@ -60,17 +69,24 @@ class HostExperts:
 
     @classmethod
     def of(
-        cls, arena: Arena, blocks: Sequence[Banks], offload: Offload | None, limits: Limits, dtype: torch.dtype
+        cls,
+        arena: Arena,
+        blocks: Sequence[Banks],
+        offload: Offload | None,
+        limits: Limits,
+        dtype: torch.dtype,
+        of_drafter: Sequence[Banks] = (),
     ) -> "HostExperts | None":
         """Return None if the rank has no experts in host memory."""
         hosting = [each for each in blocks if each.hosted]
         if offload is None or not hosting:
             return None
-        return cls(arena, hosting, offload, limits, dtype)
+        drafting = [each for each in of_drafter if each.hosted]
+        return cls(arena, hosting + drafting, offload, limits, dtype, drafting=len(drafting))
 
     def jobs(self, bucket: Bucket) -> int:
         """Return how many times a step hands work to the CPU."""
-        return 0 if self._streamer_for(bucket) else len(self._banks)
+        return 0 if self._streamer_for(bucket) else len(self._model_banks) + bucket.drafts * self._drafting
 
     def begin(self, batch: Batch) -> None:
         """Start to copy the first experts, if the step streams them."""

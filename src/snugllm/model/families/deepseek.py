@@ -6,6 +6,9 @@ from dataclasses import replace
 from snugllm.checkpoint.config import Config
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
+from snugllm.model.drafters.chain import ChainLayer
+from snugllm.model.drafters.mtp import MtpLayer
+from snugllm.model.drafters.parts import NormStyle
 from snugllm.model.readers.attention import (
     read_latent,
 )
@@ -36,7 +39,33 @@ def read_v3(config: Config) -> ModelSpec:
     attention = read_latent(config, "self_attn", norm_eps=LATENT_EPS)
     moe = read_sigmoid_experts(config, scale=2.5, groups=8, top_groups=4)
     layers = read_layers(config, attention, moe, dense_layers=3)
-    return read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope)
+    return with_mtp(config, read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope))
+
+
+def with_mtp(config: Config, model: ModelSpec, *, passes_on_norm: bool = True) -> ModelSpec:
+    """Add the layer for multi-token prediction that follows the model's own, if the config counts any."""
+    if config.get("num_nextn_predict_layers", int, 0) < 1:
+        return model
+    assert isinstance(model.stream, PreNormSpec)
+    name = f"model.layers.{len(model.layers)}"
+    layer = ChainLayer(
+        name=name,
+        attention=model.layers[0].sublayers[0].block,  # If any layer has an indexer, the first has.
+        mlp=model.moe or model.layers[-1].sublayers[1].block,
+        norms=NormStyle(model.stream.eps),
+        final_norm=f"{name}.shared_head.norm",
+        passes_on_norm=passes_on_norm,
+        chooses_once=config.get("index_share_for_mtp_iteration", bool, False),
+    )
+    mtp = MtpLayer(
+        prefix=f"{name}.",
+        layer=layer,
+        embedding_norm=f"{name}.enorm",
+        hidden_norm=f"{name}.hnorm",
+        projection=f"{name}.eh_proj",
+        hides_first_token=True,
+    )
+    return replace(model, mtp=mtp)
 
 
 def read_layers(

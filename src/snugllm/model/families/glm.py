@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.blocks.attention import QkNorm
-from snugllm.model.families.deepseek import read_layers, read_sigmoid_experts
+from snugllm.model.families.deepseek import read_layers, read_sigmoid_experts, with_mtp
 from snugllm.model.readers.attention import (
     read_attention,
     read_latent,
@@ -19,7 +19,7 @@ def read(config: Config) -> ModelSpec:
     qk_norm = QkNorm("head", eps) if config.get("use_qk_norm", bool, False) else None
     attention = replace(read_attention(config, "self_attn", qk_norm=qk_norm, rotary_share=0.5), out_bias=False)
     layers = read_layers(config, attention, read_sigmoid_experts(config, scale=1.0), dense_layers=1)
-    return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
+    return with_mtp(config, read_decoder(config, layers, PreNormSpec(eps), attention.rope), passes_on_norm=False)
 
 
 def read_flash(config: Config) -> ModelSpec:
@@ -30,7 +30,7 @@ def read_flash(config: Config) -> ModelSpec:
     eps = read_eps(config, 1e-5)
     attention = read_latent(config, "self_attn", norm_eps=eps)
     layers = read_layers(config, attention, read_sigmoid_experts(config, scale=1.8), dense_layers=1)
-    return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
+    return with_mtp(config, read_decoder(config, layers, PreNormSpec(eps), attention.rope), passes_on_norm=False)
 
 
 READERS = {"glm4_moe": read, "glm4_moe_lite": read_flash}

@@ -9,6 +9,9 @@ from snugllm.model.blocks.delta_net import DeltaNetSpec
 from snugllm.model.blocks.delta_rule import MOST_TAPS, WIDEST_HEAD
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
+from snugllm.model.drafters.chain import ChainLayer
+from snugllm.model.drafters.mtp import MtpLayer
+from snugllm.model.drafters.parts import NormStyle
 from snugllm.model.readers.attention import read_attention, read_layer_types
 from snugllm.model.readers.mlp import read_feed_forward, read_moe, require_routing
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
@@ -46,7 +49,21 @@ def read_hybrid(config: Config, feed_forward: Callable[[int], BlockSpec], *, by_
 
     layers = [layer(index, kind) for index, kind in enumerate(_read_layer_types(config))]
     model = read_decoder(config, layers, PreNormSpec(eps, zero_centred=True), attention.rope)
-    return replace(model, skipped=(*model.skipped, "mtp."))
+    # Qwen3-Next's config does not count the layer that its checkpoint has.
+    has_mtp = config.get(config.spelling("mtp_num_hidden_layers", "num_nextn_predict_layers"), int, 1) > 0
+    mtp = _mtp(mixers[FULL], feed_forward(len(layers)), eps) if has_mtp else None
+    return replace(model, skipped=(*model.skipped, "mtp."), mtp=mtp)
+
+
+def _mtp(attention: BlockSpec, mlp: BlockSpec, eps: float) -> MtpLayer:
+    norms = NormStyle(eps, zero_centred=True)
+    return MtpLayer(
+        prefix="mtp.",
+        layer=ChainLayer("mtp.layers.0", attention, mlp, norms, final_norm="mtp.norm", passes_on_norm=True),
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        projection="mtp.fc",
+    )
 
 
 def read_experts(config: Config, *, renormalise: bool) -> MoeSpec:

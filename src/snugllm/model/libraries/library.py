@@ -70,6 +70,8 @@ class Library(Backend):
         named = target.attention_backend
         if named not in ("auto", self.name):
             return f"--attention-backend is {named}"
+        if work is Phase.DECODE and self.setting.limits.drafts:
+            return "it plans on the host, and with a drafter only the device knows the lengths"
         if work is Phase.SHORT_PREFILL and not (named == self.name and self.takes_short_steps):
             return "a step this short is faster in a graph"
         reason = self._why_not(target)

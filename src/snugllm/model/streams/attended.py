@@ -25,6 +25,8 @@ class AttendedSpec(StreamSpec):
     final_mix: str
     final_norm: str = "model.norm"
 
+    is_one_sum = False
+
     def build(self, builder: Builder) -> "Attended":
         return Attended(builder, self)
 
@@ -87,7 +89,5 @@ class Attended(Stream):
     def write(self, batch: Batch, block: int, part: Tensor) -> None:
         self._unadded = batch.sum_over_ranks(part)
 
-    def end(self, batch: Batch) -> Tensor:
-        hidden = self.read(batch, len(self._mixes) - 1)
+    def end(self) -> None:
         del self._residuals
-        return hidden

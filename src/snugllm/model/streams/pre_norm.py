@@ -27,7 +27,6 @@ class PreNormSpec(StreamSpec):
 class PreNorm(Stream):
     """A result is added by the kernel that computes the next norm, so it waits here until then."""
 
-    _residual: Tensor
     _unadded: Tensor
 
     def __init__(self, builder: Builder, spec: PreNormSpec) -> None:
@@ -38,7 +37,7 @@ class PreNorm(Stream):
         self._norms = [builder.weights.plain([f"{name}.weight"], (model.hidden_size,), "norm") for name in names]
 
     def begin(self, batch: Batch, embeddings: Tensor) -> None:
-        self._residual = torch.zeros_like(embeddings)
+        self.residual = torch.zeros_like(embeddings)
         self._unadded = embeddings
 
     def read(self, batch: Batch, block: int) -> Tensor:
@@ -46,7 +45,7 @@ class PreNorm(Stream):
         scale = spec.residual_scale if block else spec.embedding_scale
         add_and_norm = AddRmsNorm(
             x=self._unadded,
-            residual=self._residual,
+            residual=self.residual,
             weight=self._norms[block],
             eps=spec.eps,
             scale=scale,
@@ -58,7 +57,5 @@ class PreNorm(Stream):
     def write(self, batch: Batch, block: int, part: Tensor) -> None:
         self._unadded = batch.sum_over_ranks(part)
 
-    def end(self, batch: Batch) -> Tensor:
-        hidden = self.read(batch, len(self._norms) - 1)
-        del self._residual
-        return hidden
+    def end(self) -> None:
+        del self.residual

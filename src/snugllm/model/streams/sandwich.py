@@ -65,7 +65,6 @@ def _side_by_side(layer: Layer) -> list[list[Sublayer]]:
 class Sandwich(Stream):
     """A result is added by the kernel that computes the next inputs, so it waits here until then."""
 
-    _residual: Tensor
     _unadded: list[Tensor]
     _experts_input: Tensor
 
@@ -83,16 +82,17 @@ class Sandwich(Stream):
         self._router_input = builder.shared(RouterInput, RouterInput)
 
     def begin(self, batch: Batch, embeddings: Tensor) -> None:
-        self._residual = torch.zeros_like(embeddings)
+        self.residual = torch.zeros_like(embeddings)
         self._unadded = [embeddings]
 
     def read(self, batch: Batch, block: int) -> Tensor:
+        if block == len(self._norms):
+            (hidden,) = self._add_and_norm(batch, self._norms[-1], self._final)
+            return hidden
         readers = self._norms[block].readers
         if block == 0:
             embeddings = self._unadded.pop()
-            return batch.run(
-                AddRmsNorm(embeddings, self._residual, readers.flatten(), self._eps, self._embedding_scale)
-            )
+            return batch.run(AddRmsNorm(embeddings, self.residual, readers.flatten(), self._eps, self._embedding_scale))
         if self._is_beside(block):
             return self._experts_input
         x, *for_experts = self._add_and_norm(batch, self._norms[block - 1], readers)
@@ -105,10 +105,8 @@ class Sandwich(Stream):
             del self._experts_input, self._router_input.tensor
         self._unadded.append(batch.sum_over_ranks(part))
 
-    def end(self, batch: Batch) -> Tensor:
-        (hidden,) = self._add_and_norm(batch, self._norms[-1], self._final)
-        del self._residual
-        return hidden
+    def end(self) -> None:
+        del self.residual
 
     def _is_beside(self, block: int) -> bool:
         return block > 0 and self._norms[block] is self._norms[block - 1]
@@ -119,7 +117,7 @@ class Sandwich(Stream):
         return batch.run(
             SandwichNorm(
                 x=result,
-                residual=self._residual,
+                residual=self.residual,
                 post_weight=writers.post,
                 next_weights=readers,
                 eps=self._eps,

@@ -25,6 +25,7 @@ _TYPES = {
     "F32": torch.float32,
     "F8_E4M3": FP8,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
     "I32": torch.int32,
     "I8": torch.int8,
     "U8": torch.uint8,
@@ -84,7 +85,9 @@ def _sharing_reads(matches: Sequence[Match]) -> list[list[Match]]:
     groups = defaultdict(list)
     for match in sorted(matches, key=lambda match: (match.stored.shard, match.stored.offset)):
         source = match.source
-        groups[source.name, source.entries, source.strand, source.rows, source.columns].append(match)
+        groups[match.stored.shard, source.name, source.entries, source.strand, source.rows, source.columns].append(
+            match
+        )
     return list(groups.values())
 
 
@@ -159,6 +162,8 @@ def _fill_dummy(tensor: Tensor, parameter: Parameter, generator: torch.Generator
         parameter.layout.codec.fill_dummy(parameter.part, tensor, deviation=deviation, generator=generator)
     elif parameter.role in ("norm", "cache"):
         tensor.fill_(1)
+    elif parameter.role == "offsets":
+        tensor.zero_()
     else:
         tensor.normal_(0, deviation, generator=generator)
     return tensor

@@ -82,6 +82,13 @@ class Weights:
         self.parameters.append(Parameter(tensor, "bias", lambda: [sources], piece=longest))
         return tensor
 
+    def offsets(self, name: str, length: int) -> Tensor:
+        """Return a vector of integers, as int32."""
+        tensor = self._take((length,), torch.int32)
+        sources = [Source.plain(name, Cut.of(length))._replace(dtypes=("I64", "I32"))]
+        self.parameters.append(Parameter(tensor, "offsets", lambda: [sources], piece=2 * length))
+        return tensor
+
     def joined(self, lengths: Modules, role: Role) -> Tensor:
         """Return vectors, end to end."""
         joined = _join(lengths)

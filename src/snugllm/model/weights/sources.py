@@ -18,7 +18,9 @@ from snugllm.spec.formats import FLOATS, FP8_ON_LOADING, GgufFormat, PartName, W
 from snugllm.spec.placement import Cut
 from snugllm.spec.sizes import ceil_div
 
-Role: TypeAlias = Literal["matrix", "scales", "extras", "bias", "norm", "embedding", "head", "router", "cache"]
+Role: TypeAlias = Literal[
+    "matrix", "scales", "extras", "bias", "norm", "embedding", "head", "router", "cache", "offsets"
+]
 """A matrix's values have the role of the matrix, and its other tensors the names of their parts."""
 
 MOST_READ = 2**24

@@ -62,6 +62,6 @@ def require_alike(ours: Node, theirs: Node, url: str) -> None:
     if theirs.layout != ours.layout:
         raise BadInputError(
             f"The prefill node {url} lays its cache out differently ({theirs.layout}, and this node {ours.layout}). "
-            "That happens when only one node's context is longer than the model's sliding window. "
-            "Give both the same --max-model-len."
+            "That happens when only one node's context is longer than the model's sliding window, or when "
+            "only one has a drafter with weights. Give both the same --max-model-len and --speculative-config."
         )

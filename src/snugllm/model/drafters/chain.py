@@ -1,0 +1,105 @@
+"""MTP and EAGLE-3 are one layer that drafts a token at a time, from a state and the token that follows it.
+
+A state is what the model made of a position, or else what the layer itself made of the one before. The layer's keys
+depend on its inputs alone. So it follows a step, even a long prompt, without attending and without its MLP.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from snugllm.kernels.rows.keep import KeepLastAccepted
+from snugllm.model.batch import Batch
+from snugllm.model.builder import Builder
+from snugllm.model.decoder import Layers
+from snugllm.model.drafters.drafter import Drafter
+from snugllm.model.drafters.parts import DraftVocabulary, Features, Norm, NormStyle
+from snugllm.model.parts import Block
+from snugllm.model.slots import Slots
+from snugllm.model.spec import BlockSpec
+from snugllm.spec.step import Bucket
+
+
+@dataclass(frozen=True)
+class ChainLayer:
+    name: str
+    attention: BlockSpec
+    mlp: BlockSpec
+    norms: NormStyle
+    final_norm: str  # by its whole name
+    passes_on_norm: bool  # whether its next state is what the head reads, and not the residual
+    chooses_once: bool = False  # whether sparse attention reads the same keys for all of a row's drafts
+
+
+class Chain(Drafter, ABC):
+    def __init__(self, builder: Builder, layer: ChainLayer, features: Features, vocabulary: DraftVocabulary) -> None:
+        """The builder is the drafter's own."""
+        self.parameters = builder.weights.parameters
+        self.banks = builder.banks
+        self._layer = layer
+        self._features = features
+        self._vocabulary = vocabulary
+        self._attention = layer.attention.build(builder, layer.name)
+        self._mlp_norm = Norm(builder, f"{layer.name}.post_attention_layernorm", layer.norms)
+        self._mlp = layer.mlp.build(builder, layer.name)
+        self._final_norm = Norm(builder, layer.final_norm, layer.norms)
+        shape = (builder.limits.max_num_seqs, builder.model.hidden_size)
+        self._last_states = builder.arena.take("drafts", shape, builder.weights.dtype).zero_()  # by slot
+
+    @abstractmethod
+    def state_of(self, batch: Batch, features: Tensor) -> Tensor:
+        """Return the state of each position that the model has computed."""
+
+    @abstractmethod
+    def join(self, batch: Batch, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the attention's input and the residual, given the states and the tokens that follow them."""
+
+    def tap(self, layers: Layers) -> None:
+        self._features.tap(layers)
+
+    def observe(self, hidden: Tensor) -> None:
+        self._features.observe(hidden)
+
+    def follow(self, batch: Batch, slots: Slots) -> None:
+        inputs = batch.inputs
+        states = self.state_of(batch, self._features.of_step(batch))
+        x, _ = self.join(batch, self._vocabulary.embed(batch, inputs.following), states)
+        if self._attention:
+            self._attention.remember(batch, x)
+        batch.run(
+            KeepLastAccepted(
+                x=states,
+                slots=inputs.slots,
+                query_starts=inputs.query_starts,
+                lengths=inputs.lengths,
+                slot_lengths=slots.lengths,
+                into=self._last_states,
+            )
+        )
+
+    def propose(self, batch: Batch, slots: Slots, scratch: Tensor) -> None:
+        """The first draft comes of the slot's last position. Later ones write keys, which `follow` will replace."""
+        bucket = Bucket.decoding(batch.bucket.rows)
+        single = replace(batch, bucket=bucket, inputs=batch.inputs.of_bucket(bucket))
+        states = self._last_states.index_select(0, single.inputs.slots)
+        tokens = single.inputs.tokens
+        for index in range(batch.bucket.drafts):
+            slots.place(single, shift=index - 1)
+            hidden, states = self._advance(single, tokens, states)
+            tokens = self._vocabulary.likeliest(single, hidden, scratch)
+            slots.drafts[: bucket.rows, index] = tokens
+            single = replace(single, keeps_choice=self._layer.chooses_once)
+
+    def _advance(self, batch: Batch, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the head reads, and the next states."""
+        x, residual = self.join(batch, self._vocabulary.embed(batch, tokens), states)
+        x = self._mlp_norm(batch, _result(batch, self._attention, x, like=residual), residual)
+        hidden = self._final_norm(batch, _result(batch, self._mlp, x, like=residual), residual)
+        return hidden, hidden if self._layer.passes_on_norm else residual
+
+
+def _result(batch: Batch, block: Block | None, x: Tensor, like: Tensor) -> Tensor:
+    part = block(batch, x) if block else None
+    return batch.sum_over_ranks(torch.zeros_like(like) if part is None else part)

@@ -1,0 +1,125 @@
+"""With any drafter, answers are those of plain decoding, and logits are transformers'."""
+
+from dataclasses import replace
+
+import pytest
+
+from snugllm import LLM, SamplingParams
+from snugllm.spec.placement import Offload
+from tests.support.checkpoints import GRANITE, SMOLLM2, greedy_cases
+from tests.support.drafters import (
+    FEW_WORDS,
+    LIMITS,
+    assert_both_at_every_position,
+    draft_in_turn,
+    drafting,
+    first_drafts,
+    noting_drafts,
+    save_pair,
+)
+from tests.support.offload import planning_with
+from tests.support.parity import assert_matches, exercise, generate, random_prompts
+
+DEVICES = [
+    pytest.param({"device": "cpu"}, id="cpu"),
+    pytest.param({"device": "cuda", "gpu_memory": "6GiB", "kv_cache_tokens": 4096}, id="gpu", marks=pytest.mark.gpu),
+]
+CASES = [
+    *(("ngram", family) for family in ("granitemoe", "gpt_oss", "qwen3_next", "kimi_k31")),
+    *(("mtp", family) for family in ("deepseek_v3", "glm4_moe", "glm_moe_dsa", "qwen3_5_moe")),
+    ("eagle3", "qwen3_moe"),
+    ("eagle3", "gemma4"),
+    ("dflash", "qwen3_5"),
+    ("dflash", "glm4_moe_lite"),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("method", "family"), CASES)
+def test_answers_are_those_of_plain_decoding(method, family, device, tmp_path):
+    drafter = save_pair(method, family, tmp_path)
+    prompts = random_prompts([1, 9, 40, 17, 5], FEW_WORDS, seed=2)
+    params = [
+        SamplingParams(temperature=0, max_tokens=25),
+        SamplingParams(temperature=0, max_tokens=30, frequency_penalty=0.7),
+        SamplingParams(temperature=5, seed=1, max_tokens=90),
+        SamplingParams(temperature=4, seed=2, max_tokens=80, top_k=2, presence_penalty=1),
+        SamplingParams(temperature=5, seed=3, max_tokens=70, logit_bias={0: 1.0}),
+    ]
+    with LLM(tmp_path, **LIMITS | {"device": "cpu"}) as plain:
+        expected = generate(plain, prompts, params)
+    with drafting(tmp_path, drafter, **device) as llm:
+        assert_matches(tmp_path, "float32", *exercise(llm, [2, 45], new_tokens=14))
+        assert generate(llm, prompts, params) == expected
+        assert_both_at_every_position(llm.counters)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("method", "family"), [("ngram", "llama"), ("mtp", "deepseek_v32"), *CASES[-4:-2], CASES[-1]])
+def test_drafts_depend_on_the_context_alone(method, family, device, tmp_path):
+    """However a request got there, through whatever drafts and beside whichever others, they are those of a prompt."""
+    drafter = save_pair(method, family, tmp_path, vocab=5)
+    prompts = random_prompts([3, 40], 5)
+    with drafting(tmp_path, drafter, counts=[3, 3, 0], enable_prefix_caching=False, **device) as llm:
+        with noting_drafts(llm) as rows:
+            answers = generate(llm, prompts, SamplingParams(temperature=3, seed=0, max_tokens=24))
+        assert llm.counters.accepted_tokens > 0
+        far_from_the_end = [row for row in rows if row[1] < len(prompts[row[0]]) + 19]
+        for request, length, drafts in far_from_the_end[::2]:
+            assert first_drafts(llm, (prompts[request] + answers[request])[:length]) == drafts
+        assert len({tuple(drafts) for *_, drafts in rows}) > 2
+
+
+def test_a_row_ends_at_a_stop_a_limit_or_the_context_and_its_pages_are_cached_rightly(tmp_path):
+    drafter = save_pair("mtp", "qwen3_next", tmp_path) | {"num_speculative_tokens": 7}
+    prompts = random_prompts([9] * 12, FEW_WORDS)
+    sampled = SamplingParams(temperature=2, seed=1, logprobs=2, prompt_logprobs=1)
+    params = [replace(sampled, max_tokens=count) for count in range(1, 9)]
+    params += [sampled, sampled, *(replace(sampled, min_tokens=5, stop_token_ids=[token]) for token in (0, 2))]
+    limits = {"device": "cpu", "max_model_len": 48, "kv_cache_tokens": 64}
+
+    def run(llm):
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+        outputs = [result.outputs[0] for result in results]
+        scores = [
+            row[token].logprob for each in outputs for row, token in zip(each.logprobs, each.token_ids, strict=True)
+        ]
+        return [(each.token_ids, each.finish_reason) for each in outputs], scores
+
+    with LLM(tmp_path, **LIMITS | limits) as plain, drafting(tmp_path, drafter, **limits) as llm:
+        expected, expected_scores = run(plain)
+        answers, scores = run(llm)
+        assert answers == expected
+        assert scores == pytest.approx(expected_scores, abs=1e-4)
+        assert llm.counters.preemptions > 0
+        assert llm.counters.accepted_tokens > 10
+        assert llm.counters.generated_tokens == plain.counters.generated_tokens
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_in_ram_serve_the_drafter_too(device, tmp_path):
+    drafter = save_pair("mtp", "deepseek_v3", tmp_path)
+    accepted = []
+    for offload in (None, Offload(3, 20, 30_000, follows_routing=True)):
+        with planning_with(offload), drafting(tmp_path, drafter, **device) as llm:
+            assert_matches(tmp_path, "float32", *exercise(llm, [2, 45], new_tokens=14))
+            accepted.append(llm.counters.accepted_by_position)
+    assert accepted[0] == accepted[1]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "model", [SMOLLM2, pytest.param(GRANITE, marks=pytest.mark.granite)], ids=["smollm2", "granite"]
+)
+def test_lookup_changes_no_answer_of_a_real_model(model):
+    cases = greedy_cases(model)[:3]
+    copying = [{"role": "user", "content": "Repeat this: the cat sat on the mat, the cat sat in a hat, the cat ran."}]
+    limits = {"device": "cpu", "dtype": "float32", "max_model_len": 608, "skip_tokenizer_init": False}
+    params = [SamplingParams(temperature=0, max_tokens=32), SamplingParams(temperature=0.7, seed=3, max_tokens=32)]
+    with drafting(model, {"method": "ngram", "num_speculative_tokens": 3}, counts=[0], **limits) as llm:
+        expected = [result.outputs[0].token_ids for result in llm.chat([copying] * 2, params)]
+        draft_in_turn(llm.engine.scheduler, llm.plan.limits, [3])
+        assert [result.outputs[0].token_ids for result in llm.chat([copying] * 2, params)] == expected
+        answers = generate(llm, [case["prompt_token_ids"] for case in cases], params[0])
+        assert answers == [case["token_ids"] for case in cases]
+        assert_both_at_every_position(llm.counters)
