@@ -1,5 +1,6 @@
 """With any drafter, answers are those of plain decoding, and logits are transformers'."""
 
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -16,9 +17,17 @@ from tests.support.drafters import (
     first_drafts,
     noting_drafts,
     save_pair,
+    save_real_width_pair,
 )
 from tests.support.offload import planning_with
-from tests.support.parity import assert_matches, exercise, generate, random_prompts
+from tests.support.parity import (
+    assert_matches,
+    exercise,
+    generate,
+    generate_with_logits,
+    random_prompts,
+    relative_error,
+)
 
 DEVICES = [
     pytest.param({"device": "cpu"}, id="cpu"),
@@ -105,6 +114,28 @@ def test_experts_in_ram_serve_the_drafter_too(device, tmp_path):
             assert_matches(tmp_path, "float32", *exercise(llm, [2, 45], new_tokens=14))
             accepted.append(llm.counters.accepted_by_position)
     assert accepted[0] == accepted[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa", "qwen3_5_moe", "gpt_oss"])
+def test_rows_with_drafts_have_a_prompts_logits_at_real_width(family, tmp_path):
+    """The bias leaves so few tokens that lookup is often right. The median leaves out near ties between experts."""
+    drafter = save_real_width_pair("ngram", family, tmp_path)
+    options = {"load_format": "dummy", "dtype": "bfloat16", "enable_prefix_caching": False, "kv_cache_tokens": 8192}
+    options |= {"max_num_batched_tokens": 512, "max_model_len": 2048}
+    prompts = random_prompts([1500, 600, 3], 2)
+    logits = {}
+    with drafting(tmp_path, drafter, **options) as llm:
+        with llm.watch_logits(lambda request, position, row: logits.update({(request, position): row})):
+            answers = generate(llm, prompts, SamplingParams(seed=0, max_tokens=48, logit_bias={0: 100, 1: 100}))
+        assert llm.counters.accepted_by_position[1] > 0
+        errors = []
+        for request, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+            for length in range(2, 48, 5):
+                _, [expected] = generate_with_logits(llm, [prompt + answer[:length]], new_tokens=1)
+                errors.append(relative_error(logits[request, len(prompt) + length], expected))
+    print(f"{family}: the median error is {statistics.median(errors):.4f}, and the largest {max(errors):.4f}")
+    assert statistics.median(errors) < 2e-2
 
 
 @pytest.mark.hub

@@ -9,6 +9,7 @@ from snugllm.engine.startup.probe import probe
 from snugllm.spec.catalogue import known_gpus
 from snugllm.spec.options import Options
 from tests.support.checkpoints import REAL_WIDTH
+from tests.support.drafters import draft_in_turn, save_real_width_pair
 from tests.support.parity import generate, random_prompts
 from tests.support.published import FORMATS
 
@@ -54,36 +55,47 @@ def test_worst_load_compiles_nothing_and_stays_within_the_plan(dummy, weights, c
     quantisation = {"quant_method": "mxfp4"} if weights == "mxfp4" else FORMATS[weights]
     formats = {"hf_overrides": {"quantization_config": quantisation}, "kv_cache_dtype": cache}
     with dummy(gpu_memory="8GiB", shared_memory=shared_memory, **formats) as llm:
-        assert compiles["fetched"]
-        compiles["built"].clear()
-        compiles["fetched"].clear()
-        torch.cuda.reset_peak_memory_stats()
-        limits, items = llm.plan.limits, llm.plan.device.items
-        resident = torch.cuda.memory_allocated()
-        for lengths in (
-            [limits.max_model_len - 12] * 5 + [30] * 300,
-            [2],
-            [5, 1],
-            [40],
-            [300],
-            [513],
-            [1] * 70,
-            [15] * 256,
-            [17] * 256,
-        ):
-            answers = generate(llm, random_prompts(lengths, 1000, seed=len(lengths)), HEAVY)
-            assert [len(answer) for answer in answers] == [12] * len(lengths)
+        assert_worst_load_is_planned(llm, compiles)
 
-        assert compiles == {"built": [], "fetched": []}
-        assert torch.cuda.max_memory_allocated() - resident <= items["workspace"]
-        free, total = torch.cuda.mem_get_info()
-        print(
-            dict(items),
-            torch.cuda.max_memory_allocated() - resident,
-            torch.cuda.memory_reserved(),
-            total - free,
-        )
-        assert total - free <= llm.plan.device.total <= 0.95 * 8 * 2**30
+
+@pytest.mark.parametrize(
+    ("method", "family"), [("mtp", "qwen3_5_moe"), ("eagle3", "gpt_oss"), ("dflash", "glm4_moe_lite")]
+)
+def test_worst_load_with_a_drafter(method, family, tmp_path, compiles):
+    drafter = save_real_width_pair(method, family, tmp_path)
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "bfloat16", "gpu_memory": "8GiB"}
+    with LLM(tmp_path, speculative_config=drafter, **options) as llm:
+        draft_in_turn(llm.engine.scheduler, llm.plan.limits, list(llm.plan.limits.rows_by_drafts))
+        assert_worst_load_is_planned(llm, compiles)
+        assert llm.counters.draft_tokens > 1000
+
+
+def assert_worst_load_is_planned(llm, compiles):
+    assert compiles["fetched"]
+    compiles["built"].clear()
+    compiles["fetched"].clear()
+    torch.cuda.reset_peak_memory_stats()
+    limits, items = llm.plan.limits, llm.plan.device.items
+    resident = torch.cuda.memory_allocated()
+    for lengths in (
+        [limits.max_model_len - 12] * 5 + [30] * 300,
+        [2],
+        [5, 1],
+        [40],
+        [300],
+        [513],
+        [1] * 70,
+        [15] * 256,
+        [17] * 256,
+    ):
+        answers = generate(llm, random_prompts(lengths, 1000, seed=len(lengths)), HEAVY)
+        assert [len(answer) for answer in answers] == [12] * len(lengths)
+
+    assert compiles == {"built": [], "fetched": []}
+    assert torch.cuda.max_memory_allocated() - resident <= items["workspace"]
+    free, total = torch.cuda.mem_get_info()
+    print(dict(items), torch.cuda.max_memory_allocated() - resident, torch.cuda.memory_reserved(), total - free)
+    assert total - free <= llm.plan.device.total <= 0.95 * 8 * 2**30
 
 
 def test_runtime_runs_the_binaries_that_the_planner_built(dummy, compiles, tmp_path, monkeypatch):

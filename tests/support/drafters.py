@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, SamplingParams
 from snugllm.scheduler.drafting import DraftPolicy
-from tests.support.checkpoints import changed, save_random
+from tests.support.checkpoints import REAL_WIDTH, changed, save_random
 from tests.support.parity import generate
 
 FEW_WORDS = 3
@@ -247,3 +247,15 @@ def save_pair(method, family, folder, vocab=FEW_WORDS, **changes):
     if method == "dflash":
         return save_dflash(folder / "drafter", config, results_of=[0, 1])
     return {"method": "ngram", "num_speculative_tokens": 3}
+
+
+def save_real_width_pair(method, family, folder):
+    """Describe a few layers of a model and a drafter for them, which are to be loaded with dummy weights."""
+    config = REAL_WIDTH[family]
+    config.save_pretrained(folder)
+    sizes = {"intermediate_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
+    if method == "eagle3":
+        return save_eagle3(folder / "drafter", config, taps=[0, 1, 2], **sizes)
+    if method == "dflash":
+        return save_dflash(folder / "drafter", config, results_of=[0, 1], **sizes) | {"num_speculative_tokens": 7}
+    return {"method": method}
