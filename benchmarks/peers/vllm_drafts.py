@@ -3,7 +3,8 @@
     python -m tests.support.peer_drafters FOLDER
     VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_USE_V2_MODEL_RUNNER=0 python benchmarks/peers/vllm_drafts.py FOLDER/CASE
 
-Each row has a context, the drafts that follow it, and the gap between the two largest logits of each draft.
+Each row has a context, the drafts that follow it, and the gap between the two largest logits of each draft. The case
+glm_moe_dsa needs `--dtype bfloat16`.
 """
 
 import argparse
@@ -36,7 +37,8 @@ def main() -> None:
     drafter = json.loads((args.folder / "speculative_config.json").read_bytes())
     if "model" in drafter:
         drafter["model"] = str(args.folder / drafter["model"])
-    extra: dict[str, Any] = {"gdn_prefill_backend": "triton"} if "qwen3" in args.folder.name else {}
+    is_recurrent = "qwen3" in args.folder.name
+    extra: dict[str, Any] = {"gdn_prefill_backend": "triton"} if is_recurrent else {}
     if "qwen3_5" in args.folder.name:
         extra["language_model_only"] = True
     drafted: list[tuple[int, float]] = []
@@ -53,6 +55,8 @@ def main() -> None:
     rows = []
     for index in range(_PROMPTS):
         prompt = [rng.randrange(256) for _ in range(1 + index * index // 8)]
+        if is_recurrent and len(prompt) == 1:
+            continue  # vLLM takes it for a decode, and goes on from the last request's state.
         drafted.clear()
         [result] = llm.generate([{"prompt_token_ids": prompt}], params, use_tqdm=False)
         tokens, gaps = zip(*drafted[: drafter["num_speculative_tokens"]], strict=True)

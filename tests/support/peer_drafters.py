@@ -37,6 +37,7 @@ _SIZES = {
 _GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": 64}
 _SIGMOID = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
 _LATENT = _SIZES | _SIGMOID | {"num_key_value_heads": 4, "q_lora_rank": 128, "scoring_func": "sigmoid"}
+_UNSCALED = {"routed_scaling_factor": 1.0}  # In float16, vLLM divides by this, and forgets to in the MTP's residual.
 _HYBRID = _GROUPED | {
     "num_experts": 4,
     "shared_expert_intermediate_size": 64,
@@ -50,9 +51,9 @@ _DRAFTER = {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_h
 _EVERY_NORM = {"norm_before_fc": True, "fc_norm": True, "norm_output": True}
 
 _WITH_MTP = {
-    "deepseek_v3": DeepseekV3Config(**_LATENT),
+    "deepseek_v3": DeepseekV3Config(**_LATENT | _UNSCALED),
     "glm4_moe": Glm4MoeConfig(**_GROUPED | _SIGMOID, use_qk_norm=True, attention_bias=True),
-    "glm4_moe_lite": Glm4MoeLiteConfig(**_LATENT),
+    "glm4_moe_lite": Glm4MoeLiteConfig(**_LATENT | _UNSCALED),
     "glm_moe_dsa": GlmMoeDsaConfig(**_LATENT | {"num_attention_heads": 8, "num_key_value_heads": 8}),
     "qwen3_next": Qwen3NextConfig(**_HYBRID),
     "qwen3_5_moe": Qwen3_5MoeTextConfig(**_HYBRID, rope_parameters=_THREE_AXES | {"partial_rotary_factor": 0.25}),
