@@ -14,6 +14,8 @@ from snug_engine import Snug
 from snugllm.model import program
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
+from snugllm.model.drafters import dflash, ngram
+from snugllm.model.drafters.drafter import Drafter
 from snugllm.model.sampler import Sampler
 from snugllm.model.slots import Slots
 from snugllm.scheduler.drafting import DraftPolicy
@@ -22,6 +24,7 @@ from snugllm.spec.step import Step
 
 _STEPS = 24  # from which a step's cost and its experts are taken
 _ROUTED_TOKENS = 4096  # A prompt of this length replays no graph, so its routing can be watched.
+_SCATTERED_TOKENS = 32000
 
 
 class ForcedSlots(Slots):
@@ -39,6 +42,17 @@ class ForcedSlots(Slots):
             is_forced = torch.rand(bucket.rows, 1, device=drafts.device) < self.rates[: bucket.drafts]
             samples.copy_(torch.where(is_forced, drafts, samples))
         super().accept(batch, sampler)
+
+
+def _scatter_drafts(drafter: type[Drafter]) -> None:
+    """Let a drafter do its work, and then replace its drafts with random tokens, which hit as many experts as any."""
+    propose = drafter.propose
+
+    def propose_and_scatter(self: Drafter, batch: Batch, slots: Slots, scratch: torch.Tensor) -> None:
+        propose(self, batch, slots, scratch)
+        slots.drafts.random_(_SCATTERED_TOKENS)
+
+    mock.patch.object(drafter, "propose", propose_and_scatter).start()
 
 
 class _Watched(DraftPolicy):
@@ -60,6 +74,8 @@ class _Watched(DraftPolicy):
 class Forced(Snug):
     @torch.inference_mode()
     def __init__(self, setup: Setup) -> None:
+        _scatter_drafts(ngram.Ngram)  # It finds nothing in random prompts.
+        _scatter_drafts(dflash.Dflash)  # With random weights, a row's masked tokens all give one draft.
         with mock.patch.object(program, "Slots", ForcedSlots):
             super().__init__(setup)
         self._program = self._llm.engine.runner.program
@@ -76,8 +92,12 @@ class Forced(Snug):
     def tokens_per_step(self) -> float:
         return 1 + statistics.mean(count for accepted, _ in self._policy.steps for count in accepted)
 
+    def draft_counts(self, batch: int) -> list[int]:
+        """Return the numbers of drafts that a step of this batch can have."""
+        return [drafts for drafts, most_rows in self._llm.plan.limits.rows_by_drafts.items() if batch <= most_rows]
+
     def step_seconds(self, batch: int, drafts: int) -> float:
-        """Return the device's time for a step, with all that the drafter does."""
+        """Return the time of a step, with all that the drafter does."""
         self._decode(batch, drafts)
         return statistics.median(seconds for accepted, seconds in self._policy.steps if len(accepted) == batch)
 

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 import triton
 from peaks import Peaks
-from shapes import MODELS, save_config, save_eagle3_config
+from shapes import MODELS, save_config, save_drafter_config
 
 from snugllm import LLM, SamplingParams
 from snugllm.spec.sizes import MIB
@@ -72,8 +72,8 @@ def plan_without_gpu(llm: LLM, folder: Path, drafter: dict[str, str]) -> subproc
 def measure(name: str, gpu_memory: str | None, method: str, folder: Path) -> None:
     save_config(name, folder, max_position_embeddings=CONTEXT, num_nextn_predict_layers=1)
     drafter = {"method": method}
-    if method == "eagle3":
-        save_eagle3_config(name, folder / "drafter")
+    if method in ("eagle3", "dflash"):
+        save_drafter_config(name, method, folder / "drafter")
         drafter["model"] = str(folder / "drafter")
     peaks, compiled = Peaks(os.getpid()), []
     llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, gpu_memory=gpu_memory, speculative_config=drafter)
@@ -102,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", choices=MODELS, help="by default three, each in a process of its own")
     parser.add_argument("--gpu-memory")
-    parser.add_argument("--drafter", choices=["none", "ngram", "mtp", "eagle3"], default="none")
+    parser.add_argument("--drafter", choices=["none", "ngram", "mtp", "eagle3", "dflash"], default="none")
     args = parser.parse_args()
     if args.model:
         random.seed(0)

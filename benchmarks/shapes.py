@@ -225,7 +225,8 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
     | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}
     | {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
-    | {"architectures": ["Glm4MoeLiteForCausalLM"], "first_k_dense_replace": 1, "topk_method": "noaux_tc"},
+    | {"architectures": ["Glm4MoeLiteForCausalLM"], "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
+    | {"num_nextn_predict_layers": 1},
     "GLM-4.7-FP8": _GLM
     | {"model_type": "glm4_moe", "vocab_size": 151552, "hidden_size": 5120, "intermediate_size": 12288}
     | {"num_hidden_layers": 92, "first_k_dense_replace": 3, "n_routed_experts": 160, "num_experts_per_tok": 8}
@@ -260,19 +261,19 @@ def save_config(name: str, folder: str | Path, layers: int | None = None, **chan
         Path(folder, "config.json").write_text(json.dumps(config))
 
 
-def save_eagle3_config(name: str, folder: Path) -> None:
-    """Describe an EAGLE-3 drafter with the model's sizes of attention, and an MLP of three times its hidden size."""
+def save_drafter_config(name: str, method: str, folder: Path, layers: int | None = None) -> None:
+    """Describe a drafter with the model's sizes of attention, and MLPs of three times its hidden size."""
     model = MODELS[name].get("text_config", MODELS[name])
     shared = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-    config = {field: model[field] for field in shared if field in model} | {
-        "architectures": ["LlamaForCausalLMEagle3"],
-        "model_type": "llama",
-        "dtype": "bfloat16",
-        "num_hidden_layers": 1,
-        "intermediate_size": 3 * model["hidden_size"],
-        "max_position_embeddings": model["max_position_embeddings"],
-        "draft_vocab_size": 32000,
-        "norm_before_residual": True,
-    }
-    folder.mkdir()
+    config = {field: model[field] for field in (*shared, "max_position_embeddings") if field in model}
+    config |= {"dtype": "bfloat16", "intermediate_size": 3 * model["hidden_size"]}
+    if method == "eagle3":
+        config |= {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
+        config |= {"draft_vocab_size": 32000, "norm_before_residual": True}
+    else:
+        depth = layers or model["num_hidden_layers"]
+        read_layers = sorted({fifth * depth // 5 for fifth in range(5)})
+        config |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 8}
+        config |= {"block_size": 16, "dflash_config": {"mask_token_id": 0, "target_layer_ids": read_layers}}
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

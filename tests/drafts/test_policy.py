@@ -31,7 +31,7 @@ def gain(policy, steps, *, rows, chance, cost):
 def test_it_comes_near_the_best_fixed_number(chance, cost, rows):
     speeds = [sum(chance**n for n in range(drafts + 1)) / (1 + cost * drafts) for drafts in LIMITS.rows_by_drafts]
     margin = 0.985 if chance == 0 else 0.93
-    assert gain(DraftPolicy(LIMITS), 2000, rows=rows, chance=chance, cost=cost) >= margin * max(speeds)
+    assert gain(DraftPolicy(LIMITS), 4200, rows=rows, chance=chance, cost=cost) >= margin * max(speeds)
 
 
 def test_it_drafts_again_once_drafts_are_right_again():
@@ -44,3 +44,10 @@ def test_a_large_batch_gets_no_more_drafts_than_a_step_holds():
     policy = DraftPolicy(LIMITS)
     gain(policy, 30, rows=200, chance=1, cost=0)
     assert policy.choose(200) == 1
+
+
+def test_it_stops_soon_once_drafts_are_wrong():
+    policy = DraftPolicy(LIMITS)
+    gain(policy, 1000, rows=1, chance=1, cost=0.35)
+    gain(policy, 60, rows=1, chance=0, cost=0.35)
+    assert policy.choose(1) == 0

@@ -166,6 +166,13 @@ def test_short_spans_beyond_those_that_a_library_takes_are_planned(budget):
             planned.assert_holds([span(end - start) for start, end in pairwise([*range(0, tokens, 16), tokens])])
 
 
+@pytest.mark.parametrize("slots", [3, 4, 9])
+def test_the_fewest_decodes_are_planned_where_more_take_large_matrices_to_cublas(slots):
+    planned = Planned(GROUPED, Limits(4096, slots, 64, 4096), TRITON)
+    for rows in range(1, slots + 1):
+        planned.assert_holds([span(1, cached=9)] * rows)
+
+
 def test_a_step_that_triton_takes_is_planned_where_larger_ones_go_to_a_library():
     planned = Planned(NARROW, Limits(4096, 1, 513, 4096), AUTO)
     planned.assert_holds([span(512)])

@@ -18,6 +18,9 @@ from snugllm.spec.machine import Gpu
 Tile: TypeAlias = Mapping[str, int]
 """A tile is a launch's block sizes, with its `num_warps` and `num_stages`."""
 
+FEWEST_TOKENS = 2
+"""Up to this many tokens, even the largest matrices are read for each token on its own."""
+
 FEW_TOKENS = 4
 """Up to this many tokens, each is multiplied on its own."""
 

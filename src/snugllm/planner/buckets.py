@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from snugllm.kernels.launch import FEW_TOKENS, SIZE_CLASSES, SOME_TOKENS, power_of_two
+from snugllm.kernels.launch import FEWEST_TOKENS, SIZE_CLASSES, SOME_TOKENS, power_of_two
 from snugllm.model.hints import Hints
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu
@@ -61,7 +61,7 @@ class Buckets:
     def largest_of_each_class(self) -> list[Bucket]:
         """These reach every launch between them. With drafts, launches vary with both the rows and the tokens."""
         drafted = [bucket for bucket in self.decoding if bucket.drafts]
-        return sorted({*self._largest_within(self.bounds.union(SIZE_CLASSES)), *drafted})
+        return sorted({*self._largest_within({*self.bounds, FEWEST_TOKENS, *SIZE_CLASSES}), *drafted})
 
     def _largest_within(self, bounds: Iterable[int]) -> list[Bucket]:
         largest: set[Bucket] = set()
@@ -79,7 +79,7 @@ def plan_buckets(limits: Limits, placement: Placement, gpu: Gpu | None, hints: H
     budget = limits.max_num_batched_tokens
     decoding = []
     for drafts, most_rows in limits.rows_by_drafts.items():
-        row_counts = padded_sizes(most_rows) if gpu else sorted({1 if drafts else min(FEW_TOKENS, slots), most_rows})
+        row_counts = padded_sizes(most_rows) if gpu else sorted({1, most_rows})
         decoding += [Bucket.decoding(rows, drafts) for rows in row_counts]
     if gpu is None:
         token_counts = {budget, SOME_TOKENS, *hints.step_sizes}  # Small matmuls are cases of their own.

@@ -11,12 +11,13 @@ from snugllm.spec.step import padded_sizes
 
 _HOPED_RATE = 0.7  # With no evidence, a first draft is taken to be accepted this often.
 _MOST_EVIDENCE = 4  # A step counts as at most this many rows, so that no batch silences later ones for long.
-_FADING = 0.98  # of the evidence, for each row that adds to it
-_IDLE_FADING = 0.997  # and in a step without drafts. So drafts are tried again, for under 1% of the time.
+_FADING = 0.94  # of the evidence, for each row that adds to it
+_IDLE_FADING = 0.99  # and in a step without drafts. So drafts are tried again, for about 1% of the time.
 
 _HOPED_COST = 0.05  # A draft whose cost is not known is taken to add at least this share of a step.
+_LEAST_GAIN = 1.03  # Hope alone can account for less.
 _TIMES_KEPT = 5
-_STALE_STEPS = 1024  # Contexts grow and shrink, so a cost that is older is measured again.
+_STALE_STEPS = 2048  # Contexts grow and shrink, so a cost that is older is measured again.
 
 
 class _Acceptance:
@@ -85,7 +86,9 @@ class DraftPolicy:
             # A later draft is hoped to cost half as much as the earlier ones, since it shares more of their experts.
             each = max(_HOPED_COST * plain, (seconds[narrower] - plain) / max(2 * narrower, 1))
             seconds[drafts] = self._seconds(rows, drafts) or seconds[narrower] + each * (drafts - narrower)
-        return max(seconds, key=lambda drafts: tokens[drafts] / seconds[drafts])
+        gains = {drafts: tokens[drafts] * plain / seconds[drafts] for drafts in seconds}
+        best = max(gains, key=gains.__getitem__)
+        return best if gains[best] >= _LEAST_GAIN else 0
 
     def record(self, drafts: int, accepted: Sequence[int], seconds: float) -> None:
         """Learn from a step of decodes, given how many drafts each accepted."""

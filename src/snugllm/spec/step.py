@@ -212,4 +212,4 @@ class StepResult(NamedTuple):
     tokens: Sequence[Sequence[int]]  # for each span: the drafts that it accepted, and then the token that followed
     scores: Mapping[int, Sequence[TokenScore]]  # by request
     drafted: Sequence[int] = ()  # for each span: the drafts that it had
-    seconds: float = 0.0  # that the device took, if it has a drafter
+    seconds: float = 0.0  # since the end of the step before it

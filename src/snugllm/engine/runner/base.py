@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugllm.engine.copies import StateCopier
 from snugllm.engine.ranks.groups import RankGroup
-from snugllm.engine.runner.clocks import Clock
+from snugllm.engine.runner.clocks import StepEnd
 from snugllm.engine.runner.dispatch import Dispatcher
 from snugllm.engine.runner.offloading import Offloading
 from snugllm.engine.runner.passes import EagerPasses, OnlyAccepting, Passes
@@ -38,7 +38,6 @@ class Runner:
     # These belong to the step that has been started.
     _bucket: Bucket
     _passes: Passes
-    _clock: Clock
 
     def __init__(self, program: Program, plan: Plan, group: RankGroup | None = None) -> None:
         self.program = program
@@ -52,6 +51,7 @@ class Runner:
         self._device = torch.get_device_module(program.sampler.logits.device)
         self._uploaded: Any = self._event()
         self._drafts_copied: Any = self._event()
+        self._end = self._mark_end()  # of the newest step
         buffers = program.host_buffers
         self._staging = Staging(buffers.inputs, plan.limits)
         self._masks_and_biases = MaskAndBiasStaging(buffers.masks_and_biases, buffers.mask_and_bias_rows)
@@ -64,7 +64,6 @@ class Runner:
 
     def start(self, step: Step) -> None:
         """Queue a step's copies, and then all that leads to its logits."""
-        self._clock = self._start_clock()
         self._copier.carry_out(step.copies)
         shape = step.shape
         bucket = self._bucket = self._bucket_for(shape)
@@ -118,16 +117,15 @@ class Runner:
             program.sampler.score(self._run, self._bucket, spans)
             tokens = step.shape.tokens
             scores = all_scores[:tokens].copy_(program.sampler.scores[:tokens], non_blocking=True).numpy()
-        clock = self._clock
-        clock.stop()
-        done = self._event()
-        done.record()
+        last_end = self._end
+        end = self._end = self._mark_end()
 
         def wait() -> StepResult:
-            done.synchronize()
+            end.wait()
             if self.offloading:
                 self.offloading.check()
-            return read_result(step, outcomes.numpy(), scores, self._vocab_size)._replace(seconds=clock.seconds())
+            result = read_result(step, outcomes.numpy(), scores, self._vocab_size)
+            return result._replace(seconds=end.seconds_since(last_end))
 
         return wait
 
@@ -201,8 +199,8 @@ class Runner:
     def _event(self) -> Any:
         return self._device.Event()
 
-    def _start_clock(self) -> Clock:
-        return Clock()
+    def _mark_end(self) -> StepEnd:
+        return StepEnd()
 
     def _upload(self, spans: Sequence[Span], bucket: Bucket, shape: StepShape) -> None:
         self._uploaded.synchronize()  # The last step's copy was queued behind a step that has been read by now.

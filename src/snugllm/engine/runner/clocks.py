@@ -1,31 +1,34 @@
-"""A clock times one step on its device, from when it is made. The choice of drafts goes by these times."""
+"""A step takes the time from the end of the one before it to its own, and the choice of drafts goes by that.
+
+So it counts the host's work too, where the device has to wait for it.
+"""
 
 import time
 
 import torch
 
 
-class Clock:
+class StepEnd:
     """This is the CPU's, whose work is done as it is queued."""
 
     def __init__(self) -> None:
-        self._began = self._ended = time.perf_counter()
+        self._time = time.perf_counter()
 
-    def stop(self) -> None:
-        self._ended = time.perf_counter()
+    def wait(self) -> None:
+        """Return once the work that was queued before this is done."""
 
-    def seconds(self) -> float:
-        """Return the time, once the work that was queued before `stop` is done."""
-        return self._ended - self._began
+    def seconds_since(self, earlier: "StepEnd") -> float:
+        return self._time - earlier._time
 
 
-class GpuClock(Clock):
-    def __init__(self) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        self._events[0].record()
+class GpuStepEnd(StepEnd):
+    def __init__(self, *, sleeps: bool) -> None:
+        self._event = torch.cuda.Event(enable_timing=True, blocking=sleeps)
+        self._event.record()
 
-    def stop(self) -> None:
-        self._events[1].record()
+    def wait(self) -> None:
+        self._event.synchronize()
 
-    def seconds(self) -> float:
-        return float(self._events[0].elapsed_time(self._events[1])) / 1000
+    def seconds_since(self, earlier: StepEnd) -> float:
+        assert isinstance(earlier, GpuStepEnd)
+        return float(earlier._event.elapsed_time(self._event)) / 1000

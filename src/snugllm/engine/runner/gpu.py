@@ -6,7 +6,7 @@ import torch
 
 from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.base import Runner, Wait
-from snugllm.engine.runner.clocks import Clock, GpuClock
+from snugllm.engine.runner.clocks import GpuStepEnd, StepEnd
 from snugllm.engine.runner.graphs import CapturedPasses
 from snugllm.engine.runner.passes import EagerPasses, Passes
 from snugllm.engine.runner.sampling import Masks
@@ -32,7 +32,6 @@ class GpuRunner(Runner):
         super().__init__(program, plan, group)
         self.replays = 0
         self._captured: dict[Bucket, CapturedPasses] = {}
-        self._has_drafts = plan.limits.drafts > 0
         self._stream = _stream(program.sampler.logits.device)
         torch.cuda.synchronize()  # The weights came on another stream.
         torch.cuda.empty_cache()
@@ -91,9 +90,8 @@ class GpuRunner(Runner):
     def _bucket_for(self, shape: StepShape) -> Bucket:
         return self.buckets.holding(shape)
 
-    def _start_clock(self) -> Clock:
-        """Only the choice of drafts needs the GPU's time, which costs two events."""
-        return GpuClock() if self._has_drafts else Clock()
+    def _mark_end(self) -> StepEnd:
+        return GpuStepEnd(sleeps=self.program.host is not None)
 
     def _passes_for(self, bucket: Bucket, shape: StepShape) -> Passes:
         if bucket not in self._captured:

@@ -1,4 +1,8 @@
-"""The routed experts of a few tokens take two GEMVs. Pairs are not grouped, and each reads its own expert."""
+"""The routed experts of a few tokens take two GEMVs. Pairs are not grouped, and each reads its own expert.
+
+Neighbouring programs take the same rows for different pairs. So an expert that several tokens chose, as a row's drafts
+often do, leaves memory once and is then found in the L2 cache.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -47,11 +51,13 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
     tokens, top_k = layer.routing.experts.shape
     hidden = layer.down.layout.rows
     width = layer.down.layout.columns
-    activations = layer.x.new_empty(tokens * top_k, width)
+    pairs = tokens * top_k
+    neighbours = pairs if tokens > 1 else 1  # One token's experts all differ, and are faster to read one by one.
+    activations = layer.x.new_empty(pairs, width)
     launcher(
         Launch(
             _gate_up_gemv,
-            grid=lambda tile: (tokens * top_k * ceil_div(width, tile["BLOCK_N"]),),
+            grid=lambda tile: (neighbours, ceil_div(width, tile["BLOCK_N"]), pairs // neighbours),
             args={
                 "activations": activations,
                 "x": layer.x,
@@ -69,7 +75,7 @@ def launch_gemvs(layer: "FusedExperts", out: Tensor, launcher: Launcher) -> None
     launcher(
         Launch(
             _down_gemv,
-            grid=lambda tile: (ceil_div(hidden, tile["BLOCK_N"]), tokens),
+            grid=lambda tile: (tokens, ceil_div(hidden, tile["BLOCK_N"])),
             args={
                 "out": out,
                 "activations": activations,
@@ -115,8 +121,8 @@ def _gate_up_gemv(
 ) -> None:
     """A program takes some of one pair's activations, each from a gate row and an up row."""
     WIDTH: tl.constexpr = LAYOUT.rows // 2
-    pair = tl.program_id(0) // tl.cdiv(WIDTH, BLOCK_N)
-    first = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK_N) * BLOCK_N
+    pair = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    first = tl.program_id(1) * BLOCK_N
     wait_then_yield(launch_pdl)  # In this order, because the second GEMV reads the routing before it waits.
     slot = find_slot(slot_of, tl.load(experts + pair))
     if slot < 0:
@@ -158,8 +164,8 @@ def _down_gemv(
 ) -> None:
     """A program takes some of one token's outputs, from the same rows of all its experts."""
     let_next_start(launch_pdl)
-    first = tl.program_id(0) * BLOCK_N
-    token = tl.program_id(1)
+    token = tl.program_id(0)
+    first = tl.program_id(1) * BLOCK_N
     column = first + tl.arange(0, BLOCK_N)
     routing = (experts + token * TOP_K, weights + token * TOP_K, slot_of)
     activations += token * TOP_K * LAYOUT.columns

@@ -9,7 +9,7 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON, Backend, Target
 from snugllm.kernels.codecs.matrix import Matrix
-from snugllm.kernels.launch import FEW_TOKENS, SOME_TOKENS, Launch, Launcher
+from snugllm.kernels.launch import FEW_TOKENS, FEWEST_TOKENS, SOME_TOKENS, Launch, Launcher
 from snugllm.kernels.matmul.decoded import multiply_decoded, multiply_plain
 from snugllm.kernels.matmul.dense_gemm import launch_gemm
 from snugllm.kernels.matmul.gemm import quantised_type
@@ -27,6 +27,7 @@ from snugllm.kernels.overlap import let_next_start
 from snugllm.spec.sizes import ceil_div
 
 _FEW_ROWS = 520  # as a router has
+_MANY_WEIGHTS = 2**23  # The GEMV reads a matrix from the L2 cache once for each token, which tells from this size.
 
 
 class CublasBackend(Backend):
@@ -67,9 +68,11 @@ class Linear(Operation[Tensor]):
     def smallness(self) -> str | None:
         """This names what is small about the call, if anything is."""
         tokens = self.tiled_tokens(len(self.x))
-        if tokens <= FEW_TOKENS:
+        layout = self.matrix.layout
+        is_large_and_plain = layout.rows * layout.columns >= _MANY_WEIGHTS and not layout.codec.needs_decoding
+        if tokens <= (FEWEST_TOKENS if is_large_and_plain else FEW_TOKENS):
             return "few tokens"
-        if tokens <= SOME_TOKENS and self.matrix.layout.rows <= _FEW_ROWS:
+        if tokens <= SOME_TOKENS and layout.rows <= _FEW_ROWS:
             return "few rows"
         return None
 
