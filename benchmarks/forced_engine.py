@@ -123,7 +123,8 @@ class Forced(Snug):
     def _decode(self, batch: int, drafts: int) -> None:
         self.force([0] * self._llm.plan.limits.drafts, drafts)
         vocabulary = range(self._llm.plan.model.vocab_size)
-        self.generate([random.choices(vocabulary, k=PROMPT) for _ in range(batch)], _STEPS, {"temperature": 0})
+        prompts = [random.choices(vocabulary, k=PROMPT) for _ in range(batch)]
+        self.generate(prompts, _STEPS + 2 * drafts, {"temperature": 0})  # The last steps have no room for all drafts.
 
 
 if __name__ == "__main__":

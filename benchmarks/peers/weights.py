@@ -16,9 +16,12 @@ DRAFTERS_MLP_GAIN = 100
 
 @torch.no_grad()
 def draw_weights(model: torch.nn.Module) -> None:
+    is_drafter = "Eagle3" in type(model).__name__
+    if is_drafter:
+        model.has_own_lm_head = True  # Else vLLM would give it the model's head, which is larger and so slower.
     for name, parameter in model.named_parameters():
         _draw(name, parameter.data)
-        if "Eagle3" in type(model).__name__ and "down_proj" in name:
+        if is_drafter and "down_proj" in name:
             parameter.data.mul_(DRAFTERS_MLP_GAIN)
 
 
