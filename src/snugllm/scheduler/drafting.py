@@ -17,7 +17,8 @@ _IDLE_FADING = 0.99  # and in a step without drafts. So drafts are tried again, 
 _HOPED_COST = 0.05  # A draft whose cost is not known is taken to add at least this share of a step.
 _LEAST_GAIN = 1.03  # Hope alone can account for less.
 _TIMES_KEPT = 5
-_STALE_STEPS = 2048  # Contexts grow and shrink, so a cost that is older is measured again.
+_STALE_STEPS = 2048  # A cost that is older is measured again, since a disturbance may have raised it.
+_MOST_DRIFT = 1.25  # Once a cost has changed by this factor, as it does with the contexts, the others are unknown.
 
 
 class _Acceptance:
@@ -59,12 +60,20 @@ class _Cost:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.measured_at = 0
+        self._first_seconds: float | None = None  # the first median of enough steps
         self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
+
+    @property
+    def has_drifted(self) -> bool:
+        first = self._first_seconds or self.seconds
+        return max(first, self.seconds) > _MOST_DRIFT * min(first, self.seconds)
 
     def record(self, seconds: float, step: int) -> None:
         self._times.append(seconds)
         self.seconds = statistics.median_low(self._times)
         self.measured_at = step
+        if self._first_seconds is None and len(self._times) == _TIMES_KEPT:
+            self._first_seconds = self.seconds
 
 
 class DraftPolicy:
@@ -72,7 +81,7 @@ class DraftPolicy:
         self._most_rows = limits.rows_by_drafts
         self._sizes = padded_sizes(limits.max_num_seqs)
         self._acceptance = _Acceptance(limits.drafts)
-        self._costs: dict[tuple[int, int], _Cost] = {}  # by the size of the batch, and the drafts
+        self._costs: list[dict[int, _Cost]] = [{} for _ in self._sizes]  # by the size of the batch, and the drafts
         self._steps = 0
 
     def choose(self, rows: int) -> int:
@@ -94,16 +103,18 @@ class DraftPolicy:
         """Learn from a step of decodes, given how many drafts each accepted."""
         self._steps += 1
         self._acceptance.record(drafts, accepted)
-        key = self._key(len(accepted), drafts)
+        costs = self._costs_of(len(accepted))
         if self._seconds(len(accepted), drafts) is None:
-            self._costs[key] = _Cost()
-        self._costs[key].record(seconds, self._steps)
+            costs[drafts] = _Cost()
+        costs[drafts].record(seconds, self._steps)
+        if costs[drafts].has_drifted:
+            costs.clear()
 
     def _seconds(self, rows: int, drafts: int) -> float | None:
-        cost = self._costs.get(self._key(rows, drafts))
+        cost = self._costs_of(rows).get(drafts)
         if cost is None or self._steps - cost.measured_at > _STALE_STEPS:
             return None
         return cost.seconds
 
-    def _key(self, rows: int, drafts: int) -> tuple[int, int]:
-        return bisect_left(self._sizes, rows), drafts
+    def _costs_of(self, rows: int) -> dict[int, _Cost]:
+        return self._costs[bisect_left(self._sizes, rows)]
