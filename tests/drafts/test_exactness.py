@@ -127,7 +127,8 @@ def test_rows_with_drafts_have_a_prompts_logits_at_real_width(family, tmp_path):
     logits = {}
     with drafting(tmp_path, drafter, **options) as llm:
         with llm.watch_logits(lambda request, position, row: logits.update({(request, position): row})):
-            answers = generate(llm, prompts, SamplingParams(seed=0, max_tokens=48, logit_bias={0: 100, 1: 100}))
+            params = SamplingParams(seed=0, max_tokens=48, ignore_eos=True, logit_bias={0: 100, 1: 100})
+            answers = generate(llm, prompts, params)
         assert llm.counters.accepted_by_position[1] > 0
         errors = []
         for request, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):

@@ -15,6 +15,7 @@ from snugllm import LLM, BadInputError, SamplingParams, StructuredOutputsParams
 from snugllm.engine.grammars import matchers
 from tests.support.tokenisers import save_talker
 from tests.support.tools import tool
+from tests.support.workspace import watch_workspace
 
 SCHEMA = {
     "type": "object",
@@ -43,14 +44,13 @@ def within_the_plan(llm):
     if not llm.plan.gpu:
         yield
         return
-    torch.cuda.reset_peak_memory_stats()
-    resident = torch.cuda.memory_allocated()
+    workspace = watch_workspace()
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - resident <= llm.plan.device.items["workspace"]
+    assert workspace() <= llm.plan.device.items["workspace"]
 
 
 def test_each_request_of_a_batch_gets_its_own_mask_and_bias(llm):

@@ -12,6 +12,7 @@ from tests.support.checkpoints import REAL_WIDTH
 from tests.support.drafters import draft_in_turn, save_real_width_pair
 from tests.support.parity import generate, random_prompts
 from tests.support.published import FORMATS
+from tests.support.workspace import watch_workspace
 
 pytestmark = pytest.mark.gpu
 
@@ -74,9 +75,8 @@ def assert_worst_load_is_planned(llm, compiles):
     assert compiles["fetched"]
     compiles["built"].clear()
     compiles["fetched"].clear()
-    torch.cuda.reset_peak_memory_stats()
     limits, items = llm.plan.limits, llm.plan.device.items
-    resident = torch.cuda.memory_allocated()
+    workspace = watch_workspace()
     for lengths in (
         [limits.max_model_len - 12] * 5 + [30] * 300,
         [2],
@@ -92,9 +92,9 @@ def assert_worst_load_is_planned(llm, compiles):
         assert [len(answer) for answer in answers] == [12] * len(lengths)
 
     assert compiles == {"built": [], "fetched": []}
-    assert torch.cuda.max_memory_allocated() - resident <= items["workspace"]
+    assert workspace() <= items["workspace"]
     free, total = torch.cuda.mem_get_info()
-    print(dict(items), torch.cuda.max_memory_allocated() - resident, torch.cuda.memory_reserved(), total - free)
+    print(dict(items), workspace(), torch.cuda.memory_reserved(), total - free)
     assert total - free <= llm.plan.device.total <= 0.95 * 8 * 2**30
 
 

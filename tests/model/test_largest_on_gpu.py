@@ -26,6 +26,7 @@ from snugllm.planner.planner import plan_memory
 from snugllm.spec.options import Options
 from tests.support.parity import generate, random_prompts, relative_error
 from tests.support.real_sizes import REAL_SIZE
+from tests.support.workspace import watch_workspace
 
 pytestmark = pytest.mark.gpu
 
@@ -61,15 +62,14 @@ def test_the_worst_load_compiles_nothing_and_stays_within_the_plan(name, tmp_pat
     with load(name, tmp_path, most_layers(name, ON_GPU), ON_GPU) as llm:
         compiled = []
         monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **event: compiled.append(event))
-        torch.cuda.reset_peak_memory_stats()
-        resident = torch.cuda.memory_allocated()
+        workspace = watch_workspace()
         for lengths in ([2] * 63 + [32765], [2500] * 30, [16] * 64, [17] * 64, [511], [1]):
             generate(llm, random_prompts(lengths, 1000, seed=len(lengths)), HEAVY)
         free, total = torch.cuda.mem_get_info()
         ledger = llm.plan.device
         print(f"{name}, {len(llm.plan.model.layers)} layers: {total - free:,} bytes of {ledger.total:,} planned")
         assert not compiled
-        assert torch.cuda.max_memory_allocated() - resident <= ledger.items["workspace"]
+        assert workspace() <= ledger.items["workspace"]
         assert total - free <= ledger.total
 
 
