@@ -18,7 +18,7 @@ from snugllm.model.drafters import dflash, ngram
 from snugllm.model.drafters.drafter import Drafter
 from snugllm.model.sampler import Sampler
 from snugllm.model.slots import Slots
-from snugllm.scheduler.drafting import DraftPolicy
+from snugllm.scheduler.drafting import Decodes, DraftPolicy
 from snugllm.spec.limits import Limits
 from snugllm.spec.step import Step
 
@@ -63,11 +63,11 @@ class _Watched(DraftPolicy):
         self.steps: list[tuple[Sequence[int], float]] = []
         self._drafts = drafts
 
-    def choose(self, rows: int) -> int:
-        return super().choose(rows) if self._drafts is None else self._drafts
+    def choose(self, decodes: Decodes) -> int:
+        return super().choose(decodes) if self._drafts is None else self._drafts
 
-    def record(self, drafts: int, accepted: Sequence[int], seconds: float) -> None:
-        super().record(drafts, accepted, seconds)
+    def record(self, decodes: Decodes, drafts: int, accepted: Sequence[int], seconds: float) -> None:
+        super().record(decodes, drafts, accepted, seconds)
         self.steps.append((accepted, seconds))
 
 

@@ -4,21 +4,23 @@ import random
 
 import pytest
 
-from snugllm.scheduler.drafting import DraftPolicy
+from snugllm.scheduler.drafting import Decodes, DraftPolicy
 from tests.support.simulation import limits_of
 
 LIMITS = limits_of(64, seqs=256, budget=8192, pages=4, drafts=7)
 
 
-def gain(policy, steps, *, rows, chance, cost, plain=1):
+def gain(policy, steps, *, rows, chance, cost, context=100):
     """Return the speed over plain decoding. Each draft adds `cost` of a step, and each choice is made a step ahead."""
     rng = random.Random(0)
     tokens = seconds = 0
-    drafts = policy.choose(rows)
+    decodes = Decodes(rows, context)
+    plain = 1 + context / 10_000
+    drafts = policy.choose(decodes)
     for _ in range(steps):
-        following = policy.choose(rows)
+        following = policy.choose(decodes)
         accepted = [next(n for n in range(drafts + 1) if n == drafts or rng.random() >= chance) for _ in range(rows)]
-        policy.record(drafts, accepted, seconds=plain * (1 + cost * drafts) * rng.uniform(0.98, 1.02))
+        policy.record(decodes, drafts, accepted, seconds=plain * (1 + cost * drafts) * rng.uniform(0.98, 1.02))
         tokens += 1 + sum(accepted) / rows
         seconds += 1 + cost * drafts
         drafts = following
@@ -43,19 +45,19 @@ def test_it_drafts_again_once_drafts_are_right_again():
 def test_a_large_batch_gets_no_more_drafts_than_a_step_holds():
     policy = DraftPolicy(LIMITS)
     gain(policy, 30, rows=200, chance=1, cost=0)
-    assert policy.choose(200) == 1
+    assert policy.choose(Decodes(200, 100)) == 1
 
 
 def test_it_stops_soon_once_drafts_are_wrong():
     policy = DraftPolicy(LIMITS)
     gain(policy, 1000, rows=1, chance=1, cost=0.35)
     gain(policy, 60, rows=1, chance=0, cost=0.35)
-    assert policy.choose(1) == 0
+    assert policy.choose(Decodes(1, 100)) == 0
 
 
-@pytest.mark.parametrize(("before", "after"), [(5, 1), (1, 5)])
+@pytest.mark.parametrize(("before", "after"), [(40_000, 100), (100, 40_000)])
 @pytest.mark.parametrize(("chance", "least"), [(0, 0.9), (1, 2)])
 def test_costs_from_other_contexts_do_not_mislead_it(before, after, chance, least):
     policy = DraftPolicy(LIMITS)
-    gain(policy, 100, rows=4, chance=1, cost=0.35, plain=before)
-    assert gain(policy, 500, rows=4, chance=chance, cost=0.35, plain=after) > least
+    gain(policy, 100, rows=4, chance=1, cost=0.35, context=before)
+    assert gain(policy, 500, rows=4, chance=chance, cost=0.35, context=after) > least

@@ -27,8 +27,9 @@ class _InTurn(DraftPolicy):
         super().__init__(limits)
         self._counts = cycle(counts)
 
-    def choose(self, rows):
+    def choose(self, decodes):
         wanted = next(self._counts)
+        rows = decodes.rows
         return max(drafts for drafts, most_rows in self._most_rows.items() if drafts <= wanted and rows <= most_rows)
 
 

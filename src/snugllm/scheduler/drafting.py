@@ -5,9 +5,10 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from snugllm.spec.limits import Limits
-from snugllm.spec.step import padded_sizes
+from snugllm.spec.step import Span, padded_sizes
 
 _HOPED_RATE = 0.7  # With no evidence, a first draft is taken to be accepted this often.
 _MOST_EVIDENCE = 4  # A step counts as at most this many rows, so that no batch silences later ones for long.
@@ -18,7 +19,18 @@ _HOPED_COST = 0.05  # A draft whose cost is not known is taken to add at least t
 _LEAST_GAIN = 1.03  # Hope alone can account for less.
 _TIMES_KEPT = 5
 _STALE_STEPS = 2048  # A cost that is older is measured again, since a disturbance may have raised it.
-_MOST_DRIFT = 1.25  # Once a cost has changed by this factor, as it does with the contexts, the others are unknown.
+_SHORT_CONTEXT = 2047  # Up to here, the contexts add little to a step's cost. Beyond, each doubling has its own costs.
+
+
+class Decodes(NamedTuple):
+    """Besides its drafts, a step's cost depends on these."""
+
+    rows: int
+    context: int  # the mean, in tokens
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Decodes":
+        return cls(len(spans), sum(span.start for span in spans) // len(spans))
 
 
 class _Acceptance:
@@ -60,20 +72,12 @@ class _Cost:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.measured_at = 0
-        self._first_seconds: float | None = None  # the first median of enough steps
         self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
-
-    @property
-    def has_drifted(self) -> bool:
-        first = self._first_seconds or self.seconds
-        return max(first, self.seconds) > _MOST_DRIFT * min(first, self.seconds)
 
     def record(self, seconds: float, step: int) -> None:
         self._times.append(seconds)
         self.seconds = statistics.median_low(self._times)
         self.measured_at = step
-        if self._first_seconds is None and len(self._times) == _TIMES_KEPT:
-            self._first_seconds = self.seconds
 
 
 class DraftPolicy:
@@ -81,40 +85,39 @@ class DraftPolicy:
         self._most_rows = limits.rows_by_drafts
         self._sizes = padded_sizes(limits.max_num_seqs)
         self._acceptance = _Acceptance(limits.drafts)
-        self._costs: list[dict[int, _Cost]] = [{} for _ in self._sizes]  # by the size of the batch, and the drafts
+        self._costs: dict[tuple[int, int, int], _Cost] = {}  # by the classes of batch and context, and the drafts
         self._steps = 0
 
-    def choose(self, rows: int) -> int:
-        """Return the number of drafts for a step of this many decodes. The first of its size measures one with none."""
-        plain = self._seconds(rows, drafts=0)
+    def choose(self, decodes: Decodes) -> int:
+        """Return the number of drafts for a step. The first of its class measures one with none."""
+        plain = self._seconds(decodes, drafts=0)
         if plain is None:
             return 0
         tokens = self._acceptance.expected_tokens()
         seconds = {0: plain}
-        for narrower, drafts in pairwise(count for count, most_rows in self._most_rows.items() if rows <= most_rows):
+        counts = [count for count, most_rows in self._most_rows.items() if decodes.rows <= most_rows]
+        for narrower, drafts in pairwise(counts):
             # A later draft is hoped to cost half as much as the earlier ones, since it shares more of their experts.
             each = max(_HOPED_COST * plain, (seconds[narrower] - plain) / max(2 * narrower, 1))
-            seconds[drafts] = self._seconds(rows, drafts) or seconds[narrower] + each * (drafts - narrower)
+            seconds[drafts] = self._seconds(decodes, drafts) or seconds[narrower] + each * (drafts - narrower)
         gains = {drafts: tokens[drafts] * plain / seconds[drafts] for drafts in seconds}
         best = max(gains, key=gains.__getitem__)
         return best if gains[best] >= _LEAST_GAIN else 0
 
-    def record(self, drafts: int, accepted: Sequence[int], seconds: float) -> None:
-        """Learn from a step of decodes, given how many drafts each accepted."""
+    def record(self, decodes: Decodes, drafts: int, accepted: Sequence[int], seconds: float) -> None:
+        """Learn from a step, given how many drafts each row accepted."""
         self._steps += 1
         self._acceptance.record(drafts, accepted)
-        costs = self._costs_of(len(accepted))
-        if self._seconds(len(accepted), drafts) is None:
-            costs[drafts] = _Cost()
-        costs[drafts].record(seconds, self._steps)
-        if costs[drafts].has_drifted:
-            costs.clear()
+        key = self._key(decodes, drafts)
+        if self._seconds(decodes, drafts) is None:
+            self._costs[key] = _Cost()
+        self._costs[key].record(seconds, self._steps)
 
-    def _seconds(self, rows: int, drafts: int) -> float | None:
-        cost = self._costs_of(rows).get(drafts)
+    def _seconds(self, decodes: Decodes, drafts: int) -> float | None:
+        cost = self._costs.get(self._key(decodes, drafts))
         if cost is None or self._steps - cost.measured_at > _STALE_STEPS:
             return None
         return cost.seconds
 
-    def _costs_of(self, rows: int) -> dict[int, _Cost]:
-        return self._costs[bisect_left(self._sizes, rows)]
+    def _key(self, decodes: Decodes, drafts: int) -> tuple[int, int, int]:
+        return bisect_left(self._sizes, decodes.rows), max(decodes.context, _SHORT_CONTEXT).bit_length(), drafts

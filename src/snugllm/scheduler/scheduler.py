@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from snugllm.scheduler.cache import Cache
-from snugllm.scheduler.drafting import DraftPolicy
+from snugllm.scheduler.drafting import Decodes, DraftPolicy
 from snugllm.scheduler.prefix_cache import PrefixCache
 from snugllm.scheduler.pulls import OpenPull
 from snugllm.scheduler.request import Request, is_finite
@@ -203,7 +203,7 @@ class Scheduler:
         """Give a step of decodes the drafts that pay, if pages are free for them. No request is preempted for those."""
         if self.draft_policy is None or not self._may_draft(step):
             return step
-        drafts = self.draft_policy.choose(len(step.spans))
+        drafts = self.draft_policy.choose(Decodes.of(step.spans))
         requests = [self._requests[span.request_id] for span in step.spans]
         if not (drafts and all(self.cache.reserve(each, each.draft_reach(drafts)) for each in requests)):
             return step
@@ -217,7 +217,7 @@ class Scheduler:
         if self.draft_policy is None or not (step.drafts or self._may_draft(step)):
             return
         accepted = [max(len(tokens) - 1, 0) for tokens in result.tokens]
-        self.draft_policy.record(step.drafts, accepted, result.seconds)
+        self.draft_policy.record(Decodes.of(step.spans), step.drafts, accepted, result.seconds)
         if step.drafts:
             self.counters.count_drafts(result.drafted, accepted)
 
