@@ -116,9 +116,8 @@ class Measured:
     workload: Workload
     roofline: Roofline
     prefill: TimedPhase
-    decode: (
-        TimedPhase  # With drafts, a step stands for one token of each request, and the floor is that of one without.
-    )
+    # With drafts, a step stands for one token of each request, and the floor is that of one without.
+    decode: TimedPhase
     drafting: Drafting | None = None
 
     @property
