@@ -1,6 +1,7 @@
 """A drafter is planned with its model. One that cannot serve it is refused or left out before weights are read."""
 
 import json
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -10,8 +11,10 @@ from snugllm.cli.foreign.translate import Translation
 from snugllm.engine.startup import sequence
 from snugllm.engine.startup.sequence import Startup
 from snugllm.spec.options import Options
+from snugllm.spec.placement import Shard
 from tests.support.checkpoints import SMALL, changed
 from tests.support.drafters import LIMITS, save_dflash, save_eagle3, save_pair
+from tests.support.hub import MODEL, running_hub
 
 TARGET = SMALL["qwen3_moe"]
 ON_CPU = {"device": "cpu", **LIMITS}
@@ -46,7 +49,14 @@ def without(name, drafter):
     return drafter
 
 
+def edited(drafter, **fields):
+    file = Path(drafter["model"], "config.json")
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | fields))
+    return drafter
+
+
 REFUSED = {
+    "block_size of 1": lambda folder: edited(save_dflash(folder, TARGET, [0]), block_size=1),
     "reads a hidden size of 60": lambda folder: save_eagle3(folder, changed("qwen3_moe", hidden_size=60)),
     "has 300 tokens": lambda folder: save_dflash(folder, changed("qwen3_moe", vocab_size=300), [0]),
     "input of layer 9": lambda folder: save_eagle3(folder, TARGET, taps=[1, 2, 9]),
@@ -54,6 +64,7 @@ REFUSED = {
     "needs the tensor fc.weight": lambda folder: without("fc.weight", save_eagle3(folder, TARGET)),
     "no config of a drafter for dflash": lambda folder: save_eagle3(folder, TARGET) | {"method": "dflash"},
     "no layer for multi-token prediction": lambda _: {"method": "mtp"},
+    "There is no folder 'aaa": lambda _: {"model": 5000 * "a"},
     "There is no folder": lambda folder: {"model": f"{folder}/absent"},
 }
 
@@ -76,9 +87,7 @@ def test_a_config_that_counts_a_layer_which_the_checkpoint_lacks_is_refused(tmp_
 
 
 def test_one_that_does_not_fit_is_refused_or_left_out(small_moe, tmp_path):
-    drafter = save_eagle3(tmp_path, TARGET)
-    config = json.loads((tmp_path / "config.json").read_bytes())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 2**24}))
+    drafter = edited(save_eagle3(tmp_path, TARGET), intermediate_size=2**24)
     options = {"load_format": "dummy", "host_memory": "4GiB"}
     plan = planned(small_moe, drafter, **options)
     assert not plan.fits
@@ -86,6 +95,36 @@ def test_one_that_does_not_fit_is_refused_or_left_out(small_moe, tmp_path):
     plan = planned(small_moe, drafter | {"optional": True}, **options)
     assert plan.fits
     assert any("does not fit beside the model" in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_nodes_that_could_disagree_leave_an_optional_one_out(role, small_moe, tmp_path):
+    drafter = save_eagle3(tmp_path, TARGET)
+    assert planned(small_moe, drafter, role=role).model.drafter
+    plan = planned(small_moe, drafter | {"optional": True}, role=role)
+    assert plan.model.drafter is None
+    assert any("the same --speculative-config" in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize(("fields", "is_used"), [({}, True), ({"intermediate_size": 8}, False)])
+def test_an_optional_one_on_the_hub_is_left_out_if_its_download_shows_a_fault(
+    fields, is_used, small_moe, tmp_path, monkeypatch
+):
+    edited(save_eagle3(tmp_path / "drafter", TARGET), **fields)
+    with running_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.commit(tmp_path / "drafter")
+        drafter = {"model": MODEL, "optional": True}
+        assert planned(small_moe, drafter).model.drafter
+        assert "model.safetensors" not in hub.downloads
+        with LLM(small_moe, speculative_config=drafter, **ON_CPU) as llm:
+            assert bool(llm.plan.model.drafter) == is_used
+
+
+def test_ranks_cut_no_scale_block_of_a_quantised_drafter(small_moe, tmp_path):
+    drafter = save_eagle3(tmp_path, TARGET)
+    edited(drafter, intermediate_size=384, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    plan = planned(small_moe, drafter, load_format="dummy", tensor_parallel_size=2)
+    assert Shard(plan.placement, 1).width(384).own.start % 128 == 0
 
 
 @pytest.mark.parametrize(

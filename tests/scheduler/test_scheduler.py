@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from snugllm.spec.messages import Job, ResetPrefixCache
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import PAGE_SIZE
+from tests.support.drafters import draft_in_turn
 from tests.support.simulation import POISON, Simulation, answer_alone, limits_of, random_job
 
 
@@ -61,6 +62,17 @@ def test_the_youngest_is_preempted_and_resumes():
     assert simulation.counters.preemptions == 1
     assert list(simulation.finished) == [0, 1]
     assert [simulation.answers[i] for i in range(2)] == [answer_alone(job) for job in jobs]
+
+
+def test_no_request_is_preempted_for_drafts_that_may_be_rejected():
+    limits = limits_of(32, seqs=2, budget=32, pages=2, drafts=7)
+    simulation = Simulation(limits)
+    draft_in_turn(simulation.scheduler, limits, [7])
+    simulation.device.wrong_rate = 1
+    jobs = [Job(0, [1, 2], 20), Job(1, [3, 4], 8)]
+    simulation.run(*jobs)
+    assert simulation.counters.draft_tokens
+    assert simulation.counters.preemptions == 0
 
 
 def test_an_abort_frees_the_slot_and_pages_within_a_step():

@@ -74,6 +74,7 @@ class PretendRunner:
         self._tables = {}  # by slot: the request, and its pages
         self._last_sampled = {}  # by slot
         self._lengths = {}  # by slot
+        self.wrong_rate = 0.3  # of its drafts
         self._rows = []  # of the newest step: each span at its true start, and its drafts
         self.unheeded = set  # the requests whose tokens the scheduler will throw away
         self._random = random.Random(0)
@@ -122,7 +123,7 @@ class PretendRunner:
         self._contexts = [self._read(span) for span in step.spans]
         for (span, drafts), context in zip(self._rows, self._contexts, strict=True):
             for _ in range(min(step.drafts, span.draft_limit - span.end)):
-                drafts.append((token_after(context + drafts) + (self._random.random() < 0.3)) % VOCAB)
+                drafts.append((token_after(context + drafts) + (self._random.random() < self.wrong_rate)) % VOCAB)
             self._write(span, context[span.start :] + drafts if drafts else [])
 
     def drafts(self, step):

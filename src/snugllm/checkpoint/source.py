@@ -1,5 +1,6 @@
 """A source finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -140,7 +141,7 @@ class GgufSource(ModelSource):
 def find_model(name: str, revision: str | None = None) -> ModelSource:
     """Open a folder, a bare config, a GGUF file, or the commit that `revision` names of a model on the Hub."""
     path = Path(name).expanduser()
-    if name and path.exists():
+    if name and os.path.exists(path):  # noqa: PTH110  Path.exists raises for a name that is too long.
         if revision:
             raise BadInputError(
                 f"--revision chooses a commit on the Hugging Face Hub, and {name} is on this machine's disk. "

@@ -1,5 +1,6 @@
 """This lays a model out over ranks and nodes."""
 
+import math
 from dataclasses import replace
 
 from snugllm.model.spec import ModelSpec
@@ -22,7 +23,7 @@ def place_ranks(model: ModelSpec, machine: Machine, options: Options) -> Placeme
     sliced = Placement(
         ranks=ranks,
         nodes=_count_nodes(machine, options),
-        block=model.quantisation.block,
+        block=math.lcm(model.quantisation.block, model.drafter.quantisation.block if model.drafter else 1),
         ranks_per_gpu=options.ranks_per_gpu,
     )
     moe = model.moe

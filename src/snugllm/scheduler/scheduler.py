@@ -289,6 +289,8 @@ class Scheduler:
         while not self.cache.reserve(request, request.reach()):
             if self._draining or request is self._running[-1]:
                 return False  # Pages are about to come back, or only older requests hold any.
+            if request.slack:
+                return False  # It needs the page only if drafts in flight are accepted, which the next step will know.
             self._preempt(self._running[-1])
         return True
 

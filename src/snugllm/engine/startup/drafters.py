@@ -37,7 +37,7 @@ _LEAST_LIMITS = Limits(max_model_len=1, max_num_seqs=1, max_num_batched_tokens=1
 
 
 class DrafterCheckpoint:
-    """This class itself serves a drafter that has no weights. Only `tensors` downloads any."""
+    """This class itself serves a drafter that has no weights. Only `fetch` and `tensors` download any."""
 
     def __init__(self, spec: DrafterSpec) -> None:
         self.spec = spec
@@ -47,6 +47,12 @@ class DrafterCheckpoint:
 
     def require_weights(self) -> None:
         """Refuse a folder that only describes a drafter, which is enough for a plan."""
+
+    def fetch(self, model: ModelSpec) -> None:
+        """Download the weights, and refuse those that would not load."""
+        tensors = self.tensors()
+        if tensors:
+            match(_parameters(model, self.spec), tensors)
 
     def tensors(self) -> dict[str, StoredTensor]:
         return {}

@@ -43,6 +43,8 @@ from snugllm.text.tokenising.loading import has_tokeniser
 
 logger = logging.getLogger(__name__)
 
+_NODES_MUST_AGREE = "Prefill and decode nodes must all have it or none. Give each the same --speculative-config."
+
 
 class Startup:
     """Making one plans the model, and reads no weights. One that is `checked` can `load`."""
@@ -50,7 +52,7 @@ class Startup:
     def __init__(
         self, model: str | os.PathLike[str], options: Options, absent: Gpu | None = None, ranks: Ranks | None = None
     ) -> None:
-        """With an `absent` GPU, the plan is for that one, and only good for reading."""
+        """With an `absent` GPU, the plan is for that one, and only good for reading. `ranks` come only to serve."""
         self.source = find_model(os.fspath(model), options.revision)
         self.ranks = LeadingRank(ALONE) if ranks is None else ranks
         options = replace(options, revision=self.source.revision)  # Other ranks take this commit.
@@ -59,21 +61,26 @@ class Startup:
         self._checkpoint = open_checkpoint(self.source, options)
         spec = self._checkpoint.describe()
         self._notes: list[str] = []
-        self._drafter = self._open_drafter(spec)
+        self._drafter = self._open_drafter(spec, is_serving=ranks is not None)
         if self._drafter:
             spec = replace(spec, drafter=self._drafter.spec)
         self.plan = plan_here(self.source.name, spec, options, absent, self.ranks)
         if self.plan.model.drafter is None:
             self._drafter = None
 
-    def _open_drafter(self, model: ModelSpec) -> DrafterCheckpoint | None:
+    def _open_drafter(self, model: ModelSpec, *, is_serving: bool) -> DrafterCheckpoint | None:
         asked = self._options.speculation
         if asked is None:
+            return None
+        if asked.optional and asked.method != "ngram" and self._options.role != "both":
+            self._notes.append(left_out(_NODES_MUST_AGREE))
             return None
         try:
             drafter = open_drafter(asked, model, self.source, self._options)
             if has_weights(self.source):
                 drafter.require_weights()
+            if is_serving and asked.optional and asked.model not in (None, self.source.name):
+                drafter.fetch(model)  # Once the plan has it, it can no longer be left out.
         except SnugError as error:
             if not asked.optional:
                 raise

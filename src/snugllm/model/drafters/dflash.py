@@ -65,6 +65,8 @@ def read(files: DrafterFiles) -> DflashSpec:
         Sublayer("post_attention_layernorm", read_mlp(config, "mlp")),
     )
     block_size = own.count("block_size", config.count("block_size", 1 + MOST_DRAFTS))
+    if block_size == 1:
+        raise config.error("a block_size of 1 has no room for a draft")
     return DflashSpec(
         drafts=min(block_size - 1, MOST_DRAFTS),
         hidden_size=hidden,
