@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 import mix
 from engine import Engine, Sampling, SteppedEngine, Tokens
 
-from snugllm.cli.bench.floors import Demands
-from snugllm.cli.bench.roofline import Roofline
+from snugllm.kernels.roofline import Roofline
+from snugllm.planner.floors import Demands
 from snugllm.spec.sizes import ceil_div
 
 PROMPT = 128  # tokens of each request that decodes

@@ -18,10 +18,10 @@ import torch
 from shapes import MODELS, save_config
 
 from snugllm import LLM
-from snugllm.cli.bench.floors import Demands
 from snugllm.cli.bench.profile import seconds_by_part
-from snugllm.cli.bench.roofline import Roofline
 from snugllm.cli.bench.stopwatch import Stopwatch, generator
+from snugllm.kernels.roofline import Roofline
+from snugllm.planner.floors import Demands
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE, PENDING, Span, Step
@@ -75,7 +75,7 @@ def rate(llm: LLM, name: str, tokens: int, seconds: Callable[[], float], floor: 
 
 
 def compare(llm: LLM, args: argparse.Namespace, roofline: Roofline) -> None:
-    demands = Demands.of(llm)
+    demands = Demands.of(llm.plan)
     stopwatch = Stopwatch(generator(llm), llm.plan.model.vocab_size)
     measure = partial(rate, llm, repeats=args.repeats)
     prefills = [

@@ -14,10 +14,10 @@ from contest import contest
 from results import Results, Row, arguments
 from unplanned import Unplanned
 
-from snugllm.cli.bench.roofline import Roofline
 from snugllm.kernels.codecs import CODECS
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.roofline import Roofline
 from snugllm.model.memory.arena import Arena
 from snugllm.model.weights.loader import load_dummy
 from snugllm.model.weights.parameters import Stack, Weights

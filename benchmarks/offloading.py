@@ -17,9 +17,9 @@ import torch
 from shapes import MODELS, save_config
 
 from snugllm import LLM
-from snugllm.cli.bench.roofline import least_seconds
 from snugllm.cli.bench.stopwatch import Stopwatch, generator
 from snugllm.kernels import native
+from snugllm.kernels.roofline import least_seconds
 from snugllm.spec.sizes import GIB, format_size
 
 PROMPT, NEW, LONG_PROMPT, ROUNDS = 16, 48, 8192, 3

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from snugllm.cli.bench.roofline import Roofline
+from snugllm.kernels.roofline import Roofline
 
 SNUG = "Snug"
 _PACKAGES = {"torch", "triton", "transformers", "sglang", "flashinfer-python"}

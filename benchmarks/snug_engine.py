@@ -12,10 +12,10 @@ from generations import PROMPT, Case
 from mix import Request
 
 from snugllm import LLM, __version__
-from snugllm.cli.bench.floors import Demands
-from snugllm.cli.bench.roofline import Roofline
 from snugllm.cli.bench.stopwatch import generator
 from snugllm.kernels.experts.fused import FusedExperts
+from snugllm.kernels.roofline import Roofline
+from snugllm.planner.floors import Demands
 from snugllm.spec import sampling as settled
 from snugllm.spec.messages import Job
 
@@ -59,7 +59,7 @@ class Snug(SteppedEngine):
         return list(layers.values())
 
     def floor(self, case: Case, roofline: Roofline) -> float:
-        return case.floor(Demands.of(self._llm), roofline)
+        return case.floor(Demands.of(self._llm.plan), roofline)
 
     def step_times(self, largest: int) -> dict[int, float]:
         """Return the median seconds of a decode step at every batch up to `largest`, as its requests end one by one."""

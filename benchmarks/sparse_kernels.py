@@ -18,11 +18,11 @@ from torch import Tensor
 from unplanned import Unplanned, by_reference
 
 from snugllm.cli.bench.replays import microseconds
-from snugllm.cli.bench.roofline import Roofline
 from snugllm.kernels.attention.absorbed import AbsorbedAttention
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.indexer.scores import IndexScores
 from snugllm.kernels.indexer.top_k import ChooseKeys
+from snugllm.kernels.roofline import Roofline
 from snugllm.spec.step import PAGE_SIZE
 
 TOP_K = 2048

@@ -7,11 +7,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from snugllm import LLM
-from snugllm.cli.bench.floors import Demands
 from snugllm.cli.bench.profile import share_out
-from snugllm.cli.bench.roofline import Roofline
 from snugllm.engine.startup.probe import suppose
 from snugllm.engine.startup.sequence import Startup
+from snugllm.kernels.roofline import Roofline
+from snugllm.planner.floors import Demands
 from snugllm.planner.planner import plan_memory
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.options import Options
@@ -61,7 +61,7 @@ def test_the_floor_counts_what_transformers_computes_and_holds(small_moe):
     with FlopCounterMode(display=False) as counter:
         model.model(torch.tensor([[1]]))
     with LLM(small_moe, device="cpu", skip_tokenizer_init=True) as llm:
-        demands = Demands.of(llm)
+        demands = Demands.of(llm.plan)
     ones = Roofline(bandwidth=1, arithmetic=1)
     assert demands.prefill(ones, 1).bounds["arithmetic"] == pytest.approx(counter.get_total_flops(), rel=0.01)
     # A large batch reads every weight but the embeddings.
@@ -72,7 +72,7 @@ def test_the_floor_counts_what_transformers_computes_and_holds(small_moe):
 def test_the_floor_of_decode_reads_and_writes_each_requests_recurrent_state(tmp_path):
     config = SMALL["qwen3_5"]
     with LLM(save_random(config, tmp_path), device="cpu", skip_tokenizer_init=True) as llm:
-        demands = Demands.of(llm)
+        demands = Demands.of(llm.plan)
     ones = Roofline(bandwidth=1, arithmetic=1)
     one, three = (demands.decode(ones, batch=batch, context=0).bounds["memory"] for batch in (1, 3))
     state = 4 * config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
@@ -85,7 +85,7 @@ def test_experts_in_ram_bound_decode_as_the_plan_says_and_prefill_by_the_bus(tmp
     model = Startup(tmp_path, Options(device="cpu")).plan.model
     plan = plan_memory("granite", model, suppose(find_gpu("rtx-4090"), options), options)
     demands, roofline = (
-        Demands(plan, resident_experts=0, token_flops=0, key_costs=[]),
+        Demands.of(plan),
         Roofline(plan.gpu.bandwidth, 1e15),
     )
     decode, prefill = demands.decode(roofline, batch=1, context=0), demands.prefill(roofline, 2048)

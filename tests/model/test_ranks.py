@@ -217,6 +217,7 @@ def test_ranks_with_one_config_and_different_weights_load_nothing(load, small_mo
 
 
 @pytest.mark.hub
+@pytest.mark.granite
 def test_granite_on_two_ranks():
     cases = greedy_cases(GRANITE)
     with LLM(GRANITE, device="cpu", dtype="float32", tensor_parallel_size=2, kv_cache_tokens=2048) as llm:

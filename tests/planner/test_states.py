@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from snugllm.cli.report import report
+from snugllm.engine.startup.forecast import Forecast
+from snugllm.planner.deployment import Deployment
 from snugllm.planner.planner import plan_memory
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
@@ -39,7 +41,8 @@ def test_qwen3_5_has_room_for_several_agents_and_a_long_context(gpu, slots, snap
     state = 30 * (32 * 128 * 128 * 4 + 4 * 8192 * 2)
     items = made.device.items
     assert (items["states"], items["snapshots"]) == (limits.max_num_seqs * state, limits.snapshots * state)
-    text = " ".join(report(made, ServerOptions(), probed=False).split())
+    deployment = Deployment(QWEN, Machine(gpu, 128 * GIB), Options())
+    text = " ".join(report(Forecast(deployment, made, None), [], ServerOptions()).split())
     assert "a request's states 61.9 MiB" in text
     assert gpu is None or "as much as 3,168 tokens of the KV cache" in text
 

@@ -12,7 +12,13 @@ from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.gguf.files import Files, Folder, Repository
 from snugllm.checkpoint.gguf.header import is_gguf
 from snugllm.checkpoint.gguf.model import GgufModel
-from snugllm.checkpoint.gguf.naming import choose_in_folder, choose_in_repository, is_model_file, parts_of
+from snugllm.checkpoint.gguf.naming import (
+    SeveralModelsError,
+    choose_in_folder,
+    choose_in_repository,
+    is_model_file,
+    parts_of,
+)
 from snugllm.checkpoint.hub import Commit, NoConfigError
 from snugllm.spec.errors import BadInputError, SnugError
 
@@ -158,6 +164,15 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     if has_quant:
         return _gguf_on_hub(name, Commit.resolve(repository, revision or None))
     return _find_on_hub(name, revision or None)
+
+
+def quantisations_of(name: str, revision: str | None) -> Sequence[str]:
+    """Return a name for each model in a folder or a repository of GGUF files. Any other model has only its own."""
+    try:
+        find_model(name, revision)
+    except SeveralModelsError as several:
+        return several.names
+    return [name]
 
 
 def _find_on_disk(name: str, path: Path) -> ModelSource:

@@ -13,7 +13,7 @@ import typer
 from snugllm import __version__
 from snugllm.cli.flags import with_flags
 from snugllm.cli.gpus import gpu_table
-from snugllm.spec.catalogue import find_gpu, known_gpus
+from snugllm.spec.catalogue import find_gpu_or_none, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import SamplingParams
@@ -31,6 +31,7 @@ Model = Annotated[
 ]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_WITH_GPU = "with this GPU: a name from `snug gpus`, a JSON file, or none"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -55,29 +56,60 @@ def plan(
     options: ServerOptions,
     warnings: list[str],
     as_json: Json = False,
-    gpu: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Plan for this GPU: a name from `snug gpus`, or a JSON file.")
-    ] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help=f"Plan for another machine, {_WITH_GPU}.")] = None,
     explained: Annotated[bool, typer.Option("--explain", help="Give the reason for each backend and tile.")] = False,
 ) -> None:
-    """Say whether and how a model fits this machine or another, without its weights, and check its files."""
-    absent = None if gpu is None else find_gpu(gpu)
+    """Say whether and how fast a model runs on this machine or another, without its weights, and check its files."""
+    its_gpu = None if gpu is None else find_gpu_or_none(gpu)
 
     gc.set_threshold(200_000)  # Searching torch's objects for cycles would take a third of the time.
     from snugllm.cli.explain import explain
     from snugllm.cli.report import report
+    from snugllm.engine.startup.advice import advise
+    from snugllm.engine.startup.forecast import Forecast
+    from snugllm.engine.startup.probe import probe, suppose
     from snugllm.engine.startup.sequence import Startup
+    from snugllm.planner.deployment import Deployment
+    from snugllm.planner.expected import speed_to_json
 
-    made = Startup(model, options.engine, absent).review()
-    gc.freeze()  # Doing so at exit would take a second more.
+    absent = None if gpu is None else suppose(its_gpu, options.engine)
+    startup = Startup(model, options.engine, absent)
+    made = startup.review()
     made = replace(made, warnings=(*made.warnings, *warnings))
+    forecast = Forecast.of_plan(made, Deployment(startup.published, absent or probe(options.engine), options.engine))
     if as_json:
-        print(json.dumps(made.to_json(), indent=2))
+        print(json.dumps(made.to_json() | speed_to_json(forecast.speed), indent=2))
     else:
-        print(report(made, options, probed=absent is None))
+        print(report(forecast, advise(forecast), options))
         if explained:
             print(f"\n{explain(made)}")
+    gc.freeze()  # A search at exit would take a second more.
     raise typer.Exit(0 if made.fits else 1)
+
+
+@app.command()
+@with_flags
+def compare(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="As for `snug plan`. A repository of GGUF files gives all.")
+    ],
+    options: Options,
+    as_json: Json = False,
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help=f"Compare on another machine, {_WITH_GPU}. Repeat it.")
+    ] = None,
+) -> None:
+    """Put models, formats and machines side by side: whether memory fits, the context and the expected speed."""
+    their_gpus = [find_gpu_or_none(name) for name in gpu or []]
+
+    gc.set_threshold(200_000)
+    from snugllm.cli.compare import compare, comparison_table
+    from snugllm.engine.startup.probe import probe, suppose
+
+    machines = [suppose(each, options) for each in their_gpus] or [probe(options)]
+    rows = compare(models, machines, options)
+    print(json.dumps([row.to_json() for row in rows], indent=2) if as_json else comparison_table(rows))
+    gc.freeze()
 
 
 @app.command()

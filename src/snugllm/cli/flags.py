@@ -11,7 +11,7 @@ import typer
 
 from snugllm.cli.foreign.translate import Translation
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.options import JSON_OBJECTS, SIZES, flag
+from snugllm.spec.options import BANDWIDTHS, JSON_OBJECTS, SIZES, flag
 from snugllm.spec.sampling import SamplingParams
 from snugllm.spec.server_options import FLAGS, ServerOptions
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
@@ -23,6 +23,7 @@ _SAMPLING_FLAGS = [each for each in fields(SamplingParams) if each.metadata]
 # These fields are typed on the command line otherwise than in Python. Each has a type, and a name for the help.
 _AS_TYPED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(SIZES, (str | None, "SIZE")),
+    **dict.fromkeys(BANDWIDTHS, (float | None, "GB/S")),
     "prefill_peers": (list[str] | None, "LIST"),
     "allowed_origins": (list[str] | None, "LIST"),
     "allowed_hosts": (list[str] | None, "LIST"),
@@ -37,22 +38,22 @@ _FROM_COMMAND = typer.Option(
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace the parameters `params` and `options` by a flag for each of their fields, and add --from-command.
+    """Replace the parameters `params` and `options` by a flag for each of their fields.
 
-    `options` may be `ServerOptions`, or `Options` to get only the engine's. A command with a parameter `warnings` gets
-    those about the launch line. For the others, they are printed.
+    `options` may be `ServerOptions`, or `Options` to get only the engine's. A command that has one `model` also gets
+    --from-command. If it has a parameter `warnings`, it gets those about the launch line. Otherwise they are printed.
     """
     own = inspect.signature(command).parameters
 
     @functools.wraps(command)
-    def gathered(context: typer.Context, from_command: str | None, **values: Any) -> None:
+    def gathered(context: typer.Context, from_command: str | None = None, **values: Any) -> None:
         warnings: list[str] = []
         if from_command is not None:
             given = {name: value for name, value in values.items() if _was_typed(context, name)}
             line = Translation(from_command, given, serving="port" in own)
             values |= line.values
             warnings = line.warnings
-        if values["model"] is None:
+        if "model" in own and values["model"] is None:
             raise BadInputError("Name a MODEL, or give --from-command a launch line that names one.")
         if "warnings" in own:
             values["warnings"] = warnings
@@ -68,11 +69,14 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         values["options"] = options if own["options"].annotation is ServerOptions else options.engine
         command(**values)
 
-    parameters = [_keyword("context", typer.Context), _keyword("model", own["model"].annotation, default=None)]
+    parameters = [_keyword("context", typer.Context)]
+    if "model" in own:
+        parameters.append(_keyword("model", own["model"].annotation, default=None))
     for name, parameter in own.items():
         if name not in ("model", "options", "params", "warnings"):
             parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
-    parameters.append(_keyword("from_command", Annotated[str | None, _FROM_COMMAND], default=None))
+    if "model" in own:
+        parameters.append(_keyword("from_command", Annotated[str | None, _FROM_COMMAND], default=None))
     if "params" in own:
         parameters += [_parameter(member) for member in _SAMPLING_FLAGS]
     parameters += [_parameter(member) for member in FLAGS]

@@ -2,15 +2,19 @@
 
 import shlex
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import msgspec
 
+from snugllm.engine.startup.advice import Advice
+from snugllm.engine.startup.forecast import Forecast
+from snugllm.planner.expected import Speed
 from snugllm.planner.plan import Ledger, Plan
 from snugllm.planner.survey import store_sizes
 from snugllm.spec.formats import PLAIN
-from snugllm.spec.options import SIZES, flag
+from snugllm.spec.machine import Machine
+from snugllm.spec.options import BANDWIDTHS, SIZES, flag
 from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.sizes import format_size
 
@@ -27,8 +31,8 @@ _MARKS = {"weights": "#", "experts": "%", "kv_cache": "=", "workspace": "+"}
 _OTHER_MARK = ":"
 
 
-def report(plan: Plan, options: ServerOptions, *, probed: bool) -> str:
-    """Where the machine was not `probed`, the sizes in `options` described it, and are no part of the command."""
+def report(forecast: Forecast, advice: Sequence[Advice], options: ServerOptions) -> str:
+    deployment, plan, speed = forecast
     sections = [_verdict(plan)]
     rank = ", fullest rank" if plan.placement.ranks > 1 else ""
     node = ", fullest node" if plan.placement.nodes > 1 else ""
@@ -38,10 +42,14 @@ def report(plan: Plan, options: ServerOptions, *, probed: bool) -> str:
         sections.append(_ledger(f"{'Unified' if plan.gpu else 'Host'} memory{rank}", plan.device))
     if plan.fits:
         sections.append(_limits(plan))
+    if speed:
+        sections.append(_speed(plan, speed))
+    if advice:
+        sections.append(_advice(advice))
     if plan.warnings:
         sections.append(iter(["Notes", *(wrapped(f"- {warning}", "  ", "  ") for warning in plan.warnings)]))
     if plan.fits and plan.servable:
-        sections.append(_command(plan, options, probed))
+        sections.append(_command(plan, options, deployment.machine))
     return "\n\n".join("\n".join(section) for section in sections)
 
 
@@ -115,18 +123,46 @@ def _limits(plan: Plan) -> Iterator[str]:
         yield _row("a layer's experts on the GPU", f"{plan.gpu_experts} of {plan.model.moe.experts}")
         if offload.stream_threshold <= limits.max_num_batched_tokens:
             yield _row("the rest are streamed from", f"{offload.stream_threshold:,} tokens")
-    if plan.decode_ceiling and plan.role != "prefill":
-        basis = "bandwidth alone"
-        if speeds := plan.speeds:
-            basis = f"{'as' if speeds.measured else 'if'} RAM reads {speeds.ram / 1e9:.0f} GB/s"
-        digits = int(plan.decode_ceiling < 20)
-        yield _row("ceiling on one user's decode", f"{plan.decode_ceiling:,.{digits}f} tokens/s") + f"  ({basis})"
 
 
-def _command(plan: Plan, options: ServerOptions, probed: bool) -> Iterator[str]:
+def _speed(plan: Plan, speed: Speed) -> Iterator[str]:
+    yield "Expected speed for one user"
+    phases = {"decode": speed.decode, f"a prompt of {speed.prompt:,} tokens": speed.prefill}
+    for phase, rate in phases.items():
+        if rate:
+            yield _row(phase, f"{format_rate(rate.tokens)} tokens/s") + f"  bound by {rate.bound}"
+    if host := speed.host:
+        bus = f", and the bus copies {host.bus / 1e9:,.0f} GB/s" if plan.gpu else ""
+        basis = f"RAM reads {host.ram / 1e9:,.0f} GB/s{bus}"
+        flags = "--ram-bandwidth and --bus-bandwidth give" if plan.gpu else "--ram-bandwidth gives"
+        yield wrapped(f"Here, {basis}." if host.measured else f"That is if {basis}. {flags} other figures.", "  ")
+    if plan.placement.ranks > 1:
+        yield "  This leaves out the time in which the ranks add up their results."
+    if plan.limits.drafts:
+        yield "  This leaves out what the drafter gains."
+
+
+def _advice(advice: Sequence[Advice]) -> Iterator[str]:
+    yield "What would help most"
+    for change, (_, plan, speed) in advice:
+        assert speed
+        decode = f"{format_rate(speed.decode.tokens)} tokens/s in decode"
+        context = f"a context of {plan.limits.max_model_len:,} tokens"
+        yield wrapped(f"- {change} would give {decode}, and {context}.", "  ", "  ")
+
+
+def format_rate(tokens: float) -> str:
+    """Write tokens a second to two digits, which is all that a prediction has."""
+    rounded = float(f"{tokens:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
+
+
+def _command(plan: Plan, options: ServerOptions, machine: Machine) -> Iterator[str]:
+    """The options that described another machine are no part of the command."""
+    describing = (*SIZES, *BANDWIDTHS) if machine.described else ()
     words = [f"snug serve {shlex.quote(plan.name)}"]
     for option, value in options.flag_values().items():
-        if value != option.default and (probed or option.name not in SIZES):
+        if value != option.default and option.name not in describing:
             words += _as_flags(option.name, value if option.repr else "YOUR_KEY")
     yield "To run it:"
     line = "  " + words[0]

@@ -6,6 +6,7 @@ from snugllm.model.spec import ModelSpec
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.ledger import Arrangement
+from snugllm.planner.search import LEAST_OFFLOADED_POOL
 from snugllm.planner.states import longest_stateless
 from snugllm.planner.steps import step_sizes
 from snugllm.planner.survey import store_sizes
@@ -33,7 +34,7 @@ def caveats(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
     yield from _given_up(deployment, chosen)
     if offload and deployment.options.stream_threshold:
         yield from _slow_threshold(deployment, chosen, deployment.options.stream_threshold)
-    if gpu is None or (offload and machine.probed):
+    if (gpu is None and not machine.described) or (offload and machine.probed):
         yield from _slow_cpu(deployment)
 
 
@@ -48,6 +49,7 @@ def _given_up(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
             f"To fit, {experts - offload.gpu_experts} of each layer's {experts} routed experts are in host "
             "memory, which is slower. --gpu-experts asks for another split."
         )
+        yield from _price_of_pool(deployment, chosen)
     stateless = longest_stateless(model, model.max_positions)
     if not options.max_model_len and limits.max_model_len < model.max_positions:
         cause = "what the KV pool holds"
@@ -78,6 +80,23 @@ def _given_up(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
             yield "To fit, no snapshot of a request's states is kept, so the prefix cache finds nothing."
 
 
+def _price_of_pool(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
+    """Say how many experts a pool that the planner chose has displaced."""
+    options = deployment.options
+    pool = chosen.limits.kv_cache_tokens
+    if options.kv_cache_tokens or options.max_model_len:
+        return
+    further_bytes = chosen.device.items["kv_cache"] * (pool - LEAST_OFFLOADED_POOL) // pool
+    displaced = further_bytes // chosen.trace.ranks[0].expert_bytes
+    if chosen.placement.whole_experts:
+        displaced *= chosen.placement.ranks
+    if displaced > 0:
+        yield (
+            f"For long contexts, the KV pool holds {pool:,} tokens. With --kv-cache-tokens {LEAST_OFFLOADED_POOL}, "
+            f"about {displaced} more of each layer's experts would be on the GPU."
+        )
+
+
 def _price_of_states(model: ModelSpec, context: int) -> str:
     sizes = store_sizes(model, context)
     price = f"Each request, and each snapshot, holds {format_size(sizes.state)} of states"
@@ -88,7 +107,7 @@ def _price_of_states(model: ModelSpec, context: int) -> str:
 
 def _slow_threshold(deployment: Deployment, chosen: Arrangement, given: int) -> Iterator[str]:
     """Warn of a threshold that serves some step badly, with the figures of the step that it serves worst."""
-    costs = expert_costs(deployment.model, deployment.machine.speeds)
+    costs = expert_costs(deployment.model, deployment.speeds)
     budget = chosen.limits.max_num_batched_tokens
     size = chosen.host.items["experts"] or chosen.device.items.get("experts", 0)
     streams_too_soon = costs.on_cpu(given) < costs.streamed

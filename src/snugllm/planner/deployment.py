@@ -5,8 +5,9 @@ from functools import cached_property
 
 from snugllm.kernels.backend import Target
 from snugllm.model.spec import ModelSpec
+from snugllm.planner.expert_costs import supposed_speeds
 from snugllm.planner.ranks import place_ranks
-from snugllm.spec.machine import Machine
+from snugllm.spec.machine import Machine, Speeds
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement
 
@@ -46,3 +47,14 @@ class Deployment:
             attention_backend=self.options.attention_backend,
             unusable_libraries=machine.absent_libraries + machine.faults,
         )
+
+    @cached_property
+    def speeds(self) -> Speeds:
+        """These are the host's: as the options give them, or else as measured, or else as supposed."""
+        options = self.options
+        speeds = self.machine.speeds or supposed_speeds(self.model)
+        if options.ram_bandwidth:
+            speeds = replace(speeds, ram=options.ram_bandwidth * 1e9, measured=False)
+        if options.bus_bandwidth:
+            speeds = replace(speeds, bus=options.bus_bandwidth * 1e9)
+        return speeds

@@ -43,14 +43,21 @@ class ExpertCosts(NamedTuple):
         return max((tokens for tokens in _THRESHOLDS if self.on_cpu(tokens) < self.streamed), default=_THRESHOLDS[0])
 
 
-@lru_cache(maxsize=8)
-def expert_costs(model: ModelSpec, speeds: Speeds | None) -> ExpertCosts:
-    """Where a machine's speeds have not been measured, a desktop's are supposed."""
+def expert_costs(model: ModelSpec, speeds: Speeds) -> ExpertCosts:
     assert model.moe
-    bank = sample_bank(model, Arena(torch.device("meta")), experts=1)
-    is_int8 = native.quantises_activations(bank.gate_up.layout, torch_dtype(model.dtype))
-    supposed = _SUPPOSED_IN_INT8 if is_int8 else _SUPPOSED
-    return ExpertCosts(speeds or supposed, model.moe.chosen, bytes=bank.expert_bytes, weights=bank.expert_weights)
+    bank = _one_expert(model)
+    return ExpertCosts(speeds, model.moe.chosen, bytes=bank.expert_bytes, weights=bank.expert_weights)
+
+
+def supposed_speeds(model: ModelSpec) -> Speeds:
+    """Return a desktop's speeds, which stand in for those of a machine that has not been measured."""
+    is_int8 = model.moe and native.quantises_activations(_one_expert(model).gate_up.layout, torch_dtype(model.dtype))
+    return _SUPPOSED_IN_INT8 if is_int8 else _SUPPOSED
+
+
+@lru_cache(maxsize=8)
+def _one_expert(model: ModelSpec) -> Bank:
+    return sample_bank(model, Arena(torch.device("meta")), experts=1)
 
 
 def sample_bank(model: ModelSpec, arena: Arena, experts: int) -> Bank:

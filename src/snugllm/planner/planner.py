@@ -11,7 +11,6 @@ from snugllm.planner.bounds import check_bounds
 from snugllm.planner.caveats import caveats
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.drafting import has_optional_drafter, noting_left_out, objection
-from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.fixes import shortfalls
 from snugllm.planner.ledger import Arrangement
 from snugllm.planner.plan import Plan, PlannedBackend, Problem, Reads
@@ -59,7 +58,7 @@ def _plan_as_given(name: str, model: ModelSpec, machine: Machine, options: Optio
             host=sum(ranks[rank].reads.host for rank in chosen.placement.ranks_on(0)),
             states=max(memory.reads.states for memory in ranks),
         ),
-        speeds=expert_costs(deployment.model, machine.speeds).speeds if chosen.placement.offload else None,
+        speeds=deployment.speeds if chosen.placement.offload else None,
         buckets=chosen.trace.buckets,
         backends=chosen.trace.backends,
         problems=problems,

@@ -19,8 +19,10 @@ from snugllm.spec.step import PAGE_SIZE
 _SHORTEST_CONTEXT = 256
 USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the context falls below this.
 _TOLERABLE_CONTEXT = 4096  # if the states of any longer one would push experts out
-_OFFLOADED_POOL = 32768  # Beyond this many tokens, GPU memory does more good as experts.
-_OFFLOADED_HYBRID_POOL = 131072  # Beside states, few layers have pages. They get a quarter of the room, up to this.
+LEAST_OFFLOADED_POOL = 32768  # With experts in RAM, the pool has this many tokens before the GPU has any expert.
+AGENTS_CONTEXT = 131072  # It grows up to this,
+_MOST_DISPLACED = 0.25  # while the experts in RAM grow by at most this share.
+_POOL_STEP = 4096
 _CPU_POOL = 2 * GIB
 _EMPTY_POOL = 2**22  # tokens. Where pages hold nothing, they still cost the scheduler a little.
 
@@ -111,13 +113,15 @@ class _Search:
         return self._filled(candidate, self._least_pool(_SHORTEST_CONTEXT))
 
     def _promising(self) -> Iterator[tuple[_Candidate, int]]:
-        """Yield candidates, each with a pool to try. A room is an estimate, so each has a second, smaller pool."""
+        """Yield candidates, each with a pool to try. A room is an estimate, so each has smaller pools too."""
         useful = self._least_pool(USEFUL_CONTEXT)
         shortest = self._least_pool(_SHORTEST_CONTEXT)
         cramped = []
         for candidate in self._candidates():
             if candidate.room >= useful:
                 yield candidate, candidate.room
+                if candidate.places_experts and useful < LEAST_OFFLOADED_POOL < candidate.room:
+                    yield candidate, LEAST_OFFLOADED_POOL
                 yield candidate, useful
             elif candidate.room >= shortest:
                 cramped.append(candidate)
@@ -169,14 +173,26 @@ class _Search:
         options = self.deployment.options
         limits = candidate.bare.limits
         if candidate.places_experts and candidate.bare.device.items["kv_cache"]:
-            cheap = min(room // 4 // PAGE_SIZE * PAGE_SIZE, _OFFLOADED_HYBRID_POOL) if limits.has_states else 0
-            room = min(room, max(_OFFLOADED_POOL, cheap, options.max_model_len or 0))
+            room = min(room, self._pool_beside_experts(candidate.bare, room))
         context = limits.max_model_len if options.kv_cache_tokens else min(limits.max_model_len, room)
         pool = options.kv_cache_tokens or max(self._worthwhile_pool(candidate, context, room), context)
         limits = replace(limits, max_model_len=context, kv_cache_tokens=round_up(pool, PAGE_SIZE))
         if candidate.places_experts:
             return self._with_most_experts(limits)
         return self._add_up(limits, candidate.gpu_experts)
+
+    def _pool_beside_experts(self, bare: Arrangement, room: int) -> int:
+        """Return the tokens that are worth more than the experts whose place they take."""
+        # Beside states, few layers have pages, so a quarter of the room holds many tokens.
+        cheap = min(room // 4 // PAGE_SIZE * PAGE_SIZE, AGENTS_CONTEXT) if bare.limits.has_states else 0
+        least = max(LEAST_OFFLOADED_POOL, cheap)
+        if self.deployment.options.max_model_len:
+            return max(least, self.longest)
+        page_bytes = bare.device.items["kv_cache"]
+        all_experts = bare.host.items["experts"] // len(bare.placement.ranks_on(0))
+        on_gpu = max(0, bare.device.spare - least // PAGE_SIZE * page_bytes)
+        further = _tokens_in(int(_MOST_DISPLACED * max(0, all_experts - on_gpu)), page_bytes)
+        return max(least, min(least + further // _POOL_STEP * _POOL_STEP, AGENTS_CONTEXT, self.longest))
 
     def _worthwhile_pool(self, candidate: _Candidate, context: int, room: int) -> int:
         """Return how many of the `room` tokens are worth their memory."""
@@ -229,7 +245,7 @@ class _Search:
         limits = replace(limits, has_states=has_states, snapshots=limits.snapshots if has_states else 0)
         if gpu_experts is None:
             return add_up(deployment, limits, deployment.placement)
-        costs = expert_costs(deployment.model, deployment.machine.speeds)
+        costs = expert_costs(deployment.model, deployment.speeds)
         offload = Offload(
             gpu_experts=gpu_experts,
             stream_threshold=options.stream_threshold or costs.threshold,

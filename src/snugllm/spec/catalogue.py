@@ -43,6 +43,22 @@ def find_gpu(name: str) -> Gpu:
     )
 
 
+def find_gpu_or_none(name: str) -> Gpu | None:
+    """The name `none` stands for a machine without one."""
+    return None if _normalise(name) == "none" else find_gpu(name)
+
+
+def arithmetic_of(gpu: Gpu) -> float | None:
+    """Return its FLOP/s. If they are not given, scale those of the known card of its architecture nearest in size."""
+    if gpu.arithmetic:
+        return gpu.arithmetic
+    kin = [each for each in known_gpus().values() if each.arch == gpu.arch and each.arithmetic]
+    if not kin:
+        return None
+    nearest = min(kin, key=lambda each: abs(each.multiprocessors - gpu.multiprocessors))
+    return (nearest.arithmetic or 0) * gpu.multiprocessors / nearest.multiprocessors
+
+
 def _normalise(name: str) -> str:
     """Keep only the letters and digits of a GPU's name, in lower case and without its brand."""
     compact = re.sub("[^a-z0-9]", "", name.lower())

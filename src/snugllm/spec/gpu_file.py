@@ -22,6 +22,7 @@ _RANGES = {
     "memory_mib": (512, 4 * MIB, "MiB, as in 24080 for a card of 24 GB"),
     "multiprocessors": (1, 1024, "multiprocessors or compute units, and not cores, as in 128"),
     "bandwidth_gb_s": (10, 100_000, "GB/s, as in 1008"),
+    "tflops": (1, 100_000, "dense 16-bit TFLOP/s, as in 165"),
 }
 
 _ARCH_ADVICE = "Write it like sm_89, which is compute capability 8.9, or like gfx942"
@@ -53,6 +54,7 @@ class _GpuEntry(msgspec.Struct):
     memory_mib: int
     multiprocessors: int
     bandwidth_gb_s: float | None = None
+    tflops: float | None = None
     unified: bool = False
     fp8: str | msgspec.UnsetType | None = msgspec.UNSET  # It follows from the architecture, and is only checked.
     note: Any = None
@@ -90,6 +92,7 @@ def describe_gpu(name: str, fields: Any) -> Gpu:
         free_memory=entry.memory_mib * MIB,
         bandwidth=None if entry.bandwidth_gb_s is None else int(entry.bandwidth_gb_s * 1e9),
         unified=entry.unified,
+        arithmetic=None if entry.tflops is None else int(entry.tflops * 1e12),
     )
     if entry.fp8 not in (msgspec.UNSET, gpu.fp8):
         raise ValueError(f"fp8 is {json.dumps(entry.fp8)}, but {gpu.arch} has {gpu.fp8 or 'none'}. Leave fp8 out.")

@@ -21,6 +21,7 @@ class Gpu:
     free_memory: int
     bandwidth: int | None = None  # bytes a second, where known
     unified: bool = False  # whether its memory is the host's too
+    arithmetic: int | None = None  # its maker's dense 16-bit FLOP/s, where known
 
     @property
     def has_triton(self) -> bool:
@@ -68,10 +69,10 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Speeds:
-    """These are the rates, per second, at which the host serves experts that live in its memory."""
+    """These are the rates, per second, at which the host serves weights that live in its memory."""
 
     bus: float  # bytes copied to the GPU
-    ram: float  # bytes of experts read by the CPU's kernels
+    ram: float  # bytes of weights read by the CPU's kernels
     arithmetic: float  # their multiply-adds
     measured: bool = False
 
@@ -83,6 +84,7 @@ class Machine:
     gpu: Gpu | None  # None runs the model on the CPU
     host_memory: int  # what this process may still use
     gpus: int | None = None  # if the machine was probed
+    described: bool = False  # whether it is another than the one at hand
     cores: int = 1  # that this process may use
     has_native: bool = True  # whether Snug was installed with its C++ library
     speeds: Speeds | None = None  # if they have been measured

@@ -14,6 +14,7 @@ from snugllm.spec.sizes import parse_size
 from snugllm.spec.speculation import Speculation
 
 SIZES = ("gpu_memory", "host_memory", "shared_memory")
+BANDWIDTHS = ("ram_bandwidth", "bus_bandwidth")
 JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "speculative_config")
 _AT_LEAST_ONE = (
     "max_model_len",
@@ -28,6 +29,8 @@ _AT_LEAST_ONE = (
     *SIZES,
 )
 _AT_LEAST_ZERO = ("gpu_experts", "max_snapshots")
+_LEAST_BANDWIDTH = 0.1  # GB/s
+_MOST_BANDWIDTH = 10_000
 
 
 def option(default: Any, description: str, *, secret: bool = False) -> Any:
@@ -60,6 +63,8 @@ class Options:
     gpu_memory_utilization: float = option(0.95, "Share of the GPU's memory that Snug may use.")
     gpu_memory: int | None = option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")
     host_memory: int | None = option(None, "Plan as if only this much RAM were free.")
+    ram_bandwidth: float | None = option(None, "Plan as if RAM read this many GB/s.")
+    bus_bandwidth: float | None = option(None, "Plan as if the bus to the GPU copied this many GB/s.")
     shared_memory: int | None = option(None, "Use only tiles within this many bytes of shared memory.")
     tensor_parallel_size: int = option(1, "Ranks that share the model, each on a GPU of its own.")
     nnodes: int | None = option(None, "Machines that the ranks are on; by default as few as hold 8 each.")
@@ -96,6 +101,12 @@ class Options:
             require_at_least(1, name=name, value=getattr(self, name))
         for name in _AT_LEAST_ZERO:
             require_at_least(0, name=name, value=getattr(self, name))
+        for name in BANDWIDTHS:
+            given = getattr(self, name)
+            if given is not None and not _LEAST_BANDWIDTH <= given <= _MOST_BANDWIDTH:
+                raise BadInputError(
+                    f"{flag(name)} counts GB/s, from {_LEAST_BANDWIDTH} to {_MOST_BANDWIDTH:,}, and cannot be {given}."
+                )
         _ = self.speculation  # This checks it.
         if self.peers and self.role != "decode":
             raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")

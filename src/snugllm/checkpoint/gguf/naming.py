@@ -5,7 +5,7 @@ A quantisation is matched as llama.cpp's `-hf OWNER/REPO:QUANT` matches it.
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import PurePosixPath
 
 from snugllm.checkpoint.gguf.files import Files
@@ -15,6 +15,16 @@ _PART = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffi
 _QUANT = re.compile(r"(?:^|[-.])((?:UD-)?\w+)$", re.IGNORECASE)  # UD marks unsloth's mixtures.
 _COMPANIONS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")  # vision and drafts
 _BITS = re.compile(r"[-._]i?q\d")
+
+
+class SeveralModelsError(BadInputError):
+    """A name stands for several models, which have these `names`."""
+
+    names: Sequence[str] = ()
+
+    def of(self, names: Iterable[str]) -> "SeveralModelsError":
+        self.names = list(names)
+        return self
 
 
 def is_model_file(name: str) -> bool:
@@ -46,7 +56,9 @@ def choose_in_folder(folder: str, names: Collection[str]) -> str:
     """Return a file of the folder's only model."""
     first, *others = _models(names).values()
     if others:
-        raise BadInputError(f"{folder} holds several models in GGUF. Name one's file: {', '.join([first, *others])}.")
+        files = [first, *others]
+        error = SeveralModelsError(f"{folder} holds several models in GGUF. Name one's file: {', '.join(files)}.")
+        raise error.of(str(PurePosixPath(folder, file)) for file in files)
     return first
 
 
@@ -63,7 +75,8 @@ def choose_in_repository(repository: str, quant: str, names: Collection[str]) ->
         raise BadInputError(f"{repository} has no quantisation {quant}. It has: {', '.join(labels.values())}.")
     choices = ", ".join(labels[stem] for stem in matching)
     kind = f"that match {quant}" if quant else "in GGUF"
-    raise BadInputError(f"{repository} has several models {kind}. Name one as {repository}:QUANT, of these: {choices}.")
+    message = f"{repository} has several models {kind}. Name one as {repository}:QUANT, of these: {choices}."
+    raise SeveralModelsError(message).of(f"{repository}:{labels[stem]}" for stem in matching)
 
 
 def _models(names: Collection[str]) -> dict[str, str]:

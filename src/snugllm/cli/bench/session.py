@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from snugllm.cli.bench.floors import Demands, Floor
 from snugllm.cli.bench.profile import HOST, seconds_by_part
-from snugllm.cli.bench.roofline import Roofline
 from snugllm.cli.bench.stopwatch import Stopwatch, generator
 from snugllm.engine.loop import Counters
+from snugllm.kernels.roofline import Roofline
 from snugllm.llm import LLM
 from snugllm.model.memory.arena import torch_dtype
+from snugllm.planner.expected import CPU_PROMPT, GPU_PROMPT
+from snugllm.planner.floors import Demands, Floor
 from snugllm.planner.plan import Plan
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
@@ -30,7 +31,7 @@ class Workload(NamedTuple):
     def prompt_length(self, plan: Plan) -> int:
         if self.prompt_tokens:
             return self.prompt_tokens
-        usual = 4096 if plan.gpu else 512
+        usual = GPU_PROMPT if plan.gpu else CPU_PROMPT
         return min(usual, plan.limits.max_model_len - 1)
 
     def require_within(self, plan: Plan) -> None:
@@ -141,7 +142,7 @@ def measure(model: str, options: Options, workload: Workload, repeats: int) -> M
     _, batch, context, steps = workload
     with LLM(model, **vars(replace(options, skip_tokenizer_init=True))) as llm:
         plan = llm.plan
-        demands = Demands.of(llm)
+        demands = Demands.of(llm.plan)
         workload.require_within(plan)
         length = workload.prompt_length(plan)
         # Tokens are sampled at random, since a greedy loop would use the same few experts.

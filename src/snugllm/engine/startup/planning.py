@@ -6,7 +6,7 @@ import torch
 
 from snugllm.engine.ranks.membership import LeadingRank, Ranks
 from snugllm.engine.startup.libraries import try_libraries
-from snugllm.engine.startup.probe import least, probe, suppose
+from snugllm.engine.startup.probe import least, probe
 from snugllm.engine.startup.speeds import measure_speeds
 from snugllm.model.spec import ModelSpec
 from snugllm.planner.deployment import Deployment
@@ -15,16 +15,16 @@ from snugllm.planner.plan import Plan
 from snugllm.planner.planner import check_kernels, plan_memory
 from snugllm.spec.commands import Hashed, Probed
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.machine import Gpu, Machine
+from snugllm.spec.machine import Machine
 from snugllm.spec.messages import Start
 from snugllm.spec.options import Options
 
 
-def plan_here(name: str, model: ModelSpec, options: Options, absent: Gpu | None, ranks: Ranks) -> Plan:
-    """With an `absent` GPU, the plan is for a machine that has that one."""
+def plan_here(name: str, model: ModelSpec, options: Options, absent: Machine | None, ranks: Ranks) -> Plan:
+    """With an `absent` machine, the plan is for that one."""
     if ranks.site.ranks > 1:
         return _agree_on_plan(name, model, options, ranks)
-    machine = suppose(absent, options) if absent else probe(options)
+    machine = absent or probe(options)
     machine = _with_speeds(name, model, machine, options)
     return plan_with_working_libraries(name, model, machine, options)
 

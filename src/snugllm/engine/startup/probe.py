@@ -30,15 +30,20 @@ def probe(options: Options, site: Site = ALONE) -> Machine:
     return replace(machine, gpus=torch.cuda.device_count())
 
 
-def suppose(gpu: Gpu, options: Options) -> Machine:
-    """Return a machine with another GPU. Sizes in `options` replace the GPU's own, and this machine's RAM."""
+def suppose(gpu: Gpu | None, options: Options) -> Machine:
+    """Return a machine with another GPU, or none. Sizes in `options` replace the GPU's own, and this machine's RAM."""
+    if gpu is None:
+        if options.device == "cuda":
+            raise BadInputError("--gpu none plans for the CPU, and --device cuda for a GPU. Leave one of them out.")
+        _refuse_gpu_options(options)
+        return replace(_installed_here(None, options.host_memory or usable_ram()), described=True)
     if options.device == "cpu":
         raise BadInputError("--gpu plans for a GPU, and --device cpu for none. Leave one of them out.")
     gpu.require_recent()
     memory = options.gpu_memory or gpu.memory
     gpu = replace(gpu, memory=memory, free_memory=memory, shared_memory=options.shared_memory or gpu.shared_memory)
     ram = options.host_memory or (memory if gpu.unified else usable_ram())
-    return _installed_here(_share(gpu, options), ram)
+    return replace(_installed_here(_share(gpu, options), ram), described=True)
 
 
 def least(machines: Sequence[Machine]) -> Machine:

@@ -33,7 +33,7 @@ from snugllm.scheduler.scheduler import DECODE_HEADROOM, Scheduler
 from snugllm.spec.commands import Ending, HashedWeights
 from snugllm.spec.errors import BadInputError, SnugError
 from snugllm.spec.handover import Node
-from snugllm.spec.machine import Gpu
+from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
 from snugllm.system.quotas import usable_cores
 from snugllm.system.site import ALONE, find_site
@@ -50,9 +50,9 @@ class Startup:
     """Making one plans the model, and reads no weights. One that is `checked` can `load`."""
 
     def __init__(
-        self, model: str | os.PathLike[str], options: Options, absent: Gpu | None = None, ranks: Ranks | None = None
+        self, model: str | os.PathLike[str], options: Options, absent: Machine | None = None, ranks: Ranks | None = None
     ) -> None:
-        """With an `absent` GPU, the plan is for that one, and only good for reading. `ranks` come only to serve."""
+        """With an `absent` machine, the plan is for that one, and only good for reading. `ranks` come only to serve."""
         self.source = find_model(os.fspath(model), options.revision)
         self.ranks = LeadingRank(ALONE) if ranks is None else ranks
         options = replace(options, revision=self.source.revision)  # Other ranks take this commit.
@@ -64,6 +64,7 @@ class Startup:
         self._drafter = self._open_drafter(spec, is_serving=ranks is not None)
         if self._drafter:
             spec = replace(spec, drafter=self._drafter.spec)
+        self.published = spec
         self.plan = plan_here(self.source.name, spec, options, absent, self.ranks)
         if self.plan.model.drafter is None:
             self._drafter = None

@@ -1,26 +1,34 @@
-"""This times the CPU on a model's experts, and the bus on their bytes."""
+"""This times the CPU on weights like a model's, and the bus on their bytes."""
 
+import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from snugllm.kernels import native
+from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.matmul.linear import Linear
 from snugllm.model.experts.bank import Bank
 from snugllm.model.memory.arena import Arena, torch_dtype
 from snugllm.model.spec import ModelSpec
+from snugllm.planner.expected import CPU_PROMPT
 from snugllm.planner.expert_costs import sample_bank
+from snugllm.planner.floors import Demands
+from snugllm.planner.plan import Plan
 from snugllm.spec.machine import Speeds
 from snugllm.spec.sizes import MIB, ceil_div
 from snugllm.system.quotas import pins_little
 
-_SAMPLE = 512 * MIB  # of experts, which is more than a CPU's caches hold
+_SAMPLE = 512 * MIB  # of weights, which is more than a CPU's caches hold
 _MOST_EXPERTS = 256
+_MULTIPLIED = 2**22  # weights, for a prompt
 _COPIED = 64 * MIB
 _MANY_TOKENS = 20  # for an expert, which is about where the CPU and the bus cost the same
-_REPEATS = 3
+_REPEATS = 10
 _PATIENCE = 0.3  # seconds
 
 
@@ -41,6 +49,35 @@ def measure_speeds(model: ModelSpec, threads: int | None) -> Speeds:
         arithmetic=_MANY_TOKENS * bank.expert_weights / max(working - reading, working / 4),
         measured=True,
     )
+
+
+@torch.inference_mode()
+def measure_cpu(plan: Plan, threads: int | None) -> Speeds:
+    """Time a model that runs on the CPU alone, by the kind of matrix that takes the most of its arithmetic."""
+    native.set_threads(threads)
+    layout, tokens = Demands.of(plan).main_matmul(CPU_PROMPT)
+    dtype = torch_dtype(plan.model.dtype)
+    one = _zeros(layout, dtype)
+    sample = min(_SAMPLE, plan.device.items["weights"])  # A smaller model stays in the caches.
+    tall = _zeros(replace(layout, rows=layout.rows * ceil_div(sample, one.nbytes)), dtype)
+    some = _zeros(replace(layout, rows=layout.rows * ceil_div(_MULTIPLIED, layout.rows * layout.columns)), dtype)
+    return Speeds(
+        bus=math.inf,
+        ram=tall.nbytes / _matmul_seconds(tall, dtype, tokens=1),
+        arithmetic=tokens * some.layout.rows * layout.columns / _matmul_seconds(some, dtype, tokens),
+        measured=True,
+    )
+
+
+def _zeros(layout: Layout, dtype: torch.dtype) -> Matrix:
+    return Matrix(layout, *(torch.zeros(each.shape, dtype=each.dtype or dtype) for each in layout.tensors.values()))
+
+
+def _matmul_seconds(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
+    job = Linear(torch.zeros(tokens, matrix.layout.columns, dtype=dtype), matrix)
+    compute = job.native if native.available() and job.suits_native else job.reference
+    out = job.output()
+    return _least_seconds(lambda: compute(out))
 
 
 def _pinned_sample(model: ModelSpec) -> Bank:

@@ -1,0 +1,39 @@
+"""A forecast is a plan with its expected speed. On the machine at hand, the CPU is timed for it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from snugllm.engine.startup.speeds import measure_cpu, measure_speeds
+from snugllm.planner.deployment import Deployment
+from snugllm.planner.expected import Speed, expected_speed
+from snugllm.planner.plan import Plan
+from snugllm.planner.planner import plan_memory
+
+
+class Forecast(NamedTuple):
+    deployment: Deployment  # Its machine has any speeds that were measured.
+    plan: Plan
+    speed: Speed | None
+
+    @classmethod
+    def of_plan(cls, plan: Plan, deployment: Deployment) -> "Forecast":
+        """The plan must be this deployment's."""
+        machine = deployment.machine
+        if plan.speeds and not machine.described:
+            machine = replace(machine, speeds=plan.speeds)
+        if plan.fits and not (machine.gpu or machine.described or machine.speeds):
+            machine = replace(machine, speeds=measure_cpu(plan, deployment.options.cpu_threads))
+        deployment = replace(deployment, machine=machine)
+        return cls(deployment, plan, expected_speed(plan, deployment.speeds))
+
+    @classmethod
+    def of_memory(cls, name: str, deployment: Deployment) -> "Forecast":
+        """Plan only memory, which needs no compiler."""
+        model = deployment.published
+        machine = deployment.machine
+        options = deployment.options
+        plan = plan_memory(name, model, machine, options)
+        if plan.fits and plan.placement.offload and machine.probed and not machine.speeds:
+            machine = replace(machine, speeds=measure_speeds(deployment.model, options.cpu_threads))
+            plan = plan_memory(name, model, machine, options)
+        return cls.of_plan(plan, deployment)
