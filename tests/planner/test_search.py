@@ -33,10 +33,27 @@ def test_experts_move_out_unasked_and_each_is_held_once():
     assert made.host.items["experts"] == (128 - made.gpu_experts) * EXPERT
     assert made.device.items["weights"] + made.host.items["experts"] == plan(QWEN3_30B).device.items["weights"]
     assert 0 <= made.device.spare < 2 * EXPERT
-    assert made.limits.kv_cache_tokens == made.limits.max_model_len == 32768
+    assert made.limits.kv_cache_tokens == made.limits.max_model_len == 40960
     assert 0 < made.device.items["streaming"] <= GIB
     assert f"{128 - made.gpu_experts} of each layer's 128 routed experts" in made.warnings[0]
     assert made.decode_ceiling == pytest.approx(100e9 / (made.host.items["experts"] * 8 / 128))
+
+
+@pytest.mark.parametrize(
+    ("weights", "memory", "least", "most"),
+    [("bf16", 24, 131072, 131072), ("fp8-block", 24, 45056, 81920), ("bf16", 9, 8192, 32768)],
+)
+def test_a_long_context_may_put_a_quarter_more_experts_in_ram(weights, memory, least, most):
+    sizes = _QWEN | {"max_position_embeddings": 262144}
+    model = spec_of(REAL_WIDTH["qwen3_moe"], **sizes, quantization_config=FORMATS[weights])
+    card = replace(RTX_4090, memory=memory * GIB, free_memory=memory * GIB)
+    made = plan(model, card)
+    assert least <= made.limits.max_model_len == made.limits.kv_cache_tokens <= most
+    if least > 32768:
+        short = plan(model, card, kv_cache_tokens=32768)
+        assert 128 - made.gpu_experts <= 1.25 * (128 - short.gpu_experts) + 1
+        displaced = int(re.search(r"about (\d+) more", " ".join(made.warnings))[1])
+        assert displaced == pytest.approx(short.gpu_experts - made.gpu_experts, abs=1)
 
 
 def test_with_little_ram_the_pool_gives_way_to_experts():

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -53,20 +54,33 @@ def measure_speeds(model: ModelSpec, threads: int | None) -> Speeds:
 
 @torch.inference_mode()
 def measure_cpu(plan: Plan, threads: int | None) -> Speeds:
-    """Time a model that runs on the CPU alone, by the kind of matrix that takes the most of its arithmetic."""
+    """Time a model that runs on the CPU alone, on matrices like those that it reads and multiplies most."""
     native.set_threads(threads)
-    layout, tokens = Demands.of(plan).main_matmul(CPU_PROMPT)
+    demands = Demands.of(plan)
     dtype = torch_dtype(plan.model.dtype)
-    one = _zeros(layout, dtype)
+    layout, tokens = demands.main_matmul(CPU_PROMPT)
     sample = min(_SAMPLE, plan.device.items["weights"])  # A smaller model stays in the caches.
-    tall = _zeros(replace(layout, rows=layout.rows * ceil_div(sample, one.nbytes)), dtype)
+    quantised = sum(uses * _bytes_of(each, dtype) for each, uses in demands.matrices if each.codec.needs_decoding)
+    reads = Counter({Layout("plain", layout.rows, layout.columns): plan.reads.device - round(quantised)})
+    reads[layout] += round(quantised)
+    reading = sum(size / _reading_speed(each, dtype, sample) for each, size in reads.items() if size)
     some = _zeros(replace(layout, rows=layout.rows * ceil_div(_MULTIPLIED, layout.rows * layout.columns)), dtype)
     return Speeds(
         bus=math.inf,
-        ram=tall.nbytes / _matmul_seconds(tall, dtype, tokens=1),
+        ram=plan.reads.device / reading,
         arithmetic=tokens * some.layout.rows * layout.columns / _matmul_seconds(some, dtype, tokens),
         measured=True,
     )
+
+
+def _reading_speed(layout: Layout, dtype: torch.dtype, sample: int) -> float:
+    """Return the bytes a second at which one token goes through about `sample` bytes of such matrices."""
+    tall = _zeros(replace(layout, rows=layout.rows * ceil_div(sample, _bytes_of(layout, dtype))), dtype)
+    return tall.nbytes / _matmul_seconds(tall, dtype, tokens=1)
+
+
+def _bytes_of(layout: Layout, dtype: torch.dtype) -> int:
+    return sum(math.prod(each.shape) * (each.dtype or dtype).itemsize for each in layout.tensors.values())
 
 
 def _zeros(layout: Layout, dtype: torch.dtype) -> Matrix:

@@ -1,0 +1,79 @@
+"""Expected speeds are held to those that docs/performance.md and docs/offloading.md record."""
+
+import pytest
+
+from snugllm.engine.startup.advice import advise
+from snugllm.engine.startup.forecast import Forecast
+from snugllm.engine.startup.probe import suppose
+from snugllm.planner.deployment import Deployment
+from snugllm.spec.catalogue import arithmetic_of, find_gpu
+from snugllm.spec.machine import Gpu
+from snugllm.spec.options import Options
+from snugllm.spec.sizes import GIB
+from tests.support.checkpoints import REAL_WIDTH, spec_of
+from tests.support.published import FORMATS
+
+
+def qwen3(weights="bf16", context=40960):
+    sizes = {"num_hidden_layers": 48, "max_position_embeddings": context}
+    return spec_of(REAL_WIDTH["qwen3_moe"], **sizes, quantization_config=FORMATS[weights])
+
+
+def forecast(model, gpu, **given):
+    options = Options.parse(host_memory="128GiB", **given)
+    return Forecast.of_memory("model", Deployment(model, suppose(gpu and find_gpu(gpu), options), options))
+
+
+@pytest.mark.parametrize(
+    ("weights", "decode", "first_token", "bound"),
+    [
+        ("bf16", 450, 0.0684, "GPU memory"),
+        ("fp8-block", 591, 0.0779, "kernel launches"),
+        ("int4", 634, 0.0815, "kernel launches"),
+    ],
+)
+def test_a_model_on_an_h200(weights, decode, first_token, bound):
+    speed = forecast(qwen3(weights), "h200").speed
+    assert speed.decode == (pytest.approx(decode, rel=0.12), bound)
+    assert speed.prefill == (pytest.approx(4096 / first_token, rel=0.12), "arithmetic")
+    assert speed.host is None
+
+
+def test_experts_in_ram_are_bound_by_it_and_by_the_bus():
+    speed = forecast(qwen3(), "h100", gpu_experts=0, ram_bandwidth=97, bus_bandwidth=46).speed
+    assert speed.decode == (pytest.approx(22.8, rel=0.05), "RAM")
+    assert speed.prefill == (pytest.approx(4096 / 1.35, rel=0.05), "the bus")  # A step takes as long at any size.
+
+
+def test_a_prompt_below_the_threshold_is_bound_by_the_cpu():
+    assert forecast(qwen3(), "rtx-4090", stream_threshold=8192).speed.prefill.bound == "the CPU"
+
+
+@pytest.mark.parametrize("gpu", ["rtx-4090", "h100", None])
+def test_no_prediction_passes_the_ceiling(gpu):
+    _, plan, speed = forecast(qwen3(), gpu, ram_bandwidth=50)
+    assert speed.decode.tokens < (plan.decode_ceiling or 50e9 / plan.reads.device)
+
+
+def test_a_card_without_a_figure_for_its_arithmetic_is_scaled_from_its_kin():
+    def card(arch):
+        return Gpu("card", arch, shared_memory=65536, multiprocessors=114, memory=GIB, free_memory=GIB)
+
+    assert arithmetic_of(card("sm_90")) == pytest.approx(989e12 * 114 / 132)
+    assert arithmetic_of(card("gfx1100")) is None
+
+
+def test_advice_has_the_figures_of_the_plan_that_follows_it():
+    present = forecast(qwen3(), "rtx-4090")
+    first, second = advise(present)
+    assert (first.change, second.change) == ("A checkpoint in 4 bits", "--quantization fp8")
+    assert first.forecast.plan.placement.offload is None
+    assert second.forecast.speed == forecast(qwen3(), "rtx-4090", quantization="fp8").speed
+    assert second.forecast.speed.decode.tokens > 1.5 * present.speed.decode.tokens
+
+
+def test_a_short_context_gets_advice_and_a_roomy_plan_none():
+    tight = forecast(qwen3("int4", context=262144), "rtx-4090")
+    advice = {each.change: each.forecast.plan.limits.max_model_len for each in advise(tight)}
+    assert advice["--kv-cache-dtype fp8"] >= 1.9 * tight.plan.limits.max_model_len
+    assert not advise(forecast(qwen3(), "h200"))
