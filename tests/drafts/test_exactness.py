@@ -145,7 +145,8 @@ def test_rows_with_drafts_have_a_prompts_logits_at_real_width(family, tmp_path):
 )
 def test_lookup_changes_no_answer_of_a_real_model(model):
     cases = greedy_cases(model)[:3]
-    copying = [{"role": "user", "content": "Repeat this: the cat sat on the mat, the cat sat in a hat, the cat ran."}]
+    text = "The cat sat on the mat, the cat sat in a hat, the cat ran to the mill, and the cat ran up a hill."
+    copying = [{"role": "user", "content": f'Copy this sentence word for word: "{text}"'}]
     limits = {"device": "cpu", "dtype": "float32", "max_model_len": 608, "skip_tokenizer_init": False}
     params = [SamplingParams(temperature=0, max_tokens=32), SamplingParams(temperature=0.7, seed=3, max_tokens=32)]
     with drafting(model, {"method": "ngram", "num_speculative_tokens": 3}, counts=[0], **limits) as llm:
