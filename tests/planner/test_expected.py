@@ -1,5 +1,7 @@
 """Expected speeds are held to those that docs/performance.md and docs/offloading.md record."""
 
+from dataclasses import replace
+
 import pytest
 
 from snugllm.engine.startup.advice import advise
@@ -55,12 +57,36 @@ def test_no_prediction_passes_the_ceiling(gpu):
     assert speed.decode.tokens < (plan.decode_ceiling or 50e9 / plan.reads.device)
 
 
-def test_a_card_without_a_figure_for_its_arithmetic_is_scaled_from_its_kin():
-    def card(arch):
-        return Gpu("card", arch, shared_memory=65536, multiprocessors=114, memory=GIB, free_memory=GIB)
+@pytest.mark.parametrize(
+    ("arch", "multiprocessors", "bandwidth", "tflops"),
+    [("sm_86", 68, 760, 59.5), ("sm_86", 28, 360, 25.5), ("sm_89", 46, 504, 58.3), ("sm_90", 114, 2000, 756)],
+    ids=["rtx-3080", "rtx-3060", "rtx-4070", "h100-pcie"],
+)
+def test_a_card_without_a_figure_for_its_arithmetic_is_scaled_from_its_kin(arch, multiprocessors, bandwidth, tflops):
+    card = Gpu("card", arch, 65536, multiprocessors, memory=GIB, free_memory=GIB, bandwidth=bandwidth * 10**9)
+    assert arithmetic_of(card) == pytest.approx(tflops * 1e12, rel=0.15)
+    assert arithmetic_of(replace(card, arch="gfx1100")) is None
 
-    assert arithmetic_of(card("sm_90")) == pytest.approx(989e12 * 114 / 132)
-    assert arithmetic_of(card("gfx1100")) is None
+
+def test_ranks_that_share_a_gpu_are_no_faster_than_one():
+    one = forecast(qwen3(), "h200").speed
+    two = forecast(qwen3(), "h200", tensor_parallel_size=2, ranks_per_gpu=2).speed
+    assert two.decode.tokens <= one.decode.tokens
+    assert two.prefill.tokens <= one.prefill.tokens
+
+
+def test_a_node_has_only_the_speed_of_its_role():
+    assert list(forecast(qwen3(), "h200", role="prefill").speed.of_role("prefill")) == ["prefill"]
+
+
+def test_no_advice_buys_context_with_much_speed():
+    present = forecast(qwen3(context=262144), "h100", gpu_memory="66GiB")
+    assert present.plan.limits.max_model_len < 131072
+    assert "--max-model-len 131072" not in [each.change for each in advise(present)]
+
+
+def test_a_given_split_that_is_slow_gets_advice():
+    assert advise(forecast(qwen3("int4"), "rtx-4090", gpu_experts=0))[0].change == "--gpu-experts left out"
 
 
 def test_advice_has_the_figures_of_the_plan_that_follows_it():

@@ -56,6 +56,14 @@ def test_a_long_context_may_put_a_quarter_more_experts_in_ram(weights, memory, l
         assert displaced == pytest.approx(short.gpu_experts - made.gpu_experts, abs=1)
 
 
+def test_a_long_context_takes_none_of_the_last_ram():
+    model = spec_of(REAL_WIDTH["qwen3_moe"], **_QWEN | {"max_position_embeddings": 262144})
+    assert plan(model, RTX_4090, ram=48).limits.max_model_len == 32768
+    roomier = plan(model, RTX_4090, ram=54)
+    assert roomier.limits.max_model_len > 32768
+    assert roomier.host.spare > 4 * GIB - EXPERT
+
+
 def test_with_little_ram_the_pool_gives_way_to_experts():
     roomy, tight = plan(QWEN3_30B, RTX_4090), plan(QWEN3_30B, RTX_4090, ram=43)
     assert tight.fits

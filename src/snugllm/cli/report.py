@@ -127,10 +127,9 @@ def _limits(plan: Plan) -> Iterator[str]:
 
 def _speed(plan: Plan, speed: Speed) -> Iterator[str]:
     yield "Expected speed for one user"
-    phases = {"decode": speed.decode, f"a prompt of {speed.prompt:,} tokens": speed.prefill}
-    for phase, rate in phases.items():
-        if rate:
-            yield _row(phase, f"{format_rate(rate.tokens)} tokens/s") + f"  bound by {rate.bound}"
+    for phase, rate in speed.of_role(plan.role).items():
+        name = f"a prompt of {speed.prompt:,} tokens" if phase == "prefill" else phase
+        yield _row(name, f"{format_rate(rate.tokens)} tokens/s") + f"  bound by {rate.bound}"
     if host := speed.host:
         bus = f", and the bus copies {host.bus / 1e9:,.0f} GB/s" if plan.gpu else ""
         basis = f"RAM reads {host.ram / 1e9:,.0f} GB/s{bus}"
@@ -146,9 +145,9 @@ def _advice(advice: Sequence[Advice]) -> Iterator[str]:
     yield "What would help most"
     for change, (_, plan, speed) in advice:
         assert speed
-        decode = f"{format_rate(speed.decode.tokens)} tokens/s in decode"
+        rates = [f"{format_rate(rate.tokens)} tokens/s in {phase}" for phase, rate in speed.of_role(plan.role).items()]
         context = f"a context of {plan.limits.max_model_len:,} tokens"
-        yield wrapped(f"- {change} would give {decode}, and {context}.", "  ", "  ")
+        yield wrapped(f"- {change} would give {', '.join(rates)}, and {context}.", "  ", "  ")
 
 
 def format_rate(tokens: float) -> str:

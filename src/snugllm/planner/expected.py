@@ -1,6 +1,6 @@
 """This predicts a plan's speed for one user, from its floors and a few measured constants.
 
-docs/planning.md says where each constant was measured, and how far the predictions are off.
+docs/expected-speed.md says where each constant was measured, and how far the predictions are off.
 """
 
 from collections.abc import Mapping
@@ -56,6 +56,11 @@ class Speed:
     prompt: int  # tokens of that prefill
     host: Speeds | None  # if the CPU computes
 
+    def of_role(self, role: str) -> dict[str, Rate]:
+        """Return the known rates of the phases that such a node does, decode first."""
+        rates = {"decode": self.decode, "prefill": self.prefill}
+        return {phase: rate for phase, rate in rates.items() if rate and role in ("both", phase)}
+
 
 def speed_to_json(speed: Speed | None) -> dict[str, Any]:
     if speed is None:
@@ -81,7 +86,11 @@ def expected_speed(plan: Plan, host: Speeds) -> Speed | None:
     if gpu is None:
         return Speed(*_on_cpu(demands, reading, prompt), prompt, host)
     arithmetic = arithmetic_of(gpu)
-    roofline = Roofline(shares.gpu_memory * (gpu.bandwidth or 0), shares.gpu_arithmetic * (arithmetic or 1))
+    ways = plan.placement.ranks_per_gpu
+    roofline = Roofline(
+        bandwidth=shares.gpu_memory * (gpu.bandwidth or 0) / ways,
+        arithmetic=shares.gpu_arithmetic * (arithmetic or 1) / ways,
+    )
     prefill = _gpu_prefill(demands, roofline, reading, prompt) if arithmetic else None
     return Speed(_gpu_decode(demands, roofline, reading), prefill, prompt, host if plan.placement.offload else None)
 

@@ -21,7 +21,8 @@ USEFUL_CONTEXT = 8192  # Steps shrink, and then experts move out, before the con
 _TOLERABLE_CONTEXT = 4096  # if the states of any longer one would push experts out
 LEAST_OFFLOADED_POOL = 32768  # With experts in RAM, the pool has this many tokens before the GPU has any expert.
 AGENTS_CONTEXT = 131072  # It grows up to this,
-_MOST_DISPLACED = 0.25  # while the experts in RAM grow by at most this share.
+_MOST_DISPLACED = 0.25  # while the experts in RAM grow by at most this share,
+_RAM_KEPT_FREE = 4 * GIB  # and leave this much to other programs.
 _POOL_STEP = 4096
 _CPU_POOL = 2 * GIB
 _EMPTY_POOL = 2**22  # tokens. Where pages hold nothing, they still cost the scheduler a little.
@@ -189,9 +190,11 @@ class _Search:
         if self.deployment.options.max_model_len:
             return max(least, self.longest)
         page_bytes = bare.device.items["kv_cache"]
-        all_experts = bare.host.items["experts"] // len(bare.placement.ranks_on(0))
-        on_gpu = max(0, bare.device.spare - least // PAGE_SIZE * page_bytes)
-        further = _tokens_in(int(_MOST_DISPLACED * max(0, all_experts - on_gpu)), page_bytes)
+        neighbours = len(bare.placement.ranks_on(0))
+        on_gpu = max(0, bare.device.spare - least // PAGE_SIZE * page_bytes)  # the bytes of one rank's experts
+        in_ram = bare.host.items["experts"] // neighbours - on_gpu
+        free_ram = (bare.host.spare - _RAM_KEPT_FREE) // neighbours + on_gpu
+        further = _tokens_in(max(0, min(int(_MOST_DISPLACED * in_ram), free_ram)), page_bytes)
         return max(least, min(least + further // _POOL_STEP * _POOL_STEP, AGENTS_CONTEXT, self.longest))
 
     def _worthwhile_pool(self, candidate: _Candidate, context: int, room: int) -> int:

@@ -49,14 +49,21 @@ def find_gpu_or_none(name: str) -> Gpu | None:
 
 
 def arithmetic_of(gpu: Gpu) -> float | None:
-    """Return its FLOP/s. If they are not given, scale those of the known card of its architecture nearest in size."""
+    """Return its FLOP/s. If they are not given, scale those of a known card of its architecture.
+
+    Cards for desktops and for servers differ in a multiprocessor's arithmetic, and in its share of the bandwidth too.
+    """
     if gpu.arithmetic:
         return gpu.arithmetic
     kin = [each for each in known_gpus().values() if each.arch == gpu.arch and each.arithmetic]
     if not kin:
         return None
-    nearest = min(kin, key=lambda each: abs(each.multiprocessors - gpu.multiprocessors))
+    nearest = min(kin, key=lambda each: abs(_bandwidth_of_each(each) - _bandwidth_of_each(gpu)))
     return (nearest.arithmetic or 0) * gpu.multiprocessors / nearest.multiprocessors
+
+
+def _bandwidth_of_each(gpu: Gpu) -> float:
+    return (gpu.bandwidth or 0) / gpu.multiprocessors
 
 
 def _normalise(name: str) -> str:

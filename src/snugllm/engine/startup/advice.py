@@ -13,6 +13,7 @@ from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
 
 _MOST_ADVICE = 2
 _LEAST_GAIN = 1.1
+_LEAST_SPEED = 0.75
 _IN_4_BITS = Quantisation((Scheme(EVERY_MODULE, (packed_int4(32, symmetric=True),)),), is_exact=True)
 
 
@@ -55,14 +56,18 @@ def _wanted_context(forecast: Forecast) -> int:
 
 
 def _gain(present: Forecast, changed: Forecast) -> float:
-    """Return the factor in decode's speed, or in the context if that is larger and costs little speed."""
+    """Return the factor in speed, or in the context if that is larger. A change that slows a phase much has none."""
     if not (present.speed and changed.speed):
         return 0
-    speed = changed.speed.decode.tokens / present.speed.decode.tokens
-    context = min(changed.plan.limits.max_model_len, _wanted_context(present)) / present.plan.limits.max_model_len
-    gains = [speed] if _is_slow(present) else []
+    before = present.speed.of_role(present.plan.role)
+    after = changed.speed.of_role(present.plan.role)
+    factors = [after[phase].tokens / rate.tokens for phase, rate in before.items()]
+    if not factors or min(factors) < _LEAST_SPEED:
+        return 0
+    gains = [factors[0]] if _is_slow(present) else []
     if _is_tight(present):
-        gains.append(context * min(speed, 1))
+        context = min(changed.plan.limits.max_model_len, _wanted_context(present))
+        gains.append(context / present.plan.limits.max_model_len * min(1, *factors))
     return max(gains)
 
 
@@ -83,6 +88,8 @@ def _changes(present: Forecast) -> Iterator[tuple[str, Deployment]]:
         yield "--quantization fp8", with_options(untimed, quantization="fp8")
     if options.kv_cache_dtype == "auto":
         yield "--kv-cache-dtype fp8", with_options(deployment, kv_cache_dtype="fp8")
+    if options.gpu_experts is not None:
+        yield "--gpu-experts left out", with_options(deployment, gpu_experts=None)
     if _is_tight(present):
         context = _wanted_context(present)
         yield f"--max-model-len {context}", with_options(deployment, max_model_len=context)
