@@ -20,7 +20,8 @@ def test_decode_goes_on_as_transformers_would(tmp_path, family, ranks):
     prompts = random_prompts([150, 33], vocab_size=200)
     with two_nodes(folder, *FLAGS, prefill=("--tp", ranks[0]), decode=("--tp", ranks[1])) as (prefill, decode):
         choices = post(decode, prefilled(prefill, SCORED | {"prompt": prompts})).raise_for_status().json()["choices"]
-        assert idle_metrics(decode.url)["external_prefix_cache_hits_total"] == 144 + 32
+        pulled = 144 + 32 if family in WITH_STATES else 149 + 32  # States come from a page's boundary.
+        assert idle_metrics(decode.url)["external_prefix_cache_hits_total"] == pulled
 
     answers = [choice["token_ids"] for choice in choices]
     logprobs = reference_logits(folder, torch.float32, prompts, answers).log_softmax(-1)
