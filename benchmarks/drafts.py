@@ -23,7 +23,7 @@ from shapes import MODELS, save_config, save_drafter_config, vocab_size
 DRAFTS = 3
 TOKENS = 256  # of each answer
 HEADLINE = 2.7
-COSTED = (0, 1, 3, 7, 15)  # the numbers of drafts whose steps are timed alone
+COSTED = (0, 1, 2, 3, 7, 15)  # the numbers of drafts whose steps are timed alone
 _LEAST_ROWS = 4  # A smaller batch is repeated more often, since its forced length varies by chance.
 
 

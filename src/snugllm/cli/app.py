@@ -67,16 +67,15 @@ def plan(
     from snugllm.cli.report import report
     from snugllm.engine.startup.advice import advise
     from snugllm.engine.startup.forecast import Forecast
-    from snugllm.engine.startup.probe import probe, suppose
+    from snugllm.engine.startup.probe import suppose
     from snugllm.engine.startup.sequence import Startup
-    from snugllm.planner.deployment import Deployment
     from snugllm.planner.expected import speed_to_json
 
     absent = None if gpu is None else suppose(its_gpu, options.engine)
     startup = Startup(model, options.engine, absent)
     made = startup.review()
     made = replace(made, warnings=(*made.warnings, *warnings))
-    forecast = Forecast.of_plan(made, Deployment(startup.published, absent or probe(options.engine), options.engine))
+    forecast = Forecast.of_plan(made, startup.deployment)
     if as_json:
         print(json.dumps(made.to_json() | speed_to_json(forecast.speed), indent=2))
     else:

@@ -38,9 +38,18 @@ class Block(ABC):
     def __call__(self, batch: Batch, x: Tensor) -> Tensor | None:
         """Return this rank's part of the result, which is like `x`. None stands for zeros."""
 
+
+class RememberingBlock(Block):
+    """A drafter's attention is such a block, so that it can follow a step cheaply."""
+
+    @abstractmethod
     def remember(self, batch: Batch, x: Tensor) -> None:
-        """Fill its stores as a call would, and compute nothing else. A drafter's attention must be able to."""
-        raise NotImplementedError
+        """Fill its stores as a call would, and compute nothing else."""
+
+    @staticmethod
+    def of(block: Block) -> "RememberingBlock":
+        assert isinstance(block, RememberingBlock)
+        return block
 
 
 class RouterInput:

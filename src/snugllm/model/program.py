@@ -9,7 +9,7 @@ from snugllm.kernels.sampling.score import Score
 from snugllm.model.batch import Batch, OnHost
 from snugllm.model.builder import Builder
 from snugllm.model.decoder import BuiltBlock, ComputeBlock, Decoder
-from snugllm.model.drafters.drafter import Drafter
+from snugllm.model.drafters.drafter import Drafter, StepFollower
 from snugllm.model.experts.host import HostExperts
 from snugllm.model.hints import Hints
 from snugllm.model.host_buffers import HostBuffers
@@ -35,7 +35,7 @@ class Program:
         model = builder.model
 
         self.decoder = Decoder(builder)
-        self.drafter = model.drafter.build(builder, self.decoder.vocabulary) if model.drafter else Drafter()
+        self.drafter = model.drafter.build(builder, self.decoder.vocabulary) if model.drafter else StepFollower()
         self.drafter.tap(self.decoder.layers)
         offload = builder.shard.placement.offload
         self.host = HostExperts.of(arena, builder.banks, offload, limits, builder.weights.dtype, self.drafter.banks)
@@ -85,6 +85,7 @@ class Program:
 
     def propose(self, batch: Batch) -> None:
         """Fill the drafts of a bucket that has any."""
+        assert isinstance(self.drafter, Drafter)
         self.slots.list_pages(batch)
         self.drafter.propose(batch, self.slots, scratch=self.sampler.logits)
 

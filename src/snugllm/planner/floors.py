@@ -41,15 +41,14 @@ class Demands:
 
     plan: Plan
     resident_experts: int  # bytes
-    token_flops: float  # of the layers' matmuls and recurrences, with fp8 at half where the GPU has its instructions
-    whole_flops: float  # the same, with fp8 in full
+    token_flops: float  # of the layers' matmuls and recurrences
     key_costs: Sequence[KeyCost]  # of attention and of indexers
     matrices: Sequence[tuple[Layout, float]]  # of the layers, each with the times that a token takes such a matrix
     launches: int  # in one request's decode. On the CPU, these are operations.
 
     @classmethod
-    def of(cls, plan: Plan) -> "Demands":
-        """Trace the model on meta tensors. A drafter is left out."""
+    def of(cls, plan: Plan, *, halves_fp8: bool = True) -> "Demands":
+        """Trace the model on meta tensors, without its drafter. A GPU's fp8 instructions halve such arithmetic."""
         tracer = _CountingTracer(plan.target)
         model = replace(plan.model, drafter=None)
         arena = Arena(torch.device("meta"))
@@ -58,11 +57,11 @@ class Demands:
         blocks = [each.block for each in program.decoder.blocks if each.block]
         state_flops = sum(block.state_cost.flops for block in blocks if block.state_cost)
         matrices = list(_matrices_used(program, _chosen(plan)))
+        gpu = plan.gpu if halves_fp8 else None
         return cls(
             plan=plan,
             resident_experts=sum(each.resident.routed_bytes for each in program.banks if each.resident),
-            token_flops=state_flops + sum(uses * layout.flops_per_token(plan.gpu) for layout, uses in matrices),
-            whole_flops=state_flops + sum(uses * layout.flops_per_token(None) for layout, uses in matrices),
+            token_flops=state_flops + sum(uses * layout.flops_per_token(gpu) for layout, uses in matrices),
             key_costs=[cost for block in blocks for cost in block.key_costs],
             matrices=matrices,
             launches=tracer.launches,

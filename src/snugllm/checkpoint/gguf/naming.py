@@ -5,7 +5,7 @@ A quantisation is matched as llama.cpp's `-hf OWNER/REPO:QUANT` matches it.
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
 from snugllm.checkpoint.gguf.files import Files
@@ -20,11 +20,9 @@ _BITS = re.compile(r"[-._]i?q\d")
 class SeveralModelsError(BadInputError):
     """A name stands for several models, which have these `names`."""
 
-    names: Sequence[str] = ()
-
-    def of(self, names: Iterable[str]) -> "SeveralModelsError":
-        self.names = list(names)
-        return self
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 def is_model_file(name: str) -> bool:
@@ -57,8 +55,8 @@ def choose_in_folder(folder: str, names: Collection[str]) -> str:
     first, *others = _models(names).values()
     if others:
         files = [first, *others]
-        error = SeveralModelsError(f"{folder} holds several models in GGUF. Name one's file: {', '.join(files)}.")
-        raise error.of(str(PurePosixPath(folder, file)) for file in files)
+        message = f"{folder} holds several models in GGUF. Name one's file: {', '.join(files)}."
+        raise SeveralModelsError(message, [str(PurePosixPath(folder, file)) for file in files])
     return first
 
 
@@ -76,7 +74,7 @@ def choose_in_repository(repository: str, quant: str, names: Collection[str]) ->
     choices = ", ".join(labels[stem] for stem in matching)
     kind = f"that match {quant}" if quant else "in GGUF"
     message = f"{repository} has several models {kind}. Name one as {repository}:QUANT, of these: {choices}."
-    raise SeveralModelsError(message).of(f"{repository}:{labels[stem]}" for stem in matching)
+    raise SeveralModelsError(message, [f"{repository}:{labels[stem]}" for stem in matching])
 
 
 def _models(names: Collection[str]) -> dict[str, str]:

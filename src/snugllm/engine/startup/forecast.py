@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from snugllm.engine.startup.speeds import measure_cpu, measure_speeds
+from snugllm.engine.startup.planning import with_measured_speeds
+from snugllm.engine.startup.speeds import measure_cpu
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expected import Speed, expected_speed
 from snugllm.planner.plan import Plan
@@ -19,8 +20,6 @@ class Forecast(NamedTuple):
     def of_plan(cls, plan: Plan, deployment: Deployment) -> "Forecast":
         """The plan must be this deployment's."""
         machine = deployment.machine
-        if plan.speeds and not machine.described:
-            machine = replace(machine, speeds=plan.speeds)
         if plan.fits and not (machine.gpu or machine.described or machine.speeds):
             machine = replace(machine, speeds=measure_cpu(plan, deployment.options.cpu_threads))
         deployment = replace(deployment, machine=machine)
@@ -34,6 +33,6 @@ class Forecast(NamedTuple):
         options = deployment.options
         plan = plan_memory(name, model, machine, options)
         if plan.fits and plan.placement.offload and machine.probed and not machine.speeds:
-            machine = replace(machine, speeds=measure_speeds(deployment.model, options.cpu_threads))
+            machine = with_measured_speeds(model, machine, options)
             plan = plan_memory(name, model, machine, options)
-        return cls.of_plan(plan, deployment)
+        return cls.of_plan(plan, replace(deployment, machine=machine))

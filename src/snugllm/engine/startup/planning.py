@@ -20,13 +20,15 @@ from snugllm.spec.messages import Start
 from snugllm.spec.options import Options
 
 
-def plan_here(name: str, model: ModelSpec, options: Options, absent: Machine | None, ranks: Ranks) -> Plan:
-    """With an `absent` machine, the plan is for that one."""
+def plan_here(
+    name: str, model: ModelSpec, options: Options, absent: Machine | None, ranks: Ranks
+) -> tuple[Plan, Machine]:
+    """Return the plan and its machine, with any speeds that were measured. That is the `absent` one, if given."""
     if ranks.site.ranks > 1:
         return _agree_on_plan(name, model, options, ranks)
     machine = absent or probe(options)
     machine = _with_speeds(name, model, machine, options)
-    return plan_with_working_libraries(name, model, machine, options)
+    return plan_with_working_libraries(name, model, machine, options), machine
 
 
 def plan_with_working_libraries(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
@@ -49,20 +51,20 @@ def _with_speeds(name: str, model: ModelSpec, machine: Machine, options: Options
     if not machine.probed:
         return machine
     plan = plan_memory(name, model, machine, options)
-    return _measured(model, machine, options) if plan.placement.offload else machine
+    return with_measured_speeds(model, machine, options) if plan.placement.offload else machine
 
 
-def _measured(model: ModelSpec, machine: Machine, options: Options) -> Machine:
+def with_measured_speeds(model: ModelSpec, machine: Machine, options: Options) -> Machine:
     return replace(machine, speeds=measure_speeds(Deployment(model, machine, options).model, options.cpu_threads))
 
 
-def _agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -> Plan:
+def _agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) -> tuple[Plan, Machine]:
     """Each rank plans from its own config and options, for what all their machines have."""
     site = ranks.site
     machine = probe(options, site if site.port else site._replace(local_ranks=1))
     may_offload = machine.gpu and model.moe and (not machine.gpu.unified or options.gpu_experts is not None)
     if site.rank == 0 and may_offload:  # No two measurements agree, so all ranks take this one.
-        machine = _measured(model, machine, options)
+        machine = with_measured_speeds(model, machine, options)
     if isinstance(ranks, LeadingRank) and site.port is None:
         _start_other_ranks(plan_memory(name, model, machine, options), options, ranks)
     machine = least([each.machine for each in ranks.exchange(Probed(machine))])
@@ -74,7 +76,7 @@ def _agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) 
     if site.rank == 0 and machine.gpu:
         ranks.meet()
     _require_equal_plans(plan, options, ranks)
-    return plan
+    return plan, machine
 
 
 def _start_other_ranks(estimate: Plan, options: Options, ranks: LeadingRank) -> None:

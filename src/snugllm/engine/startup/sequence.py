@@ -27,6 +27,7 @@ from snugllm.engine.transfer.identity import hash_weights, identify
 from snugllm.engine.transfer.transfers import Transfers
 from snugllm.kernels import native
 from snugllm.model.spec import ModelSpec
+from snugllm.planner.deployment import Deployment
 from snugllm.planner.drafting import left_out
 from snugllm.planner.plan import Plan
 from snugllm.scheduler.scheduler import DECODE_HEADROOM, Scheduler
@@ -64,8 +65,8 @@ class Startup:
         self._drafter = self._open_drafter(spec, is_serving=ranks is not None)
         if self._drafter:
             spec = replace(spec, drafter=self._drafter.spec)
-        self.published = spec
-        self.plan = plan_here(self.source.name, spec, options, absent, self.ranks)
+        self.plan, machine = plan_here(self.source.name, spec, options, absent, self.ranks)
+        self.deployment = Deployment(spec, machine, options)
         if self.plan.model.drafter is None:
             self._drafter = None
 

@@ -64,7 +64,7 @@ def measure_cpu(plan: Plan, threads: int | None) -> Speeds:
     reads = Counter({Layout("plain", layout.rows, layout.columns): plan.reads.device - round(quantised)})
     reads[layout] += round(quantised)
     reading = sum(size / _reading_speed(each, dtype, sample) for each, size in reads.items() if size)
-    some = _zeros(replace(layout, rows=layout.rows * ceil_div(_MULTIPLIED, layout.rows * layout.columns)), dtype)
+    some = _zeros(layout, dtype, copies=ceil_div(_MULTIPLIED, layout.rows * layout.columns))
     return Speeds(
         bus=math.inf,
         ram=plan.reads.device / reading,
@@ -75,7 +75,7 @@ def measure_cpu(plan: Plan, threads: int | None) -> Speeds:
 
 def _reading_speed(layout: Layout, dtype: torch.dtype, sample: int) -> float:
     """Return the bytes a second at which one token goes through about `sample` bytes of such matrices."""
-    tall = _zeros(replace(layout, rows=layout.rows * ceil_div(sample, _bytes_of(layout, dtype))), dtype)
+    tall = _zeros(layout, dtype, copies=ceil_div(sample, _bytes_of(layout, dtype)))
     return tall.nbytes / _matmul_seconds(tall, dtype, tokens=1)
 
 
@@ -83,13 +83,15 @@ def _bytes_of(layout: Layout, dtype: torch.dtype) -> int:
     return sum(math.prod(each.shape) * (each.dtype or dtype).itemsize for each in layout.tensors.values())
 
 
-def _zeros(layout: Layout, dtype: torch.dtype) -> Matrix:
+def _zeros(layout: Layout, dtype: torch.dtype, *, copies: int) -> Matrix:
+    """Return that many such matrices, one below the other."""
+    layout = replace(layout, rows=copies * layout.rows)
     return Matrix(layout, *(torch.zeros(each.shape, dtype=each.dtype or dtype) for each in layout.tensors.values()))
 
 
 def _matmul_seconds(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     job = Linear(torch.zeros(tokens, matrix.layout.columns, dtype=dtype), matrix)
-    compute = job.native if native.available() and job.suits_native else job.reference
+    compute = _on_cpu(job)
     out = job.output()
     return _least_seconds(lambda: compute(out))
 
@@ -113,8 +115,12 @@ def _seconds_per_expert(bank: Bank, dtype: torch.dtype, tokens: int) -> float:
     routing = Routing(torch.arange(experts, dtype=torch.int32).repeat(tokens, 1), torch.ones(tokens, experts))
     x = torch.zeros(tokens, bank.gate_up.layout.columns, dtype=dtype)
     job = FusedExperts(x, routing, bank.slot_of, bank.gate_up, bank.down, activation=bank.activation)
-    compute = job.native if native.available() and job.suits_native else job.reference
+    compute = _on_cpu(job)
     return _least_seconds(lambda: compute(job.output())) / experts
+
+
+def _on_cpu(job: Linear | FusedExperts) -> Callable[[torch.Tensor], None]:
+    return job.native if native.available() and job.suits_native else job.reference
 
 
 def _least_seconds(work: Callable[[], object]) -> float:

@@ -17,7 +17,7 @@ from snugllm.model.blocks.ring_kv import RingKv
 from snugllm.model.blocks.rotary import RopeSpec
 from snugllm.model.builder import Builder
 from snugllm.model.libraries.library import HeadSizes
-from snugllm.model.parts import Block, KeyCost
+from snugllm.model.parts import Block, KeyCost, RememberingBlock
 from snugllm.model.spec import BlockSpec
 from snugllm.spec.placement import Cut, Shard
 
@@ -85,7 +85,7 @@ class AttentionSpec(BlockSpec):
         return None
 
 
-class Attention(Block):
+class Attention(RememberingBlock):
     def __init__(self, builder: Builder, name: str, spec: AttentionSpec) -> None:
         weights = builder.weights
         hidden = builder.model.hidden_size

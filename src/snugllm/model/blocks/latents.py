@@ -24,7 +24,7 @@ from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
 from snugllm.model.hints import Hints
 from snugllm.model.libraries.library import HeadSizes
-from snugllm.model.parts import Block
+from snugllm.model.parts import RememberingBlock
 from snugllm.model.stores import Store
 from snugllm.spec.placement import Cut
 from snugllm.spec.step import PAGE_SIZE
@@ -56,7 +56,7 @@ class _QueryLatents:
         return run(AddRmsNorm(x=self._down(run, x), residual=None, weight=self._norm, eps=self._eps))
 
 
-class LatentBlock(Block):
+class LatentBlock(RememberingBlock):
     """It has the projections and the cache. A subclass decides which keys each token attends to, and how."""
 
     def __init__(self, builder: Builder, name: str, spec: "LatentSpec") -> None:

@@ -4,7 +4,7 @@ A state is what the model made of a position, or else what the layer itself made
 depend on its inputs alone. So it follows a step, even a long prompt, without attending and without its MLP.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +16,7 @@ from snugllm.model.builder import Builder
 from snugllm.model.decoder import Layers
 from snugllm.model.drafters.drafter import Drafter
 from snugllm.model.drafters.parts import DraftVocabulary, Features, Norm, NormStyle
-from snugllm.model.parts import Block
+from snugllm.model.parts import Block, RememberingBlock
 from snugllm.model.slots import Slots
 from snugllm.model.spec import BlockSpec
 from snugllm.spec.step import Bucket
@@ -33,7 +33,7 @@ class ChainLayer:
     chooses_once: bool = False  # whether sparse attention reads the same keys for all of a row's drafts
 
 
-class Chain(Drafter, ABC):
+class Chain(Drafter):
     def __init__(self, builder: Builder, layer: ChainLayer, features: Features, vocabulary: DraftVocabulary) -> None:
         """The builder is the drafter's own."""
         self.parameters = builder.weights.parameters
@@ -41,7 +41,8 @@ class Chain(Drafter, ABC):
         self._layer = layer
         self._features = features
         self._vocabulary = vocabulary
-        self._attention = layer.attention.build(builder, layer.name)
+        attention = layer.attention.build(builder, layer.name)
+        self._attention = RememberingBlock.of(attention) if attention else None
         self._mlp_norm = Norm(builder, f"{layer.name}.post_attention_layernorm", layer.norms)
         self._mlp = layer.mlp.build(builder, layer.name)
         self._final_norm = Norm(builder, layer.final_norm, layer.norms)

@@ -16,6 +16,7 @@ from snugllm.model.decoder import Layers
 from snugllm.model.drafters.drafter import Drafter, DrafterSpec
 from snugllm.model.drafters.parts import DraftVocabulary, DraftVocabularySpec, Features, Norm, NormStyle
 from snugllm.model.drafters.reading import DrafterFiles
+from snugllm.model.parts import RememberingBlock
 from snugllm.model.readers.attention import read_attention
 from snugllm.model.readers.mlp import read_mlp
 from snugllm.model.readers.model import layer_indices, read_eps
@@ -89,7 +90,7 @@ class Dflash(Drafter):
         self._projection = Projection(own.weights, {"fc": spec.hidden_size}, self._features.width)
         self._context_norm = Norm(own, "hidden_norm", NormStyle(spec.eps))
         self._layers = Layers(own)
-        self._attentions = [each.block for each in self._layers.blocks[::2] if each.block]
+        self._attentions = [RememberingBlock.of(each.block) for each in self._layers.blocks[::2] if each.block]
         self._vocabulary = DraftVocabulary(own, spec.vocabulary, vocabulary)
 
     def tap(self, layers: Layers) -> None:

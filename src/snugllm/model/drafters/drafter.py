@@ -18,11 +18,8 @@ from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.step import History
 
 
-class Drafter:
-    """It follows every step, so that it can propose in any. This class itself serves a model that has no drafter.
-
-    Every rank has one, and all must come to the same drafts.
-    """
+class StepFollower:
+    """A drafter follows every step, so that it can propose in any. This class itself serves a model that has none."""
 
     parameters: Sequence[Parameter] = ()
     banks: Sequence[Banks] = ()  # of its routed experts, which run once for each draft
@@ -39,9 +36,13 @@ class Drafter:
     def follow(self, batch: Batch, slots: Slots) -> None:
         """Catch up with a step that has been accepted. `batch.inputs.following` has the token after each."""
 
+
+class Drafter(StepFollower, ABC):
+    """Every rank has one, and all must come to the same drafts."""
+
+    @abstractmethod
     def propose(self, batch: Batch, slots: Slots, scratch: Tensor) -> None:
         """Write the bucket's drafts to `slots.drafts`. `scratch` has room for the logits of all its tokens."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
