@@ -26,7 +26,7 @@ PROMPT, NEW, LONG_PROMPT, ROUNDS = 16, 48, 8192, 3
 
 
 def measure(llm: LLM) -> None:
-    plan, experts = llm.plan, llm.engine.runner.program.weights.arena.experts.tensor()
+    plan, experts = llm.plan, llm.engine.runner.program.weights.arena.regions["experts"].tensor()
     words, piece = experts[: 4 * GIB].view(torch.int64), torch.empty_like(experts[: GIB // 4], device="cuda")
     stopwatch = Stopwatch(generator(llm), plan.model.vocab_size)  # Tokens are drawn, so that no loop helps.
     stopwatch.seconds(1, LONG_PROMPT, 2)

@@ -95,9 +95,13 @@ struct Linear {
     Scratch scratch;
 };
 
+constexpr Index kGuesses = 16;   // as in handoff.py
+constexpr Index kFewTokens = 4;  // as in launch.py. Only steps of up to this many have guesses.
+
 struct FusedExperts {
     Array out, x, shared;
     Tensor<int32_t> experts, slot_of;  // Without `slot_of`, `experts` holds slots.
+    Tensor<int32_t> guesses;           // If given, the worker has read the first of these slots into the caches.
     Tensor<float> weights;
     Matrix gate_up, down;
     Array gate_up_bias, down_bias;

@@ -22,6 +22,7 @@ class Worker {
 
   private:
     void serve();
+    void warm(const FusedExperts& layer) const;
     bool await_expected();
     int32_t await_request();
 

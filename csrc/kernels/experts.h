@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 #include "activation.h"
 #include "matmul.h"
@@ -28,7 +29,7 @@ class ExpertLayer {
             const bool is_first = next == 0;
             next = fill_wave(next, count);
             wave_.lay_out(inputs_, op_.gate_up, std::bind_front(&ExpertLayer::input, this));
-            wave_.for_each_batch_and_block(width_, std::bind_front(&ExpertLayer::gate, this));
+            gate_all();
             wave_.lay_out(inputs_, op_.down, std::bind_front(&ExpertLayer::activation, this));
             // One thread takes a block of the output through every expert, so sums need no lock and have one order.
             wave_.for_each_block(hidden_, [&](Index first, Index rows) {
@@ -78,6 +79,21 @@ class ExpertLayer {
             next = end;
         }
         return next;
+    }
+
+    // Guessed experts come first, before the others' weights push theirs out of the caches.
+    void gate_all() const {
+        const auto body = std::bind_front(&ExpertLayer::gate, this);
+        if (!op_.guesses || op_.tokens > kFewTokens) return wave_.for_each_batch_and_block(width_, body);
+        int16_t order[kWaveRows];
+        int16_t* const end = order + (wave_.end() - wave_.begin());
+        std::iota(order, end, 0);
+        int16_t* unguessed = order;
+        for (Index rank = 0; rank < kGuesses; ++rank) {
+            const int32_t slot = __atomic_load_n(&op_.guesses[rank], __ATOMIC_RELAXED);
+            unguessed = std::partition(unguessed, end, [&](int16_t batch) { return wave_.begin()[batch].slot == slot; });
+        }
+        wave_.for_each_slice(width_, order, body);
     }
 
     void gate(const Batch& batch, Index first, Index rows) const {

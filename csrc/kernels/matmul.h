@@ -95,6 +95,18 @@ class Wave {
         divide(rows, count_, [&](Index batch, Index first, Index height) { body(batches_[batch], first, height); });
     }
 
+    // Does the same, but gives each thread one slice of the rows, which it takes through the batches in this `order`.
+    template <class Body>
+    void for_each_slice(Index rows, const int16_t* order, const Body& body) const {
+        const Index height = block_height(rows, count_), blocks = ceil_div(rows, height);
+        const Index slices = std::clamp<Index>(pool_size(), 1, blocks), most = ceil_div(blocks, slices);
+        parallel(slices * count_ * most, [&](Index task) {
+            const Index slice = task / (count_ * most), block = blocks * slice / slices + task % most;
+            if (block >= blocks * (slice + 1) / slices) return;
+            body(batches_[order[task / most % count_]], block * height, least(height, rows - block * height));
+        });
+    }
+
     // Calls `body(first_row, rows)` for each block of `rows`.
     template <class Body>
     void for_each_block(Index rows, const Body& body) const {

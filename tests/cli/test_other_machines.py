@@ -48,7 +48,7 @@ def test_unified_memory_is_one_pool(command, config):
     memory = json.loads(command("plan", config, "--gpu", "dgx-spark", "--host-memory", "2g", "--json")[1])["memory"]
     assert memory["device"]["capacity"] == int(0.95 * 2 * GIB)
     assert memory["device"]["items"]["process_allowance"] == 4 * GIB
-    assert memory["host"]["items"] == {"experts": 0}
+    assert memory["host"]["items"] == {"experts": 0, "prefix_cache": 0}
 
 
 def test_the_report_explains_its_tiles_and_ends_in_a_command(command, config):

@@ -1,5 +1,8 @@
 """The plan's promises, on a GPU. These measure free memory, so nothing else may be using the card."""
 
+import random
+
+import psutil
 import pytest
 import torch
 import triton
@@ -69,6 +72,23 @@ def test_worst_load_with_a_drafter(method, family, tmp_path, compiles):
         draft_in_turn(llm.engine.scheduler, llm.plan.limits, list(llm.plan.limits.rows_by_drafts))
         assert_worst_load_is_planned(llm, compiles)
         assert llm.counters.draft_tokens > 1000
+
+
+@pytest.mark.parametrize("dummy", ["qwen3_moe", "qwen3_5_moe"], indirect=True)
+def test_worst_load_with_both_caches_full_stays_within_both_memories(dummy, compiles):
+    limits = {"kv_cache_tokens": 16384, "max_num_batched_tokens": 2048, "max_num_seqs": 32, "max_snapshots": 4}
+    with dummy(gpu_experts=40, host_cache=0, **limits) as llm:
+        gpu_memory = int(llm.plan.device.total / 0.95)
+
+    with dummy(gpu_memory=gpu_memory, host_cache="384MiB", **limits) as llm:
+        assert llm.plan.caches_experts
+        vocabulary = range(1000)
+        while llm.counters.prompt_tokens < 16384 + 16 * llm.plan.limits.ram_pages:
+            generate(llm, [random.choices(vocabulary, k=4000) for _ in range(8)], HEAVY)
+        assert_worst_load_is_planned(llm, compiles)
+        resident = psutil.Process().memory_info().rss
+        print(dict(llm.plan.host.items), resident)
+        assert resident <= llm.plan.host.total
 
 
 def assert_worst_load_is_planned(llm, compiles):

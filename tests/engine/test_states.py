@@ -7,38 +7,12 @@ import pytest
 import torch
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
-from snugllm.spec.messages import Abort, Job
-from snugllm.spec.sampling import Sampling
 from tests.support.checkpoints import SMALL, WITH_STATES, changed, save_random
-from tests.support.parity import assert_matches, random_prompts
+from tests.support.parity import DEVICES, assert_matches, random_prompts, serve_random_traffic
 from tests.support.ranks import launcher
 from tests.support.tokenisers import VOCAB, save_tokeniser
 
-DEVICES = [
-    pytest.param({"device": "cpu"}, id="cpu"),
-    pytest.param({"device": "cuda", "gpu_memory": "8GiB"}, id="gpu", marks=pytest.mark.gpu),
-]
 DIGITS = StructuredOutputsParams(regex=r"\d{40}")
-
-
-def serve_random_traffic(llm, rng):
-    """Return the prompts, answers and logits of requests that share prefixes, of which some are cancelled."""
-    rows = defaultdict(dict)
-    llm.engine.runner.on_logits = lambda request_id, position, logits: rows[request_id].update({position: logits})
-    stems = random_prompts([70, 70], vocab_size=200)
-    prompts = []
-    answers = defaultdict(list)
-    while len(prompts) < 16 or not llm.engine.idle:
-        if len(prompts) < 16 and rng.random() < 0.3:
-            prompt = rng.choice(stems)[: rng.choice([0, 35, 50, 70])] + rng.choices(range(200), k=rng.randint(1, 20))
-            llm.engine.submit(Job(len(prompts), prompt, rng.randint(1, 24), Sampling(seed=len(prompts))))
-            prompts.append(prompt)
-        if prompts and rng.random() < 0.15:
-            llm.engine.submit(Abort(rng.randrange(len(prompts))))
-        for update in llm.engine.step():
-            answers[update.request_id].append(update.token)
-    logits = [rows[each][len(prompts[each]) + index] for each in answers for index in range(len(answers[each]))]
-    return [prompts[each] for each in answers], list(answers.values()), torch.stack(logits)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -42,7 +42,7 @@ def specialised(launch, gpu):
 
 def assembly(name, gpu):
     slots, weights = meta(4, 2, dtype=torch.int32), meta(4, 2, dtype=torch.float32)
-    mailbox = Mailbox(meta(SIGNALS, dtype=torch.int32), meta(4, 2048), slots, weights, meta(4, 2048).float())
+    mailbox = Mailbox(meta(SIGNALS, dtype=torch.int32), meta(4, 2048), slots, weights, meta(4, 2048).float(), slots)
     source, options = specialised(launches_of(Collect(mailbox, 4, None, torch.device("meta")), gpu)[name], gpu)
     stages = triton.compile(source, target=compiler._target(gpu.arch), options=vars(options)).asm
     return stages["ptx" if gpu.arch.startswith("sm_") else "amdgcn"].splitlines()

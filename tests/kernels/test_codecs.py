@@ -15,7 +15,7 @@ from snugllm.kernels.codecs import CODECS
 from snugllm.kernels.codecs.matrix import Layout
 from snugllm.kernels.experts.cpu_worker import Stacks, Worker
 from snugllm.kernels.experts.fused import FusedExperts
-from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox, Post
+from snugllm.kernels.experts.handoff import GUESSES, SIGNALS, Collect, Mailbox, Post
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.model.memory.arena import Arena
@@ -121,6 +121,7 @@ def test_the_cpus_worker_takes_a_codec_without_a_native_decoder(tmp_path):
         slots=torch.empty_like(layer.routing.experts),
         weights=torch.empty_like(layer.routing.weights),
         out=torch.empty_like(expected),
+        guesses=torch.full((1, GUESSES), -1, dtype=torch.int32),
     )
     stacks = [Stacks(layer.gate_up, layer.down)]
     worker = Worker(mailbox, stacks, torch.empty(Worker.scratch_bytes(mailbox, stacks), dtype=torch.uint8))

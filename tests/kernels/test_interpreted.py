@@ -130,7 +130,16 @@ def test_grouped_attention_goes_on_from_a_librarys_ragged_part(dtype, launcher):
 def mailbox():
     signals = torch.zeros(handoff.SIGNALS, dtype=torch.int32)
     signals[handoff.DONE] = 1
-    return handoff.Mailbox(signals, torch.ones(4, 1100), torch.ones(4, 3).int(), torch.ones(4, 3), torch.randn(4, 1100))
+    rows = (torch.ones(4, 1100), torch.ones(4, 3).int(), torch.ones(4, 3), torch.randn(4, 1100))
+    return handoff.Mailbox(signals, *rows, guesses=torch.full((2, handoff.GUESSES), -1).int())
+
+
+def test_a_guess_names_the_slots_of_the_first_tokens_experts():
+    routing = Routing(torch.tensor([[3, 1, 0], [2, 2, 2]]).int(), torch.rand(2, 3))
+    for compute in (lambda guess: guess.triton(None, best()), lambda guess: guess.reference(None)):
+        guesses = mailbox().guesses
+        compute(handoff.Guess(routing, torch.tensor([2, -1, 0, 1]).int(), guesses[1]))
+        assert guesses[:, :4].tolist() == [[-1] * 4, [1, -1, 2, -1]]
 
 
 def test_posting_agrees_with_its_reference():

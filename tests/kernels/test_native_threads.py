@@ -16,7 +16,7 @@ from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, Target
 from snugllm.kernels.experts.cpu_worker import Stacks, Worker
 from snugllm.kernels.experts.fused import FusedExperts
-from snugllm.kernels.experts.handoff import DONE, POSTED, SIGNALS, TOKENS, Mailbox
+from snugllm.kernels.experts.handoff import DONE, GUESSES, POSTED, SIGNALS, TOKENS, Mailbox
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.spec.activation import GELU_TANH, SILU
@@ -143,7 +143,8 @@ class Gpu:
             Stacks(*(matrix(kind, torch.bfloat16, *shape, stack=(SLOTS,)) for shape in shapes))
             for kind in ("plain", "fp8-channel", "int4-zeros")
         ]
-        mailbox = Mailbox(self.signals, self.x, self.slots, self.weights, self.out)
+        self.guesses = torch.randint(-1, SLOTS, (len(self.layers), GUESSES), dtype=torch.int32)
+        mailbox = Mailbox(self.signals, self.x, self.slots, self.weights, self.out, self.guesses)
         scratch = torch.empty(Worker.scratch_bytes(mailbox, self.layers) - scratch_shortfall, dtype=torch.uint8)
         self.worker = Worker(mailbox, self.layers, scratch, activation)
 
@@ -206,6 +207,21 @@ def test_the_worker_applies_its_activation(has_native, monkeypatch):
     gpu.request(0, 3)
     gpu.check_answer(0, 3)
     gpu.worker.close()
+
+
+def test_no_guess_changes_a_bit_of_the_result():
+    results = []
+    for guess in range(-1, SLOTS):
+        torch.manual_seed(0)
+        gpu = Gpu()
+        gpu.guesses[:, 0] = guess
+        gpu.worker.expect(2)
+        for layer in range(2):
+            gpu.request(layer, 4)
+            gpu.check_answer(layer, 4)
+        gpu.worker.close()
+        results.append(gpu.out[:4])
+    assert all(torch.equal(each, results[0]) for each in results)
 
 
 def test_the_worker_looks_only_for_expected_jobs(gpu):

@@ -7,8 +7,9 @@ import torch
 
 from snugllm import LLM, SamplingParams, SnugError
 from snugllm.kernels import native
+from snugllm.kernels.copy_rows import CopyRows
 from snugllm.kernels.experts import handoff
-from snugllm.model.experts import mover
+from snugllm.model.experts import mover, streamed
 from snugllm.model.memory import arena
 from snugllm.spec.placement import Offload
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
@@ -23,6 +24,21 @@ GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 def offloaded(folder, offload, device="cpu", **options):
     with planning_with(offload):
         return LLM(folder, device=device, **LIMITS | options)
+
+
+def caching(gpu_experts, stream_threshold=20, stream_buffer=30_000):
+    return Offload(gpu_experts, stream_threshold, stream_buffer, follows_routing=True, fetch_cost=0.8)
+
+
+def have_moved(llm):
+    tables = [each.resident.slot_of[: each.twice].tolist() for each in llm.engine.runner.program.banks]
+    return any(table != list(range(len(table))) for table in tables)
+
+
+@pytest.fixture
+def skipping(monkeypatch):
+    """Even a small model's cached experts are left out of the streams."""
+    monkeypatch.setattr(streamed, "_WORTH_SKIPPING", 1024)
 
 
 def swaps(llm):
@@ -42,13 +58,36 @@ def test_logits_match_transformers(tmp_path, family, offload):
         assert_matches(tmp_path, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
-def test_layers_may_differ_in_format_and_move(tmp_path, restless):
+@pytest.mark.parametrize("offload", [Offload(2, 20, 30_000, follows_routing=True), caching(2)], ids=["once", "cached"])
+def test_layers_may_differ_in_format_and_move(tmp_path, restless, skipping, offload):
     sizes = {"hidden_size": 64, "moe_intermediate_size": 32}
     original = save_random(type(SMALL["glm4_moe"])(**SMALL["glm4_moe"].to_dict() | sizes), tmp_path / "original")
     folder = quantise(original, tmp_path / "mixed", WRITERS["int4-asymmetric"](), r"2\.mlp\.experts.*weight$")
-    with offloaded(folder, Offload(2, 20, 30_000, follows_routing=True)) as llm:
+    with offloaded(folder, offload) as llm:
         assert_matches(folder / "decoded", "float32", *exercise(llm, [1, 40], new_tokens=8))
-        assert swaps(llm) > 10
+        assert have_moved(llm) if offload.fetch_cost else swaps(llm) > 10
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_5_moe"])
+def test_cached_experts_match_transformers(tmp_path, family, skipping):
+    with offloaded(save_random(SMALL[family], tmp_path), caching(2), max_snapshots=4) as llm:
+        assert_matches(tmp_path, "float32", *exercise(llm, [1, 40], new_tokens=8))
+        assert have_moved(llm)
+
+
+def test_an_interrupt_between_admitting_and_fetching_spoils_no_later_answer(small_moe, monkeypatch):
+    copy = CopyRows.reference
+
+    def interrupted(self, out):
+        if self.moves[0]:
+            raise KeyboardInterrupt
+        copy(self, out)
+
+    with offloaded(small_moe, caching(3)) as llm:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(CopyRows, "reference", interrupted)
+            generate(llm, random_prompts([2] * 30, vocab_size=50), GREEDY)
+        assert_matches(small_moe, "float32", *exercise(llm, [1, 40], new_tokens=2))
 
 
 def test_the_slow_path_says_so_and_matches(small_moe, monkeypatch):
@@ -112,11 +151,17 @@ def test_on_a_gpu_no_some_and_all_experts_agree_at_real_width(tmp_path, restless
     config = type(REAL_WIDTH["qwen3_moe"])(**REAL_WIDTH["qwen3_moe"].to_dict() | {"vocab_size": 5000})
     save_random(config, tmp_path, device="cuda", dtype=torch.bfloat16)
     limits = {"max_num_batched_tokens": 640, "max_num_seqs": 8, "kv_cache_tokens": 4096, "dtype": dtype}
-    for offload in (Offload(0, 100, 2**27), Offload(40, 100, 2**27, follows_routing=True), None):
+    for offload in (
+        Offload(0, 100, 2**27),
+        Offload(40, 100, 2**27, follows_routing=True),
+        caching(40, 100, 2**27),
+        None,
+    ):
         with offloaded(tmp_path, offload, "cuda", **limits) as llm:
             run = exercise(llm, [1, 2, 17, 33, 130, 900], new_tokens=24)
             assert llm.engine.runner.replays >= 48
-            assert not (offload and offload.follows_routing) or swaps(llm) > 100
+            if offload and offload.follows_routing:
+                assert have_moved(llm) if offload.fetch_cost else swaps(llm) > 100
         assert_matches(tmp_path, dtype, *run, device="cuda")
 
 
@@ -128,6 +173,17 @@ def test_on_a_gpu_experts_move_while_the_host_runs_ahead(small_moe, restless):
     with offloaded(small_moe, Offload(2, 20, 30_000, follows_routing=True), "cuda") as llm:
         assert generate(llm, prompts, params) == expected
         assert swaps(llm) > 20
+    with offloaded(small_moe, caching(3), "cuda") as llm:
+        assert generate(llm, prompts, params) == expected
+        assert have_moved(llm)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_cache_that_cannot_reach_ram_stays_as_it_is(small_moe, monkeypatch):
+    monkeypatch.setattr(arena.Arena, "pin", lambda *_: False)
+    with offloaded(small_moe, caching(2), "cuda") as llm:
+        assert_matches(small_moe, "float32", *exercise(llm, [1, 40], new_tokens=4))
+        assert not have_moved(llm)
 
 
 @pytest.mark.gpu
@@ -135,7 +191,7 @@ def test_on_a_gpu_experts_that_are_pinned_in_pieces_stream_and_move(small_moe, r
     monkeypatch.setattr(arena, "_PINNED_PIECE", 1)  # So each tensor is a piece.
     with offloaded(small_moe, Offload(2, 20, 30_000, follows_routing=True), "cuda") as llm:
         program = llm.engine.runner.program
-        assert len(program.weights.arena.experts._pinned) > 1
+        assert len(program.weights.arena.regions["experts"]._pinned) > 1
         assert_matches(small_moe, "float32", *exercise(llm, [1, 40], new_tokens=8))
         assert swaps(llm) > 0
 

@@ -53,9 +53,9 @@ def filled(sizes):
 def test_no_tensor_straddles_two_pieces_and_all_are_let_go(driver, monkeypatch):
     monkeypatch.setattr(arena_module, "_PINNED_PIECE", MIB)
     arena, tensors = filled(SIZES)
-    assert arena.pin_experts()
+    assert arena.pin("experts")
     assert len(driver.pinned) == 5
-    assert sum(driver.pinned.values()) == len(arena.experts)
+    assert sum(driver.pinned.values()) == len(arena.regions["experts"])
     assert all(address % mmap.PAGESIZE == 0 for address in driver.pinned)
     for start, size in [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]:
         assert any(first <= start and start + size <= first + length for first, length in driver.pinned.items())
@@ -74,7 +74,7 @@ def test_a_terabyte_of_experts_is_pinned(driver, monkeypatch):
     monkeypatch.setattr(Region, "of", untouched)
     monkeypatch.setattr(Region, "tensor", lambda region: torch.empty(len(region), dtype=torch.uint8, device="meta"))
     arena, _ = filled([11 * GIB, 5 * GIB] * 64)
-    assert arena.pin_experts()
+    assert arena.pin("experts")
     assert sum(driver.pinned.values()) == 1024 * GIB
 
 
@@ -82,14 +82,16 @@ def test_a_driver_that_pins_little_gets_it_all_back(driver, monkeypatch):
     monkeypatch.setattr(arena_module, "_PINNED_PIECE", MIB)
     driver.in_all = 2 * MIB
     arena, _ = filled(SIZES)
-    assert not arena.pin_experts()
+    assert not arena.pin("experts")
     assert not driver.pinned
 
 
 @pytest.mark.parametrize(("kernel", "pinned"), [("6.8.0-52-generic", True), ("6.6.87-microsoft-standard-WSL2", False)])
 def test_on_wsl2_the_bus_is_timed_from_memory_that_is_not_pinned(driver, monkeypatch, kernel, pinned):
     seen = []
-    gpu_buffer = type("Buffer", (), {"__len__": lambda _: 1, "copy_": lambda *_: seen.append(bool(driver.pinned))})()
+    gpu_buffer = type(
+        "Buffer", (), {"__len__": lambda _: 1, "copy_": lambda *_, **__: seen.append(bool(driver.pinned))}
+    )()
     empty_like = torch.empty_like
     monkeypatch.setattr(
         torch, "empty_like", lambda like, **how: gpu_buffer if how == {"device": "cuda"} else empty_like(like, **how)

@@ -12,7 +12,14 @@ from snugllm.spec.placement import Offload, Shard
 from tests.support import quantised_hybrids
 from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
 from tests.support.drafters import drafting, noting_drafts, save_pair
-from tests.support.parity import assert_matches, exercise, generate, random_prompts, relative_error
+from tests.support.parity import (
+    assert_evicted_prompts_return,
+    assert_matches,
+    exercise,
+    generate,
+    random_prompts,
+    relative_error,
+)
 from tests.support.published import in_published_layout
 from tests.support.ranks import launcher
 from tests.support.writers import WRITERS, in_gpt_oss_mxfp4, quantise
@@ -171,6 +178,22 @@ def test_experts_in_host_memory_are_held_once(load, tmp_path, whole_experts):
         layers, hosted, expert = 2, 3, 3 * 64 * 64 * 4
         assert sum(ledger.items["experts"] for ledger in llm.plan.devices) == layers * hosted * expert
         assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+@pytest.mark.parametrize(("gpu_experts", "whole_experts"), [(2, False), (1, True), (4, True)])
+def test_each_rank_caches_its_own_experts(load, tmp_path, gpu_experts, whole_experts):
+    """Of whole experts, the second rank has none on its device, or else none in RAM."""
+    folder, _ = checkpoint(tmp_path, "mixtral", {"hidden_size": 64, "intermediate_size": 64})
+    offload = Offload(gpu_experts, stream_threshold=20, stream_buffer=30_000, follows_routing=True, fetch_cost=0.8)
+    with load(folder, 2, offload=offload, enable_expert_parallel=whole_experts, **OPTIONS) as llm:
+        assert_matches(folder, "float32", *exercise(llm, [1, 40], new_tokens=4))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"])
+def test_evicted_prompts_return_from_each_ranks_ram(load, tmp_path, family):
+    folder, _ = checkpoint(tmp_path, family, {})
+    with load(folder, 2, **OPTIONS | {"kv_cache_tokens": 96, "max_snapshots": 1, "host_cache": "8MiB"}) as llm:
+        assert_evicted_prompts_return(llm, folder)
 
 
 def test_penalties_biases_scores_and_preemption_are_those_of_one_rank(load, small_moe):

@@ -16,10 +16,12 @@ from snugllm.model.drafters.ngram import NgramSpec
 from snugllm.planner.peak import PeakMemory
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
+from snugllm.spec.placement import Offload
 from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.sizes import GIB
 from tests.support.checkpoints import REAL_WIDTH, SMALL, spec_of
 from tests.support.gpus import H100, RTX_4090
+from tests.support.offload import planning_with
 from tests.support.published import FORMATS
 from tests.support.tracing import make_plan
 from tests.support.writers import WRITERS
@@ -72,11 +74,17 @@ def all_kernels():
     return {each.__name__.removeprefix("_") for each in functions if each.__name__ not in calls}
 
 
+def plan_with_cached_experts(gpu):
+    with planning_with(Offload(2, 20, 30_000, follows_routing=True, fetch_cost=2.0)):
+        return plan(spec_of(SMALL["gemma4"]), gpu, max_num_batched_tokens=2)
+
+
 @pytest.mark.parametrize("gpu", [RTX_4090, H100], ids=lambda gpu: gpu.arch)
 def test_every_kernel_compiles_and_fits(gpu):
     plans = [
         plan(WIDE, gpu),
         plan(WIDE, gpu, gpu_experts=0, max_num_batched_tokens=1),
+        plan_with_cached_experts(gpu),
         plan(LATENT, gpu, max_num_batched_tokens=32),
         plan(AWKWARD, gpu, dtype="float32", max_num_batched_tokens=4),
         plan(spec_of(SMALL["minimax_m2"]), gpu, tensor_parallel_size=2, max_num_batched_tokens=1),

@@ -7,6 +7,7 @@ import pytest
 
 from snugllm import BadInputError
 from snugllm.engine.startup.probe import suppose
+from snugllm.planner.floors import Demands
 from snugllm.planner.planner import plan_memory
 from snugllm.spec.catalogue import find_gpu
 from snugllm.spec.machine import Machine, Speeds
@@ -28,7 +29,7 @@ def plan(model, gpu=H100, ram=128, **options):
 
 
 def test_experts_move_out_unasked_and_each_is_held_once():
-    made = plan(QWEN3_30B, RTX_4090)
+    made = plan(QWEN3_30B, RTX_4090, ram=60)
     assert made.fits
     assert made.host.items["experts"] == (128 - made.gpu_experts) * EXPERT
     assert made.device.items["weights"] + made.host.items["experts"] == plan(QWEN3_30B).device.items["weights"]
@@ -37,6 +38,24 @@ def test_experts_move_out_unasked_and_each_is_held_once():
     assert 0 < made.device.items["streaming"] <= GIB
     assert f"{128 - made.gpu_experts} of each layer's 128 routed experts" in made.warnings[0]
     assert made.decode_ceiling == pytest.approx(100e9 / (made.host.items["experts"] * 8 / 128))
+
+
+def test_with_ram_to_spare_the_gpus_experts_are_a_cache():
+    once, cached = plan(QWEN3_30B, RTX_4090, ram=60), plan(QWEN3_30B, RTX_4090)
+    assert (once.caches_experts, cached.caches_experts) == (False, True)
+    assert cached.host.items["experts"] == 128 * EXPERT
+    assert (cached.gpu_experts, cached.reads) == (once.gpu_experts, once.reads)
+    assert cached.placement.offload.fetch_cost == 100 / 25
+    assert Demands.of(cached).token_flops == pytest.approx(Demands.of(once).token_flops)
+    assert not plan(QWEN3_30B, RTX_4090, gpu_experts=20).caches_experts
+
+
+def test_a_driver_that_pins_little_gets_neither_cache():
+    machine = Machine(RTX_4090, 128 * GIB, pins_memory=False)
+    made = plan_memory("model", QWEN3_30B, machine, Options())
+    assert (made.fits, made.caches_experts, made.host.items["prefix_cache"]) == (True, False, 0)
+    with pytest.raises(BadInputError, match="pinned memory"):
+        plan_memory("model", QWEN3_30B, machine, Options(host_cache=GIB))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +78,7 @@ def test_a_long_context_may_put_a_quarter_more_experts_in_ram(weights, memory, l
 def test_a_long_context_takes_none_of_the_last_ram():
     model = spec_of(REAL_WIDTH["qwen3_moe"], **_QWEN | {"max_position_embeddings": 262144})
     assert plan(model, RTX_4090, ram=48).limits.max_model_len == 32768
-    roomier = plan(model, RTX_4090, ram=54)
+    roomier = plan(model, RTX_4090, ram=54, host_cache=0)
     assert roomier.limits.max_model_len > 32768
     assert roomier.host.spare > 4 * GIB - EXPERT
 

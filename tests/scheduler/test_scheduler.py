@@ -27,13 +27,14 @@ from tests.support.simulation import POISON, Simulation, answer_alone, limits_of
     late_rate=st.sampled_from([0, 0, 0.5]),
     poison_rate=st.sampled_from([0, 0.3]),
     drafts=st.sampled_from([0, 3, 15]),
+    in_ram=st.sampled_from([(0, 0), (2, 1), (9, 4), (60, 20)]),
 )
 def test_random_traffic(
-    snapshots, drafts, seed, pages, seqs, spare_budget, arrival_rate, abort_rate, late_rate, poison_rate
+    snapshots, drafts, seed, pages, seqs, spare_budget, arrival_rate, abort_rate, late_rate, poison_rate, in_ram
 ):
     rng = random.Random(seed)
     context = rng.randint(2, min(pages * PAGE_SIZE, 90))
-    limits = limits_of(context, seqs=seqs, budget=seqs + spare_budget, pages=pages, snapshots=snapshots, drafts=drafts)
+    limits = limits_of(context, seqs, seqs + spare_budget, pages, snapshots, drafts, *in_ram)
     simulation = Simulation(limits, is_late=lambda: rng.random() < late_rate, is_busy=lambda: rng.random() < 0.7)
     jobs = []
     while len(jobs) < 20:

@@ -5,17 +5,23 @@ import random
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from snugllm import SamplingParams
-from snugllm.spec.messages import Job
+from snugllm.spec.messages import Abort, Job
 from snugllm.spec.sampling import Sampling
 from tests.support.kimi_k3 import mlx_logits
 
 # In bfloat16, a few tokens in a hundred choose another expert than in float32, and those make most of the error.
 # So comparing two such errors takes hundreds of tokens.
 MANY_PROMPTS = [1, 2, 17, 75, *range(20, 36)]
+
+DEVICES = [
+    pytest.param({"device": "cpu"}, id="cpu"),
+    pytest.param({"device": "cuda", "gpu_memory": "8GiB"}, id="gpu", marks=pytest.mark.gpu),
+]
 
 _UNUSED_IDS = 10**9  # `LLM` numbers its own requests from 0.
 
@@ -75,6 +81,36 @@ def exercise(llm, lengths, new_tokens):
     cached_answers, cached_logits = generate_with_logits(llm, cached, new_tokens)
     assert llm.counters.cached_tokens == 3 * cut > 0
     return fresh + cached, fresh_answers + cached_answers, torch.cat([fresh_logits, cached_logits])
+
+
+def serve_random_traffic(llm, rng):
+    """Return the prompts, answers and logits of requests that share prefixes, of which some are cancelled."""
+    rows = defaultdict(dict)
+    llm.engine.runner.on_logits = lambda request_id, position, logits: rows[request_id].update({position: logits})
+    stems = random_prompts([70, 70], vocab_size=200)
+    prompts = []
+    answers = defaultdict(list)
+    while len(prompts) < 16 or not llm.engine.idle:
+        if len(prompts) < 16 and rng.random() < 0.3:
+            prompt = rng.choice(stems)[: rng.choice([0, 35, 50, 70])] + rng.choices(range(200), k=rng.randint(1, 20))
+            llm.engine.submit(Job(len(prompts), prompt, rng.randint(1, 24), Sampling(seed=len(prompts))))
+            prompts.append(prompt)
+        if prompts and rng.random() < 0.15:
+            llm.engine.submit(Abort(rng.randrange(len(prompts))))
+        for update in llm.engine.step():
+            answers[update.request_id].append(update.token)
+    logits = [rows[each][len(prompts[each]) + index] for each in answers for index in range(len(answers[each]))]
+    return [prompts[each] for each in answers], list(answers.values()), torch.stack(logits)
+
+
+def assert_evicted_prompts_return(llm, folder):
+    """Three prompts take turns in a pool that holds one. Each then goes on from its first four pages."""
+    first = random_prompts([75] * 3, vocab_size=50)
+    prompts = [*first, *([*prompt, 7] for prompt in first)]
+    runs = [generate_with_logits(llm, [prompt], new_tokens=3) for prompt in prompts]
+    assert llm.counters.cached_tokens == 3 * 64
+    answers = [answer for (answer,), _ in runs]
+    assert_matches(folder, "float32", prompts, answers, torch.cat([logits for _, logits in runs]))
 
 
 @torch.no_grad()

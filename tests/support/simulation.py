@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import reduce
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from snugllm.engine.loop import Engine
 from snugllm.engine.ranks.membership import LeadingRank
 from snugllm.scheduler.scheduler import Scheduler
-from snugllm.spec.copies import InSlot, InSnapshot
+from snugllm.spec.copies import InPages, InRamPages, InRamSnapshot, InSlot, InSnapshot
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Abort, Job
 from snugllm.spec.sampling import Sampling, TokenScore
@@ -46,7 +46,7 @@ def answer_alone(job):
     return answer
 
 
-def limits_of(context, seqs, budget, pages, snapshots=None, drafts=0):
+def limits_of(context, seqs, budget, pages, snapshots=None, drafts=0, ram_pages=0, ram_snapshots=0):
     """Return the limits of a model with states, or of one without if `snapshots` is None."""
     return Limits(
         max_model_len=context,
@@ -56,6 +56,8 @@ def limits_of(context, seqs, budget, pages, snapshots=None, drafts=0):
         has_states=snapshots is not None,
         snapshots=snapshots or 0,
         drafts=drafts,
+        ram_pages=ram_pages,
+        ram_snapshots=ram_snapshots,
     )
 
 
@@ -66,7 +68,10 @@ class PretendRunner:
         self.limits = limits
         self.is_busy = is_busy
         self.pages = defaultdict(lambda: [None] * PAGE_SIZE)
-        self.states = {}  # by InSlot or InSnapshot
+        self.states = {}  # by their place
+        self.ram_pages = {}
+        self.saving = []  # each save in flight, with what its source held as it began
+        self.copied = Counter()  # pages and states, by the type of their source and whether a step waited for them
         self.in_flight = []  # each step, with the pages that it reads by request
         self.computed = 0  # tokens
         self.recalled = 0  # rows of logits that it had kept
@@ -93,13 +98,17 @@ class PretendRunner:
         self.in_flight.append((step, tables))
         self._rows = [(self._located(span), []) for span in step.spans]
         step = replace(step, spans=[span for span, _ in self._rows])
+        self._finish_saves()
         if step.only_samples:
             assert not step.copies
+            assert not step.saves
             assert not step.drafts
             self._contexts = [self._recall(span) for span in step.spans]
             return
         for copy in step.copies:
-            self.states[copy.target] = self.states[copy.source]
+            self._fill(copy.target, self._contents(copy.source))
+            self.copied[type(copy.source), True] += len(self._contents(copy.source))
+        self.saving = [(copy, self._contents(copy.source)) for copy in step.saves]
         for span in step.spans:  # As in a layer, all writes come before any read.
             tokens = [self._last_sampled[span.slot] if token == PENDING else token for token in span.tokens]
             self._write(span, tokens)
@@ -167,6 +176,30 @@ class PretendRunner:
     def reset(self):
         self.in_flight.clear()
 
+    def _finish_saves(self):
+        """They take as long as they may, so nothing may have changed what they read."""
+        for copy, contents in self.saving:
+            assert self._contents(copy.source) == contents, "a step wrote what was being saved"
+            self._fill(copy.target, contents)
+            self.copied[type(copy.source), False] += len(contents)
+        self.saving = []
+
+    def _contents(self, place):
+        if isinstance(place, InPages | InRamPages):
+            pages = self.pages if isinstance(place, InPages) else self.ram_pages
+            return [list(pages[index]) for index in place.indices]
+        return [self.states[place]]
+
+    def _fill(self, place, contents):
+        if isinstance(place, InPages | InRamPages):
+            assert len(set(place.indices)) == len(contents), "a copy writes a page twice"
+            assert max(place.indices) < (self.limits.pages if isinstance(place, InPages) else self.limits.ram_pages)
+            pages = self.pages if isinstance(place, InPages) else self.ram_pages
+            pages.update(zip(place.indices, contents, strict=True))
+        else:
+            assert not isinstance(place, InRamSnapshot) or place.index < self.limits.ram_snapshots
+            [self.states[place]] = contents
+
     def _located(self, span):
         if span.tokens[0] != PENDING or self.in_flight[-1][0].only_samples:
             assert not span.slack
@@ -214,7 +247,8 @@ class PretendRunner:
         assert all(len(span.tokens) == 1 for span in step.spans[: step.shape.decodes])
         slots = {InSlot(span.slot) for span in step.spans}
         assert len(slots) == len(step.spans)
-        assert all(slots & {copy.source, copy.target} for copy in step.copies), "a copy's request is not in flight"
+        places = [place for copy in step.copies for place in (copy.source, copy.target)]
+        assert all(place in slots for place in places if isinstance(place, InSlot)), "a copy's request is not in flight"
         filled = [span.snapshot.index for span in step.spans if span.snapshot]
         assert len(set(filled)) == len(filled), "two spans fill one snapshot"
         assert all(index < self.limits.snapshots for index in filled)

@@ -14,9 +14,10 @@ from snugllm.planner.plan import Ledger, Plan
 from snugllm.planner.survey import store_sizes
 from snugllm.spec.formats import PLAIN
 from snugllm.spec.machine import Machine
-from snugllm.spec.options import BANDWIDTHS, SIZES, flag
+from snugllm.spec.options import BANDWIDTHS, MACHINE_SIZES, flag
 from snugllm.spec.server_options import ServerOptions
 from snugllm.spec.sizes import format_size
+from snugllm.spec.step import PAGE_SIZE
 
 WIDTH = 80
 _BAR = WIDTH - 4
@@ -111,16 +112,22 @@ def _limits(plan: Plan) -> Iterator[str]:
     yield "Limits"
     yield _row("longest context", f"{limits.max_model_len:,} tokens")
     yield _row("KV capacity", f"{limits.kv_cache_tokens:,} tokens")
+    if limits.ram_pages:
+        yield _row("evicted prefixes in RAM", f"{limits.ram_pages * PAGE_SIZE:,} tokens")
     yield _row("one step", f"{limits.max_num_batched_tokens:,} tokens")
     yield _row("at once", f"{limits.max_num_seqs:,} requests")
     if limits.has_states:
         yield _row("a request's states", format_size(store_sizes(plan.model, limits.max_model_len).state))
         yield _row("cached prefixes' states", f"{limits.snapshots:,} snapshots")
+    if limits.ram_snapshots:
+        yield _row("evicted states in RAM", f"{limits.ram_snapshots:,} snapshots")
     if plan.model.drafter and limits.drafts:
         yield _row(f"drafts by {plan.model.drafter.method}", f"up to {limits.drafts} a step")
     offload = plan.placement.offload
     if offload and plan.model.moe:
         yield _row("a layer's experts on the GPU", f"{plan.gpu_experts} of {plan.model.moe.experts}")
+        if offload.fetch_cost:
+            yield _row("a layer's experts in RAM", f"all {plan.model.moe.experts}")
         if offload.stream_threshold <= limits.max_num_batched_tokens:
             yield _row("the rest are streamed from", f"{offload.stream_threshold:,} tokens")
 
@@ -158,7 +165,7 @@ def format_rate(tokens: float) -> str:
 
 def _command(plan: Plan, options: ServerOptions, machine: Machine) -> Iterator[str]:
     """The options that described another machine are no part of the command."""
-    describing = (*SIZES, *BANDWIDTHS) if machine.described else ()
+    describing = (*MACHINE_SIZES, *BANDWIDTHS) if machine.described else ()
     words = [f"snug serve {shlex.quote(plan.name)}"]
     for option, value in options.flag_values().items():
         if value != option.default and option.name not in describing:

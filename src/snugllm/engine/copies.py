@@ -1,35 +1,61 @@
 """Each rank carries out a step's copies here."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from snugllm.model.stores import HeldStore
-from snugllm.spec.copies import Copy, InSlot, InSnapshot, Place
+from snugllm.kernels.copy_rows import as_words
+from snugllm.kernels.operation import Run
+from snugllm.model.program import Program
+from snugllm.spec.copies import Copy, InPages, InRamPages, InRamSnapshot, InSlot, InSnapshot
+from snugllm.spec.step import Step
 
-_WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32)}
 
+class Copier:
+    """It copies all of a request's states at once, and all of some pages. Saves have a stream of their own."""
 
-class StateCopier:
-    """It copies all of a request's states at once. On a GPU, that takes a launch for some 64 stores."""
+    def __init__(self, program: Program, run: Run) -> None:
+        self._run = run
+        self._ram = program.ram_stores
+        states = [held for held in program.stores.values() if held.store.per == "request"]
+        # torch joins the copies of some 64 stores in one launch, but only if all have one type.
+        self._states = {
+            InSlot: as_words([held.rows for held in states]),
+            InSnapshot: as_words([held.snapshots for held in states if held.snapshots is not None]),
+            InRamSnapshot: as_words(self._ram.snapshots),
+        }
+        self._device = program.weights.arena.module
+        self._saving: Any = self._device.Stream()
+        self._is_saving = False
 
-    def __init__(self, stores: Mapping[str, HeldStore]) -> None:
-        states = [held for held in stores.values() if held.store.per == "request"]
-        # torch joins the copies only if all have one type.
-        word = _WORDS[math.gcd(max(_WORDS), *(held.store.row_bytes for held in states))]
-        self._slots = [held.rows.flatten(1).view(word) for held in states]
-        self._snapshots = [held.snapshots.flatten(1).view(word) for held in states if held.snapshots is not None]
+    def carry_out(self, step: Step) -> None:
+        """Queue a step's copies in the current stream, behind the last step's saves. Then start its own saves."""
+        if self._is_saving:
+            self._device.current_stream().wait_stream(self._saving)
+        self._is_saving = bool(step.saves)
+        self._queue(step.copies)
+        if step.saves:
+            self._saving.wait_stream(self._device.current_stream())
+            with self._device.stream(self._saving):
+                self._queue(step.saves)
 
-    def carry_out(self, copies: Sequence[Copy]) -> None:
-        """Queue copies between slots and snapshots in their order, in the current stream. They allocate nothing."""
-        if not self._slots:  # This rank has none of the heads.
-            return
+    def rehearse(self) -> None:
+        """Make each kind of copy that the limits allow, in both streams."""
+        copies = [Copy(source=InPages([]), target=InRamPages([]))]
+        if self._states[InSnapshot]:
+            copies.append(Copy(source=InSlot(0), target=InSnapshot(0)))
+        self.carry_out(Step([], copies=copies, saves=copies[:1]))
+
+    def _queue(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            torch._foreach_copy_(self._rows(copy.target), self._rows(copy.source), non_blocking=True)
-
-    def _rows(self, place: Place) -> list[Tensor]:
-        assert isinstance(place, InSlot | InSnapshot)
-        stores = self._slots if isinstance(place, InSlot) else self._snapshots
-        return [rows[place.index] for rows in stores]
+            source = copy.source
+            target = copy.target
+            if isinstance(source, InPages | InRamPages):
+                assert isinstance(target, InPages | InRamPages)
+                self._ram.copy_pages(self._run, source.indices, target.indices, to_ram=isinstance(target, InRamPages))
+            elif self._states[InSlot]:  # A rank may have none of the heads.
+                assert not isinstance(target, InPages | InRamPages)
+                sources = [rows[source.index] for rows in self._states[type(source)]]
+                targets = [rows[target.index] for rows in self._states[type(target)]]
+                torch._foreach_copy_(targets, sources, non_blocking=True)

@@ -105,6 +105,7 @@ STRUCTURES = {
         shared=_Array,
         experts=_Array,
         slot_of=_Array,
+        guesses=_Array,
         weights=_Array,
         gate_up=_NativeMatrix,
         down=_NativeMatrix,

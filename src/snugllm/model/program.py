@@ -14,6 +14,7 @@ from snugllm.model.experts.host import HostExperts
 from snugllm.model.hints import Hints
 from snugllm.model.host_buffers import HostBuffers
 from snugllm.model.inputs import Inputs, inputs_length
+from snugllm.model.ram_stores import RamStores
 from snugllm.model.sampler import Sampler
 from snugllm.model.slots import Slots
 from snugllm.model.weights.sources import Parameter
@@ -42,6 +43,7 @@ class Program:
         self.group = group
         self.weights = builder.weights
         self.stores = builder.stores
+        self.ram_stores = RamStores(arena, list(self.stores.values()), limits)
         self.banks = builder.banks
         self.hints = Hints.merged([*builder.hints, self.host.hints] if self.host else builder.hints)
         self.attention_backends = builder.attention_backends

@@ -32,6 +32,8 @@ def caveats(deployment: Deployment, chosen: Arrangement) -> Iterator[str]:
     for library, fault in machine.faults:
         yield f"Attention does without {library}, because {fault}. SNUG_TRACEBACK=1 shows more."
     yield from _given_up(deployment, chosen)
+    if deployment.options.host_cache and not chosen.limits.ram_pages:
+        yield "--host-cache has no effect, since the prefix cache is off, has no snapshots, or would get no whole page."
     if offload and deployment.options.stream_threshold:
         yield from _slow_threshold(deployment, chosen, deployment.options.stream_threshold)
     if (gpu is None and not machine.described) or (offload and machine.probed):
@@ -109,7 +111,7 @@ def _slow_threshold(deployment: Deployment, chosen: Arrangement, given: int) -> 
     """Warn of a threshold that serves some step badly, with the figures of the step that it serves worst."""
     costs = expert_costs(deployment.model, deployment.speeds)
     budget = chosen.limits.max_num_batched_tokens
-    size = chosen.host.items["experts"] or chosen.device.items.get("experts", 0)
+    size = round(chosen.host_reads / costs.chosen)
     streams_too_soon = costs.on_cpu(given) < costs.streamed
     tokens = given if streams_too_soon else min(given - 1, budget)
     streamed = size / costs.bytes * costs.streamed

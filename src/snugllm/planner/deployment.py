@@ -54,7 +54,7 @@ class Deployment:
         options = self.options
         speeds = self.machine.speeds or supposed_speeds(self.model)
         if options.ram_bandwidth:
-            speeds = replace(speeds, ram=options.ram_bandwidth * 1e9, measured=False)
+            speeds = replace(speeds, ram=options.ram_bandwidth * 1e9, beside_bus=0, measured=False)
         if options.bus_bandwidth:
             speeds = replace(speeds, bus=options.bus_bandwidth * 1e9)
         return speeds

@@ -3,10 +3,12 @@
 docs/expected-speed.md says where each constant was measured, and how far the predictions are off.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from snugllm.kernels.experts.admit import duration
 from snugllm.kernels.roofline import Roofline
 from snugllm.planner.expert_costs import expert_costs
 from snugllm.planner.floors import Demands
@@ -115,10 +117,26 @@ def _gpu_decode(demands: Demands, roofline: Roofline, host: Speeds) -> Rate:
     if plan.placement.offload and plan.model.moe:
         # The GPU reads its own experts while the CPU reads the others.
         own_experts = plan.model.moe.chosen * demands.resident_experts / roofline.bandwidth
-        seconds["RAM"] = plan.reads.host / host.ram
+        seconds["RAM"] = plan.reads.host / host.ram * _share_left_by_bus(plan, host)
         seconds["GPU memory"] -= min(own_experts, seconds["RAM"])
         seconds["hand-offs"] = _HAND_OFF * sum(bool(block.moe) for _, block in plan.model.blocks)
     return Rate.of(1, seconds)
+
+
+def _share_left_by_bus(plan: Plan, host: Speeds) -> float:
+    """Return the share of the CPU's time that is left, where the bus takes some whole experts of each layer."""
+    offload = plan.placement.offload
+    moe = plan.model.moe
+    if not (offload and offload.fetch_cost and moe):
+        return 1
+    top_k = moe.router.top_k
+    missing = 1 - offload.gpu_experts / moe.experts
+    mean = 0.0
+    for misses in range(top_k + 1):
+        chance = math.comb(top_k, misses) * missing**misses * (1 - missing) ** (top_k - misses)
+        choices = range(min(misses, offload.gpu_experts) + 1)
+        mean += chance * min(duration(copies, misses, offload.fetch_cost) for copies in choices)
+    return max(mean / (top_k * missing), host.ram / (host.ram + host.beside_bus))
 
 
 def _gpu_prefill(demands: Demands, roofline: Roofline, host: Speeds, prompt: int) -> Rate:

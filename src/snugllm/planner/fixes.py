@@ -86,7 +86,7 @@ class _Replanner:
             fitting = self._replanned(**dict.fromkeys(given)) if given else None
             if fitting:
                 yield " ".join(f"{flag(name)} {getattr(fitting.limits, name)}" for name in given)
-        for name in ("gpu_experts", "max_snapshots"):
+        for name in ("gpu_experts", "max_snapshots", "host_cache"):
             if getattr(options, name) is not None and self._replanned(**{name: None}):
                 yield f"{flag(name)} left out"
 

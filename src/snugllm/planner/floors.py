@@ -96,7 +96,7 @@ class Demands:
             roofline, tokens=tokens / steps, attention_flops=attention_flops / steps, cache_bytes=plan.reads.states
         )
         if plan.speeds and offload and tokens / steps >= offload.stream_threshold:
-            bounds["bus"] = bounds["RAM"] * plan.speeds.ram / plan.speeds.bus
+            bounds["bus"] = bounds["RAM"] * plan.host_bandwidth / plan.speeds.bus
         return Floor({name: steps * seconds for name, seconds in bounds.items()})
 
     def _bounds(
@@ -111,7 +111,7 @@ class Demands:
             "arithmetic": (tokens * self.token_flops + attention_flops) / roofline.arithmetic,
         }
         if plan.speeds:
-            bounds["RAM"] = plan.reads.host * hit / chosen / plan.speeds.ram
+            bounds["RAM"] = plan.reads.host * hit / chosen / plan.host_bandwidth
         return bounds
 
 
@@ -134,6 +134,10 @@ def _matrices_used(program: Program, chosen: float) -> Iterator[tuple[Layout, fl
         if parameter.layout and parameter.role in ("matrix", "router"):
             is_stack = parameter.tensor.ndim == 3
             yield parameter.layout, chosen * len(parameter.tensor) if is_stack else 1
+    for each in program.banks:
+        if each.hosted and each.twice:  # The loop above has counted these in both memories.
+            yield each.hosted.gate_up.layout, -chosen * each.twice
+            yield each.hosted.down.layout, -chosen * each.twice
     for bank in (each.resident for each in program.banks if each.resident and each.resident.holds_shared):
         # Every token takes the shared expert, of which the loop above has counted only a share.
         yield bank.gate_up.layout, 1 - chosen

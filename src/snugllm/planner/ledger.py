@@ -1,11 +1,12 @@
 """The ledger adds up memory. What cannot be traced is a named allowance, which the engine checks at start-up."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snugllm.kernels.launch import power_of_two
 from snugllm.model.memory.arena import HOST_LINES, PINNED_LINES
 from snugllm.planner.deployment import Deployment
+from snugllm.planner.host_cache import default_size, ram_bytes, with_ram_rows
 from snugllm.planner.plan import Ledger, fullest
 from snugllm.planner.trace import MemoryTrace, RankNeeds, trace_memory
 from snugllm.spec.limits import Limits
@@ -27,6 +28,7 @@ _PROCESS = GIB  # a rank's Python, libraries and compiler
 _GPU_PROCESS = 3 * GIB  # and the driver's
 _LIBRARY_PROCESS = GIB
 _SERVER = GIB  # its process, with the tokeniser
+_ALWAYS_LISTED = {"experts": 0, "prefix_cache": 0}  # in the host's ledger
 
 
 @dataclass(frozen=True)
@@ -44,26 +46,54 @@ class Arrangement:
         return fullest(self.devices)
 
     @property
+    def host_reads(self) -> int:
+        """One token reads this many bytes of the first node's experts in RAM."""
+        return sum(self.trace.ranks[rank].reads.host for rank in self.placement.ranks_on(0))
+
+    @property
     def fits(self) -> bool:
         return self.device.spare >= 0 and self.host.spare >= 0
 
 
-def add_up(deployment: Deployment, limits: Limits, placement: Placement) -> Arrangement:
+def add_up(deployment: Deployment, limits: Limits, placement: Placement, host_cache: int | None = None) -> Arrangement:
+    """Each node's prefix cache in RAM gets `host_cache` bytes, or else those that the options ask for."""
     machine = deployment.machine
-    trace = trace_memory(deployment.model, limits, placement, deployment.target)
+    trace = trace_memory(deployment.model, limits.without_ram_cache, placement, deployment.target)
+    size = host_cache or deployment.options.host_cache or 0
+    limits = with_ram_rows(deployment, limits, _by_node(trace, placement), size)
+    trace = replace(trace, ranks=tuple(_with_ram_cache(memory, limits) for memory in trace.ranks))
     capacity = _capacity(deployment)
     device_lines = [_device_lines(deployment, trace, memory) for memory in trace.ranks]
     host_lines = [_host_lines(deployment, memory, rank) for rank, memory in enumerate(trace.ranks)]
 
     if machine.gpu is None or machine.gpu.unified:  # The device's memory is the host's.
         pooled = [Ledger(capacity, device | host) for device, host in zip(device_lines, host_lines, strict=True)]
-        return Arrangement(limits, placement, trace, tuple(pooled), host=Ledger(machine.host_memory, {"experts": 0}))
+        return Arrangement(limits, placement, trace, tuple(pooled), host=Ledger(machine.host_memory, _ALWAYS_LISTED))
     nodes = []
     for node in range(placement.nodes):
         lines = sum((Counter(host_lines[rank]) for rank in placement.ranks_on(node)), Counter())
-        nodes.append(Ledger(machine.host_memory, {"experts": 0, **lines}))
+        nodes.append(Ledger(machine.host_memory, {**_ALWAYS_LISTED, **lines}))
     devices = tuple(Ledger(capacity, lines) for lines in device_lines)
     return Arrangement(limits, placement, trace, devices, host=fullest(nodes))
+
+
+def with_default_host_cache(deployment: Deployment, chosen: Arrangement) -> Arrangement:
+    """Give a prefix cache some of the RAM that an arrangement leaves, unless the options size it."""
+    if deployment.options.host_cache is not None or not chosen.fits:
+        return chosen
+    first_node = _by_node(chosen.trace, chosen.placement)[0]
+    size = default_size(deployment, chosen.limits, first_node, chosen.host.spare)
+    return add_up(deployment, chosen.limits, chosen.placement, size) if size else chosen
+
+
+def _by_node(trace: MemoryTrace, placement: Placement) -> list[list[RankNeeds]]:
+    return [[trace.ranks[rank] for rank in placement.ranks_on(node)] for node in range(placement.nodes)]
+
+
+def _with_ram_cache(memory: RankNeeds, limits: Limits) -> RankNeeds:
+    """No launch or other line depends on its size, so a new size needs no new trace."""
+    size = ram_bytes(memory, limits)
+    return replace(memory, lasting={**memory.lasting, "prefix_cache": size}) if size else memory
 
 
 def least_host_memory(deployment: Deployment) -> int:
@@ -110,7 +140,8 @@ def _device_lines(deployment: Deployment, trace: MemoryTrace, memory: RankNeeds)
         lines["transfer_allowance"] = _TRANSFER
     if options.role == "decode":  # Each peer has an equal part, which holds a row of any of its stores.
         peers = len(options.peers) or 1
-        lines["kv_transfer"] = peers * round_up(max(memory.largest_row, _TRANSFER_BUFFER // peers), KIB)
+        largest_row = max((store.whole_row_bytes for store in memory.stores), default=0)
+        lines["kv_transfer"] = peers * round_up(max(largest_row, _TRANSFER_BUFFER // peers), KIB)
     return lines
 
 

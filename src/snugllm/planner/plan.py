@@ -15,6 +15,7 @@ from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.limits import Limits
 from snugllm.spec.machine import Gpu, Speeds
 from snugllm.spec.placement import Placement
+from snugllm.spec.step import PAGE_SIZE
 from snugllm.spec.version import __version__
 
 
@@ -123,12 +124,23 @@ class Plan:
         return by_phase
 
     @property
+    def caches_experts(self) -> bool:
+        """RAM has the GPU's experts too, and the bus takes some of each step's misses."""
+        return bool(self.placement.offload and self.placement.offload.fetch_cost)
+
+    @property
+    def host_bandwidth(self) -> float:
+        """A decode can read this many bytes a second of the experts in RAM."""
+        assert self.speeds
+        return self.speeds.ram + (self.speeds.beside_bus if self.caches_experts else 0)
+
+    @property
     def decode_ceiling(self) -> float | None:
         """One request would get this many tokens a second, if moving weights and states took all the time."""
         if self.gpu is None or self.gpu.bandwidth is None:
             return None
         on_device = (self.reads.device + self.reads.states) / self.gpu.bandwidth
-        in_host = self.reads.host / self.speeds.ram if self.speeds else 0
+        in_host = self.reads.host / self.host_bandwidth if self.speeds else 0
         return 1 / max(on_device, in_host)
 
     @property
@@ -183,6 +195,7 @@ class Plan:
             "max_num_batched_tokens": self.limits.max_num_batched_tokens,
             "kv_cache_tokens": self.limits.kv_cache_tokens,
             "max_snapshots": self.limits.snapshots if self.limits.has_states else None,
+            "host_cache_tokens": self.limits.ram_pages * PAGE_SIZE,
             "drafter": {"method": drafter.method, "num_speculative_tokens": self.limits.drafts} if drafter else None,
             "role": self.role,
             "tensor_parallel_size": self.placement.ranks,
@@ -190,6 +203,7 @@ class Plan:
             "ranks_per_gpu": self.placement.ranks_per_gpu,
             "expert_parallel": self.placement.whole_experts,
             "gpu_experts": self.gpu_experts,
+            "caches_experts": self.caches_experts,
             "stream_threshold": offload.stream_threshold if offload else None,
             "speeds": vars(self.speeds) if self.speeds else None,
             "decode_ceiling": self.decode_ceiling,

@@ -12,7 +12,7 @@ from snugllm.planner.caveats import caveats
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.drafting import has_optional_drafter, noting_left_out, objection
 from snugllm.planner.fixes import shortfalls
-from snugllm.planner.ledger import Arrangement
+from snugllm.planner.ledger import Arrangement, with_default_host_cache
 from snugllm.planner.plan import Plan, PlannedBackend, Problem, Reads
 from snugllm.planner.search import fit_memory, nearest_miss
 from snugllm.planner.survey import stand_ins
@@ -38,7 +38,7 @@ def plan_memory(name: str, model: ModelSpec, machine: Machine, options: Options)
 def _plan_as_given(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
     deployment = Deployment(model, machine, options)
     check_bounds(deployment)
-    chosen = fit_memory(deployment) or nearest_miss(deployment)
+    chosen = with_default_host_cache(deployment, fit_memory(deployment) or nearest_miss(deployment))
     problems = tuple(_problems(deployment, chosen))
     ranks = chosen.trace.ranks
     return Plan(
@@ -55,7 +55,7 @@ def _plan_as_given(name: str, model: ModelSpec, machine: Machine, options: Optio
         weight_formats=tuple(dict.fromkeys(name for memory in ranks for name in memory.weight_formats)),
         reads=Reads(
             device=max(memory.reads.device for memory in ranks),
-            host=sum(ranks[rank].reads.host for rank in chosen.placement.ranks_on(0)),
+            host=chosen.host_reads,
             states=max(memory.reads.states for memory in ranks),
         ),
         speeds=deployment.speeds if chosen.placement.offload else None,

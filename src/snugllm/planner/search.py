@@ -22,7 +22,7 @@ _TOLERABLE_CONTEXT = 4096  # if the states of any longer one would push experts 
 LEAST_OFFLOADED_POOL = 32768  # With experts in RAM, the pool has this many tokens before the GPU has any expert.
 AGENTS_CONTEXT = 131072  # It grows up to this,
 _MOST_DISPLACED = 0.25  # while the experts in RAM grow by at most this share,
-_RAM_KEPT_FREE = 4 * GIB  # and leave this much to other programs.
+_RAM_KEPT_FREE = 4 * GIB  # and leave this much to other programs. A second copy of the GPU's experts does too.
 _POOL_STEP = 4096
 _CPU_POOL = 2 * GIB
 _EMPTY_POOL = 2**22  # tokens. Where pages hold nothing, they still cost the scheduler a little.
@@ -217,9 +217,11 @@ class _Search:
         ranks = zip(empty.devices, empty.trace.ranks, strict=True)
         per_rank = min(device.spare // memory.expert_bytes for device, memory in ranks if memory.expert_bytes)
         step = empty.placement.ranks if empty.placement.whole_experts else 1
+        counts = range(min(per_rank * step, moe.experts - 1), 0, -step)
+        has_room_for_all = self.deployment.machine.pins_memory and empty.host.spare >= _RAM_KEPT_FREE
         # Buffers and tables vary a little with the count.
-        for gpu_experts in range(min(per_rank * step, moe.experts - 1), 0, -step):
-            arrangement = self._add_up(limits, gpu_experts)
+        for gpu_experts in counts:
+            arrangement = self._add_up(limits, gpu_experts, caches_experts=has_room_for_all)
             if arrangement.device.spare >= 0:
                 return arrangement
         return empty
@@ -241,7 +243,7 @@ class _Search:
             rooms.append(_tokens_in(spare, page_bytes) if page_bytes or spare >= 0 else 0)
         return min(rooms)
 
-    def _add_up(self, limits: Limits, gpu_experts: int | None) -> Arrangement:
+    def _add_up(self, limits: Limits, gpu_experts: int | None, *, caches_experts: bool = False) -> Arrangement:
         deployment = self.deployment
         options = deployment.options
         has_states = store_sizes(deployment.model, limits.max_model_len).state > 0
@@ -249,10 +251,12 @@ class _Search:
         if gpu_experts is None:
             return add_up(deployment, limits, deployment.placement)
         costs = expert_costs(deployment.model, deployment.speeds)
+        gpus = ceil_div(len(deployment.placement.ranks_on(0)), options.ranks_per_gpu)  # Each has a bus of its own.
         offload = Offload(
             gpu_experts=gpu_experts,
             stream_threshold=options.stream_threshold or costs.threshold,
             stream_buffer=_STREAM_BUFFER_PER_TOKEN * limits.max_num_batched_tokens,
             follows_routing=options.gpu_experts is None,
+            fetch_cost=deployment.speeds.ram / (gpus * deployment.speeds.bus) if caches_experts else None,
         )
         return add_up(deployment, limits, replace(deployment.placement, offload=offload))

@@ -18,6 +18,7 @@ from snugllm.model.hints import Hints
 from snugllm.model.memory.arena import Arena
 from snugllm.model.program import Program
 from snugllm.model.spec import ModelSpec
+from snugllm.model.stores import Store
 from snugllm.model.weights.sources import READERS
 from snugllm.planner.buckets import Buckets, extreme_shapes, plan_buckets
 from snugllm.planner.peak import PeakMemory
@@ -41,7 +42,7 @@ class RankNeeds:
     graph_peak: int  # of the forward passes that the largest graphs hold
     loading: int  # what the loader holds at once
     expert_tensors: int  # about as many as a checkpoint may have, if it stores each expert's apart
-    largest_row: int  # of any store, on a rank that has all its heads
+    stores: tuple[Store, ...]
     expert_bytes: int  # of one expert in every layer
     reads: Reads
     weight_formats: tuple[str, ...]
@@ -94,6 +95,7 @@ def trace_launches(
     for bucket in buckets:
         _walk(program, tracer, bucket, once_a_kind)
     _sample(program, tracer, Bucket.decoding(limits.max_num_seqs))
+    program.ram_stores.copy_pages(tracer, [], [], to_ram=True)
     return tracer.backends, tracer.launcher.launches
 
 
@@ -130,7 +132,7 @@ def _measure(model: ModelSpec, program: Program, tracer: Tracer, buckets: Bucket
         graph_peak=graphs.peak,
         loading=READERS * max(parameter.scratch for parameter in program.parameters),
         expert_tensors=sum(_expert_tensors(bank) for bank in banks if bank) * (model.moe.experts if model.moe else 0),
-        largest_row=max((held.store.whole_row_bytes for held in program.stores.values()), default=0),
+        stores=tuple(held.store for held in program.stores.values()),
         expert_bytes=sum(bank.expert_bytes for bank in banks if bank),
         reads=_reads(model, program),
         weight_formats=tuple(program.weights.format_names),
@@ -151,4 +153,5 @@ def _reads(model: ModelSpec, program: Program) -> Reads:
     dense = sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - resident - hosted
     unread = 0 if model.tied_embeddings else program.decoder.vocabulary.embedding.table.nbytes
     states = sum(each.block.state_cost.bytes for each in program.decoder.blocks if each.block and each.block.state_cost)
-    return Reads(device=round(dense - unread + chosen * resident), host=round(chosen * hosted), states=states)
+    only_hosted = hosted - sum(each.repeated_bytes for each in program.banks)
+    return Reads(device=round(dense - unread + chosen * resident), host=round(chosen * only_hosted), states=states)

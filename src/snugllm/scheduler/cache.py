@@ -1,14 +1,16 @@
 """This interface is all that the scheduler knows of the device's memory.
 
 A page holds what the model keeps of each of its tokens. A slot holds a running request's states, such as a sliding
-window's keys. A snapshot is a copy of those states at a page boundary. The cache only counts and names these.
+window's keys. A snapshot is a copy of those states at a page boundary. The cache only counts and names these. Pages
+and snapshots that the device evicts may live on in RAM.
 """
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
+from snugllm.scheduler.ram_cache import StepCopies
 from snugllm.scheduler.request import Request, Reservation
-from snugllm.spec.copies import Copy
+from snugllm.spec.copies import InRamSnapshot, InSnapshot
 from snugllm.spec.handover import LeasedPrefix
 from snugllm.spec.step import PAGE_SIZE, SnapshotAt
 
@@ -16,9 +18,10 @@ from snugllm.spec.step import PAGE_SIZE, SnapshotAt
 class Hit(NamedTuple):
     """A hit is the longest prefix that a request need not compute. It is valid until the cache changes."""
 
-    pages: Sequence[int]
-    snapshot: int | None = None  # None if the model has no states, the hit is empty, or a pull brings the states
-    pages_beyond: Sequence[int] = ()  # that match too, but lead to no snapshot
+    pages: Sequence[int | None]  # with None for each that is only in RAM
+    # It has no snapshot if the model has no states, the hit is empty, or a pull brings the states.
+    snapshot: InSnapshot | InRamSnapshot | None = None
+    pages_beyond: Sequence[int | None] = ()  # that match too, but lead to no snapshot
 
     @property
     def length(self) -> int:
@@ -57,14 +60,17 @@ class Cache(Protocol):
     def reserve(self, request: Request, end: int) -> bool:
         """Hold pages for a running request's positions before `end`. If there are too few, hold none and say so."""
 
-    def prepare(self, request: Request) -> list[Copy]:
-        """Return the copies that must run before the request's next span, and in the same step."""
+    def prepare(self, request: Request) -> None:
+        """Order the copies of states that must run before the request's next span, and in the same step."""
 
     def snapshot_before(self, request: Request, end: int) -> SnapshotAt | None:
         """Return any snapshot that a prepared request's next span is to fill, on its way to `end`."""
 
-    def close_step(self) -> None:
-        """Offer the snapshots that the step's spans fill to the requests of later steps."""
+    def close_step(self, tokens: int) -> StepCopies:
+        """Return the copies that the calls since the last step need, and the saves that this many tokens hide.
+
+        From now on, the snapshots that the step's spans fill are offered to other requests.
+        """
 
     def commit(self, request: Request, length: int) -> None:
         """Offer the request's first `length` tokens to others. No later span of it may write them again."""

@@ -1,7 +1,9 @@
-"""A pool counts who holds each of the device's pages, slots or snapshots, and finds them again by their digests."""
+"""A pool counts who holds each of a memory's pages, slots or snapshots, and finds them again by their digests."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Self
 
 
 class LruPool:
@@ -10,6 +12,8 @@ class LruPool:
     def __init__(self, size: int, held: Iterable[int] = ()) -> None:
         """A row starts with one holder for each time that `held` lists it."""
         self.size = size
+        self.on_evict: Callable[[int], None] = lambda row: None  # It gets a row that still has its digest.
+        self.turnover = 0  # how often a row has been taken, or has become idle
         self._holders = [0] * size
         for row in held:
             self._holders[row] += 1
@@ -25,13 +29,26 @@ class LruPool:
     def find(self, digest: bytes) -> int | None:
         return self._row_of.get(digest)
 
+    def digest_of_idle(self, row: int) -> bytes | None:
+        return self._digest_of[row] if row in self._idle else None
+
+    def next_victims(self, takes: int) -> list[int]:
+        """Return the rows that would be evicted, if this many were taken."""
+        return list(islice(self._idle, max(0, takes - len(self._free))))
+
+    def inherit(self, row: int, pool: Self, original: int) -> None:
+        """Give a row the worth of the one in another pool that it copies. Here, only the order of uses counts."""
+
     def count_held(self, rows: Iterable[int]) -> int:
         return sum(self._holders[row] > 0 for row in rows)
 
     def take(self) -> int:
         """Hold an empty row, which must be available. If none is free, evict the least recently used."""
         if not self._free:
-            self._unname(self._choose_victim())
+            victim = self._choose_victim()
+            self.on_evict(victim)
+            self._unname(victim)
+        self.turnover += 1
         row = self._free.pop()
         self._holders[row] = 1
         return row
@@ -50,8 +67,14 @@ class LruPool:
                 continue
             if row in self._digest_of:
                 self._idle[row] = None
+                self.turnover += 1
             else:
                 self._free.append(row)
+
+    def touch(self, rows: Sequence[int]) -> None:
+        """Count rows that are not free as used."""
+        self.hold(rows)
+        self.release(rows)
 
     def publish(self, row: int, digest: bytes) -> None:
         """Let a digest find a held row. If it finds another already, this one stays private."""
@@ -101,6 +124,7 @@ class SnapshotPool(LruPool):
         super().__init__(size, held)
         self._lost = 0  # by every snapshot, in all evictions so far
         self._credits = [0] * size  # each with `_lost` as it was at its last use
+        self._tokens = [0] * size  # that each is worth
         self._is_transient = [False] * size
 
     def is_transient(self, row: int) -> bool:
@@ -108,12 +132,20 @@ class SnapshotPool(LruPool):
 
     def use(self, row: int, tokens: int, *, is_transient: bool) -> None:
         self._credits[row] = self._lost + tokens
+        self._tokens[row] = tokens
         self._is_transient[row] = is_transient
+
+    def inherit(self, row: int, pool: Self, original: int) -> None:
+        self.use(row, pool._tokens[original], is_transient=pool.is_transient(original))
+
+    def next_victims(self, takes: int) -> list[int]:
+        return sorted(self._idle, key=self._credits.__getitem__)[: max(0, takes - len(self._free))]
 
     def supersede(self, row: int) -> None:
         """A request that started from this snapshot is taking a later one. If this is transient, it goes first."""
         if self._is_transient[row]:
             self._credits[row] = 0
+            self._tokens[row] = 0
 
     def _choose_victim(self) -> int:
         victim = min(self._idle, key=self._credits.__getitem__)

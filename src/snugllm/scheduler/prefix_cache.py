@@ -1,12 +1,13 @@
 """The cache shares pages and snapshots by their digests, and evicts those that are least worth keeping."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from snugllm.scheduler.cache import Hit
 from snugllm.scheduler.pool import LruPool, SnapshotPool
+from snugllm.scheduler.ram_cache import RamCache, StepCopies
 from snugllm.scheduler.request import Request, Reservation
-from snugllm.spec.copies import Copy, InSlot, InSnapshot
+from snugllm.spec.copies import Copy, InRamSnapshot, InSlot, InSnapshot
 from snugllm.spec.handover import LeasedPrefix
 from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import ceil_div
@@ -19,12 +20,12 @@ _WORTH_A_SNAPSHOT = 1024  # tokens
 class _Refusal(NamedTuple):
     """A waiting request was refused, since it would take this many of the available pages.
 
-    While running requests only grow, that number falls only if one of them publishes the page that its match lacked.
+    While running requests only grow, that number falls only if one of them publishes a page that the device lacked.
     """
 
     request: Request
     pages: int
-    lacked: bytes | None  # that page's digest
+    lacked: bytes | None  # the first such page's digest
 
 
 class _Filling(NamedTuple):
@@ -54,6 +55,7 @@ class PrefixCache:
         self._pages = LruPool(limits.pages)
         self._slots = LruPool(limits.max_num_seqs)
         self._snapshots = SnapshotPool(limits.snapshots)
+        self._ram = RamCache(limits, self._pages, self._snapshots)
         self._reservations: dict[Request, Reservation] = {}
         self._stopping: dict[Request, Reservation] = {}  # of the requests that have snapshots still to take
         self._leases: dict[str, LeasedPrefix] = {}
@@ -68,8 +70,9 @@ class PrefixCache:
     def match(self, request: Request) -> Hit:
         pages = []
         for index in range(request.reusable_pages):
-            page = self._pages.find(request.digest(index))
-            if page is None:
+            digest = request.digest(index)
+            page = self._pages.find(digest)
+            if page is None and self._ram.find_page(digest) is None:
                 break
             pages.append(page)
         if not self._limits.has_states:
@@ -77,7 +80,7 @@ class PrefixCache:
         for count in range(len(pages), 0, -1):
             if count * PAGE_SIZE < request.remote_length:
                 break
-            snapshot = self._snapshots.find(request.digest(count - 1))
+            snapshot = self._find_snapshot(request.digest(count - 1))
             if snapshot is not None:
                 return Hit(pages[:count], snapshot, pages_beyond=pages[count:])
         if request.remote_length:  # The pull brings the states, so every page that matches is of use.
@@ -103,10 +106,10 @@ class PrefixCache:
         if not self._slots.available or self._is_still_refused(request, room):
             return False
         hit = self.match(request)
-        needed = ceil_div(request.length, PAGE_SIZE) - self._pages.count_held(hit.pages)
+        needed = ceil_div(request.length, PAGE_SIZE) - self._pages.count_held(_on_device(hit.pages))
         if needed <= room:
             return True
-        matched = len(hit.pages) + len(hit.pages_beyond)
+        matched = [*hit.pages, *hit.pages_beyond, None].index(None)
         lacked = request.digest(matched) if matched < request.reusable_pages else None
         self._refusal = _Refusal(request, pages=needed, lacked=lacked)
         return False
@@ -114,21 +117,17 @@ class PrefixCache:
     def admit(self, request: Request, hit: Hit) -> Reservation:
         self._refusal = None
         # These count as used. The request's own copies of them stay private, so its snapshots will depend on these.
-        self._pages.hold(hit.pages_beyond)
-        self._pages.release(hit.pages_beyond)
-        self._pages.hold(hit.pages)
+        self._pages.touch(_on_device(hit.pages_beyond))
         reservation = Reservation(
             slot=self._slots.take(),
-            pages=list(hit.pages),
+            pages=self._hold_hit(request, hit),
             published=len(hit.pages),
             stops=self._choose_stops(request, hit),
-            to_restore=hit.snapshot,
         )
         self._reservations[request] = reservation
         self.reserve(request, request.length)
         if hit.snapshot is not None:
-            self._snapshots.hold([hit.snapshot])
-            self._snapshots.use(hit.snapshot, hit.length, is_transient=self._snapshots.is_transient(hit.snapshot))
+            self._start_from(hit.snapshot, reservation, hit.length)
             reservation.snapshot_digests.append(request.digest(len(hit.pages) - 1))
         if reservation.stops:
             self._stopping[request] = reservation
@@ -145,19 +144,17 @@ class PrefixCache:
             pages.append(self._pages.take())
         return True
 
-    def prepare(self, request: Request) -> list[Copy]:
+    def prepare(self, request: Request) -> None:
         reservation = self._reservations[request]
-        copies = []
         if reservation.to_restore is not None:
-            copies.append(Copy(source=InSnapshot(reservation.to_restore), target=InSlot(reservation.slot)))
+            self._ram.order(Copy(source=InSnapshot(reservation.to_restore), target=InSlot(reservation.slot)))
             self._snapshots.release([reservation.to_restore])  # A copy that overwrites it will come after this one.
             reservation.to_restore = None
         if reservation.stops and reservation.stops[0] == request.scheduled:
             filling = self._reach_stop(request)
             if filling:
-                copies.append(Copy(source=InSlot(reservation.slot), target=InSnapshot(filling.snapshot.index)))
+                self._ram.order(Copy(source=InSlot(reservation.slot), target=InSnapshot(filling.snapshot.index)))
                 self._offer(filling)
-        return copies
 
     def snapshot_before(self, request: Request, end: int) -> SnapshotAt | None:
         stops = self._reservations[request].stops
@@ -167,10 +164,12 @@ class PrefixCache:
         self._filling.append(filling)
         return filling.snapshot
 
-    def close_step(self) -> None:
+    def close_step(self, tokens: int) -> StepCopies:
+        copies = self._ram.close_step(tokens)  # It comes first, since the fillings are about to be idle.
         for filling in self._filling:
             self._offer(filling)
         self._filling = []
+        return copies
 
     def commit(self, request: Request, length: int) -> None:
         if not request.shares_pages:
@@ -195,6 +194,7 @@ class PrefixCache:
         reservation = self._reservations[request]
         self._pages.retract(reservation.pages)
         self._snapshots.retract(self._find_snapshots(reservation))
+        self._ram.retract([request.digest(page) for page in range(reservation.published)])
 
     def lease(self, request: Request) -> LeasedPrefix:
         reservation = self._reservations[request]
@@ -222,6 +222,7 @@ class PrefixCache:
         self._refusal = None
         self._pages.forget()
         self._snapshots.forget()
+        self._ram.forget()
 
     def reset(self, keep: Collection[Request]) -> None:
         self._reservations = {request: self._reservations[request] for request in keep}
@@ -233,12 +234,14 @@ class PrefixCache:
         self._pages = LruPool(self._limits.pages, held=pages)
         self._slots = LruPool(self._limits.max_num_seqs, held=slots)
         self._snapshots = SnapshotPool(self._limits.snapshots, held=snapshots)
+        self._ram = RamCache(self._limits, self._pages, self._snapshots)
 
     def check(self) -> None:
         pages, slots, snapshots = self._list_held()
         self._pages.check(pages)
         self._slots.check(slots)
         self._snapshots.check(snapshots)
+        self._ram.check()
         assert len(set(slots)) == len(slots), "a slot has two requests"
         for request, reservation in self._stopping.items():
             assert self._reservations[request] is reservation, "a request that is gone would be waited for"
@@ -260,6 +263,28 @@ class PrefixCache:
             if prefix.snapshot is not None:
                 snapshots.append(prefix.snapshot)
         return pages, slots, snapshots
+
+    def _find_snapshot(self, digest: bytes) -> InSnapshot | InRamSnapshot | None:
+        on_device = self._snapshots.find(digest)
+        if on_device is not None:
+            return InSnapshot(on_device)
+        in_ram = self._ram.find_snapshot(digest)
+        return None if in_ram is None else InRamSnapshot(in_ram)
+
+    def _hold_hit(self, request: Request, hit: Hit) -> list[int]:
+        """Hold a hit's pages on the device. Those that are there come first, or the others might evict them."""
+        self._pages.hold(_on_device(hit.pages))
+        in_ram = [request.digest(index) for index, page in enumerate(hit.pages) if page is None]
+        brought = iter(self._ram.bring_pages(in_ram))
+        return [next(brought) if page is None else page for page in hit.pages]
+
+    def _start_from(self, snapshot: InSnapshot | InRamSnapshot, reservation: Reservation, tokens: int) -> None:
+        if isinstance(snapshot, InRamSnapshot):
+            self._ram.bring_states(snapshot, reservation.slot, tokens)
+            return
+        reservation.to_restore = snapshot.index
+        self._snapshots.hold([snapshot.index])
+        self._snapshots.use(snapshot.index, tokens, is_transient=self._snapshots.is_transient(snapshot.index))
 
     def _is_still_refused(self, request: Request, room: int) -> bool:
         refusal = self._refusal
@@ -327,3 +352,7 @@ class PrefixCache:
         """Return those that a request started from or took, and that are still there."""
         found = map(self._snapshots.find, reservation.snapshot_digests)
         return [snapshot for snapshot in found if snapshot is not None]
+
+
+def _on_device(pages: Sequence[int | None]) -> list[int]:
+    return [page for page in pages if page is not None]

@@ -12,7 +12,6 @@ from snugllm.scheduler.prefix_cache import PrefixCache
 from snugllm.scheduler.pulls import OpenPull
 from snugllm.scheduler.request import Request, is_finite
 from snugllm.scheduler.waiting import WaitingLines
-from snugllm.spec.copies import Copy
 from snugllm.spec.handover import Leased, Pull
 from snugllm.spec.limits import Limits
 from snugllm.spec.messages import Job, Load, Update
@@ -124,7 +123,6 @@ class Scheduler:
             return Step(resumed, only_samples=True)
         self._make_way(held)
         spans: list[Span] = []
-        copies: list[Copy] = []
         budget = self._budget
         starved = False
         # Preemption takes from the end of this list, which the loop has not reached.
@@ -135,7 +133,7 @@ class Scheduler:
             if request.is_in_prompt and not self._may_join(request, spans):
                 continue
             if self._grow(request):
-                budget -= self._add_span(request, budget, spans, copies)
+                budget -= self._add_span(request, budget, spans)
             else:
                 starved = True
         while budget > 0 and not starved:
@@ -146,12 +144,13 @@ class Scheduler:
                 break
             self._admit(waiting)
             if waiting.job.request_id not in self._pulls:
-                budget -= self._add_span(waiting, budget, spans, copies)
+                budget -= self._add_span(waiting, budget, spans)
         if not spans:
             return None
-        self.cache.close_step()
         self.counters.steps += 1
-        return self._with_drafts(Step(sorted(spans, key=lambda span: len(span.tokens)), copies))
+        step = self._with_drafts(Step(sorted(spans, key=lambda span: len(span.tokens))))
+        copies, saves = self.cache.close_step(tokens=self._budget - budget)
+        return replace(step, copies=copies, saves=saves)
 
     def locate(self, step: Step) -> Step:
         """Return the newest step with its spans' true starts. The step before it must be complete."""
@@ -190,9 +189,9 @@ class Scheduler:
             self._put_back(request)  # Its hit is of no use without them, so it has to be matched again.
         self._land(request)
 
-    def _add_span(self, request: Request, budget: int, spans: list[Span], copies: list[Copy]) -> int:
-        """Add a request's next span to a step, with the copies that it needs. Return the span's length."""
-        copies += self.cache.prepare(request)
+    def _add_span(self, request: Request, budget: int, spans: list[Span]) -> int:
+        """Add a request's next span to a step, and return the span's length."""
+        self.cache.prepare(request)
         end = request.next_end(budget)
         span = request.next_span(end, self.cache.snapshot_before(request, end))
         spans.append(span)

@@ -32,11 +32,15 @@ class HashedWeights(Struct, frozen=True, tag=True):
     weights: bytes  # the hash of a sample
 
 
+class Pinned(Struct, frozen=True, tag=True):
+    has_ram_cache: bool  # unless its driver refused to pin that
+
+
 class Arrived(Struct, frozen=True, tag=True):
     pass
 
 
-Report: TypeAlias = Probed | Hashed | HashedWeights | Arrived | RankMemory
+Report: TypeAlias = Probed | Hashed | HashedWeights | Pinned | Arrived | RankMemory
 
 
 class Reports(Struct, frozen=True, tag=True):

@@ -23,11 +23,23 @@ class InSnapshot(Struct, frozen=True, tag=True):
     index: int
 
 
-Place: TypeAlias = InPages | InSlot | InSnapshot
+class InRamPages(Struct, frozen=True, tag=True):
+    """This place is some of the pages that the prefix cache keeps in RAM."""
+
+    indices: list[int]
+
+
+class InRamSnapshot(Struct, frozen=True, tag=True):
+    """This place is one of the snapshots that the prefix cache keeps in RAM."""
+
+    index: int
+
+
+Place: TypeAlias = InPages | InSlot | InSnapshot | InRamPages | InRamSnapshot
 
 
 class Copy(Struct, frozen=True):
-    """A step's copies run in order, before its spans. A pull's run beside the steps, while their request waits."""
+    """A step's copies run in order, before its spans. Its saves run beside those, and so do the copies of a pull."""
 
     source: Place
     target: Place

@@ -1,6 +1,6 @@
 """The planner sets these bounds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE, padded_sizes
@@ -20,6 +20,13 @@ class Limits:
     has_states: bool = False  # whether any block has a store per request
     snapshots: int = 0  # copies of a request's states that the cache can hold
     drafts: int = 0  # the most that follow one token
+    # The prefix cache keeps this many of the pages and snapshots that the device has evicted.
+    ram_pages: int = 0
+    ram_snapshots: int = 0
+
+    @property
+    def without_ram_cache(self) -> "Limits":
+        return replace(self, ram_pages=0, ram_snapshots=0)
 
     @property
     def pages(self) -> int:

@@ -75,6 +75,7 @@ class Speeds:
     ram: float  # bytes of weights read by the CPU's kernels
     arithmetic: float  # their multiply-adds
     measured: bool = False
+    beside_bus: float = 0.0  # the further bytes that RAM gives if the bus reads too. Most desktops have none to spare.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Machine:
     described: bool = False  # whether it is another than the one at hand
     cores: int = 1  # that this process may use
     has_native: bool = True  # whether Snug was installed with its C++ library
+    pins_memory: bool = True  # whether its GPU's driver can pin much RAM, which kernels can then reach
     speeds: Speeds | None = None  # if they have been measured
     absent_libraries: tuple[tuple[str, str], ...] = (("flashinfer", "it is not installed"),)  # each with the reason
     faults: tuple[tuple[str, str], ...] = ()  # libraries that were tried on its GPU and failed, each with the reason

@@ -13,7 +13,8 @@ from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import parse_size
 from snugllm.spec.speculation import Speculation
 
-SIZES = ("gpu_memory", "host_memory", "shared_memory")
+MACHINE_SIZES = ("gpu_memory", "host_memory", "shared_memory")
+SIZES = (*MACHINE_SIZES, "host_cache")
 BANDWIDTHS = ("ram_bandwidth", "bus_bandwidth")
 JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "speculative_config")
 _AT_LEAST_ONE = (
@@ -26,9 +27,9 @@ _AT_LEAST_ONE = (
     "ranks_per_gpu",
     "cpu_threads",
     "stream_threshold",
-    *SIZES,
+    *MACHINE_SIZES,
 )
-_AT_LEAST_ZERO = ("gpu_experts", "max_snapshots")
+_AT_LEAST_ZERO = ("gpu_experts", "max_snapshots", "host_cache")
 _LEAST_BANDWIDTH = 0.1  # GB/s
 _MOST_BANDWIDTH = 10_000
 
@@ -60,6 +61,7 @@ class Options:
         None, "Saved states (recurrent, or windows), from which a cached prefix can go on."
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV cache of earlier prompts that begin alike.")
+    host_cache: int | None = option(None, "RAM for prefixes that the GPU has evicted, as in 32GiB; 0 turns it off.")
     gpu_memory_utilization: float = option(0.95, "Share of the GPU's memory that Snug may use.")
     gpu_memory: int | None = option(None, "Plan as if the GPU had only this much memory, as in 24GiB.")
     host_memory: int | None = option(None, "Plan as if only this much RAM were free.")
@@ -110,6 +112,8 @@ class Options:
         _ = self.speculation  # This checks it.
         if self.peers and self.role != "decode":
             raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
+        if self.host_cache and self.role == "decode":
+            raise BadInputError("A decode node pulls its prefixes, and keeps none in RAM. Leave out --host-cache.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise BadInputError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."

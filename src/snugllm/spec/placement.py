@@ -47,12 +47,15 @@ class Cut:
 
 @dataclass(frozen=True)
 class Offload:
-    """Each routed expert is held once: on the GPU, or else in host memory."""
+    """Some routed experts are on the GPU, and the others in host memory."""
 
     gpu_experts: int  # of each layer
     stream_threshold: int  # From this many tokens, a prefill copies experts to the GPU. Below, the CPU runs them.
     stream_buffer: int  # the most bytes in each of the two buffers that they are copied to
     follows_routing: bool = False  # Else the same experts stay on the GPU.
+    # With this, host memory has all the experts, and the GPU's are a cache of them. Copying one to the GPU takes this
+    # many times as long as computing it on the CPU.
+    fetch_cost: float | None = None
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,7 @@ class Step(Struct, frozen=True):
 
     spans: Sequence[Span]  # shortest first
     copies: Sequence[Copy] = ()  # They come before the spans are computed.
+    saves: Sequence[Copy] = ()  # These copies to RAM follow the others, and end before the next step begins.
     only_samples: bool = False  # Its spans were computed earlier, and their slots have kept the logits.
     drafts: int = 0  # The device drafts up to this many tokens after each span, all of which are then PENDING.
 

@@ -78,13 +78,14 @@ def rehearse(plan: Plan, rank: int, device: torch.device) -> list[Rehearsed]:
 
 
 def _with_first_layers(plan: Plan, rank: int) -> Plan:
-    """Return the plan with only as many layers as it takes to have each kind of block, and with no drafter."""
+    """Return the plan with only as many layers as it takes to have each kind of block, and no drafter or RAM cache."""
     first_of_kind = {}
     for block in reversed(planned_program(plan, Arena(_META), rank).decoder.blocks):
         first_of_kind[block.kind] = block.layer
     names = [layer.name for layer in plan.model.layers]
     count = 1 + max(names.index(layer) for layer in first_of_kind.values())
-    return replace(plan, model=replace(plan.model, layers=plan.model.layers[:count], drafter=None))
+    model = replace(plan.model, layers=plan.model.layers[:count], drafter=None)
+    return replace(plan, model=model, limits=plan.limits.without_ram_cache)
 
 
 def _random_program(plan: Plan, rank: int, device: torch.device) -> Program:
@@ -93,6 +94,8 @@ def _random_program(plan: Plan, rank: int, device: torch.device) -> Program:
     program = planned_program(plan, Arena(device, budget=sizes.taken), rank, _NoOtherRanks())
     for library in program.libraries:
         library.build()
+    if program.host and program.host.cache:
+        program.host.cache.do_without_pinning()
     load_dummy(program.weights.parameters)
     for held in program.stores.values():
         for rows in held.rows[:_MOST_PAGES].split(1 if held.store.per == "request" else _MOST_PAGES):

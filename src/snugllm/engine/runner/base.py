@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from snugllm.engine.copies import StateCopier
+from snugllm.engine.copies import Copier
 from snugllm.engine.ranks.groups import RankGroup
 from snugllm.engine.runner.clocks import StepEnd
 from snugllm.engine.runner.dispatch import Dispatcher
@@ -45,7 +45,7 @@ class Runner:
         self.dispatcher = Dispatcher(plan, program.weights.shard.rank)
         self._run: Run = self.dispatcher
         self.offloading = Offloading(program.host) if program.host else None
-        self._copier = StateCopier(program.stores)
+        self._copier = Copier(program, self.dispatcher)
         self._group = group
         self._vocab_size = plan.model.vocab_size
         self._device = torch.get_device_module(program.sampler.logits.device)
@@ -64,7 +64,7 @@ class Runner:
 
     def start(self, step: Step) -> None:
         """Queue a step's copies, and then all that leads to its logits."""
-        self._copier.carry_out(step.copies)
+        self._copier.carry_out(step)
         shape = step.shape
         bucket = self._bucket = self._bucket_for(shape)
         self._upload(step.spans, bucket, shape)
@@ -75,8 +75,8 @@ class Runner:
             return
         for span in step.spans:
             self._copy_history(span)
-        if self.offloading:
-            self.offloading.rebalance(bucket)
+        if self.program.host:
+            self.program.host.before_step(bucket)
         self._expect(bucket)
         self._passes = self._passes_for(bucket, shape)
         if step.drafts:

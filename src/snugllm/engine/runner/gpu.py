@@ -16,7 +16,6 @@ from snugllm.model.batch import at_once
 from snugllm.model.program import Program
 from snugllm.planner.buckets import extreme_shapes
 from snugllm.planner.plan import Ledger, Plan
-from snugllm.spec.copies import Copy, InSlot, InSnapshot
 from snugllm.spec.step import Bucket, Step, StepShape
 from snugllm.system.console import progress_bar
 
@@ -58,8 +57,7 @@ class GpuRunner(Runner):
                 advance(1)
         for bucket in (*buckets.decoding, *buckets.mixed[-1:]):  # torch's own kernels vary with the size.
             self._rehearse_sampling(bucket)
-        if plan.limits.snapshots:
-            self._copier.carry_out([Copy(source=InSlot(0), target=InSnapshot(0))])
+        self._copier.rehearse()
         self.dispatcher.launcher.require_all_loaded()
 
     def start(self, step: Step) -> None:

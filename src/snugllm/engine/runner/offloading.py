@@ -8,7 +8,7 @@ from snugllm.spec.step import Bucket
 
 
 class Offloading:
-    """This keeps the CPU's worker running, and lets popular experts move to the GPU between steps."""
+    """This keeps the CPU's worker running."""
 
     def __init__(self, host: HostExperts) -> None:
         self._host = host
@@ -17,14 +17,6 @@ class Offloading:
     def expect(self, bucket: Bucket) -> None:
         """Tell the worker how many jobs a forward pass will give it. Call this before the pass is queued."""
         self.worker.expect(self._host.jobs(bucket))
-
-    def rebalance(self, bucket: Bucket) -> None:
-        """Let experts change places. Call this before a step is queued.
-
-        A step that streams its experts is passed over: it leaves no counts, and takes as long wherever they are.
-        """
-        if self._host.mover and self._host.jobs(bucket):
-            self._host.mover.before_step()
 
     def check(self) -> None:
         """Raise an error if the GPU gave up waiting for the worker. Call this after a step is done."""
@@ -38,7 +30,5 @@ class Offloading:
 
     def _start(self) -> None:
         host = self._host
-        host.mailbox.signals.zero_()
+        host.reset()
         self.worker = Worker(host.mailbox, host.stacks, host.scratch, host.activation)
-        if host.mover:
-            host.mover.reset()

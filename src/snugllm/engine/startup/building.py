@@ -12,10 +12,12 @@ from snugllm.engine.runner.cpu import CpuRunner
 from snugllm.engine.runner.dispatch import planned_program
 from snugllm.engine.runner.gpu import GpuRunner
 from snugllm.model.memory.arena import Arena
+from snugllm.model.program import Program
 from snugllm.model.weights.file_cache import release_shards
 from snugllm.model.weights.loader import load, load_dummy
 from snugllm.model.weights.matching import match
 from snugllm.planner.plan import Ledger, Plan
+from snugllm.spec.commands import Pinned
 from snugllm.spec.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -37,8 +39,8 @@ def load_runner(
     program = planned_program(plan, arena, rank, ranks.group)
     for library in program.libraries:
         library.build()
-    if plan.gpu and arena.experts and not arena.pin_experts():
-        logger.warning("The driver would not pin the experts in host memory, so long prompts will be slower.")
+    if plan.gpu:
+        _pin(program, ranks)
     if stored is None:
         load_dummy(program.parameters)
     else:
@@ -51,6 +53,18 @@ def load_runner(
     ranks.meet()
     ranks.begin()
     return runner
+
+
+def _pin(program: Program, ranks: Ranks) -> None:
+    """No plan can know how much a driver will pin. The experts come first, since every step needs them."""
+    arena = program.weights.arena
+    if not arena.pin("experts"):
+        logger.warning("The driver would not pin the experts in host memory, so Snug will be slower.")
+        if program.host and program.host.cache:
+            program.host.cache.do_without_pinning()
+    if not all(each.has_ram_cache for each in ranks.exchange(Pinned(arena.pin("prefix_cache")))):
+        logger.warning("The driver would not pin the prefix cache in RAM, so Snug does without it. Lower --host-cache.")
+        program.ram_stores.do_without_pinning()
 
 
 def _check_allowances(ledger: Ledger, free_before: int) -> None:

@@ -162,13 +162,15 @@ class Startup:
     def load(self, get_tokenizer: GetTokenizer = lambda: None) -> Engine:
         """Load the weights, and return rank 0's engine."""
         assert isinstance(self.ranks, LeadingRank)
-        return Engine(Scheduler(self.plan.limits), self._load_runner(), self.ranks, Grammars(get_tokenizer))
+        runner = self._load_runner()
+        return Engine(Scheduler(runner.program.ram_stores.limits), runner, self.ranks, Grammars(get_tokenizer))
 
     def load_role(self, get_tokenizer: GetTokenizer, tell_server: TellServer) -> tuple[Engine, Node]:
         """Load a prefill or decode node, in place of `load`. Return its engine, and what it tells its peers."""
         assert isinstance(self.ranks, LeadingRank)
         runner = self._load_runner()
-        scheduler = Scheduler(self.plan.limits, headroom=DECODE_HEADROOM if self.plan.role == "decode" else 0)
+        headroom = DECODE_HEADROOM if self.plan.role == "decode" else 0
+        scheduler = Scheduler(runner.program.ram_stores.limits, headroom)
         handover = Handover(self.ranks, self._transfers, tell_server)
         engine = Engine(scheduler, runner, self.ranks, Grammars(get_tokenizer), handover)
         stored = self._checkpoint.tensors(self.plan)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Layout, Matrix
@@ -38,15 +39,18 @@ def measure_speeds(model: ModelSpec, threads: int | None) -> Speeds:
     native.set_threads(threads)
     bank = _pinned_sample(model)
     dtype = torch_dtype(model.dtype)
-    reading = _seconds_per_expert(bank, dtype, tokens=1)
-    working = _seconds_per_expert(bank, dtype, tokens=_MANY_TOKENS)
+    reading = _least_seconds(_all_experts(bank, dtype, tokens=1)) / len(bank)
+    working = _least_seconds(_all_experts(bank, dtype, tokens=_MANY_TOKENS)) / len(bank)
 
     # A copy may not straddle tensors, which are pinned apart.
     source = bank.tensors[0].flatten().view(torch.uint8)[:_COPIED]
     target = torch.empty_like(source, device="cuda")
+    bus = len(source) / _least_seconds(lambda: target.copy_(source))
+    ram = bank.expert_bytes / reading
     return Speeds(
-        bus=len(source) / _least_seconds(lambda: target.copy_(source)),
-        ram=bank.expert_bytes / reading,
+        bus=bus,
+        ram=ram,
+        beside_bus=max(0, _rate_with_bus(bank, dtype, source, target, share=bus / ram) - ram),
         arithmetic=_MANY_TOKENS * bank.expert_weights / max(working - reading, working / 4),
         measured=True,
     )
@@ -96,6 +100,20 @@ def _matmul_seconds(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     return _least_seconds(lambda: compute(out))
 
 
+def _rate_with_bus(bank: Bank, dtype: torch.dtype, source: Tensor, target: Tensor, share: float) -> float:
+    """Return the bytes a second that the CPU and the bus read together, if the bus has this `share` of the CPU's."""
+    compute = _all_experts(bank, dtype, tokens=1)
+    copies = ceil_div(round(share * bank.routed_bytes), len(source))
+
+    def both() -> None:
+        for _ in range(copies):
+            target.copy_(source, non_blocking=True)
+        compute()
+        torch.cuda.synchronize()
+
+    return (bank.routed_bytes + copies * len(source)) / _least_seconds(both)
+
+
 def _pinned_sample(model: ModelSpec) -> Bank:
     """Return experts whose weights are zeros."""
     one = sample_bank(model, Arena(torch.device("meta")), experts=1)
@@ -105,21 +123,21 @@ def _pinned_sample(model: ModelSpec) -> Bank:
     arena = Arena(torch.device("cpu"), budget=sizes.taken)
     bank = sample_bank(model, arena, experts)
     if not pins_little():  # There the sample would be pinned, and so copied faster than a model's experts will be.
-        arena.pin_experts()
+        arena.pin("experts")
     return bank
 
 
-def _seconds_per_expert(bank: Bank, dtype: torch.dtype, tokens: int) -> float:
-    """Time a step in which every token chooses every expert."""
+def _all_experts(bank: Bank, dtype: torch.dtype, tokens: int) -> Callable[[], None]:
+    """Return a step in which every token chooses every expert."""
     experts = len(bank)
     routing = Routing(torch.arange(experts, dtype=torch.int32).repeat(tokens, 1), torch.ones(tokens, experts))
     x = torch.zeros(tokens, bank.gate_up.layout.columns, dtype=dtype)
     job = FusedExperts(x, routing, bank.slot_of, bank.gate_up, bank.down, activation=bank.activation)
     compute = _on_cpu(job)
-    return _least_seconds(lambda: compute(job.output())) / experts
+    return lambda: compute(job.output())
 
 
-def _on_cpu(job: Linear | FusedExperts) -> Callable[[torch.Tensor], None]:
+def _on_cpu(job: Linear | FusedExperts) -> Callable[[Tensor], None]:
     return job.native if native.available() and job.suits_native else job.reference
 
 

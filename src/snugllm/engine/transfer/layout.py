@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from snugllm.model.stores import HeldStore
-from snugllm.spec.copies import Copy, InPages, Place
+from snugllm.spec.copies import Copy, InPages, InRamPages, Place
 from snugllm.spec.handover import RankMemory, StoreAddress
 
 _WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
@@ -54,7 +54,7 @@ def target_rows(stores: Mapping[str, HeldStore]) -> dict[str, StoreRows]:
 
 
 def rows_at(place: Place) -> list[int]:
-    return place.indices if isinstance(place, InPages) else [place.index]
+    return place.indices if isinstance(place, InPages | InRamPages) else [place.index]
 
 
 class Extent(NamedTuple):

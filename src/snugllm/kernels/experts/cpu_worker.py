@@ -94,10 +94,11 @@ class _NativeThread:
     def __init__(self, mailbox: Mailbox, layers: Sequence[Stacks], scratch: Tensor, activation: Activation) -> None:
         self._in_use = (mailbox, layers, scratch)  # The thread has only their addresses.
         packed = []
-        for stacks in layers:
+        for stacks, guesses in zip(layers, mailbox.guesses, strict=True):
             job = _job(mailbox, stacks, len(mailbox.x), activation)
             arguments = job.native_arguments(mailbox.out, scratch=scratch)
             arguments["slot_of"] = None  # Without a table, the library takes the mailbox's slots as they are.
+            arguments["guesses"] = guesses
             packed.append(pack("fused_experts", arguments))
         native.threads()
         self._handle = native.library().snug_worker_open(mailbox.signals.data_ptr(), b"".join(packed), len(packed))

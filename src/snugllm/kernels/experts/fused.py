@@ -80,6 +80,7 @@ class FusedExperts(Operation[Tensor]):
             "shared": self.shared,
             "experts": self.routing.experts,
             "slot_of": self.slot_of,
+            "guesses": None,
             "weights": self.routing.weights,
             "gate_up": self.gate_up,
             "down": self.down,

@@ -2,6 +2,9 @@
 
 Both sides read and write one mailbox in pinned memory. The GPU fills it and sets POSTED. The CPU's worker clears
 that, computes, and sets DONE, which the GPU polls.
+
+RAM would then be idle until the next layer is posted. So while the CPU computes, the GPU *guesses* the next layer's
+experts, and the worker reads those into its caches as it waits. A guess changes no result.
 """
 
 import time
@@ -25,6 +28,9 @@ DONE = 16
 STALLED = 17  # The GPU reads it and DONE as one.
 SIGNALS = 32
 
+GUESSES = 16
+"""The mailbox has room for this many guesses of each layer. arguments.h has the same number."""
+
 MOST_POLLS = 2**26
 """After this many the GPU sets STALLED and waits no more. A poll crosses the bus, so this is about a minute."""
 
@@ -33,6 +39,7 @@ _POSTED = tl.constexpr(POSTED)
 _TOKENS = tl.constexpr(TOKENS)
 _DONE = tl.constexpr(DONE)
 _STALLED = tl.constexpr(STALLED)
+_GUESSES = tl.constexpr(GUESSES)
 
 
 class Mailbox(NamedTuple):
@@ -41,6 +48,7 @@ class Mailbox(NamedTuple):
     slots: Tensor  # [rows, top_k] int32; -1 for an expert that is elsewhere
     weights: Tensor  # [rows, top_k] float32
     out: Tensor  # [rows, hidden] float32
+    guesses: Tensor  # [layers, GUESSES] int32: slots, the likeliest first, and -1 for none
 
 
 @dataclass
@@ -103,6 +111,36 @@ class Post(Operation[None]):
                 grid=lambda _: (1,),
                 args={"signals": box.signals, "value": self.layer + 1},
                 constants={},
+                tiles=[{"num_warps": 1}],
+            )
+        )
+
+
+@dataclass
+class Guess(Operation[None]):
+    """It tells the CPU which of a layer's experts the step's first token is likely to choose."""
+
+    routing: Routing  # of the layer's router, on an earlier layer's input
+    slot_of: Tensor  # [experts] int32
+    guesses: Tensor  # that layer's row in the mailbox
+
+    def output(self) -> None:
+        return None
+
+    def reference(self, out: None) -> None:
+        slots = self.routing.slots(self.slot_of)[0, :GUESSES]
+        self.guesses[: len(slots)] = slots
+
+    def reference_scratch(self) -> int:
+        return 16 * (self.routing.experts.numel() + len(self.slot_of))
+
+    def triton(self, out: None, launcher: Launcher) -> None:
+        launcher(
+            Launch(
+                _post_guesses,
+                grid=lambda _: (1,),
+                args={"guesses": self.guesses, "experts": self.routing.experts, "slot_of": self.slot_of},
+                constants={"TOP_K": self.routing.experts.shape[1]},
                 tiles=[{"num_warps": 1}],
             )
         )
@@ -188,6 +226,12 @@ def _post_rows(
 @triton.jit(do_not_specialize=["value"])
 def _raise_flag(signals: tl.tensor, value: int) -> None:
     tl.store(signals + _POSTED, value)
+
+
+@triton.jit
+def _post_guesses(guesses: tl.tensor, experts: tl.tensor, slot_of: tl.tensor, TOP_K: tl.constexpr) -> None:
+    rank = tl.arange(0, _GUESSES)
+    tl.store(guesses + rank, find_slot(slot_of, tl.load(experts + rank, rank < TOP_K, -1)), rank < TOP_K)
 
 
 @triton.jit

@@ -48,6 +48,11 @@ class ExpertShare(NamedTuple):
     hosted: range
     width: Cut
 
+    @property
+    def twice(self) -> int:
+        """This many are in both memories."""
+        return sum(expert in self.hosted for expert in self.resident)
+
 
 @dataclass(frozen=True)
 class MoeSpec(BlockSpec):
@@ -83,7 +88,8 @@ class MoeSpec(BlockSpec):
         else:
             width = shard.width(self.width)
             own = range(self.experts if width else 0)
-        return ExpertShare(resident=own[:resident], hosted=own[resident:], width=width)
+        is_cached = offload and offload.fetch_cost and resident < len(own)
+        return ExpertShare(resident=own[:resident], hosted=own if is_cached else own[resident:], width=width)
 
     def build(self, builder: Builder, layer: str) -> "Moe":
         return Moe(builder, layer, self)
@@ -162,15 +168,23 @@ class Moe(Block):
         self._shared = None
         if spec.shared and not (self._resident and self._resident.holds_shared):
             self._shared = spec.shared.build(builder, layer)
-        top_k = spec.router.top_k + self._is_gated
-        builder.banks.append(Banks(resident=self._resident, hosted=self._hosted, top_k=top_k))
+        builder.banks.append(
+            Banks(
+                resident=self._resident,
+                hosted=self._hosted,
+                top_k=spec.router.top_k + self._is_gated,
+                router=self._router,
+                twice=spec.split(weights.shard).twice,
+            )
+        )
 
     def __call__(self, batch: Batch, x: Tensor, router_input: Tensor | None = None) -> Tensor | None:
         """The router reads `x` too, unless it is given an input of its own."""
-        routing = self._router(batch, x if router_input is None else router_input)
+        router_input = x if router_input is None else router_input
+        routing = self._router(batch, router_input)
         add_hosted = None
         if self._hosted and batch.host_experts:
-            add_hosted = batch.host_experts.start(batch, self._hosted, x, routing)
+            add_hosted = batch.host_experts.start(batch, self._hosted, x, routing, router_input)
         total = None
         if self._shared:
             total = self._shared(batch, x, routing.weights if self._is_gated else None)

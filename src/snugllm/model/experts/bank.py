@@ -1,8 +1,8 @@
 """A bank is some of a block's routed experts, side by side in one memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +12,9 @@ from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
 from snugllm.spec.activation import Activation
+
+if TYPE_CHECKING:
+    from snugllm.model.batch import Batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,5 +92,11 @@ class Banks(NamedTuple):
     """One rank has these of a block's experts."""
 
     resident: Bank | None  # on the device
-    hosted: Bank | None  # in host memory
+    hosted: Bank | None  # in host memory, which may have the resident ones too
     top_k: int  # the experts of a token's routing, which may end in the shared one
+    router: Callable[["Batch", Tensor], Routing]
+    twice: int  # routed experts that are in both banks
+
+    @property
+    def repeated_bytes(self) -> int:
+        return self.twice * self.hosted.expert_bytes if self.hosted else 0

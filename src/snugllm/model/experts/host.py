@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.experts.cpu_worker import Worker
-from snugllm.kernels.experts.handoff import SIGNALS, Collect, Mailbox, Post
+from snugllm.kernels.experts.handoff import GUESSES, SIGNALS, Collect, Guess, Mailbox, Post
 from snugllm.kernels.experts.route import Routing
+from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.model.batch import Batch
 from snugllm.model.experts.bank import Bank, Banks
+from snugllm.model.experts.cache import ExpertCache
 from snugllm.model.experts.mover import Mover
 from snugllm.model.experts.streamed import Streamer
 from snugllm.model.hints import Hints
@@ -39,6 +41,7 @@ class HostExperts:
         """The last blocks are for `drafting`. Those run once for each draft, and never in a step with prompts."""
         resident = [each.resident for each in blocks if each.resident]
         self._banks = [each.hosted for each in blocks if each.hosted]
+        self._routers = [each.router for each in blocks]
         self._drafting = drafting
         self._model_banks = self._banks[: len(self._banks) - drafting]
         self._threshold = offload.stream_threshold
@@ -46,10 +49,14 @@ class HostExperts:
         self.activation = self._banks[0].activation
         self.hints = Hints(step_sizes=frozenset({self._threshold - 1}))
 
+        self.cache = None
         self.mover = None
-        if resident and offload.follows_routing:
+        if resident and offload.fetch_cost:
+            self.cache = ExpertCache(arena, resident, self._banks, offload.fetch_cost)
+        elif resident and offload.follows_routing:
             self.mover = Mover(arena, resident, self._banks)
         self._streamer = None
+        self._has_cache_changed = False  # since the streamer was told what it holds
         budget = limits.max_num_batched_tokens
         if budget >= max(self._threshold, 2):
             self._streamer = Streamer(arena, self._model_banks, offload.stream_buffer)
@@ -59,11 +66,12 @@ class HostExperts:
         top_k = blocks[0].top_k
         take = partial(arena.take, "mailbox")
         self.mailbox = Mailbox(
-            take((SIGNALS,), torch.int32).zero_(),
-            take((tokens, hidden), dtype),
-            take((tokens, top_k), torch.int32),
-            take((tokens, top_k), torch.float32),
-            take((tokens, hidden), torch.float32),
+            signals=take((SIGNALS,), torch.int32).zero_(),
+            x=take((tokens, hidden), dtype),
+            slots=take((tokens, top_k), torch.int32),
+            weights=take((tokens, top_k), torch.float32),
+            out=take((tokens, hidden), torch.float32),
+            guesses=take((len(self._banks), GUESSES), torch.int32).fill_(-1),
         )
         self.scratch = arena.take("expert_workspace", (Worker.scratch_bytes(self.mailbox, self.stacks),), torch.uint8)
 
@@ -88,21 +96,57 @@ class HostExperts:
         """Return how many times a step hands work to the CPU."""
         return 0 if self._streamer_for(bucket) else len(self._model_banks) + bucket.drafts * self._drafting
 
+    def before_step(self, bucket: Bucket) -> None:
+        """Let experts change places, or tell the streamer where they are. No graph can hold this.
+
+        A step that streams its experts moves none: it leaves no counts, and takes as long wherever they are.
+        """
+        streamer = self._streamer_for(bucket)
+        if self.mover and not streamer:
+            self.mover.before_step()
+        if streamer and self._has_cache_changed:
+            self._tell_streamer()
+        self._has_cache_changed = not streamer
+
+    def reset(self) -> None:
+        """Put the experts' places in order, once they are loaded or after an interrupted step. The device is idle."""
+        self.mailbox.signals.zero_()
+        if self.mover:
+            self.mover.reset()
+        if self.cache:
+            self.cache.reset()
+        self._tell_streamer()
+
     def begin(self, batch: Batch) -> None:
         """Start to copy the first experts, if the step streams them."""
         streamer = self._streamer_for(batch.bucket)
         if streamer:
             batch.on_host(lambda _: streamer.begin())
 
-    def start(self, batch: Batch, bank: Bank, x: Tensor, routing: Routing) -> AddHosted:
+    def start(self, batch: Batch, bank: Bank, x: Tensor, routing: Routing, router_input: Tensor) -> AddHosted:
         """Start a bank's work. The GPU is free for other work until the result is called."""
         streamer = self._streamer_for(batch.bucket)
         if streamer:
             return partial(_add_streamed, batch, streamer, bank, x, routing)
         layer = self._banks.index(bank)
         uses = self.mover.uses[layer] if self.mover else None
+        if self.cache:
+            self.cache.admit(batch.run, layer, routing)
         batch.run(Post(x, routing, bank.slot_of, layer, self.mailbox, uses))
+        if len(x) <= FEW_TOKENS and layer + 1 < len(self._model_banks):
+            self._guess(batch, layer + 1, router_input)
+        if self.cache:
+            self.cache.fetch(batch.run, layer)
         return lambda total: batch.run(Collect(self.mailbox, len(x), total, x.device))
+
+    def _tell_streamer(self) -> None:
+        if self.cache and self._streamer:
+            self._streamer.cached = self.cache.cached_slots()
+
+    def _guess(self, batch: Batch, layer: int, earlier_input: Tensor) -> None:
+        """One layer changes the residual stream little, so the next one's router chooses much the same from either."""
+        routing = self._routers[layer](batch, earlier_input)
+        batch.run(Guess(routing, self._banks[layer].slot_of, self.mailbox.guesses[layer]))
 
     def _streamer_for(self, bucket: Bucket) -> Streamer | None:
         if bucket.has_prompts and bucket.tokens >= self._threshold:

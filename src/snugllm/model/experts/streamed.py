@@ -1,7 +1,8 @@
 """In a step with many tokens, the experts that live in host memory are streamed through the GPU, and run there."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
 from snugllm.model.experts.bank import Bank
 from snugllm.model.memory.arena import Arena
-from snugllm.spec.sizes import round_up
+from snugllm.spec.sizes import KIB, round_up
 
 _BUFFERS = 2
 _ALIGNMENT = 256
+_WORTH_SKIPPING = 256 * KIB  # of one tensor. Less crosses the bus in the time that it takes to start another copy.
 
 
 class _Turn(NamedTuple):
@@ -29,6 +31,7 @@ class Streamer:
     """All the banks go through two buffers, a turn at a time. One buffer is filled while the other is in use."""
 
     def __init__(self, arena: Arena, banks: Sequence[Bank], buffer_bytes: int) -> None:
+        self.cached: Mapping[Bank, Collection[int]] = {}  # slots whose experts the GPU has, and that need no copy
         self._schedule: list[_Turn] = []
         self._turns: dict[Bank, range] = {}  # each bank's places in `_schedule`
         slot_counts = [min(len(bank), max(1, buffer_bytes // bank.expert_bytes)) for bank in banks]
@@ -68,10 +71,21 @@ class Streamer:
             return
         bank, slots, buffer = self._schedule[index]
         self._copy_stream.wait_stream(self._device.current_stream())  # for the buffer's last user
+        needed = list(_runs(slots, without=self.cached.get(bank, ())))
         with self._device.stream(self._copy_stream):
             for target, source in zip(buffer.tensors, bank.tensors, strict=True):
-                target[: len(slots)].copy_(source[slots.start : slots.stop], non_blocking=True)
+                for run in needed if source[0].nbytes >= _WORTH_SKIPPING else [slots]:
+                    places = slice(run.start - slots.start, run.stop - slots.start)
+                    target[places].copy_(source[run.start : run.stop], non_blocking=True)
             self._filled[index % _BUFFERS].record()
+
+
+def _runs(slots: range, without: Collection[int]) -> Iterator[range]:
+    """Yield the longest ranges of slots that leave those out."""
+    for is_left_out, members in groupby(slots, key=without.__contains__):
+        if not is_left_out:
+            run = list(members)
+            yield range(run[0], run[-1] + 1)
 
 
 def _slot_tables(bank: Bank, buffer_slots: int) -> Tensor:

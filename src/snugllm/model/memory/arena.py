@@ -12,11 +12,13 @@ from snugllm.spec.errors import OffPlanError
 from snugllm.spec.formats import CacheType
 from snugllm.spec.sizes import GIB, KIB, round_up
 
-HOST_LINES = ("experts", "mailbox", "expert_workspace", "staging")
+HOST_LINES = ("experts", "mailbox", "prefix_cache", "expert_workspace", "staging")
 """These lines are in host memory, whatever the device."""
 
 PINNED_LINES = ("mailbox", "staging")
-"""Beside a GPU, torch pins these, and rounds each up to a power of two. Experts are pinned otherwise."""
+"""Beside a GPU, torch pins these, and rounds each up to a power of two."""
+
+_REGION_LINES = ("experts", "prefix_cache")  # These are large, so each is a `Region` of its exact size.
 
 _ALIGNMENT = 256
 _PINNED_PIECE = 64 * GIB  # NVIDIA's drivers from 580 on refuse to pin 512 GiB or more in one call.
@@ -39,19 +41,19 @@ class Arena:
         # Streams and events come from here. Without a GPU they do nothing.
         self.module = torch.cuda if device.type == "cuda" else torch.cpu
         self.taken: Counter[str] = Counter()
-        self.experts: Region | None = None
-        self._piece_starts = [0]  # where the pieces of `experts` begin, which are pinned one by one
+        self.regions: dict[str, Region] = {}  # by line
+        self._piece_starts = {line: [0] for line in _REGION_LINES}  # A region's pieces are pinned one by one.
         self._budget = budget
         self._blocks: dict[str, Tensor] = {}
 
     def take(self, line: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return an uninitialised tensor."""
         size = math.prod(shape) * dtype.itemsize
-        if line == "experts":
-            self._keep_within_a_piece(size)
+        if line in _REGION_LINES:
+            self._keep_within_a_piece(line, size)
         start = self.taken[line]
         self.taken[line] += round_up(size, _ALIGNMENT)
-        if self._budget is None:
+        if self._budget is None or not size:
             return torch.empty(shape, dtype=dtype, device=self.device)
         if self.taken[line] > self._budget.get(line, 0):
             raise OffPlanError(f"The model asked for more {line} than was planned")
@@ -59,25 +61,24 @@ class Arena:
             self._blocks[line] = self._block(line, self._budget[line])
         return self._blocks[line][start : start + size].view(dtype).view(shape)
 
-    def pin_experts(self) -> bool:
-        """Pin the experts in host memory before they are filled, and say whether the driver allowed it."""
-        assert self.experts
-        return self.experts.pin(self._piece_starts)
+    def pin(self, line: str) -> bool:
+        """Pin a line's region, if it has one, before it is filled. The result is false if the driver refuses."""
+        return line not in self.regions or self.regions[line].pin(self._piece_starts[line])
 
-    def _keep_within_a_piece(self, size: int) -> None:
+    def _keep_within_a_piece(self, line: str, size: int) -> None:
         """Begin a piece, on a page of its own, if the next tensor would overfill the last one.
 
         The driver refuses a copy that straddles two pieces. No tensor does, and each copy stays within one tensor.
         """
-        filled = self.taken["experts"] - self._piece_starts[-1]
+        filled = self.taken[line] - self._piece_starts[line][-1]
         if filled and size and filled + size > _PINNED_PIECE:
-            self.taken["experts"] = round_up(self.taken["experts"], _LARGEST_PAGE)
-            self._piece_starts.append(self.taken["experts"])
+            self.taken[line] = round_up(self.taken[line], _LARGEST_PAGE)
+            self._piece_starts[line].append(self.taken[line])
 
     def _block(self, line: str, size: int) -> Tensor:
         if self.device.type == "meta" or line not in HOST_LINES:
             return torch.empty(size, dtype=torch.uint8, device=self.device)
-        if line == "experts":
-            self.experts = Region.of(size)
-            return self.experts.tensor()
+        if line in _REGION_LINES:
+            self.regions[line] = Region.of(size)
+            return self.regions[line].tensor()
         return torch.empty(size, dtype=torch.uint8, pin_memory=line in PINNED_LINES and self.device.type == "cuda")

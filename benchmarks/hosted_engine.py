@@ -1,0 +1,40 @@
+"""This is Snug with all its experts in RAM, as hand_off.py runs it. It suits any released commit."""
+
+import time
+
+import torch
+from engine import Engine, Sampling, Setup, Tokens, obey
+
+from snugllm import LLM, SamplingParams
+
+_SAMPLE = 2**28  # words
+
+
+class Hosted(Engine):
+    def __init__(self, setup: Setup) -> None:
+        limits = {"max_model_len": setup.longest, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+        self._llm = LLM(setup.folder, load_format="dummy", skip_tokenizer_init=True, gpu_experts=0, **limits)
+
+    def describe(self) -> str:
+        plan = self._llm.plan
+        return f"{plan.limits} at {plan.speeds}"
+
+    def generate(self, prompts: Tokens, new_tokens: int, sampling: Sampling) -> Tokens:
+        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling)
+        results = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+        return [result.outputs[0].token_ids for result in results]
+
+    def ceiling(self) -> float:
+        """Return the tokens a second that RAM allows, by the better of `torch.sum` and Snug's own probe."""
+        plan = self._llm.plan
+        words = torch.ones(_SAMPLE, dtype=torch.int64)
+        bandwidth = plan.speeds.ram
+        for _ in range(5):
+            start = time.perf_counter()
+            words.sum()
+            bandwidth = max(bandwidth, words.nbytes / (time.perf_counter() - start))
+        return bandwidth / plan.reads.host
+
+
+if __name__ == "__main__":
+    obey(Hosted)
