@@ -12,7 +12,7 @@ _SAMPLE = 2**28  # words
 
 class Hosted(Engine):
     def __init__(self, setup: Setup) -> None:
-        limits = {"max_model_len": setup.longest, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+        limits = {"kv_cache_tokens": setup.longest, "max_num_seqs": 1, "max_num_batched_tokens": 16}
         self._llm = LLM(setup.folder, load_format="dummy", skip_tokenizer_init=True, gpu_experts=0, **limits)
 
     def describe(self) -> str:

@@ -9,8 +9,8 @@ random weights. Its routers run, and their choices and guesses are then replaced
 import argparse
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -19,16 +19,17 @@ from routing import EXPERTS, Recorded
 from shapes import save_config
 
 from snugllm import LLM
-from snugllm.cli.bench.stopwatch import generator
 from snugllm.engine.startup.sequence import Startup
 from snugllm.kernels.experts.route import Routing
 from snugllm.model.batch import Batch
 from snugllm.model.blocks import moe
 from snugllm.model.experts.host import HostExperts
+from snugllm.spec.messages import Job
 from snugllm.spec.options import Options
 from snugllm.spec.sizes import GIB
 
 ON_GPU = 11
+_TURN = 64  # steps
 OPTIONS = {"load_format": "dummy", "skip_tokenizer_init": True, "host_cache": 0, "gpu_memory_utilization": 1.0}
 LIMITS = {"kv_cache_tokens": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 1}
 
@@ -59,17 +60,19 @@ def _guess_nothing(*_: object) -> None:
     """Stand in for `HostExperts._guess`."""
 
 
-def decode_rate(folder: str, tokens: int, *, guesses: bool, caches: bool, **memories: int) -> float:
-    without_guesses = mock.patch.object(HostExperts, "_guess", _guess_nothing)
-    with nullcontext() if guesses else without_guesses, LLM(folder, **OPTIONS, **LIMITS, **memories) as llm:
-        plan = llm.plan
-        assert (plan.gpu_experts, plan.caches_experts) == (ON_GPU, caches)
-        start = time.perf_counter()
-        generator(llm)([[0]], tokens)
-        rate = tokens / (time.perf_counter() - start)
-    print(f"{'Cached' if caches else 'Held once'}, {'with' if guesses else 'no'} guesses: {rate:.1f} tokens/s")
-    print(f"  {plan.speeds}", flush=True)
-    return rate
+def decode_rates(llms: Sequence[LLM], tokens: int) -> list[float]:
+    """Give each engine one long answer, and step them in turns, since a host's RAM may vary in speed."""
+    seconds = [0.0] * len(llms)
+    for llm in llms:
+        llm.engine.submit(Job(0, [0], tokens))
+    for _ in range(0, tokens, _TURN):
+        for index, llm in enumerate(llms):
+            start = time.perf_counter()
+            for _ in range(_TURN):
+                llm.engine.step()
+            torch.cuda.synchronize()
+            seconds[index] += time.perf_counter() - start
+    return [tokens / each for each in seconds]
 
 
 def main() -> None:
@@ -86,10 +89,16 @@ def main() -> None:
         roomy = {"gpu_memory": fixed.device.total + one_of_each_layer // 2}
         tight = roomy | {"host_memory": fixed.host.total + GIB}
         with replaying(recorded):
-            base = decode_rate(folder, tokens, guesses=False, caches=False, **tight)
-            guessing = decode_rate(folder, tokens, guesses=True, caches=False, **tight)
-            cached = decode_rate(folder, tokens, guesses=True, caches=True, **roomy)
-    print(f"Over {tokens:,} tokens, guesses give {guessing / base:.3f}, and the cache with them {cached / base:.3f}.")
+            with mock.patch.object(HostExperts, "_guess", _guess_nothing):
+                llms = [LLM(folder, **OPTIONS, **LIMITS, **tight)]
+            llms += [LLM(folder, **OPTIONS, **LIMITS, **memories) for memories in (tight, roomy)]
+            assert [(llm.plan.gpu_experts, llm.plan.caches_experts) for llm in llms] == [
+                (ON_GPU, caches) for caches in (False, False, True)
+            ]
+            rates = decode_rates(llms, tokens)
+    print(f"{tokens:,} tokens, {llms[-1].plan.speeds}")
+    for name, rate in zip(("Held once, without guesses", "Held once", "Cached"), rates, strict=True):
+        print(f"{name}: {rate:.1f} tokens/s ({rate / rates[0]:.3f})")
 
 
 if __name__ == "__main__":

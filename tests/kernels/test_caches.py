@@ -7,6 +7,7 @@ import torch
 
 from snugllm.kernels.copy_rows import CopyRows, Mirror
 from snugllm.kernels.experts.admit import Admit
+from snugllm.kernels.experts.divert import Divert
 from tests.support.gpus import H100
 from tests.support.operations import TestLauncher
 
@@ -85,3 +86,21 @@ def test_even_a_slow_bus_brings_an_expert_that_is_chosen_again_and_again():
     for _ in range(20):
         admit.reference(None)
     assert admit.on_gpu[15] >= 0
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("admitted", "fetch_cost", "most", "copies"), [(0, 2.0, 9, 4), (3, 2.0, 9, 2), (9, 2.0, 9, 0), (0, 0.1, 5, 5)]
+)
+def test_the_bus_brings_further_misses_until_it_is_as_busy_as_the_cpu(device, admitted, fetch_cost, most, copies):
+    """Twelve misses are left, from expert 4 on."""
+    on_cpu = torch.where(torch.arange(16) < 4, -1, torch.arange(16) + 100).int()
+    experts = torch.tensor([*range(16), *range(6, 14), -1, -1]).view(-1, 2).int()
+    for compute, where in ((Divert.reference, "cpu"), (lambda op, out: op.triton(out, LAUNCHER), device)):
+        tables = (experts, on_cpu, torch.tensor([admitted]).int(), *torch.zeros(2, 16).int(), torch.zeros(19).int())
+        divert = Divert(*(table.to(where) for table in tables), fetch_cost, most)
+        compute(divert, None)
+        assert divert.in_buffer.tolist() == [-1] * 4 + list(range(copies)) + [-1] * (12 - copies)
+        assert divert.left.tolist() == [-1] * (4 + copies) + on_cpu[4 + copies :].tolist()
+        moves = [row for slot in range(copies) for row in (104 + slot, slot)]
+        assert divert.moves[: 1 + 2 * copies].tolist() == [copies, *moves]

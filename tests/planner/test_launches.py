@@ -75,8 +75,8 @@ def all_kernels():
 
 
 def plan_with_cached_experts(gpu):
-    with planning_with(Offload(2, 20, 30_000, follows_routing=True, fetch_cost=2.0)):
-        return plan(spec_of(SMALL["gemma4"]), gpu, max_num_batched_tokens=2)
+    with planning_with(Offload(2, 8, 2**26, follows_routing=True, fetch_cost=2.0)):
+        return plan(spec_of(REAL_WIDTH["qwen3_moe"], num_hidden_layers=2), gpu, max_num_batched_tokens=8)
 
 
 @pytest.mark.parametrize("gpu", [RTX_4090, H100], ids=lambda gpu: gpu.arch)

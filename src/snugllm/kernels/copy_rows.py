@@ -48,6 +48,10 @@ class Mirror(NamedTuple):
         table[:, : len(widths)].copy_(torch.tensor([_distances(on_device), _distances(in_ram), widths]))
         return cls(on_device, in_ram, table)
 
+    def without_ram(self) -> "Mirror":
+        """Return a mirror of the device in itself, for launches that copy nothing where RAM could not be pinned."""
+        return Mirror.of(self.on_device, self.on_device, self.table)
+
 
 def as_words(tensors: Sequence[Tensor]) -> list[Tensor]:
     """View each tensor as [rows, words], in the widest type that suits them all."""

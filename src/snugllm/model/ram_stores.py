@@ -45,4 +45,4 @@ class RamStores:
         """Keep nothing in RAM, since no kernel can reach it. The planned launch still loads, and copies nothing."""
         self.limits = self.limits.without_ram_cache
         if self._mirror:
-            self._mirror = Mirror.of(self._pages, self._pages, self._table)
+            self._mirror = self._mirror.without_ram()

@@ -94,8 +94,8 @@ def _random_program(plan: Plan, rank: int, device: torch.device) -> Program:
     program = planned_program(plan, Arena(device, budget=sizes.taken), rank, _NoOtherRanks())
     for library in program.libraries:
         library.build()
-    if program.host and program.host.cache:
-        program.host.cache.do_without_pinning()
+    if program.host:
+        program.host.do_without_pinning()
     load_dummy(program.weights.parameters)
     for held in program.stores.values():
         for rows in held.rows[:_MOST_PAGES].split(1 if held.store.per == "request" else _MOST_PAGES):

@@ -60,8 +60,8 @@ def _pin(program: Program, ranks: Ranks) -> None:
     arena = program.weights.arena
     if not arena.pin("experts"):
         logger.warning("The driver would not pin the experts in host memory, so Snug will be slower.")
-        if program.host and program.host.cache:
-            program.host.cache.do_without_pinning()
+        assert program.host
+        program.host.do_without_pinning()
     if not all(each.has_ram_cache for each in ranks.exchange(Pinned(arena.pin("prefix_cache")))):
         logger.warning("The driver would not pin the prefix cache in RAM, so Snug does without it. Lower --host-cache.")
         program.ram_stores.do_without_pinning()

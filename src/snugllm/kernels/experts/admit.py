@@ -112,7 +112,7 @@ def _admit(
     home = tl.load(homes + expert, real, -1)
     slot = tl.load(on_gpu + expert, real, -1)
     score = tl.load(scores + expert, real, 0.0)
-    chosen = _find_chosen(experts, pairs, expert, BLOCK_PAIRS)
+    chosen = find_chosen(experts, pairs, expert, BLOCK_PAIRS)
     score = _DECAY * score + tl.where(chosen, 1 - _DECAY, 0.0)
     entering = tl.where(chosen & (home >= 0) & (slot < 0), score, -1.0)
     leaving = tl.where(~chosen & (home >= 0) & (slot >= 0), score, _STAYS)
@@ -122,7 +122,7 @@ def _admit(
     while copies < most:
         best, enters = tl.max(entering, 0, return_indices=True)
         worst, leaves = tl.min(leaving, 0, return_indices=True)
-        delay = _duration(copies + 1, misses, fetch_cost) - _duration(copies, misses, fetch_cost)
+        delay = duration_of(copies + 1, misses, fetch_cost) - duration_of(copies, misses, fetch_cost)
         if (best >= 0) & (worst < _STAYS) & (_LEAD_WORTH * fetch_cost * (best - worst) > delay):
             freed = tl.sum(tl.where(expert == leaves, slot, 0))
             tl.store(moves + 1 + 2 * copies, tl.load(homes + enters))
@@ -142,7 +142,7 @@ def _admit(
 
 
 @triton.jit
-def _find_chosen(experts: tl.tensor, pairs: tl.tensor, expert: tl.tensor, BLOCK_PAIRS: tl.constexpr) -> tl.tensor:
+def find_chosen(experts: tl.tensor, pairs: tl.tensor, expert: tl.tensor, BLOCK_PAIRS: tl.constexpr) -> tl.tensor:
     """Tell for each `expert` whether any token chose it."""
     counts = tl.zeros_like(expert)
     first = 0
@@ -154,5 +154,5 @@ def _find_chosen(experts: tl.tensor, pairs: tl.tensor, expert: tl.tensor, BLOCK_
 
 
 @triton.jit
-def _duration(copies: tl.tensor, misses: tl.tensor, fetch_cost: tl.tensor) -> tl.tensor:
+def duration_of(copies: tl.tensor, misses: tl.tensor, fetch_cost: tl.tensor) -> tl.tensor:
     return tl.maximum(copies * fetch_cost, (misses - copies).to(tl.float32))

@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
 from snugllm.kernels.codecs.matrix import Matrix
+from snugllm.kernels.copy_rows import Mirror
 from snugllm.kernels.experts.cpu_worker import Stacks
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
+from snugllm.model.memory.arena import Arena
 from snugllm.spec.activation import Activation
 
 if TYPE_CHECKING:
@@ -70,6 +73,11 @@ class Bank:
             gate_up_bias=None if self.gate_up_bias is None else next(remaining),
             down_bias=None if self.down_bias is None else next(remaining),
         )
+
+    def mirror(self, hosted: "Bank", arena: Arena) -> Mirror:
+        """Return the way by which a kernel copies experts from a bank in RAM to this one."""
+        table = arena.take("tables", Mirror.table_shape(len(self.tensors)), torch.int64)
+        return Mirror.of(self.tensors, hosted.tensors, table)
 
     def __call__(
         self, run: Run, x: Tensor, routing: Routing, total: Tensor | None, into: Tensor | None = None

@@ -31,7 +31,7 @@ class ExpertCache:
     def __init__(self, arena: Arena, resident: Sequence[Bank], hosted: Sequence[Bank], fetch_cost: float) -> None:
         self._fetch_cost = fetch_cost
         self._most_copies = max(bank.routed for bank in resident)
-        self._moves = arena.take("tables", (1 + 2 * self._most_copies,), torch.int32).zero_()
+        self.moves = arena.take("tables", (1 + 2 * self._most_copies,), torch.int32).zero_()
         self._layers = [_layer(arena, *banks) for banks in zip(resident, hosted, strict=True)]
 
     def admit(self, run: Run, layer: int, routing: Routing) -> None:
@@ -44,7 +44,7 @@ class ExpertCache:
                 homes=own.homes,
                 on_gpu=own.resident.slot_of,
                 on_cpu=own.hosted.slot_of,
-                moves=self._moves,
+                moves=self.moves,
                 fetch_cost=self._fetch_cost,
                 most=self._most_copies,
             )
@@ -52,7 +52,7 @@ class ExpertCache:
 
     def fetch(self, run: Run, layer: int) -> None:
         """Copy the experts that have just been admitted."""
-        run(CopyRows(self._layers[layer].mirror, self._moves, to_ram=False))
+        run(CopyRows(self._layers[layer].mirror, self.moves, to_ram=False))
 
     def cached_slots(self) -> dict[Bank, set[int]]:
         """Wait for the device, and return the slots of each hosted bank whose experts are on the GPU too."""
@@ -73,17 +73,14 @@ class ExpertCache:
     def do_without_pinning(self) -> None:
         """Keep the first experts on the GPU, since no kernel can reach the others. The planned launches still run."""
         self._most_copies = 0
-        for index, own in enumerate(self._layers):
-            tensors = own.resident.tensors
-            self._layers[index] = own._replace(mirror=Mirror.of(tensors, tensors, own.mirror.table))
+        self._layers = [own._replace(mirror=own.mirror.without_ram()) for own in self._layers]
 
 
 def _layer(arena: Arena, resident: Bank, hosted: Bank) -> _CachedLayer:
-    table = arena.take("tables", Mirror.table_shape(len(hosted.tensors)), torch.int64)
     return _CachedLayer(
         resident=resident,
         hosted=hosted,
-        mirror=Mirror.of(resident.tensors, hosted.tensors, table),
+        mirror=resident.mirror(hosted, arena),
         homes=arena.take("tables", hosted.slot_of.shape, torch.int32).copy_(hosted.slot_of),
         scores=arena.take("tables", hosted.slot_of.shape, torch.float32),
     )

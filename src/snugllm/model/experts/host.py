@@ -15,6 +15,7 @@ from snugllm.model.batch import Batch
 from snugllm.model.experts.bank import Bank, Banks
 from snugllm.model.experts.cache import ExpertCache
 from snugllm.model.experts.mover import Mover
+from snugllm.model.experts.overflow import Overflow
 from snugllm.model.experts.streamed import Streamer
 from snugllm.model.hints import Hints
 from snugllm.model.memory.arena import Arena
@@ -49,10 +50,10 @@ class HostExperts:
         self.activation = self._banks[0].activation
         self.hints = Hints(step_sizes=frozenset({self._threshold - 1}))
 
-        self.cache = None
+        self._cache = None
         self.mover = None
         if resident and offload.fetch_cost:
-            self.cache = ExpertCache(arena, resident, self._banks, offload.fetch_cost)
+            self._cache = ExpertCache(arena, resident, self._banks, offload.fetch_cost)
         elif resident and offload.follows_routing:
             self.mover = Mover(arena, resident, self._banks)
         self._streamer = None
@@ -60,6 +61,10 @@ class HostExperts:
         budget = limits.max_num_batched_tokens
         if budget >= max(self._threshold, 2):
             self._streamer = Streamer(arena, self._model_banks, offload.stream_buffer)
+        self._overflow = None
+        if self._cache and self._streamer and offload.fetch_cost:
+            buffers = [self._streamer.buffer_for(bank) for bank in self._model_banks]
+            self._overflow = Overflow(arena, self._model_banks, buffers, offload.fetch_cost)
 
         tokens = max(min(budget, self._threshold - 1), limits.most_samples)  # the most that the CPU gets
         hidden = self._banks[0].down.layout.rows
@@ -113,8 +118,8 @@ class HostExperts:
         self.mailbox.signals.zero_()
         if self.mover:
             self.mover.reset()
-        if self.cache:
-            self.cache.reset()
+        if self._cache:
+            self._cache.reset()
         self._tell_streamer()
 
     def begin(self, batch: Batch) -> None:
@@ -128,20 +133,37 @@ class HostExperts:
         streamer = self._streamer_for(batch.bucket)
         if streamer:
             return partial(_add_streamed, batch, streamer, bank, x, routing)
+        run = batch.run
         layer = self._banks.index(bank)
-        uses = self.mover.uses[layer] if self.mover else None
-        if self.cache:
-            self.cache.admit(batch.run, layer, routing)
-        batch.run(Post(x, routing, bank.slot_of, layer, self.mailbox, uses))
-        if len(x) <= FEW_TOKENS and layer + 1 < len(self._model_banks):
+        has_few_tokens = len(x) <= FEW_TOKENS
+        overflow = None if has_few_tokens or layer >= len(self._model_banks) else self._overflow
+        on_cpu = bank.slot_of
+        if self._cache:
+            self._cache.admit(run, layer, routing)
+            on_cpu = overflow.divert(run, layer, routing, self._cache.moves) if overflow else on_cpu
+        run(Post(x, routing, on_cpu, layer, self.mailbox, uses=self.mover.uses[layer] if self.mover else None))
+        if has_few_tokens and layer + 1 < len(self._model_banks):
             self._guess(batch, layer + 1, router_input)
-        if self.cache:
-            self.cache.fetch(batch.run, layer)
-        return lambda total: batch.run(Collect(self.mailbox, len(x), total, x.device))
+        if self._cache:
+            self._cache.fetch(run, layer)
+
+        def add_hosted(total: Tensor | None) -> Tensor:
+            if overflow:
+                total = overflow.add(run, layer, x, routing, total)
+            return run(Collect(self.mailbox, len(x), total, x.device))
+
+        return add_hosted
+
+    def do_without_pinning(self) -> None:
+        """Let no kernel read the experts in RAM."""
+        if self._cache:
+            self._cache.do_without_pinning()
+        if self._overflow:
+            self._overflow.do_without_pinning()
 
     def _tell_streamer(self) -> None:
-        if self.cache and self._streamer:
-            self._streamer.cached = self.cache.cached_slots()
+        if self._cache and self._streamer:
+            self._streamer.cached = self._cache.cached_slots()
 
     def _guess(self, batch: Batch, layer: int, earlier_input: Tensor) -> None:
         """One layer changes the residual stream little, so the next one's router chooses much the same from either."""

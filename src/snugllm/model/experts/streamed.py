@@ -50,6 +50,10 @@ class Streamer:
         self._copy_stream = self._device.Stream()
         self._filled = [self._device.Event() for _ in range(_BUFFERS)]
 
+    def buffer_for(self, bank: Bank) -> Bank:
+        """Return a buffer in a bank's format. It is free in any step that streams nothing."""
+        return self._schedule[self._turns[bank].start].buffer
+
     def begin(self) -> None:
         """Start filling both buffers, at the beginning of a step."""
         for index in range(_BUFFERS):
