@@ -20,6 +20,7 @@ int snug_decode_attention(const DecodeAttention* op) { return path().decode_atte
 int snug_prefill_attention(const PrefillAttention* op) { return path().prefill_attention(*op), true; }
 int snug_delta_rule(const DeltaRule* op) { return path().delta_rule(*op), true; }
 int snug_embed(const Embed* op) { return path().embed(*op), true; }
+int snug_per_head_matmul(const PerHeadMatmul* op) { return path().per_head_matmul(*op), true; }
 int snug_route(const Route* op) { return route(*op), true; }
 
 // Python compares these with the sizes of its own structures.
@@ -33,6 +34,7 @@ int snug_decode_attention_size() { return sizeof(DecodeAttention); }
 int snug_prefill_attention_size() { return sizeof(PrefillAttention); }
 int snug_delta_rule_size() { return sizeof(DeltaRule); }
 int snug_embed_size() { return sizeof(Embed); }
+int snug_per_head_matmul_size() { return sizeof(PerHeadMatmul); }
 int snug_route_size() { return sizeof(Route); }
 
 // It returns null past the last.

@@ -202,6 +202,12 @@ struct Embed {
     Index tokens;
 };
 
+struct PerHeadMatmul {
+    Array out, x;
+    Matrix matrix;
+    Index tokens, heads, x_width, first_row, rows, absorb;
+};
+
 struct Route {
     Tensor<int32_t> chosen, visible;
     Tensor<float> weights, logits, bias, logit_bias, expert_scales;

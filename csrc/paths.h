@@ -20,6 +20,7 @@ struct Path {
     void (*prefill_attention)(const PrefillAttention&);
     void (*delta_rule)(const DeltaRule&);
     void (*embed)(const Embed&);
+    void (*per_head_matmul)(const PerHeadMatmul&);
 };
 
 extern const Path portable, avx2, avx512, vnni, amx, neon;

@@ -91,7 +91,8 @@ class ExpertLayer {
         int16_t* unguessed = order;
         for (Index rank = 0; rank < kGuesses; ++rank) {
             const int32_t slot = __atomic_load_n(&op_.guesses[rank], __ATOMIC_RELAXED);
-            unguessed = std::partition(unguessed, end, [&](int16_t batch) { return wave_.begin()[batch].slot == slot; });
+            const auto is_guessed = [&](int16_t batch) { return wave_.begin()[batch].slot == slot; };
+            unguessed = std::partition(unguessed, end, is_guessed);
         }
         wave_.for_each_slice(width_, order, body);
     }

@@ -7,6 +7,7 @@
 #include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "per_head.h"
 #include "prefill.h"
 
 #define QUOTE(name) #name
@@ -14,5 +15,5 @@
 
 const snug::Path snug::SNUG_PATH = {
     NAME(SNUG_PATH), linear, fused_experts, gated_activation, add_rms_norm, sandwich_norm, rope_and_cache,
-    decode_attention, prefill_attention, delta_rule, embed,
+    decode_attention, prefill_attention, delta_rule, embed, per_head_matmul,
 };

@@ -24,7 +24,7 @@ from snugllm.spec.formats import WHOLE
 from snugllm.spec.sizes import round_up
 from tests.support import operations
 from tests.support.matrices import BLOCK_KINDS, KINDS, matrix
-from tests.support.operations import TOLERANCE, attention, embed, experts, linear, rope, route
+from tests.support.operations import TOLERANCE, attention, embed, experts, linear, per_head, rope, route
 from tests.support.parity import relative_error
 from tests.support.recurrent import delta_rule
 
@@ -123,6 +123,15 @@ def test_experts_with_few_tokens_and_many(path, kind, dtype):
     make = partial(experts, dtype, kind=kind)
     assert_agrees(make(tokens=1, count=9, top_k=8, hidden=261, width=139, slots=6), TOLERANCE[dtype])
     assert_agrees(make(tokens=260, count=9, top_k=3, hidden=67, width=141, slots=8, shared=True), TOLERANCE[dtype])
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", [kind for kind in (*KINDS, *BLOCK_KINDS) if kind not in INTEGER_KINDS])
+@pytest.mark.parametrize("absorb", [True, False])
+def test_each_head_takes_its_own_rows(path, kind, dtype, absorb):
+    shortest = BLOCK_KINDS.get(kind, 7)
+    for tokens, rows, rank in [(1, range(30, 70), 160), (19, range(3), 1056), (2, range(5, 26), shortest)]:
+        assert_agrees(per_head(dtype, tokens, kind, absorb, heads=3, rows=rows, rank=rank), TOLERANCE[dtype])
 
 
 def test_every_codec_has_a_decoder():

@@ -128,6 +128,11 @@ def can_decode(matrix: Matrix) -> bool:
     return matrix.layout.kind in CODEC_IDS
 
 
+def has_float_weights(matrix: Matrix) -> bool:
+    """Tell whether the library decodes this matrix straight to floats."""
+    return matrix.layout.kind in _FLOAT_KINDS
+
+
 def quantises_activations(layout: Layout, dtype: torch.dtype) -> bool:
     """Tell whether the library rounds such a matrix's inputs to int8, in a model of this type."""
     return layout.kind in CODEC_IDS and layout.kind not in _FLOAT_KINDS and dtype != torch.float32

@@ -254,6 +254,18 @@ STRUCTURES = {
         table=_NativeMatrix,
         tokens=c_int64,
     ),
+    "per_head_matmul": _structure(
+        "PerHeadMatmul",
+        out=_Array,
+        x=_Array,
+        matrix=_NativeMatrix,
+        tokens=c_int64,
+        heads=c_int64,
+        x_width=c_int64,
+        first_row=c_int64,
+        rows=c_int64,
+        absorb=c_int64,
+    ),
     "route": _structure(
         "Route",
         chosen=_Array,

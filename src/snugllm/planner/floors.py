@@ -1,8 +1,9 @@
 """A floor is the least time that a model's steps can take on a machine, if routing is even."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -35,6 +36,18 @@ class Floor:
         return max(self.bounds, key=self.bounds.__getitem__)
 
 
+class MatrixUse(NamedTuple):
+    layout: Layout
+    uses: float  # the times that one token is multiplied by such a matrix
+    is_routed: bool
+
+
+class MainMatmul(NamedTuple):
+    layout: Layout
+    tokens: int  # of a prompt, that one such matrix gets
+    share: float  # of the matmuls' arithmetic, that it stands for
+
+
 @dataclass(frozen=True)
 class Demands:
     """The first rank's steps read and compute this much. No other rank has more."""
@@ -43,7 +56,7 @@ class Demands:
     resident_experts: int  # bytes
     token_flops: float  # of the layers' matmuls and recurrences
     key_costs: Sequence[KeyCost]  # of attention and of indexers
-    matrices: Sequence[tuple[Layout, float]]  # of the layers, each with the times that a token takes such a matrix
+    matrices: Sequence[MatrixUse]  # of the layers
     launches: int  # in one request's decode. On the CPU, these are operations.
 
     @classmethod
@@ -61,20 +74,20 @@ class Demands:
         return cls(
             plan=plan,
             resident_experts=sum(each.resident.routed_bytes for each in program.banks if each.resident),
-            token_flops=state_flops + sum(uses * layout.flops_per_token(gpu) for layout, uses in matrices),
+            token_flops=state_flops + sum(uses * layout.flops_per_token(gpu) for layout, uses, _ in matrices),
             key_costs=[cost for block in blocks for cost in block.key_costs],
             matrices=matrices,
             launches=tracer.launches,
         )
 
-    def main_matmul(self, prompt: int) -> tuple[Layout, int]:
-        """Return the layout that takes the most arithmetic, and the tokens of a prompt that one such matrix gets."""
-        flops: Counter[Layout] = Counter()
-        for layout, uses in self.matrices:
-            flops[layout] += round(uses * layout.flops_per_token(None))
-        [(main, _)] = flops.most_common(1)
-        is_experts = any(layout == main and uses != 1 for layout, uses in self.matrices)
-        return main, max(1, round(prompt * _chosen(self.plan))) if is_experts else prompt
+    def main_matmuls(self, prompt: int) -> list[MainMatmul]:
+        """Return the matmuls that take the most arithmetic, among the dense ones and among the routed experts."""
+        flops: dict[int, Counter[Layout]] = defaultdict(Counter)  # by the tokens that one matrix gets
+        for layout, uses, is_routed in self.matrices:
+            tokens = max(1, round(prompt * _chosen(self.plan))) if is_routed else prompt
+            flops[tokens][layout] += round(uses * layout.flops_per_token(None))
+        total = sum(each.total() for each in flops.values())
+        return [MainMatmul(each.most_common(1)[0][0], tokens, each.total() / total) for tokens, each in flops.items()]
 
     def decode(self, roofline: Roofline, batch: int, context: float) -> Floor:
         """Return the floor of one step."""
@@ -128,20 +141,19 @@ class _CountingTracer(Tracer):
         return out
 
 
-def _matrices_used(program: Program, chosen: float) -> Iterator[tuple[Layout, float]]:
-    """Yield the layers' matrices, each with the times that one token is multiplied by such a matrix."""
+def _matrices_used(program: Program, chosen: float) -> Iterator[MatrixUse]:
     for parameter in program.weights.parameters:
         if parameter.layout and parameter.role in ("matrix", "router"):
             is_stack = parameter.tensor.ndim == 3
-            yield parameter.layout, chosen * len(parameter.tensor) if is_stack else 1
+            yield MatrixUse(parameter.layout, chosen * len(parameter.tensor) if is_stack else 1, is_routed=is_stack)
     for each in program.banks:
         if each.hosted and each.twice:  # The loop above has counted these in both memories.
-            yield each.hosted.gate_up.layout, -chosen * each.twice
-            yield each.hosted.down.layout, -chosen * each.twice
+            yield MatrixUse(each.hosted.gate_up.layout, -chosen * each.twice, is_routed=True)
+            yield MatrixUse(each.hosted.down.layout, -chosen * each.twice, is_routed=True)
     for bank in (each.resident for each in program.banks if each.resident and each.resident.holds_shared):
         # Every token takes the shared expert, of which the loop above has counted only a share.
-        yield bank.gate_up.layout, 1 - chosen
-        yield bank.down.layout, 1 - chosen
+        yield MatrixUse(bank.gate_up.layout, 1 - chosen, is_routed=False)
+        yield MatrixUse(bank.down.layout, 1 - chosen, is_routed=False)
 
 
 def _chosen(plan: Plan) -> float:

@@ -1,6 +1,7 @@
 """This times the CPU on weights like a model's, and the bus on their bytes."""
 
 import math
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -62,17 +63,17 @@ def measure_cpu(plan: Plan, threads: int | None) -> Speeds:
     native.set_threads(threads)
     demands = Demands.of(plan)
     dtype = torch_dtype(plan.model.dtype)
-    layout, tokens = demands.main_matmul(CPU_PROMPT)
+    matmuls = demands.main_matmuls(CPU_PROMPT)
+    layout = max(matmuls, key=lambda each: each.share).layout
     sample = min(_SAMPLE, plan.device.items["weights"])  # A smaller model stays in the caches.
-    quantised = sum(uses * _bytes_of(each, dtype) for each, uses in demands.matrices if each.codec.needs_decoding)
+    quantised = sum(uses * _bytes_of(each, dtype) for each, uses, _ in demands.matrices if each.codec.needs_decoding)
     reads = Counter({Layout("plain", layout.rows, layout.columns): plan.reads.device - round(quantised)})
     reads[layout] += round(quantised)
     reading = sum(size / _reading_speed(each, dtype, sample) for each, size in reads.items() if size)
-    some = _zeros(layout, dtype, copies=ceil_div(_MULTIPLIED, layout.rows * layout.columns))
     return Speeds(
         bus=math.inf,
         ram=plan.reads.device / reading,
-        arithmetic=tokens * some.layout.rows * layout.columns / _matmul_seconds(some, dtype, tokens),
+        arithmetic=1 / sum(each.share / _multiplying_speed(each.layout, dtype, each.tokens) for each in matmuls),
         measured=True,
     )
 
@@ -81,6 +82,12 @@ def _reading_speed(layout: Layout, dtype: torch.dtype, sample: int) -> float:
     """Return the bytes a second at which one token goes through about `sample` bytes of such matrices."""
     tall = _zeros(layout, dtype, copies=ceil_div(sample, _bytes_of(layout, dtype)))
     return tall.nbytes / _matmul_seconds(tall, dtype, tokens=1)
+
+
+def _multiplying_speed(layout: Layout, dtype: torch.dtype, tokens: int) -> float:
+    """Return the multiply-adds a second of this many tokens with such matrices."""
+    some = _zeros(layout, dtype, copies=ceil_div(_MULTIPLIED, layout.rows * layout.columns))
+    return tokens * some.layout.rows * layout.columns / _matmul_seconds(some, dtype, tokens)
 
 
 def _bytes_of(layout: Layout, dtype: torch.dtype) -> int:
@@ -97,7 +104,7 @@ def _matmul_seconds(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     job = Linear(torch.zeros(tokens, matrix.layout.columns, dtype=dtype), matrix)
     compute = _on_cpu(job)
     out = job.output()
-    return _least_seconds(lambda: compute(out))
+    return statistics.median(_times(lambda: compute(out)))
 
 
 def _rate_with_bus(bank: Bank, dtype: torch.dtype, source: Tensor, target: Tensor, share: float) -> float:
@@ -142,9 +149,13 @@ def _on_cpu(job: Linear | FusedExperts) -> Callable[[Tensor], None]:
 
 
 def _least_seconds(work: Callable[[], object]) -> float:
+    return min(_times(work))
+
+
+def _times(work: Callable[[], object]) -> list[float]:
     times: list[float] = []
     while len(times) < _REPEATS and sum(times) < _PATIENCE:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return times

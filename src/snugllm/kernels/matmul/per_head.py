@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels import native
+from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, coarse_class, power_of_two, shrinking
@@ -29,6 +31,12 @@ class PerHeadMatmul(Operation[Tensor]):
     absorb: bool
     into: Tensor | None = None
 
+    backends = (TRITON, NATIVE, TORCH_ON_CPU)
+
+    @property
+    def case(self) -> str:
+        return "PerHeadMatmul" if self.suits_native else f"PerHeadMatmul, {self.matrix.layout.kind}"
+
     def output(self) -> Tensor:
         if self.into is not None:
             return self.into
@@ -49,6 +57,25 @@ class PerHeadMatmul(Operation[Tensor]):
     def reference_scratch(self) -> int:
         sides = len(self.rows) + self.matrix.layout.columns
         return 2 * self.matrix.decoding_scratch(len(self.rows)) + 4 * len(self.x) * sides
+
+    @property
+    def suits_native(self) -> bool:
+        return native.has_float_weights(self.matrix)
+
+    def native(self, out: Tensor) -> None:
+        tokens, heads, x_width = self.x.shape
+        native.call(
+            "per_head_matmul",
+            out=out,
+            x=self.x,
+            matrix=self.matrix,
+            tokens=tokens,
+            heads=heads,
+            x_width=x_width,
+            first_row=self.rows.start,
+            rows=len(self.rows),
+            absorb=self.absorb,
+        )
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, heads, width = out.shape
