@@ -11,18 +11,20 @@ import random
 import statistics
 import tempfile
 import time
+from typing import Any
 from unittest import mock
 
 from shapes import MODELS, save_config
 
 from snugllm import LLM
 from snugllm.cli.bench.stopwatch import generator
+from snugllm.scheduler import ram_cache
 from snugllm.spec.messages import Job
-from snugllm.spec.step import Step, StepResult
 
 PROMPT = 32000
 POOL = 32768
-STEPS = 320
+TURN = 12  # steps
+TURNS = 20
 
 
 def first_token_seconds(llm: LLM, prompt: list[int]) -> float:
@@ -32,23 +34,34 @@ def first_token_seconds(llm: LLM, prompt: list[int]) -> float:
 
 
 def show_decode(llm: LLM) -> None:
-    """The last prompt's pages are next in line to be evicted, so this answer's first steps save them."""
-    scheduler = llm.engine.scheduler
-    complete = scheduler.complete
-    seconds: dict[bool, list[float]] = {True: [], False: []}  # by whether the step saved pages
+    """The last prompt's pages are next in line to be evicted, so this answer's steps save them.
 
-    def noting(step: Step, result: StepResult) -> object:
-        seconds[bool(step.saves)].append(result.seconds)
-        return complete(step, result)
+    They may do so only in every other turn, since their times drift as the context grows and the experts settle.
+    """
+    engine = llm.engine
+    save_ahead = ram_cache._Tier.save_ahead
+    seconds: dict[bool, list[float]] = {True: [], False: []}  # by whether the turn saves pages
+    saved = []
 
-    llm.engine.submit(Job(2**32, [0], STEPS))
-    llm.engine.step()
-    llm.engine.step()
-    with mock.patch.object(scheduler, "complete", noting):
-        while not llm.engine.idle:
-            llm.engine.step()
-    saving, plain = (statistics.mean(seconds[saves]) for saves in (True, False))
-    print(f"{len(seconds[True])} steps that save take {1000 * saving:.3f} ms each, and the others {1000 * plain:.3f}.")
+    def if_allowed(tier: Any, most: int) -> dict[int, int]:
+        saves = save_ahead(tier, most) if may_save else {}
+        saved.append(len(saves))
+        return saves
+
+    may_save = False
+    engine.submit(Job(2**32, [0], (1 + TURNS) * TURN))
+    with mock.patch.object(ram_cache._Tier, "save_ahead", if_allowed):
+        for turn in range(1 + TURNS):
+            may_save = turn % 2 == 1
+            start = time.perf_counter()
+            for _ in range(TURN):
+                engine.step()
+            if turn:
+                seconds[may_save].append((time.perf_counter() - start) / TURN)
+    while not engine.idle:
+        engine.step()
+    saving, plain = (statistics.median(seconds[saves]) for saves in (True, False))
+    print(f"A step takes {1000 * plain:.3f} ms, and {1000 * saving:.3f} while {sum(saved):,} pages are being saved.")
     print(f"  So decode runs at {plain / saving:.3f} of its speed.", flush=True)
 
 

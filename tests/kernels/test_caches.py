@@ -34,7 +34,7 @@ def test_the_listed_rows_are_copied_and_no_others(device, row_sizes, to_ram):
         target[[0, 4, 2]] = source.cpu()[[3, 3, 0]]
     table = torch.empty(Mirror.table_shape(len(row_sizes)), dtype=torch.int64, device=device)
     moves = torch.tensor([3, 3, 0, 3, 4, 0, 2, 1, 1], dtype=torch.int32, device=device)
-    CopyRows(Mirror.of(on_device, in_ram, table), moves, to_ram).triton(None, LAUNCHER)
+    CopyRows(Mirror.of(on_device, in_ram, table), moves, to_ram, in_background=to_ram).triton(None, LAUNCHER)
     torch.get_device_module(device).synchronize()
     assert all(torch.equal(target.cpu(), right) for target, right in zip(targets, expected, strict=True))
 

@@ -34,11 +34,11 @@ class Copier:
         if self._is_saving:
             self._device.current_stream().wait_stream(self._saving)
         self._is_saving = bool(step.saves)
-        self._queue(step.copies)
+        self._queue(step.copies, in_background=False)
         if step.saves:
             self._saving.wait_stream(self._device.current_stream())
             with self._device.stream(self._saving):
-                self._queue(step.saves)
+                self._queue(step.saves, in_background=True)
 
     def rehearse(self) -> None:
         """Make each kind of copy that the limits allow, in both streams."""
@@ -47,13 +47,16 @@ class Copier:
             copies.append(Copy(source=InSlot(0), target=InSnapshot(0)))
         self.carry_out(Step([], copies=copies, saves=copies[:1]))
 
-    def _queue(self, copies: Sequence[Copy]) -> None:
+    def _queue(self, copies: Sequence[Copy], *, in_background: bool) -> None:
         for copy in copies:
             source = copy.source
             target = copy.target
             if isinstance(source, InPages | InRamPages):
                 assert isinstance(target, InPages | InRamPages)
-                self._ram.copy_pages(self._run, source.indices, target.indices, to_ram=isinstance(target, InRamPages))
+                to_ram = isinstance(target, InRamPages)
+                self._ram.copy_pages(
+                    self._run, source.indices, target.indices, to_ram=to_ram, in_background=in_background
+                )
             elif self._states[InSlot]:  # A rank may have none of the heads.
                 assert not isinstance(target, InPages | InRamPages)
                 sources = [rows[source.index] for rows in self._states[type(source)]]

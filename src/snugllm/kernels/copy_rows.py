@@ -20,7 +20,8 @@ from snugllm.spec.sizes import ceil_div, round_up
 _WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32)}
 _WIDEST_LOAD = 16  # bytes
 _BLOCK = 4096  # words
-_PROGRAMS = 64  # They keep the bus full, and leave most of the GPU to other streams.
+_PROGRAMS = 64  # They keep the bus full.
+_PROGRAMS_IN_BACKGROUND = 2  # Writes that queue for the bus would hold up the reads of other streams.
 
 Side = TypeVar("Side")
 
@@ -71,6 +72,7 @@ class CopyRows(Operation[None]):
     mirror: Mirror
     moves: Tensor  # int32: how many there are, and then the source row and the target row of each
     to_ram: bool
+    in_background: bool = False  # whether it should rather be slow than disturb other kernels
 
     def output(self) -> None:
         return None
@@ -90,10 +92,12 @@ class CopyRows(Operation[None]):
         sources, targets = self._source_and_target(on_device, in_ram)
         source_starts, target_starts = self._source_and_target(table[:1], table[1:2])
         alignment = math.gcd(_WIDEST_LOAD // on_device[0].itemsize, *(rows.shape[1] for rows in on_device))
+        programs = _PROGRAMS_IN_BACKGROUND if self.in_background else _PROGRAMS
+        tensors = len(on_device)
         launcher(
             Launch(
                 _copy_rows,
-                grid=lambda _: (ceil_div(_PROGRAMS, len(on_device)), len(on_device)),
+                grid=lambda _: (ceil_div(programs, tensors), min(programs, tensors)),
                 args={
                     "targets": targets[0],
                     "sources": sources[0],
@@ -101,6 +105,7 @@ class CopyRows(Operation[None]):
                     "source_starts": source_starts,
                     "widths": table[2],
                     "moves": self.moves,
+                    "tensors": tensors,
                 },
                 constants={"ALIGNMENT": alignment},
                 tiles=[{"BLOCK": _BLOCK, "num_warps": 4}],
@@ -111,7 +116,7 @@ class CopyRows(Operation[None]):
         return (on_device, in_ram) if self.to_ram else (in_ram, on_device)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tensors"])
 def _copy_rows(
     targets: tl.tensor,
     sources: tl.tensor,
@@ -119,20 +124,28 @@ def _copy_rows(
     source_starts: tl.tensor,
     widths: tl.tensor,
     moves: tl.tensor,
+    tensors: int,
     ALIGNMENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The programs of one tensor take its rows' blocks in turn."""
     tensor = tl.program_id(1)
-    width = tl.multiple_of(tl.load(widths + tensor), ALIGNMENT)
-    sources += tl.multiple_of(tl.load(source_starts + tensor), ALIGNMENT)
-    targets += tl.multiple_of(tl.load(target_starts + tensor), ALIGNMENT)
+    while tensor < tensors:
+        width = tl.multiple_of(tl.load(widths + tensor), ALIGNMENT)
+        source = sources + tl.multiple_of(tl.load(source_starts + tensor), ALIGNMENT)
+        target = targets + tl.multiple_of(tl.load(target_starts + tensor), ALIGNMENT)
+        _copy_blocks(target, source, width, moves, BLOCK)
+        tensor += tl.num_programs(1)
+
+
+@triton.jit
+def _copy_blocks(target: tl.tensor, source: tl.tensor, width: tl.tensor, moves: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """The programs of one tensor take its rows' blocks in turn."""
     row_blocks = tl.cdiv(width, BLOCK).to(tl.int32)
     blocks = tl.load(moves) * row_blocks
     block = tl.program_id(0)
     while block < blocks:
         move = moves + 1 + 2 * (block // row_blocks)
         column = block % row_blocks * BLOCK + tl.arange(0, BLOCK)
-        words = tl.load(sources + tl.load(move) * width + column, column < width)
-        tl.store(targets + tl.load(move + 1) * width + column, words, column < width)
+        words = tl.load(source + tl.load(move) * width + column, column < width)
+        tl.store(target + tl.load(move + 1) * width + column, words, column < width)
         block += tl.num_programs(0)

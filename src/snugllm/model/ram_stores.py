@@ -33,13 +33,15 @@ class RamStores:
             pages = [own for held, own in pairs if held.store.per == "token"]
             self._mirror = Mirror.of(self._pages, pages, self._table) if pages else None
 
-    def copy_pages(self, run: Run, sources: Sequence[int], targets: Sequence[int], *, to_ram: bool) -> None:
+    def copy_pages(
+        self, run: Run, sources: Sequence[int], targets: Sequence[int], *, to_ram: bool, in_background: bool = False
+    ) -> None:
         """Queue a copy of pages between the device and RAM. No page may be a target twice."""
         if self._mirror is None:
             return
         rows = [row for move in zip(sources, targets, strict=True) for row in move]
         moves = torch.tensor([len(sources), *rows], dtype=torch.int32)
-        run(CopyRows(self._mirror, moves.to(self._table.device, non_blocking=True), to_ram))
+        run(CopyRows(self._mirror, moves.to(self._table.device, non_blocking=True), to_ram, in_background))
 
     def do_without_pinning(self) -> None:
         """Keep nothing in RAM, since no kernel can reach it. The planned launch still loads, and copies nothing."""
