@@ -1,68 +1,77 @@
-"""Compare the speeds that `snug plan` expects on this machine with those that `snug bench` then measures.
+"""Compare the speeds that `snug plan` expects on this machine with those that are then measured, as by `snug bench`.
 
     python benchmarks/predictions.py cpu
     python benchmarks/predictions.py gpu offloaded
 
-Weights are random. None of these cases set the constants of the prediction.
+Weights are random. None of these cases set the constants of the prediction, or shaped its method.
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shapes import save_config
+
+from snugllm import LLM
+from snugllm.cli.bench.stopwatch import Stopwatch, generator
+from snugllm.engine.startup.forecast import Forecast
+from snugllm.engine.startup.sequence import Startup
+from snugllm.spec.options import Options
+
+ONE_USER = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": 1, "kv_cache_tokens": 8192}
+CONTEXT = 16
+STEPS = 64
 
 
 class Case(NamedTuple):
     model: str
     layers: int | None = None
-    flags: str = ""
+    options: Mapping[str, Any] = {}
 
 
+_CPU = {"device": "cpu"}
 CASES = {
     "gpu": [
-        Case("GLM-4.7-Flash"),
-        Case("Qwen3.5-35B-A3B"),
-        Case("gpt-oss-20b"),
-        Case("gemma-4-26B-A4B"),
         Case("Qwen3-30B-A3B-NVFP4"),
         Case("GLM-4.7-FP8", 12),
+        Case("gpt-oss-120b", 18),
+        Case("Qwen3.5-35B-A3B", options={"quantization": "fp8"}),
     ],
     "offloaded": [
-        Case("gpt-oss-20b", flags="--gpu-experts 0"),
-        Case("Qwen3-30B-A3B-Q4_K", flags="--gpu-memory 12GiB"),
-        Case("GLM-4.7-Flash", 16, "--gpu-experts 16"),
+        Case("gpt-oss-20b", options={"gpu_experts": 0}),
+        Case("Qwen3-30B-A3B-Q4_K", options={"gpu_memory": "12GiB"}),
+        Case("GLM-4.7-Flash", 16, {"gpu_experts": 16}),
+        Case("gemma-4-26B-A4B", 18, {"gpu_memory": "16GiB"}),
     ],
     "cpu": [
-        Case("Qwen3-30B-A3B", 8, "--device cpu"),
-        Case("Qwen3-30B-A3B-FP8", 12, "--device cpu"),
-        Case("Qwen3-30B-A3B-Q4_K", 16, "--device cpu"),
-        Case("gpt-oss-20b", 8, "--device cpu"),
-        Case("Qwen3.5-35B-A3B", 4, "--device cpu"),
-        Case("GLM-4.7-Flash", 6, "--device cpu"),
+        Case("Qwen3-30B-A3B-int4", 16, _CPU),
+        Case("Qwen3-30B-A3B-NVFP4", 12, _CPU),
+        Case("gemma-4-26B-A4B", 6, _CPU),
+        Case("GLM-4.7-FP8", 4, _CPU),
+        Case("gpt-oss-120b", 4, _CPU),
+        Case("GLM-4.7-Flash", 12, _CPU | {"quantization": "fp8"}),
     ],
 }
 
 
-def snug(command: str, folder: str, flags: str) -> Any:
-    line = [sys.executable, "-m", "snugllm", command, folder, "--json", "--load-format", "dummy", *flags.split()]
-    return json.loads(subprocess.run([*line, "--skip-tokenizer-init"], stdout=subprocess.PIPE, check=True).stdout)
-
-
 def errors_of(case: Case) -> dict[str, float]:
     """Print a case, and return each phase's error as a share of the measured speed."""
+    options = {**ONE_USER, **case.options}
     with tempfile.TemporaryDirectory() as folder:
         save_config(case.model, folder, case.layers)
-        expected = snug("plan", folder, case.flags)["speed"]
-        report = snug("bench", folder, case.flags)
-    measured = {phase: report[phase]["tokens"] / report[phase]["seconds"] for phase in expected}
+        startup = Startup(folder, Options.parse(**options))
+        speed = Forecast.of_plan(startup.plan, startup.deployment).speed
+        with LLM(folder, **options) as llm:
+            stopwatch = Stopwatch(generator(llm, temperature=1), llm.plan.model.vocab_size, repeats=3)
+            stopwatch.generate(stopwatch.prompts(1, CONTEXT), 2)
+            prefill = speed.prompt / stopwatch.seconds(1, speed.prompt)
+            measured = {"decode": 1 / stopwatch.step_seconds(1, CONTEXT, STEPS), "prefill": prefill}
+    expected = {phase: rate.tokens for phase, rate in speed.of_role("both").items()}
     errors = {phase: expected[phase] / measured[phase] - 1 for phase in expected}
     cells = [f"{phase} {expected[phase]:,.1f} for {measured[phase]:,.1f} ({errors[phase]:+.0%})" for phase in errors]
-    print(f"{case.model}, {case.layers or 'all'} layers {case.flags}: {', '.join(cells)}", flush=True)
+    print(f"{case.model}, {case.layers or 'all'} layers, {case.options}: {', '.join(cells)}", flush=True)
     return errors
 
 

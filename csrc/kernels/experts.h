@@ -83,8 +83,11 @@ class ExpertLayer {
 
     // Guessed experts come first, before the others' weights push theirs out of the caches.
     void gate_all() const {
-        const auto body = std::bind_front(&ExpertLayer::gate, this);
-        if (!op_.guesses || op_.tokens > kFewTokens) return wave_.for_each_batch_and_block(width_, body);
+        if (!op_.guesses || op_.tokens > kFewTokens) {
+            return wave_.for_each_batch_and_block(width_, [&](const Batch& batch, Index first, Index rows) {
+                gate(batch, first, rows, batch, first + rows);
+            });
+        }
         int16_t order[kWaveRows];
         int16_t* const end = order + (wave_.end() - wave_.begin());
         std::iota(order, end, 0);
@@ -94,14 +97,14 @@ class ExpertLayer {
             const auto is_guessed = [&](int16_t batch) { return wave_.begin()[batch].slot == slot; };
             unguessed = std::partition(unguessed, end, is_guessed);
         }
-        wave_.for_each_slice(width_, order, body);
+        wave_.for_each_slice(width_, order, std::bind_front(&ExpertLayer::gate, this));
     }
 
-    void gate(const Batch& batch, Index first, Index rows) const {
+    void gate(const Batch& batch, Index first, Index rows, const Batch& next, Index next_first) const {
         const Matrix matrix = op_.gate_up[batch.slot];
         alignas(kCacheLine) Results gates, ups;
         wave_.multiply(batch, inputs_, matrix, first, rows, matrix.row(width_ + first), gates);
-        wave_.multiply(batch, inputs_, matrix, width_ + first, rows, matrix.row(first + rows), ups);
+        wave_.multiply(batch, inputs_, matrix, width_ + first, rows, op_.gate_up[next.slot].row(next_first), ups);
         if (op_.gate_up_bias) {
             const Array biases = op_.gate_up_bias + (batch.slot * 2 * width_ + first);
             add_bias(batch, biases, rows, gates);

@@ -15,6 +15,7 @@ namespace gemv {
 constexpr int kRuns = 4, kMostTokens = kLanes == 16 ? 4 : 2;  // whose sums fit the registers
 constexpr Index kStripe = 8192;                               // columns whose scales are at hand at once
 constexpr Index kAhead = 512;                                 // bytes that a run asks for early
+constexpr Index kFarAhead = 8192;  // bytes that all runs ask for earlier still, across the ends of rows and blocks
 
 inline void lay_out(float* inputs, const Array* tokens, Index count, const Matrix& matrix) {
     const Index width = padded(matrix.columns);
@@ -49,11 +50,13 @@ void add_products(const Block& block, const Stripe<Decoder>& stripe, Index turn,
     const Index run = ceil_div(block.rows, kRuns);
     const Index end = stripe.end;
     const float* inputs = block.inputs + token * width;
-    const Byte* rows[kRuns];
+    const Index later = turn + least(ceil_div(kFarAhead, kRuns * matrix.row_bytes()), run);
+    const Byte *rows[kRuns], *later_rows[kRuns];
     typename Stripe<Decoder>::Scales::Row scales[kRuns];
     UNROLL for (int r = 0; r < kRuns; ++r) {
         const size_t row = least(r * run + turn, block.rows - 1);  // Past the last real one, they repeat it.
         rows[r] = matrix.row(block.first_row + row);
+        later_rows[r] = block.upcoming(r * run + (later < run ? later : later - run + block.rows));
         scales[r] = stripe.scales[row / kLanes].row(row % kLanes);
     }
 
@@ -73,6 +76,8 @@ void add_products(const Block& block, const Stripe<Decoder>& stripe, Index turn,
             UNROLL for (int r = 0; r < kRuns; ++r) {
                 prefetch<Level::first>(rows[r] + offset + kAhead);
                 if (kStepBytes > kCacheLine) prefetch<Level::first>(rows[r] + offset + kAhead + kCacheLine);
+                prefetch(later_rows[r] + offset);
+                if (kStepBytes > kCacheLine) prefetch(later_rows[r] + offset + kCacheLine);
                 step(r, rows[r] + offset);
             }
         }

@@ -96,14 +96,19 @@ class Wave {
     }
 
     // Does the same, but gives each thread one slice of the rows, which it takes through the batches in this `order`.
+    // `body` also gets the batch and the first row that its thread will probably take next.
     template <class Body>
     void for_each_slice(Index rows, const int16_t* order, const Body& body) const {
         const Index height = block_height(rows, count_), blocks = ceil_div(rows, height);
         const Index slices = std::clamp<Index>(pool_size(), 1, blocks), most = ceil_div(blocks, slices);
         parallel(slices * count_ * most, [&](Index task) {
-            const Index slice = task / (count_ * most), block = blocks * slice / slices + task % most;
-            if (block >= blocks * (slice + 1) / slices) return;
-            body(batches_[order[task / most % count_]], block * height, least(height, rows - block * height));
+            const Index slice = task / (count_ * most), place = task / most % count_;
+            const Index begin = blocks * slice / slices * height, end = blocks * (slice + 1) / slices * height;
+            const Index first = begin + task % most * height;
+            if (first >= end) return;
+            const bool goes_on = first + height < end;
+            const Batch& next = batches_[order[goes_on ? place : least(place + 1, count_ - 1)]];
+            body(batches_[order[place]], first, least(height, rows - first), next, goes_on ? first + height : begin);
         });
     }
 
