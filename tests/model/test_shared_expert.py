@@ -29,7 +29,7 @@ def test_it_stays_on_the_gpu_while_routed_experts_move(tmp_path, device, gpu_exp
         assert_matches(tmp_path, "float32", *exercise(llm, [1, 40], new_tokens=8))
         program = llm.engine.runner.program
         assert not gpu_experts or program.host.mover.swaps > 10
-        for resident, hosted, _ in program.banks:
+        for resident, hosted, *_ in program.banks:
             assert hosted.routed_bytes == (7 - gpu_experts) * EXPERT_BYTES
             assert hosted.slot_of[-1] == -1
             if resident:
