@@ -65,7 +65,7 @@ def test_layers_may_differ_in_format_and_move(tmp_path, restless, skipping, offl
     folder = quantise(original, tmp_path / "mixed", WRITERS["int4-asymmetric"](), r"2\.mlp\.experts.*weight$")
     with offloaded(folder, offload) as llm:
         assert_matches(folder / "decoded", "float32", *exercise(llm, [1, 40], new_tokens=8))
-        assert have_moved(llm) if offload.fetch_cost else swaps(llm) > 10
+        assert have_moved(llm) if offload.caches_experts else swaps(llm) > 10
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_5_moe"])
@@ -161,7 +161,7 @@ def test_on_a_gpu_no_some_and_all_experts_agree_at_real_width(tmp_path, restless
             run = exercise(llm, [1, 2, 17, 33, 130, 900], new_tokens=24)
             assert llm.engine.runner.replays >= 48
             if offload and offload.follows_routing:
-                assert have_moved(llm) if offload.fetch_cost else swaps(llm) > 100
+                assert have_moved(llm) if offload.caches_experts else swaps(llm) > 100
         assert_matches(tmp_path, dtype, *run, device="cuda")
 
 

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from snugllm.system.quotas import usable_cores, usable_ram
+from snugllm.system.quotas import installed_gpus, usable_cores, usable_ram
 
 NODES = {
     f"sys/devices/system/node/node{n}/meminfo": (
@@ -65,3 +65,10 @@ def test_the_cores_are_those_that_a_quota_pays_for(tmp_path, monkeypatch, own, f
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(16))
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     assert usable(tmp_path, files | {"proc/self/cgroup": own}, usable_cores) == cores
+
+
+def test_gpus_are_counted_without_the_drivers_other_files(tmp_path):
+    (tmp_path / "dev").mkdir()
+    for name in ("nvidia0", "nvidia11", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / "dev" / name).touch()
+    assert installed_gpus(tmp_path) == 2

@@ -126,7 +126,7 @@ def _limits(plan: Plan) -> Iterator[str]:
     offload = plan.placement.offload
     if offload and plan.model.moe:
         yield _row("a layer's experts on the GPU", f"{plan.gpu_experts} of {plan.model.moe.experts}")
-        if offload.fetch_cost:
+        if offload.caches_experts:
             yield _row("a layer's experts in RAM", f"all {plan.model.moe.experts}")
         if offload.stream_threshold <= limits.max_num_batched_tokens:
             yield _row("the rest are streamed from", f"{offload.stream_threshold:,} tokens")

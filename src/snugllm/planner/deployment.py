@@ -10,6 +10,7 @@ from snugllm.planner.ranks import place_ranks
 from snugllm.spec.machine import Machine, Speeds
 from snugllm.spec.options import Options
 from snugllm.spec.placement import Placement
+from snugllm.spec.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,17 @@ class Deployment:
     def placement(self) -> Placement:
         """This is the layout of the ranks, with all experts on their devices."""
         return place_ranks(self.model, self.machine, self.options)
+
+    @property
+    def gpus_per_node(self) -> int:
+        return ceil_div(len(self.placement.ranks_on(0)), self.placement.ranks_per_gpu)
+
+    @property
+    def ram_for_others(self) -> int:
+        """No cache takes this much of a node's RAM by default, since it is the share of the GPUs that are left."""
+        machine = self.machine
+        left = max(0, machine.gpus_sharing_ram - self.gpus_per_node)
+        return machine.host_memory * left // machine.gpus_sharing_ram
 
     @cached_property
     def target(self) -> Target:

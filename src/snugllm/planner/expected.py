@@ -127,7 +127,7 @@ def _share_left_by_bus(plan: Plan, host: Speeds) -> float:
     """Return the share of the CPU's time that is left, where the bus takes some whole experts of each layer."""
     offload = plan.placement.offload
     moe = plan.model.moe
-    if not (offload and offload.fetch_cost and moe):
+    if not (offload and offload.caches_experts and moe):
         return 1
     top_k = moe.router.top_k
     missing = 1 - offload.gpu_experts / moe.experts

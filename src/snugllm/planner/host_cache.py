@@ -16,7 +16,10 @@ _SHARE_OF_SPARE_RAM = 0.25
 _TIMES_THE_DEVICES = 8  # pages and snapshots
 _LARGEST_DEFAULT = 64 * GIB  # Pinning it lengthens every start.
 
-_MOST_PAGES = 2**20  # Each costs the scheduler some RAM and time, also where it holds nothing.
+LISTED_PAGE = 512
+"""The scheduler keeps this many bytes for each page in RAM, also where the page itself holds nothing."""
+
+_MOST_PAGES = 2**20  # Its tables of more would pause it for long as they grow.
 _MOST_SNAPSHOTS = 2**12
 
 
@@ -40,21 +43,22 @@ def with_ram_rows(deployment: Deployment, limits: Limits, nodes: list[list[RankN
     room = size
     while room > 0:
         # A prefix needs a snapshot and all the pages before it, so neither gets more than half beside the other.
-        for_snapshots = room // 2 if page_bytes else room
+        for_snapshots = room // 2 if page_bytes else room * 7 // 8
         snapshots = min(for_snapshots // snapshot_bytes, _MOST_SNAPSHOTS) if snapshot_bytes else 0
-        pages = (room - snapshots * snapshot_bytes) // page_bytes if page_bytes else snapshots * limits.request_pages
+        pages = (room - snapshots * snapshot_bytes) // (page_bytes + LISTED_PAGE)
         if not pages:
             break
         sized = replace(limits, ram_pages=min(pages, _MOST_PAGES), ram_snapshots=snapshots)
-        padded = max(sum(ram_bytes(rank, sized) for rank in node) for node in nodes)
+        listed = sized.ram_pages * LISTED_PAGE
+        padded = listed + max(sum(ram_bytes(rank, sized) for rank in node) for node in nodes)
         if padded <= size:
             return sized
-        room = pages * page_bytes + snapshots * snapshot_bytes - (padded - size)
+        room = pages * (page_bytes + LISTED_PAGE) + snapshots * snapshot_bytes - (padded - size)
     return limits
 
 
 def ram_bytes(rank: RankNeeds, limits: Limits) -> int:
-    """Return the size of one rank's line of the ledger."""
+    """Return the bytes of one rank's pages and snapshots in RAM."""
     if not limits.ram_pages:
         return 0
     arena = Arena(torch.device("meta"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from snugllm.kernels.launch import power_of_two
 from snugllm.model.memory.arena import HOST_LINES, PINNED_LINES
 from snugllm.planner.deployment import Deployment
-from snugllm.planner.host_cache import default_size, ram_bytes, with_ram_rows
+from snugllm.planner.host_cache import LISTED_PAGE, default_size, ram_bytes, with_ram_rows
 from snugllm.planner.plan import Ledger, fullest
 from snugllm.planner.trace import MemoryTrace, RankNeeds, trace_memory
 from snugllm.spec.limits import Limits
@@ -59,12 +59,14 @@ def add_up(deployment: Deployment, limits: Limits, placement: Placement, host_ca
     """Each node's prefix cache in RAM gets `host_cache` bytes, or else those that the options ask for."""
     machine = deployment.machine
     trace = trace_memory(deployment.model, limits.without_ram_cache, placement, deployment.target)
-    size = host_cache or deployment.options.host_cache or 0
+    size = (deployment.options.host_cache or 0) if host_cache is None else host_cache
     limits = with_ram_rows(deployment, limits, _by_node(trace, placement), size)
     trace = replace(trace, ranks=tuple(_with_ram_cache(memory, limits) for memory in trace.ranks))
     capacity = _capacity(deployment)
     device_lines = [_device_lines(deployment, trace, memory) for memory in trace.ranks]
     host_lines = [_host_lines(deployment, memory, rank) for rank, memory in enumerate(trace.ranks)]
+    if limits.ram_pages:
+        host_lines[0]["prefix_cache"] = host_lines[0].get("prefix_cache", 0) + limits.ram_pages * LISTED_PAGE
 
     if machine.gpu is None or machine.gpu.unified:  # The device's memory is the host's.
         pooled = [Ledger(capacity, device | host) for device, host in zip(device_lines, host_lines, strict=True)]
@@ -82,7 +84,7 @@ def with_default_host_cache(deployment: Deployment, chosen: Arrangement) -> Arra
     if deployment.options.host_cache is not None or not chosen.fits:
         return chosen
     first_node = _by_node(chosen.trace, chosen.placement)[0]
-    size = default_size(deployment, chosen.limits, first_node, chosen.host.spare)
+    size = default_size(deployment, chosen.limits, first_node, chosen.host.spare - deployment.ram_for_others)
     return add_up(deployment, chosen.limits, chosen.placement, size) if size else chosen
 
 

@@ -126,7 +126,7 @@ class Plan:
     @property
     def caches_experts(self) -> bool:
         """RAM has the GPU's experts too, and the bus takes some of each step's misses."""
-        return bool(self.placement.offload and self.placement.offload.fetch_cost)
+        return bool(self.placement.offload and self.placement.offload.caches_experts)
 
     @property
     def host_bandwidth(self) -> float:

@@ -20,7 +20,7 @@ from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.trace import trace_launches
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
-from snugllm.spec.sizes import ceil_div, format_size
+from snugllm.spec.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def _problems(deployment: Deployment, chosen: Arrangement) -> Iterator[Problem]:
     if not chosen.fits:
         yield from shortfalls(deployment, chosen)
     present = deployment.machine.gpus
-    needed = ceil_div(len(chosen.placement.ranks_on(0)), chosen.placement.ranks_per_gpu)
+    needed = deployment.gpus_per_node
     if present is not None and needed > present:
         yield Problem(
             message=f"Each node needs {needed} GPUs, and this one has {present}.",

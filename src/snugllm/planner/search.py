@@ -218,7 +218,8 @@ class _Search:
         per_rank = min(device.spare // memory.expert_bytes for device, memory in ranks if memory.expert_bytes)
         step = empty.placement.ranks if empty.placement.whole_experts else 1
         counts = range(min(per_rank * step, moe.experts - 1), 0, -step)
-        has_room_for_all = self.deployment.machine.pins_memory and empty.host.spare >= _RAM_KEPT_FREE
+        kept_free = _RAM_KEPT_FREE + self.deployment.ram_for_others
+        has_room_for_all = self.deployment.machine.pins_memory and empty.host.spare >= kept_free
         # Buffers and tables vary a little with the count.
         for gpu_experts in counts:
             arrangement = self._add_up(limits, gpu_experts, caches_experts=has_room_for_all)
@@ -251,12 +252,12 @@ class _Search:
         if gpu_experts is None:
             return add_up(deployment, limits, deployment.placement)
         costs = expert_costs(deployment.model, deployment.speeds)
-        gpus = ceil_div(len(deployment.placement.ranks_on(0)), options.ranks_per_gpu)  # Each has a bus of its own.
+        buses = deployment.gpus_per_node * deployment.speeds.bus
         offload = Offload(
             gpu_experts=gpu_experts,
             stream_threshold=options.stream_threshold or costs.threshold,
             stream_buffer=_STREAM_BUFFER_PER_TOKEN * limits.max_num_batched_tokens,
             follows_routing=options.gpu_experts is None,
-            fetch_cost=deployment.speeds.ram / (gpus * deployment.speeds.bus) if caches_experts else None,
+            fetch_cost=deployment.speeds.ram / buses if caches_experts else 0,
         )
         return add_up(deployment, limits, replace(deployment.placement, offload=offload))

@@ -8,9 +8,8 @@ and snapshots that the device evicts may live on in RAM.
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from snugllm.scheduler.ram_cache import StepCopies
 from snugllm.scheduler.request import Request, Reservation
-from snugllm.spec.copies import InRamSnapshot, InSnapshot
+from snugllm.spec.copies import Copy, InRamSnapshot, InSnapshot
 from snugllm.spec.handover import LeasedPrefix
 from snugllm.spec.step import PAGE_SIZE, SnapshotAt
 
@@ -26,6 +25,13 @@ class Hit(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.pages) * PAGE_SIZE
+
+
+class StepCopies(NamedTuple):
+    """These are the fields of a `Step` that have the same names."""
+
+    copies: Sequence[Copy]
+    saves: Sequence[Copy]
 
 
 class Cache(Protocol):

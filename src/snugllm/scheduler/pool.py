@@ -36,6 +36,9 @@ class LruPool:
         """Return the rows that would be evicted, if this many were taken."""
         return list(islice(self._idle, max(0, takes - len(self._free))))
 
+    def is_worth_keeping(self, row: int) -> bool:
+        return True
+
     def inherit(self, row: int, pool: Self, original: int) -> None:
         """Give a row the worth of the one in another pool that it copies. Here, only the order of uses counts."""
 
@@ -134,6 +137,9 @@ class SnapshotPool(LruPool):
         self._credits[row] = self._lost + tokens
         self._tokens[row] = tokens
         self._is_transient[row] = is_transient
+
+    def is_worth_keeping(self, row: int) -> bool:
+        return self._tokens[row] > 0
 
     def inherit(self, row: int, pool: Self, original: int) -> None:
         self.use(row, pool._tokens[original], is_transient=pool.is_transient(original))

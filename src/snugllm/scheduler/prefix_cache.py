@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from snugllm.scheduler.cache import Hit
+from snugllm.scheduler.cache import Hit, StepCopies
+from snugllm.scheduler.copy_queue import CopyQueue
 from snugllm.scheduler.pool import LruPool, SnapshotPool
-from snugllm.scheduler.ram_cache import RamCache, StepCopies
+from snugllm.scheduler.ram_cache import RamCache
 from snugllm.scheduler.request import Request, Reservation
 from snugllm.spec.copies import Copy, InRamSnapshot, InSlot, InSnapshot
 from snugllm.spec.handover import LeasedPrefix
@@ -55,7 +56,8 @@ class PrefixCache:
         self._pages = LruPool(limits.pages)
         self._slots = LruPool(limits.max_num_seqs)
         self._snapshots = SnapshotPool(limits.snapshots)
-        self._ram = RamCache(limits, self._pages, self._snapshots)
+        self._copies = CopyQueue()
+        self._ram = RamCache(limits, self._pages, self._snapshots, self._copies)
         self._reservations: dict[Request, Reservation] = {}
         self._stopping: dict[Request, Reservation] = {}  # of the requests that have snapshots still to take
         self._leases: dict[str, LeasedPrefix] = {}
@@ -147,13 +149,13 @@ class PrefixCache:
     def prepare(self, request: Request) -> None:
         reservation = self._reservations[request]
         if reservation.to_restore is not None:
-            self._ram.order(Copy(source=InSnapshot(reservation.to_restore), target=InSlot(reservation.slot)))
+            self._copies.add(Copy(source=InSnapshot(reservation.to_restore), target=InSlot(reservation.slot)))
             self._snapshots.release([reservation.to_restore])  # A copy that overwrites it will come after this one.
             reservation.to_restore = None
         if reservation.stops and reservation.stops[0] == request.scheduled:
             filling = self._reach_stop(request)
             if filling:
-                self._ram.order(Copy(source=InSlot(reservation.slot), target=InSnapshot(filling.snapshot.index)))
+                self._copies.add(Copy(source=InSlot(reservation.slot), target=InSnapshot(filling.snapshot.index)))
                 self._offer(filling)
 
     def snapshot_before(self, request: Request, end: int) -> SnapshotAt | None:
@@ -165,11 +167,11 @@ class PrefixCache:
         return filling.snapshot
 
     def close_step(self, tokens: int) -> StepCopies:
-        copies = self._ram.close_step(tokens)  # It comes first, since the fillings are about to be idle.
+        saves = self._ram.save_ahead(tokens)  # It comes first, since the fillings are about to be idle.
         for filling in self._filling:
             self._offer(filling)
         self._filling = []
-        return copies
+        return StepCopies(self._copies.take(), saves)
 
     def commit(self, request: Request, length: int) -> None:
         if not request.shares_pages:
@@ -234,7 +236,8 @@ class PrefixCache:
         self._pages = LruPool(self._limits.pages, held=pages)
         self._slots = LruPool(self._limits.max_num_seqs, held=slots)
         self._snapshots = SnapshotPool(self._limits.snapshots, held=snapshots)
-        self._ram = RamCache(self._limits, self._pages, self._snapshots)
+        self._copies = CopyQueue()
+        self._ram = RamCache(self._limits, self._pages, self._snapshots, self._copies)
 
     def check(self) -> None:
         pages, slots, snapshots = self._list_held()
@@ -242,6 +245,7 @@ class PrefixCache:
         self._slots.check(slots)
         self._snapshots.check(snapshots)
         self._ram.check()
+        assert not self._copies, "a copy has no step"
         assert len(set(slots)) == len(slots), "a slot has two requests"
         for request, reservation in self._stopping.items():
             assert self._reservations[request] is reservation, "a request that is gone would be waited for"
@@ -330,6 +334,7 @@ class PrefixCache:
             return None
         for earlier in self._find_snapshots(reservation):
             self._snapshots.supersede(earlier)
+        self._ram.supersede(reservation.snapshot_digests)
         return _Filling(request, SnapshotAt(self._snapshots.take(), length), is_transient)
 
     def _offer(self, filled: _Filling) -> None:

@@ -5,8 +5,9 @@ An eviction has to wait for its copy. So the rows that are next in line are save
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
+from snugllm.scheduler.copy_queue import CopyQueue, saving_pages
 from snugllm.scheduler.pool import LruPool, SnapshotPool
 from snugllm.spec.copies import Copy, InPages, InRamPages, InRamSnapshot, InSlot, InSnapshot
 from snugllm.spec.limits import Limits
@@ -16,13 +17,6 @@ from snugllm.spec.step import PAGE_SIZE
 _FURTHER_SAVES = 16  # pages that a step saves, beyond as many as it computes. Even the shortest step outlasts them.
 
 Pool = TypeVar("Pool", bound=LruPool)
-
-
-class StepCopies(NamedTuple):
-    """These are the fields of a `Step` that have the same names."""
-
-    copies: Sequence[Copy]
-    saves: Sequence[Copy]
 
 
 class _Tier(Generic[Pool]):
@@ -39,7 +33,7 @@ class _Tier(Generic[Pool]):
     def save(self, row: int) -> int | None:
         """Return the row in RAM that one of the device's is to be copied to, unless it needs none or none is left."""
         digest = self.device.digest_of_idle(row)
-        if digest is None:
+        if digest is None or not self.device.is_worth_keeping(row):
             return None
         found = self.ram.find(digest)
         if found is not None:
@@ -68,14 +62,15 @@ class _Tier(Generic[Pool]):
                 saves[target] = row
         return saves
 
-    def retract(self, digests: Iterable[bytes]) -> None:
-        self.ram.retract([row for row in map(self.ram.find, digests) if row is not None])
+    def find_all(self, digests: Iterable[bytes]) -> list[int]:
+        """Return the rows in RAM that have any of these digests."""
+        return [row for row in map(self.ram.find, digests) if row is not None]
 
 
 class RamCache:
     """No row in RAM is held between two calls. The device copies in order, so a row is read before it is reused."""
 
-    def __init__(self, limits: Limits, pages: LruPool, snapshots: SnapshotPool) -> None:
+    def __init__(self, limits: Limits, pages: LruPool, snapshots: SnapshotPool, copies: CopyQueue) -> None:
         """Stand behind the device's pools. What is saved ahead is in both memories, so it gets a small part of RAM."""
         at_one_go = max(limits.request_pages, ceil_div(limits.max_num_batched_tokens, PAGE_SIZE))
         self._pages = _Tier(pages, LruPool(limits.ram_pages), ahead=min(at_one_go, limits.ram_pages // 4))
@@ -84,25 +79,19 @@ class RamCache:
         self.find_snapshot = self._snapshots.ram.find
         pages.on_evict = self._evict_page
         snapshots.on_evict = self._evict_snapshot
-        self._copies: list[Copy] = []  # of the step that is being chosen
-        self._evicted: dict[int, int] = {}  # the pages that its next copy takes, by their rows in RAM
-
-    def order(self, copy: Copy) -> None:
-        """Add a copy to the step that is being chosen, after those of the evictions so far."""
-        self._order_evictions()
-        self._copies.append(copy)
+        self._copies = copies
 
     def bring_pages(self, digests: Sequence[bytes]) -> list[int]:
         """Hold pages of the device for these that are in RAM, and return them. They must be available."""
         if not digests:
             return []
         device = self._pages.device
-        rows = [row for row in map(self.find_page, digests) if row is not None]
+        rows = self._pages.find_all(digests)
         self._pages.ram.hold(rows)
         pages = [device.take() for _ in rows]
         for page, digest in zip(pages, digests, strict=True):
             device.publish(page, digest)
-        self.order(Copy(source=InRamPages(rows), target=InPages(pages)))
+        self._copies.add(Copy(source=InRamPages(rows), target=InPages(pages)))
         self._pages.ram.release(rows)
         return pages
 
@@ -111,51 +100,41 @@ class RamCache:
         ram = self._snapshots.ram
         ram.use(snapshot.index, tokens, is_transient=ram.is_transient(snapshot.index))
         ram.touch([snapshot.index])
-        self.order(Copy(source=snapshot, target=InSlot(slot)))
+        self._copies.add(Copy(source=snapshot, target=InSlot(slot)))
 
-    def close_step(self, tokens: int) -> StepCopies:
-        """Return the copies of a step with this many tokens. No idle row may be one that its spans write."""
-        self._order_evictions()
-        copies = self._copies
-        self._copies = []
+    def save_ahead(self, tokens: int) -> list[Copy]:
+        """Return the saves of a step with this many tokens. No idle row may be one that its spans write."""
         pages = self._pages.save_ahead(most=tokens // PAGE_SIZE + _FURTHER_SAVES)
-        saves = [_saving_pages(pages)] if pages else []
+        saves = [saving_pages(pages)] if pages else []
         for row, snapshot in self._snapshots.save_ahead(most=1).items():
             saves.append(Copy(source=InSnapshot(snapshot), target=InRamSnapshot(row)))
-        return StepCopies(copies, saves)
+        return saves
 
     def retract(self, page_digests: Sequence[bytes]) -> None:
         """Let nobody find these pages, or the snapshots that follow them."""
-        self._pages.retract(page_digests)
-        self._snapshots.retract(page_digests)
+        for tier in (self._pages, self._snapshots):
+            tier.ram.retract(tier.find_all(page_digests))
+
+    def supersede(self, digests: Sequence[bytes]) -> None:
+        """A request that started from these snapshots is taking a later one."""
+        for row in self._snapshots.find_all(digests):
+            self._snapshots.ram.supersede(row)
 
     def forget(self) -> None:
         self._pages.ram.forget()
         self._snapshots.ram.forget()
 
     def check(self) -> None:
-        """Assert, between two steps, that no row is held or lost, and that no copy has been left behind."""
+        """Assert that no row is held or lost."""
         self._pages.ram.check(held=())
         self._snapshots.ram.check(held=())
-        assert not self._copies, "a copy has no step"
-        assert not self._evicted, "an eviction has no step"
 
     def _evict_page(self, page: int) -> None:
         row = self._pages.save(page)
         if row is not None:
-            self._evicted[row] = page
+            self._copies.add_eviction(page, row)
 
     def _evict_snapshot(self, snapshot: int) -> None:
         row = self._snapshots.save(snapshot)
         if row is not None:
-            self.order(Copy(source=InSnapshot(snapshot), target=InRamSnapshot(row)))
-
-    def _order_evictions(self) -> None:
-        if self._evicted:
-            self._copies.append(_saving_pages(self._evicted))
-            self._evicted = {}
-
-
-def _saving_pages(by_row: dict[int, int]) -> Copy:
-    """If RAM has reused a row meanwhile, only its last page is listed. So the pages may be copied in any order."""
-    return Copy(source=InPages(list(by_row.values())), target=InRamPages(list(by_row)))
+            self._copies.add(Copy(source=InSnapshot(snapshot), target=InRamSnapshot(row)))

@@ -88,6 +88,7 @@ class Machine:
     described: bool = False  # whether it is another than the one at hand
     cores: int = 1  # that this process may use
     has_native: bool = True  # whether Snug was installed with its C++ library
+    gpus_sharing_ram: int = 1  # Those that this server does not use may have servers of their own.
     pins_memory: bool = True  # whether its GPU's driver can pin much RAM, which kernels can then reach
     speeds: Speeds | None = None  # if they have been measured
     absent_libraries: tuple[tuple[str, str], ...] = (("flashinfer", "it is not installed"),)  # each with the reason

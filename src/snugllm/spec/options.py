@@ -30,6 +30,7 @@ _AT_LEAST_ONE = (
     *MACHINE_SIZES,
 )
 _AT_LEAST_ZERO = ("gpu_experts", "max_snapshots", "host_cache")
+_LEAST_HOST_CACHE = 4096
 _LEAST_BANDWIDTH = 0.1  # GB/s
 _MOST_BANDWIDTH = 10_000
 
@@ -112,6 +113,8 @@ class Options:
         _ = self.speculation  # This checks it.
         if self.peers and self.role != "decode":
             raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
+        if self.host_cache and self.host_cache < _LEAST_HOST_CACHE:
+            raise BadInputError(f"--host-cache {self.host_cache} counts bytes. Add a unit, as in {self.host_cache}GiB.")
         if self.host_cache and self.role == "decode":
             raise BadInputError("A decode node pulls its prefixes, and keeps none in RAM. Leave out --host-cache.")
         if not 0 < self.gpu_memory_utilization <= 1:

@@ -53,9 +53,13 @@ class Offload:
     stream_threshold: int  # From this many tokens, a prefill copies experts to the GPU. Below, the CPU runs them.
     stream_buffer: int  # the most bytes in each of the two buffers that they are copied to
     follows_routing: bool = False  # Else the same experts stay on the GPU.
-    # With this, host memory has all the experts, and the GPU's are a cache of them. Copying one to the GPU takes this
-    # many times as long as computing it on the CPU.
-    fetch_cost: float | None = None
+    # Unless this is 0, host memory has all the experts, and the GPU's are a cache of them. Copying one to the GPU then
+    # takes this many times as long as computing it on the CPU.
+    fetch_cost: float = 0.0
+
+    @property
+    def caches_experts(self) -> bool:
+        return self.fetch_cost > 0
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,11 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min(limits))
 
 
+def installed_gpus(root: Path = Path("/")) -> int:
+    """Count the NVIDIA GPUs of this machine or container, with any that CUDA_VISIBLE_DEVICES hides."""
+    return len(list((root / "dev").glob("nvidia[0-9]*")))
+
+
 def pins_little() -> bool:
     """Tell whether this is WSL2, whose GPU driver pins only about 1 GiB of RAM in all."""
     return "microsoft" in platform.uname().release.lower()

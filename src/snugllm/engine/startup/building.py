@@ -65,6 +65,8 @@ def _pin(program: Program, ranks: Ranks) -> None:
     if not all(each.has_ram_cache for each in ranks.exchange(Pinned(arena.pin("prefix_cache")))):
         logger.warning("The driver would not pin the prefix cache in RAM, so Snug does without it. Lower --host-cache.")
         program.ram_stores.do_without_pinning()
+        if "prefix_cache" in arena.regions:
+            arena.regions["prefix_cache"].discard()
 
 
 def _check_allowances(ledger: Ledger, free_before: int) -> None:

@@ -13,7 +13,7 @@ from snugllm.planner.winners import load_winners
 from snugllm.spec.errors import BadInputError, DoesNotFitError
 from snugllm.spec.machine import Gpu, Machine
 from snugllm.spec.options import Options, flag
-from snugllm.system.quotas import own_ram, pins_little, usable_cores, usable_ram
+from snugllm.system.quotas import installed_gpus, own_ram, pins_little, usable_cores, usable_ram
 from snugllm.system.site import ALONE, Site
 
 
@@ -27,7 +27,12 @@ def probe(options: Options, site: Site = ALONE) -> Machine:
     if site.ranks > 1:
         _take_gpu(site.local_rank // options.ranks_per_gpu)
     machine = _installed_here(_share(_probe_gpu(options), options), ram)
-    return replace(machine, gpus=torch.cuda.device_count(), pins_memory=not pins_little())
+    return replace(
+        machine,
+        gpus=torch.cuda.device_count(),
+        gpus_sharing_ram=1 if options.host_memory else max(1, installed_gpus()),
+        pins_memory=not pins_little(),
+    )
 
 
 def suppose(gpu: Gpu | None, options: Options) -> Machine:
@@ -60,6 +65,7 @@ def least(machines: Sequence[Machine]) -> Machine:
         host_memory=min(machine.host_memory for machine in machines),
         cores=max(machine.cores for machine in machines),  # Each thread needs scratch.
         has_native=all(machine.has_native for machine in machines),
+        gpus_sharing_ram=max(machine.gpus_sharing_ram for machine in machines),
         pins_memory=all(machine.pins_memory for machine in machines),
         absent_libraries=tuple(absent.items()),
     )

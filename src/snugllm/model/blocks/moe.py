@@ -88,7 +88,7 @@ class MoeSpec(BlockSpec):
         else:
             width = shard.width(self.width)
             own = range(self.experts if width else 0)
-        is_cached = offload and offload.fetch_cost and resident < len(own)
+        is_cached = offload and offload.caches_experts and resident < len(own)
         return ExpertShare(resident=own[:resident], hosted=own if is_cached else own[resident:], width=width)
 
     def build(self, builder: Builder, layer: str) -> "Moe":

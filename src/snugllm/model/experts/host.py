@@ -52,7 +52,7 @@ class HostExperts:
 
         self._cache = None
         self.mover = None
-        if resident and offload.fetch_cost:
+        if resident and offload.caches_experts:
             self._cache = ExpertCache(arena, resident, self._banks, offload.fetch_cost)
         elif resident and offload.follows_routing:
             self.mover = Mover(arena, resident, self._banks)
@@ -62,7 +62,7 @@ class HostExperts:
         if budget >= max(self._threshold, 2):
             self._streamer = Streamer(arena, self._model_banks, offload.stream_buffer)
         self._overflow = None
-        if self._cache and self._streamer and offload.fetch_cost:
+        if self._cache and self._streamer:
             buffers = [self._streamer.buffer_for(bank) for bank in self._model_banks]
             self._overflow = Overflow(arena, self._model_banks, buffers, offload.fetch_cost)
 

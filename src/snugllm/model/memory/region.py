@@ -47,6 +47,11 @@ class Region(mmap.mmap):
             self._pinned.append(address)
         return True
 
+    def discard(self) -> None:
+        """Give its pages back to the system. Tensors over it stay valid, and read as zeros."""
+        self._unpin()
+        self.madvise(mmap.MADV_DONTNEED)
+
     def _unpin(self) -> None:
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())
