@@ -15,8 +15,8 @@ from engine import Engine, Setup, started
 from shapes import MODELS, save_config, vocab_size
 
 PROMPT = 16
-STEPS = 64
-ROUNDS = 5
+STEPS = 48
+ROUNDS = 7
 
 
 def decode_rate(engine: Engine, vocabulary: range) -> float:

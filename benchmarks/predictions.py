@@ -10,6 +10,7 @@ import argparse
 import statistics
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shapes import save_config
@@ -18,11 +19,13 @@ from snugllm import LLM
 from snugllm.cli.bench.stopwatch import Stopwatch, generator
 from snugllm.engine.startup.forecast import Forecast
 from snugllm.engine.startup.sequence import Startup
+from snugllm.planner.deployment import Deployment
 from snugllm.spec.options import Options
 
 ONE_USER = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": 1, "kv_cache_tokens": 8192}
 CONTEXT = 16
-STEPS = 64
+STEPS = 48
+ROUNDS = 3
 
 
 class Case(NamedTuple):
@@ -56,19 +59,29 @@ CASES = {
 }
 
 
+def predict_and_measure(deployment: Deployment, stopwatch: Stopwatch) -> tuple[dict[str, float], dict[str, float]]:
+    """Do both within seconds, since the RAM of a shared host varies in speed from one minute to the next."""
+    speed = Forecast.of_memory("model", deployment).speed
+    expected = {phase: rate.tokens for phase, rate in speed.of_role("both").items()}
+    decode = 1 / stopwatch.step_seconds(1, CONTEXT, STEPS)
+    return expected, {"decode": decode, "prefill": speed.prompt / stopwatch.seconds(1, speed.prompt)}
+
+
 def errors_of(case: Case) -> dict[str, float]:
     """Print a case, and return each phase's error as a share of the measured speed."""
     options = {**ONE_USER, **case.options}
     with tempfile.TemporaryDirectory() as folder:
         save_config(case.model, folder, case.layers)
-        startup = Startup(folder, Options.parse(**options))
-        speed = Forecast.of_plan(startup.plan, startup.deployment).speed
+        deployment = Startup(folder, Options.parse(**options)).deployment
+        unmeasured = replace(deployment, machine=replace(deployment.machine, speeds=None))
         with LLM(folder, **options) as llm:
-            stopwatch = Stopwatch(generator(llm, temperature=1), llm.plan.model.vocab_size, repeats=3)
+            stopwatch = Stopwatch(generator(llm, temperature=1), llm.plan.model.vocab_size)
             stopwatch.generate(stopwatch.prompts(1, CONTEXT), 2)
-            prefill = speed.prompt / stopwatch.seconds(1, speed.prompt)
-            measured = {"decode": 1 / stopwatch.step_seconds(1, CONTEXT, STEPS), "prefill": prefill}
-    expected = {phase: rate.tokens for phase, rate in speed.of_role("both").items()}
+            rounds = [predict_and_measure(unmeasured, stopwatch) for _ in range(ROUNDS)]
+    expected, measured = (
+        {phase: statistics.median(rates[phase] for rates in side) for phase in side[0]}
+        for side in zip(*rounds, strict=True)
+    )
     errors = {phase: expected[phase] / measured[phase] - 1 for phase in expected}
     cells = [f"{phase} {expected[phase]:,.1f} for {measured[phase]:,.1f} ({errors[phase]:+.0%})" for phase in errors]
     print(f"{case.model}, {case.layers or 'all'} layers, {case.options}: {', '.join(cells)}", flush=True)

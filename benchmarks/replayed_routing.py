@@ -79,8 +79,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path")
     parser.add_argument("--model", default="Qwen3-30B-A3B")
+    parser.add_argument("--tokens", type=int, help="the most to replay")
     args = parser.parse_args()
-    recorded = Recorded.load(args.path, "held-out")
+    recorded = Recorded(*(each[: args.tokens] for each in Recorded.load(args.path, "held-out")))
     tokens, layers, _ = recorded.chosen.shape
     with tempfile.TemporaryDirectory() as folder:
         save_config(args.model, folder, layers, num_experts=EXPERTS)

@@ -78,6 +78,15 @@ def test_a_terabyte_of_experts_is_pinned(driver, monkeypatch):
     assert sum(driver.pinned.values()) == 1024 * GIB
 
 
+def test_a_region_that_is_discarded_is_let_go(driver):
+    arena, [tensor] = filled([MIB])
+    assert arena.pin("experts")
+    tensor.fill_(1)
+    arena.regions["experts"].discard()
+    assert not driver.pinned
+    assert not tensor.any()
+
+
 def test_a_driver_that_pins_little_gets_it_all_back(driver, monkeypatch):
     monkeypatch.setattr(arena_module, "_PINNED_PIECE", MIB)
     driver.in_all = 2 * MIB

@@ -55,6 +55,15 @@ def test_short_prompts_leave_a_long_ones_snapshot_in_ram():
     assert hits(simulation, [0]) == [64]
 
 
+def test_tool_loops_leave_the_snapshots_of_their_users_messages_in_ram():
+    simulation = Simulation(limits_of(512, seqs=1, budget=512, pages=128, snapshots=2, ram_pages=512, ram_snapshots=12))
+    messages = [[agent] * 100 for agent in range(4)]
+    for calls in range(11):
+        for message in messages:
+            simulation.hits(message + [8] * 30 * calls, in_tool_loop=calls > 0)
+    assert [simulation.hits(message + [9] * 20) for message in messages] == [80] * 4
+
+
 def test_under_a_steady_load_no_step_waits_for_a_save():
     simulation = Simulation(limits_of(256, seqs=2, budget=256, pages=80, ram_pages=400))
     for token in range(30):

@@ -26,9 +26,7 @@ def check_bounds(deployment: Deployment) -> None:
         reason = "would run on the CPU" if model.moe else "has no routed experts"
         raise BadInputError(f"--gpu-experts {options.gpu_experts} was given, and the model {reason}. Leave it out.")
     if options.host_cache and not deployment.machine.pins_memory:
-        raise BadInputError(
-            "--host-cache needs pinned memory, and this driver pins little. Leave it out."
-        )
+        raise BadInputError("--host-cache needs pinned memory, and this driver pins little. Leave it out.")
 
     def require(name: str, *, at_most: int, meaning: str) -> None:
         value = getattr(options, name)

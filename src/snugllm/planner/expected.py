@@ -39,6 +39,7 @@ _QUANTISED = _UNQUANTISED._replace(gpu_arithmetic=0.4, ram=0.8)
 _LAUNCH = 1.75e-6  # that a kernel adds to a graph, beyond its reads
 _HAND_OFF = 45e-6  # of one layer's tokens to the CPU, and back
 _CPU_OPERATION = 10e-6  # beyond its reads
+_CPU_LOGIT = 13e-9  # to sample from
 
 
 class Rate(NamedTuple):
@@ -102,8 +103,9 @@ def _on_cpu(demands: Demands, host: Speeds, prompt: int) -> tuple[Rate, Rate]:
     roofline = Roofline(host.ram / ranks, 2 * host.arithmetic / ranks)
     decode = demands.decode(roofline, batch=1, context=_CONTEXT).bounds
     prefill = demands.prefill(roofline, prompt).bounds
+    small_operations = demands.launches * _CPU_OPERATION + demands.plan.model.vocab_size * _CPU_LOGIT
     return (
-        Rate.of(1, {"RAM": decode["memory"], "small operations": demands.launches * _CPU_OPERATION}),
+        Rate.of(1, {"RAM": decode["memory"], "small operations": small_operations}),
         Rate.of(prompt, {"RAM": prefill["memory"], "arithmetic": prefill["arithmetic"]}),
     )
 
