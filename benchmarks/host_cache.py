@@ -24,7 +24,7 @@ from snugllm.spec.messages import Job
 PROMPT = 32000
 POOL = 32768
 TURN = 12  # steps
-TURNS = 20
+TURNS = 40
 
 
 def first_token_seconds(llm: LLM, prompt: list[int]) -> float:

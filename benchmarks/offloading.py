@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int)
     parser.add_argument("--gpu-experts", type=int)
     parser.add_argument("--gpu-memory")
+    parser.add_argument("--host-memory")
     parser.add_argument("--cpu-threads", type=int)
     options = vars(parser.parse_args())
     name, layers = options.pop("model"), options.pop("layers")

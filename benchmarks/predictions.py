@@ -3,7 +3,7 @@
     python benchmarks/predictions.py cpu
     python benchmarks/predictions.py gpu offloaded
 
-Weights are random. None of these cases set the constants of the prediction, or shaped its method.
+Weights are random. None of these cases set the constants of the prediction.
 """
 
 import argparse

@@ -3,7 +3,8 @@
 A kernel opts in with the parameter `launch_pdl`, which is also Triton's option of that name. The planner sets it
 where the GPU has the feature. Until it has waited, such a kernel writes nothing, and reads only what no kernel of
 the layers writes: weights, the step's inputs, and the tables that `Program.begin` makes of those. Its first program
-must wait, since later kernels wait only for it.
+must wait, since later kernels wait only for it. Routed experts and their tables are written by the expert cache, so
+their kernels read them only once one of them has waited.
 
 Programs that start early are packed onto whichever multiprocessors have room. Kernels with few long programs, which
 are attention and the tiled matmuls, then take up to twice as long. So they must not start while the GPU is full: the

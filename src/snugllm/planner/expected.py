@@ -80,7 +80,7 @@ def expected_speed(plan: Plan, host: Speeds) -> Speed | None:
     gpu = plan.gpu
     if not (plan.fits and plan.servable) or (gpu and not gpu.bandwidth):
         return None
-    demands = Demands.of(plan, halves_fp8=False)  # Prompts in fp8 are no faster than in int4.
+    demands = Demands.of(plan, halves_fp8_blocks=False)  # With a scale for each block, fp8 is no faster than int4.
     is_quantised = any(name != PLAIN.name for name in plan.weight_formats)
     shares = _QUANTISED if is_quantised else _UNQUANTISED
     reading = replace(host, ram=host.ram if host.measured else shares.ram * host.ram, bus=shares.bus * host.bus)

@@ -60,7 +60,7 @@ class Demands:
     launches: int  # in one request's decode. On the CPU, these are operations.
 
     @classmethod
-    def of(cls, plan: Plan, *, halves_fp8: bool = True) -> "Demands":
+    def of(cls, plan: Plan, *, halves_fp8_blocks: bool = True) -> "Demands":
         """Trace the model on meta tensors, without its drafter. A GPU's fp8 instructions halve such arithmetic."""
         tracer = _CountingTracer(plan.target)
         model = replace(plan.model, drafter=None)
@@ -70,11 +70,14 @@ class Demands:
         blocks = [each.block for each in program.decoder.blocks if each.block]
         state_flops = sum(block.state_cost.flops for block in blocks if block.state_cost)
         matrices = list(_matrices_used(program, _chosen(plan)))
-        gpu = plan.gpu if halves_fp8 else None
+        flops = 0.0
+        for layout, uses, _ in matrices:
+            may_halve = halves_fp8_blocks or layout.group >= layout.columns
+            flops += uses * layout.flops_per_token(plan.gpu if may_halve else None)
         return cls(
             plan=plan,
             resident_experts=sum(each.resident.routed_bytes for each in program.banks if each.resident),
-            token_flops=state_flops + sum(uses * layout.flops_per_token(gpu) for layout, uses, _ in matrices),
+            token_flops=state_flops + flops,
             key_costs=[cost for block in blocks for cost in block.key_costs],
             matrices=matrices,
             launches=tracer.launches,

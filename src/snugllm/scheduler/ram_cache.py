@@ -14,7 +14,7 @@ from snugllm.spec.limits import Limits
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
 
-_FURTHER_SAVES = 16  # pages that a step saves, beyond as many as it computes. Even the shortest step outlasts them.
+_FURTHER_SAVES = 8  # pages that a step saves, beyond as many as it computes. Each costs it a little of the bus.
 
 Pool = TypeVar("Pool", bound=LruPool)
 
