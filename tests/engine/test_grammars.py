@@ -2,11 +2,12 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from llguidance import LLTokenizer
 
-from snugllm.engine.grammars import matchers
+from snugllm.engine.grammars import matchers, threads
 from snugllm.engine.grammars.masks import Grammars
 from snugllm.spec.messages import Job, Update
 from snugllm.spec.sampling import Sampling
@@ -83,6 +84,12 @@ def test_large_grammars_keep_no_small_one_waiting_and_are_skipped_once_dropped(g
     compiled.gate.set()
     masks(grammars, [0, 7])
     assert sorted(compiled) == [DIGITS, large(0), large(7)]
+
+
+def test_a_turn_that_begins_late_still_has_a_task(monkeypatch):
+    monkeypatch.setattr(threads, "_TURN", -1)
+    with ThreadPoolExecutor(1) as pool:
+        assert threads.SerialExecutor(pool).submit(lambda: "done").result(timeout=10) == "done"
 
 
 def test_the_masks_of_many_jobs_keep_no_other_grammar_waiting(grammars, monkeypatch):

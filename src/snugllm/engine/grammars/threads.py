@@ -48,12 +48,13 @@ class SerialExecutor:
     def _take_turn(self) -> None:
         pool = self.pool
         deadline = time.monotonic() + _TURN
+        is_over = False  # A turn has at least one task, however long its thread waits for the interpreter.
         while True:
             with self._lock:
                 if not self._tasks:
                     self._has_turn = False
                     return
-                if self.pool is not pool or time.monotonic() > deadline:
+                if self.pool is not pool or is_over:
                     self.pool.submit(self._take_turn)
                     return
                 future, work = self._tasks.popleft()
@@ -62,3 +63,4 @@ class SerialExecutor:
                     future.set_result(work())
                 except BaseException as error:  # The engine raises it when it asks for the mask.
                     future.set_exception(error)
+            is_over = time.monotonic() > deadline
