@@ -15,9 +15,9 @@ from torch import Tensor
 
 from snugllm.kernels.launch import Launch, Launcher
 from snugllm.kernels.operation import Operation
+from snugllm.kernels.words import widest_word
 from snugllm.spec.sizes import ceil_div, round_up
 
-_WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32)}
 _WIDEST_LOAD = 16  # bytes
 _BLOCK = 4096  # words
 _PROGRAMS = 64  # They keep the bus full.
@@ -57,7 +57,7 @@ class Mirror(NamedTuple):
 def as_words(tensors: Sequence[Tensor]) -> list[Tensor]:
     """View each tensor as [rows, words], in the widest type that suits them all."""
     matrices = [tensor.view(len(tensor), math.prod(tensor.shape[1:])) for tensor in tensors]
-    word = _WORDS[math.gcd(max(_WORDS), *(rows.shape[1] * rows.itemsize for rows in matrices))]
+    word = widest_word(*(rows.shape[1] * rows.itemsize for rows in matrices), limit=torch.int32)
     return [rows.view(word) for rows in matrices]
 
 

@@ -217,11 +217,10 @@ class _Search:
         ranks = zip(empty.devices, empty.trace.ranks, strict=True)
         per_rank = min(device.spare // memory.expert_bytes for device, memory in ranks if memory.expert_bytes)
         step = empty.placement.ranks if empty.placement.whole_experts else 1
-        counts = range(min(per_rank * step, moe.experts - 1), 0, -step)
         kept_free = _RAM_KEPT_FREE + self.deployment.ram_for_others
         has_room_for_all = self.deployment.machine.pins_memory and empty.host.spare >= kept_free
         # Buffers and tables vary a little with the count.
-        for gpu_experts in counts:
+        for gpu_experts in range(min(per_rank * step, moe.experts - 1), 0, -step):
             arrangement = self._add_up(limits, gpu_experts, caches_experts=has_room_for_all)
             if arrangement.device.spare >= 0:
                 return arrangement

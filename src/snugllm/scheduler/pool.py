@@ -138,6 +138,10 @@ class SnapshotPool(LruPool):
         self._tokens[row] = tokens
         self._is_transient[row] = is_transient
 
+    def renew(self, row: int, tokens: int) -> None:
+        """A request starts from this snapshot, which stays as transient as it was."""
+        self.use(row, tokens, is_transient=self._is_transient[row])
+
     def is_worth_keeping(self, row: int) -> bool:
         return self._tokens[row] > 0
 

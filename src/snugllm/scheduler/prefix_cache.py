@@ -288,7 +288,7 @@ class PrefixCache:
             return
         reservation.to_restore = snapshot.index
         self._snapshots.hold([snapshot.index])
-        self._snapshots.use(snapshot.index, tokens, is_transient=self._snapshots.is_transient(snapshot.index))
+        self._snapshots.renew(snapshot.index, tokens)
 
     def _is_still_refused(self, request: Request, room: int) -> bool:
         refusal = self._refusal

@@ -98,7 +98,7 @@ class RamCache:
     def bring_states(self, snapshot: InRamSnapshot, slot: int, tokens: int) -> None:
         """Start a slot from a snapshot in RAM, which follows this many tokens."""
         ram = self._snapshots.ram
-        ram.use(snapshot.index, tokens, is_transient=ram.is_transient(snapshot.index))
+        ram.renew(snapshot.index, tokens)
         ram.touch([snapshot.index])
         self._copies.add(Copy(source=snapshot, target=InSlot(slot)))
 

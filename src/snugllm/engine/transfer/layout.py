@@ -3,18 +3,15 @@
 A row is a page of a store per token, or one request's part of a store per request.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
+from snugllm.kernels.words import widest_word
 from snugllm.model.stores import HeldStore
 from snugllm.spec.copies import Copy, InPages, InRamPages, Place
 from snugllm.spec.handover import RankMemory, StoreAddress
-
-_WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 
 class StoreRows(NamedTuple):
@@ -29,7 +26,7 @@ class StoreRows(NamedTuple):
         """View a store's `rows` as the widest integers that a head holds, whatever their type."""
         heads = held.store.heads.own
         width = rows.shape[-1]
-        word = _WORDS[math.gcd(width * rows.itemsize, max(_WORDS))]
+        word = widest_word(width * rows.itemsize)
         words = rows.view(len(rows), -1, len(heads), width).view(word)
         return cls(words, heads, is_paged=held.store.per == "token")
 
