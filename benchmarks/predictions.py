@@ -41,12 +41,16 @@ CASES = {
         Case("GLM-4.7-FP8", 12),
         Case("gpt-oss-120b", 18),
         Case("Qwen3.5-35B-A3B", options={"quantization": "fp8"}),
+        Case("gemma-4-26B-A4B", options={"quantization": "fp8"}),
+        Case("GLM-4.7-Flash", 24),
     ],
     "offloaded": [
         Case("gpt-oss-20b", options={"gpu_experts": 0}),
         Case("Qwen3-30B-A3B-Q4_K", options={"gpu_memory": "12GiB"}),
         Case("GLM-4.7-Flash", 16, {"gpu_experts": 16}),
         Case("gemma-4-26B-A4B", 18, {"gpu_memory": "16GiB"}),
+        Case("Qwen3-30B-A3B-MXFP4", options={"gpu_memory": "10GiB"}),
+        Case("Qwen3.5-35B-A3B", 16, {"gpu_memory": "12GiB"}),
     ],
     "cpu": [
         Case("Qwen3-30B-A3B-int4", 16, _CPU),
@@ -55,6 +59,9 @@ CASES = {
         Case("GLM-4.7-FP8", 4, _CPU),
         Case("gpt-oss-120b", 4, _CPU),
         Case("GLM-4.7-Flash", 12, _CPU | {"quantization": "fp8"}),
+        Case("Qwen3.5-35B-A3B", 4, _CPU),
+        Case("Qwen3-30B-A3B-MXFP4", 10, _CPU),
+        Case("gpt-oss-20b", 8, _CPU),
     ],
 }
 
