@@ -1,4 +1,4 @@
-"""Chats with the templates that GLM-5 to 5.3 publish."""
+"""Chats with the templates that GLM-5 to 5.3 and 5.3-Flash publish."""
 
 import random
 
@@ -17,7 +17,7 @@ from tests.text.test_published_dialects import rounds
 
 pytestmark = pytest.mark.hub
 
-NAMES = ["glm5", "glm5_1", "glm5_2", "glm5_3", "glm5_3_v2"]
+NAMES = ["glm5", "glm5_1", "glm5_2", "glm5_3", "glm5_3_v2", "glm5_3_flash", "glm5_3_flash_v2", "glm5_3_flash_v3"]
 each_template = pytest.mark.parametrize("name", NAMES)
 
 
@@ -69,6 +69,7 @@ def test_prompts_are_those_of_transformers(folders, frontends, name):
         ("glm5_3", {"variables": {"reasoning_effort": "minimal"}}, "Low"),
         ("glm5_3", {"variables": {"reasoning_effort": "medium"}}, "High"),
         ("glm5_3", {"thinking": False}, "Low"),
+        ("glm5_3_flash", {"thinking": False}, "Low"),
     ],
 )
 def test_an_effort_that_the_template_would_take_for_max_gets_the_nearest(frontends, name, settings, stated):

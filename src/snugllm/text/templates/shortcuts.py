@@ -63,11 +63,8 @@ _GPT_OSS = (
 
 # Results come in the order of their calls, so GLM-5.3's templates need not sort them.
 _GLM = (
-    {"{%- set ns_chk = namespace(can_sort=true) -%}": "{%- set ns_chk = namespace(can_sort=false) -%}"},
-    {
-        "tcs=[]) -%}\n    {%- for k in range(block_start, ns_blk.end + 1) -%}": "tcs=[]) -%}{%- for k in [] -%}",
-        "{%- if not ns_a.tool_calls -%}": "{%- if true -%}",
-    },
+    {"not ns_a.tool_calls -%}\n        {%- set ns_chk.can_sort = false": "true -%}{%- set ns_chk.can_sort = false"},
+    {"tcs=[]) -%}\n    {%- for k in range(block_start, ns_blk.end + 1) -%}": "tcs=[]) -%}{%- for k in [] -%}"},
     {  # GLM-5.1's lists in one string the questions whose answers have reasoning, and searches it for each.
         "ns.thinking_indices ~ ',' ~ ns.last_user_index ~ ',' -%}": "'' -%}",
         "{% set ns.has_thinking = (',' ~ loop.index0 ~ ',') in ns.thinking_indices -%}": (
