@@ -14,7 +14,7 @@ from snugllm.text.dialects.markup import TAG
 from snugllm.text.templates.rendering import ChatTemplate, GivenTemplate
 from snugllm.text.tokenising.escaping import BREAK, Escaper, require_unicode
 from snugllm.text.tokenising.length import refuse_if_too_long
-from snugllm.text.tokenising.loading import ADVICE, load_backend
+from snugllm.text.tokenising.loading import ADVICE, load_backend, read_settings
 
 
 class Tokenizer:
@@ -22,7 +22,7 @@ class Tokenizer:
 
     def __init__(self, source: ModelSource, options: Options) -> None:
         given = None if options.chat_template is None else GivenTemplate(options.chat_template)
-        settings = source.settings("tokenizer_config.json")
+        settings = read_settings(source)
         self._backend = load_backend(source, settings, trusted=options.trust_remote_code)
         self._rust = getattr(self._backend, "backend_tokenizer", None)
         if self._rust:

@@ -41,6 +41,12 @@ class ElementSyntax:
     index_attribute: str = ""  # If there is one, it counts a turn's calls from 1.
     names_types: bool = False  # Otherwise the type's attribute says only whether the value is a string.
     has_entities: bool = False  # An attribute's ampersands and quotes are escaped as in XML.
+    misspelt_sections: tuple[str, ...] = ()  # as models are known to write them
+
+    @property
+    def sections(self) -> tuple[str, ...]:
+        """Return the names that are read as the section's."""
+        return self.section, *self.misspelt_sections
 
     def opening(self, name: str, attributes: Mapping[str, str] | None = None) -> str:
         written = "".join(f' {key}="{self.escape(value)}"' for key, value in (attributes or {}).items())

@@ -82,6 +82,7 @@ TOOL_SYNTAXES = {
 }
 
 DSML = dsml("function_calls")
+DSML_V4 = replace(dsml("tool_calls"), misspelt_sections=("toolcalls", "tool"))
 
 THOUGHT_CHANNEL = ReasoningSyntax(opener="<|channel>", closer="<channel|>", label="thought")
 _OPEN_THINK_TAGS = replace(THINK_TAGS, starts_open=True)
@@ -91,12 +92,14 @@ _TOOL_PARSERS: dict[str, CallSyntax | Channels] = {
     "openai": HARMONY,
     "kimi_k3": XTML,
     "deepseekv32": DSML,
+    "deepseekv4": DSML_V4,
     **TOOL_SYNTAXES,
     "glm": TOOL_SYNTAXES["glm45"],
     "qwen": TOOL_SYNTAXES["hermes"],
     "qwen25": TOOL_SYNTAXES["hermes"],
     "qwen3": TOOL_SYNTAXES["hermes"],
     "qwen3_xml": TOOL_SYNTAXES["qwen3_coder"],
+    "qwen4": TOOL_SYNTAXES["qwen3_coder"],
 }
 
 _REASONING_PARSERS: dict[str, ReasoningSyntax | Channels | ElementSyntax | None] = {
@@ -105,10 +108,12 @@ _REASONING_PARSERS: dict[str, ReasoningSyntax | Channels | ElementSyntax | None]
     "deepseekv3": THINK_TAGS,
     "deepseekv31": THINK_TAGS,
     "deepseekv32": THINK_TAGS,
+    "deepseekv4": THINK_TAGS,
     "kimi_k2": THINK_TAGS,
     "kimi_k3": XTML,
     "hermes": THINK_TAGS,
     "qwen3": THINK_TAGS,
+    "qwen4": THINK_TAGS,
     "deepseek_r1": _OPEN_THINK_TAGS,
     "qwen3_thinking": _OPEN_THINK_TAGS,
     "minimax_m2": _OPEN_THINK_TAGS,

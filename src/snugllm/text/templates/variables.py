@@ -23,8 +23,11 @@ class TemplateVariables:
     def __call__(self, given: Mapping[str, Any], *, thinking: bool | None) -> dict[str, Any]:
         """Return the variables, with the switch under both of its names. `thinking` counts unless they have one."""
         variables = with_defaults(given, self._defaults, thinking=thinking)
-        if variables.get(SWITCHES[0]) is False and self._instead_of_off:
+        is_off = variables.get(SWITCHES[0]) is False
+        if is_off and self._instead_of_off:
             variables.setdefault(EFFORT, self._instead_of_off)
+        elif is_off and variables.get(EFFORT) == "none" and "none" not in self._accepted:
+            del variables[EFFORT]  # The nearest would contradict the switch.
         if EFFORT in variables and self._known:
             variables[EFFORT] = known_effort(variables[EFFORT], self._known)
         elif variables.get(EFFORT) in EFFORTS:
