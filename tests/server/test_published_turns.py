@@ -1,4 +1,4 @@
-"""Turns of gpt-oss, Gemma 4, Qwen3.8, GLM-5.3, Kimi-K3 and DeepSeek-V3.2 come out of the APIs and go back in.
+"""Turns of gpt-oss, Gemma 4, Qwen3.8, GLM-5.3, Kimi-K3, DeepSeek-V3.2 and V4 come out of the APIs and go back in.
 
 The engine is scripted.
 """
@@ -14,7 +14,7 @@ import pytest
 from snugllm.spec.server_options import ServerOptions
 from snugllm.text.grammar import compile_grammar
 from tests.server.test_openai import answer
-from tests.support.elements import DSML_CALL, K3_VOCAB, XTML_CALL, save_k3, save_v32, xtml
+from tests.support.elements import DSML_CALL, K3_VOCAB, V4_CALL, XTML_CALL, save_k3, save_v4, save_v32, xtml
 from tests.support.responses import respond, text_in
 from tests.support.scripted import scripted_server
 from tests.support.templates import save_published
@@ -90,8 +90,16 @@ FAMILIES = {
         shown_again=f"<think>Hm.</think>Wait.\n\n{DSML_CALL}<｜end▁of▁sentence｜>"
         "\n\n<function_results>\n<result>Noon</result>\n</function_results>\n\n<think>",
     ),
+    "deepseek_v4": Turns(
+        thought="Hm.</think>",
+        remark="Wait.",
+        call=f"\n\n{V4_CALL}<｜end▁of▁sentence｜>",
+        final="{}<｜end▁of▁sentence｜>",
+        shown_again=f"<think>Hm.</think>Wait.\n\n{V4_CALL}<｜end▁of▁sentence｜>"
+        "<｜User｜><tool_result>Noon</tool_result><｜Assistant｜><think>",
+    ),
 }
-WITHOUT_TEMPLATE = {"kimi_k3": save_k3, "deepseek_v32": save_v32}
+WITHOUT_TEMPLATE = {"kimi_k3": save_k3, "deepseek_v32": save_v32, "deepseek_v4": save_v4}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

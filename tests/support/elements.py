@@ -1,4 +1,4 @@
-"""Kimi-K3 and DeepSeek-V3.2 come without a template. These are small tokenisers in their layouts, and their calls."""
+"""Kimi-K3, DeepSeek-V3.2 and V4 come without a template. These are small tokenisers in their layouts, and calls."""
 
 import base64
 import json
@@ -35,6 +35,7 @@ DSML_CALL = dsml(
     '[function_calls]\n[invoke name="find_train"]\n[parameter name="to" string="true"]Oslo[/parameter]\n'
     '[parameter name="seats" string="false"]2[/parameter]\n[/invoke]\n[/function_calls]'
 )
+V4_CALL = DSML_CALL.replace("function_calls", "tool_calls")
 
 
 def save_k3(folder):
@@ -63,3 +64,12 @@ def save_v32(folder, template=None):
     named = {"bos_token": V32_TOKENS[0], "eos_token": V32_END}
     path.write_text(json.dumps(json.loads(path.read_text()) | named))
     return folder
+
+
+def save_v4(folder, in_encoder=None):
+    """Its markup has V3.2's tokens. With `in_encoder`, it comes with code that holds this text."""
+    (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"}))
+    if in_encoder:
+        (folder / "encoding").mkdir()
+        (folder / "encoding" / "encoding_dsv4.py").write_text(f"raise RuntimeError({in_encoder!r})")
+    return save_v32(folder)

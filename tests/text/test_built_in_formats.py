@@ -29,6 +29,7 @@ from tests.support.elements import (
     V32_TOKENS,
     XTML_CALL,
     save_k3,
+    save_v4,
     save_v32,
     xtml,
 )
@@ -40,7 +41,7 @@ from tests.text.test_kimi import PATTERN
 from tests.text.test_published_dialects import rounds
 
 needs_ports = pytest.mark.skipif(not llama_cpp.SOURCE, reason="needs LLAMA_CPP_SOURCE")
-each_family = pytest.mark.parametrize("family", ["k3", "v32"])
+each_family = pytest.mark.parametrize("family", ["k3", "v32", "v4"])
 
 BEGIN = V32_TOKENS[0]
 ROUND = [
@@ -67,6 +68,11 @@ def k3(tmp_path_factory):
 @pytest.fixture(scope="module")
 def v32(tmp_path_factory):
     return frontend_of(save_v32(tmp_path_factory.mktemp("v32")))
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    return frontend_of(save_v4(tmp_path_factory.mktemp("v4")))
 
 
 def text_of(frontend, *chat, **settings):
@@ -289,7 +295,7 @@ def test_a_clients_text_never_becomes_a_control_token(request, family):
     assert controls_with("".join(K3_SPECIAL) + "".join(V32_TOKENS)) == controls_with("a")
 
 
-@each_family
+@pytest.mark.parametrize("family", ["k3", "v32"])
 def test_a_result_without_its_call_and_an_unparsed_answer_are_shown(request, family):
     frontend = request.getfixturevalue(family)
     assert "<tool_response>\nNoon\n</tool_response>" in text_of(frontend, ROUND[2:])

@@ -8,13 +8,25 @@ import pytest
 
 from snugllm import LLM, BadInputError, SamplingParams, StructuredOutputsParams
 from snugllm.text.dialects.form import TagForm, XtmlForm
-from snugllm.text.dialects.syntaxes import DSML
+from snugllm.text.dialects.syntaxes import DSML, DSML_V4
 from snugllm.text.dialects.xtml import XTML
 from snugllm.text.tools import ToolUse
 from tests.engine.test_thinking import write
 from tests.support.answers import USE, at_random, calls_made_by, encode, generate, read, result_of
 from tests.support.checkpoints import changed, save_random
-from tests.support.elements import DSML_CALL, K3_MARKERS, K3_VOCAB, V32_END, XTML_CALL, dsml, save_k3, save_v32, xtml
+from tests.support.elements import (
+    DSML_CALL,
+    K3_MARKERS,
+    K3_VOCAB,
+    V4_CALL,
+    V32_END,
+    XTML_CALL,
+    dsml,
+    save_k3,
+    save_v4,
+    save_v32,
+    xtml,
+)
 from tests.support.grammars import allows, answer_to, wander
 from tests.support.tokenisers import frontend_of
 from tests.support.tools import OSLO, TOOLS, tool
@@ -49,12 +61,17 @@ class V32:
     after_content = ""
     end = V32_END
 
-    @staticmethod
-    def form(use=USE, *, thinking=True):
-        return TagForm("open" if thinking else "closed", DSML, use)
+    @classmethod
+    def form(cls, use=USE, *, thinking=True):
+        return TagForm("open" if thinking else "closed", cls.syntax, use)
 
 
-each_family = pytest.mark.parametrize("family", [K3, V32])
+class V4(V32):
+    syntax = DSML_V4
+    call = V4_CALL
+
+
+each_family = pytest.mark.parametrize("family", [K3, V32, V4])
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +79,7 @@ def frontends(tmp_path_factory):
     return {
         K3: load_k3(save_k3(tmp_path_factory.mktemp("k3"))),
         V32: frontend_of(save_v32(tmp_path_factory.mktemp("v"))),
+        V4: frontend_of(save_v4(tmp_path_factory.mktemp("v4"))),
     }
 
 
@@ -163,6 +181,12 @@ def test_stop_strings_spare_the_reasoning(family):
 )
 def test_slips_are_read_as_they_were_meant(text):
     assert parse(V32, dsml(text), thinking=False) == ("", "", [TRAIN])
+
+
+@pytest.mark.parametrize("section", ["toolcalls", "tool"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_v4_may_misspell_the_section_in_its_opener_or_in_both_tags(section, count):
+    assert parse(V4, turn(V4, V4_CALL.replace("tool_calls", section, count))) == ("Hm.", "Wait.", [TRAIN])
 
 
 def test_arguments_may_be_one_object_or_none():

@@ -24,8 +24,8 @@ UNITS = {"word": "a", "spaces": " ", "cjk": "漢字", "control": END, "prose": "
 
 
 @pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    """It has long tokens, and groups digits in threes, so that a careless cut changes the count."""
+def source(tmp_path_factory):
+    """Its tokeniser has long tokens, and groups digits in threes, so that a careless cut changes the count."""
     raw = RawTokenizer(models.BPE())
     words = pre_tokenizers.Split(Regex(r"\p{N}{1,3}| ?\p{L}+|\s+"), "isolated")
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -36,7 +36,17 @@ def tokenizer(tmp_path_factory):
     raw.add_special_tokens(["<|start|>", END])
     folder = tmp_path_factory.mktemp("tokeniser")
     PreTrainedTokenizerFast(tokenizer_object=raw, eos_token=END, chat_template=TEMPLATE).save_pretrained(folder)
-    return Tokenizer(find_model(str(folder)), Options())
+    return find_model(str(folder))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(source):
+    return Tokenizer(source, Options())
+
+
+@pytest.fixture(scope="module")
+def dialect(source, tokenizer):
+    return choose_dialect(Options(), tokenizer, source, CONFIG)
 
 
 def question(text):
@@ -44,7 +54,7 @@ def question(text):
 
 
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
-def test_a_text_of_4_mb_is_refused_after_a_small_part_of_it(tokenizer, unit, monkeypatch):
+def test_a_text_of_4_mb_is_refused_after_a_small_part_of_it(tokenizer, dialect, unit, monkeypatch):
     text = unit * (4_000_000 // len(unit.encode()))
     lengths = []
     encode = tokenizer._encode
@@ -57,17 +67,16 @@ def test_a_text_of_4_mb_is_refused_after_a_small_part_of_it(tokenizer, unit, mon
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
         tokenizer.encode(text, most=500)
     with pytest.raises(BadInputError, match="maximum context length is 500 tokens"):
-        encode_chat(question(text), choose_dialect(Options(), tokenizer, CONFIG), most=500)
+        encode_chat(question(text), dialect, most=500)
     assert max(lengths) < 20_000
     assert sum(lengths) < 400_000
 
 
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
-def test_a_text_that_just_fits_has_the_tokens_that_it_has_without_a_limit(tokenizer, unit):
+def test_a_text_that_just_fits_has_the_tokens_that_it_has_without_a_limit(tokenizer, dialect, unit):
     text = "xy" + unit * (50_000 // len(unit))
     tokens = tokenizer.encode(text)
     assert tokenizer.encode(text, most=len(tokens)) == tokens
-    dialect = choose_dialect(Options(), tokenizer, CONFIG)
     tokens = encode_chat(question(text), dialect).tokens
     assert encode_chat(question(text), dialect, most=len(tokens)).tokens == tokens
 

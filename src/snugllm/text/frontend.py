@@ -51,7 +51,7 @@ class Frontend:
         config = source.config(options.hf_overrides)
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer(source, options)
-            self.dialect = choose_dialect(options, self.tokenizer, config)
+            self.dialect = choose_dialect(options, self.tokenizer, source, config)
 
         generation_config = source.generation_config()
         self._defaults = _default_params(generation_config)

@@ -16,9 +16,9 @@ _LONGEST_NAME = 512  # of an earlier call. Templates may repeat it for each of t
 Part: TypeAlias = str | Attachment
 
 
-def text_of(parts: Iterable[Part]) -> str:
+def text_of(parts: Iterable[Part], *, gap: str = "\n") -> str:
     """Return the parts as one text, with a note for each attachment."""
-    return "\n".join(part if isinstance(part, str) else part.note() for part in parts)
+    return gap.join(part if isinstance(part, str) else part.note() for part in parts)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ def test_text_is_split_as_transformers_splits_it(tmp_path, splitting, kind):
         ("minimax-m2", "get|URL's| | |123|4|!/\n|漢か"),
         ("deepseek-llm", "getURL|'|s|  |1|2|3|4|!/|\n|漢か"),
         ("deepseek-v3", "getURL|'s|  |123|4|!/\n|漢か"),
+        ("joyai-llm", "getURL|'s|  |123|4|!/\n|漢か"),
     ],
 )
 def test_each_way_of_splitting_cuts_where_it_should(splitting, pieces):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.source import ModelSource
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import Options
 from snugllm.text.conversation import Chat
@@ -132,13 +133,13 @@ class XtmlDialect:
         return xtml.split(answer)
 
 
-def choose_dialect(options: Options, tokenizer: Tokenizer, config: Config) -> Dialect:
+def choose_dialect(options: Options, tokenizer: Tokenizer, source: ModelSource, config: Config) -> Dialect:
     """Return the dialect that the options name, or else the one that the chat templates show.
 
     The model's own template counts too, since one that the operator gives may say less about the model.
     """
     defaults = options.default_chat_template_kwargs or {}
-    built_in = built_in_format(tokenizer, defaults, config)
+    built_in = built_in_format(tokenizer, defaults, source, config)
     own_template = built_in.sample if built_in else tokenizer.template.own_source
     template = own_template if options.chat_template is None else tokenizer.template.source
     parser = options.tool_call_parser

@@ -54,7 +54,7 @@ class ArgumentReader:
         """Say whether the call ends at this tag, which comes next. The end of the model's turn also ends it."""
         syntax = self._syntax
         if tag:
-            return tag.closes(syntax.call, syntax.section) or tag.opens(syntax.call)
+            return tag.closes(syntax.call, *syntax.sections) or tag.opens(syntax.call)
         return not (yield from self._scanner.peek_past_space()) and not self._scanner.cut_off
 
     def _object(self, opening: Tag | None, sink: Sink) -> Reading[bool]:

@@ -46,7 +46,7 @@ class ElementCallReader:
         while calls.are_whole and (head := (yield from scanner.attempt(self._head(in_section=True)))):
             yield from self._read_rest(head, begin, calls)
         if calls.are_whole and not scanner.drop_unfinished():
-            yield from self._close(self._syntax.section)
+            yield from self._close(*self._syntax.sections)
         calls.end = scanner.position
         return calls
 
@@ -54,10 +54,10 @@ class ElementCallReader:
         """Take a call's opening tag and any of a section before it. Outside a section, it must name an offered tool."""
         syntax = self._syntax
         tag = yield from self._tags.read()
-        if tag and in_section and tag.closes(syntax.section):
+        if tag and in_section and tag.closes(*syntax.sections):
             in_section = False
             tag = yield from self._tags.read()
-        if tag and tag.opens(syntax.section):
+        if tag and tag.opens(*syntax.sections):
             in_section = True
             tag = yield from self._tags.read()
         if not tag or not tag.opens(syntax.call):
@@ -77,10 +77,10 @@ class ElementCallReader:
         calls.are_exact &= arguments.is_exact
         calls.are_closed = yield from self._close(self._syntax.call)
 
-    def _close(self, name: str) -> Reading[bool]:
+    def _close(self, *names: str) -> Reading[bool]:
         """Take an element's closer, which may be missing or doubled. Say whether there was one."""
         is_closed = False
-        while (tag := (yield from self._tags.peek())) and tag.closes(name):
+        while (tag := (yield from self._tags.peek())) and tag.closes(*names):
             self._scanner.take_to(tag.end)
             is_closed = True
         self._scanner.drop_unfinished()
@@ -94,5 +94,5 @@ class ElementCallReader:
             yield from self._read_rest(head, unheard, calls)
             if not calls.are_whole:
                 return False
-        yield from self._close(self._syntax.section)
+        yield from self._close(*self._syntax.sections)
         return (yield from sentence_goes_on(self._scanner))

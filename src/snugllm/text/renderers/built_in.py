@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from snugllm.checkpoint.config import Config
+from snugllm.checkpoint.source import ModelSource
 from snugllm.text.dialects.elements import ElementSyntax
 from snugllm.text.dialects.markup import THINK_TAGS
 from snugllm.text.dialects.renderer import Renderer
-from snugllm.text.dialects.syntaxes import DSML
+from snugllm.text.dialects.syntaxes import DSML, DSML_V4
 from snugllm.text.dialects.xtml import END_OF_MESSAGE, XTML
+from snugllm.text.renderers.deepseek_v4 import DeepSeekV4Renderer
 from snugllm.text.renderers.deepseek_v32 import DeepSeekV32Renderer
 from snugllm.text.renderers.kimi_k3 import KimiK3Renderer
 from snugllm.text.tokenizer import Tokenizer
@@ -20,12 +22,19 @@ class BuiltInFormat(NamedTuple):
     sample: str  # of its markup, which shows the syntaxes as a template would
 
 
-def built_in_format(tokenizer: Tokenizer, defaults: Mapping[str, Any], config: Config) -> BuiltInFormat | None:
+def built_in_format(
+    tokenizer: Tokenizer, defaults: Mapping[str, Any], source: ModelSource, config: Config
+) -> BuiltInFormat | None:
     if END_OF_MESSAGE in tokenizer.added_tokens and _is_written_in(XTML, tokenizer):
         return BuiltInFormat(KimiK3Renderer(tokenizer, defaults, config), sample=END_OF_MESSAGE)
-    if _is_written_in(DSML, tokenizer):
-        return BuiltInFormat(DeepSeekV32Renderer(tokenizer, defaults), sample=THINK_TAGS.closer + DSML.write([]))
-    return None
+    is_v4 = config.get("model_type", str, "") == "deepseek_v4"  # Its markup has the same tokens as V3.2's.
+    dsml = DSML_V4 if is_v4 else DSML
+    if not _is_written_in(dsml, tokenizer):
+        return None
+    sample = THINK_TAGS.closer + dsml.write([])
+    if is_v4:
+        return BuiltInFormat(DeepSeekV4Renderer(tokenizer, defaults, source, config), sample)
+    return BuiltInFormat(DeepSeekV32Renderer(tokenizer, defaults), sample)
 
 
 def _is_written_in(syntax: ElementSyntax, tokenizer: Tokenizer) -> bool:

@@ -6,10 +6,14 @@ from snugllm.text.items import ModelTurn, PromptItem, ResultItem
 from snugllm.text.tools import quoted_result
 
 
-def role_of(item: PromptItem) -> str:
-    """Return `system` or `user`. A developer's message is a system message."""
+def require_known_role(item: PromptItem) -> None:
     if item.role not in ("system", "developer", "user"):
         raise BadInputError(f"This model knows no role {item.role!r:.80}. Use system, user, assistant or tool.")
+
+
+def role_of(item: PromptItem) -> str:
+    """Return `system` or `user`. A developer's message is a system message."""
+    require_known_role(item)
     return "user" if item.role == "user" else "system"
 
 

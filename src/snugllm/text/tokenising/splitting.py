@@ -79,7 +79,8 @@ _BY_NAMES = {
     ("minimax-m2",): Splitting((_GPT4O,), composes=True),
     ("deepseek-llm",): Splitting(_DEEPSEEK),
     ("deepseek-coder",): Splitting(_DEEPSEEK_CODER),
-    ("deepseek-v3",): Splitting(_DEEPSEEK_V3),
+    # The converter gives DeepSeek-V4 the second name.
+    ("deepseek-v3", "joyai-llm"): Splitting(_DEEPSEEK_V3),
 }
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names}
 """These go by the values of `tokenizer.ggml.pre`. Kimi's is with its own tokeniser."""
