@@ -76,7 +76,7 @@ struct Matrix {
 
 // This is the class of spec/activation.py.
 struct Activation {
-    enum class Function : Index { silu = 0, gelu_tanh = 1, clamped_swiglu = 2, situ = 3 } function;
+    enum class Function : Index { silu = 0, gelu_tanh = 1, clamped_swiglu = 2, situ = 3, clamped_silu = 4 } function;
     double slope, limit, up_limit;
 };
 
@@ -209,9 +209,11 @@ struct PerHeadMatmul {
 };
 
 struct Route {
-    Tensor<int32_t> chosen, visible;
+    Tensor<int32_t> chosen, visible, experts_by_token, token_ids;
     Tensor<float> weights, logits, bias, logit_bias, expert_scales;
-    Index tokens, experts, gate_columns, top_k, groups, top_groups, sigmoid, renormalise;
+    Index tokens, experts, gate_columns, top_k, groups, top_groups;
+    enum class Scoring : Index { softmax = 0, sigmoid = 1, sqrtsoftplus = 2 } scoring;
+    Index renormalise;
     double scale;
     Scratch scratch;  // of 2 * experts + groups floats
 };

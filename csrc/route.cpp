@@ -11,10 +11,13 @@ constexpr float kNever = -INFINITY, kWorst = -1e30f;
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
+float sqrt_softplus(float x) { return std::sqrt(std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x)))); }
+
 void score(const Route& op, const float* logits, float* scores) {
     for (Index i = 0; i < op.experts; ++i) scores[i] = logits[i] + (op.logit_bias ? op.logit_bias[i] : 0);
-    if (op.sigmoid) {
-        std::transform(scores, scores + op.experts, scores, sigmoid);
+    if (op.scoring != Route::Scoring::softmax) {
+        std::transform(scores, scores + op.experts, scores,
+                       op.scoring == Route::Scoring::sigmoid ? sigmoid : sqrt_softplus);
         return;
     }
     const float peak = *std::max_element(scores, scores + op.experts);
@@ -32,7 +35,7 @@ void close_worst_groups(const Route& op, float* merits, float* group_merits) {
             second = std::max(second, std::min(best, merits[i]));
             best = std::max(best, merits[i]);
         }
-        group_merits[group] = op.sigmoid ? best + second : best;
+        group_merits[group] = op.scoring == Route::Scoring::softmax ? best : best + second;
     }
     for (Index i = 0; i < op.top_groups; ++i) *std::max_element(group_merits, group_merits + op.groups) = kNever;
     for (Index group = 0; group < op.groups; ++group) {
@@ -59,7 +62,8 @@ void route(const Route& op) {
         int32_t* chosen = &op.chosen[token * taken];
         float* weights = &op.weights[token * taken];
         for (Index rank = 0; rank < op.top_k; ++rank) {
-            const Index expert = std::max_element(merits, merits + op.experts) - merits;
+            const Index expert = op.experts_by_token ? op.experts_by_token[op.token_ids[token] * op.top_k + rank]
+                                                     : std::max_element(merits, merits + op.experts) - merits;
             chosen[rank] = expert;
             weights[rank] = scores[expert];
             merits[expert] = kNever;

@@ -22,11 +22,13 @@ INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
     switch (activation.function) {
         case Function::silu: return gate / (1 + exp(-gate)) * up;
         case Function::gelu_tanh: return gate / (1 + exp(-kGeluSlope * (gate + 0.044715f * gate * gate * gate))) * up;
+        case Function::clamped_silu:
         case Function::clamped_swiglu: {
             const Floats limit = splat(activation.limit);
             gate = gate > limit ? limit : gate;
             up = up > limit ? limit : up < -limit ? -limit : up;
-            return gate / (1 + exp(-float(activation.slope) * gate)) * (up + 1);
+            if (activation.function == Function::clamped_swiglu) up += 1;
+            return gate / (1 + exp(-float(activation.slope) * gate)) * up;
         }
         case Function::situ: return capped(gate, activation.limit) * sigmoid(gate) * capped(up, activation.up_limit);
     }

@@ -187,7 +187,9 @@ def test_fp8_in_software_is_torchs_for_every_float16():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("settings", [{}, {"sigmoid": True, "groups": 3, "top_groups": 2}], ids=["softmax", "groups"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"scoring": "sigmoid", "groups": 3, "top_groups": 2}], ids=["softmax", "groups"]
+)
 def test_routing_stays_in_range_when_activations_overflow(poison, settings):
     operation = Route(torch.full((1, 6), poison), RouterSpec(3, True, **settings))
     assert best().run(operation).experts.tolist() == [[0, 1, 2]]

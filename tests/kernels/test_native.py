@@ -279,7 +279,7 @@ def test_the_delta_rule_at_real_widths_and_at_its_limits(path, key_dim, value_di
 
 
 def test_routing_gives_distinct_experts_even_for_nan():
-    operation = route(None, tokens=2, experts=12, top_k=4, renormalise=True, sigmoid=True, groups=3, top_groups=2)
+    operation = route(None, tokens=2, experts=12, top_k=4, renormalise=True, scoring="sigmoid", groups=3, top_groups=2)
     operation.logits.fill_(torch.nan)
     operation.visible.fill_(1)
     operation.native(out := operation.output())

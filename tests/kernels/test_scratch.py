@@ -57,7 +57,7 @@ CASES = {
     "experts": partial(experts, tokens=256, count=2, top_k=2, hidden=1024, width=768),
     "latent-rope": partial(latent_rope, heads=16, rank=512, nope=128, turned=64, interleaved=True, cache_dtype=FP8),
     "route-groups": partial(
-        route, tokens=64, experts=32, top_k=2, renormalise=True, sigmoid=True, groups=16, top_groups=8
+        route, tokens=64, experts=32, top_k=2, renormalise=True, scoring="sigmoid", groups=16, top_groups=8
     ),
     "experts-int4": partial(experts, tokens=2, count=2, top_k=2, hidden=1024, width=768, kind="int4"),
     **{

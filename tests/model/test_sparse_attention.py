@@ -4,7 +4,7 @@ import pytest
 from transformers import GlmMoeDsaConfig
 
 from snugllm import LLM, BadInputError
-from snugllm.model.blocks import indexer
+from snugllm.model.blocks import selection
 from snugllm.planner.planner import plan_memory
 from snugllm.spec.machine import Machine
 from snugllm.spec.options import Options
@@ -29,7 +29,7 @@ IN_BLOCKS = {
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_tokens_are_scored_in_runs_that_cross_spans(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(indexer, "MOST_SCORES", 700)
+    monkeypatch.setattr(selection, "MOST_SCORES", 700)
     folder = save_random(SMALL["glm_moe_dsa"], tmp_path)
     with LLM(folder, device=device, max_model_len=250, max_num_batched_tokens=200, **OPTIONS) as llm:
         assert_matches(folder, "float32", *exercise(llm, [3, 30, 45, 120], new_tokens=3))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 from transformers import (
-    AutoModelForCausalLM,
     DeepseekV2Config,
     DeepseekV3Config,
     DeepseekV32Config,
@@ -28,7 +27,7 @@ from transformers import (
 
 from snugllm.checkpoint.config import Config
 from snugllm.model.families import read_model
-from tests.support import kimi_k3
+from tests.support import kimi_k3, newest
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -248,6 +247,7 @@ SMALL = {
     ),
     "kimi_k3": kimi_k3.KimiK3Config(_SMALL_K3),
     "kimi_k31": kimi_k3.KimiK3Config(_SMALL_K3, dsa_config=_K31_INDEXER),
+    **newest.SMALL,
 }
 
 # These are a few layers of a published model of each family, from SmolLM2-135M, Qwen3-4B, Qwen3-30B-A3B and
@@ -344,6 +344,8 @@ WITH_STATES = ["qwen3_next", "qwen3_5_moe", "gpt_oss", "gemma4", "kimi_k31"]
 
 def changed(family, **changes):
     """Return a small config with other values in some fields."""
+    if family in newest.MAKERS:
+        return newest.MAKERS[family](**changes)
     return type(SMALL[family])(**SMALL[family].to_dict() | changes)
 
 
@@ -361,8 +363,11 @@ def save_random(config, folder, *, device="cpu", dtype=torch.float32, **save_opt
         return kimi_k3.save_random(config, folder, dtype)
     torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = newest.model_class(config.model_type).from_config(config, dtype=dtype)
+    newest.fill_hash_tables(model)
     for name, parameter in model.state_dict().items():
+        if not parameter.is_floating_point():
+            continue
         if name.endswith("A_log"):  # Some heads remember for thousands of tokens, and some for one.
             parameter.uniform_(-9, 1)
         elif config.model_type.startswith("gemma4") and parameter.dim() == 1:

@@ -27,11 +27,11 @@ from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.matmul.linear import CUBLAS, Linear
 from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
-from snugllm.kernels.residuals import AttendToResiduals
 from snugllm.kernels.sampling.sample import Sample, SampleWork
 from snugllm.kernels.sampling.settings import SampleSettings
-from snugllm.kernels.sandwich import SandwichNorm
 from snugllm.kernels.soft_cap import SoftCap
+from snugllm.kernels.streams.attended import AttendToResiduals
+from snugllm.kernels.streams.sandwich import SandwichNorm
 from snugllm.planner.tiles import choose_tile
 from snugllm.spec.activation import GELU_TANH, SILU, Activation
 from snugllm.spec.machine import Gpu
@@ -201,7 +201,7 @@ def join_rotary(dtype, tokens, heads, nope, turned, value):
 
 def route(dtype, tokens, experts, gate_columns=0, biased=False, scaled=False, **settings):
     spec = RouterSpec(**settings)
-    bias = torch.randn(experts) - 1 if spec.sigmoid else None
+    bias = None if spec.is_softmax else torch.randn(experts) - 1
     return Route(
         3 * torch.randn(tokens, experts + gate_columns),
         spec,
@@ -427,10 +427,10 @@ CASES = {
     "route-scaled": partial(route, tokens=5, experts=7, top_k=3, renormalise=True, scaled=True),
     "route-256-gated": partial(route, tokens=5, experts=256, top_k=8, renormalise=True, gate_columns=8),
     "route-512-gated": partial(route, tokens=3, experts=512, top_k=10, renormalise=False, gate_columns=1),
-    "route-896": partial(route, tokens=2, experts=896, top_k=16, renormalise=True, sigmoid=True),
-    "route-sigmoid": partial(route, tokens=5, experts=160, top_k=8, renormalise=True, sigmoid=True, scale=2.5),
+    "route-896": partial(route, tokens=2, experts=896, top_k=16, renormalise=True, scoring="sigmoid"),
+    "route-sigmoid": partial(route, tokens=5, experts=160, top_k=8, renormalise=True, scoring="sigmoid", scale=2.5),
     "route-groups": partial(
-        route, tokens=9, experts=30, top_k=4, renormalise=True, sigmoid=True, groups=6, top_groups=2
+        route, tokens=9, experts=30, top_k=4, renormalise=True, scoring="sigmoid", groups=6, top_groups=2
     ),
     "route-softmax-groups": partial(route, tokens=9, experts=15, top_k=5, renormalise=False, groups=5, top_groups=2),
     "sample-greedy": partial(sample, vocab=4099, rows=[{}, {}], work={"randomise": False}),

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from snugllm import SamplingParams
 from snugllm.spec.messages import Abort, Job
 from snugllm.spec.sampling import Sampling
 from tests.support.kimi_k3 import mlx_logits
+from tests.support.newest import model_class
 
 # In bfloat16, a few tokens in a hundred choose another expert than in float32, and those make most of the error.
 # So comparing two such errors takes hundreds of tokens.
@@ -115,9 +115,10 @@ def assert_evicted_prompts_return(llm, folder):
 
 @torch.no_grad()
 def reference_logits(folder, dtype, prompts, answers, device="cpu"):
-    if json.loads(Path(folder, "config.json").read_bytes())["model_type"] in ("kimi_k3", "kimi_k31"):
+    model_type = json.loads(Path(folder, "config.json").read_bytes())["model_type"]
+    if model_type in ("kimi_k3", "kimi_k31"):
         return mlx_logits(folder, dtype, prompts, answers)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
+    model = model_class(model_type).from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
     if model.config.model_type in ("glm4_moe_lite", "glm_moe_dsa"):  # transformers has DeepSeek's epsilon here.
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):

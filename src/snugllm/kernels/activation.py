@@ -28,11 +28,13 @@ def activate(gate_up: Tensor, activation: Activation) -> Tensor:
             activated = torch.nn.functional.silu(gate)
         case "gelu_tanh":
             activated = torch.nn.functional.gelu(gate, approximate="tanh")
-        case "clamped_swiglu":
+        case "clamped_silu" | "clamped_swiglu":
             gate = gate.clamp(max=activation.limit)
             activated = (gate * activation.slope).sigmoid_().mul_(gate)
             del gate
-            up = up.clamp(-activation.limit, activation.limit).add_(1)
+            up = up.clamp(-activation.limit, activation.limit)
+            if activation.function == "clamped_swiglu":
+                up.add_(1)
         case "situ":
             activated = (gate / activation.limit).tanh_().mul_(activation.limit).mul_(gate.sigmoid())
             up = (up / activation.up_limit).tanh_().mul_(activation.up_limit)
@@ -44,10 +46,12 @@ def activate_tile(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> t
     """Return the activation of `gate` times `up`. Both are float32."""
     if ACTIVATION.function == "silu":
         activated = gate * tl.sigmoid(gate)
-    elif ACTIVATION.function == "clamped_swiglu":
+    elif ACTIVATION.function == "clamped_silu" or ACTIVATION.function == "clamped_swiglu":
         gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
         activated = gate * tl.sigmoid(gate * ACTIVATION.slope)
-        up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit) + 1
+        up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit)
+        if ACTIVATION.function == "clamped_swiglu":
+            up += 1
     elif ACTIVATION.function == "situ":
         activated = capped(gate, ACTIVATION.limit) * tl.sigmoid(gate)
         up = capped(up, ACTIVATION.up_limit)
@@ -85,7 +89,7 @@ class GatedActivation(Operation[Tensor]):
         out.copy_(activated)
 
     def reference_scratch(self) -> int:
-        return (9 if self.activation.function in ("clamped_swiglu", "situ") else 6) * self.gate_up.numel()
+        return (6 if self.activation.function in ("silu", "gelu_tanh") else 9) * self.gate_up.numel()
 
     def native(self, out: Tensor) -> None:
         tokens, width = out.shape

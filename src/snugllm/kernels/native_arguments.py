@@ -36,7 +36,7 @@ _KINDS = (
 CODEC_IDS = {kind: index for index, kind in enumerate(_KINDS)}
 """The library decodes these kinds, and knows each by its number."""
 
-_ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1, "clamped_swiglu": 2, "situ": 3}
+_ACTIVATION_IDS = {"silu": 0, "gelu_tanh": 1, "clamped_swiglu": 2, "situ": 3, "clamped_silu": 4}
 
 
 class _NativeActivation(ctypes.Structure):
@@ -270,6 +270,8 @@ STRUCTURES = {
         "Route",
         chosen=_Array,
         visible=_Array,
+        experts_by_token=_Array,
+        token_ids=_Array,
         weights=_Array,
         logits=_Array,
         bias=_Array,
@@ -281,7 +283,7 @@ STRUCTURES = {
         top_k=c_int64,
         groups=c_int64,
         top_groups=c_int64,
-        sigmoid=c_int64,
+        scoring=c_int64,
         renormalise=c_int64,
         scale=c_double,
         scratch=_Scratch,

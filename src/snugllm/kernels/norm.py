@@ -25,6 +25,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, zero_centred: bool = Fals
     return normalised(x, eps).mul_(1 + weight.float() if zero_centred else weight)
 
 
+@triton.jit
+def layer_normed(rows: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """Return the LayerNorm of float32 rows that have zeros past their width."""
+    dim = tl.arange(0, rows.shape[1])[None, :]
+    rows = tl.where(dim < WIDTH, rows - tl.sum(rows, axis=1, keep_dims=True) / WIDTH, 0.0)
+    rows *= tl.rsqrt(tl.sum(rows * rows, axis=1, keep_dims=True) / WIDTH + eps)
+    return rows * tl.load(weight + dim, dim < WIDTH, 0.0) + tl.load(bias + dim, dim < WIDTH, 0.0)
+
+
 @dataclass
 class AddRmsNorm(Operation[Tensor]):
     """It adds `scale * x` to the residual in place, and normalises that. Without a residual it normalises `x`."""

@@ -12,9 +12,9 @@ from snugllm.model.batch import Batch
 class KeyCost:
     """This is what one query costs for each key that it attends to, on one rank. `snug bench` finds floors by it."""
 
-    bytes: int
-    flops: int
-    window: int | None = None  # the most keys that a query sees
+    bytes: float  # A key that stands for a group of tokens has its cost spread over them.
+    flops: float
+    window: int | None = None  # the most tokens that a query sees
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class RouterInput:
 class Stream(ABC):
     """The stream is the residual, with its norms and its sums over ranks. Blocks are counted from the model's first."""
 
-    residual: Tensor  # A stream that is one sum has it here, as the last `read` found it. Drafters take it.
+    residual: Tensor  # as the last `read` found it, for drafters. Several streams lie end to end.
 
     @abstractmethod
     def begin(self, batch: Batch, embeddings: Tensor) -> None:

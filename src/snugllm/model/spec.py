@@ -12,11 +12,15 @@ if TYPE_CHECKING:
     from snugllm.model.builder import Builder
     from snugllm.model.drafters.drafter import DrafterSpec
     from snugllm.model.drafters.mtp import MtpLayer
+    from snugllm.model.drafters.stream_mtp import StreamMtpLayer
     from snugllm.model.parts import Block, Stream
 
 
 class BlockSpec(ABC):
     """Subclasses are frozen dataclasses that hold a block's sizes, and its tensors' names within a layer."""
+
+    reads_all_streams = False  # If so, its input and its result have all the residual streams, end to end.
+    has_large_table = False  # of which a token reads a few rows. The planner may move it to host memory.
 
     @abstractmethod
     def build(self, builder: "Builder", layer: str) -> "Block | None":
@@ -31,7 +35,8 @@ class BlockSpec(ABC):
 class StreamSpec(ABC):
     """Subclasses are frozen dataclasses that say how blocks read and write the residual."""
 
-    is_one_sum = True  # so that a drafter can read it
+    is_one_sum = True  # so that a drafter of another checkpoint can read it
+    streams: int = 1
 
     @abstractmethod
     def build(self, builder: "Builder") -> "Stream":
@@ -71,7 +76,7 @@ class ModelSpec:
     quantisation: Quantisation = field(default_factory=Quantisation)
     renamed: tuple[tuple[str, str], ...] = ()  # starts of the checkpoint's names, and what the layers call them
     skipped: tuple[str, ...] = ()  # starts of the names of tensors that generating text does not need
-    mtp: "MtpLayer | None" = None  # that the config says the checkpoint has
+    mtp: "MtpLayer | StreamMtpLayer | None" = None  # that the config says the checkpoint has
     drafter: "DrafterSpec | None" = None  # that the options ask for
 
     def __post_init__(self) -> None:
@@ -90,6 +95,10 @@ class ModelSpec:
             if block.moe:
                 return block.moe
         return None
+
+    @property
+    def has_large_tables(self) -> bool:
+        return any(block.has_large_table for _, block in self.blocks)
 
     def own_name(self, stored: str) -> str:
         """Return what the layers call a checkpoint's tensor."""

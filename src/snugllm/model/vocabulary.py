@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from snugllm.kernels.codecs.matrix import Matrix
@@ -14,11 +15,17 @@ from snugllm.model.builder import Builder
 from snugllm.spec.placement import ALIGNMENT, Cut
 
 
-class Embedding:
-    def __init__(self, builder: Builder, names: Sequence[str]) -> None:
-        self.rows = builder.shard.cut(builder.model.vocab_size, unit=ALIGNMENT)
-        self.table = builder.weights.scorer(names, self.rows, builder.model.hidden_size, "embedding")
-        self._dtype = builder.weights.dtype
+class Embedding(NamedTuple):
+    table: Matrix
+    rows: Cut
+    dtype: torch.dtype
+    in_host: bool = False  # If so, a kernel reads the table over the bus.
+
+    @classmethod
+    def of(cls, builder: Builder, names: Sequence[str]) -> Self:
+        rows = builder.shard.cut(builder.model.vocab_size, unit=ALIGNMENT)
+        weights = builder.weights
+        return cls(weights.scorer(names, rows, builder.model.hidden_size, "embedding"), rows, weights.dtype)
 
     def __call__(self, batch: Batch, tokens: Tensor) -> Tensor:
         own = self.rows.own
@@ -30,8 +37,8 @@ class Embedding:
         return batch.sum_over_ranks(self._look_up(batch, nearest).masked_fill_(is_elsewhere[:, None], 0))
 
     def _look_up(self, batch: Batch, rows: Tensor) -> Tensor:
-        if self.table.layout.codec.needs_decoding:
-            return batch.run(Embed(rows, self.table, self._dtype))
+        if self.table.layout.codec.needs_decoding or self.in_host:
+            return batch.run(Embed(rows, self.table, self.dtype))
         return self.table.values.index_select(0, rows)
 
 
@@ -69,9 +76,9 @@ class Vocabulary(NamedTuple):
     def of(cls, builder: Builder) -> Self:
         model = builder.model
         if model.tied_embeddings:
-            embedding = Embedding(builder, [model.embedding, model.head])
+            embedding = Embedding.of(builder, [model.embedding, model.head])
             head = LmHead(embedding.table, embedding.rows)
         else:
-            embedding = Embedding(builder, [model.embedding])
+            embedding = Embedding.of(builder, [model.embedding])
             head = LmHead.of(builder, model.head, model.vocab_size)
         return cls(embedding, head._replace(scale=model.logit_scale, cap=model.logit_cap))

@@ -18,6 +18,7 @@ class Deployment:
     published: ModelSpec  # in the checkpoint's types
     machine: Machine
     options: Options
+    tables_in_ram: bool = False  # The search tries both.
 
     @cached_property
     def model(self) -> ModelSpec:
@@ -34,7 +35,7 @@ class Deployment:
     @cached_property
     def placement(self) -> Placement:
         """This is the layout of the ranks, with all experts on their devices."""
-        return place_ranks(self.model, self.machine, self.options)
+        return replace(place_ranks(self.model, self.machine, self.options), tables_in_ram=self.tables_in_ram)
 
     @property
     def gpus_per_node(self) -> int:

@@ -31,7 +31,27 @@ _STREAM_BUFFER_PER_TOKEN = 64 * KIB  # The copies run ahead during attention, wh
 
 
 def fit_memory(deployment: Deployment) -> Arrangement | None:
-    """Return the best arrangement that fits."""
+    """Return the best arrangement that fits. A token reads little of a large table, so that gives way first."""
+    on_device = _fit(deployment)
+    if not _may_move_tables(deployment):
+        return on_device
+    in_ram = _fit(replace(deployment, tables_in_ram=True))
+    if on_device and in_ram:
+        return max(on_device, in_ram, key=_merits)
+    return on_device or in_ram
+
+
+def _may_move_tables(deployment: Deployment) -> bool:
+    machine = deployment.machine
+    return deployment.model.has_large_tables and bool(machine.gpu and not machine.gpu.unified) and machine.pins_memory
+
+
+def _merits(arrangement: Arrangement) -> tuple[int, ...]:
+    limits = arrangement.limits
+    return -arrangement.host_reads, limits.max_model_len, limits.max_num_batched_tokens, limits.max_num_seqs
+
+
+def _fit(deployment: Deployment) -> Arrangement | None:
     if least_host_memory(deployment) > deployment.machine.host_memory:
         return None
     longest = _longest_context(deployment)
@@ -53,6 +73,7 @@ def fit_memory(deployment: Deployment) -> Arrangement | None:
 
 def nearest_miss(deployment: Deployment) -> Arrangement:
     """Where no arrangement fits, return one that shows what is short."""
+    deployment = replace(deployment, tables_in_ram=_may_move_tables(deployment))
     return _Search(deployment, _longest_context(deployment)).nearest_miss()
 
 

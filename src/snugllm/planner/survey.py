@@ -37,7 +37,8 @@ def store_sizes(model: ModelSpec, context: int) -> StoreSizes:
     if model.drafter:
         builder = _builder(model, UNSHARDED, context)
         model.drafter.build(builder, Vocabulary.of(builder))
-        sizes["token"] += sum(held.store.row_bytes for held in builder.stores.values())
+        for held in builder.stores.values():
+            sizes[held.store.per] += held.store.row_bytes
     return StoreSizes(page=sizes["token"], state=sizes["request"])
 
 

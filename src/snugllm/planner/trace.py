@@ -151,7 +151,9 @@ def _reads(model: ModelSpec, program: Program) -> Reads:
     resident = sum(each.resident.routed_bytes for each in program.banks if each.resident)
     hosted = sum(each.hosted.routed_bytes for each in program.banks if each.hosted)
     dense = sum(parameter.tensor.nbytes for parameter in program.weights.parameters) - resident - hosted
-    unread = 0 if model.tied_embeddings else program.decoder.vocabulary.embedding.table.nbytes
+    unread = sum(each.tensor.nbytes for each in program.weights.parameters if each.matrix_role == "embedding")
+    if model.tied_embeddings:
+        unread -= program.decoder.vocabulary.embedding.table.nbytes
     states = sum(each.block.state_cost.bytes for each in program.decoder.blocks if each.block and each.block.state_cost)
     only_hosted = hosted - sum(each.repeated_bytes for each in program.banks)
     return Reads(device=round(dense - unread + chosen * resident), host=round(chosen * only_hosted), states=states)

@@ -219,6 +219,12 @@ GPT_OSS_MXFP4 = replace(
     values=Part("weight_blocks", ("U8",), (1, 2), run=16),
     scales=Part("weight_scales", ("U8", "F8_E8M0"), (1, 32), conversion="to ue8m0"),
 )
+DEEPSEEK_MXFP4 = replace(
+    PACKED_MXFP4,
+    values=Part("weight", ("I8", "U8"), (1, 2)),
+    scales=Part("scale", _UE8M0, (1, 32), conversion="to ue8m0"),
+    methods=_FP4_METHODS + _FP8_METHODS,
+)
 PACKED_NVFP4 = _nvfp4("weight_packed", "weight_global_scale", "reciprocal")
 """The global scale of compressed-tensors divides, and ModelOpt's multiplies."""
 MODELOPT_NVFP4 = _nvfp4("weight", "weight_scale_2", None)

@@ -70,6 +70,7 @@ class Placement:
     whole_experts: bool = False  # Else each rank has a slice of every expert.
     offload: Offload | None = None
     ranks_per_gpu: int = 1
+    tables_in_ram: bool = False  # whether any large tables are in host memory, from where the GPU reads their rows
 
     @property
     def shares_gpus(self) -> bool:

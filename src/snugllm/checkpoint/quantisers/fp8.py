@@ -37,3 +37,15 @@ def read_w4afp8(config: Config) -> Quantisation:
     experts = Scheme(_ROUTED_EXPERTS, (formats.w4afp8(group),))
     rest = everywhere(config, fp8_in_blocks(USUAL_BLOCK))
     return replace(rest, schemes=(experts, *rest.schemes))
+
+
+def with_deepseeks_names(quantisation: Quantisation, *, has_fp4_experts: bool) -> Quantisation:
+    """Add the formats of DeepSeek-V4, whose scales are called `scale`. Its config says fp8 even of MXFP4 experts."""
+    blocks = [each.block for each in quantisation.formats if each.kind == "fp8"]
+    if not blocks:
+        return quantisation
+    fp8 = formats.fp8(blocks[0], "scale")
+    schemes = [replace(each, formats=(*each.formats, fp8)) for each in quantisation.schemes]
+    if has_fp4_experts and len(schemes) == 1:
+        schemes.insert(0, Scheme(_ROUTED_EXPERTS, (formats.DEEPSEEK_MXFP4,)))
+    return replace(quantisation, schemes=tuple(schemes))

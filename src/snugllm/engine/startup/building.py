@@ -18,6 +18,7 @@ from snugllm.model.weights.loader import load, load_dummy
 from snugllm.model.weights.matching import match
 from snugllm.planner.plan import Ledger, Plan
 from snugllm.spec.commands import Pinned
+from snugllm.spec.errors import DoesNotFitError
 from snugllm.spec.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -56,8 +57,13 @@ def load_runner(
 
 
 def _pin(program: Program, ranks: Ranks) -> None:
-    """No plan can know how much a driver will pin. The experts come first, since every step needs them."""
+    """No plan can know how much a driver will pin. What a step needs most comes first."""
     arena = program.weights.arena
+    if not arena.pin("ngram_table"):
+        raise DoesNotFitError(
+            f"The driver would not pin the table of n-grams, {format_size(arena.taken['ngram_table'])}, which the GPU "
+            "reads from RAM. Raise the limit of locked memory, or use a checkpoint in a smaller format."
+        )
     if not arena.pin("experts"):
         logger.warning("The driver would not pin the experts in host memory, so Snug will be slower.")
         assert program.host

@@ -5,6 +5,7 @@ any number of heads.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -37,6 +38,7 @@ from snugllm.kernels.launch import (
 )
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
+from snugllm.spec.machine import Gpu
 from snugllm.spec.sizes import ceil_div
 
 _MOST_HEADS = 64  # in one program, whose accumulator must stay in registers
@@ -50,7 +52,7 @@ class AbsorbedAttention(Operation[Tensor]):
     """
 
     queries: Tensor  # [tokens, heads, rank]
-    rotary: Tensor  # [tokens, heads, rope] the queries' rotary part
+    rotary: Tensor  # [tokens, heads, rope] the queries' rotary part, which may be empty
     cache: Tensor  # [pages, page_size, rank + rope]
     lengths: Tensor  # [tokens] int32; 0 for padding, which comes last and gets no result
     page_starts: Tensor  # [tokens] int32, into `pages`
@@ -85,12 +87,7 @@ class AbsorbedAttention(Operation[Tensor]):
         _, heads, rank = out.shape
         rope = self.rotary.shape[2]
         tiled_for = coarse_class(self.tiled_tokens(len(out)))
-        best = self._best_tile(out, tiled_for)
-        head_blocks = ceil_div(heads, best["BLOCK_HEADS"])
-        # A program of 8 warps takes long to start, and has a multiprocessor to itself.
-        programs = launcher.gpu.multiprocessors * (1 if best["num_warps"] == 8 else PROGRAMS_EACH)
-        has_own_tile = best != self._best_tile(out, MOST_TOKENS)
-        splits = Splits.of(out, self.lengths, programs=programs, programs_per_split=head_blocks)
+        splits, tiling = latent_tiles(out, self.lengths, self.cache, tiled_for, launcher.gpu)
         launcher(
             Launch(
                 _absorbed_attention,
@@ -98,7 +95,7 @@ class AbsorbedAttention(Operation[Tensor]):
                 args={
                     **splits.args,
                     "queries": self.queries,
-                    "rotary": self.rotary,
+                    "rotary": self.rotary if rope else None,
                     "cache": readable(self.cache, launcher.gpu),
                     "page_starts": self.page_starts,
                     "pages": self.pages,
@@ -112,25 +109,38 @@ class AbsorbedAttention(Operation[Tensor]):
                     "BLOCK_RANK": power_of_two(rank, least=16),
                     "BLOCK_ROPE": power_of_two(rope, least=16),
                 },
-                tiles=shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
-                size_class=tiled_for if has_own_tile else None,
-                choices={"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
+                **tiling,
             )
         )
         splits.merge(launcher, tiled_for)
 
-    def _best_tile(self, out: Tensor, tokens: int) -> Tile:
-        if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
-            return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
-        block_heads = power_of_two(out.shape[1], least=16, most=_MOST_HEADS)
-        if block_heads == 16 and self.cache.shape[1] == 1 and self.cache.itemsize == 2 and tokens > SOME_TOKENS:
-            return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}  # for a prompt's chosen keys
-        # Fetching page numbers takes half of the stages.
-        if block_heads < _MOST_HEADS and tokens > FEW_TOKENS:
-            return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 5}
-        if self.cache.itemsize == 1:
-            return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 5}
-        return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
+
+def latent_tiles(out: Tensor, lengths: Tensor, cache: Tensor, tokens: int, gpu: Gpu) -> tuple[Splits, dict[str, Any]]:
+    """Return the splits of attention to keys that all heads share, and the fields of its launch that concern tiles."""
+    best = _best_tile(out, cache, tokens)
+    head_blocks = ceil_div(out.shape[1], best["BLOCK_HEADS"])
+    # A program of 8 warps takes long to start, and has a multiprocessor to itself.
+    programs = gpu.multiprocessors * (1 if best["num_warps"] == 8 else PROGRAMS_EACH)
+    has_own_tile = best != _best_tile(out, cache, MOST_TOKENS)
+    return Splits.of(out, lengths, programs=programs, programs_per_split=head_blocks), {
+        "tiles": shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
+        "size_class": tokens if has_own_tile else None,
+        "choices": {"BLOCK_KEYS": doublings(16, 128), **PIPELINES},
+    }
+
+
+def _best_tile(out: Tensor, cache: Tensor, tokens: int) -> Tile:
+    if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
+        return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
+    block_heads = power_of_two(out.shape[1], least=16, most=_MOST_HEADS)
+    if block_heads == 16 and cache.shape[1] == 1 and cache.itemsize == 2 and tokens > SOME_TOKENS:
+        return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}  # for a prompt's chosen keys
+    # Fetching page numbers takes half of the stages.
+    if block_heads < _MOST_HEADS and tokens > FEW_TOKENS:
+        return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 5}
+    if cache.itemsize == 1:
+        return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 5}
+    return {"BLOCK_HEADS": block_heads, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
@@ -144,6 +154,23 @@ def _mask_keys(products: tl.tensor, count: int, SELDOM: tl.constexpr) -> tl.tens
     if not SELDOM or count < products.shape[1]:
         products = tl.where(key < count, products, -float("inf"))
     return products
+
+
+@triton.jit
+def fold_latents(
+    acc: tl.tensor,
+    exp_sum: tl.tensor,
+    running_max: tl.tensor,
+    query: tl.tensor,
+    latents: tl.tensor,
+    count: int,
+    scale_log2: float,
+    products: tl.tensor = None,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold in the first `count` of a block of keys that are their own values, adding to any earlier `products`."""
+    products = tl.dot(query, tl.trans(latents), products, input_precision="ieee")
+    products = _mask_keys(products, count, SELDOM=query.shape[0] >= 64)
+    return fold(acc, exp_sum, running_max, products, scale_log2, values=latents)
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])
@@ -183,7 +210,8 @@ def _absorbed_attention(
     head = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     query_row = token * HEADS + tl.minimum(head, HEADS - 1)
     query = load_columns(queries + query_row * RANK, 0, RANK, BLOCK_RANK)
-    rotary_query = load_columns(rotary + query_row * ROPE, 0, ROPE, BLOCK_ROPE)
+    if ROPE > 0:
+        rotary_query = load_columns(rotary + query_row * ROPE, 0, ROPE, BLOCK_ROPE)
 
     acc = tl.zeros((BLOCK_HEADS, BLOCK_RANK), tl.float32)
     exp_sum = tl.zeros((BLOCK_HEADS,), tl.float32)
@@ -195,14 +223,15 @@ def _absorbed_attention(
         page = tl.load(pages + source // PAGE_SIZE).to(tl.uint32)
         entry = cache + (page * PAGE_SIZE + source % PAGE_SIZE).to(tl.uint64) * (RANK + ROPE)
         latents = widen(load_columns(entry, 0, RANK, BLOCK_RANK), query.dtype)
-        rotary_keys = widen(load_columns(entry + RANK, 0, ROPE, BLOCK_ROPE), query.dtype)
-
-        products = tl.dot(rotary_query, tl.trans(rotary_keys), input_precision="ieee")
-        if BLOCK_HEADS >= 64:
-            products = _mask_keys(products, end - first_key, SELDOM=True)
-        products = tl.dot(query, tl.trans(latents), products, input_precision="ieee")
-        products = _mask_keys(products, end - first_key, SELDOM=BLOCK_HEADS >= 64)
-        acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, scale_log2, values=latents)
+        products = None
+        if ROPE > 0:
+            rotary_keys = widen(load_columns(entry + RANK, 0, ROPE, BLOCK_ROPE), query.dtype)
+            products = tl.dot(rotary_query, tl.trans(rotary_keys), input_precision="ieee")
+            if BLOCK_HEADS >= 64:
+                products = _mask_keys(products, end - first_key, SELDOM=True)
+        acc, exp_sum, running_max = fold_latents(
+            acc, exp_sum, running_max, query, latents, end - first_key, scale_log2, products
+        )
 
     let_next_start(launch_pdl)
     store_split(

@@ -45,7 +45,7 @@ class LatentRopeAndCache(Operation[Tensor]):
     def reference(self, out: Tensor) -> None:
         rank = len(self.norm_weight)
         rope = out.shape[2]
-        out.copy_(self._rotate(self.queries[..., -rope:]))
+        out.copy_(self._rotate(self.queries[..., self.queries.shape[2] - rope :]))
 
         latents = rms_norm(self.entries[:, :rank], self.norm_weight, self.eps)
         rotary_keys = self._rotate(self.entries[:, None, rank:])[:, 0]
@@ -78,9 +78,9 @@ class LatentRopeAndCache(Operation[Tensor]):
         launcher(
             Launch(
                 _latent_rope_and_cache,
-                grid=lambda tile: (tokens, ceil_div(heads, tile["BLOCK_HEADS"]) + 1),
+                grid=lambda tile: (tokens, ceil_div(heads if rope else 0, tile["BLOCK_HEADS"]) + 1),
                 args={
-                    "out": out,
+                    "out": out if rope else None,
                     "queries": self.queries,
                     "entries": self.entries,
                     "cache": as_bytes(self.cache),
@@ -164,7 +164,7 @@ def _latent_rope_and_cache(
     position = tl.load(positions + token).to(tl.int64)
     location = tl.load(locations + token).to(tl.int64)
     take_turn(launch_pdl)
-    if tl.program_id(1) > 0:
+    if ROPE > 0 and tl.program_id(1) > 0:
         head = (tl.program_id(1) - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
         row = token * HEADS + head
         sources = queries + row * (NOPE + ROPE) + NOPE
@@ -181,8 +181,17 @@ def _latent_rope_and_cache(
             latent /= tl.load(cache_scale)
         tl.store(target + dim, narrow(latent, cache.dtype.element_ty), mask=dim < RANK)
 
-        key_start = tl.full((1,), RANK, tl.int32)  # The rotary key is a block of one row, which is never masked.
-        targets = target + key_start
-        _rotate_rows(
-            targets, source + key_start, key_start > 0, rotations, position, ROPE, INTERLEAVED, BLOCK_HALF, cache_scale
-        )
+        if ROPE > 0:
+            key_start = tl.full((1,), RANK, tl.int32)  # The rotary key is a block of one row, which is never masked.
+            targets = target + key_start
+            _rotate_rows(
+                targets,
+                source + key_start,
+                key_start > 0,
+                rotations,
+                position,
+                ROPE,
+                INTERLEAVED,
+                BLOCK_HALF,
+                cache_scale,
+            )

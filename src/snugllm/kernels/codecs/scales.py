@@ -53,6 +53,8 @@ def load_group_scales(
     group = first // LAYOUT.group + tl.arange(0, GROUPS)
     if LAYOUT.groups % GROUPS != 0:
         group = tl.minimum(group, LAYOUT.groups - 1)
+    if LAYOUT.scales_size >= 2**31:  # as in a table of n-grams
+        group = group.to(tl.int64)
     return tl.load(scales + group[None, :] * LAYOUT.scale_pitch + (row // LAYOUT.scale_rows)[:, None])
 
 

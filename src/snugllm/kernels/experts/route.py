@@ -10,14 +10,16 @@ from torch import Tensor
 
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
-from snugllm.kernels.launch import Launch, Launcher, power_of_two, present
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, present, switches
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.recurrent.gates import softplus
 from snugllm.spec.routing import RouterSpec
 
 _NEVER = tl.constexpr(-float("inf"))
 _LEAST_KEY = tl.constexpr(-(2**31))
 _MANY_EXPERTS = tl.constexpr(256)
+_SCORING_IDS = {"softmax": 0, "sigmoid": 1, "sqrtsoftplus": 2}  # as in csrc/arguments.h
 
 
 class Routing(NamedTuple):
@@ -50,6 +52,9 @@ class Route(Operation[Routing]):
     logit_bias: Tensor | None = None  # [experts] float32, added to the logits
     expert_scales: Tensor | None = None  # [experts] float32, which multiply the final weights
     gate_columns: int = 0
+    # With hash routing, a token takes the experts in its row of this table, and the scores give only their weights.
+    experts_by_token: Tensor | None = None  # [vocabulary, top_k] int32, distinct within a row
+    token_ids: Tensor | None = None  # [tokens] int32
 
     backends = (TRITON, NATIVE, TORCH_ON_CPU)
 
@@ -66,15 +71,17 @@ class Route(Operation[Routing]):
         scores = self.logits[:, : self.experts]
         if self.logit_bias is not None:
             scores = scores + self.logit_bias
-        scores = scores.sigmoid() if spec.sigmoid else scores.softmax(-1)
+        scores = _scored(scores, spec)
         merits = scores if self.bias is None else scores + self.bias
         if spec.top_groups < spec.groups:
             grouped = merits.unflatten(1, (spec.groups, -1))
-            group_merits = grouped.topk(2).values.sum(-1) if spec.sigmoid else grouped.amax(-1)
+            group_merits = grouped.amax(-1) if spec.is_softmax else grouped.topk(2).values.sum(-1)
             closed = torch.ones_like(group_merits, dtype=torch.bool)
             closed.scatter_(1, group_merits.topk(spec.top_groups).indices, False)
             merits = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
         experts = merits.topk(spec.top_k).indices
+        if self.experts_by_token is not None:
+            experts = self.experts_by_token[self.token_ids].long()
         weights = scores.gather(1, experts)
         if spec.renormalise:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
@@ -103,13 +110,15 @@ class Route(Operation[Routing]):
             bias=self.bias,
             logit_bias=self.logit_bias,
             expert_scales=self.expert_scales,
+            experts_by_token=self.experts_by_token,
+            token_ids=self.token_ids,
             tokens=len(self.logits),
             experts=self.experts,
             gate_columns=self.gate_columns,
             top_k=spec.top_k,
             groups=spec.groups,
             top_groups=spec.top_groups,
-            sigmoid=spec.sigmoid,
+            scoring=_SCORING_IDS[spec.scoring],
             renormalise=spec.renormalise,
             scale=spec.scale,
             scratch=native.scratch(self.native_scratch()),
@@ -134,19 +143,31 @@ class Route(Operation[Routing]):
                     "visible": self.visible,
                     "scale": float(spec.scale),
                     **present(logit_bias=self.logit_bias, expert_scales=self.expert_scales),
+                    **present(experts_by_token=self.experts_by_token, token_ids=self.token_ids),
                 },
                 constants={
                     "GROUPS": groups,
                     "MEMBERS": members,
                     "TOP_GROUPS": spec.top_groups,
                     "TOP_K": spec.top_k,
-                    "SIGMOID": spec.sigmoid,
+                    "SIGMOID": spec.scoring == "sigmoid",
                     "RENORMALISE": spec.renormalise,
                     **({"GATE_COLUMNS": self.gate_columns} if self.gate_columns else {}),
+                    **switches(SQRT_SOFTPLUS=spec.scoring == "sqrtsoftplus"),
                 },
                 tiles=[{"BLOCK_GROUPS": power_of_two(groups), "BLOCK_MEMBERS": power_of_two(members), "num_warps": 1}],
             )
         )
+
+
+def _scored(logits: Tensor, spec: RouterSpec) -> Tensor:
+    match spec.scoring:
+        case "softmax":
+            return logits.softmax(-1)
+        case "sigmoid":
+            return logits.sigmoid()
+        case "sqrtsoftplus":
+            return torch.nn.functional.softplus(logits).sqrt_()
 
 
 @triton.jit
@@ -205,6 +226,9 @@ def _route(
     logit_bias: tl.tensor = None,
     expert_scales: tl.tensor = None,
     GATE_COLUMNS: tl.constexpr = 0,
+    SQRT_SOFTPLUS: tl.constexpr = False,
+    experts_by_token: tl.tensor = None,
+    token_ids: tl.tensor = None,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     EXPERTS: tl.constexpr = GROUPS * MEMBERS
@@ -223,6 +247,11 @@ def _route(
         offset = tl.load(logit_bias + expert, real, 0.0)
     if expert_scales is not None:
         scale *= tl.load(expert_scales + expert, real, 0.0)
+    if experts_by_token is not None:
+        listed = experts_by_token + tl.load(token_ids + token) * TOP_K
+        listed_rank = tl.full(expert.shape, TOP_K, tl.int32)
+        for k in tl.static_range(TOP_K):
+            listed_rank = tl.where(expert == tl.load(listed + k), k, listed_rank)
     take_turn(launch_pdl)
     logit = tl.load(logits + expert, real, _NEVER)
     if GATE_COLUMNS > 0:
@@ -231,19 +260,23 @@ def _route(
         logit += offset
     if SIGMOID:
         score = tl.sigmoid(logit)
+    elif SQRT_SOFTPLUS:
+        score = tl.sqrt(softplus(logit))
     else:
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
-    merit = (score if SIGMOID else logit) + sway
+    merit = (score if SIGMOID or SQRT_SOFTPLUS else logit) + sway
     # NaN becomes finite, so that the choices are distinct experts whatever the input.
     merit = tl.where(real, tl.where(merit > -1e30, merit, -1e30), _NEVER)
     if GROUPS > 1:
-        merit = tl.where(_open_groups(merit, TOP_GROUPS, SIGMOID)[:, None], merit, _NEVER)
+        merit = tl.where(_open_groups(merit, TOP_GROUPS, SIGMOID or SQRT_SOFTPLUS)[:, None], merit, _NEVER)
 
     # Merits become integers in the same order, because a warp finds the largest of those in one instruction.
     key = merit.to(tl.int32, bitcast=True)
     key ^= key >> 31 & 0x7FFFFFFF
-    if EXPERTS >= _MANY_EXPERTS and TOP_K < EXPERTS:
+    if experts_by_token is not None:
+        rank = listed_rank
+    elif EXPERTS >= _MANY_EXPERTS and TOP_K < EXPERTS:
         rank = _rank_values(key, TOP_K)
         if tl.sum((rank < TOP_K).to(tl.int32)) > TOP_K:  # Some of the best are equal.
             rank = _rank_experts(key, expert, TOP_K, EXPERTS)

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.attention.rope import rotated
+from snugllm.kernels.attention.turn import Turning, turn
 from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.norm import rms_norm
+from snugllm.kernels.norm import layer_normed, rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import wait_then_yield
 from snugllm.spec.sizes import ceil_div
@@ -29,27 +29,24 @@ class CacheIndexKeys(Operation[Tensor]):
     norm_weight: Tensor  # [width] float32
     norm_bias: Tensor | None  # With one, the norm is a LayerNorm, and otherwise an RMSNorm.
     eps: float
-    interleaved: bool  # whether the pairs that rotate together are neighbours; they come out in halves either way
+    interleaved: bool  # whether the pairs that rotate together are neighbours
 
     def output(self) -> Tensor:
         return torch.empty_like(self.queries)
 
+    @property
+    def _turning(self) -> Turning:
+        return Turning(rotations=self.rotations, interleaved=self.interleaved)
+
     def reference(self, out: Tensor) -> None:
-        out.copy_(self._rotate(self.queries.float()))
+        out.copy_(self._turning(self.queries, self.positions))
         if self.norm_bias is None:
             keys = rms_norm(self.keys, self.norm_weight, self.eps)
         else:
             keys = torch.layer_norm(self.keys.float(), self.keys.shape[1:], self.norm_weight, self.norm_bias, self.eps)
-        keys = self._rotate(keys[:, None])[:, 0]
+        keys = self._turning(keys[:, None], self.positions)[:, 0]
         is_real = self.locations >= 0
         self.cache.flatten(0, 1)[self.locations[is_real]] = saturated(keys[is_real], self.cache.dtype)
-
-    def _rotate(self, x: Tensor) -> Tensor:
-        if self.rotations is None:
-            return x
-        rope = self.rotations.shape[1]
-        turning = torch.cat([x[..., 0:rope:2], x[..., 1:rope:2]], dim=-1) if self.interleaved else x[..., :rope]
-        return torch.cat([rotated(turning, self.rotations[self.positions]), x[..., rope:]], dim=-1)
 
     def reference_scratch(self) -> int:
         return 4 * 6 * (self.queries.numel() + self.keys.numel())
@@ -72,34 +69,10 @@ class CacheIndexKeys(Operation[Tensor]):
                     "norm_bias": self.norm_bias,
                     "eps": float(self.eps),
                 },
-                constants={
-                    "HEADS": heads,
-                    "WIDTH": width,
-                    "ROPE": 0 if self.rotations is None else self.rotations.shape[1],
-                    "INTERLEAVED": self.interleaved,
-                },
+                constants={"HEADS": heads, "WIDTH": width, **self._turning.constants},
                 tiles=[{"BLOCK_HEADS": 16, "BLOCK": power_of_two(width), "num_warps": 4}],
             )
         )
-
-
-@triton.jit
-def _rotate_rows(
-    rows: tl.tensor, rotations: tl.tensor, position: tl.tensor, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr
-) -> tl.tensor:
-    """Turn the first ROPE channels of each row."""
-    if ROPE > 0:
-        HALF: tl.constexpr = ROPE // 2
-        dim = tl.arange(0, rows.shape[1])[None, :]
-        pair = dim % HALF
-        first = 2 * pair if INTERLEAVED else pair
-        second = 2 * pair + 1 if INTERLEAVED else pair + HALF
-        x1 = tl.gather(rows, tl.broadcast_to(first, rows.shape), 1)
-        x2 = tl.gather(rows, tl.broadcast_to(second, rows.shape), 1)
-        cos = tl.load(rotations + position * ROPE + pair)
-        sin = tl.load(rotations + position * ROPE + HALF + pair)
-        rows = tl.where(dim < HALF, x1 * cos - x2 * sin, tl.where(dim < ROPE, x2 * cos + x1 * sin, rows))
-    return rows
 
 
 @triton.jit
@@ -116,8 +89,7 @@ def _cache_index_keys(
     eps: float,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROPE: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    TURNING: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
@@ -133,13 +105,12 @@ def _cache_index_keys(
         head = (tl.program_id(1) - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         own = (token * HEADS + head) * WIDTH + dim
         query = tl.load(queries + own, inside & (head < HEADS), 0.0).to(tl.float32)
-        tl.store(out + own, _rotate_rows(query, rotations, position, ROPE, INTERLEAVED), inside & (head < HEADS))
+        tl.store(out + own, turn(query, position, None, rotations, eps, WIDTH, TURNING), inside & (head < HEADS))
     elif location >= 0:
         key = tl.load(keys + token * WIDTH + dim, inside, 0.0).to(tl.float32)
-        if norm_bias is not None:
-            key = tl.where(inside, key - tl.sum(key) / WIDTH, 0.0)
-        key *= tl.rsqrt(tl.sum(key * key) / WIDTH + eps) * tl.load(norm_weight + dim, inside, 0.0)
-        if norm_bias is not None:
-            key += tl.load(norm_bias + dim, inside, 0.0)
-        key = _rotate_rows(key, rotations, position, ROPE, INTERLEAVED)
+        if norm_bias is None:
+            key *= tl.rsqrt(tl.sum(key * key) / WIDTH + eps) * tl.load(norm_weight + dim, inside, 0.0)
+        else:
+            key = layer_normed(key, norm_weight, norm_bias, eps, WIDTH)
+        key = turn(key, position, None, rotations, eps, WIDTH, TURNING)
         tl.store(cache + location * WIDTH + dim, narrow(key, cache.dtype.element_ty), inside)

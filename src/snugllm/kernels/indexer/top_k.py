@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.launch import Launch, Launcher, power_of_two, present
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start
 
@@ -39,18 +39,26 @@ class ChooseKeys(Operation[Tensor]):
     page_size: int
     first_token: int
     into: Tensor  # [step's tokens, top_k] int32: page * page_size + offset
+    # Where keys stand for groups, a token with any of these lists its incomplete group last, in one more column.
+    tails: Tensor | None = None  # [step's tokens] int32
+
+    @property
+    def _top_k(self) -> int:
+        return self.into.shape[1] - (self.tails is not None)
 
     def output(self) -> Tensor:
         return self.into
 
     def reference(self, out: Tensor) -> None:
-        top_k = out.shape[1]
+        top_k = self._top_k
         for token, scores in enumerate(self.scores, start=self.first_token):
             length = int(self.lengths[token])
             if length <= top_k:
                 positions = torch.arange(length, device=out.device)
             else:
                 positions = scores[:length].argsort(descending=True, stable=True)[:top_k].sort().values
+            if self.tails is not None and self.tails[token]:
+                positions = torch.cat([positions, positions.new_full((1,), length)])
             pages = self.pages[self.page_starts[token] + positions // self.page_size]
             out[token, : len(positions)] = pages * self.page_size + positions % self.page_size
 
@@ -59,7 +67,7 @@ class ChooseKeys(Operation[Tensor]):
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, row_length = self.scores.shape
-        top_k = out.shape[1]
+        top_k = self._top_k
         lanes = power_of_two(4 * top_k, least=128, most=2 * MOST_CHOSEN)
         warps = power_of_two(lanes // 512, most=16)
         launcher(
@@ -75,6 +83,7 @@ class ChooseKeys(Operation[Tensor]):
                     "pages": self.pages,
                     "first_token": self.first_token,
                     "row_length": row_length,
+                    **present(tails=self.tails),
                 },
                 constants={"TOP_K": top_k, "PAGE_SIZE": self.page_size},
                 tiles=[{"LANES": lanes, "RUNS": lanes // 8, "num_warps": warps, "num_stages": 1}],
@@ -198,19 +207,23 @@ def _choose_keys(
     PAGE_SIZE: tl.constexpr,
     LANES: tl.constexpr,
     RUNS: tl.constexpr,
+    tails: tl.tensor = None,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A program takes one token."""
     BLOCK: tl.constexpr = LANES // 2
     row = tl.program_id(0).to(tl.int64)
     token = first_token + row
-    out += token * TOP_K
+    out += token * (TOP_K if tails is None else TOP_K + 1)
     scores += row * row_length
     candidates += row * row_length
     pages += tl.load(page_starts + token)
     length = tl.load(lengths + token)
     index = tl.arange(0, BLOCK)
     await_earlier(launch_pdl)
+    if tails is not None:
+        has_tail = tl.load(tails + token) > 0
+        tl.store(out + tl.minimum(length, TOP_K), _locate(pages, length, has_tail, PAGE_SIZE), has_tail)
     if length <= TOP_K:
         tl.store(out + index, _locate(pages, index, index < length, PAGE_SIZE), index < length)
         return

@@ -1,4 +1,4 @@
-"""Absorbed MLA multiplies by each head's own rows of the matrix that expands a latent."""
+"""Each head, or each group of heads, is multiplied by its own rows of one matrix, as in absorbed MLA."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, coarse_cl
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.spec.sizes import ceil_div
+
+_WIDE = 2048  # columns, which a group of heads has and no latent does
 
 
 @dataclass
@@ -120,7 +122,10 @@ class PerHeadMatmul(Operation[Tensor]):
     def _gemv_tiles(self) -> Iterable[Tile]:
         if self.absorb:
             return [{"BLOCK_ROWS": power_of_two(len(self.rows)), "BLOCK_RANK": 32, "num_warps": 2}]
-        return [{"BLOCK_ROWS": 8, "BLOCK_RANK": power_of_two(self.matrix.layout.columns, least=32), "num_warps": 2}]
+        block = power_of_two(self.matrix.layout.columns, least=32)
+        if block >= _WIDE:
+            return [{"BLOCK_ROWS": power_of_two(16384 // block, most=8), "BLOCK_RANK": block, "num_warps": 4}]
+        return [{"BLOCK_ROWS": 8, "BLOCK_RANK": block, "num_warps": 2}]
 
     def _gemm_tiles(self, *, many: bool) -> Iterable[Tile]:
         square = self.absorb or many
@@ -131,6 +136,8 @@ class PerHeadMatmul(Operation[Tensor]):
             "num_warps": 4,
             "num_stages": 3,
         }
+        if many and self.matrix.layout.columns >= _WIDE:
+            best |= {"BLOCK_M": 128, "BLOCK_ROWS": power_of_two(len(self.rows), least=16, most=128), "num_warps": 8}
         return shrinking(best, BLOCK_RANK=32, BLOCK_ROWS=16, BLOCK_M=16)
 
 

@@ -30,7 +30,7 @@ def log_decays(logits: Tensor, bias: Tensor, log_rates: Tensor, least: float | N
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     # Slow heads have steps so small that adding 1 would round them away. There, this series of log(1 + small) is exact.
     logarithm = tl.where(small < 1 / 64, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
@@ -42,7 +42,7 @@ def log_decay(logits: tl.tensor, bias: tl.tensor, log_rate: tl.tensor, LEAST: tl
     """Return what `log_decays` does, for one head."""
     x = logits.to(tl.float32) + bias
     rate = tl.exp(log_rate)
-    return -rate * _softplus(x) if LEAST is None else LEAST * tl.sigmoid(rate * x)
+    return -rate * softplus(x) if LEAST is None else LEAST * tl.sigmoid(rate * x)
 
 
 @triton.jit

@@ -1,8 +1,9 @@
 """Grouped-query attention (GQA) reads the whole context or a sliding window. Ranks split its heads."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -85,8 +86,18 @@ class AttentionSpec(BlockSpec):
         return None
 
 
+class Kv(Protocol):
+    """It holds a block's keys and values, and decides which of them a query sees."""
+
+    cache: Tensor
+
+    def __call__(self, batch: Batch, rotate_and_cache: RotateAndCache, gates: Tensor | None = None) -> Tensor: ...
+
+
 class Attention(RememberingBlock):
-    def __init__(self, builder: Builder, name: str, spec: AttentionSpec) -> None:
+    def __init__(
+        self, builder: Builder, name: str, spec: AttentionSpec, make_kv: Callable[[HeadSizes, Cut], Kv] | None = None
+    ) -> None:
         weights = builder.weights
         hidden = builder.model.hidden_size
         heads = spec.split(builder.shard)
@@ -117,8 +128,10 @@ class Attention(RememberingBlock):
             value_dim=spec.head_dim,
             scale=spec.scale,
         )
-        self.kv: PagedKv | RingKv
-        if spec.window and spec.window < builder.limits.max_model_len:
+        self.kv: Kv
+        if make_kv:
+            self.kv = make_kv(sizes, heads.kv)
+        elif spec.window and spec.window < builder.limits.max_model_len:
             self.kv = RingKv(builder, name, sizes, heads.kv, spec.window, sinks)
         else:  # A window that holds the whole context hides nothing, and pages take less memory than rings.
             self.kv = PagedKv(builder, name, sizes, heads.kv, sinks)
@@ -135,7 +148,7 @@ class Attention(RememberingBlock):
         return self._out(batch.run, attended.flatten(1))
 
     def remember(self, batch: Batch, x: Tensor) -> None:
-        assert isinstance(self.kv, PagedKv)
+        assert not isinstance(self.kv, RingKv)
         _, rotate_and_cache = self._project(batch, x)
         rotate_and_cache(self.kv.cache, batch.inputs.locations)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.delta_rule import DeltaWeights, Projected, Recurrence, in_runs
-from snugllm.model.blocks.projection import Projection
+from snugllm.model.blocks.delta_rule import DeltaWeights, Projected, Recurrence
+from snugllm.model.blocks.projection import Projection, in_runs
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
 from snugllm.model.spec import BlockSpec
@@ -30,6 +30,7 @@ class DeltaNetSpec(BlockSpec):
     by_key_head: bool = False
     # In out_proj's columns, the members of this many key heads take turns. GGUF's blocks may hold them so.
     interleaved_key_heads: int = 1
+    sigmoid_gates: bool = False  # Else the gates of its results take a SiLU.
 
     @property
     def members(self) -> int:
@@ -107,7 +108,13 @@ class DeltaNet(Block):
             gain=weights.plain([f"{name}.norm.weight"], (spec.value_dim,), "norm", torch.float32),
         )
         self._recurrence = Recurrence(
-            builder, name, key_heads, delta_weights, eps=spec.eps, interleaved=spec.interleaved_key_heads
+            builder,
+            name,
+            key_heads,
+            delta_weights,
+            eps=spec.eps,
+            interleaved=spec.interleaved_key_heads,
+            sigmoid_gates=spec.sigmoid_gates,
         )
         self.state_cost = self._recurrence.cost
 

@@ -14,6 +14,7 @@ from snugllm.kernels.recurrent.convolution import Convolution
 from snugllm.kernels.recurrent.delta_rule import DeltaRule
 from snugllm.kernels.recurrent.spans import SpanTable
 from snugllm.model.batch import Batch
+from snugllm.model.blocks.projection import in_runs
 from snugllm.model.builder import Builder
 from snugllm.model.parts import StateCost
 from snugllm.model.stores import Store
@@ -43,14 +44,6 @@ class DeltaWeights(NamedTuple):
     decay_bias: Tensor
     log_rates: Tensor
     gain: Tensor
-
-
-def in_runs(x: Tensor, width: int) -> Tensor:
-    """View the last dimension as runs of this width.
-
-    `unflatten` would give a single token another stride, and so a launch of its own.
-    """
-    return x.unfold(-1, width, width)
 
 
 class _Convolver:

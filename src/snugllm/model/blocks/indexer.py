@@ -1,32 +1,29 @@
-"""An indexer chooses the keys that each token attends to. It has small keys of its own, and is whole on every rank."""
+"""An indexer chooses the keys that each token attends to. It has small keys of its own, and is whole on every rank.
 
+The reference models also scale its scores by constants, which changes no choice.
+"""
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from snugllm.kernels.attention.turn import Turning
+from snugllm.kernels.compression.pool import PoolGroups
 from snugllm.kernels.indexer.keys import CacheIndexKeys
-from snugllm.kernels.indexer.scores import ROW_ALIGNMENT, IndexScores
-from snugllm.kernels.indexer.top_k import ChooseKeys
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.projection import Projection
+from snugllm.model.blocks.recent import Recent
 from snugllm.model.blocks.rotary import NoRope, RopeSpec
+from snugllm.model.blocks.selection import Selection
 from snugllm.model.builder import Builder
-from snugllm.model.parts import KeyCost
-from snugllm.model.stores import Store
-from snugllm.spec.placement import Cut
-from snugllm.spec.sizes import round_up
-from snugllm.spec.step import PAGE_SIZE, StepShape
-
-MOST_SCORES = 2**25
-"""Tokens are scored in runs that have at most this many keys in all, or else one at a time."""
 
 
 @dataclass(frozen=True)
 class IndexerSpec:
-    module: str  # within its attention's, with wq_b, wk, k_norm and weights_proj
+    module: str  # within its attention's, with wq_b, weights_proj and the tensors of its keys
     heads: int
     head_dim: int
     rope: RopeSpec | NoRope
@@ -35,100 +32,97 @@ class IndexerSpec:
     layer_norm: bool = True  # Else the keys' norm is an RMSNorm.
 
 
-class Indexer:
-    """It leaves its choice in `chosen`, which has a row for each token of a step.
+class Indexer(ABC):
+    """This is DeepSeek's lightning indexer, but for its keys. A token gives each of its heads a weight."""
 
-    The reference models also scale the scores by constants, which changes no choice.
-    """
-
-    def __init__(self, builder: Builder, attention: str, spec: IndexerSpec, query_width: int, chosen: Tensor) -> None:
-        weights = builder.weights
-        hidden = builder.model.hidden_size
-        name = f"{attention}.{spec.module}"
+    def __init__(
+        self, builder: Builder, attention: str, spec: IndexerSpec, query_width: int, selection: Selection
+    ) -> None:
+        self._name = f"{attention}.{spec.module}"
         self._spec = spec
-        self._chosen = chosen
-        self._queries = Projection(weights, {f"{name}.wq_b": spec.heads * spec.head_dim}, query_width)
-        self._keys = Projection(weights, {f"{name}.wk": spec.head_dim}, hidden)
-        self._head_weights = weights.scorer([f"{name}.weights_proj.weight"], spec.heads, hidden, "router")
+        self._selection = selection
+        self._queries = Projection(builder.weights, {f"{self._name}.wq_b": spec.heads * spec.head_dim}, query_width)
+        self._head_weights = builder.weights.scorer(
+            [f"{self._name}.weights_proj.weight"], spec.heads, builder.model.hidden_size, "router"
+        )
+        self.cache = selection.store_keys(builder, self._name, spec.head_dim)
+        self.key_cost = selection.scoring_cost(self.cache, spec.heads)
+
+    def __call__(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> None:
+        into = x.new_empty(len(x), self._spec.heads, dtype=torch.float32)
+        weights = batch.run(Linear(x, self._head_weights, into=into))
+        self._selection.choose(batch, self.cache, self.cache_keys(batch, x, query_inputs), weights)
+
+    @abstractmethod
+    def cache_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> Tensor:
+        """Write the step's keys to the cache, and return its queries."""
+
+    def _project_queries(self, batch: Batch, query_inputs: Tensor) -> Tensor:
+        return self._queries(batch.run, query_inputs).view(len(query_inputs), self._spec.heads, -1)
+
+
+class TokenIndexer(Indexer):
+    """Each token has a key."""
+
+    def __init__(
+        self, builder: Builder, attention: str, spec: IndexerSpec, query_width: int, selection: Selection
+    ) -> None:
+        super().__init__(builder, attention, spec, query_width, selection)
+        weights = builder.weights
+        name = self._name
+        self._keys = Projection(weights, {f"{name}.wk": spec.head_dim}, builder.model.hidden_size)
         self._norm_weight = weights.plain([f"{name}.k_norm.weight"], (spec.head_dim,), "norm", torch.float32)
         self._norm_bias = None
         if spec.layer_norm:
             self._norm_bias = weights.plain([f"{name}.k_norm.bias"], (spec.head_dim,), "bias", torch.float32)
         self._rotations = spec.rope.table(builder)
-        store = Store("token", (PAGE_SIZE, spec.head_dim), builder.cache_dtype, heads=Cut.of(1))
-        self.cache = builder.store(name, store)
-        self.key_cost = KeyCost(bytes=store.row_bytes // PAGE_SIZE, flops=2 * spec.heads * spec.head_dim)
-
-    def __call__(self, batch: Batch, x: Tensor, query_inputs: Tensor, *, needs_host: bool) -> None:
-        """With the host, long spans are scored by their true lengths, so that a run holds more of their tokens."""
-        into = x.new_empty(len(x), self._spec.heads, dtype=torch.float32)
-        weights = batch.run(Linear(x, self._head_weights, into=into))
-        queries = self.cache_keys(batch, x, query_inputs)
-        if needs_host:
-            batch.on_host(partial(self._choose_by_shape, batch), queries, weights)
-        else:
-            self.choose(batch, queries, weights, range(len(x)), longest=batch.table.max_length, share_keys=False)
 
     def cache_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> Tensor:
-        """Write the step's keys to the cache, and return its queries."""
-        run = batch.run
-        spec = self._spec
-        return run(
+        return batch.run(
             CacheIndexKeys(
-                queries=self._queries(run, query_inputs).view(len(x), spec.heads, -1),
-                keys=self._keys(run, x),
+                queries=self._project_queries(batch, query_inputs),
+                keys=self._keys(batch.run, x),
                 cache=self.cache,
                 rotations=self._rotations,
                 positions=batch.inputs.positions,
                 locations=batch.inputs.locations,
                 norm_weight=self._norm_weight,
                 norm_bias=self._norm_bias,
-                eps=spec.eps,
-                interleaved=spec.interleaved,
+                eps=self._spec.eps,
+                interleaved=self._spec.interleaved,
             )
         )
 
-    def _choose_by_shape(self, batch: Batch, shape: StepShape, queries: Tensor, weights: Tensor) -> None:
-        short = range(shape.short_tokens)
-        self.choose(batch, queries, weights, short, longest=batch.table.max_length, share_keys=False)
-        if shape.long_spans:
-            longest = min(max(map(sum, shape.long_sizes)), batch.table.max_length)
-            self.choose(batch, queries, weights, range(len(short), shape.tokens), longest=longest, share_keys=True)
 
-    def choose(
-        self, batch: Batch, queries: Tensor, weights: Tensor, tokens: range, *, longest: int, share_keys: bool
+class PooledIndexer(TokenIndexer):
+    """A group's key is a gated mean of those that its tokens would have. It has no rotary positions."""
+
+    def __init__(
+        self, builder: Builder, attention: str, spec: IndexerSpec, query_width: int, selection: Selection
     ) -> None:
-        """Choose for these tokens, which see at most `longest` keys. Its memory depends on the bucket alone."""
-        inputs = batch.inputs
-        longest_row = round_up(batch.table.max_length, ROW_ALIGNMENT)
-        room = min(batch.bucket.tokens * longest_row, max(MOST_SCORES, longest_row))
-        all_scores = weights.new_empty(room)
-        candidates = weights.new_empty(room, dtype=torch.int32)
-        row_length = round_up(longest, ROW_ALIGNMENT)
-        at_once = room // row_length
-        for first in tokens[::at_once]:
-            rows = min(at_once, tokens.stop - first)
-            scores = IndexScores(
-                queries=queries,
-                weights=weights,
-                cache=self.cache,
-                lengths=inputs.visible,
-                page_starts=inputs.first_pages,
-                pages=batch.table.pages,
-                first_token=first,
-                top_k=self._chosen.shape[1],
-                share_keys=share_keys,
-                into=all_scores[: rows * row_length].view(rows, row_length),
-            )
-            batch.run(
-                ChooseKeys(
-                    scores=batch.run(scores),
-                    candidates=candidates,
-                    lengths=inputs.visible,
-                    page_starts=inputs.first_pages,
-                    pages=batch.table.pages,
-                    page_size=PAGE_SIZE,
-                    first_token=first,
-                    into=self._chosen,
+        super().__init__(builder, attention, spec, query_width, selection)
+        weights = builder.weights
+        name = f"{self._name}.index_kpool_compress"
+        ratio = selection.reach.ratio
+        self._gates = weights.scorer([f"{name}_gate"], spec.head_dim, builder.model.hidden_size, "matrix")
+        self._position_bias = weights.plain([f"{name}_ape"], (ratio, spec.head_dim), "bias", torch.float32)
+        self._recent = Recent(builder, name, reach=ratio, width=2 * spec.head_dim, dtype=weights.dtype)
+
+    def cache_keys(self, batch: Batch, x: Tensor, query_inputs: Tensor) -> Tensor:
+        run = batch.run
+        with self._recent.including(batch, torch.cat([self._keys(run, x), run(Linear(x, self._gates))], dim=1)) as rows:
+            run(
+                PoolGroups(
+                    rows=rows,
+                    first_column=0,
+                    ratio=self._selection.reach.ratio,
+                    turning=Turning(),
+                    locations=batch.inputs.locations,
+                    into=self.cache.flatten(0, 1),
+                    position_bias=self._position_bias,
+                    row_norm_weight=self._norm_weight,
+                    row_norm_bias=self._norm_bias,
+                    row_norm_eps=self._spec.eps,
                 )
             )
+        return self._project_queries(batch, query_inputs)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.delta_rule import DeltaWeights, Projected, Recurrence, in_runs
-from snugllm.model.blocks.projection import Projection
+from snugllm.model.blocks.delta_rule import DeltaWeights, Projected, Recurrence
+from snugllm.model.blocks.projection import Projection, in_runs
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
 from snugllm.model.spec import BlockSpec
+from snugllm.model.weights.parameters import Modules
 from snugllm.spec.placement import Cut, Shard
 
 
@@ -22,6 +23,7 @@ class KimiDeltaSpec(BlockSpec):
     taps: int
     eps: float
     least_log_decay: float | None
+    has_low_rank_gate: bool = False  # If so, g_a_proj and g_b_proj take the place of g_proj.
 
     def split(self, shard: Shard) -> Cut:
         return shard.cut(self.heads, unit=shard.fewest_heads(self.head_dim))
@@ -39,10 +41,14 @@ class KimiDelta(Block):
         heads = spec.split(builder.shard)
         channels = heads * spec.head_dim
         self._head_dim = spec.head_dim
-        self._wide = Projection(weights, {f"{name}.{each}_proj": channels for each in "qkvg"}, hidden)
+        wide, latents = ("qkv", "fg") if spec.has_low_rank_gate else ("qkvg", "f")
+        self._wide = Projection(weights, {f"{name}.{each}_proj": channels for each in wide}, hidden)
         # Joined to the wide one, a few betas would leave its rows unaligned.
-        self._narrow = Projection(weights, {f"{name}.f_a_proj": spec.head_dim, f"{name}.b_proj": heads}, hidden)
-        self._decays = Projection(weights, {f"{name}.f_b_proj": channels}, spec.head_dim)
+        narrow: Modules = {**{f"{name}.{each}_a_proj": spec.head_dim for each in latents}, f"{name}.b_proj": heads}
+        self._narrow = Projection(weights, narrow, hidden)
+        self._from_latents = [
+            Projection(weights, {f"{name}.{each}_b_proj": channels}, spec.head_dim) for each in latents
+        ]
         self._out = Projection(weights, {f"{name}.o_proj": hidden}, channels)
         delta_weights = DeltaWeights(
             query_taps=weights.taps(f"{name}.q_conv1d.weight", channels, spec.taps),
@@ -62,7 +68,10 @@ class KimiDelta(Block):
 
     def _project(self, batch: Batch, x: Tensor) -> Projected:
         run = batch.run
-        latent, betas = self._narrow.by_module(run, x)
-        decays = self._decays(run, latent.contiguous())
-        queries, keys, values, gates = (in_runs(each, self._head_dim) for each in self._wide.by_module(run, x))
+        *latents, betas = self._narrow.by_module(run, x)
+        decays, *low_rank_gates = (
+            up(run, each.contiguous()) for up, each in zip(self._from_latents, latents, strict=True)
+        )
+        wide = (*self._wide.by_module(run, x), *low_rank_gates)
+        queries, keys, values, gates = (in_runs(each, self._head_dim) for each in wide)
         return Projected(queries, keys, values, gates, betas=in_runs(betas, 1), decays=in_runs(decays, self._head_dim))

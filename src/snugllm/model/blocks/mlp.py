@@ -17,10 +17,11 @@ from snugllm.spec.placement import Cut
 
 @dataclass(frozen=True)
 class MlpSpec(BlockSpec):
-    module: str  # holds gate_proj, up_proj and down_proj
+    module: str
     width: int
     bias: bool = False
     activation: Activation = SILU
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within the module
 
     def build(self, builder: Builder, layer: str) -> "Mlp | None":
         if not builder.shard.width(self.width):
@@ -29,8 +30,8 @@ class MlpSpec(BlockSpec):
 
     def projections(self, layer: str, width: Cut, hidden: int) -> tuple[Modules, Modules]:
         """Return the modules of its two matmuls."""
-        name = f"{layer}.{self.module}"
-        return {f"{name}.gate_proj": width, f"{name}.up_proj": width}, {f"{name}.down_proj": hidden}
+        gate, up, down = (f"{layer}.{self.module}.{name}" for name in self.names)
+        return {gate: width, up: width}, {down: hidden}
 
 
 class Mlp(Block):

@@ -29,7 +29,8 @@ class MoeNames:
     """These name a block's tensors within its layer. Where a tuple has several names, a checkpoint has any one."""
 
     router: tuple[str, ...] = ("mlp.gate.weight",)
-    correction: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)  # of a router that takes sigmoids
+    correction: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)  # of a router that takes no softmax
+    hash_table: str | None = None  # of a router that lists each token's experts
     router_bias: tuple[str, ...] = ()  # of a router that adds one to its logits
     expert_scales: tuple[str, ...] = ()  # of a router that multiplies each expert's weight by a number of its own
     gate_up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)  # all experts in one tensor
@@ -161,7 +162,7 @@ class Moe(Block):
     def __init__(self, builder: Builder, layer: str, spec: MoeSpec) -> None:
         weights = builder.weights
         hidden = builder.model.hidden_size
-        self._router = _Router(weights, layer, spec, hidden)
+        self._router = _Router(weights, layer, spec, hidden, builder.model.vocab_size)
         self._resident = spec.bank(weights, layer, hidden, in_host=False)
         self._hosted = spec.bank(weights, layer, hidden, in_host=True)
         self._is_gated = spec.shared_gate is not None
@@ -196,7 +197,7 @@ class Moe(Block):
 class _Router:
     """It chooses each token's experts. The shared expert's gate is one more row of its matrix."""
 
-    def __init__(self, weights: Weights, layer: str, spec: MoeSpec, hidden: int) -> None:
+    def __init__(self, weights: Weights, layer: str, spec: MoeSpec, hidden: int, vocab_size: int) -> None:
         def by_expert(names: tuple[str, ...], role: Role) -> Tensor | None:
             """A correction's values differ by less than 16 bits can tell, and all of these meet float32."""
             return weights.plain(_within(layer, names), (spec.experts,), role, torch.float32) if names else None
@@ -207,10 +208,15 @@ class _Router:
             self._matrices = weights.scorers(names, spec.experts, hidden, last=gate, copies=_GATE_COPIES)
         else:
             self._matrices = [weights.scorer(names, spec.experts, hidden, "router")]
+        self._table = None
+        if spec.names.hash_table:
+            name = f"{layer}.{spec.names.hash_table}"
+            self._table = weights.choices(name, (vocab_size, spec.router.top_k), among=spec.experts)
         self._route = partial(
             Route,
+            experts_by_token=self._table,
             spec=spec.router,
-            bias=by_expert(spec.names.correction if spec.router.sigmoid else (), "bias"),
+            bias=by_expert(() if spec.router.is_softmax else spec.names.correction, "bias"),
             logit_bias=by_expert(spec.names.router_bias, "bias"),
             expert_scales=by_expert(spec.names.expert_scales, "norm"),
             gate_columns=sum(matrix.layout.rows for matrix in self._matrices) - spec.experts,
@@ -223,4 +229,5 @@ class _Router:
             for matrix in self._matrices
         ]
         logits = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        return batch.run(self._route(logits, visible=batch.inputs.in_use))
+        token_ids = None if self._table is None else batch.inputs.tokens
+        return batch.run(self._route(logits, visible=batch.inputs.in_use, token_ids=token_ids))

@@ -12,6 +12,14 @@ from snugllm.model.weights.parameters import Modules, Weights, count_rows
 from snugllm.spec.placement import Cut
 
 
+def in_runs(x: Tensor, width: int) -> Tensor:
+    """View the last dimension as runs of this width.
+
+    `unflatten` would give a single token another stride, and so a launch of its own.
+    """
+    return x.unfold(-1, width, width)
+
+
 class Projection:
     """A projection joins a checkpoint's `modules` that read one input. Neighbours in one format take one matmul."""
 

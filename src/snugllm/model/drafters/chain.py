@@ -34,28 +34,29 @@ class ChainLayer:
 
 
 class Chain(Drafter):
-    def __init__(self, builder: Builder, layer: ChainLayer, features: Features, vocabulary: DraftVocabulary) -> None:
+    def __init__(
+        self, builder: Builder, features: Features, vocabulary: DraftVocabulary, *, state_width: int, chooses_once: bool
+    ) -> None:
         """The builder is the drafter's own."""
         self.parameters = builder.weights.parameters
         self.banks = builder.banks
-        self._layer = layer
         self._features = features
         self._vocabulary = vocabulary
-        attention = layer.attention.build(builder, layer.name)
-        self._attention = RememberingBlock.of(attention) if attention else None
-        self._mlp_norm = Norm(builder, f"{layer.name}.post_attention_layernorm", layer.norms)
-        self._mlp = layer.mlp.build(builder, layer.name)
-        self._final_norm = Norm(builder, layer.final_norm, layer.norms)
-        shape = (builder.limits.max_num_seqs, builder.model.hidden_size)
+        self._chooses_once = chooses_once
+        shape = (builder.limits.max_num_seqs, state_width)
         self._last_states = builder.arena.take("drafts", shape, builder.weights.dtype).zero_()  # by slot
 
-    @abstractmethod
     def state_of(self, batch: Batch, features: Tensor) -> Tensor:
         """Return the state of each position that the model has computed."""
+        return features
 
     @abstractmethod
-    def join(self, batch: Batch, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the attention's input and the residual, given the states and the tokens that follow them."""
+    def remember(self, batch: Batch, embeddings: Tensor, states: Tensor) -> None:
+        """Fill the layer's stores, given the states and the tokens that follow them."""
+
+    @abstractmethod
+    def advance(self, batch: Batch, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the whole layer. Return what the head reads, and the next states."""
 
     def tap(self, layers: Layers) -> None:
         self._features.tap(layers)
@@ -66,9 +67,7 @@ class Chain(Drafter):
     def follow(self, batch: Batch, slots: Slots) -> None:
         inputs = batch.inputs
         states = self.state_of(batch, self._features.of_step(batch))
-        x, _ = self.join(batch, self._vocabulary.embed(batch, inputs.following), states)
-        if self._attention:
-            self._attention.remember(batch, x)
+        self.remember(batch, self._vocabulary.embed(batch, inputs.following), states)
         batch.run(
             KeepLastAccepted(
                 x=states,
@@ -88,14 +87,36 @@ class Chain(Drafter):
         tokens = single.inputs.tokens
         for index in range(batch.bucket.drafts):
             slots.place(single, shift=index - 1)
-            hidden, states = self._advance(single, tokens, states)
+            hidden, states = self.advance(single, self._vocabulary.embed(single, tokens), states)
             tokens = self._vocabulary.likeliest(single, hidden, scratch)
             slots.drafts[: bucket.rows, index] = tokens
-            single = replace(single, keeps_choice=self._layer.chooses_once)
+            single = replace(single, keeps_choice=self._chooses_once)
 
-    def _advance(self, batch: Batch, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what the head reads, and the next states."""
-        x, residual = self.join(batch, self._vocabulary.embed(batch, tokens), states)
+
+class PreNormChain(Chain):
+    """Its layer has the usual residual."""
+
+    def __init__(self, builder: Builder, layer: ChainLayer, features: Features, vocabulary: DraftVocabulary) -> None:
+        hidden = builder.model.hidden_size
+        super().__init__(builder, features, vocabulary, state_width=hidden, chooses_once=layer.chooses_once)
+        self._layer = layer
+        attention = layer.attention.build(builder, layer.name)
+        self._attention = RememberingBlock.of(attention) if attention else None
+        self._mlp_norm = Norm(builder, f"{layer.name}.post_attention_layernorm", layer.norms)
+        self._mlp = layer.mlp.build(builder, layer.name)
+        self._final_norm = Norm(builder, layer.final_norm, layer.norms)
+
+    @abstractmethod
+    def join(self, batch: Batch, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the attention's input and the residual, given the states and the tokens that follow them."""
+
+    def remember(self, batch: Batch, embeddings: Tensor, states: Tensor) -> None:
+        if self._attention:
+            x, _ = self.join(batch, embeddings, states)
+            self._attention.remember(batch, x)
+
+    def advance(self, batch: Batch, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        x, residual = self.join(batch, embeddings, states)
         x = self._mlp_norm(batch, _result(batch, self._attention, x, like=residual), residual)
         hidden = self._final_norm(batch, _result(batch, self._mlp, x, like=residual), residual)
         return hidden, hidden if self._layer.passes_on_norm else residual

@@ -12,7 +12,7 @@ from snugllm.model.batch import Batch
 from snugllm.model.blocks.attention import QkNorm
 from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
-from snugllm.model.drafters.chain import Chain, ChainLayer
+from snugllm.model.drafters.chain import ChainLayer, PreNormChain
 from snugllm.model.drafters.drafter import DrafterSpec
 from snugllm.model.drafters.parts import DraftVocabulary, DraftVocabularySpec, Features, Norm, NormStyle
 from snugllm.model.drafters.reading import DrafterFiles
@@ -78,7 +78,7 @@ def read(files: DrafterFiles) -> Eagle3Spec:
     )
 
 
-class Eagle3(Chain):
+class Eagle3(PreNormChain):
     def __init__(self, builder: Builder, spec: Eagle3Spec, vocabulary: Vocabulary) -> None:
         norms = spec.layer.norms
         own = builder.for_drafter(spec.hidden_size, spec.quantisation)

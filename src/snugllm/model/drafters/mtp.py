@@ -11,10 +11,12 @@ from torch import Tensor
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
-from snugllm.model.drafters.chain import Chain, ChainLayer
-from snugllm.model.drafters.drafter import DrafterSpec
-from snugllm.model.drafters.parts import DraftVocabulary, DraftVocabularySpec, Features, Norm
+from snugllm.model.drafters.chain import ChainLayer, PreNormChain
+from snugllm.model.drafters.drafter import Drafter, DrafterSpec
+from snugllm.model.drafters.parts import DraftVocabulary, DraftVocabularySpec, Features, Norm, hide_first
+from snugllm.model.drafters.stream_mtp import StreamMtpLayer
 from snugllm.model.vocabulary import Vocabulary
+from snugllm.spec.quantisation import Quantisation
 
 
 @dataclass(frozen=True)
@@ -28,26 +30,28 @@ class MtpLayer:
     projection: str
     hides_first_token: bool = False  # whether the embedding at position 0 counts as zeros
 
+    def build(self, builder: Builder, quantisation: Quantisation, vocabulary: Vocabulary) -> "Mtp":
+        return Mtp(builder, self, quantisation, vocabulary)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MtpSpec(DrafterSpec):
     method = "mtp"
     usual_drafts = 3
 
-    mtp: MtpLayer
+    mtp: MtpLayer | StreamMtpLayer
 
-    def build(self, builder: Builder, vocabulary: Vocabulary) -> "Mtp":
-        return Mtp(builder, self, vocabulary)
+    def build(self, builder: Builder, vocabulary: Vocabulary) -> Drafter:
+        return self.mtp.build(builder, self.quantisation, vocabulary)
 
 
-class Mtp(Chain):
+class Mtp(PreNormChain):
     """A checkpoint may repeat the model's embedding and head in this layer. Those copies stay on disk."""
 
-    def __init__(self, builder: Builder, spec: MtpSpec, vocabulary: Vocabulary) -> None:
-        mtp = spec.mtp
+    def __init__(self, builder: Builder, mtp: MtpLayer, quantisation: Quantisation, vocabulary: Vocabulary) -> None:
         hidden = builder.model.hidden_size
         norms = mtp.layer.norms
-        own = builder.for_drafter(hidden, spec.quantisation)
+        own = builder.for_drafter(hidden, quantisation)
         super().__init__(own, mtp.layer, Features(builder, ()), DraftVocabulary(own, DraftVocabularySpec(), vocabulary))
         self._hides_first_token = mtp.hides_first_token
         self._embedding_norm = Norm(own, mtp.embedding_norm, norms)
@@ -55,12 +59,9 @@ class Mtp(Chain):
         self._projection = own.weights.scorer([f"{mtp.projection}.weight"], hidden, 2 * hidden, "matrix")
         self._attention_norm = Norm(own, f"{mtp.layer.name}.input_layernorm", norms)
 
-    def state_of(self, batch: Batch, features: Tensor) -> Tensor:
-        return features
-
     def join(self, batch: Batch, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         if self._hides_first_token:
-            embeddings.masked_fill_(batch.inputs.positions[:, None] == 0, 0)
+            hide_first(batch, embeddings)
         both = torch.cat([self._embedding_norm(batch, embeddings), self._hidden_norm(batch, states)], dim=1)
         residual = batch.run(Linear(both, self._projection))
         return self._attention_norm(batch, residual), residual

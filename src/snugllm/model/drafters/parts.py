@@ -22,13 +22,18 @@ class NormStyle(NamedTuple):
 
 class Norm:
     def __init__(self, builder: Builder, name: str, style: NormStyle, width: int | None = None) -> None:
-        self._weight = builder.weights.plain([f"{name}.weight"], (width or builder.model.hidden_size,), "norm")
+        self.weight = builder.weights.plain([f"{name}.weight"], (width or builder.model.hidden_size,), "norm")
         self._style = style
 
     def __call__(self, batch: Batch, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Normalise `x`, or else add it to the residual in place and normalise that."""
         eps, zero_centred = self._style
-        return batch.run(AddRmsNorm(x, residual, self._weight, eps, zero_centred=zero_centred))
+        return batch.run(AddRmsNorm(x, residual, self.weight, eps, zero_centred=zero_centred))
+
+
+def hide_first(batch: Batch, embeddings: Tensor) -> None:
+    """Let the embeddings at position 0 count as zeros."""
+    embeddings.masked_fill_(batch.inputs.positions[:, None] == 0, 0)
 
 
 class Features:
@@ -36,7 +41,8 @@ class Features:
 
     def __init__(self, builder: Builder, layers: tuple[int, ...]) -> None:
         """The builder is the model's."""
-        shape = (builder.limits.max_num_batched_tokens, len(layers) or 1, builder.model.hidden_size)
+        width = builder.model.hidden_size * (builder.model.stream.streams if layers else 1)
+        shape = (builder.limits.max_num_batched_tokens, len(layers) or 1, width)
         self._rows = builder.arena.take("drafts", shape, builder.weights.dtype).zero_()
         self._layers = layers
         self.width = shape[1] * shape[2]
@@ -65,7 +71,7 @@ class DraftVocabularySpec:
 
 class DraftVocabulary:
     def __init__(self, builder: Builder, spec: DraftVocabularySpec, models: Vocabulary) -> None:
-        self.embed = Embedding(builder, [EMBEDDING]) if spec.has_embedding else models.embedding
+        self.embed = Embedding.of(builder, [EMBEDDING]) if spec.has_embedding else models.embedding
         self._head = LmHead.of(builder, HEAD, spec.head_size) if spec.head_size else models.head
         self._offsets = builder.weights.offsets("d2t", self._head.rows.whole) if spec.has_offsets else None
         self._last_token = builder.model.vocab_size - 1

@@ -15,6 +15,7 @@ from snugllm.model.readers.attention import (
 from snugllm.model.readers.mlp import read_mlp, read_moe, require_routing
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
+from snugllm.model.streams.mixed import MixedSpec
 from snugllm.model.streams.pre_norm import PreNormSpec
 from snugllm.spec.routing import RouterSpec
 
@@ -42,15 +43,20 @@ def read_v3(config: Config) -> ModelSpec:
     return with_mtp(config, read_decoder(config, layers, PreNormSpec(read_eps(config)), attention.rope))
 
 
-def with_mtp(config: Config, model: ModelSpec, *, passes_on_norm: bool = True) -> ModelSpec:
-    """Add the layer for multi-token prediction that follows the model's own, if the config counts any."""
+def with_mtp(
+    config: Config, model: ModelSpec, *, passes_on_norm: bool = True, attention: BlockSpec | None = None
+) -> ModelSpec:
+    """Add the layer for multi-token prediction that follows the model's own, if the config counts any.
+
+    Unless it is given an `attention`, it has the first layer's, which has an indexer if any has.
+    """
     if config.get("num_nextn_predict_layers", int, 0) < 1:
         return model
-    assert isinstance(model.stream, PreNormSpec)
+    assert isinstance(model.stream, PreNormSpec | MixedSpec)
     name = f"model.layers.{len(model.layers)}"
     layer = ChainLayer(
         name=name,
-        attention=model.layers[0].sublayers[0].block,  # If any layer has an indexer, the first has.
+        attention=attention or model.layers[0].sublayers[0].block,
         mlp=model.moe or model.layers[-1].sublayers[1].block,
         norms=NormStyle(model.stream.eps),
         final_norm=f"{name}.shared_head.norm",
@@ -69,7 +75,12 @@ def with_mtp(config: Config, model: ModelSpec, *, passes_on_norm: bool = True) -
 
 
 def read_layers(
-    config: Config, attention: BlockSpec | Sequence[BlockSpec], moe: MoeSpec, *, dense_layers: int
+    config: Config,
+    attention: BlockSpec | Sequence[BlockSpec],
+    moe: MoeSpec,
+    *,
+    dense_layers: int,
+    mlp: MlpSpec | None = None,
 ) -> list[Layer]:
     """Return the layers, given the attention of all or of each.
 
@@ -79,11 +90,11 @@ def read_layers(
     dense_layers = config.get("first_k_dense_replace", int, dense_layers)
     sparse_step = config.count("moe_layer_freq", 1)
 
-    def mlp(index: int) -> BlockSpec:
+    def feed_forward(index: int) -> BlockSpec:
         is_sparse = index >= dense_layers and index % sparse_step == 0
         if index < len(kinds):
             is_sparse = kinds[index] == "sparse"
-        return moe if is_sparse else read_mlp(config, "mlp", bias=config.get("mlp_bias", bool, False))
+        return moe if is_sparse else mlp or read_mlp(config, "mlp", bias=config.get("mlp_bias", bool, False))
 
     def layer(index: int) -> Layer:
         return Layer(
@@ -92,7 +103,7 @@ def read_layers(
                 Sublayer(
                     norm="input_layernorm", block=attention if isinstance(attention, BlockSpec) else attention[index]
                 ),
-                Sublayer(norm="post_attention_layernorm", block=mlp(index)),
+                Sublayer(norm="post_attention_layernorm", block=feed_forward(index)),
             ),
         )
 
@@ -103,7 +114,7 @@ def read_sigmoid_experts(config: Config, *, scale: float, groups: int = 1, top_g
     """Read V3's experts, with a family's defaults for their routing."""
     require_routing(config, scoring="sigmoid", methods=("noaux_tc",))
     moe = _read_experts(config, renormalise=config.get("norm_topk_prob", bool, True), shared=1)
-    router = replace(moe.router, sigmoid=True, scale=config.positive("routed_scaling_factor", scale))
+    router = replace(moe.router, scoring="sigmoid", scale=config.positive("routed_scaling_factor", scale))
     return replace(moe, router=_with_groups(config, router, moe.experts, groups=groups, top_groups=top_groups))
 
 
@@ -122,7 +133,7 @@ def _read_experts(config: Config, *, renormalise: bool, shared: int) -> MoeSpec:
 
 def _with_groups(config: Config, router: RouterSpec, experts: int, *, groups: int, top_groups: int) -> RouterSpec:
     """Return the router with the config's groups, or else with these."""
-    ranking = 2 if router.sigmoid else 1  # A group is ranked by this many of its experts.
+    ranking = 1 if router.is_softmax else 2  # A group is ranked by this many of its experts.
     groups = config.count("n_group", groups, most=max(1, experts // ranking))
     top_groups = config.count("topk_group", min(top_groups, groups), most=groups)
     if experts % groups:

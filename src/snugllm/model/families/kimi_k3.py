@@ -8,9 +8,7 @@ from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
 from snugllm.kernels.indexer.top_k import MOST_CHOSEN
-from snugllm.model.blocks.delta_rule import MOST_TAPS, WIDEST_HEAD
 from snugllm.model.blocks.indexer import IndexerSpec
-from snugllm.model.blocks.kimi_delta import KimiDeltaSpec
 from snugllm.model.blocks.latent_attention import LatentSpec
 from snugllm.model.blocks.latent_moe import LatentMoeSpec
 from snugllm.model.blocks.mlp import MlpSpec
@@ -19,6 +17,7 @@ from snugllm.model.blocks.sparse_attention import SparseSpec
 from snugllm.model.families.deepseek import LATENT_EPS
 from snugllm.model.families.kimi_k25 import VISION
 from snugllm.model.readers.attention import read_latent
+from snugllm.model.readers.delta import read_kimi_delta
 from snugllm.model.readers.indexer import MOST_INDEX_HEADS, WIDEST_INDEX_HEAD
 from snugllm.model.readers.mlp import MOST_EXPERTS
 from snugllm.model.readers.model import TEXT_MODEL_NAMES, layer_indices, read_decoder, read_eps
@@ -80,7 +79,9 @@ def read(outer: Config) -> ModelSpec:
 def _read_attentions(config: Config, latent: LatentSpec, eps: float) -> list[BlockSpec]:
     """Return each layer's first block. The config's lists count layers from 1."""
     linear = config.section("linear_attn_config")
-    delta = _read_delta(linear, eps)
+    if not linear.get("use_full_rank_gate", bool, False):
+        raise linear.unsupported("linear attention with a gate of low rank")
+    delta = read_kimi_delta(linear, eps)
     numbers = [index + 1 for index in layer_indices(config)]
     delta_layers = linear.get("kda_layers", list[int])
     others = {number for number in numbers if number not in delta_layers}
@@ -96,22 +97,6 @@ def _read_attentions(config: Config, latent: LatentSpec, eps: float) -> list[Blo
         require_the_others(fields, fields.spelling("dsa_layers", "layers"))
         attention = _read_sparse(fields, latent, eps)
     return [attention if number in others else delta for number in numbers]
-
-
-def _read_delta(fields: Config, eps: float) -> KimiDeltaSpec:
-    if not fields.get("use_full_rank_gate", bool, False):
-        raise fields.unsupported("linear attention with a gate of low rank")
-    least_log_decay = fields.get("gate_lower_bound", float) if fields.only("gate_lower_bound") else None
-    if least_log_decay is not None and not -100 <= least_log_decay < 0:
-        raise fields.error(f"gate_lower_bound must be below 0 and at least -100, not {least_log_decay}")
-    return KimiDeltaSpec(
-        "self_attn",
-        heads=fields.count("num_heads"),
-        head_dim=fields.count("head_dim", most=WIDEST_HEAD),
-        taps=fields.count("short_conv_kernel_size", 4, most=MOST_TAPS),
-        eps=eps,
-        least_log_decay=least_log_decay,
-    )
 
 
 def _read_latent(config: Config) -> LatentSpec:
@@ -164,7 +149,7 @@ def _read_experts(config: Config, activation: Activation, eps: float) -> LatentM
     router = RouterSpec(
         top_k=config.count("num_experts_per_token", most=experts),
         renormalise=config.get("moe_renormalize", bool, True),
-        sigmoid=True,
+        scoring="sigmoid",
         scale=config.positive("routed_scaling_factor", 1.0),
     )
     return LatentMoeSpec(

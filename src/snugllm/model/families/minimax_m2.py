@@ -39,7 +39,7 @@ def read(config: Config) -> ModelSpec:
         rotary_share=config.count("rotary_dim", head_dim) / head_dim,
     )
     moe = read_moe(config, NAMES, width_field="intermediate_size", renormalise=True)
-    moe = replace(moe, router=replace(moe.router, sigmoid=True))
+    moe = replace(moe, router=replace(moe.router, scoring="sigmoid"))
 
     def layer(index: int) -> Layer:
         return Layer(

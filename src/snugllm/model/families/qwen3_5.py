@@ -1,16 +1,10 @@
 """Qwen3.5 to 3.8 have Qwen3-Next's layers, with experts in all or in none. Their vision tower stays on disk."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-
 from snugllm.checkpoint.config import Config
 from snugllm.model.families.qwen3_next import read_experts, read_hybrid
 from snugllm.model.readers.mlp import read_mlp
-from snugllm.model.readers.model import TEXT_MODEL_NAMES
+from snugllm.model.readers.model import with_text_names, with_vision
 from snugllm.model.spec import BlockSpec, ModelSpec
-
-_VISION = ("model.visual.", "visual.")
 
 
 def read_dense(config: Config) -> ModelSpec:
@@ -26,16 +20,12 @@ def read_sparse(config: Config) -> ModelSpec:
 def _read(config: Config, feed_forward: BlockSpec) -> ModelSpec:
     # For text, the three axes of its multimodal rotary positions are equal, which makes them ordinary ones.
     model = read_hybrid(config, lambda _: feed_forward, by_key_head=False)
-    return replace(model, renamed=TEXT_MODEL_NAMES, skipped=model.skipped + _VISION)
-
-
-def _with_vision(read_text: Callable[[Config], ModelSpec], config: Config) -> ModelSpec:
-    return replace(read_text(config.inner("text_config")), family=config.get("model_type", str))
+    return with_text_names(model)
 
 
 READERS = {
-    "qwen3_5": partial(_with_vision, read_dense),
+    "qwen3_5": with_vision(read_dense),
     "qwen3_5_text": read_dense,
-    "qwen3_5_moe": partial(_with_vision, read_sparse),
+    "qwen3_5_moe": with_vision(read_sparse),
     "qwen3_5_moe_text": read_sparse,
 }

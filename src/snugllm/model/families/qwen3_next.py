@@ -4,15 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from snugllm.checkpoint.config import FULL, LINEAR, Config
-from snugllm.model.blocks.attention import QkNorm
-from snugllm.model.blocks.delta_net import DeltaNetSpec
-from snugllm.model.blocks.delta_rule import MOST_TAPS, WIDEST_HEAD
+from snugllm.model.blocks.attention import AttentionSpec, QkNorm
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.model.drafters.chain import ChainLayer
 from snugllm.model.drafters.mtp import MtpLayer
 from snugllm.model.drafters.parts import NormStyle
 from snugllm.model.readers.attention import read_attention, read_layer_types
+from snugllm.model.readers.delta import read_delta_net
 from snugllm.model.readers.mlp import read_feed_forward, read_moe, require_routing
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
@@ -29,14 +28,9 @@ def read(config: Config) -> ModelSpec:
 
 def read_hybrid(config: Config, feed_forward: Callable[[int], BlockSpec], *, by_key_head: bool) -> ModelSpec:
     """Read a model of these layers, given the second block of each."""
-    if not config.get("attn_output_gate", bool, True):
-        raise config.unsupported("attention without an output gate in this family")
     eps = read_eps(config)
-    qk_norm = QkNorm("head", eps, zero_centred=True)
-    attention = read_attention(
-        config, "self_attn", head_dim=256, qk_norm=qk_norm, rotary_share=0.25, other_layer_types=(LINEAR,)
-    )
-    mixers = {FULL: replace(attention, gated=True), LINEAR: _read_delta_net(config, by_key_head=by_key_head)}
+    attention = read_gated_attention(config, other_layer_types=(LINEAR,))
+    mixers = {FULL: attention, LINEAR: read_delta_net(config, by_key_head=by_key_head)}
 
     def layer(index: int, kind: str) -> Layer:
         return Layer(
@@ -47,12 +41,22 @@ def read_hybrid(config: Config, feed_forward: Callable[[int], BlockSpec], *, by_
             ),
         )
 
-    layers = [layer(index, kind) for index, kind in enumerate(_read_layer_types(config))]
+    layers = [layer(index, kind) for index, kind in enumerate(read_hybrid_types(config))]
     model = read_decoder(config, layers, PreNormSpec(eps, zero_centred=True), attention.rope)
     # Qwen3-Next's config does not count the layer that its checkpoint has.
     has_mtp = config.get(config.spelling("mtp_num_hidden_layers", "num_nextn_predict_layers"), int, 1) > 0
     mtp = _mtp(mixers[FULL], feed_forward(len(layers)), eps) if has_mtp else None
     return replace(model, skipped=(*model.skipped, "mtp."), mtp=mtp)
+
+
+def read_gated_attention(config: Config, *, other_layer_types: tuple[str, ...]) -> AttentionSpec:
+    if not config.get("attn_output_gate", bool, True):
+        raise config.unsupported("attention without an output gate in this family")
+    qk_norm = QkNorm("head", read_eps(config), zero_centred=True)
+    attention = read_attention(
+        config, "self_attn", head_dim=256, qk_norm=qk_norm, rotary_share=0.25, other_layer_types=other_layer_types
+    )
+    return replace(attention, gated=True)
 
 
 def _mtp(attention: BlockSpec, mlp: BlockSpec, eps: float) -> MtpLayer:
@@ -74,32 +78,7 @@ def read_experts(config: Config, *, renormalise: bool) -> MoeSpec:
     return replace(moe, shared=shared, shared_gate="mlp.shared_expert_gate.weight")
 
 
-def _read_delta_net(config: Config, *, by_key_head: bool) -> DeltaNetSpec:
-    for field in ("hidden_act", "output_gate_type"):
-        activation = config.get(field, str, "silu")
-        if activation not in ("silu", "swish"):
-            raise config.unsupported(f"{activation} as the {field} of linear attention")
-    key_heads = config.count("linear_num_key_heads", 16)
-    value_heads = config.count("linear_num_value_heads", 32)
-    if value_heads % key_heads:
-        raise config.error(f"{value_heads} value heads cannot share {key_heads} key heads evenly")
-    interleaved = config.count("interleaved_key_heads", 1)
-    if key_heads % interleaved:
-        raise config.error(f"interleaved_key_heads must divide the {key_heads} key heads")
-    return DeltaNetSpec(
-        "linear_attn",
-        key_heads=key_heads,
-        value_heads=value_heads,
-        key_dim=config.count("linear_key_head_dim", 128, most=WIDEST_HEAD),
-        value_dim=config.count("linear_value_head_dim", 128, most=WIDEST_HEAD),
-        taps=config.count("linear_conv_kernel_dim", 4, most=MOST_TAPS),
-        eps=read_eps(config),
-        by_key_head=by_key_head,
-        interleaved_key_heads=interleaved,
-    )
-
-
-def _read_layer_types(config: Config) -> list[str]:
+def read_hybrid_types(config: Config) -> list[str]:
     indices = layer_indices(config)
     interval = config.count("full_attention_interval", 4)
     usual = [LINEAR if (index + 1) % interval else FULL for index in indices]

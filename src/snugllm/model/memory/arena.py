@@ -12,13 +12,13 @@ from snugllm.spec.errors import OffPlanError
 from snugllm.spec.formats import CacheType
 from snugllm.spec.sizes import GIB, KIB, round_up
 
-HOST_LINES = ("experts", "mailbox", "prefix_cache", "expert_workspace", "staging")
+HOST_LINES = ("experts", "ngram_table", "mailbox", "prefix_cache", "expert_workspace", "staging")
 """These lines are in host memory, whatever the device."""
 
 PINNED_LINES = ("mailbox", "staging")
 """Beside a GPU, torch pins these, and rounds each up to a power of two."""
 
-_REGION_LINES = ("experts", "prefix_cache")  # These are large, so each is a `Region` of its exact size.
+_REGION_LINES = ("experts", "ngram_table", "prefix_cache")  # These are large, so each is a `Region` of its exact size.
 
 _ALIGNMENT = 256
 _PINNED_PIECE = 64 * GIB  # NVIDIA's drivers from 580 on refuse to pin 512 GiB or more in one call.

@@ -3,7 +3,7 @@
 from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm
 from snugllm.model.blocks.latent_attention import LatentSpec
-from snugllm.model.blocks.rotary import NoRope, Yarn
+from snugllm.model.blocks.rotary import NoRope, RopeSpec, Yarn
 from snugllm.model.readers.model import layer_indices
 from snugllm.model.readers.rope import read_rope
 
@@ -88,11 +88,7 @@ def read_layer_windows(config: Config, window: int | None) -> list[int | None]:
 def read_latent(config: Config, module: str, *, norm_eps: float, rotates: bool = True) -> LatentSpec:
     """Read DeepSeek's multi-head latent attention."""
     nope_dim = config.count("qk_nope_head_dim")
-    rope = read_rope(config, config.count("qk_rope_head_dim"))
-    if 2 * rope.angles != config.count("qk_rope_head_dim"):
-        raise config.unsupported("partial rotary embeddings in latent attention")
-    if rope.scaling and not rotates:
-        raise config.unsupported("rotary scaling in attention without rotary positions")
+    rope = _read_latent_rope(config, rotates=rotates)
     score_gain = rope.scaling.score_gain if isinstance(rope.scaling, Yarn) else 1
     return LatentSpec(
         module,
@@ -102,8 +98,19 @@ def read_latent(config: Config, module: str, *, norm_eps: float, rotates: bool =
         nope_dim=nope_dim,
         value_dim=config.count("v_head_dim"),
         scale=(nope_dim + rope.width) ** -0.5 * score_gain,
-        rope=rope if rotates else NoRope(rope.width),
+        rope=rope,
         interleaved=rotates and config.get("rope_interleave", bool, True),
         bias=config.get("attention_bias", bool, False),
         norm_eps=norm_eps,
     )
+
+
+def _read_latent_rope(config: Config, *, rotates: bool) -> RopeSpec | NoRope:
+    if not rotates and config.get("qk_rope_head_dim", int, 0) == 0:
+        return NoRope(0)
+    rope = read_rope(config, config.count("qk_rope_head_dim"))
+    if 2 * rope.angles != config.count("qk_rope_head_dim"):
+        raise config.unsupported("partial rotary embeddings in latent attention")
+    if rope.scaling and not rotates:
+        raise config.unsupported("rotary scaling in attention without rotary positions")
+    return rope if rotates else NoRope(rope.width)

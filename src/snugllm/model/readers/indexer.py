@@ -1,5 +1,6 @@
-"""These read the config fields of sparse attention, which DeepSeek-V3.2 and GLM-5 share."""
+"""These read the config fields of sparse attention, which DeepSeek-V3.2 and the GLM-5 families share."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
@@ -12,16 +13,23 @@ from snugllm.model.readers.model import layer_indices
 MOST_INDEX_HEADS = 256
 WIDEST_INDEX_HEAD = 256
 
-_SPARSE = {"indexed_attention", "deepseek_sparse_attention"}  # transformers has had both names in `layer_types`.
+SPARSE_TYPES = {"indexed_attention", "deepseek_sparse_attention"}  # transformers has had both names in `layer_types`.
 _HAS_INDEXER = {"full": True, "F": True, "shared": False, "S": False}
 _KEY_EPS = 1e-6
 
 
 def read_sparse_layers(config: Config, latent: LatentSpec, *, index_heads: int, interleaved: bool) -> list[SparseSpec]:
     """Return each layer's attention, given a family's defaults for its indexers."""
-    unknown = set(config.get("layer_types", list[str], [])) - _SPARSE
+    unknown = set(config.get("layer_types", list[str], [])) - SPARSE_TYPES
     if unknown:
         raise config.unsupported(f"layers of the type {min(unknown)}")
+    indexing = read_sparse(config, latent, index_heads=index_heads, interleaved=interleaved)
+    sharing = replace(indexing, indexer=None)
+    return [indexing if has_indexer else sharing for has_indexer in read_indexing(config, layer_indices(config))]
+
+
+def read_sparse(config: Config, latent: LatentSpec, *, index_heads: int, interleaved: bool) -> SparseSpec:
+    """Return the attention of a layer that has an indexer."""
     indexer = IndexerSpec(
         "indexer",
         heads=config.count("index_n_heads", index_heads, most=MOST_INDEX_HEADS),
@@ -32,12 +40,10 @@ def read_sparse_layers(config: Config, latent: LatentSpec, *, index_heads: int, 
     )
     if indexer.head_dim < latent.rope.width:
         raise config.error(f"index_head_dim must be at least qk_rope_head_dim, {latent.rope.width}")
-    indexing = SparseSpec(latent, top_k=config.count("index_topk", 2048, most=MOST_CHOSEN), indexer=indexer)
-    sharing = replace(indexing, indexer=None)
-    return [indexing if has_indexer else sharing for has_indexer in _read_indexing(config)]
+    return SparseSpec(latent, top_k=config.count("index_topk", 2048, most=MOST_CHOSEN), indexer=indexer)
 
 
-def _read_indexing(config: Config) -> list[bool]:
+def read_indexing(config: Config, sparse_layers: Sequence[int]) -> list[bool]:
     """Tell for each layer whether it has an indexer. A config may list that, spell it in letters, or give a period."""
     indices = layer_indices(config)
     field = config.spelling("indexer_types", "index_topk_pattern")
@@ -51,6 +57,6 @@ def _read_indexing(config: Config) -> list[bool]:
         if len(kinds) < len(indices) or not _HAS_INDEXER.keys() >= set(kinds):
             raise config.error(f"{field} must say full or shared for each of the {len(indices)} layers")
         has_indexers = [_HAS_INDEXER[kinds[index]] for index in indices]
-    if not has_indexers[0]:
+    if sparse_layers and not has_indexers[sparse_layers[0]]:
         raise config.error("the first layer has no indexer, and no earlier layer's choice to share")
     return has_indexers

@@ -1,6 +1,7 @@
 """These read the config fields of a whole model. Defaults are those of transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisation import read_quantisation
@@ -11,6 +12,7 @@ from snugllm.spec.formats import DTYPES, DType
 TEXT_MODEL_NAMES = (("model.language_model.", "model."), ("language_model.", ""))
 """Beside a vision tower, a text model's names start in either of these ways. This is its `ModelSpec.renamed`."""
 
+_VISION = ("model.visual.", "visual.")
 _MOST_LAYERS = 1000
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 
@@ -52,6 +54,16 @@ def read_decoder(
         quantisation=read_quantisation(config),
         skipped=_draft_layers(config, layers),
     )
+
+
+def with_text_names(model: ModelSpec) -> ModelSpec:
+    """Return the model, for a checkpoint that may have a vision tower called `visual`."""
+    return replace(model, renamed=TEXT_MODEL_NAMES, skipped=model.skipped + _VISION)
+
+
+def with_vision(read_text: Callable[[Config], ModelSpec]) -> Callable[[Config], ModelSpec]:
+    """Return the reader of a config that has such a model as its `text_config`."""
+    return lambda config: replace(read_text(config.inner("text_config")), family=config.get("model_type", str))
 
 
 def _draft_layers(config: Config, layers: Sequence[Layer]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snugllm.kernels.residuals import AttendToResiduals
+from snugllm.kernels.streams.attended import AttendToResiduals
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Stream

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.norm import AddRmsNorm
-from snugllm.kernels.sandwich import SandwichNorm
+from snugllm.kernels.streams.sandwich import SandwichNorm
 from snugllm.model.batch import Batch
 from snugllm.model.builder import Builder
 from snugllm.model.parts import RouterInput, Stream

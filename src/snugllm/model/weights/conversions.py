@@ -45,6 +45,14 @@ def cache_scales_of(heads: range, stored: Tensor) -> Tensor:
     return scales if len(scales) == 1 else scales[heads.start : heads.stop]
 
 
+def checked_choices(among: int, stored: Tensor) -> Tensor:
+    """Return rows that each list distinct numbers below `among`."""
+    ordered = stored.sort(dim=1).values
+    if ordered[:, 0].min() < 0 or ordered[:, -1].max() >= among or (ordered.diff(dim=1) == 0).any():
+        raise UnreadableError(f"must list, for each token, different experts among the {among}")
+    return stored
+
+
 def _offset_nibbles(stored: Tensor) -> Tensor:
     """Flipping the top bit of a nibble in two's complement adds 8 to it."""
     return stored.view(torch.uint8) ^ 0x88

@@ -150,9 +150,9 @@ def load_dummy(parameters: Sequence[Parameter]) -> None:
             tensor = parameter.tensor
             if tensor.device == device:
                 _fill_dummy(tensor, parameter, generator)
-            else:  # A CPU would take minutes over the experts in its memory.
-                for entry in tensor:
-                    entry.copy_(_fill_dummy(torch.empty_like(entry, device=device), parameter, generator))
+            else:  # A CPU would take minutes over the experts and tables in its memory.
+                for piece in tensor if tensor.ndim == 3 else tensor.view(-1).split(MOST_READ):
+                    piece.copy_(_fill_dummy(torch.empty_like(piece, device=device), parameter, generator))
             advance(tensor.nbytes)
 
 
@@ -162,8 +162,8 @@ def _fill_dummy(tensor: Tensor, parameter: Parameter, generator: torch.Generator
         parameter.layout.codec.fill_dummy(parameter.part, tensor, deviation=deviation, generator=generator)
     elif parameter.role in ("norm", "cache"):
         tensor.fill_(1)
-    elif parameter.role == "offsets":
-        tensor.zero_()
+    elif parameter.dummy:
+        tensor.copy_(parameter.dummy(generator))
     else:
         tensor.normal_(0, deviation, generator=generator)
     return tensor

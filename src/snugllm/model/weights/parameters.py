@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Literal, NamedTuple, TypeAlias
@@ -13,11 +14,14 @@ from snugllm.checkpoint.strided import Strand
 from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.model.memory.arena import Arena, torch_dtype
+from snugllm.model.weights.conversions import checked_choices
 from snugllm.model.weights.sources import MOST_READ, MOST_RECODED, Parameter, Role, Source, StoredMatrix, is_recoded
+from snugllm.model.weights.tables import in_shards, table_format
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.formats import DECODED, GPT_OSS_MXFP4, PLAIN, WHOLE, DType, GgufFormat, PartName, WeightFormat
 from snugllm.spec.placement import UNSHARDED, Cut, Shard
 from snugllm.spec.quantisation import Quantisation, cache_scale_names
+from snugllm.spec.sizes import ceil_div
 
 Rows: TypeAlias = int | Cut | tuple[Cut, ...]
 """A rank has all of a module's rows, one run of them, or several runs."""
@@ -84,10 +88,24 @@ class Weights:
 
     def offsets(self, name: str, length: int) -> Tensor:
         """Return a vector of integers, as int32."""
-        tensor = self._take((length,), torch.int32)
-        sources = [Source.plain(name, Cut.of(length))._replace(dtypes=("I64", "I32"))]
-        self.parameters.append(Parameter(tensor, "offsets", lambda: [sources], piece=2 * length))
-        return tensor
+        return self._integers(name, (length,), torch.int32, dummy=lambda _: torch.zeros(()))
+
+    def multipliers(self, name: str, length: int) -> Tensor:
+        """Return the int64 factors of a hash."""
+
+        def dummy(generator: torch.Generator) -> Tensor:
+            return torch.randint(2**44, (length,), generator=generator, device=generator.device)
+
+        return self._integers(name, (length,), torch.int64, dummy)
+
+    def choices(self, name: str, shape: tuple[int, int], *, among: int) -> Tensor:
+        """Return an int32 table, each of whose rows has distinct numbers below `among`."""
+
+        def dummy(generator: torch.Generator) -> Tensor:
+            firsts = torch.randint(among, (shape[0], 1), generator=generator, device=generator.device)
+            return (firsts + torch.arange(shape[1], device=generator.device) * (among // shape[1])) % among
+
+        return self._integers(name, shape, torch.int32, dummy, convert=partial(checked_choices, among))
 
     def joined(self, lengths: Modules, role: Role) -> Tensor:
         """Return vectors, end to end."""
@@ -138,6 +156,23 @@ class Weights:
         alternatives = [[StoredMatrix(name, 0, Cut.of(rows)), *repeated] for name in names]
         return [self._matrix(PLAIN, lambda: alternatives, {names[0]: rows, last: copies}, columns, "router")]
 
+    def table(self, name: str, rows: Cut, columns: int, shards: int, *, in_host: bool) -> Matrix:
+        """Return a large table, which is stored whole or in so many shards."""
+        stored_as = table_format(self._quantisation, name)
+        _require_whole_groups(stored_as, name, Cut.of(columns))
+        layout = _layout(stored_as, [rows], columns)
+        if stored_as.block[0] == WHOLE:
+            layout = replace(layout, scale_rows=len(rows))
+        return self._parts(
+            stored_as,
+            alternatives=lambda: [in_shards(name, rows, shards), [StoredMatrix(f"{name}.weight", 0, rows)]],
+            layout=layout,
+            stored_layout=replace(layout, rows=ceil_div(rows.whole, shards)),
+            across=Cut.of(columns),
+            role="embedding",
+            line="ngram_table" if in_host else "weights",
+        )
+
     def format_of_stack(self, modules: Modules, whole: Sequence[str]) -> WeightFormat:
         """Return the format in which `stack` holds these."""
         formats = [self._quantisation.format_of([f"{name.format(0)}.weight", *whole]) for name in modules]
@@ -174,7 +209,8 @@ class Weights:
         joined = _join(modules)
         entries = stack.entries
         length = sum(each.rows.whole for each in joined)
-        tensor = self._take((len(entries), sum(len(each.rows) for each in joined)), self.dtype, in_host=stack.in_host)
+        line = "experts" if stack.in_host else "weights"
+        tensor = self._take((len(entries), sum(len(each.rows) for each in joined)), self.dtype, line)
 
         def alternatives() -> list[list[Source]]:
             singly = []
@@ -198,13 +234,36 @@ class Weights:
         slots: int | None = None,
         in_host: bool = False,
     ) -> Matrix:
-        self.format_names[stored_as.name] = None
         heights = [each.rows for each in _join(modules)]
         across = Cut.of(columns)
         _require_whole_groups(stored_as, next(iter(modules)), across)
-        layout = _layout(stored_as, heights, len(across))
-        unsharded = _layout(stored_as, [Cut.of(rows.whole) for rows in heights], across.whole)
-        entries = () if slots is None else (slots,)
+        return self._parts(
+            stored_as,
+            alternatives,
+            layout=_layout(stored_as, heights, len(across)),
+            stored_layout=_layout(stored_as, [Cut.of(rows.whole) for rows in heights], across.whole),
+            across=across,
+            role=role,
+            line="experts" if in_host else "weights",
+            entries=() if slots is None else (slots,),
+            joined=1 if slots is None else len(modules),
+        )
+
+    def _parts(
+        self,
+        stored_as: WeightFormat,
+        alternatives: Callable[[], list[list[StoredMatrix]]],
+        *,
+        layout: Layout,
+        stored_layout: Layout,
+        across: Cut,
+        role: Role,
+        line: str,
+        entries: tuple[int, ...] = (),
+        joined: int = 1,
+    ) -> Matrix:
+        """Take a matrix's tensors from a line of the ledger. No read is larger than a matrix of the `stored_layout`."""
+        self.format_names[stored_as.name] = None
         codebook = layout.codec.codebook
 
         def sources(name: PartName) -> list[list[Source]]:
@@ -218,14 +277,14 @@ class Weights:
         tensors: dict[str, Tensor] = {}
         for name in layout.tensors if is_recoded(stored_as) else stored_as.named_parts:
             spec = layout.tensors[name]
-            tensor = self._take(entries + spec.shape, spec.dtype or self.dtype, in_host=in_host)
+            tensor = self._take(entries + spec.shape, spec.dtype or self.dtype, line)
             if name == "extras" and codebook is not None:
                 tensor.copy_(codebook)
             parameter = Parameter(
                 tensor,
                 role=role if name == "values" else name,
                 alternatives=partial(sources, name),
-                piece=_largest_read(stored_as, name, unsharded),
+                piece=_largest_read(stored_as, name, stored_layout),
                 layout=layout,
                 matrix_role=role,
                 is_recoded=is_recoded(stored_as) or stored_as == DECODED,
@@ -233,13 +292,26 @@ class Weights:
             self.parameters.append(parameter)
             tensors[name] = tensor
         matrix = Matrix(layout, **tensors)
-        native.place(matrix, parts=len(modules) if entries else 1)
+        native.place(matrix, parts=joined)
         return matrix
 
-    def _take(self, shape: tuple[int, ...], dtype: torch.dtype, *, in_host: bool = False) -> Tensor:
+    def _integers(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        dummy: Callable[[torch.Generator], Tensor],
+        convert: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        tensor = self._take(shape, dtype)
+        sources = [Source(name, shapes=(shape,), dtypes=("I64", "I32"), convert=convert)]
+        self.parameters.append(Parameter(tensor, "integers", lambda: [sources], piece=5 * tensor.numel(), dummy=dummy))
+        return tensor
+
+    def _take(self, shape: tuple[int, ...], dtype: torch.dtype, line: str = "weights") -> Tensor:
         if math.prod(shape) > _MOST_ELEMENTS:
             raise BadInputError(f"The config's sizes call for a tensor of {list(shape)}, which no model has.")
-        return self.arena.take("experts" if in_host else "weights", shape, dtype)
+        return self.arena.take(line, shape, dtype)
 
 
 def _require_whole_groups(stored_as: WeightFormat, module: str, columns: Cut) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Literal, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from snugllm.checkpoint.strided import Strand
@@ -14,12 +15,12 @@ from snugllm.kernels.codecs.ggml import unpack
 from snugllm.kernels.codecs.matrix import Layout
 from snugllm.model.weights.conversions import cache_scales_of, quantise_to_fp8
 from snugllm.model.weights.repack import Repacker
-from snugllm.spec.formats import FLOATS, FP8_ON_LOADING, GgufFormat, PartName, WeightFormat
+from snugllm.spec.formats import FLOATS, FP8_ON_LOADING, WHOLE, GgufFormat, PartName, WeightFormat
 from snugllm.spec.placement import Cut
 from snugllm.spec.sizes import ceil_div
 
 Role: TypeAlias = Literal[
-    "matrix", "scales", "extras", "bias", "norm", "embedding", "head", "router", "cache", "offsets"
+    "matrix", "scales", "extras", "bias", "norm", "embedding", "head", "router", "cache", "integers"
 ]
 """A matrix's values have the role of the matrix, and its other tensors the names of their parts."""
 
@@ -88,6 +89,7 @@ class Parameter:
     layout: Layout | None = None  # of the matrix that it is a part of, if any
     matrix_role: Role | None = None
     is_recoded: bool = False  # If so, `piece` counts weights.
+    dummy: Callable[[torch.Generator], Tensor] | None = None  # makes its values, where not any random ones will do
 
     @property
     def part(self) -> PartName:
@@ -117,6 +119,7 @@ class StoredMatrix(NamedTuple):
     entries: Cut | None = None  # if it is a stack itself
     strand: Strand | None = None  # if that is in gpt-oss's order
     numbers: range | None = None  # If given, `weight` has {} for each of these, and they fill places from the first.
+    whole: str | None = None  # the matrix that this is a shard of, under whose name any scale of all its rows is
 
     def sources(self, name: PartName, stored_as: WeightFormat, layout: Layout, columns: Cut) -> list[Source]:
         """Return the sources of one of the matrix's parts. Those of numbered matrices share all that they can."""
@@ -139,7 +142,7 @@ class StoredMatrix(NamedTuple):
         if self.entries:
             shapes = [(self.entries.whole, *shape) for shape in shapes]
         source = Source(
-            name=part.name(self.weight),
+            name=part.name(self.whole if self.whole and part.block[0] == WHOLE else self.weight),
             shapes=tuple(shapes),
             dtypes=part.dtypes,
             region=self._region(name, layout),

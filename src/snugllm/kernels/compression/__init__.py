@@ -1,0 +1,1 @@
+"""Compression makes one key of each group of tokens, for an indexer to score or for attention to read."""

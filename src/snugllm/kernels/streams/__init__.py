@@ -1,0 +1,1 @@
+"""These operations serve the residuals that are more than one plain sum."""

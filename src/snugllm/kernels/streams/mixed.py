@@ -1,0 +1,284 @@
+"""In manifold-constrained hyper-connections (mHC), each token weighs its own residual streams for each block.
+
+A projection of the streams gives three sets of weights: for the block's input, for adding its result, and for mixing
+the streams with each other. Sinkhorn's iteration makes the last a matrix whose rows and columns all sum to 1.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.kernels.launch import Launch, Launcher, Tile, coarse_class, power_of_two, shrinking
+from snugllm.kernels.norm import normalised, rms_norm
+from snugllm.kernels.operation import Operation
+from snugllm.kernels.overlap import take_turn
+from snugllm.spec.sizes import ceil_div, round_up
+
+_BLOCK = 64  # columns of each stream
+
+
+class Mixer(NamedTuple):
+    """These float32 tensors give a block's weights. The head's have only those for an input."""
+
+    projection: Tensor  # [streams * (2 + streams), streams * width]
+    scales: Tensor  # [3], one for each set
+    bias: Tensor
+
+
+@dataclass
+class MixStreams(Operation[Tensor]):
+    """It mixes the last block's result into the streams in place, and returns the next block's normalised input."""
+
+    streams: Tensor  # [tokens, streams, width]
+    result: Tensor | None  # [tokens, width]
+    # A token's first row has the result's share in each stream, and row 1 + i has that of stream i.
+    # The last block's are read, and then replaced by the next one's.
+    shares: Tensor  # [tokens, 1 + streams, streams] float32
+    mixer: Mixer | None  # Without one, the input is the mean of the streams.
+    weight: Tensor  # [width], of the input's norm
+    eps: float
+    mixing_eps: float
+    iterations: int
+
+    @property
+    def _logits(self) -> int:
+        return len(self.mixer.bias) if self.mixer else 0
+
+    def output(self) -> Tensor:
+        return self.streams.new_empty(len(self.streams), self.streams.shape[2])
+
+    def reference(self, out: Tensor) -> None:
+        count = self.streams.shape[1]
+        if self.result is not None:
+            sources = torch.cat([self.result[:, None], self.streams], dim=1).float()
+            self.streams.copy_(self.shares.mT @ sources)
+            del sources
+        streams = self.streams.float()
+        if self.mixer is None:
+            out.copy_(rms_norm(streams.mean(1), self.weight, self.eps))
+            return
+        projection, scales, bias = self.mixer
+        logits = normalised(streams.flatten(1), self.eps) @ projection.T
+        inputs = (logits[:, :count] * scales[0] + bias[:count]).sigmoid_().add_(self.mixing_eps)
+        out.copy_(rms_norm((inputs[:, None] @ streams)[:, 0], self.weight, self.eps))
+        if self._logits > count:
+            self.shares[:, 0] = 2 * (logits[:, count : 2 * count] * scales[1] + bias[count : 2 * count]).sigmoid()
+            matrices = (logits[:, 2 * count :] * scales[2] + bias[2 * count :]).view(-1, count, count)
+            self.shares[:, 1:] = self._balanced(matrices.softmax(-1).add_(self.mixing_eps))
+
+    def _balanced(self, matrices: Tensor) -> Tensor:
+        """Take Sinkhorn's iteration on from rows that sum to 1."""
+        for axis in [1, *[2, 1] * (self.iterations - 1)]:
+            matrices.div_(matrices.sum(axis, keepdim=True).add_(self.mixing_eps))
+        return matrices
+
+    def reference_scratch(self) -> int:
+        tokens, count, width = self.streams.shape
+        return 4 * tokens * (4 * (count + 1) * width + 8 * count * (count + 2))
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, count, width = self.streams.shape
+        size_class = coarse_class(tokens)
+        # A program takes a split of the columns, and few tokens need many splits to fill the GPU.
+        split = round_up(ceil_div(width, 64 if size_class <= 64 else 16 if size_class <= 512 else 4), _BLOCK)
+        splits = ceil_div(width, split)
+        pitch = power_of_two(self._logits + 1, least=16)
+        partials = out.new_empty(tokens, splits, pitch, dtype=torch.float32)
+        projection, scales, bias = self.mixer or (None, None, None)
+        shared = {"streams": self.streams, "shares": self.shares, "partials": partials}
+        constants = {"STREAMS": count, "WIDTH": width, "LOGITS": self._logits, "SPLITS": splits, "PITCH": pitch}
+        best: Tile = {"BLOCK_TOKENS": 16 if size_class <= 512 else 32, "BLOCK": _BLOCK, "num_warps": 4, "num_stages": 2}
+        launcher(
+            Launch(
+                _update_streams,
+                grid=lambda tile: (ceil_div(tokens, tile["BLOCK_TOKENS"]), splits),
+                args={**shared, "result": self.result, "projection": projection, "tokens": tokens},
+                constants={**constants, "SPLIT": split},
+                tiles=shrinking(best, BLOCK=16, BLOCK_TOKENS=16),
+            )
+        )
+        block = power_of_two(width)
+        launcher(
+            Launch(
+                _weigh_streams,
+                grid=lambda _: (tokens, 2 if self._logits > count else 1),
+                args={
+                    **shared,
+                    "out": out,
+                    "scales": scales,
+                    "bias": bias,
+                    "weight": self.weight,
+                    "eps": float(self.eps),
+                    "mixing_eps": float(self.mixing_eps),
+                },
+                constants={**constants, "ITERATIONS": self.iterations},
+                tiles=[
+                    {
+                        "BLOCK_STREAMS": power_of_two(count),
+                        "BLOCK_SPLITS": power_of_two(splits),
+                        "BLOCK": block,
+                        "num_warps": power_of_two(block // 512, most=16),
+                    }
+                ],
+            )
+        )
+
+
+@triton.jit
+def _load_projection(
+    projection: tl.tensor,
+    column: tl.tensor,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LOGITS: tl.constexpr,
+    PITCH: tl.constexpr,
+) -> tl.tuple:
+    """Return [columns, logits] for each stream."""
+    logit = tl.arange(0, PITCH)[None, :]
+    inside = (column[:, None] < WIDTH) & (logit < LOGITS)
+    tiles = ()
+    for stream in tl.static_range(STREAMS):
+        tiles += (tl.load(projection + (logit * STREAMS + stream) * WIDTH + column[:, None], inside, 0.0),)
+    return tiles
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _update_streams(
+    streams: tl.tensor,
+    shares: tl.tensor,
+    partials: tl.tensor,
+    result: tl.tensor,
+    projection: tl.tensor,
+    tokens: int,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LOGITS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PITCH: tl.constexpr,
+    SPLIT: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """A program takes one split of some tokens' columns. It leaves its part of their logits and their squares."""
+    PRECISION: tl.constexpr = "ieee" if streams.dtype.element_ty == tl.float32 else None
+    token = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    is_real = token < tokens
+    start = tl.program_id(1) * SPLIT
+    if projection is not None and SPLIT == BLOCK:
+        tiles = _load_projection(projection, start + tl.arange(0, BLOCK), STREAMS, WIDTH, LOGITS, PITCH)
+    take_turn(launch_pdl)
+
+    logits = tl.zeros((BLOCK_TOKENS, PITCH), tl.float32)
+    squares = tl.zeros((BLOCK_TOKENS, BLOCK), tl.float32)
+    own_shares = shares + token * ((1 + STREAMS) * STREAMS)
+    for offset in range(0, SPLIT, BLOCK):
+        column = start + offset + tl.arange(0, BLOCK)
+        inside = is_real & (column[None, :] < WIDTH)
+        own = streams + token * (STREAMS * WIDTH) + column[None, :]
+        if projection is not None:
+            own_tiles = tiles if SPLIT == BLOCK else _load_projection(projection, column, STREAMS, WIDTH, LOGITS, PITCH)
+        old = ()
+        for stream in tl.static_range(STREAMS):
+            old += (tl.load(own + stream * WIDTH, inside, 0.0),)
+        if result is not None:
+            added = tl.load(result + token * WIDTH + column[None, :], inside, 0.0)
+        for stream in tl.static_range(STREAMS):
+            if result is None:
+                stored = old[stream]
+            else:
+                total = added * tl.load(own_shares + stream, is_real, 0.0)
+                for source in tl.static_range(STREAMS):
+                    total += old[source] * tl.load(own_shares + (1 + source) * STREAMS + stream, is_real, 0.0)
+                stored = total.to(streams.dtype.element_ty)
+                tl.store(own + stream * WIDTH, stored, inside)
+            if projection is not None:
+                new = stored.to(tl.float32)
+                logits = tl.dot(new, own_tiles[stream], logits, input_precision=PRECISION)
+                squares += new * new
+    logit = tl.arange(0, PITCH)[None, :]
+    parts = tl.where(logit == LOGITS, tl.sum(squares, axis=1, keep_dims=True), logits)
+    tl.store(partials + (token * SPLITS + tl.program_id(1)) * PITCH + logit, parts, is_real)
+
+
+@triton.jit
+def _add_splits(parts: tl.tensor, is_split: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.load(parts + index[None, :], is_split & inside[None, :], 0.0), axis=0)
+
+
+@triton.jit
+def _balanced(logits: tl.tensor, inside: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> tl.tensor:
+    """Return Sinkhorn's iteration of the softmax of each row."""
+    logits = tl.where(inside, logits, -1e30)
+    matrix = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
+    matrix = tl.where(inside, matrix / tl.sum(matrix, axis=1, keep_dims=True) + eps, 0.0)
+    matrix /= tl.sum(matrix, axis=0, keep_dims=True) + eps
+    for _ in range(ITERATIONS - 1):
+        matrix /= tl.sum(matrix, axis=1, keep_dims=True) + eps
+        matrix /= tl.sum(matrix, axis=0, keep_dims=True) + eps
+    return matrix
+
+
+@triton.jit
+def _weigh_streams(
+    streams: tl.tensor,
+    shares: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    mixing_eps: float,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LOGITS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PITCH: tl.constexpr,
+    ITERATIONS: tl.constexpr,
+    BLOCK_STREAMS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """A token's first program makes the block's input, while its second finds the shares for the block's result."""
+    token = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, BLOCK_SPLITS)[:, None]
+    is_split = split < SPLITS
+    parts = partials + (token * SPLITS + split) * PITCH
+    stream = tl.arange(0, BLOCK_STREAMS)
+    is_stream = stream < STREAMS
+    column = tl.arange(0, BLOCK)
+    gain = tl.load(weight + column, column < WIDTH, 0.0)
+    if LOGITS > 0:
+        # Both programs take a sigmoid for each stream, from the first set of logits or the second.
+        own = tl.program_id(1) * STREAMS + stream
+        own_scale = tl.load(scales + tl.program_id(1))
+        own_bias = tl.load(bias + own, is_stream, 0.0)
+    take_turn(launch_pdl)
+    if LOGITS > 0:
+        norm = tl.rsqrt(tl.sum(tl.load(parts + LOGITS, is_split, 0.0)) / (STREAMS * WIDTH) + eps)
+        gates = tl.sigmoid(_add_splits(parts, is_split, own, is_stream) * norm * own_scale + own_bias)
+
+    if tl.program_id(1) == 0:
+        total = tl.zeros((BLOCK,), tl.float32)
+        for index in tl.static_range(STREAMS):
+            share = tl.sum(tl.where(stream == index, gates, 0.0)) + mixing_eps if LOGITS > 0 else 1 / STREAMS
+            total += share * tl.load(streams + (token * STREAMS + index) * WIDTH + column, column < WIDTH, 0.0).to(
+                tl.float32
+            )
+        tl.store(
+            out + token * WIDTH + column, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, column < WIDTH
+        )
+    elif LOGITS > STREAMS:
+        own_shares = shares + token * ((1 + STREAMS) * STREAMS)
+        tl.store(own_shares + stream, 2 * gates, is_stream)
+        cell = stream[:, None] * STREAMS + stream[None, :]
+        inside = is_stream[:, None] & is_stream[None, :]
+        logits = _add_splits(parts, is_split, 2 * STREAMS + cell.ravel(), inside.ravel()).reshape(cell.shape)
+        logits = logits * norm * tl.load(scales + 2) + tl.load(bias + 2 * STREAMS + cell, inside, 0.0)
+        tl.store(own_shares + STREAMS + cell, _balanced(logits, inside, mixing_eps, ITERATIONS), inside)
