@@ -20,8 +20,11 @@ from shapes import MODELS, save_config
 from snugllm import LLM
 from snugllm.cli.bench.profile import seconds_by_part
 from snugllm.cli.bench.stopwatch import Stopwatch, generator
+from snugllm.engine.startup.forecast import Forecast
+from snugllm.engine.startup.sequence import Startup
 from snugllm.kernels.roofline import Roofline
 from snugllm.planner.floors import Demands
+from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.sizes import ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE, PENDING, Span, Step
@@ -112,12 +115,17 @@ def main() -> None:
     torch.cuda.empty_cache()
     longest = round_up(max(*args.contexts, *args.prompts) + STEPS + 1, PAGE_SIZE)
     sizes = {"max_model_len": longest, "max_num_seqs": args.batch, "kv_cache_tokens": args.batch * longest}
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, **sizes, **args.options}
     with tempfile.TemporaryDirectory() as folder:
         save_config(args.model, folder, args.layers)
-        with LLM(folder, load_format="dummy", skip_tokenizer_init=True, **sizes | args.options) as llm:
+        expected = Forecast.of_memory(args.model, Startup(folder, Options.parse(**options)).deployment).speed
+        with LLM(folder, **options) as llm:
             plan = llm.plan
             print(f"{args.model}, {len(plan.model.layers)} layers, {plan.gpu_experts} experts of each on the GPU")
             print(f"The {plan.gpu.name} {roofline}.")
+            print(
+                f"The plan expects {expected.decode.tokens:,.0f} tokens/s of one request's decode in a short context."
+            )
             compare(llm, args, roofline)
 
 

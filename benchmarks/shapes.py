@@ -206,6 +206,57 @@ _KIMI_K3 = {
         "quantization_config": _four_bit_floats("mxfp4", 32) | {"ignore": [r"re:(?!.*\.experts\.)"]},
     },
 }
+_DEEPSEEK_V4_FLASH = {
+    "model_type": "deepseek_v4",
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "num_attention_heads": 64,
+    "compress_ratios": [0, 0, *21 * (4, 128)],
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 2048,
+    "max_position_embeddings": 1048576,
+    "quantization_config": _FP8,
+}
+_GLM_UNQUANTISED = [
+    *("lm_head", "indexer", "kv_b_proj"),
+    *(f"{each}_proj" for each in ("q", "k", "v", "b", "f_a", "f_b", "g_a", "g_b")),
+    *(f"layers.{layer}.self_attn.o_proj" for layer in range(45) if layer % 4 != 3),
+]
+_GLM_53_FLASH = _SPARSE | {
+    "model_type": "glm5_next_text",
+    "vocab_size": 154880,
+    "hidden_size": 4096,
+    "num_hidden_layers": 45,
+    "num_attention_heads": 64,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "v_head_dim": 256,
+    "index_kpool": 4,
+    "n_routed_experts": 288,
+    "num_nextn_predict_layers": 1,
+    "max_position_embeddings": 1048576,
+    "quantization_config": _FP8 | {"modules_to_not_convert": _GLM_UNQUANTISED},
+}
+_FLASH_NEXT = {
+    **_QWEN35_35B["text_config"],
+    "model_type": "qwen4_exp_text",
+    "hidden_size": 2560,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "output_gate_type": "sigmoid",
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "indexer_head_dim": 128,
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 1_000_000,  # This is a twentieth of the published table, which takes 95 GiB.
+    "eos_token_id": 248044,
+}
 
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": _QWEN3_30B,
@@ -221,6 +272,9 @@ MODELS: dict[str, dict[str, Any]] = {
     "DeepSeek-V3.2": _DEEPSEEK_V32,
     "GLM-5.3-FP8": _GLM_53,
     "Kimi-K3": _KIMI_K3,
+    "DeepSeek-V4-Flash": _DEEPSEEK_V4_FLASH,
+    "GLM-5.3-Flash": _GLM_53_FLASH,
+    "Qwen3.8-Flash-Next": _FLASH_NEXT,
     "GLM-4.7-Flash": _GLM
     | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240}
     | {"num_hidden_layers": 47, "num_attention_heads": 20, "n_routed_experts": 64, "num_experts_per_tok": 4}

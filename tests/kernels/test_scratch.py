@@ -29,6 +29,7 @@ from tests.support.operations import (
 )
 from tests.support.recurrent import delta_rule
 from tests.support.sparse import choose_keys, index_keys, index_scores
+from tests.support.streams import STREAM_CASES
 
 
 def sample(dtype, rows):
@@ -41,6 +42,7 @@ def sample(dtype, rows):
 
 
 CASES = {
+    **STREAM_CASES,
     "norm": partial(norm, tokens=64, width=512),
     "activation": partial(activation, tokens=64, width=512),
     "rope": partial(rope, heads=16, kv_heads=2, head_dim=64, qk_norm=True),

@@ -29,6 +29,14 @@ def test_the_best_keys_are_chosen(scores):
 
 
 @pytest.mark.interpreter
+def test_an_incomplete_group_follows_the_chosen_ones():
+    operation = choose_keys([(3, 2), (300, 2), (5, 2)], top_k=5 + 1)
+    operation.tails = torch.tensor([1, 0, 0, 3, 2, 0, 0], dtype=torch.int32)
+    assert_chooses_as_a_stable_sort(operation, interpreted())
+    assert (operation.into >= 0).sum(1).tolist() == [5, 5, 5, 6, 6, 5, 0]
+
+
+@pytest.mark.interpreter
 def test_scores_that_are_not_numbers_still_give_distinct_keys_of_the_request():
     operation = choose_keys([(200, 1)], top_k=21)
     operation.scores[0, ::2] = torch.nan

@@ -32,15 +32,20 @@ pytestmark = pytest.mark.gpu
 
 CHEAP = {"load_format": "dummy", "skip_tokenizer_init": True}
 ON_GPU = {"device": "cuda", "max_model_len": 32768, "max_num_seqs": 64, "max_snapshots": 4, "kv_cache_tokens": 65536}
-ON_CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 512, "max_num_seqs": 2, "kv_cache_tokens": 65536}
+ON_CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 528, "max_num_seqs": 2, "kv_cache_tokens": 65536}
 OTHER_SIDE = 8 * 2**30  # of RAM
-SHORT_CHOICE = {"index_topk": 64}  # The CPU would take minutes over a prompt that exceeds the published one.
+# The CPU would take minutes over a prompt that exceeds the published choice of keys.
+SHORT_CHOICE = {"index_topk": 64, "indexer_budget": 64}
+SMALL_TABLE = {"ngram_vocab_size_base": 200_000}
+FLASH = ("DeepSeek-V4-Flash", "GLM-5.3-Flash", "Qwen3.8-Flash-Next")
 HEAVY = SamplingParams(top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=20, max_tokens=3, ignore_eos=True)
 FORCED = SamplingParams(allowed_token_ids=[7], max_tokens=5, ignore_eos=True)
 
 
 def most_layers(name, *sides):
-    """Return the most layers that fit on each side, with all their experts in its own memory."""
+    """Return the most layers that fit on each side, with all their experts in its own memory. Flash models take 8."""
+    if name in FLASH:
+        return 8
 
     def fits(layers, side):
         options = Options.parse(**CHEAP, **side)
@@ -54,10 +59,10 @@ def most_layers(name, *sides):
 
 def load(name, folder, layers, side, **changes):
     (folder / "config.json").write_text(json.dumps(REAL_SIZE[name]))
-    return LLM(folder, hf_overrides={"num_hidden_layers": layers, **changes}, **CHEAP, **side)
+    return LLM(folder, hf_overrides={"num_hidden_layers": layers, **SMALL_TABLE, **changes}, **CHEAP, **side)
 
 
-@pytest.mark.parametrize("name", ["Kimi-K3", "DeepSeek-V3.2", "GLM-5.3-FP8"])
+@pytest.mark.parametrize("name", ["Kimi-K3", "DeepSeek-V3.2", "GLM-5.3-FP8", *FLASH])
 def test_the_worst_load_compiles_nothing_and_stays_within_the_plan(name, tmp_path, monkeypatch):
     with load(name, tmp_path, most_layers(name, ON_GPU), ON_GPU) as llm:
         compiled = []
@@ -141,15 +146,19 @@ class Comparison:
     @staticmethod
     def _choice(operation, out, tokens):
         if isinstance(operation, ChooseKeys):
-            return [out[:tokens]]
+            return [out[:tokens, : None if operation.tails is None else -1]]
         return list(out) if isinstance(operation, Route) else None
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("Kimi-K3", 2e-2), ("DeepSeek-V3.2", 0.12), ("GLM-5.3-FP8", 0.12)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [("Kimi-K3", 2e-2), ("DeepSeek-V3.2", 0.12), ("GLM-5.3-FP8", 0.12), *zip(FLASH, (0.12, 0.12, 2e-2), strict=True)],
+)
 def test_each_block_and_the_logits_match_the_cpu(name, tolerance, tmp_path, monkeypatch):
     """A block has several kernels in a row, so it may err twice as much as one, whose activations may be in fp8."""
     layers = most_layers(name, ON_GPU, ON_CPU)
-    first, second = random_prompts([96, 128], 1000)  # The second fills a bucket, so both sides have the same rows.
+    lengths = [300, 512] if name == "DeepSeek-V4-Flash" else [96, 128]  # Its choice counts groups, and some are long.
+    first, second = random_prompts(lengths, 1000)  # The second fills a bucket, so both sides have the same rows.
     comparison = Comparison()
 
     def copy_weights(parameters):

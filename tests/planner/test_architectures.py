@@ -53,6 +53,9 @@ PUBLISHED = [
     "DeepSeek-V3.2",
     "GLM-5.3-FP8",
     "Kimi-K3.1",
+    "DeepSeek-V4-Flash",
+    "GLM-5.3-Flash",
+    "Qwen3.8-Flash-Next",
 ]
 
 pytestmark = pytest.mark.parametrize("gpu", EACH_ARCHITECTURE, ids=lambda gpu: gpu.arch)

@@ -83,6 +83,12 @@ FITTING = {
     ),
     "gpt-oss-20b-on-a-4080": Deployment(model="gpt-oss-20b", flags="--gpu rtx-4080 --host-memory 64GiB"),
     "gemma4-heads-of-512-on-sm120": Deployment(model="gemma-4-26B-A4B", flags="--gpu rtx-5090 --host-memory 64GiB"),
+    "deepseek-v4-flash-on-a-5090": Deployment(
+        model="DeepSeek-V4-Flash", flags="--gpu rtx-5090 --host-memory 256GiB", gib={"host.experts": (115, 138)}
+    ),
+    "flash-next-on-a-5090": Deployment(
+        model="Qwen3.8-Flash-Next", flags="--gpu rtx-5090 --host-memory 512GiB", gib={"host.ngram_table": (95.3, 95.4)}
+    ),
     "offload-chosen-unasked": Deployment(
         model="Qwen3-30B-A3B", flags="--gpu rtx-4090 --host-memory 128GiB", gib={"host.experts": (30, 56)}
     ),

@@ -45,6 +45,7 @@ from tests.support.parity import relative_error
 from tests.support.recurrent import RECURRENT_CASES
 from tests.support.rows import ROW_CASES
 from tests.support.sparse import SPARSE_CASES
+from tests.support.streams import STREAM_CASES
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 FP8_ACTIVATIONS = 6e-2
@@ -199,7 +200,7 @@ def join_rotary(dtype, tokens, heads, nope, turned, value):
     return JoinRotary(*by_head, torch.randn(tokens, turned, dtype=dtype))
 
 
-def route(dtype, tokens, experts, gate_columns=0, biased=False, scaled=False, **settings):
+def route(dtype, tokens, experts, gate_columns=0, biased=False, scaled=False, hashed=False, **settings):
     spec = RouterSpec(**settings)
     bias = None if spec.is_softmax else torch.randn(experts) - 1
     return Route(
@@ -210,6 +211,8 @@ def route(dtype, tokens, experts, gate_columns=0, biased=False, scaled=False, **
         logit_bias=torch.randn(experts) if biased else None,
         expert_scales=torch.rand(experts) if scaled else None,
         gate_columns=gate_columns,
+        experts_by_token=torch.rand(9, experts).topk(spec.top_k).indices.int() if hashed else None,
+        token_ids=torch.randint(9, (tokens,), dtype=torch.int32) if hashed else None,
     )
 
 
@@ -316,6 +319,7 @@ CASES = {
     **RECURRENT_CASES,
     **ROW_CASES,
     **SPARSE_CASES,
+    **STREAM_CASES,
     **{  # On Hopper, these have their weights on the left.
         f"experts-left-{tokens}": partial(experts, tokens=tokens, count=3, top_k=2, hidden=192, width=64, kind="mxfp4")
         for tokens in (9, 40)
@@ -335,6 +339,9 @@ CASES = {
     "activation": partial(activation, tokens=3, width=1031),
     "activation-gelu": partial(activation, tokens=3, width=1031, function=GELU_TANH),
     "activation-clamped-weighted": partial(activation, tokens=3, width=1031, function=CLAMPED, weighted=True),
+    "activation-clamped-silu": partial(
+        activation, tokens=3, width=1031, function=Activation("clamped_silu", limit=0.9)
+    ),
     "activation-situ": partial(activation, tokens=3, width=1031, function=SITU),
     "rope-9x3": partial(rope, heads=9, kv_heads=3, head_dim=64, qk_norm=False),
     "rope-5x1-norm": partial(rope, heads=5, kv_heads=1, head_dim=22, qk_norm=True),
@@ -427,6 +434,10 @@ CASES = {
     "route-scaled": partial(route, tokens=5, experts=7, top_k=3, renormalise=True, scaled=True),
     "route-256-gated": partial(route, tokens=5, experts=256, top_k=8, renormalise=True, gate_columns=8),
     "route-512-gated": partial(route, tokens=3, experts=512, top_k=10, renormalise=False, gate_columns=1),
+    "route-softplus": partial(route, tokens=3, experts=256, top_k=6, renormalise=True, scoring="sqrtsoftplus"),
+    "route-hashed": partial(
+        route, tokens=5, experts=30, top_k=3, renormalise=True, scoring="sqrtsoftplus", hashed=True
+    ),
     "route-896": partial(route, tokens=2, experts=896, top_k=16, renormalise=True, scoring="sigmoid"),
     "route-sigmoid": partial(route, tokens=5, experts=160, top_k=8, renormalise=True, scoring="sigmoid", scale=2.5),
     "route-groups": partial(
@@ -484,6 +495,9 @@ CASES = {
         f"experts-few-{kind}": partial(experts, tokens=1, count=3, top_k=2, hidden=150, width=40, kind=kind)
         for kind in ("fp8-block", "fp8-channel", "int4")
     },
+    "embed-plain": partial(embed, tokens=3, rows=9, columns=160, kind="plain"),
+    "expand-wide": partial(per_head, tokens=1, kind="fp8-block", absorb=False, rows=range(9), run=9, rank=2100),
+    "expand-wide-many": partial(per_head, tokens=70, kind="fp8-block", absorb=False, rows=range(9), run=9, rank=2100),
     "embed-fp8-block": partial(embed, tokens=70, rows=300, columns=150, kind="fp8-block"),
     "embed-int4-zeros": partial(embed, tokens=3, rows=9, columns=291, kind="int4-zeros"),
     "linear-few-rows": partial(linear, tokens=19, rows=21, columns=600, kind="plain"),

@@ -4,13 +4,16 @@ import json
 
 from transformers import (
     DeepseekV3Config,
+    DeepseekV4Config,
     DeepseekV32Config,
     Glm4MoeLiteConfig,
+    Glm5NextTextConfig,
     GlmMoeDsaConfig,
     GptOssConfig,
     MixtralConfig,
     Qwen3_5MoeTextConfig,
     Qwen3NextConfig,
+    Qwen4ExpTextConfig,
 )
 
 from tests.support import kimi_k3
@@ -79,7 +82,38 @@ _KIMI_K31_INDEXER = {
     "index_k_norm_type": "layernorm",
 }
 
+_V4_LAYERS = 2 * ["sliding_attention"] + 21 * ["compressed_sparse_attention", "heavily_compressed_attention"]
+_DEEPSEEK_V4_FLASH = DeepseekV4Config(layer_types=_V4_LAYERS).to_dict()
+_GLM_UNQUANTISED = ["lm_head", "indexer", "kv_b_proj", *(f"{each}_proj" for each in ("q", "k", "v", "b"))]
+_GLM_UNQUANTISED += [f"{each}_proj" for each in ("f_a", "f_b", "g_a", "g_b")]
+_GLM_UNQUANTISED += [f"layers.{layer}.self_attn.o_proj" for layer in range(45) if layer % 4 != 3]
+_GLM_53_FLASH = Glm5NextTextConfig(index_kpool=4, num_nextn_predict_layers=1).to_dict() | {
+    "dtype": "bfloat16",
+    "quantization_config": FORMATS["fp8-block"] | {"modules_to_not_convert": _GLM_UNQUANTISED},
+}
+_FLASH_NEXT = Qwen4ExpTextConfig(
+    hidden_size=2560,
+    num_hidden_layers=48,
+    num_attention_heads=24,
+    linear_num_value_heads=48,
+    output_gate_type="sigmoid",
+    moe_intermediate_size=640,
+    shared_expert_intermediate_size=640,
+    indexer_n_heads=4,
+    indexer_kv_heads=1,
+    indexer_head_dim=128,
+    indexer_budget=2048,
+    indexer_compress_ratio=4,
+    ple_layer_ids=[2],
+    split_ngram_parts=128,
+    eos_token_id=248044,
+    rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+).to_dict()
+
 REAL_SIZE = {
+    "DeepSeek-V4-Flash": _whole(_DEEPSEEK_V4_FLASH, layers=43, context=2**20, weights="fp8-block"),
+    "GLM-5.3-Flash": _GLM_53_FLASH,
+    "Qwen3.8-Flash-Next": _whole(_FLASH_NEXT, layers=48, context=2**18),
     "DeepSeek-V3.2": _whole(DeepseekV32Config().to_dict(), layers=61, context=163840, weights="fp8-block"),
     "GLM-5.3-FP8": _whole(_GLM53, layers=78, context=1048576, weights="fp8-block"),
     "Kimi-K3": _KIMI_K3.to_dict(),

@@ -100,17 +100,21 @@ def find_rows(
 
 
 @dataclass
-class KeepRecent(Operation[None]):
+class KeepRecent(Operation[Tensor]):
     """Write the last rows of each span to its slot's ring."""
 
     rows: RecentRows
     locations: Tensor  # [tokens] -1 for a token that is to store nothing
     lengths: Tensor  # [spans]
 
-    def output(self) -> None:
-        return None
+    @property
+    def into(self) -> Tensor:
+        return self.rows.rings
 
-    def reference(self, out: None) -> None:
+    def output(self) -> Tensor:
+        return self.into
+
+    def reference(self, out: Tensor) -> None:
         rings, step_rows, places, every = self.rows
         ring = rings.shape[1]
         visible = places.visible
@@ -122,7 +126,7 @@ class KeepRecent(Operation[None]):
     def reference_scratch(self) -> int:
         return self.rows.scratch(len(self.locations))
 
-    def triton(self, out: None, launcher: Launcher) -> None:
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
         rings, step_rows, places, every = self.rows
         _, ring, width = rings.shape
         launcher(

@@ -1,6 +1,7 @@
 """The vocabulary turns tokens into hidden states, and those back into logits. Each rank has a run of it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
@@ -15,7 +16,8 @@ from snugllm.model.builder import Builder
 from snugllm.spec.placement import ALIGNMENT, Cut
 
 
-class Embedding(NamedTuple):
+@dataclass(frozen=True)
+class Embedding:
     table: Matrix
     rows: Cut
     dtype: torch.dtype

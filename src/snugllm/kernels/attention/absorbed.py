@@ -170,7 +170,8 @@ def fold_latents(
     """Fold in the first `count` of a block of keys that are their own values, adding to any earlier `products`."""
     products = tl.dot(query, tl.trans(latents), products, input_precision="ieee")
     products = _mask_keys(products, count, SELDOM=query.shape[0] >= 64)
-    return fold(acc, exp_sum, running_max, products, scale_log2, values=latents)
+    acc, exp_sum, running_max = fold(acc, exp_sum, running_max, products, scale_log2, values=latents)
+    return acc, exp_sum, running_max
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])

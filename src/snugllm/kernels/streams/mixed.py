@@ -140,7 +140,7 @@ def _load_projection(
     """Return [columns, logits] for each stream."""
     logit = tl.arange(0, PITCH)[None, :]
     inside = (column[:, None] < WIDTH) & (logit < LOGITS)
-    tiles = ()
+    tiles: tl.tuple = ()
     for stream in tl.static_range(STREAMS):
         tiles += (tl.load(projection + (logit * STREAMS + stream) * WIDTH + column[:, None], inside, 0.0),)
     return tiles
@@ -182,7 +182,7 @@ def _update_streams(
         own = streams + token * (STREAMS * WIDTH) + column[None, :]
         if projection is not None:
             own_tiles = tiles if SPLIT == BLOCK else _load_projection(projection, column, STREAMS, WIDTH, LOGITS, PITCH)
-        old = ()
+        old: tl.tuple = ()
         for stream in tl.static_range(STREAMS):
             old += (tl.load(own + stream * WIDTH, inside, 0.0),)
         if result is not None:

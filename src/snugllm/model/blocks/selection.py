@@ -59,7 +59,7 @@ class Selection:
     @classmethod
     def of(cls, builder: Builder, reach: Reach) -> Self:
         reach = reach._replace(most_groups=min(reach.most_groups, _groups_in(builder.limits.max_model_len, reach)))
-        return builder.shared((cls, reach), lambda: cls(builder, reach))
+        return builder.shared((Selection, reach), lambda: cls(builder, reach))
 
     def store_keys(self, builder: Builder, name: str, width: int) -> Tensor:
         """Return the cache of an indexer's keys, which has one for each group."""
