@@ -496,6 +496,7 @@ CASES = {
         for kind in ("fp8-block", "fp8-channel", "int4")
     },
     "embed-plain": partial(embed, tokens=3, rows=9, columns=160, kind="plain"),
+    "expand-whole-runs": partial(per_head, tokens=3, kind="fp8-block", absorb=False, rows=range(64), run=64, rank=256),
     "expand-wide": partial(per_head, tokens=1, kind="fp8-block", absorb=False, rows=range(9), run=9, rank=2100),
     "expand-wide-many": partial(per_head, tokens=70, kind="fp8-block", absorb=False, rows=range(9), run=9, rank=2100),
     "embed-fp8-block": partial(embed, tokens=70, rows=300, columns=150, kind="fp8-block"),

@@ -13,7 +13,7 @@ from snugllm.kernels.compression.slices import StoreSlices, slice_width
 from snugllm.kernels.fp8 import FP8
 from snugllm.kernels.ngrams import AddConvolved, GateValues, HashNgrams
 from snugllm.kernels.recent import KeepRecent, RecentRows, SnapshotRecent, TokenPlaces
-from snugllm.kernels.streams.gated import AddToStreams, GateStreams
+from snugllm.kernels.streams.gated import AddToStreams, AverageStreams, GateStreams
 from snugllm.kernels.streams.mixed import Mixer, MixStreams
 from snugllm.spec.sizes import ceil_div
 from snugllm.spec.step import PAGE_SIZE
@@ -159,6 +159,10 @@ def add_to_streams(dtype, width, result):
     return AddToStreams(streams, results[result], gates if gates is None else gates[:, 8:], streams[0].clone(), eps=0.1)
 
 
+def average_streams(dtype, width):
+    return AverageStreams(torch.randn(5, 3, width, dtype=dtype), torch.randn(5, 3 * width, dtype=dtype))
+
+
 def gate_streams(dtype, tokens, count, width, rank, kind):
     latents = 6 * torch.randn(tokens, rank + 8, dtype=dtype)
     normed = torch.randn(tokens, count, width, dtype=dtype)
@@ -208,6 +212,7 @@ STREAM_CASES = {
     "compressed-slices": partial(compressed_attention, spans=_SHORT, heads=3, width=22, ratio=32),
     "compressed-fp8": partial(compressed_attention, spans=[(383, 1)], heads=64, width=512, ratio=128, cache_dtype=FP8),
     "mix_streams": partial(mix_streams, tokens=3, count=4, width=330),
+    "mix_streams-some": partial(mix_streams, tokens=7, count=3, width=130),
     "mix_streams-first": partial(mix_streams, tokens=2, count=3, width=70, is_first=True),
     "mix_streams-many": partial(mix_streams, tokens=66, count=2, width=1100),
     "mix_streams-head": partial(mix_streams, tokens=2, count=3, width=70, logits=3),
@@ -216,7 +221,8 @@ STREAM_CASES = {
         f"add_to_streams-{each}": partial(add_to_streams, width=530, result=each) for each in ("none", "gated", "whole")
     },
     "gate_streams": partial(gate_streams, tokens=3, count=3, width=37, rank=70, kind="plain"),
-    "gate_streams-many": partial(gate_streams, tokens=70, count=4, width=70, rank=160, kind="q8_0"),
+    "average_streams": partial(average_streams, width=530),
+    "gate_streams-blocks": partial(gate_streams, tokens=1, count=4, width=70, rank=160, kind="q8_0"),
     "hash_ngrams": partial(hash_ngrams, spans=MIXED, longest=3),
     "hash_ngrams-decodes": partial(hash_ngrams, spans=DECODES, longest=4),
     "gate_values": partial(gate_values, width=530),

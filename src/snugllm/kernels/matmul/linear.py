@@ -109,33 +109,35 @@ class Linear(Operation[Tensor]):
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens = self.tiled_tokens(len(self.x))
         if tokens <= FEW_TOKENS and has_gemv(self.matrix):
-            self._launch_gemv(out, launcher)
+            launch_gemv(self.x, self.matrix, self.bias, out, launcher)
         elif tokens <= SOME_TOKENS or quantised_type(self.x, self.matrix.layout, launcher.gpu):
             launch_gemm(self, out, launcher)
         else:
             multiply_decoded(self, out, launcher)
 
-    def _launch_gemv(self, out: Tensor, launcher: Launcher) -> None:
-        tokens = len(self.x)
-        layout = self.matrix.layout
-        launcher(
-            Launch(
-                _dense_gemv,
-                grid=lambda tile: (tokens * ceil_div(layout.rows, tile["BLOCK_N"]),),
-                args={
-                    "out": out,
-                    "x": self.x,
-                    **gemv_args(self.matrix, launcher.gpu),
-                    "bias": self.bias,
-                    "tokens": tokens,
-                },
-                constants={"LAYOUT": layout},
-                tiles=gemv_tiles(self.matrix),
-                size_class=FEW_TOKENS,
-                # Where it starts early, timing it alone would say little of its time in a step.
-                choices={} if launcher.gpu.overlaps_launches else gemv_choices(self.matrix),
-            )
+
+def launch_gemv(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, launcher: Launcher) -> None:
+    """If `x` is [tokens, groups, columns], each group has a run of the rows, which must be of whole tiles."""
+    tokens = len(x)
+    layout = matrix.layout
+    launcher(
+        Launch(
+            _dense_gemv,
+            grid=lambda tile: (tokens * ceil_div(layout.rows, tile["BLOCK_N"]),),
+            args={
+                "out": out,
+                "x": x,
+                **gemv_args(matrix, launcher.gpu),
+                "bias": bias,
+                "tokens": tokens,
+            },
+            constants={"LAYOUT": layout, **({"GROUPS": x.shape[1]} if x.ndim == 3 else {})},
+            tiles=gemv_tiles(matrix),
+            size_class=FEW_TOKENS,
+            # Where it starts early, timing it alone would say little of its time in a step.
+            choices={} if launcher.gpu.overlaps_launches else gemv_choices(matrix),
         )
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -150,6 +152,7 @@ def _dense_gemv(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     extras: tl.tensor = None,
+    GROUPS: tl.constexpr = 1,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """Neighbouring programs take the same rows for different tokens, so the matrix leaves memory once."""
@@ -160,7 +163,8 @@ def _dense_gemv(
     row = tl.minimum(column, LAYOUT.rows - 1)
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
     lanes = lane_matrices(LAYOUT, 1, BLOCK_N, BLOCK_K)
-    inputs = x + token * LAYOUT.columns + lanes
+    group = token if GROUPS == 1 else token * GROUPS + first // (LAYOUT.rows // GROUPS)
+    inputs = x + group * LAYOUT.columns + lanes
     (sums,) = gemv_rows(inputs, values, scales, extras, lanes, (first,), LAYOUT, 1, BLOCK_N, BLOCK_K, launch_pdl)
     total = sum_lanes(sums, BLOCK_N)
     tl.store(out + token * LAYOUT.rows + column, total + offset, column < LAYOUT.rows)

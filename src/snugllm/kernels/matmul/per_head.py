@@ -12,10 +12,13 @@ from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, Tile, coarse_class, power_of_two, shrinking
+from snugllm.kernels.matmul.gemv import has_gemv
+from snugllm.kernels.matmul.linear import launch_gemv
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start
 from snugllm.spec.sizes import ceil_div
 
+_WHOLE_TILES = 64  # rows, of any tile of the dense GEMV
 _WIDE = 2048  # columns, which a group of heads has and no latent does
 
 
@@ -89,6 +92,9 @@ class PerHeadMatmul(Operation[Tensor]):
             "extras": self.matrix.extras,
         }
         tiled_for = coarse_class(self.tiled_tokens(tokens))
+        if tiled_for <= FEW_TOKENS and self._suits_dense_gemv:
+            launch_gemv(self.x, self.matrix, None, out, launcher)
+            return
         if tiled_for <= FEW_TOKENS:
             kernel = _head_gemv
             tiles = self._gemv_tiles()
@@ -118,6 +124,12 @@ class PerHeadMatmul(Operation[Tensor]):
                 size_class=tiled_for,
             )
         )
+
+    @property
+    def _suits_dense_gemv(self) -> bool:
+        """That kernel is faster, and takes heads that use all their rows."""
+        uses_all_rows = not self.absorb and len(self.rows) * self.x.shape[1] == self.matrix.layout.rows
+        return uses_all_rows and len(self.rows) % _WHOLE_TILES == 0 and has_gemv(self.matrix)
 
     def _gemv_tiles(self) -> Iterable[Tile]:
         if self.absorb:

@@ -10,14 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
-from snugllm.kernels.launch import Launch, Launcher, Tile, coarse_class, power_of_two, shrinking
+from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.matmul.reference import matmul, matmul_scratch
 from snugllm.kernels.norm import rms_norm
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.sizes import ceil_div
 
 
@@ -115,16 +114,62 @@ def _add_to_streams(
 
 def activate_latents(latents: Tensor, count: int) -> Tensor:
     """Return what the gates of `count` streams are projected from."""
-    return torch.nn.functional.silu(latents.float() / count).to(latents.dtype)
+    return torch.nn.functional.silu(latents / count)
 
 
-def gated_mean(normed: Tensor, gates: Tensor) -> Tensor:
-    return gates.view_as(normed).float().sigmoid().mul_(normed).mean(1).to(normed.dtype)
+@dataclass
+class AverageStreams(Operation[Tensor]):
+    """The result is a block's input: the mean of the streams, each times the sigmoids of its gates."""
+
+    normed: Tensor  # [tokens, streams, width]
+    gates: Tensor  # [tokens, streams * width]
+
+    def output(self) -> Tensor:
+        return self.normed.new_empty(len(self.normed), self.normed.shape[2])
+
+    def reference(self, out: Tensor) -> None:
+        out.copy_(self.gates.view_as(self.normed).float().sigmoid().mul_(self.normed).mean(1))
+
+    def reference_scratch(self) -> int:
+        return 4 * 3 * self.normed.numel()
+
+    def triton(self, out: Tensor, launcher: Launcher) -> None:
+        tokens, count, width = self.normed.shape
+        launcher(
+            Launch(
+                _average_streams,
+                grid=lambda tile: (tokens, ceil_div(width, tile["BLOCK"])),
+                args={"out": out, "normed": self.normed, "gates": self.gates},
+                constants={"STREAMS": count, "WIDTH": width},
+                tiles=[{"BLOCK": 512, "num_warps": 2}],
+            )
+        )
+
+
+@triton.jit
+def _average_streams(
+    out: tl.tensor,
+    normed: tl.tensor,
+    gates: tl.tensor,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    take_turn(launch_pdl)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for stream in tl.static_range(STREAMS):
+        own = (token * STREAMS + stream) * WIDTH + column
+        total += tl.sigmoid(tl.load(gates + own, inside, 0.0).to(tl.float32)) * tl.load(normed + own, inside, 0.0)
+    tl.store(out + token * WIDTH + column, total / STREAMS, inside)
 
 
 @dataclass
 class GateStreams(Operation[Tensor]):
-    """The result is a block's input. One launch activates the latents, projects them to gates and takes the mean."""
+    """For few tokens, one launch activates the latents, projects them to gates and does `AverageStreams`."""
 
     normed: Tensor  # [tokens, streams, width]
     latents: Tensor  # [tokens, rank]; the tokens may be any distance apart
@@ -134,18 +179,18 @@ class GateStreams(Operation[Tensor]):
         return self.normed.new_empty(len(self.normed), self.normed.shape[2])
 
     def reference(self, out: Tensor) -> None:
-        out.copy_(gated_mean(self.normed, matmul(activate_latents(self.latents, self.normed.shape[1]), self.up)))
+        gates = matmul(activate_latents(self.latents.float(), self.normed.shape[1]), self.up)
+        AverageStreams(self.normed, gates).reference(out)
 
     def reference_scratch(self) -> int:
-        return matmul_scratch(len(self.normed), self.up) + 4 * (3 * self.normed.numel() + 3 * self.latents.numel())
+        return matmul_scratch(len(self.normed), self.up) + 4 * 3 * (self.normed.numel() + self.latents.numel())
 
     def triton(self, out: Tensor, launcher: Launcher) -> None:
         tokens, count, width = self.normed.shape
-        size_class = coarse_class(tokens)
         launcher(
             Launch(
                 _gate_streams,
-                grid=lambda tile: (ceil_div(width, tile["BLOCK"]), ceil_div(tokens, tile["BLOCK_TOKENS"])),
+                grid=lambda tile: (tokens, ceil_div(width, tile["BLOCK"])),
                 args={
                     "out": out,
                     "normed": self.normed,
@@ -153,38 +198,21 @@ class GateStreams(Operation[Tensor]):
                     "values": readable(self.up.values, launcher.gpu),
                     "scales": self.up.scales,
                     "extras": self.up.extras,
-                    "tokens": tokens,
                 },
-                constants={
-                    "LAYOUT": self.up.layout,
-                    "STREAMS": count,
-                    "PITCH": self.latents.stride(0),
-                    "BLOCK_STREAMS": power_of_two(count, least=2),
-                },
-                tiles=shrinking(self._best_tile(size_class), BLOCK_RANK=32, BLOCK=8, BLOCK_TOKENS=16),
-                size_class=size_class,
+                constants={"LAYOUT": self.up.layout, "STREAMS": count, "PITCH": self.latents.stride(0)},
+                tiles=[
+                    {
+                        "BLOCK_STREAMS": power_of_two(count),
+                        "BLOCK": 4,
+                        "BLOCK_RANK": power_of_two(self.up.layout.columns, least=32),
+                        "num_warps": 4,
+                    }
+                ],
             )
         )
 
-    def _best_tile(self, tokens: int) -> Tile:
-        if self.normed.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
-            return {"BLOCK_TOKENS": 16, "BLOCK": 8, "BLOCK_RANK": 32, "num_warps": 4, "num_stages": 1}
-        if tokens <= 64:  # All of a program's weights are fetched before its input exists.
-            rank = power_of_two(self.up.layout.columns, least=32, most=512)
-            return {"BLOCK_TOKENS": 16, "BLOCK": 8, "BLOCK_RANK": rank, "num_warps": 4, "num_stages": 1}
-        return {"BLOCK_TOKENS": 64, "BLOCK": 64, "BLOCK_RANK": 64, "num_warps": 8, "num_stages": 3}
-
 
 @triton.jit
-def _load_latents(
-    latents: tl.tensor, first: int, STREAMS: tl.constexpr, RANK: tl.constexpr, BLOCK_RANK: tl.constexpr
-) -> tl.tensor:
-    stored = load_columns(latents, first, RANK, BLOCK_RANK)
-    scaled = stored.to(tl.float32) / STREAMS
-    return (scaled * tl.sigmoid(scaled)).to(stored.dtype)
-
-
-@triton.jit(do_not_specialize=["tokens"])
 def _gate_streams(
     out: tl.tensor,
     normed: tl.tensor,
@@ -192,36 +220,29 @@ def _gate_streams(
     values: tl.tensor,
     scales: tl.tensor,
     extras: tl.tensor,
-    tokens: int,
     LAYOUT: tl.constexpr,
     STREAMS: tl.constexpr,
     PITCH: tl.constexpr,
     BLOCK_STREAMS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
-    """A program takes the same columns of all the streams of some tokens."""
+    """A program takes the same columns of all of one token's streams. It fetches its weights before they exist."""
     WIDTH: tl.constexpr = LAYOUT.rows // STREAMS
-    dtype: tl.constexpr = out.dtype.element_ty
-    token = tl.program_id(1).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    token = tl.program_id(0)
     lane = tl.arange(0, BLOCK_STREAMS * BLOCK)
-    column = tl.program_id(0) * BLOCK + lane % BLOCK
+    column = tl.program_id(1) * BLOCK + lane % BLOCK
     is_gate = (lane // BLOCK < STREAMS) & (column < WIDTH)
-    row = lane // BLOCK * WIDTH + column
-    real_row = tl.where(is_gate, row, 0)
-    rows = latents + tl.minimum(token, tokens - 1) * PITCH
-    first_weights = LAYOUT.codec.decode_tile(values, scales, extras, real_row, 0, dtype, LAYOUT, BLOCK_RANK)
-    take_turn(launch_pdl)
+    row = tl.where(is_gate, lane // BLOCK * WIDTH + column, 0)
+    let_next_start(launch_pdl)
+    weights = LAYOUT.codec.decode_tile(values, scales, extras, row, 0, out.dtype.element_ty, LAYOUT, BLOCK_RANK)
+    await_earlier(launch_pdl)
 
-    x = tl.load(normed + token[:, None] * LAYOUT.rows + row[None, :], (token[:, None] < tokens) & is_gate[None, :], 0.0)
-    activated = _load_latents(rows, 0, STREAMS, LAYOUT.columns, BLOCK_RANK)
-    gates = tl.dot(activated, tl.trans(first_weights), input_precision="ieee")
-    for first in range(BLOCK_RANK, LAYOUT.columns, BLOCK_RANK):
-        weights = LAYOUT.codec.decode_tile(values, scales, extras, real_row, first, dtype, LAYOUT, BLOCK_RANK)
-        activated = _load_latents(rows, first, STREAMS, LAYOUT.columns, BLOCK_RANK)
-        gates = tl.dot(activated, tl.trans(weights), gates, input_precision="ieee")
-    mean = tl.sum((tl.sigmoid(gates) * x).reshape(BLOCK_TOKENS, BLOCK_STREAMS, BLOCK), axis=1) / STREAMS
-    own = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    tl.store(out + token[:, None] * WIDTH + own, mean, (token[:, None] < tokens) & (own < WIDTH))
+    x = tl.load(normed + token * LAYOUT.rows + row, is_gate, 0.0)
+    rank = tl.arange(0, BLOCK_RANK)[None, :]
+    scaled = tl.load(latents + token * PITCH + rank, rank < LAYOUT.columns, 0.0).to(tl.float32) / STREAMS
+    gates = tl.sum(weights.to(tl.float32) * (scaled * tl.sigmoid(scaled)), axis=1)
+    mean = tl.sum((tl.sigmoid(gates) * x).reshape(BLOCK_STREAMS, BLOCK), axis=0) / STREAMS
+    own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + token * WIDTH + own, mean, own < WIDTH)

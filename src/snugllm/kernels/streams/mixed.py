@@ -12,10 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.kernels.launch import Launch, Launcher, Tile, coarse_class, power_of_two, shrinking
+from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, coarse_class, power_of_two, shrinking
 from snugllm.kernels.norm import normalised, rms_norm
 from snugllm.kernels.operation import Operation
-from snugllm.kernels.overlap import take_turn
+from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
+from snugllm.kernels.streams.sinkhorn import balanced, sinkhorn
 from snugllm.spec.sizes import ceil_div, round_up
 
 _BLOCK = 64  # columns of each stream
@@ -68,13 +69,7 @@ class MixStreams(Operation[Tensor]):
         if self._logits > count:
             self.shares[:, 0] = 2 * (logits[:, count : 2 * count] * scales[1] + bias[count : 2 * count]).sigmoid()
             matrices = (logits[:, 2 * count :] * scales[2] + bias[2 * count :]).view(-1, count, count)
-            self.shares[:, 1:] = self._balanced(matrices.softmax(-1).add_(self.mixing_eps))
-
-    def _balanced(self, matrices: Tensor) -> Tensor:
-        """Take Sinkhorn's iteration on from rows that sum to 1."""
-        for axis in [1, *[2, 1] * (self.iterations - 1)]:
-            matrices.div_(matrices.sum(axis, keepdim=True).add_(self.mixing_eps))
-        return matrices
+            self.shares[:, 1:] = sinkhorn(matrices, self.mixing_eps, self.iterations)
 
     def reference_scratch(self) -> int:
         tokens, count, width = self.streams.shape
@@ -91,16 +86,21 @@ class MixStreams(Operation[Tensor]):
         projection, scales, bias = self.mixer or (None, None, None)
         shared = {"streams": self.streams, "shares": self.shares, "partials": partials}
         constants = {"STREAMS": count, "WIDTH": width, "LOGITS": self._logits, "SPLITS": splits, "PITCH": pitch}
-        best: Tile = {"BLOCK_TOKENS": 16 if size_class <= 512 else 32, "BLOCK": _BLOCK, "num_warps": 4, "num_stages": 2}
-        launcher(
-            Launch(
-                _update_streams,
-                grid=lambda tile: (ceil_div(tokens, tile["BLOCK_TOKENS"]), splits),
-                args={**shared, "result": self.result, "projection": projection, "tokens": tokens},
-                constants={**constants, "SPLIT": split},
-                tiles=shrinking(best, BLOCK=16, BLOCK_TOKENS=16),
+        args = {**shared, "result": self.result, "projection": projection}
+        if size_class <= FEW_TOKENS:
+            tile = {"BLOCK_STREAMS": power_of_two(count), "BLOCK": power_of_two(split), "num_warps": 4}
+            launcher(Launch(_update_token, lambda _: (tokens, splits), args, {**constants, "SPLIT": split}, [tile]))
+        else:
+            best = {"BLOCK_TOKENS": 16 if size_class <= 512 else 32, "BLOCK": _BLOCK, "num_warps": 4, "num_stages": 3}
+            launcher(
+                Launch(
+                    _update_streams,
+                    grid=lambda tile: (ceil_div(tokens, tile["BLOCK_TOKENS"]), splits),
+                    args={**args, "tokens": tokens},
+                    constants={**constants, "SPLIT": split},
+                    tiles=shrinking(best, BLOCK=16, BLOCK_TOKENS=16),
+                )
             )
-        )
         block = power_of_two(width)
         launcher(
             Launch(
@@ -129,21 +129,51 @@ class MixStreams(Operation[Tensor]):
 
 
 @triton.jit
-def _load_projection(
+def _update_token(
+    streams: tl.tensor,
+    shares: tl.tensor,
+    partials: tl.tensor,
+    result: tl.tensor,
     projection: tl.tensor,
-    column: tl.tensor,
     STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
     LOGITS: tl.constexpr,
+    SPLITS: tl.constexpr,
     PITCH: tl.constexpr,
-) -> tl.tuple:
-    """Return [columns, logits] for each stream."""
-    logit = tl.arange(0, PITCH)[None, :]
-    inside = (column[:, None] < WIDTH) & (logit < LOGITS)
-    tiles: tl.tuple = ()
-    for stream in tl.static_range(STREAMS):
-        tiles += (tl.load(projection + (logit * STREAMS + stream) * WIDTH + column[:, None], inside, 0.0),)
-    return tiles
+    SPLIT: tl.constexpr,
+    BLOCK_STREAMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    launch_pdl: tl.constexpr = False,
+) -> None:
+    """This is `_update_streams` for one token. A program fetches its weights before its input exists."""
+    token = tl.program_id(0)
+    lane = tl.arange(0, BLOCK_STREAMS * BLOCK)[None, :]
+    stream = lane // BLOCK
+    column = tl.program_id(1) * SPLIT + lane % BLOCK
+    inside = (stream < STREAMS) & (lane % BLOCK < SPLIT) & (column < WIDTH)
+    logit = tl.arange(0, PITCH)[:, None]
+    let_next_start(launch_pdl)
+    if projection is not None:
+        weights = tl.load(projection + (logit * STREAMS + stream) * WIDTH + column, inside & (logit < LOGITS), 0.0)
+    await_earlier(launch_pdl)
+
+    own = streams + token * (STREAMS * WIDTH) + column
+    if result is None:
+        stored = tl.load(own + stream * WIDTH, inside, 0.0)
+    else:
+        own_shares = shares + token * ((1 + STREAMS) * STREAMS) + stream
+        total = tl.load(result + token * WIDTH + column, inside, 0.0) * tl.load(own_shares, inside, 0.0)
+        for source in tl.static_range(STREAMS):
+            share = tl.load(own_shares + (1 + source) * STREAMS, inside, 0.0)
+            total += tl.load(own + source * WIDTH, inside, 0.0) * share
+        stored = total.to(streams.dtype.element_ty)
+    if projection is not None:
+        new = stored.to(tl.float32)
+        parts = tl.sum(tl.where(logit == LOGITS, new, weights) * new, axis=1, keep_dims=True)
+        tl.store(partials + (token * SPLITS + tl.program_id(1)) * PITCH + logit, parts)
+    if result is not None:
+        tl.debug_barrier()  # Other threads read the old values too.
+        tl.store(own + stream * WIDTH, stored, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -169,38 +199,38 @@ def _update_streams(
     token = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
     is_real = token < tokens
     start = tl.program_id(1) * SPLIT
-    if projection is not None and SPLIT == BLOCK:
-        tiles = _load_projection(projection, start + tl.arange(0, BLOCK), STREAMS, WIDTH, LOGITS, PITCH)
+    logit = tl.arange(0, PITCH)[None, :]
     take_turn(launch_pdl)
+    own_shares: tl.tuple = ()
+    if result is not None:
+        for cell in tl.static_range((1 + STREAMS) * STREAMS):
+            own_shares += (tl.load(shares + token * ((1 + STREAMS) * STREAMS) + cell, is_real, 0.0),)
 
     logits = tl.zeros((BLOCK_TOKENS, PITCH), tl.float32)
     squares = tl.zeros((BLOCK_TOKENS, BLOCK), tl.float32)
-    own_shares = shares + token * ((1 + STREAMS) * STREAMS)
     for offset in range(0, SPLIT, BLOCK):
         column = start + offset + tl.arange(0, BLOCK)
         inside = is_real & (column[None, :] < WIDTH)
         own = streams + token * (STREAMS * WIDTH) + column[None, :]
-        if projection is not None:
-            own_tiles = tiles if SPLIT == BLOCK else _load_projection(projection, column, STREAMS, WIDTH, LOGITS, PITCH)
         old: tl.tuple = ()
         for stream in tl.static_range(STREAMS):
             old += (tl.load(own + stream * WIDTH, inside, 0.0),)
         if result is not None:
             added = tl.load(result + token * WIDTH + column[None, :], inside, 0.0)
         for stream in tl.static_range(STREAMS):
-            if result is None:
-                stored = old[stream]
-            else:
-                total = added * tl.load(own_shares + stream, is_real, 0.0)
+            stored = old[stream]
+            if result is not None:
+                total = added * own_shares[stream]
                 for source in tl.static_range(STREAMS):
-                    total += old[source] * tl.load(own_shares + (1 + source) * STREAMS + stream, is_real, 0.0)
+                    total += old[source] * own_shares[(1 + source) * STREAMS + stream]
                 stored = total.to(streams.dtype.element_ty)
                 tl.store(own + stream * WIDTH, stored, inside)
             if projection is not None:
+                is_weight = (column[:, None] < WIDTH) & (logit < LOGITS)
+                weights = tl.load(projection + (logit * STREAMS + stream) * WIDTH + column[:, None], is_weight, 0.0)
                 new = stored.to(tl.float32)
-                logits = tl.dot(new, own_tiles[stream], logits, input_precision=PRECISION)
+                logits = tl.dot(new, weights, logits, input_precision=PRECISION)
                 squares += new * new
-    logit = tl.arange(0, PITCH)[None, :]
     parts = tl.where(logit == LOGITS, tl.sum(squares, axis=1, keep_dims=True), logits)
     tl.store(partials + (token * SPLITS + tl.program_id(1)) * PITCH + logit, parts, is_real)
 
@@ -208,19 +238,6 @@ def _update_streams(
 @triton.jit
 def _add_splits(parts: tl.tensor, is_split: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.sum(tl.load(parts + index[None, :], is_split & inside[None, :], 0.0), axis=0)
-
-
-@triton.jit
-def _balanced(logits: tl.tensor, inside: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> tl.tensor:
-    """Return Sinkhorn's iteration of the softmax of each row."""
-    logits = tl.where(inside, logits, -1e30)
-    matrix = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
-    matrix = tl.where(inside, matrix / tl.sum(matrix, axis=1, keep_dims=True) + eps, 0.0)
-    matrix /= tl.sum(matrix, axis=0, keep_dims=True) + eps
-    for _ in range(ITERATIONS - 1):
-        matrix /= tl.sum(matrix, axis=1, keep_dims=True) + eps
-        matrix /= tl.sum(matrix, axis=0, keep_dims=True) + eps
-    return matrix
 
 
 @triton.jit
@@ -281,4 +298,4 @@ def _weigh_streams(
         inside = is_stream[:, None] & is_stream[None, :]
         logits = _add_splits(parts, is_split, 2 * STREAMS + cell.ravel(), inside.ravel()).reshape(cell.shape)
         logits = logits * norm * tl.load(scales + 2) + tl.load(bias + 2 * STREAMS + cell, inside, 0.0)
-        tl.store(own_shares + STREAMS + cell, _balanced(logits, inside, mixing_eps, ITERATIONS), inside)
+        tl.store(own_shares + STREAMS + cell, balanced(logits, mixing_eps, STREAMS, ITERATIONS), inside)

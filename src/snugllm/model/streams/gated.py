@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.kernels.matmul.linear import Linear
-from snugllm.kernels.streams.gated import AddToStreams, GateStreams, activate_latents, gated_mean
+from snugllm.kernels.streams.gated import AddToStreams, AverageStreams, GateStreams, activate_latents
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
@@ -15,6 +16,7 @@ from snugllm.model.weights.parameters import Rows
 from snugllm.spec.placement import Cut
 
 _WRITE_GATE_COPIES = 2  # With four streams, that leaves the rows of a matmul's result aligned.
+_MOST_FUSED_RANK = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,16 +45,17 @@ class _Gates:
             modules[f"{name}.block_inject_weight"] = (Cut.of(spec.streams),) * _WRITE_GATE_COPIES
         self._down = Projection(builder.weights, modules, width)
         self._up = builder.weights.matrix({f"{name}.input_mix_weight_up": width}, spec.rank)
-        self._is_fused = builder.gpu is not None  # A CPU's time goes to the matmul, which its library has.
+        self._may_fuse = builder.gpu is not None and spec.rank <= _MOST_FUSED_RANK  # A CPU gains nothing by it.
 
     def __call__(self, batch: Batch, normed: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the block's input, and the gates of its result."""
         count = normed.shape[1]
         latents, *writing = self._down.by_module(batch.run, normed.flatten(1))
-        if self._is_fused:
+        if self._may_fuse and len(normed) <= FEW_TOKENS:
             x = batch.run(GateStreams(normed, latents, self._up))
         else:
-            x = gated_mean(normed, batch.run(Linear(activate_latents(latents, count), self._up)))
+            gates = batch.run(Linear(activate_latents(latents, count), self._up))
+            x = batch.run(AverageStreams(normed, gates))
         return x, writing[0][:, :count] if writing else None
 
 
