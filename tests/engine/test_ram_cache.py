@@ -20,7 +20,7 @@ OPTIONS = {"kv_cache_tokens": 96, "max_num_seqs": 3, "max_snapshots": 1, "skip_t
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa", "gpt_oss", "qwen3_5_moe", "deepseek_v4", "qwen4_exp"])
 def test_evicted_prompts_return_and_survive_cancellations_and_preemptions(tmp_path, family, device):
     with LLM(save_random(SMALL[family], tmp_path), host_cache="8MiB", **OPTIONS, **device) as llm:
         assert_evicted_prompts_return(llm, tmp_path)

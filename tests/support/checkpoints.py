@@ -338,7 +338,7 @@ REAL_WIDTH = {
 }
 
 
-WITH_STATES = ["qwen3_next", "qwen3_5_moe", "gpt_oss", "gemma4", "kimi_k31"]
+WITH_STATES = ["qwen3_next", "qwen3_5_moe", "gpt_oss", "gemma4", "kimi_k31", *newest.SMALL]
 """These families keep both pages and states in their published models."""
 
 

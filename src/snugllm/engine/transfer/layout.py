@@ -97,6 +97,7 @@ def plan_reads(
             whole = Extent(source=memories[rank].stores[name], target=target, heads=heads, rows=rows)
             by_rank[rank] += _split(whole, room)
     for memory, extents in zip(memories, by_rank, strict=True):
+        extents.sort(key=lambda extent: -extent.target.words.itemsize)  # Each then starts at a whole word.
         for batch in _batches(extents, room):
             yield memory, batch
 
