@@ -38,10 +38,13 @@ class Buffers:
         return sum(buffer.nbytes for buffer in self._owned.values())
 
     def lend(self, like: Tensor) -> Tensor:
-        """Return a tensor with the same sizes and type, in a buffer."""
+        """Return a tensor with the same sizes and type, in a buffer.
+
+        It holds zeros, which are valid indices for whatever torch does with a result that was not computed.
+        """
         size = like.untyped_storage().nbytes()
         free = self._free[size]
-        buffer = free.pop() if free else torch.zeros(size, dtype=torch.uint8)
+        buffer = free.pop().zero_() if free else torch.zeros(size, dtype=torch.uint8)
         self._owned[buffer.data_ptr()] = buffer
         lent = _view(buffer, like)
         weakref.finalize(lent.untyped_storage(), free.append, buffer)
