@@ -77,7 +77,7 @@ class Config:
             raise self.error(f"the field {name} is missing")
         stated = {field: value for field, value in own.items() if value is not None}
         nested = self.get(name, dict[str, Any]) if name in self._overrides else {}
-        return Config({**self._original, **stated}, self.origin, overrides={**self._overrides, **nested})
+        return Config({**own, **self._original, **stated}, self.origin, overrides={**self._overrides, **nested})
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         """Return a field, which must be of this type."""
