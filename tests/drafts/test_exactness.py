@@ -7,6 +7,7 @@ import pytest
 
 from snugllm import LLM, SamplingParams
 from snugllm.spec.placement import Offload
+from tests.support import newest
 from tests.support.checkpoints import GRANITE, SMOLLM2, greedy_cases
 from tests.support.drafters import (
     FEW_WORDS,
@@ -36,6 +37,7 @@ DEVICES = [
 CASES = [
     *(("ngram", family) for family in ("granitemoe", "gpt_oss", "qwen3_next", "kimi_k31")),
     *(("mtp", family) for family in ("deepseek_v3", "glm4_moe", "glm_moe_dsa", "qwen3_5_moe")),
+    *((method, family) for method in ("ngram", "mtp") for family in newest.SMALL),
     ("eagle3", "qwen3_moe"),
     ("eagle3", "gemma4"),
     ("dflash", "qwen3_5"),
@@ -55,6 +57,7 @@ def test_answers_are_those_of_plain_decoding(method, family, device, tmp_path):
         SamplingParams(temperature=4, seed=2, max_tokens=80, top_k=2, presence_penalty=1),
         SamplingParams(temperature=5, seed=3, max_tokens=70, logit_bias={0: 1.0}),
     ]
+    params = [replace(each, ignore_eos=True) for each in params]
     with LLM(tmp_path, **LIMITS | {"device": "cpu"}) as plain:
         expected = generate(plain, prompts, params)
     with drafting(tmp_path, drafter, **device) as llm:

@@ -14,6 +14,7 @@ from snugllm.spec.messages import Job
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
 from snugllm.spec.step import PAGE_SIZE
+from tests.support import newest
 from tests.support.checkpoints import SMALL, WITH_STATES, save_random
 from tests.support.drafters import FEW_WORDS, draft_in_turn, save_pair
 from tests.support.parity import assert_matches, random_prompts
@@ -80,7 +81,9 @@ def test_decode_goes_on_from_what_it_pulled_as_transformers_would(family, device
     assert counters.cached_tokens == 96 + 128
 
 
-@pytest.mark.parametrize(("method", "family"), [("ngram", "gpt_oss"), ("mtp", "qwen3_5_moe")])
+@pytest.mark.parametrize(
+    ("method", "family"), [("ngram", "gpt_oss"), *(("mtp", family) for family in ("qwen3_5_moe", *newest.SMALL))]
+)
 def test_a_decode_node_drafts(method, family, tmp_path):
     """A drafter with weights has stores, which the prefill node must fill."""
     drafter = {"speculative_config": save_pair(method, family, tmp_path)}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from snugllm import LLM, SamplingParams
+from tests.support import newest
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.parity import (
     DEVICES,
@@ -20,7 +21,7 @@ OPTIONS = {"kv_cache_tokens": 96, "max_num_seqs": 3, "max_snapshots": 1, "skip_t
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa", "gpt_oss", "qwen3_5_moe", "deepseek_v4", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa", "gpt_oss", "qwen3_5_moe", *newest.SMALL])
 def test_evicted_prompts_return_and_survive_cancellations_and_preemptions(tmp_path, family, device):
     with LLM(save_random(SMALL[family], tmp_path), host_cache="8MiB", **OPTIONS, **device) as llm:
         assert_evicted_prompts_return(llm, tmp_path)

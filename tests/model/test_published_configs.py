@@ -30,11 +30,14 @@ GIGABYTES = {
     "DeepSeek-V2-Lite": 2 * 15.7,
     "DeepSeek-V3": 673,
     "DeepSeek-V3.1": 673,
+    "DeepSeek-V4-Flash": 4.25 / 8 * 277.03 + 5.86 + 2 * 1.42 + 4 * 0.034,  # The streams' mixers are in float32.
+    "DeepSeek-V4-Pro": 4.25 / 8 * 1547.4 + 22.7 + 2 * 2.82 + 4 * 0.084,
     "gemma-4-26B-A4B": 2 * 25.23,  # without its vision tower
     "Gemma-4-26B-A4B-NVFP4": 2 * 2.39 + 4.5 / 8 * 22.84 + 0.065,  # Each row of an expert holds its global scale.
     "GLM-4.5-Air": 2 * 106.85,
     "GLM-4.7-FP8": 354.9,
     "GLM-4.7-Flash": 2 * 29.94,
+    "GLM-5.3-Flash": 307.02 + 2 * 6.27 + 4 * 0.035,
     "gpt-oss-20b": 13.76,
     "gpt-oss-120b": 65.25,
     "Kimi-K2-Instruct": 1029,
@@ -46,6 +49,7 @@ GIGABYTES = {
     "Qwen3-30B-A3B-FP8": 31.2,
     "Qwen3.5-27B": 2 * 26.9,  # These are without their vision towers and draft layers.
     "Qwen3.5-35B-A3B": 2 * 34.66,
+    "Qwen3.8-Flash-Next": 2 * 176.94,
 }
 
 
@@ -74,7 +78,11 @@ def test_the_publishers_files_give_those_sizes_too(name):
 
 @needs_the_files
 @pytest.mark.parametrize(
-    "name", ["DeepSeek-V2-Lite", "DeepSeek-V3", "GLM-4.5-Air", "GLM-4.7-Flash", "Mixtral-8x7B-v0.1"]
+    "name",
+    [
+        *("DeepSeek-V2-Lite", "DeepSeek-V3", "DeepSeek-V4-Flash", "DeepSeek-V4-Pro"),
+        *("GLM-4.5-Air", "GLM-4.7-Flash", "GLM-5.3-Flash", "Mixtral-8x7B-v0.1", "Qwen3.8-Flash-Next"),
+    ],
 )
 def test_they_read_the_same_once_transformers_has_respelt_them(name):
     file = CONFIGS / f"{name}.json"
@@ -88,9 +96,6 @@ def test_overrides_reach_the_text_model(tmp_path, overrides):
 
 
 @needs_the_files
-@pytest.mark.parametrize(
-    ("name", "cause"), [("Nemotron-3-Nano-30B-A3B-BF16", "nemotron_h"), ("DeepSeek-V4-Flash", "deepseek_v4")]
-)
-def test_other_families_are_refused_by_name(name, cause):
-    with pytest.raises(BadInputError, match=cause):
-        read(CONFIGS / f"{name}.json")
+def test_other_families_are_refused_by_name():
+    with pytest.raises(BadInputError, match="nemotron_h"):
+        read(CONFIGS / "Nemotron-3-Nano-30B-A3B-BF16.json")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError, SamplingParams
 from snugllm.spec.placement import Offload, Shard
-from tests.support import quantised_hybrids
+from tests.support import newest, quantised_hybrids, quantised_newest
 from tests.support.checkpoints import GRANITE, changed, greedy_cases, save_random
 from tests.support.drafters import drafting, noting_drafts, save_pair
 from tests.support.parity import (
@@ -109,6 +109,24 @@ def test_ranks_split_the_delta_rule_by_key_head(load, tmp_path, family, ranks):
 @pytest.mark.parametrize("recipe", quantised_hybrids.RECIPES)
 def test_ranks_split_quantised_hybrids(load, tmp_path, recipe, ranks):
     folder = quantised_hybrids.write(quantised_hybrids.RECIPES[recipe], tmp_path)
+    with load(folder, ranks, **OPTIONS) as llm:
+        assert_matches(folder / "decoded", "float32", *exercise(llm, [1, 40], new_tokens=2))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("family", newest.SMALL)
+def test_ranks_share_several_streams(load, tmp_path, family, ranks):
+    folder, _ = checkpoint(tmp_path, family, {})
+    with load(folder, ranks, **OPTIONS) as llm:
+        assert_matches(folder, "float32", *exercise(llm, [1, 75], new_tokens=2))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("recipe", quantised_newest.RECIPES)
+def test_ranks_split_their_published_formats(load, tmp_path, recipe, ranks):
+    """A table's shards straddle the cuts. Of three ranks, one has none of DeepSeek's two groups of heads."""
+    folder = quantised_newest.write(quantised_newest.RECIPES[recipe], tmp_path)
     with load(folder, ranks, **OPTIONS) as llm:
         assert_matches(folder / "decoded", "float32", *exercise(llm, [1, 40], new_tokens=2))
 
@@ -271,17 +289,21 @@ def test_ranks_choose_the_same_keys(load, tmp_path, family, ranks):
         ("mtp", "qwen3_5_moe", 2),
         ("eagle3", "gpt_oss", 4),
         pytest.param("dflash", "deepseek_v3", 4, marks=pytest.mark.matrix),
+        ("mtp", "deepseek_v4", 2),
+        pytest.param("mtp", "deepseek_v4", 4, marks=pytest.mark.matrix),
+        pytest.param("mtp", "glm5_next", 2, marks=pytest.mark.matrix),
+        pytest.param("mtp", "qwen4_exp", 3, marks=pytest.mark.matrix),
     ],
 )
 def test_ranks_draft_as_one_does(load, tmp_path, method, family, ranks):
     """The model's head favours two tokens, which are often drafted rightly. One of four ranks has no drafter's head."""
     drafter = save_pair(method, family, tmp_path, vocab=70)
     weights = load_file(tmp_path / "model.safetensors")
-    head = weights["lm_head.weight"]
+    head = weights["head.weight" if family == "deepseek_v4" else "lm_head.weight"]
     head[0] *= 50
     head[-1] = -head[0]
     save_file(weights, tmp_path / "model.safetensors")
-    params = SamplingParams(seed=0, temperature=0.5, max_tokens=24 // ranks)
+    params = SamplingParams(seed=0, temperature=0.5, max_tokens=24 // ranks, ignore_eos=True)
     results = []
     for loading in (partial(load, ranks=ranks), LLM):
         with drafting(tmp_path, drafter, loading, device="cpu") as llm, noting_drafts(llm) as rows:

@@ -1,6 +1,7 @@
 """Random checkpoints of drafters, in the layouts in which they are published, and ways to steer an engine's drafts."""
 
 import json
+import re
 import zlib
 from contextlib import contextmanager
 from itertools import cycle
@@ -99,10 +100,59 @@ def _save(folder, config, shapes, **tensors):
     return str(folder)
 
 
+def _like(weights, pattern, start):
+    """Return the shapes of the tensors whose names begin with a pattern, by names that have another start."""
+    return {re.sub(pattern, start, name): tensor.shape for name, tensor in weights.items() if re.match(pattern, name)}
+
+
+def _deepseek_v4_mtp(config, weights):
+    """Its attention has only a window, as the first layer's does, and its experts are routed as the last layer's."""
+    hidden = config["hidden_size"]
+    config["num_nextn_predict_layers"] = 1
+    return {
+        **_like(weights, r"model\.layers\.0\.(?!ffn\.)", "mtp.0."),
+        **_like(weights, r"model\.layers\.2\.ffn\.", "mtp.0.ffn."),
+        **_like(weights, r"model\.hc_head\.hc_", "mtp.0.hc_head_"),
+        **{f"mtp.0.{name}.weight": (hidden,) for name in ("enorm", "hnorm", "norm")},
+        **{f"mtp.0.{name}.weight": (hidden, hidden) for name in ("e_proj", "h_proj")},
+    }
+
+
+def _glm5_next_mtp(config, weights):
+    """It is a sparse layer with an indexer, and has one residual."""
+    text = config["text_config"]
+    hidden = text["hidden_size"]
+    layer = f"model.language_model.layers.{text['num_hidden_layers']}."
+    text["num_nextn_predict_layers"] = 1
+    return {
+        **_like(weights, r"model\.language_model\.layers\.1\.(?!hc_)", layer),
+        **{f"{layer}{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")},
+        f"{layer}eh_proj.weight": (hidden, 2 * hidden),
+    }
+
+
+def _qwen4_mtp(config, weights):
+    hidden = config["hidden_size"]
+    config["mtp_num_hidden_layers"] = 1
+    return {
+        **_like(weights, r"model\.layers\.2\.", "mtp.layers.0."),
+        **_like(weights, r"model\.hyper_connection_mixer\.", "mtp.hyper_connection_mixer."),
+        "mtp.pre_fc_norm_embedding.weight": (hidden,),
+        "mtp.pre_fc_norm_hidden.weight": (config["hc_count"] * hidden,),
+        **{f"mtp.{name}.weight": (hidden, hidden) for name in ("fc_embedding", "fc_hidden")},
+    }
+
+
+_NEWEST_MTP = {"deepseek_v4": _deepseek_v4_mtp, "glm5_next": _glm5_next_mtp, "qwen4_exp_text": _qwen4_mtp}
+
+
 def add_mtp(folder):
-    """Give a checkpoint of DeepSeek, GLM or Qwen3.5 its layer for multi-token prediction."""
+    """Give a checkpoint of DeepSeek, GLM or Qwen its layer for multi-token prediction."""
     config = json.loads((folder / "config.json").read_bytes())
     weights = load_file(folder / "model.safetensors")
+    if config["model_type"] in _NEWEST_MTP:
+        _save(folder, config, _NEWEST_MTP[config["model_type"]](config, weights), **weights)
+        return {"method": "mtp"}
     hidden = config["hidden_size"]
     if config["model_type"].startswith("qwen"):
         layer = "mtp.layers.0."
@@ -239,7 +289,8 @@ def save_dflash(folder, target, results_of, speculators=False, **sizes):
 
 def save_pair(method, family, folder, vocab=FEW_WORDS, **changes):
     """Save a small model and its drafter, and return the drafter's option."""
-    config = changed(family, vocab_size=vocab, pad_token_id=None, bos_token_id=None, eos_token_id=None, **changes)
+    end = vocab - 1 if family == "qwen4_exp" else None  # Its n-grams need an end token.
+    config = changed(family, vocab_size=vocab, pad_token_id=None, bos_token_id=None, eos_token_id=end, **changes)
     save_random(config, folder)
     if method == "mtp":
         return add_mtp(folder)

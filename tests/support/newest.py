@@ -2,6 +2,7 @@
 
 import torch
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     DeepseekV4Config,
@@ -94,13 +95,25 @@ def qwen4_exp(**changes):
     return Qwen4ExpTextConfig(**_COMMON | fields | changes)
 
 
+def qwen4(model_type):
+    """Return the same layers as another of Qwen's types, which has a vision tower unless it is named for its text."""
+    text = qwen4_exp().to_dict()
+    del text["model_type"]
+    text["rope_parameters"] |= {"mrope_section": [1, 1, 1]}
+    if model_type.endswith("_text"):
+        return AutoConfig.for_model(model_type, **text)
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 50}
+    return AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
+
+
 MAKERS = {"deepseek_v4": deepseek_v4, "glm5_next": glm5_next, "qwen4_exp": qwen4_exp}
 SMALL = {family: make() for family, make in MAKERS.items()}
 
 
 def model_class(model_type):
     """transformers has GLM-5.3-Flash only with its vision tower."""
-    return AutoModelForImageTextToText if model_type == "glm5_next" else AutoModelForCausalLM
+    has_vision = model_type in ("glm5_next", "qwen4_exp", "qwen4_moe")
+    return AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
 
 
 def fill_hash_tables(model):

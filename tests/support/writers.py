@@ -225,7 +225,7 @@ def quantise(source, target, writer, matrices=MATRICES, *, twin=True):
             parts, plain = written or ({"weight": tensor}, tensor)
             stem = name.removesuffix("weight")
             stored |= {name + s[6:] if s.startswith("weight") else stem + s: part for s, part in parts.items()}
-            decoded[name] = plain.float() if twin else None
+            decoded[name] = (plain.float() if plain.is_floating_point() else plain) if twin else None
     _save(source, target, stored, quantization_config=writer.config)
     if twin:
         _save(source, target / "decoded", decoded)

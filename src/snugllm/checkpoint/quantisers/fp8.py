@@ -39,13 +39,27 @@ def read_w4afp8(config: Config) -> Quantisation:
     return replace(rest, schemes=(experts, *rest.schemes))
 
 
-def with_deepseeks_names(quantisation: Quantisation, *, has_fp4_experts: bool) -> Quantisation:
+def with_deepseeks_names(config: Config, quantisation: Quantisation) -> Quantisation:
     """Add the formats of DeepSeek-V4, whose scales are called `scale`. Its config says fp8 even of MXFP4 experts."""
+    experts = _deepseeks_experts(config)
     blocks = [each.block for each in quantisation.formats if each.kind == "fp8"]
     if not blocks:
         return quantisation
     fp8 = formats.fp8(blocks[0], "scale")
     schemes = [replace(each, formats=(*each.formats, fp8)) for each in quantisation.schemes]
-    if has_fp4_experts and len(schemes) == 1:
-        schemes.insert(0, Scheme(_ROUTED_EXPERTS, (formats.DEEPSEEK_MXFP4,)))
+    if experts and len(schemes) == 1:
+        schemes.insert(0, Scheme(_ROUTED_EXPERTS, experts))
     return replace(quantisation, schemes=tuple(schemes))
+
+
+def _deepseeks_experts(config: Config) -> tuple[WeightFormat, ...]:
+    """Return the formats that routed experts may have in place of fp8."""
+    fields = config.section("quantization_config")
+    kind = config.get("expert_dtype", str, fields.get("expert_dtype", str, "fp4"))
+    if kind not in ("fp4", "fp8"):
+        raise config.unsupported(f"the expert_dtype {kind}")
+    if kind == "fp8":
+        return ()
+    if fields.get("moe_quant_algo", str, "").upper() == "NVFP4":
+        return formats.MODELOPT_NVFP4, formats.DEEPSEEK_MXFP4
+    return (formats.DEEPSEEK_MXFP4,)

@@ -17,6 +17,7 @@ from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
 from snugllm.model.spec import BlockSpec
 from snugllm.model.vocabulary import Embedding
+from snugllm.spec.formats import WeightFormat
 from snugllm.spec.placement import ALIGNMENT, Cut
 
 
@@ -32,6 +33,7 @@ class NgramSpec(BlockSpec):
     taps: int
     eps: float
     multipliers: tuple[int, ...] | None = None  # of the hash, if the checkpoint has no tensor of them
+    stored_as: WeightFormat | None = None  # the table's format, if the config states it
 
     reads_all_streams = True
     has_large_table = True
@@ -57,7 +59,7 @@ class Ngrams(Block):
         rows = builder.shard.cut(spec.rows, unit=ALIGNMENT)
         in_host = builder.shard.placement.tables_in_ram
         table = weights.table(
-            f"{name}.ple_embedding.ngram_embedding", rows, spec.head_dim, spec.shards, in_host=in_host
+            f"{name}.ple_embedding.ngram_embedding", rows, spec.head_dim, spec.shards, spec.stored_as, in_host=in_host
         )
         self._embedding = Embedding(table, rows, weights.dtype, in_host=in_host)
         self._gated_values = _GatedValues(builder, name, spec) if builder.shard.rank == 0 else None

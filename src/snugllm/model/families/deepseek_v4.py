@@ -59,13 +59,10 @@ def read(config: Config) -> ModelSpec:
     ]
     stream = read_mixed(config, eps, final_norm="norm", final_mixer="hc_head")
     model = read_decoder(config, layers, stream, attentions[_WHOLE].rope, embedding="embed.weight", head="head.weight")
-    has_fp4_experts = config.get("expert_dtype", str, "fp4") == "fp4"
     has_mtp = config.get("num_nextn_predict_layers", int, 1) > 0
     return replace(
         model,
-        quantisation=with_deepseeks_names(model.quantisation, has_fp4_experts=has_fp4_experts).ignoring(
-            _UNLISTED_PLAIN
-        ),
+        quantisation=with_deepseeks_names(config, model.quantisation).ignoring(_UNLISTED_PLAIN),
         renamed=_TRANSFORMERS_NAMES,
         skipped=("mtp.",),
         mtp=_mtp(_layer("mtp.0", attentions[SLIDING], moe), stream) if has_mtp else None,
@@ -153,6 +150,8 @@ def _read_layer_types(config: Config) -> list[str]:
     """DeepSeek's config lists each layer's ratio, and transformers' its type."""
     indices = layer_indices(config)
     ratios = config.get("compress_ratios", list[int], [4 if index % 2 and index > 2 else 128 for index in indices])
+    if len(ratios) < len(indices):
+        raise config.error(f"compress_ratios has {len(ratios)} entries, and there are {len(indices)} layers")
     kinds = read_layer_types(config, [_TYPES_BY_RATIO.get(ratio, f"with the ratio {ratio}") for ratio in ratios])
     unknown = set(kinds) - set(_TYPES_BY_RATIO.values())
     if unknown:

@@ -70,7 +70,7 @@ def _read_sparse(config: Config, eps: float) -> SparseSpec:
 
 def _read_delta(config: Config, eps: float) -> KimiDeltaSpec:
     defaults = {name: config.only(flat).get(flat, usual) for name, (flat, usual) in _DELTA_FIELDS.items()}
-    if config.is_null("linear_lower_bound"):
+    if config.is_null("linear_lower_bound") and not config.only("linear_attn_config"):
         del defaults["gate_lower_bound"]
     fields = config.section("linear_attn_config").with_defaults(defaults)
     if not fields.get("safe_gate", bool, True):

@@ -23,6 +23,7 @@ from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, w
 from snugllm.model.readers.streams import MOST_STREAMS, read_ratio
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
 from snugllm.model.streams.gated import GatedSpec
+from snugllm.model.weights.tables import TABLE_FORMATS
 from snugllm.spec.sizes import round_up
 
 _INDEXED = "indexed_attention"
@@ -31,6 +32,7 @@ _MOST_HEADS_PER_NGRAM = 32
 _MOST_NGRAM_LAYERS = 8
 _MOST_SHARDS = 4096
 _MOST_ROWS = 2**30  # of a table
+_MOST_PADDING = 2**20
 _DERIVED = ("ngram_heads_offsets", "ngram_heads_vocab_sizes", "hashstats_", "token_lookup")  # or left by training
 
 
@@ -112,9 +114,11 @@ def _read_ngrams(config: Config, eps: float) -> dict[int, NgramSpec]:
     if len(numbers) > _MOST_NGRAM_LAYERS or any(number - 1 not in layer_indices(config) for number in numbers):
         raise config.error(f"ple_layer_ids must list at most {_MOST_NGRAM_LAYERS} of the layers, counted from 1")
     longest = config.count("ngram_size", 3, most=_LONGEST_NGRAM)
+    if longest < 2:
+        raise config.error("ngram_size must be at least 2")
     heads = (longest - 1) * config.count("heads_per_ngram", 8, most=_MOST_HEADS_PER_NGRAM)
     width = config.count("ple_embed_dim", config.count("hidden_size"))
-    if not heads or width % heads:
+    if width % heads:
         raise config.error(f"ple_embed_dim, {width}, does not make {heads} equal heads of n-grams")
     boundaries = config.token_ids("eos_token_id")
     if not boundaries or boundaries[0] not in range(config.count("vocab_size")):
@@ -122,6 +126,9 @@ def _read_ngrams(config: Config, eps: float) -> dict[int, NgramSpec]:
     multipliers = config.get("ple_layer_multipliers", tuple[int, ...], ())  # GGUF has these in place of a tensor.
     if multipliers and (len(multipliers) != longest or not all(0 < each < 2**63 for each in multipliers)):
         raise config.error(f"ple_layer_multipliers must be {longest} positive numbers of 63 bits")
+    table_type = config.get("ple_embedding_dtype", str, "")
+    if table_type and table_type not in TABLE_FORMATS:
+        raise config.unsupported(f"the ple_embedding_dtype {table_type}")
     primes = _primes_from(config.count("ngram_vocab_size_base", 20_000_000, most=_MOST_ROWS // heads))
 
     def ngrams() -> NgramSpec:
@@ -130,13 +137,14 @@ def _read_ngrams(config: Config, eps: float) -> dict[int, NgramSpec]:
             "ple",
             longest=longest,
             head_sizes=sizes,
-            rows=round_up(sum(sizes), config.count("make_ngram_vocab_size_divisible_by", 128)),
+            rows=round_up(sum(sizes), config.count("make_ngram_vocab_size_divisible_by", 128, most=_MOST_PADDING)),
             head_dim=width // heads,
             shards=config.count("split_ngram_parts", 512, most=_MOST_SHARDS),
             boundary=boundaries[0],
             taps=config.count("ple_conv_kernel_size", 4, most=MOST_TAPS),
             eps=eps,
             multipliers=multipliers or None,
+            stored_as=TABLE_FORMATS.get(table_type),
         )
 
     return {number - 1: ngrams() for number in numbers}

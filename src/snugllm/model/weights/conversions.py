@@ -53,6 +53,12 @@ def checked_choices(among: int, stored: Tensor) -> Tensor:
     return stored
 
 
+def checked_positive(stored: Tensor) -> Tensor:
+    if stored.min() <= 0:
+        raise UnreadableError("must hold positive numbers")
+    return stored
+
+
 def _offset_nibbles(stored: Tensor) -> Tensor:
     """Flipping the top bit of a nibble in two's complement adds 8 to it."""
     return stored.view(torch.uint8) ^ 0x88

@@ -14,7 +14,7 @@ from snugllm.checkpoint.strided import Strand
 from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.model.memory.arena import Arena, torch_dtype
-from snugllm.model.weights.conversions import checked_choices
+from snugllm.model.weights.conversions import checked_choices, checked_positive
 from snugllm.model.weights.sources import MOST_READ, MOST_RECODED, Parameter, Role, Source, StoredMatrix, is_recoded
 from snugllm.model.weights.tables import in_shards, table_format
 from snugllm.spec.errors import BadInputError
@@ -96,7 +96,7 @@ class Weights:
         def dummy(generator: torch.Generator) -> Tensor:
             return torch.randint(2**44, (length,), generator=generator, device=generator.device)
 
-        return self._integers(name, (length,), torch.int64, dummy)
+        return self._integers(name, (length,), torch.int64, dummy, convert=checked_positive)
 
     def choices(self, name: str, shape: tuple[int, int], *, among: int) -> Tensor:
         """Return an int32 table, each of whose rows has distinct numbers below `among`."""
@@ -156,9 +156,11 @@ class Weights:
         alternatives = [[StoredMatrix(name, 0, Cut.of(rows)), *repeated] for name in names]
         return [self._matrix(PLAIN, lambda: alternatives, {names[0]: rows, last: copies}, columns, "router")]
 
-    def table(self, name: str, rows: Cut, columns: int, shards: int, *, in_host: bool) -> Matrix:
+    def table(
+        self, name: str, rows: Cut, columns: int, shards: int, stated: WeightFormat | None, *, in_host: bool
+    ) -> Matrix:
         """Return a large table, which is stored whole or in so many shards."""
-        stored_as = table_format(self._quantisation, name)
+        stored_as = stated or table_format(self._quantisation, name)
         _require_whole_groups(stored_as, name, Cut.of(columns))
         layout = _layout(stored_as, [rows], columns)
         if stored_as.block[0] == WHOLE:

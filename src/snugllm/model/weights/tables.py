@@ -9,13 +9,19 @@ from snugllm.spec.sizes import ceil_div
 
 _FP8 = formats.fp8((WHOLE, WHOLE), "weight_scale")
 
+TABLE_FORMATS = {"float8_e4m3fn": _FP8, "nvfp4": MODELOPT_NVFP4}
+"""A config may state a table's format by one of these names."""
+
 
 def table_format(quantisation: Quantisation, name: str) -> WeightFormat:
     """Return a table's format. In fp8 it has one scale, whatever blocks the other matrices have."""
+    names = [f"{name}.shard_0.weight", f"{name}.weight"]
     if quantisation.is_exact:
-        return quantisation.format_of([f"{name}.weight"], usually_quantised=False)
+        return quantisation.format_of(names[1:], usually_quantised=False)
     if quantisation.tensors is None:
-        return _FP8 if quantisation.format_of([f"{name}.weight"]).kind == "fp8" else PLAIN
+        if quantisation.format_of(names, usually_quantised=False) == MODELOPT_NVFP4:
+            return MODELOPT_NVFP4
+        return _FP8 if quantisation.format_of(names).kind == "fp8" else PLAIN
     if f"{name}.weight_scale_2" in quantisation.tensors:
         return MODELOPT_NVFP4
     return _FP8 if f"{name}.weight_scale" in quantisation.tensors else PLAIN
