@@ -57,6 +57,8 @@ class Quantisation:
         """Describe a GGUF file, given the type of each tensor."""
         modules = defaultdict(set)
         for name, dtype in types.items():
+            if dtype == "I32":  # A table of integers is no matrix.
+                continue
             if dtype not in FLOATS and dtype not in GGUF_FORMATS:
                 raise BadInputError(
                     f"The tensor {name} has GGUF's type {dtype}, which Snug does not support. Use another quantisation."

@@ -126,6 +126,8 @@ def _read_ngrams(config: Config, eps: float) -> dict[int, NgramSpec]:
 
     def ngrams() -> NgramSpec:
         sizes = tuple(islice(primes, heads))
+        if config.get("ngram_heads_vocab_sizes", tuple[int, ...], sizes) != sizes:  # GGUF states them.
+            raise config.unsupported(f"hashes whose sizes are not {heads} primes in a row (ngram_heads_vocab_sizes)")
         return NgramSpec(
             "ple",
             longest=longest,
