@@ -3,10 +3,11 @@
 import pytest
 
 from snugllm import LLM, BadInputError
-from tests.support import llama_cpp
+from tests.checkpoint.gguf import test_architectures
+from tests.support import gguf_sources, llama_cpp, newest
 from tests.support.checkpoints import SMALL
 from tests.support.drafters import LIMITS, drafting, first_drafts, save_pair
-from tests.support.gguf_files import save_gguf
+from tests.support.gguf_files import put_back, save_gguf
 from tests.support.parity import random_prompts
 
 _YARN = SMALL["deepseek_v32"].rope_parameters | {"mscale": 1.0, "mscale_all_dim": 1.0}
@@ -19,7 +20,7 @@ CHANGES = {
 
 
 def drafts_of(model, drafter):
-    with drafting(model, drafter, device="cpu") as llm:
+    with drafting(model, drafter, device="cpu", dtype="float32") as llm:
         return [first_drafts(llm, context) for context in random_prompts([2, 9, 30, 31], 211)]
 
 
@@ -40,3 +41,55 @@ def test_llama_cpps_converter_writes_it_with_the_model_or_apart(family, tmp_path
         LLM(model, speculative_config=drafter, device="cpu", **LIMITS)
     apart = llama_cpp.convert(tmp_path, tmp_path / "mtp-model.gguf", "--mtp")
     assert drafts_of(model, drafter | {"model": str(apart)}) == expected
+
+
+def save_with_streams(folder, family, **changes):
+    """Return a checkpoint whose rows are whole blocks, with its layer for multi-token prediction."""
+    folder, _ = test_architectures.save(folder, family, test_architectures.IN_BLOCKS[family] | changes)
+    return folder, gguf_sources.add_mtp(folder)
+
+
+def only_mtp(_, tensors):
+    for name in [name for name in tensors if name.startswith(("blk.0.", "blk.1.", "blk.2."))]:
+        del tensors[name]
+
+
+@pytest.mark.parametrize("family", ["glm5_next", "qwen4_exp"])
+def test_a_quantised_file_of_several_streams_holds_the_layer(family, tmp_path):
+    folder, drafter = save_with_streams(tmp_path, family)
+    file = save_gguf(folder, tmp_path / "model.gguf", type_of=test_architectures.any_type)
+    assert drafts_of(file, drafter) == drafts_of(folder, drafter)
+
+
+@pytest.mark.parametrize(
+    ("family", "hidden"),
+    [("deepseek_v4", 64), ("deepseek_v4", 48), ("qwen4_exp", 64)],
+    ids=["deepseek-v4", "a-block-straddles-the-projections", "qwen"],
+)
+def test_a_file_of_several_streams_may_hold_only_the_layer(family, hidden, tmp_path):
+    folder, drafter = save_with_streams(tmp_path, family, hidden_size=hidden)
+    file = save_gguf(
+        folder, tmp_path / "mtp.gguf", type_of=lambda name: "Q4_0" if "eh_proj" in name else "F32", edit=only_mtp
+    )
+    assert drafts_of(folder, drafter | {"model": str(file)}) == drafts_of(folder, drafter)
+    with pytest.raises(BadInputError, match="only the layers for multi-token prediction"):
+        LLM(file, device="cpu", **LIMITS)
+
+
+@llama_cpp.needed
+@pytest.mark.parametrize("family", newest.MAKERS)
+def test_llama_cpps_converter_writes_the_layer_of_several_streams(family, tmp_path):
+    folder, drafter = save_with_streams(tmp_path, family)
+    published = gguf_sources.as_published(folder, tmp_path / "published")
+    model = llama_cpp.convert(published, tmp_path / "model.gguf")
+    apart = llama_cpp.convert(published, tmp_path / "mtp-model.gguf", "--mtp")
+    if family == "deepseek_v4":  # Its layer is only ever written apart, and partly rounded.
+        both = llama_cpp.read_tensors(model) | llama_cpp.read_tensors(apart)
+        put_back(folder, {name: tensor for name, tensor in both.items() if "_exps" in name or "eh_proj" in name})
+    expected = drafts_of(folder, drafter)
+    assert drafts_of(model, drafter | {"model": str(apart)}) == expected
+    if family == "deepseek_v4":
+        with pytest.raises(BadInputError, match="no layer for multi-token prediction"):
+            LLM(model, speculative_config=drafter, device="cpu", **LIMITS)
+    else:
+        assert drafts_of(model, drafter) == expected

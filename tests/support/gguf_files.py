@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tests.support import gguf_hybrids, gguf_kimi
+from tests.support import gguf_hybrids, gguf_kimi, gguf_streams
 
 ARCHITECTURES = {
     "llama": MODEL_ARCH.LLAMA,
@@ -35,9 +35,19 @@ ARCHITECTURES = {
     "deepseek_v32": MODEL_ARCH.GLM_DSA,
     "kimi_k3": MODEL_ARCH.KIMI_LINEAR,
     "kimi_k31": MODEL_ARCH.KIMI_LINEAR,
+    "deepseek_v4": MODEL_ARCH.DEEPSEEK2,
+    "glm5_next_text": MODEL_ARCH.KIMI_LINEAR,
+    "qwen4_exp_text": MODEL_ARCH.QWEN35MOE,
 }
 # The gguf package lacks these, so their tensors are named by the map of a relative.
-_NEWER_ARCHITECTURES = {"deepseek_v32": "deepseek32", "kimi_k3": "kimi-k3", "kimi_k31": "kimi-k31"}
+_NEWER_ARCHITECTURES = {
+    "deepseek_v32": "deepseek32",
+    "kimi_k3": "kimi-k3",
+    "kimi_k31": "kimi-k31",
+    "deepseek_v4": "deepseek4",
+    "glm5_next_text": "glm5-next",
+    "qwen4_exp_text": "qwen4exp",
+}
 
 # These give the writer's method for each field of a config, and then for each of its rotary section.
 _FIELDS = {
@@ -104,6 +114,8 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
         writer.add_tokenizer_pre("glm4")
 
     weights = load_file(folder / "model.safetensors")
+    if gguf_streams.has_streams(config):
+        gguf_streams.add_config(writer, config, weights)
     numbered = {_numbered(name, config.num_hidden_layers): tensor for name, tensor in weights.items()}
     if any(name.endswith(".enorm.weight") for name in numbered):
         writer.add_block_count(config.num_hidden_layers + 1)
@@ -111,12 +123,15 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
     tensors = _convert(numbered, config, fused, whole_expansion)
     if gguf_hybrids.has_delta_rule(config):
         gguf_hybrids.recompute(tensors)
-    if isinstance(config, gguf_kimi.TextConfig):
+    if ARCHITECTURES[config.model_type] == MODEL_ARCH.KIMI_LINEAR:
         gguf_kimi.recompute(tensors, config)
     if edit:
         edit(writer, tensors)
     rounded = {}
     for name, tensor in tensors.items():
+        if tensor.dtype.kind == "i":
+            writer.add_tensor(name, tensor.astype(np.int32))
+            continue
         is_quantised = type_of and tensor.ndim > 1 and not re.search("gate_inp|conv1d|bias", name)
         kind = GGMLQuantizationType[type_of(name) if is_quantised else "F32"]
         blocks = gguf.quantize(np.ascontiguousarray(tensor), kind)
@@ -129,7 +144,7 @@ def save_gguf(folder, path, *, type_of=None, fused=False, whole_expansion=False,
 
 def _numbered(name, layer):
     """Give a tensor of multi-token prediction DeepSeek's name or, outside the layer's blocks, GGUF's own."""
-    name = name.replace("mtp.layers.0.", f"model.layers.{layer}.")
+    name = name.replace("mtp.layers.0.", f"model.layers.{layer}.").replace("model.language_model.", "model.")
     for spellings, own in _NEXTN.items():
         if re.fullmatch(rf"(mtp|model\.layers\.{layer})\.({spellings})\.weight", name):
             return f"blk.{layer}.nextn.{own}.weight"
@@ -174,7 +189,7 @@ def _read_config(folder):
     fields = json.loads((folder / "config.json").read_bytes())
     if fields["model_type"] in ("kimi_k3", "kimi_k31"):
         return gguf_kimi.TextConfig(fields["text_config"])
-    return AutoConfig.from_pretrained(folder)
+    return AutoConfig.from_pretrained(folder).get_text_config()
 
 
 def _add_config(writer, config, whole_expansion):
@@ -219,7 +234,9 @@ def _add_config(writer, config, whole_expansion):
 
 
 def _rope(config):
-    return config.rope_parameters.get("full_attention", config.rope_parameters)
+    """Of several sections, the file has the one that may be scaled."""
+    sections = getattr(config, "rope_parameters", None) or {"rope_type": "default", "rope_theta": 10000.0}
+    return sections.get("full_attention") or sections.get("compress") or sections
 
 
 def _head_dim(config):
@@ -232,8 +249,7 @@ def _convert(weights, config, fused, whole_expansion):
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers + 1)
     moved = {}
     stacks = defaultdict(dict)
-    rearrange = gguf_kimi.rearrange if isinstance(config, gguf_kimi.TextConfig) else gguf_hybrids.rearrange
-    for name, tensor in rearrange(weights, config):
+    for name, tensor in _rearrange(weights, config):
         name = name.replace("e_score_correction_bias", "e_score_correction.bias")
         if architecture in (MODEL_ARCH.LLAMA, MODEL_ARCH.GRANITE_MOE) and re.search(r"\.[qk]_proj\.", name):
             halves = tensor.reshape(-1, 2, _head_dim(config) // 2, *tensor.shape[1:])
@@ -259,6 +275,8 @@ def _convert(weights, config, fused, whole_expansion):
         _fuse(tensors, "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"], axis=1)
         _fuse(tensors, "attn_qkv_gate", ["attn_qkv", "attn_gate"], axis=0)
         _fuse(tensors, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], axis=0)
+        for gates in ("hc_attn", "hc_ffn"):
+            _fuse(tensors, f"{gates}_down_inject", [f"{gates}_down", f"{gates}_inject"], axis=0)
     if _rope(config)["rope_type"] == "proportional":
         tensors["rope_freqs.weight"] = gguf_hybrids.proportional_divisors(config)
     if _rope(config)["rope_type"] == "llama3":
@@ -266,6 +284,14 @@ def _convert(weights, config, fused, whole_expansion):
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
         tensors["rope_freqs.weight"] = (plain / scaled).numpy()
     return tensors
+
+
+def _rearrange(weights, config):
+    if gguf_streams.has_streams(config):
+        return gguf_streams.rearrange(weights, config)
+    if isinstance(config, gguf_kimi.TextConfig):
+        return gguf_kimi.rearrange(weights, config)
+    return gguf_hybrids.rearrange(weights, config)
 
 
 def _fuse(tensors, whole, modules, axis):
@@ -278,7 +304,8 @@ def _fuse(tensors, whole, modules, axis):
 def put_back(folder, rounded, *, fused=False, whole_expansion=False):
     """Give a checkpoint the rounded matrices of its GGUF file. Converting each weight's index shows where it went."""
     config = _read_config(folder)
-    weights = load_file(folder / "model.safetensors")
+    stored = load_file(folder / "model.safetensors")
+    weights = {name: tensor for name, tensor in stored.items() if tensor.dtype.kind == "f"}
     ends = np.cumsum([tensor.size for tensor in weights.values()])
 
     def as_weights(flat):
@@ -286,7 +313,9 @@ def put_back(folder, rounded, *, fused=False, whole_expansion=False):
         return {name: piece.reshape(tensor.shape) for (name, tensor), piece in pieces}
 
     flat = np.concatenate([tensor.ravel() for tensor in weights.values()])
-    for name, places in _convert(as_weights(np.arange(ends[-1])), config, fused, whole_expansion).items():
+    indices = as_weights(np.arange(ends[-1]))
+    numbered = {_numbered(name, config.num_hidden_layers): places for name, places in indices.items()}
+    for name, places in _convert(numbered, config, fused, whole_expansion).items():
         if name in rounded and places.ndim > 1:
             flat[places] = rounded[name]
-    save_file(as_weights(flat), folder / "model.safetensors")
+    save_file(stored | as_weights(flat), folder / "model.safetensors")

@@ -36,7 +36,7 @@ def recompute(tensors):
     for name, tensor in tensors.items():
         if name.endswith("ssm_a"):
             tensors[name] = -np.exp(tensor)
-        elif name.endswith("norm.weight") and "ssm_norm" not in name:
+        elif (name.endswith("norm.weight") and "ssm_norm" not in name) or ".ple_norm_" in name:
             tensors[name] = tensor + 1
 
 

@@ -24,6 +24,7 @@ for model in (
     base.TextModel,
     deepseek.DeepseekV32Model,
     gemma.Gemma4Model,
+    glm.Glm5NextModel,
     glm.GlmMoeDsaModel,
     gpt_oss.GptOssModel,
     kimi_k3.KimiK3Model,
@@ -60,5 +61,10 @@ def split(file, tensors):
 
 
 def read_tensors(file):
-    """Return a file's tensors in float32."""
-    return {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(file).tensors}
+    """Return a file's weights in float32, and its integers as they are."""
+    return {each.name: _decoded(each) for each in gguf.GGUFReader(file).tensors}
+
+
+def _decoded(tensor):
+    is_integer = tensor.tensor_type == gguf.GGMLQuantizationType.I32
+    return tensor.data if is_integer else gguf.dequantize(tensor.data, tensor.tensor_type)

@@ -34,6 +34,7 @@ CHANGES = {
     "deepseek_v32": {"rope_parameters": _YARN},
     "qwen3_next": {"mlp_only_layers": []},
     "gpt_oss": {"swiglu_limit": 7.0},
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}},
 }
 
 # Every row is whole blocks of 32, also in each of two ranks.
@@ -46,6 +47,7 @@ _DELTA_NET = {
     "linear_value_head_dim": 16,
 }
 _INDEXED = _BLOCKS | _LATENT | {"moe_intermediate_size": 64}
+_THREE_LAYERS = _BLOCKS | {"num_hidden_layers": 3, "moe_intermediate_size": 64}
 IN_BLOCKS = {
     "granitemoe": _BLOCKS | {"num_key_value_heads": 2},
     "deepseek_v3": _BLOCKS | _LATENT | {"moe_intermediate_size": 64},
@@ -55,6 +57,12 @@ IN_BLOCKS = {
     | {"head_dim": 16, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
     "glm_moe_dsa": _INDEXED | {"num_hidden_layers": 4},
     "kimi_k31": _INDEXED | kimi_k3.linear_attention(3, heads=4, head_dim=32) | {"routed_expert_hidden_size": 64},
+    "deepseek_v4": _THREE_LAYERS
+    | {"index_head_dim": 32, "head_dim": 32, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32},
+    "glm5_next": _THREE_LAYERS | _LATENT | {"index_head_dim": 32, "linear_num_heads": 4, "linear_head_dim": 32},
+    "qwen4_exp": _THREE_LAYERS
+    | _DELTA_NET
+    | {"head_dim": 16, "shared_expert_intermediate_size": 64, "hc_lowrank": 32, "ple_embed_dim": 6 * 32},
 }
 TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "F16", "BF16"]  # all that the gguf package can write
 
@@ -96,8 +104,15 @@ def test_a_family_matches_transformers(tmp_path, family):
         ("qwen3_5_moe", {"fused": True}),
         ("glm_moe_dsa", {}),
         ("kimi_k31", {}),
+        ("deepseek_v4", {}),
+        ("glm5_next", {}),
+        ("qwen4_exp", {}),
+        ("qwen4_exp", {"fused": True}),
     ],
-    ids=["paired-rows", "fused", "split", "whole-expansion", "tiled-heads", "tiled-and-fused", "glm-5", "k3.1"],
+    ids=[
+        *("paired-rows", "fused", "split", "whole-expansion", "tiled-heads", "tiled-and-fused", "glm-5", "k3.1"),
+        *("deepseek-v4", "glm-5.3-flash", "n-grams", "n-grams-and-fused"),
+    ],
 )
 def test_types_may_vary_by_tensor_in_each_layout(tmp_path, family, layout):
     folder, file = save(tmp_path, family, IN_BLOCKS[family], type_of=any_type, **layout)

@@ -8,7 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from snugllm import LLM, BadInputError
 from snugllm.spec.placement import Offload
-from tests.support import kimi_k3, llama_cpp
+from tests.checkpoint.gguf.test_architectures import IN_BLOCKS, save
+from tests.support import gguf_sources, kimi_k3, llama_cpp, newest
 from tests.support.checkpoints import SMALL, changed, save_random
 from tests.support.gguf_files import put_back, save_gguf
 from tests.support.offload import planning_with
@@ -89,9 +90,14 @@ def convert(folder, family, path, *flags):
     return path
 
 
-def assert_file_matches(llm, folder):
+def assert_file_matches(llm, folder, length=40):
     with llm:
-        assert_matches(folder, "float32", *exercise(llm, [40], new_tokens=3))
+        assert_matches(folder, "float32", *exercise(llm, [length], new_tokens=3))
+
+
+def assert_alike(ours, theirs):
+    for name in ours.keys() & theirs.keys():
+        np.testing.assert_allclose(ours[name].squeeze(), theirs[name].squeeze(), rtol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize(("family", "changes"), (CHANGES | WITH_LATENTS).items(), ids=CHANGES | WITH_LATENTS)
@@ -104,8 +110,7 @@ def test_a_converted_and_a_quantised_file_match_their_reference(tmp_path, family
     theirs = llama_cpp.read_tensors(file)
     ours = llama_cpp.read_tensors(save_gguf(folder, tmp_path / "ours.gguf"))
     assert len(ours.keys() - theirs.keys()) == (4 if family == "qwen3_5" else 0)  # which it joins in pairs
-    for name in ours.keys() & theirs.keys():
-        np.testing.assert_allclose(ours[name].squeeze(), theirs[name].squeeze(), rtol=1e-6, err_msg=name)
+    assert_alike(ours, theirs)
 
     quantised = llama_cpp.quantise(file, "Q4_K_M")
     for fused in (False, True):
@@ -114,6 +119,24 @@ def test_a_converted_and_a_quantised_file_match_their_reference(tmp_path, family
         for llm in (LLM(quantised, **OPTIONS), load(llama_cpp.split(quantised, 20), 2, **OPTIONS)):
             assert any("Q4_K" in name for name in llm.plan.weight_formats)
             assert_file_matches(llm, folder)
+
+
+@pytest.mark.parametrize("family", newest.MAKERS)
+def test_a_converted_file_of_several_streams_matches_its_reference(tmp_path, family):
+    def type_of(name):
+        return "MXFP4" if family == "deepseek_v4" and "_exps" in name else "F32"
+
+    folder, file = save(tmp_path, family, IN_BLOCKS[family], type_of=type_of)
+    published = gguf_sources.as_published(folder, tmp_path / "published")
+    converted = llama_cpp.convert(published, tmp_path / "converted.gguf", "--no-mtp")
+    assert_file_matches(LLM(converted, **OPTIONS), folder, length=140)
+
+    theirs = llama_cpp.read_tensors(converted)
+    ours = llama_cpp.read_tensors(file)
+    if family == "qwen4_exp":  # It joins some matrices, unless they were in fp8.
+        ours |= llama_cpp.read_tensors(save_gguf(folder, tmp_path / "fused.gguf", fused=True))
+    assert theirs.keys() <= ours.keys()
+    assert_alike(ours, theirs)
 
 
 def test_gpt_oss_stays_in_the_mxfp4_that_it_is_published_in(tmp_path):

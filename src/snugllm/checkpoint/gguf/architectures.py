@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gguf import Keys
 
-from snugllm.checkpoint.gguf import delta_net, fields, gemma, kimi, sparse
+from snugllm.checkpoint.gguf import deepseek4, delta_net, fields, gemma, glm5_next, kimi, qwen4, sparse
 from snugllm.checkpoint.gguf.fields import Fields
 from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.tensors import Conversion
@@ -129,9 +129,11 @@ def _gpt_oss(metadata: Metadata) -> tuple[Fields, Conversion]:
 _ARCHITECTURES: dict[str, Callable[[Metadata], tuple[Fields, Conversion]]] = {
     "deepseek2": _deepseek2,
     "deepseek32": sparse.deepseek_v32,
+    "deepseek4": deepseek4.deepseek_v4,
     "gemma4": gemma.gemma4,
     "glm-dsa": sparse.glm_moe_dsa,
     "glm4moe": _glm4_moe,
+    "glm5-next": glm5_next.glm5_next,
     "gpt-oss": _gpt_oss,
     "granitemoe": _granite_moe,
     "kimi-k3": kimi.kimi_k3,
@@ -144,6 +146,7 @@ _ARCHITECTURES: dict[str, Callable[[Metadata], tuple[Fields, Conversion]]] = {
     "qwen35moe": delta_net.qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
     "qwen3next": delta_net.qwen3_next,
+    "qwen4exp": qwen4.qwen4_exp,
 }
 
 

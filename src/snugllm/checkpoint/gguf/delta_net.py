@@ -16,7 +16,7 @@ from snugllm.checkpoint.gguf import fields
 from snugllm.checkpoint.gguf.fields import Fields
 from snugllm.checkpoint.gguf.layer import LayerTensors
 from snugllm.checkpoint.gguf.metadata import Metadata
-from snugllm.checkpoint.gguf.rearranged import ChosenHeads, Recomputed, ReorderedColumns
+from snugllm.checkpoint.gguf.rearranged import ChosenColumns, ChosenHeads, Recomputed
 from snugllm.checkpoint.gguf.tensors import Conversion
 
 _RECURRENT_LAYERS = "{arch}.attention.recurrent_layers"
@@ -167,7 +167,8 @@ class _DeltaNetTensors:
             raise config.unsupported(f"blocks of {together} heads in ssm_out, with {self._key_heads} key heads")
         if self._members > 1:
             out = self._layer.take("ssm_out.weight", config.count("hidden_size"), self._value_rows)
-            self._layer.put("ssm_out.weight", ReorderedColumns.of(out, self._tiled_places(self._key_heads // together)))
+            places = self._tiled_places(self._key_heads // together)
+            self._layer.put("ssm_out.weight", ChosenColumns.of(out, runs=len(places), order=places))
 
     def restore_small_tensors(self) -> None:
         tensors = self._layer.tensors

@@ -3,7 +3,8 @@
 A key that is left out means what it means to llama.cpp, which is not always the default of the family's config.
 """
 
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any, TypeAlias, TypeVar
 
 from gguf import ExpertGatingFuncType, Keys
 
@@ -11,7 +12,7 @@ from snugllm.checkpoint.config import FULL, SLIDING
 from snugllm.checkpoint.gguf.metadata import Metadata
 
 Fields: TypeAlias = dict[str, Any]
-
+Number = TypeVar("Number", int, float)
 
 DIVISORS = "rope_freqs.weight"
 """This tensor is part of the config, so its numbers are read with the metadata, under its own name."""
@@ -32,8 +33,21 @@ _SUPPOSED: dict[str, tuple[Any, str]] = {
 
 def refuse_variants(metadata: Metadata) -> None:
     for key, (supposed, feature) in _SUPPOSED.items():
-        if key in metadata and metadata.fields(value=key)["value"] != supposed:
-            raise metadata.unsupported(f"{feature} ({metadata.spelling(key)})")
+        require_value(metadata, key, supposed, feature)
+
+
+def require_value(metadata: Metadata, key: str, supposed: object, feature: str) -> None:
+    """Refuse a key that is there with another value, which would ask for this feature."""
+    if key in metadata and metadata.fields(value=key)["value"] != supposed:
+        raise metadata.unsupported(f"{feature} ({metadata.spelling(key)})")
+
+
+def refuse_other_keys(metadata: Metadata, section: str, understood: Iterable[str], feature: str) -> None:
+    """Refuse any key of a section but these, since it would ask for this feature."""
+    known = {metadata.spelling(key) for key in understood}
+    for key in metadata.keys_under(section):
+        if key not in known:
+            raise metadata.unsupported(f"{feature} ({key:.80})")
 
 
 def layer_indices(metadata: Metadata) -> range:
@@ -44,16 +58,21 @@ def layer_indices(metadata: Metadata) -> range:
     return range(layers)
 
 
-def layer_marks(metadata: Metadata, key: str) -> list[bool]:
-    """Tell for each layer whether a key is true or not 0. It has a value for each layer, or one for all."""
+def by_layer(metadata: Metadata, key: str, kind: type[Number]) -> list[Number]:
+    """Return a key's number for each layer. It has a value for each layer, or one for all."""
     layers = len(layer_indices(metadata))
     value = metadata.fields(value=key).get("value")
-    if isinstance(value, int):
-        return [bool(value)] * layers
-    marks = metadata.get(key, list[bool | int])
-    if len(marks) < layers:
-        raise metadata.error(f"{metadata.spelling(key)} has {len(marks):,} values for {layers:,} layers")
-    return [bool(mark) for mark in marks[:layers]]
+    values = [value] * layers if isinstance(value, int | float) else metadata.get(key, list[bool | int | float])
+    if len(values) < layers:
+        raise metadata.error(f"{metadata.spelling(key)} has {len(values):,} values for {layers:,} layers")
+    if kind is int and any(isinstance(each, float) for each in values):
+        raise metadata.error(f"{metadata.spelling(key)} must have whole numbers")
+    return [kind(each) for each in values[:layers]]
+
+
+def layer_marks(metadata: Metadata, key: str) -> list[bool]:
+    """Tell for each layer whether a key is true or not 0."""
+    return [bool(mark) for mark in by_layer(metadata, key, int)]
 
 
 def decoder(metadata: Metadata) -> Fields:

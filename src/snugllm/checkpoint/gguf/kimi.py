@@ -27,11 +27,7 @@ _REQUIRED = {
     _LATENT_SIZE: "experts that are not latent",
 }
 
-_NAMES = {
-    **sparse.INDEXER_NAMES,
-    "attn_res_score": "self_attention_res_proj",
-    "ffn_res_score": "mlp_res_proj",
-    "attn_gate": "self_attn.g_proj",
+DELTA_RULE_NAMES = {
     "ssm_conv1d_q": "self_attn.q_conv1d",
     "ssm_conv1d_k": "self_attn.k_conv1d",
     "ssm_conv1d_v": "self_attn.v_conv1d",
@@ -41,6 +37,13 @@ _NAMES = {
     "ssm_a": "self_attn.A_log",
     "ssm_dt.bias": "self_attn.dt_bias",
     "ssm_norm": "self_attn.o_norm",
+}
+_NAMES = {
+    **DELTA_RULE_NAMES,
+    **sparse.INDEXER_NAMES,
+    "attn_res_score": "self_attention_res_proj",
+    "ffn_res_score": "mlp_res_proj",
+    "attn_gate": "self_attn.g_proj",
     "ffn_gate_inp": "block_sparse_moe.gate",
     "exp_probs_b.bias": "block_sparse_moe.gate.e_score_correction_bias",
     "ffn_gate_exps": "block_sparse_moe.experts.{}.w1",
@@ -65,13 +68,13 @@ def kimi_k3(metadata: Metadata) -> tuple[Fields, Conversion]:
         "text_config": {},  # It inherits all the other fields.
         **fields.latent_attention(metadata),
         "mla_use_output_gate": metadata.has_tensor("attn_gate.weight"),
-        "linear_attn_config": _delta_rule(metadata),
+        "linear_attn_config": delta_rule(metadata),
         **_experts(metadata),
         "attn_res_block_size": metadata.get(_RESIDUAL_PERIOD, int),
         "activation_situ_beta": metadata.get(_GATE_LIMIT, float),
         "activation_situ_linear_beta": metadata.get(_UP_LIMIT, float),
     }
-    return config, Conversion(_NAMES, outer_names=_OUTER_NAMES, undo=_undo, finish=_unfold_scores)
+    return config, Conversion(_NAMES, outer_names=_OUTER_NAMES, undo=restore_delta_rule, finish=_unfold_scores)
 
 
 def kimi_k31(metadata: Metadata) -> tuple[Fields, Conversion]:
@@ -79,14 +82,14 @@ def kimi_k31(metadata: Metadata) -> tuple[Fields, Conversion]:
     return {**config, "dsa_config": _indexer(metadata)}, conversion
 
 
-def _has_latent_attention(metadata: Metadata) -> list[bool]:
+def has_latent_attention(metadata: Metadata) -> list[bool]:
     """A layer of the delta rule is marked by having no KV heads."""
     return fields.layer_marks(metadata, Keys.Attention.HEAD_COUNT_KV)
 
 
-def _delta_rule(metadata: Metadata) -> Fields:
+def delta_rule(metadata: Metadata) -> Fields:
     """Return the config's section on the delta rule, which counts layers from 1."""
-    layers = enumerate(_has_latent_attention(metadata), start=1)
+    layers = enumerate(has_latent_attention(metadata), start=1)
     return {
         "kda_layers": [number for number, is_latent in layers if not is_latent],
         "num_heads": metadata.get(Keys.Attention.HEAD_COUNT, int),
@@ -116,7 +119,7 @@ def _experts(metadata: Metadata) -> Fields:
 def _indexer(metadata: Metadata) -> Fields:
     """Return the config's section on the indexer, which counts layers from 1."""
     sparse.refuse_other_indexers(metadata, sparse.INDEXER_TYPES)
-    layers = [number for number, is_latent in enumerate(_has_latent_attention(metadata), start=1) if is_latent]
+    layers = [number for number, is_latent in enumerate(has_latent_attention(metadata), start=1) if is_latent]
     if sparse.INDEXER_TYPES in metadata:
         has_indexer = fields.layer_marks(metadata, sparse.INDEXER_TYPES)
         if not all(has_indexer[number - 1] for number in layers):
@@ -132,10 +135,10 @@ def _indexer(metadata: Metadata) -> Fields:
     }
 
 
-def _undo(layer: LayerTensors) -> None:
+def restore_delta_rule(layer: LayerTensors) -> None:
     tensors = layer.tensors
-    delta_rule = layer.config.section("linear_attn_config")
-    channels = delta_rule.count("num_heads") * delta_rule.count("head_dim")
+    sizes = layer.config.section("linear_attn_config")
+    channels = sizes.count("num_heads") * sizes.count("head_dim")
     layer.part("attn_qkv", attn_q=channels, attn_k=channels, attn_v=channels)
     layer.part("ssm_g", attn_gate=channels)  # A checkpoint has one name for the gates of both kinds of layer.
     if "ssm_a" in tensors:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from snugllm.checkpoint.config import Config
-from snugllm.checkpoint.gguf.rearranged import JoinedExpansion, UnpairedRows
+from snugllm.checkpoint.gguf.rearranged import JoinedExpansion, UnpairedRows, column_halves
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.formats import FLOATS
@@ -63,6 +63,14 @@ class LayerTensors:
                     raise self._unexplained(name)
                 self._stacks[name] = [expert.rows(rows) for expert in fused]
 
+    def part_mtp_projection(self) -> None:
+        """Cut the projection of multi-token prediction into that of the embedding and that of the hidden state."""
+        if "nextn.eh_proj.weight" in self.tensors:
+            hidden = self.config.count("hidden_size")
+            embedding, state = column_halves(self.take("nextn.eh_proj.weight", hidden, 2 * hidden))
+            self.put("nextn.e_proj.weight", embedding)
+            self.put("nextn.h_proj.weight", state)
+
     def join_expansion(self) -> None:
         """Join the two halves of latent attention's `kv_b_proj`. A file that has it whole as well keeps that."""
         if not {"attn_k_b.weight", "attn_v_b.weight"} <= self.tensors.keys():
@@ -83,7 +91,7 @@ class LayerTensors:
                 self.tensors[name] = UnpairedRows.of(self.take(name, self.head_rows(heads)), head_dim)
 
     def named(self, names: Mapping[str, str]) -> Iterator[tuple[str, StoredTensor]]:
-        """Yield the tensors under the checkpoint's names."""
+        """Yield the tensors under the checkpoint's names within a layer."""
         for name, tensor in self.tensors.items():
             yield self._own_name(name, names), tensor
         for name, experts in self._stacks.items():
@@ -94,9 +102,9 @@ class LayerTensors:
     def _own_name(self, name: str, names: Mapping[str, str]) -> str:
         module, _, part = name.rpartition(".")
         if name in names:
-            return f"model.layers.{self.index}.{names[name]}"
+            return names[name]
         if module in names and part in _PARTS:
-            return f"model.layers.{self.index}.{names[module]}.{part}"
+            return f"{names[module]}.{part}"
         raise self._unexplained(name)
 
     def head_rows(self, heads: str) -> int:

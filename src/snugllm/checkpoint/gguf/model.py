@@ -9,6 +9,7 @@ from gguf import Keys
 
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.gguf.architectures import read_architecture
+from snugllm.checkpoint.gguf.deepseek4 import HASH_TABLE
 from snugllm.checkpoint.gguf.fields import DIVISORS, Fields
 from snugllm.checkpoint.gguf.files import Files
 from snugllm.checkpoint.gguf.header import Header, read_header
@@ -112,14 +113,21 @@ class GgufModel:
 
     def require_own_layers(self) -> None:
         """Refuse a file that can serve only as a drafter."""
-        if self._metadata.has_tensor("nextn.enorm.weight") and not self._metadata.has_tensor("blk.0.attn_norm.weight"):
+        has_first_layer = any(name.startswith("blk.0.") for name in self._stored)
+        if self._metadata.has_tensor("nextn.enorm.weight") and not has_first_layer:
             raise BadInputError(
                 f"{self._origin} has only the layers for multi-token prediction. Name the model's own file, "
                 "and give this one as the model in --speculative-config."
             )
 
+    def _weights(self) -> dict[str, StoredTensor]:
+        """Return the stored tensors, but for tables of integers."""
+        return {
+            name: each for name, each in self._stored.items() if not (name.endswith(HASH_TABLE) and each.dtype == "I32")
+        }
+
     def _check_types(self) -> None:
-        for name, tensor in self._stored.items():
+        for name, tensor in self._weights().items():
             if tensor.dtype not in FLOATS and tensor.dtype not in GGUF_FORMATS:
                 raise BadInputError(
                     f"The tensor {name:.80} in {self._origin} is of type {tensor.dtype}, which Snug does not support. "
@@ -133,7 +141,7 @@ class GgufModel:
                 f"{self._origin} has no {EMBEDDING}, so it is no whole model. Name the model's own file."
             )
         # Most files in F16 are of models that were trained in bfloat16, whose activations may overflow float16.
-        is_float32 = all(tensor.dtype == "F32" for tensor in self._stored.values())
+        is_float32 = all(tensor.dtype == "F32" for tensor in self._weights().values())
         return {"vocab_size": self._stored[EMBEDDING].shape[0], "dtype": "float32" if is_float32 else "bfloat16"}
 
     def _read_divisors(self) -> dict[str, list[float]]:

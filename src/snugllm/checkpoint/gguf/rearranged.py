@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.sizes import ceil_div
@@ -86,17 +86,22 @@ class ChosenHeads(_FromSource):
 
 
 @dataclass(frozen=True)
-class ReorderedColumns(_FromSource):
-    """A matrix's columns are in equal runs of whole blocks, and those are put into another order."""
+class ChosenColumns(_FromSource):
+    """A matrix's columns are in equal runs of whole blocks, and these are some of those, in any order."""
 
-    order: Sequence[int]  # each run's place in the source
+    runs: int  # in the source
+    order: Sequence[int]  # each run's place there
 
     @classmethod
-    def of(cls, source: StoredTensor, order: Sequence[int]) -> Self:
-        return cls(**_place(source), head_rows=1, first_row=0, source=source, order=order)
+    def of(cls, source: StoredTensor, runs: int, order: Sequence[int]) -> Self:
+        height, width, *rest = source.shape
+        as_wide = replace(
+            source, shape=(height, width // runs * len(order), *rest), size=source.size // runs * len(order)
+        )
+        return cls(**_place(as_wide), head_rows=1, first_row=0, source=source, runs=runs, order=order)
 
     def _read_heads(self, heads: range) -> np.ndarray:
-        return self.source.rows(heads).read().reshape(len(heads), len(self.order), -1).take(self.order, axis=1)
+        return self.source.rows(heads).read().reshape(len(heads), self.runs, -1).take(self.order, axis=1)
 
 
 @dataclass(frozen=True)
@@ -108,10 +113,37 @@ class Recomputed(_FromSource):
     @classmethod
     def of(cls, source: StoredTensor, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         decoded = replace(source, dtype="F32", size=math.prod(source.shape) * np.dtype(np.float32).itemsize)
-        return cls(**_place(decoded), head_rows=source.shape[0], first_row=0, source=source, function=function)
+        head_rows = source.shape[0] if len(source.shape) == 1 else 1  # A vector's blocks would run along it.
+        return cls(**_place(decoded), head_rows=head_rows, first_row=0, source=source, function=function)
 
     def _read_heads(self, heads: range) -> np.ndarray:
-        return self.function(_decoded(self.source)).view(np.uint8)
+        rows = self.source if len(self.source.shape) == 1 else self.source.rows(heads)
+        return self.function(_decoded(rows)).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class JoinedRows(_ByHeads):
+    """One matrix's rows follow another's. If the two differ in type, both are decoded to float32."""
+
+    upper: StoredTensor
+    lower: StoredTensor
+
+    @classmethod
+    def of(cls, upper: StoredTensor, lower: StoredTensor) -> Self:
+        if upper.dtype != lower.dtype:
+            upper, lower = _in_float32(upper), _in_float32(lower)
+        as_tall = upper.rows(range(upper.shape[0] + lower.shape[0]))
+        return cls(**_place(as_tall), head_rows=1, first_row=0, upper=upper, lower=lower)
+
+    def extents(self) -> list[StoredTensor]:
+        return [*self.upper.extents(), *self.lower.extents()]
+
+    def _read_heads(self, heads: range) -> np.ndarray:
+        join = self.upper.shape[0]
+        above = range(heads.start, min(heads.stop, join))
+        below = range(max(heads.start - join, 0), heads.stop - join)
+        pieces = ((self.upper, above), (self.lower, below))
+        return np.concatenate([matrix.rows(rows).read() for matrix, rows in pieces if rows])
 
 
 @dataclass(frozen=True)
@@ -147,6 +179,18 @@ class JoinedExpansion(_ByHeads):
         keys = _decoded(self.keys.rows(heads))
         values = _decoded(self.values.rows(heads))
         return np.ascontiguousarray(np.concatenate([keys.swapaxes(1, 2), values], axis=1)).view(np.uint8)
+
+
+def column_halves(matrix: StoredTensor) -> tuple[StoredTensor, StoredTensor]:
+    """Return a matrix's left half and its right half. If a block straddles them, both are decoded to float32."""
+    block, _ = GGML_QUANT_SIZES[GGMLQuantizationType[matrix.dtype]]
+    if matrix.shape[1] % (2 * block):
+        matrix = _in_float32(matrix)
+    return ChosenColumns.of(matrix, runs=2, order=[0]), ChosenColumns.of(matrix, runs=2, order=[1])
+
+
+def _in_float32(tensor: StoredTensor) -> StoredTensor:
+    return Recomputed.of(tensor, lambda weights: weights)
 
 
 def _place(tensor: StoredTensor) -> dict[str, Any]:

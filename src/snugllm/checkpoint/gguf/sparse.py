@@ -24,36 +24,44 @@ _GLM_5_2_CONTEXT = 2**20
 
 def deepseek_v32(metadata: Metadata) -> tuple[Fields, Conversion]:
     refuse_other_indexers(metadata)
-    return {"model_type": "deepseek_v32", **_layers(metadata)}, Conversion(INDEXER_NAMES)
+    return {"model_type": "deepseek_v32", **layers(metadata)}, Conversion(INDEXER_NAMES)
 
 
 def glm_moe_dsa(metadata: Metadata) -> tuple[Fields, Conversion]:
     refuse_other_indexers(metadata, INDEXER_TYPES)
     config = {
         "model_type": "glm_moe_dsa",
-        **_layers(metadata),
-        "indexer_types": ["full" if has_indexer else "shared" for has_indexer in _glm_indexing(metadata)],
+        **layers(metadata),
+        "indexer_types": indexer_types(_glm_indexing(metadata)),
     }
-    return config, Conversion(INDEXER_NAMES, undo=_drop_idle_indexer)
+    return config, Conversion(INDEXER_NAMES, undo=drop_idle_indexer)
 
 
 def refuse_other_indexers(metadata: Metadata, *understood: str) -> None:
     """Refuse any key of an indexer, other than its sizes and these."""
-    known = {metadata.spelling(key) for key in (*_SIZES, *understood)}
-    for key in metadata.keys_under("{arch}.attention.indexer"):
-        if key not in known:
-            raise metadata.unsupported(f"another kind of indexer ({key:.80})")
+    fields.refuse_other_keys(metadata, "{arch}.attention.indexer", (*_SIZES, *understood), "another kind of indexer")
 
 
-def _layers(metadata: Metadata) -> Fields:
+def layers(metadata: Metadata) -> Fields:
+    """Return the fields of sparse latent attention, and of the experts."""
     return {
         **fields.latent_attention(metadata),
         **fields.grouped_experts(metadata),
         "scoring_func": fields.scoring(metadata, default="sigmoid"),
+        **indexer(metadata),
+    }
+
+
+def indexer(metadata: Metadata) -> Fields:
+    return {
         "index_n_heads": metadata.get(Keys.Attention.Indexer.HEAD_COUNT, int),
         "index_head_dim": metadata.get(Keys.Attention.Indexer.KEY_LENGTH, int),
         "index_topk": metadata.get(Keys.Attention.Indexer.TOP_K, int),
     }
+
+
+def indexer_types(has_indexers: list[bool]) -> list[str]:
+    return ["full" if has_indexer else "shared" for has_indexer in has_indexers]
 
 
 def _glm_indexing(metadata: Metadata) -> list[bool]:
@@ -71,10 +79,9 @@ def _glm_indexing(metadata: Metadata) -> list[bool]:
     return has_tensors
 
 
-def _drop_idle_indexer(layer: LayerTensors) -> None:
+def drop_idle_indexer(layer: LayerTensors) -> None:
     """A layer that shares an earlier choice may still have an indexer's tensors, which llama.cpp never uses."""
     kinds = layer.config.get("indexer_types", list[str])
     if layer.index < len(kinds) and kinds[layer.index] == "shared":
-        for module in INDEXER_NAMES:
-            layer.tensors.pop(f"{module}.weight", None)
-        layer.tensors.pop("indexer.k_norm.bias", None)
+        for name in [name for name in layer.tensors if name.startswith("indexer")]:
+            del layer.tensors[name]

@@ -49,6 +49,8 @@ _USUAL_NAMES = {
 }
 _MTP_NAMES = {
     "nextn.eh_proj": "eh_proj",
+    "nextn.e_proj": "e_proj",
+    "nextn.h_proj": "h_proj",
     "nextn.enorm": "enorm",
     "nextn.hnorm": "hnorm",
     "nextn.shared_head_norm": "shared_head.norm",
@@ -64,12 +66,15 @@ class Conversion:
     # The checkpoint's names for a layer's modules, or for single tensors. A stack has {} for each expert's number.
     names: Mapping[str, str] = field(default_factory=dict)
     outer_names: Mapping[str, str] = field(default_factory=dict)  # the same for the tensors outside the layers
+    layers: str = "model.layers"  # what comes before a layer's number in the checkpoint
     pairs_rows: bool = False  # whether it moves each head's queries and keys from halves into pairs
     raised_norms: tuple[str, ...] = ()  # It adds 1 to the weights whose names in the checkpoint end like these.
     undo: Callable[[LayerTensors], None] = lambda _: None  # what else it does to a layer
     finish: Callable[[dict[str, StoredTensor]], None] = lambda _: None  # what is left to undo once all are renamed
-    # For the layer of multi-token prediction: how DeepSeek's names within it start, and how the checkpoint's do.
+    # For the layer of multi-token prediction: how DeepSeek-V3's names within it start, and how the checkpoint's do.
+    # The first that fits a name applies, and the last is empty.
     mtp_names: Mapping[str, str] = field(default_factory=dict)
+    mtp_outer_names: Mapping[str, str] = field(default_factory=dict)  # its tensors that the file has outside its block
 
 
 def restore(
@@ -91,7 +96,8 @@ def restore(
         elif int(found["layer"]) < len(layers):
             layers[int(found["layer"])].tensors[found["name"]] = tensor
     for layer in layers:
-        restored.update(_restore_layer(layer, conversion, _USUAL_NAMES))
+        for within, tensor in _restore_layer(layer, conversion, _USUAL_NAMES):
+            restored[f"{conversion.layers}.{layer.index}.{within}"] = tensor
         if len(restored) > _MOST_TENSORS:
             raise BadInputError(f"{config.origin} has over {_MOST_TENSORS:,} matrices, which no model has.")
     _lower_norms(restored, conversion)
@@ -104,11 +110,13 @@ def restore_mtp(stored: Mapping[str, StoredTensor], config: Config, conversion: 
     layer = LayerTensors(config.count("num_hidden_layers"), config)
     block = f"blk.{layer.index}."
     layer.tensors = {name.removeprefix(block): tensor for name, tensor in stored.items() if name.startswith(block)}
-    restored = {}
-    for name, tensor in _restore_layer(layer, conversion, {**_USUAL_NAMES, **_MTP_NAMES}):
-        within = name.removeprefix(f"model.layers.{layer.index}.")
-        start = next((start for start in conversion.mtp_names if within.startswith(start)), None)
-        restored[name if start is None else conversion.mtp_names[start] + within.removeprefix(start)] = tensor
+    if not layer.tensors:
+        return {}
+    restored = {own: stored[name] for name, own in conversion.mtp_outer_names.items() if name in stored}
+    starts = conversion.mtp_names or {"": f"{conversion.layers}.{layer.index}."}
+    for within, tensor in _restore_layer(layer, conversion, {**_USUAL_NAMES, **_MTP_NAMES}):
+        start = next(start for start in starts if within.startswith(start))
+        restored[starts[start] + within.removeprefix(start)] = tensor
     _lower_norms(restored, conversion)
     return restored
 
