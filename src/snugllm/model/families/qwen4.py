@@ -26,7 +26,7 @@ from snugllm.model.streams.gated import GatedSpec
 from snugllm.model.weights.tables import TABLE_FORMATS
 from snugllm.spec.sizes import round_up
 
-_INDEXED = "indexed_attention"
+_INDEXED = (FULL, "indexed_attention", "qwen_sparse_attention")  # transformers has had all three in `layer_types`.
 _LONGEST_NGRAM = 8
 _MOST_HEADS_PER_NGRAM = 32
 _MOST_NGRAM_LAYERS = 8
@@ -39,7 +39,7 @@ _DERIVED = ("ngram_heads_offsets", "ngram_heads_vocab_sizes", "hashstats_", "tok
 def read(config: Config) -> ModelSpec:
     eps = read_eps(config)
     attention = _read_attention(config, eps)
-    mixers = {FULL: attention, _INDEXED: attention, LINEAR: read_delta_net(config, gates=("silu", "sigmoid"))}
+    mixers = {**dict.fromkeys(_INDEXED, attention), LINEAR: read_delta_net(config, gates=("silu", "sigmoid"))}
     moe = read_experts(config, renormalise=config.get("norm_topk_prob", bool, True))
     ngrams = _read_ngrams(config, eps)
     layers = [
@@ -92,7 +92,7 @@ def _read_attention(config: Config, eps: float) -> IndexedSpec:
         raise config.unsupported("an indexer with several KV heads")
     ratio = read_ratio(config, "indexer_compress_ratio", 4)
     spec = IndexedSpec(
-        attention=read_gated_attention(config, other_layer_types=(LINEAR, _INDEXED)),
+        attention=read_gated_attention(config, other_layer_types=(LINEAR, *_INDEXED)),
         top_k=config.count("indexer_budget", 2048, most=MOST_CHOSEN * ratio),
         ratio=ratio,
         index_heads=config.count("indexer_n_heads", 4, most=MOST_INDEX_HEADS),
