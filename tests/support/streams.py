@@ -20,7 +20,7 @@ from snugllm.spec.step import PAGE_SIZE
 from tests.support.batches import ints
 from tests.support.matrices import matrix
 
-# These are spans of (cached, new) tokens. Each step ends with a token of padding.
+# These are spans of (cached, new) tokens. Each step ends with a token of padding, or with a rejected draft.
 DECODES = [(0, 1), (3, 1), (63, 1), (64, 1), (383, 1)]
 MIXED = [(127, 1), (0, 5), (30, 7), (58, 75)]
 
@@ -57,7 +57,8 @@ def _turning(width, rope=0, weighted=True, **form):
 
 def keep_recent(dtype, spans, ring, every=1, cache_dtype=None):
     lengths = ints([sum(span) for span in spans])
-    return KeepRecent(_recent(cache_dtype or dtype, spans, ring, 21, every), _pages(spans)[2], lengths)
+    locations = _pages(spans)[2].clamp(min=0)  # A rejected draft keeps its location.
+    return KeepRecent(_recent(cache_dtype or dtype, spans, ring, 21, every), locations, lengths)
 
 
 def snapshot_recent(dtype, ring, every=1):
@@ -190,6 +191,7 @@ _AT_END = {"rope": 6, "first": 16, "interleaved": True}
 
 STREAM_CASES = {
     "keep_recent": partial(keep_recent, spans=MIXED, ring=35),
+    "keep_recent-decodes": partial(keep_recent, spans=DECODES, ring=35),
     "keep_recent-groups-fp8": partial(keep_recent, spans=MIXED, ring=2, every=32, cache_dtype=FP8),
     "snapshot_recent": partial(snapshot_recent, ring=35),
     "snapshot_recent-groups": partial(snapshot_recent, ring=2, every=32),

@@ -25,7 +25,7 @@ _SPANS_AT_ONCE = 4
 class TokenPlaces(NamedTuple):
     """These say where each of a step's tokens is in its request. The tensors are the step's inputs."""
 
-    visible: Tensor  # [tokens] one more than the position; 0 for padding
+    visible: Tensor  # [tokens] one more than the position; 0 for padding, and for a draft once it is rejected
     token_spans: Tensor
     slots: Tensor
     query_starts: Tensor
@@ -118,7 +118,7 @@ class KeepRecent(Operation[Tensor]):
         rings, step_rows, places, every = self.rows
         ring = rings.shape[1]
         visible = places.visible
-        stays = (self.locations >= 0) & (visible % every == 0)
+        stays = (self.locations >= 0) & (visible > 0) & (visible % every == 0)
         stays &= visible > self.lengths[places.token_spans] - ring * every
         slots = places.slots[places.token_spans[stays]]
         as_bytes(rings)[slots, (visible[stays] - 1) // every % ring] = as_bytes(step_rows)[stays]
@@ -166,7 +166,8 @@ def _keep_recent(
     token = tl.program_id(0).to(tl.int64)
     span = tl.load(token_spans + token)
     end = tl.load(visible + token)
-    stays = (tl.load(locations + token) >= 0) & (end % EVERY == 0) & (end > tl.load(lengths + span) - RING * EVERY)
+    stays = (tl.load(locations + token) >= 0) & (end % EVERY == 0)
+    stays &= end > tl.maximum(tl.load(lengths + span) - RING * EVERY, 0)
     entry = tl.load(slots + span).to(tl.int64) * RING + (end - 1) // EVERY % RING
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = stays & (column < WIDTH)

@@ -115,15 +115,13 @@ class AbsorbedAttention(Operation[Tensor]):
         splits.merge(launcher, tiled_for)
 
 
-def latent_tiles(
-    out: Tensor, lengths: Tensor, cache: Tensor, tokens: int, gpu: Gpu, most_heads: int = _MOST_HEADS
-) -> tuple[Splits, dict[str, Any]]:
+def latent_tiles(out: Tensor, lengths: Tensor, cache: Tensor, tokens: int, gpu: Gpu) -> tuple[Splits, dict[str, Any]]:
     """Return the splits of attention to keys that all heads share, and the fields of its launch that concern tiles."""
-    best = _best_tile(out, cache, tokens, most_heads)
+    best = _best_tile(out, cache, tokens)
     head_blocks = ceil_div(out.shape[1], best["BLOCK_HEADS"])
     # A program of 8 warps takes long to start, and has a multiprocessor to itself.
     programs = gpu.multiprocessors * (1 if best["num_warps"] == 8 else PROGRAMS_EACH)
-    has_own_tile = best != _best_tile(out, cache, MOST_TOKENS, _MOST_HEADS)
+    has_own_tile = best != _best_tile(out, cache, MOST_TOKENS)
     return Splits.of(out, lengths, programs=programs, programs_per_split=head_blocks), {
         "tiles": shrinking(best, BLOCK_KEYS=16, BLOCK_HEADS=16),
         "size_class": tokens if has_own_tile else None,
@@ -131,10 +129,10 @@ def latent_tiles(
     }
 
 
-def _best_tile(out: Tensor, cache: Tensor, tokens: int, most_heads: int) -> Tile:
+def _best_tile(out: Tensor, cache: Tensor, tokens: int) -> Tile:
     if out.itemsize == 4:  # float32 has no matrix instructions, and a large tile would spill.
         return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 4, "num_stages": 2}
-    block_heads = power_of_two(out.shape[1], least=16, most=most_heads)
+    block_heads = power_of_two(out.shape[1], least=16, most=_MOST_HEADS)
     if block_heads == 16 and cache.shape[1] == 1 and cache.itemsize == 2 and tokens > SOME_TOKENS:
         return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}  # for a prompt's chosen keys
     # Fetching page numbers takes half of the stages.

@@ -16,7 +16,7 @@ from snugllm.kernels.attention.softmax import LOG2_E, start_with_sinks
 from snugllm.kernels.attention.splits import begin_split, find_split, is_surely_spare, store_split
 from snugllm.kernels.codecs.loads import load_columns
 from snugllm.kernels.fp8 import readable, widen
-from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, coarse_class, power_of_two
+from snugllm.kernels.launch import Launch, Launcher, coarse_class, power_of_two
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import let_next_start
 from snugllm.kernels.recent import RecentRows, find_place, find_rows
@@ -85,8 +85,7 @@ class CompressedAttention(Operation[Tensor]):
         _, heads, width = out.shape
         gpu = launcher.gpu
         tiled_for = coarse_class(self.tiled_tokens(len(out)))
-        most_heads = 16 if tiled_for <= FEW_TOKENS else 64  # Few tokens have too few keys to fill the GPU.
-        splits, tiling = latent_tiles(out, self.lengths, self.recent.rings, tiled_for, gpu, most_heads)
+        splits, tiling = latent_tiles(out, self.lengths, self.recent.rings, tiled_for, gpu)
         args: dict[str, Any] = {}
         constants = {"BLOCK": power_of_two(width, least=16)}
         if self.compressed:

@@ -54,7 +54,7 @@ class PoolGroups(Operation[Tensor]):
 
     def reference(self, out: Tensor) -> None:
         visible = self.rows.places.visible
-        completing = ((self.locations >= 0) & (visible % self.ratio == 0)).nonzero()[:, 0]
+        completing = ((self.locations >= 0) & (visible > 0) & (visible % self.ratio == 0)).nonzero()[:, 0]
         for first in range(0, len(completing), self._groups_at_once):
             tokens = completing[first : first + self._groups_at_once]
             keys = self.turning(self._means(tokens, out.shape[1])[:, None], visible[tokens] - self.ratio)[:, 0]
@@ -151,7 +151,7 @@ def _pool_groups(
     """A program takes one token. It goes back through the group with an online softmax for each channel."""
     VALUES: tl.constexpr = MEMBERS // RATIO * WIDTH
     token = tl.program_id(0)
-    location = tl.load(locations + token)
+    location = tl.where(tl.load(visible + token) > 0, tl.load(locations + token), -1)
     place = find_place(token, visible, token_spans, slots, query_starts, has_prompts)
     position = place[1]
     take_turn(launch_pdl)

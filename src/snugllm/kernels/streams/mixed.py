@@ -118,10 +118,9 @@ class MixStreams(Operation[Tensor]):
                 constants={**constants, "ITERATIONS": self.iterations},
                 tiles=[
                     {
-                        "BLOCK_STREAMS": power_of_two(count),
                         "BLOCK_SPLITS": power_of_two(splits),
                         "BLOCK": block,
-                        "num_warps": power_of_two(block // 512, most=16),
+                        "num_warps": power_of_two(block // 1024, most=8),
                     }
                 ],
             )
@@ -236,8 +235,8 @@ def _update_streams(
 
 
 @triton.jit
-def _add_splits(parts: tl.tensor, is_split: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.load(parts + index[None, :], is_split & inside[None, :], 0.0), axis=0)
+def _entry(vector: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == INDEX, vector, 0.0))
 
 
 @triton.jit
@@ -257,45 +256,42 @@ def _weigh_streams(
     SPLITS: tl.constexpr,
     PITCH: tl.constexpr,
     ITERATIONS: tl.constexpr,
-    BLOCK_STREAMS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     launch_pdl: tl.constexpr = False,
 ) -> None:
     """A token's first program makes the block's input, while its second finds the shares for the block's result."""
     token = tl.program_id(0).to(tl.int64)
-    split = tl.arange(0, BLOCK_SPLITS)[:, None]
-    is_split = split < SPLITS
-    parts = partials + (token * SPLITS + split) * PITCH
-    stream = tl.arange(0, BLOCK_STREAMS)
-    is_stream = stream < STREAMS
     column = tl.arange(0, BLOCK)
-    gain = tl.load(weight + column, column < WIDTH, 0.0)
+    inside = column < WIDTH
+    is_input = tl.program_id(1) == 0
+    gain = tl.load(weight + column, inside, 0.0)
     if LOGITS > 0:
-        # Both programs take a sigmoid for each stream, from the first set of logits or the second.
-        own = tl.program_id(1) * STREAMS + stream
-        own_scale = tl.load(scales + tl.program_id(1))
-        own_bias = tl.load(bias + own, is_stream, 0.0)
+        logit = tl.arange(0, PITCH)
+        scale = tl.load(scales + tl.minimum(logit // STREAMS, 2), logit < LOGITS, 0.0)
+        offset = tl.load(bias + logit, logit < LOGITS, 0.0)
     take_turn(launch_pdl)
+    own: tl.tuple = ()
+    for stream in tl.static_range(STREAMS):
+        own += (tl.load(streams + (token * STREAMS + stream) * WIDTH + column, inside & is_input, 0.0),)
     if LOGITS > 0:
-        norm = tl.rsqrt(tl.sum(tl.load(parts + LOGITS, is_split, 0.0)) / (STREAMS * WIDTH) + eps)
-        gates = tl.sigmoid(_add_splits(parts, is_split, own, is_stream) * norm * own_scale + own_bias)
+        split = tl.arange(0, BLOCK_SPLITS)[:, None]
+        sums = tl.sum(tl.load(partials + (token * SPLITS + split) * PITCH + logit[None, :], split < SPLITS, 0.0), 0)
+        logits = sums * tl.rsqrt(_entry(sums, LOGITS) / (STREAMS * WIDTH) + eps) * scale + offset
+        gates = tl.sigmoid(logits)
 
-    if tl.program_id(1) == 0:
+    if is_input:
         total = tl.zeros((BLOCK,), tl.float32)
-        for index in tl.static_range(STREAMS):
-            share = tl.sum(tl.where(stream == index, gates, 0.0)) + mixing_eps if LOGITS > 0 else 1 / STREAMS
-            total += share * tl.load(streams + (token * STREAMS + index) * WIDTH + column, column < WIDTH, 0.0).to(
-                tl.float32
-            )
-        tl.store(
-            out + token * WIDTH + column, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, column < WIDTH
-        )
+        for stream in tl.static_range(STREAMS):
+            total += own[stream].to(tl.float32) * (_entry(gates, stream) + mixing_eps if LOGITS > 0 else 1 / STREAMS)
+        tl.store(out + token * WIDTH + column, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
     elif LOGITS > STREAMS:
-        own_shares = shares + token * ((1 + STREAMS) * STREAMS)
-        tl.store(own_shares + stream, 2 * gates, is_stream)
-        cell = stream[:, None] * STREAMS + stream[None, :]
-        inside = is_stream[:, None] & is_stream[None, :]
-        logits = _add_splits(parts, is_split, 2 * STREAMS + cell.ravel(), inside.ravel()).reshape(cell.shape)
-        logits = logits * norm * tl.load(scales + 2) + tl.load(bias + 2 * STREAMS + cell, inside, 0.0)
-        tl.store(own_shares + STREAMS + cell, balanced(logits, mixing_eps, STREAMS, ITERATIONS), inside)
+        cells: tl.tuple = ()
+        for cell in tl.static_range(STREAMS * STREAMS):
+            cells += (_entry(logits, 2 * STREAMS + cell),)
+        matrix = balanced(cells, mixing_eps, STREAMS, ITERATIONS)
+        own_shares = 2 * gates  # The shares are in the order of the logits that follow the first set.
+        for cell in tl.static_range(STREAMS * STREAMS):
+            own_shares = tl.where(logit == 2 * STREAMS + cell, matrix[cell], own_shares)
+        targets = shares + token * ((1 + STREAMS) * STREAMS) + logit - STREAMS
+        tl.store(targets, own_shares, (logit >= STREAMS) & (logit < LOGITS))

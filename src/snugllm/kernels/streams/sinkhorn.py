@@ -17,6 +17,13 @@ def sinkhorn(logits: Tensor, eps: float, iterations: int) -> Tensor:
 
 
 @triton.jit
+def _inverse(x: tl.tensor) -> tl.tensor:
+    """A root is one instruction, and a division several."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
 def _rescaled(
     cells: tl.tuple, own: tl.tuple, across: tl.tuple, eps: float, OWN_STRIDE: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tuple:
@@ -26,34 +33,36 @@ def _rescaled(
         total = 0.0
         for other in tl.static_range(len(own)):
             total += cells[line * OWN_STRIDE + other * STRIDE] * across[other]
-        factors += (own[line] / (own[line] * total + eps),)
+        factors += (own[line] * _inverse(own[line] * total + eps),)
     return factors
 
 
 @triton.jit
-def balanced(logits: tl.tensor, eps: float, SIZE: tl.constexpr, ITERATIONS: tl.constexpr) -> tl.tensor:
-    """Return what `sinkhorn` does, of the corner of one block.
+def balanced(logits: tl.tuple, eps: float, SIZE: tl.constexpr, ITERATIONS: tl.constexpr) -> tl.tuple:
+    """Return what `sinkhorn` does, of one matrix whose cells are scalars, row by row.
 
     A block waits for this, and no step can start before the last has ended. So each thread holds the whole matrix, and
     works only on a factor for each row and column.
     """
-    row = tl.arange(0, logits.shape[0])[:, None]
-    column = tl.arange(0, logits.shape[1])[None, :]
-    logits = tl.where((row < SIZE) & (column < SIZE), logits, -1e30)
-    matrix = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
-    matrix = matrix / tl.sum(matrix, axis=1, keep_dims=True) + eps
-
     cells: tl.tuple = ()
     ones: tl.tuple = ()
-    for line in tl.static_range(SIZE):
+    for row in tl.static_range(SIZE):
+        largest = logits[row * SIZE]
+        for column in tl.static_range(1, SIZE):
+            largest = tl.maximum(largest, logits[row * SIZE + column])
+        total = 0.0
+        for column in tl.static_range(SIZE):
+            total += tl.exp(logits[row * SIZE + column] - largest)
+        for column in tl.static_range(SIZE):
+            cells += (tl.exp(logits[row * SIZE + column] - largest) * _inverse(total) + eps,)
         ones += (tl.full((), 1.0, tl.float32),)
-        for other in tl.static_range(SIZE):
-            cells += (tl.sum(tl.sum(tl.where((row == line) & (column == other), matrix, 0.0), axis=1), axis=0),)
+
     by_row = ones
     by_column = _rescaled(cells, ones, by_row, eps, 1, SIZE)
     for _ in range(ITERATIONS - 1):
         by_row = _rescaled(cells, by_row, by_column, eps, SIZE, 1)
         by_column = _rescaled(cells, by_column, by_row, eps, 1, SIZE)
-    for line in tl.static_range(SIZE):
-        matrix *= tl.where(row == line, by_row[line], 1.0) * tl.where(column == line, by_column[line], 1.0)
-    return matrix
+    result: tl.tuple = ()
+    for cell in tl.static_range(SIZE * SIZE):
+        result += (cells[cell] * by_row[cell // SIZE] * by_column[cell % SIZE],)
+    return result
