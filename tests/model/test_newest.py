@@ -78,6 +78,15 @@ def test_requests_that_share_part_of_a_long_group_keep_their_own_compressed_keys
     assert_matches(folder, "float32", [prompt for turn in turns for prompt in turn], answers, logits)
 
 
+def test_a_long_group_survives_preemption(tmp_path):
+    folder = save_random(changed("deepseek_v4", **rates(4, 128)), tmp_path)
+    prompts = random_prompts([120, 250], vocab_size=200)
+    with LLM(folder, **OPTIONS | {"max_model_len": 384, "max_num_batched_tokens": 512, "kv_cache_tokens": 400}) as llm:
+        run = generate_with_logits(llm, prompts, new_tokens=20)
+        assert llm.counters.preemptions > 0
+    assert_matches(folder, "float32", prompts, *run)
+
+
 def test_no_ngram_reaches_past_an_end_token(tmp_path):
     folder = save_random(changed("qwen4_exp", eos_token_id=[END, 9]), tmp_path)
     prompts = [[END], [END, END, 1], [1, 2, END, 3, 4, 9, 5, END, END, 6, END, 8] * 3, [*range(20, 43), END, 1, END]]
