@@ -62,6 +62,14 @@ def activate_tile(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> t
     return activated * up
 
 
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # Some results are so small that adding 1 would round them away. There, this series of log(1 + small) is exact.
+    logarithm = tl.where(small < 1 / 64, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
+    return tl.maximum(x, 0) + logarithm
+
+
 def activation_constants(activation: Activation) -> dict[str, Activation]:
     """Return the constants that give a kernel this activation. SiLU is the default, and so stays out of keys."""
     if activation == SILU:

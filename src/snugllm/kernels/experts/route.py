@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels import native
+from snugllm.kernels.activation import softplus
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, present, switches
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
-from snugllm.kernels.recurrent.gates import softplus
 from snugllm.spec.routing import RouterSpec
 
 _NEVER = tl.constexpr(-float("inf"))

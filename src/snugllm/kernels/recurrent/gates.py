@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.kernels.activation import softplus
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.recurrent.convolution import head_offset
 from snugllm.spec.sizes import ceil_div
@@ -27,14 +28,6 @@ def log_decays(logits: Tensor, bias: Tensor, log_rates: Tensor, least: float | N
     if least is None:
         return torch.nn.functional.softplus(x).mul_(-rates)
     return x.mul_(rates).sigmoid_().mul_(least)
-
-
-@triton.jit
-def softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    # Slow heads have steps so small that adding 1 would round them away. There, this series of log(1 + small) is exact.
-    logarithm = tl.where(small < 1 / 64, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
-    return tl.maximum(x, 0) + logarithm
 
 
 @triton.jit

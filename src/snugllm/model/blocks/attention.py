@@ -13,12 +13,12 @@ from snugllm.kernels.attention.rope import RopeAndCache
 from snugllm.kernels.attention.scale_heads import ScaleHeads
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.paged_kv import PagedKv, RotateAndCache
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.blocks.ring_kv import RingKv
 from snugllm.model.blocks.rotary import RopeSpec
 from snugllm.model.builder import Builder
 from snugllm.model.libraries.library import HeadSizes
 from snugllm.model.parts import Block, KeyCost, RememberingBlock
+from snugllm.model.projection import Projection
 from snugllm.model.spec import BlockSpec
 from snugllm.spec.placement import Cut, Shard
 

@@ -18,7 +18,6 @@ from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.compressor import AllGroups, ChosenGroups, turning_at_end
 from snugllm.model.blocks.indexer import IndexerSpec
-from snugllm.model.blocks.projection import Projection, in_runs
 from snugllm.model.blocks.recent import Recent
 from snugllm.model.blocks.rotary import RopeSpec
 from snugllm.model.blocks.selection import key_counts
@@ -26,6 +25,7 @@ from snugllm.model.builder import Builder
 from snugllm.model.libraries.chosen import AttentionBackends
 from snugllm.model.libraries.library import HeadSizes
 from snugllm.model.parts import KeyCost, RememberingBlock
+from snugllm.model.projection import Projection, in_runs
 from snugllm.model.spec import BlockSpec
 from snugllm.spec.placement import Cut, Shard
 

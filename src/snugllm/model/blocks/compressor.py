@@ -17,12 +17,12 @@ from snugllm.kernels.compression.pool import PoolGroups
 from snugllm.kernels.compression.slices import StoreSlices, slice_width
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.indexer import Indexer, IndexerSpec
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.blocks.recent import Recent
 from snugllm.model.blocks.rotary import RopeSpec
 from snugllm.model.blocks.selection import Selection
 from snugllm.model.builder import Builder
 from snugllm.model.parts import KeyCost
+from snugllm.model.projection import Projection
 from snugllm.model.stores import Store
 from snugllm.spec.placement import Cut
 from snugllm.spec.step import PAGE_SIZE

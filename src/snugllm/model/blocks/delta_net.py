@@ -8,9 +8,9 @@ from torch import Tensor
 
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.delta_rule import DeltaWeights, Projected, Recurrence
-from snugllm.model.blocks.projection import Projection, in_runs
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
+from snugllm.model.projection import Projection, in_runs
 from snugllm.model.spec import BlockSpec
 from snugllm.model.weights.parameters import Modules
 from snugllm.spec.placement import Cut, Shard

@@ -14,9 +14,9 @@ from snugllm.kernels.recurrent.convolution import Convolution
 from snugllm.kernels.recurrent.delta_rule import DeltaRule
 from snugllm.kernels.recurrent.spans import SpanTable
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.projection import in_runs
 from snugllm.model.builder import Builder
 from snugllm.model.parts import StateCost
+from snugllm.model.projection import in_runs
 from snugllm.model.stores import Store
 from snugllm.spec.placement import Cut
 

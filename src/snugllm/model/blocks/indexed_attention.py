@@ -13,12 +13,12 @@ from snugllm.kernels.compression.pool import PoolGroups
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.attention import Attention, AttentionSpec
 from snugllm.model.blocks.paged_kv import RotateAndCache
-from snugllm.model.blocks.projection import Projection, in_runs
 from snugllm.model.blocks.recent import Recent
 from snugllm.model.blocks.selection import Selection
 from snugllm.model.builder import Builder
 from snugllm.model.libraries.chosen import AttentionBackends
 from snugllm.model.libraries.library import HeadSizes
+from snugllm.model.projection import Projection, in_runs
 from snugllm.model.spec import BlockSpec
 from snugllm.model.stores import Store
 from snugllm.spec.placement import Cut

@@ -14,11 +14,11 @@ from snugllm.kernels.compression.pool import PoolGroups
 from snugllm.kernels.indexer.keys import CacheIndexKeys
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.blocks.recent import Recent
 from snugllm.model.blocks.rotary import NoRope, RopeSpec
 from snugllm.model.blocks.selection import Selection
 from snugllm.model.builder import Builder
+from snugllm.model.projection import Projection
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from snugllm.kernels.norm import AddRmsNorm
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeSpec
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
+from snugllm.model.projection import Projection
 from snugllm.model.spec import BlockSpec
 
 

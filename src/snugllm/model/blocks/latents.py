@@ -20,11 +20,11 @@ from snugllm.kernels.matmul.per_head import PerHeadMatmul
 from snugllm.kernels.norm import AddRmsNorm
 from snugllm.kernels.operation import Run
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
 from snugllm.model.hints import Hints
 from snugllm.model.libraries.library import HeadSizes
 from snugllm.model.parts import RememberingBlock
+from snugllm.model.projection import Projection
 from snugllm.model.stores import Store
 from snugllm.spec.placement import Cut
 from snugllm.spec.step import PAGE_SIZE

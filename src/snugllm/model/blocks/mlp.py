@@ -6,9 +6,9 @@ from torch import Tensor
 
 from snugllm.kernels.activation import GatedActivation
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
+from snugllm.model.projection import Projection
 from snugllm.model.spec import BlockSpec
 from snugllm.model.weights.parameters import Modules
 from snugllm.spec.activation import SILU, Activation

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from snugllm.kernels.ngrams import AddConvolved, GateValues, HashNgrams
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.blocks.recent import Recent
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
+from snugllm.model.projection import Projection
 from snugllm.model.spec import BlockSpec
 from snugllm.model.vocabulary import Embedding
 from snugllm.spec.formats import WeightFormat

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.attention import QkNorm
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
 from snugllm.model.decoder import Layers
 from snugllm.model.drafters.drafter import Drafter, DrafterSpec
 from snugllm.model.drafters.parts import DraftVocabulary, DraftVocabularySpec, Features, Norm, NormStyle
 from snugllm.model.drafters.reading import DrafterFiles
 from snugllm.model.parts import RememberingBlock
+from snugllm.model.projection import Projection
 from snugllm.model.readers.attention import read_attention
 from snugllm.model.readers.mlp import read_mlp
 from snugllm.model.readers.model import layer_indices, read_eps

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.attention import QkNorm
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
 from snugllm.model.drafters.chain import ChainLayer, PreNormChain
 from snugllm.model.drafters.drafter import DrafterSpec
 from snugllm.model.drafters.parts import DraftVocabulary, DraftVocabularySpec, Features, Norm, NormStyle
 from snugllm.model.drafters.reading import DrafterFiles
+from snugllm.model.projection import Projection
 from snugllm.model.readers.attention import read_attention
 from snugllm.model.readers.mlp import read_mlp
 from snugllm.model.readers.model import read_eps

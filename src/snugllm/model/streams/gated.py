@@ -8,8 +8,8 @@ from snugllm.kernels.launch import FEW_TOKENS
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.streams.gated import AddToStreams, AverageStreams, GateStreams, activate_latents
 from snugllm.model.batch import Batch
-from snugllm.model.blocks.projection import Projection
 from snugllm.model.builder import Builder
+from snugllm.model.projection import Projection
 from snugllm.model.spec import StreamSpec
 from snugllm.model.streams.several import SeveralStreams
 from snugllm.model.weights.parameters import Rows

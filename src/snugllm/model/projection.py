@@ -1,4 +1,4 @@
-"""Blocks are made of these dense projections."""
+"""Blocks and streams are made of these dense projections."""
 
 from itertools import groupby
 
