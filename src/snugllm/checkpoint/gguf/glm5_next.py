@@ -25,19 +25,28 @@ _NAMES = {
 
 
 def glm5_next(metadata: Metadata) -> tuple[Fields, Conversion]:
-    delta_rule = kimi.delta_rule(metadata)
     config = {
         "model_type": "glm5_next",
         "text_config": {},  # It inherits all the other fields.
         "layer_types": [FULL if is_latent else LINEAR for is_latent in kimi.has_latent_attention(metadata)],
-        "linear_attn_config": delta_rule,
-        "linear_lower_bound": delta_rule.get("gate_lower_bound"),  # If it is null, there is none.
+        **_delta_rule(metadata),
         **sparse.layers(metadata),
         **_indexer(metadata),
         **streams.mixed(metadata),
         "swiglu_limit": streams.swiglu_limit(metadata),
     }
     return config, Conversion(_NAMES, undo=_undo)
+
+
+def _delta_rule(metadata: Metadata) -> Fields:
+    """Return the fields under transformers' names, since only those can say that the decay has no bound."""
+    section = kimi.delta_rule(metadata)
+    return {
+        "linear_num_heads": section["num_heads"],
+        "linear_head_dim": section["head_dim"],
+        "linear_conv_kernel_dim": section["short_conv_kernel_size"],
+        "linear_lower_bound": section.get("gate_lower_bound"),
+    }
 
 
 def _indexer(metadata: Metadata) -> Fields:
@@ -55,5 +64,5 @@ def _indexer(metadata: Metadata) -> Fields:
 
 
 def _undo(layer: LayerTensors) -> None:
-    kimi.restore_delta_rule(layer)
+    kimi.restore_delta_rule(layer, layer.config.count("linear_num_heads") * layer.config.count("linear_head_dim"))
     sparse.drop_idle_indexer(layer)

@@ -74,7 +74,7 @@ def kimi_k3(metadata: Metadata) -> tuple[Fields, Conversion]:
         "activation_situ_beta": metadata.get(_GATE_LIMIT, float),
         "activation_situ_linear_beta": metadata.get(_UP_LIMIT, float),
     }
-    return config, Conversion(_NAMES, outer_names=_OUTER_NAMES, undo=restore_delta_rule, finish=_unfold_scores)
+    return config, Conversion(_NAMES, outer_names=_OUTER_NAMES, undo=_undo, finish=_unfold_scores)
 
 
 def kimi_k31(metadata: Metadata) -> tuple[Fields, Conversion]:
@@ -135,10 +135,13 @@ def _indexer(metadata: Metadata) -> Fields:
     }
 
 
-def restore_delta_rule(layer: LayerTensors) -> None:
-    tensors = layer.tensors
+def _undo(layer: LayerTensors) -> None:
     sizes = layer.config.section("linear_attn_config")
-    channels = sizes.count("num_heads") * sizes.count("head_dim")
+    restore_delta_rule(layer, channels=sizes.count("num_heads") * sizes.count("head_dim"))
+
+
+def restore_delta_rule(layer: LayerTensors, channels: int) -> None:
+    tensors = layer.tensors
     layer.part("attn_qkv", attn_q=channels, attn_k=channels, attn_v=channels)
     layer.part("ssm_g", attn_gate=channels)  # A checkpoint has one name for the gates of both kinds of layer.
     if "ssm_a" in tensors:
