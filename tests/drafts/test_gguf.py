@@ -6,7 +6,7 @@ from snugllm import LLM, BadInputError
 from tests.checkpoint.gguf import test_architectures
 from tests.support import gguf_sources, llama_cpp, newest
 from tests.support.checkpoints import SMALL
-from tests.support.drafters import LIMITS, drafting, first_drafts, save_pair
+from tests.support.drafters import LIMITS, add_mtp, drafting, first_drafts, save_pair
 from tests.support.gguf_files import put_back, save_gguf
 from tests.support.parity import random_prompts
 
@@ -45,8 +45,10 @@ def test_llama_cpps_converter_writes_it_with_the_model_or_apart(family, tmp_path
 
 def save_with_streams(folder, family, **changes):
     """Return a checkpoint whose rows are whole blocks, with its layer for multi-token prediction."""
+    if family == "glm5_next":
+        changes["index_share_for_mtp_iteration"] = True  # as published, which a file cannot say
     folder, _ = test_architectures.save(folder, family, test_architectures.IN_BLOCKS[family] | changes)
-    return folder, gguf_sources.add_mtp(folder)
+    return folder, add_mtp(folder)
 
 
 def only_mtp(_, tensors):

@@ -6,6 +6,7 @@ import pytest
 from snugllm import LLM, BadInputError
 from snugllm.checkpoint.shards import list_tensors
 from snugllm.checkpoint.source import find_model
+from snugllm.engine.transfer.identity import hash_weights
 from snugllm.spec.placement import Offload
 from tests.checkpoint.gguf.test_architectures import IN_BLOCKS, OPTIONS, assert_file_matches, save
 from tests.checkpoint.gguf.test_latent_families import lacking, review, with_copy, without
@@ -75,6 +76,12 @@ def test_any_rows_of_an_indexers_joined_projection_are_those_of_the_whole(tmp_pa
     whole = tensor.read().reshape(620, -1)
     for rows in (range(3, 60), range(590, 600), range(590, 610), range(600, 620), range(605, 610)):
         assert (tensor.rows(rows).read() == whole[rows].ravel()).all()
+
+
+def test_nodes_tell_models_apart_by_either_half_of_that_projection(tmp_path):
+    edits = [None, *(with_tensor(f"blk.2.indexer.{side}_proj.weight", np.negative) for side in "qk")]
+    files = [save(tmp_path / str(index), "qwen4_exp", edit=edit)[1] for index, edit in enumerate(edits)]
+    assert len({hash_weights(list_tensors(find_model(str(file)))) for file in files}) == 3
 
 
 def with_tensor(name, change):
