@@ -11,6 +11,7 @@ from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.matmul.per_head import PerHeadMatmul
+from snugllm.kernels.streams.gated import GateStreams
 from snugllm.model.families import read_model
 from snugllm.planner.tiles import choose_tiles
 from snugllm.planner.tracer import LaunchRecorder
@@ -127,6 +128,10 @@ def codec_launches(gpu, kind, token_counts):
             if kind in ("mxfp4", "nvfp4", "mxfp8"):  # GGUF's latent projection is decoded as it loads.
                 projection = empty_matrix(kind, 16 * 256, 512)
                 operations.append(PerHeadMatmul(x.new_empty(tokens, 16, 192), projection, range(128), absorb=True))
+            if tokens == 1:  # These two decode a tile with no loop around it.
+                by_group = empty_matrix(kind, 2 * 40, 4096)
+                operations.append(PerHeadMatmul(x.new_empty(1, 2, 4096), by_group, range(40), absorb=False))
+                operations.append(GateStreams(x.new_empty(1, 4, 64), x.new_empty(1, 256), empty_matrix(kind, 256, 256)))
             for operation in operations:
                 operation.triton(operation.output(), recorder)
     return {key: launch for key, launch in recorder.launches.items() if "LAYOUT" in launch.constants}

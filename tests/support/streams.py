@@ -177,8 +177,8 @@ def hash_ngrams(dtype, spans, longest):
 
 
 def gate_values(dtype, width):
-    queries, projected, weights = (torch.randn(5, rows, width, dtype=dtype) for rows in (3, 4, 3))
-    return GateValues(queries, projected.flatten(1), weights[0], weights[1], eps=0.1)
+    queries, others = (torch.randn(5, 3, width, dtype=dtype) for _ in range(2))
+    return GateValues(queries, torch.randn(5, 3 * width), others[:, 2].clone(), others[0], others[1], eps=0.1)
 
 
 def add_convolved(dtype, spans, width):

@@ -119,7 +119,8 @@ class GateValues(Operation[GatedValues]):
     """Each stream takes the value as far as its key agrees with the stream. Both norms are zero-centred."""
 
     queries: Tensor  # [tokens, streams, width], normalised
-    projected: Tensor  # [tokens, (streams + 1) * width]: the streams' keys, and then the one value
+    keys: Tensor  # [tokens, streams * width] float32, since a gate's root magnifies any rounding near 0
+    values: Tensor  # [tokens, width]
     key_weight: Tensor  # [streams, width]
     value_weight: Tensor  # [streams, width]
     eps: float
@@ -128,17 +129,17 @@ class GateValues(Operation[GatedValues]):
         return GatedValues(*(torch.empty_like(self.queries).flatten(1) for _ in GatedValues._fields))
 
     def reference(self, out: GatedValues) -> None:
-        tokens, count, width = self.queries.shape
-        keys, values = self.projected.view(tokens, -1, width).split([count, 1], dim=1)
-        keys = rms_norm(keys, self.key_weight, self.eps, zero_centred=True)
+        width = self.values.shape[1]
+        keys = rms_norm(self.keys.view_as(self.queries), self.key_weight, self.eps, zero_centred=True)
         agreement = keys.mul_(self.queries).sum(-1, keepdim=True) * width**-0.5
         del keys
-        gated = (agreement.abs().clamp(min=_LEAST_AGREEMENT.value).sqrt() * agreement.sign()).sigmoid() * values
+        gates = (agreement.abs().clamp(min=_LEAST_AGREEMENT.value).sqrt() * agreement.sign()).sigmoid()
+        gated = gates * self.values[:, None]
         out.plain.copy_(gated.flatten(1))
         out.normed.copy_(rms_norm(gated, self.value_weight, self.eps, zero_centred=True).flatten(1))
 
     def reference_scratch(self) -> int:
-        return 4 * (4 * self.projected.numel() + 2 * self.key_weight.numel())
+        return 4 * (4 * self.keys.numel() + 2 * self.key_weight.numel())
 
     def triton(self, out: GatedValues, launcher: Launcher) -> None:
         tokens, count, width = self.queries.shape
@@ -150,7 +151,8 @@ class GateValues(Operation[GatedValues]):
                 args={
                     **out._asdict(),
                     "queries": self.queries,
-                    "projected": self.projected,
+                    "keys": self.keys,
+                    "values": self.values,
                     "key_weight": self.key_weight,
                     "value_weight": self.value_weight,
                     "eps": float(self.eps),
@@ -166,7 +168,8 @@ def _gate_values(
     plain: tl.tensor,
     normed: tl.tensor,
     queries: tl.tensor,
-    projected: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
     key_weight: tl.tensor,
     value_weight: tl.tensor,
     eps: float,
@@ -181,15 +184,14 @@ def _gate_values(
     inside = column < WIDTH
     channel = tl.program_id(1) * WIDTH + column
     own = token * (STREAMS * WIDTH) + channel
-    projected += token * ((STREAMS + 1) * WIDTH)
     key_gain = tl.load(key_weight + channel, inside, 0.0)
     value_gain = tl.load(value_weight + channel, inside, 0.0)
     take_turn(launch_pdl)
-    key = stream_norm(tl.load(projected + channel, inside, 0.0).to(tl.float32), key_gain, eps, WIDTH)
+    key = stream_norm(tl.load(keys + own, inside, 0.0), key_gain, eps, WIDTH)
     agreement = tl.sum(key * tl.load(queries + own, inside, 0.0)) * WIDTH**-0.5
     root = tl.sqrt(tl.maximum(tl.abs(agreement), _LEAST_AGREEMENT))
     gate = tl.sigmoid(tl.where(agreement > 0, root, tl.where(agreement < 0, -root, agreement)))
-    gated = gate * tl.load(projected + STREAMS * WIDTH + column, inside, 0.0)
+    gated = gate * tl.load(values + token * WIDTH + column, inside, 0.0)
     tl.store(plain + own, gated, inside)
     tl.store(normed + own, stream_norm(gated, value_gain, eps, WIDTH), inside)
 

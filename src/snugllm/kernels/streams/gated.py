@@ -236,7 +236,8 @@ def _gate_streams(
     is_gate = (lane // BLOCK < STREAMS) & (column < WIDTH)
     row = tl.where(is_gate, lane // BLOCK * WIDTH + column, 0)
     let_next_start(launch_pdl)
-    weights = LAYOUT.codec.decode_tile(values, scales, extras, row, 0, out.dtype.element_ty, LAYOUT, BLOCK_RANK)
+    first = tl.zeros((), tl.int32)
+    weights = LAYOUT.codec.decode_tile(values, scales, extras, row, first, out.dtype.element_ty, LAYOUT, BLOCK_RANK)
     await_earlier(launch_pdl)
 
     x = tl.load(normed + token * LAYOUT.rows + row, is_gate, 0.0)

@@ -88,7 +88,7 @@ class MixStreams(Operation[Tensor]):
         constants = {"STREAMS": count, "WIDTH": width, "LOGITS": self._logits, "SPLITS": splits, "PITCH": pitch}
         args = {**shared, "result": self.result, "projection": projection}
         if size_class <= FEW_TOKENS:
-            tile = {"BLOCK_STREAMS": power_of_two(count), "BLOCK": power_of_two(split), "num_warps": 4}
+            tile = {"BLOCK_STREAMS": power_of_two(count), "BLOCK": power_of_two(split), "num_warps": 8}
             launcher(Launch(_update_token, lambda _: (tokens, splits), args, {**constants, "SPLIT": split}, [tile]))
         else:
             best = {"BLOCK_TOKENS": 16 if size_class <= 512 else 32, "BLOCK": _BLOCK, "num_warps": 4, "num_stages": 3}

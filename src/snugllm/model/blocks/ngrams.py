@@ -9,12 +9,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from snugllm.kernels.matmul.linear import Linear
 from snugllm.kernels.ngrams import AddConvolved, GateValues, HashNgrams
 from snugllm.model.batch import Batch
 from snugllm.model.blocks.recent import Recent
 from snugllm.model.builder import Builder
 from snugllm.model.parts import Block
-from snugllm.model.projection import Projection
 from snugllm.model.spec import BlockSpec
 from snugllm.model.vocabulary import Embedding
 from snugllm.spec.formats import WeightFormat
@@ -77,8 +77,9 @@ class _GatedValues:
         hidden = builder.model.hidden_size
         width = builder.model.stream.streams * hidden
         self._spec = spec
-        self._projection = Projection(
-            weights, {f"{name}.key_proj": width, f"{name}.value_proj": hidden}, len(spec.head_sizes) * spec.head_dim
+        self._keys, self._values = (
+            weights.matrix({f"{name}.{module}": rows}, len(spec.head_sizes) * spec.head_dim)
+            for module, rows in (("key_proj", width), ("value_proj", hidden))
         )
         self._key_weight, self._value_weight = (
             weights.plain([f"{name}.{norm}.weight"], (width,), "norm").view(-1, hidden)
@@ -92,7 +93,8 @@ class _GatedValues:
         values = batch.run(
             GateValues(
                 queries=x.view(len(x), *self._key_weight.shape),
-                projected=self._projection(batch.run, embeddings),
+                keys=batch.run(Linear(embeddings, self._keys, into=torch.empty_like(x, dtype=torch.float32))),
+                values=batch.run(Linear(embeddings, self._values)),
                 key_weight=self._key_weight,
                 value_weight=self._value_weight,
                 eps=self._spec.eps,
