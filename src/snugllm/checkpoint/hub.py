@@ -1,10 +1,12 @@
 """This module reads one commit of a model on the Hugging Face Hub, through the Hub's own client and cache."""
 
+import glob
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,16 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+from snugllm.checkpoint.downloads import SilentBar, require_room, with_one_bar
 from snugllm.spec.errors import BadInputError, SnugError
 
 # These folders of a model's cache list the files of each commit.
 _OWN_LISTS = "file_lists"  # which Snug fills
 _CLIENTS_LISTS = "trees"  # which `hf download` fills
 
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+
+_FILES_AT_ONCE = 8
 _THE_LIST = "the list of the files"
 _HASH = re.compile("[0-9a-f]{40}")
 
@@ -45,7 +51,9 @@ class Commit:
         """Open a commit by fetching its config. While the Hub is out of reach, that is the last commit seen."""
         with _fetching(name="config.json", repository=repository, revision=revision):
             try:
-                config = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision)
+                config = huggingface_hub.hf_hub_download(
+                    repository, "config.json", revision=revision, tqdm_class=SilentBar
+                )
             except errors.RemoteEntryNotFoundError as error:
                 raise NoConfigError from error
         return cls(repository, Path(config).parent)
@@ -81,7 +89,38 @@ class Commit:
 
     def fetch(self, name: str) -> Path | None:
         """Return a file, downloading it if need be, or None if the commit has none."""
-        path = self._ask(huggingface_hub.hf_hub_download, name)
+        if name.endswith(WEIGHT_SUFFIXES):
+            self.download([name])
+        return self._fetch(name, SilentBar)
+
+    def download(self, names: Collection[str]) -> None:
+        """Download those of these large files that the cache lacks, several at once, if the disk has room for all."""
+        uncached = [name for name in names if not self.is_cached(name)]
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as askers:
+            described = askers.map(partial(self._ask, _describe), uncached)
+            files = {name: file for name, file in zip(uncached, described, strict=True) if file}
+        if files:
+            total = require_room(self._repository, files.values(), blobs=self.snapshot.parents[1] / "blobs")
+            with_one_bar(partial(self._fetch_all, list(files)), total)
+
+    def _fetch_all(self, names: list[str], bar: type[SilentBar]) -> None:
+        with (
+            _fetching(name="the weights", repository=self._repository, revision=self.hash),
+            suppress(errors.LocalEntryNotFoundError),
+        ):
+            huggingface_hub.snapshot_download(
+                self._repository,
+                revision=self.hash,
+                allow_patterns=[glob.escape(name) for name in names],
+                max_workers=_FILES_AT_ONCE,
+                tqdm_class=bar,
+            )
+        # That needs the commit's tree, which a mirror may not give. Each file that it has left is asked for by name.
+        for name in names:
+            self._fetch(name, bar)
+
+    def _fetch(self, name: str, bar: type[SilentBar]) -> Path | None:
+        path = self._ask(partial(huggingface_hub.hf_hub_download, tqdm_class=bar), name)
         return None if path is None else Path(path)
 
     def tensor_names(self, name: str) -> Collection[str] | None:
@@ -92,7 +131,7 @@ class Commit:
     def size(self, name: str) -> int:
         """Return the size of a file without downloading it."""
         with _fetching(name=name, repository=self._repository, revision=self.hash):
-            size = huggingface_hub.get_hf_file_metadata(self._url(name)).size
+            size = _describe(self._repository, name, revision=self.hash).size
             if size is None:
                 raise OSError("the reply does not give its size")
         return size
@@ -171,6 +210,10 @@ class Commit:
 
     def _list_file(self, folder: str) -> Path:
         return self.snapshot.parents[1] / folder / f"{self.hash}.json"
+
+
+def _describe(repository: str, name: str, *, revision: str) -> huggingface_hub.HfFileMetadata:
+    return huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, name, revision=revision))
 
 
 def _look_up(repository: str, revision: str | None, record: Path) -> str:

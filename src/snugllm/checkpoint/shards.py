@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from safetensors import SafetensorError, safe_open
 
 from snugllm.checkpoint.config import Config
-from snugllm.checkpoint.hub import NotCachedError
+from snugllm.checkpoint.hub import WEIGHT_SUFFIXES, NotCachedError
 from snugllm.checkpoint.source import GgufSource, HubSource, ModelSource
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.spec.errors import BadInputError
@@ -17,7 +17,6 @@ from snugllm.spec.sizes import MIB
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _listed: WeakKeyDictionary[ModelSource, dict[str, StoredTensor]] = WeakKeyDictionary()
 
 
@@ -27,8 +26,9 @@ def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
     A source's headers are read only once, however often their names or their tensors are asked for.
     """
     if isinstance(source, GgufSource):
-        source.model.download()
-        return dict(source.model.tensors)
+        tensors = dict(source.model.tensors)  # A bad header is refused before any download.
+        source.download(source.names())
+        return tensors
     if source not in _listed:
         tensors = {}
         for shard in _shards(source):
@@ -57,7 +57,7 @@ def tensor_names(source: ModelSource) -> Collection[str] | None:
 
 def has_weights(source: ModelSource) -> bool:
     """Tell whether the model is known to have weights, in any format, or only files that describe them."""
-    return any(name.endswith(_WEIGHT_SUFFIXES) for name in source.names())
+    return any(name.endswith(WEIGHT_SUFFIXES) for name in source.names())
 
 
 def are_weights_on_disk(source: ModelSource) -> bool:
@@ -119,8 +119,10 @@ def _shards(source: ModelSource) -> list[Path]:
     single = source.file(_SINGLE)
     if single:
         return [single]
-    paths = {name: source.file(name) for name in _indexed_shards(source)}
-    _require_shards(source, list(paths), missing=[name for name, path in paths.items() if path is None])
+    shards = _indexed_shards(source)
+    source.download(shards)
+    paths = {name: source.file(name) for name in shards}
+    _require_shards(source, shards, missing=[name for name, path in paths.items() if path is None])
     return [path for path in paths.values() if path]
 
 

@@ -41,6 +41,9 @@ class ModelSource(ABC):
     def names(self) -> Collection[str]:
         """Return the names of the files that the model is known to have. This downloads none."""
 
+    def download(self, names: Collection[str]) -> None:  # noqa: B027  A model on disk has nothing to download.
+        """Download these files of weights together, unless they are on disk."""
+
     def is_on_disk(self, name: str) -> bool:
         """Tell whether a file can be read without a download."""
         return self.file(name) is not None
@@ -100,6 +103,9 @@ class HubSource(ModelSource):
     def names(self) -> Collection[str]:
         return self._commit.names()
 
+    def download(self, names: Collection[str]) -> None:
+        self._commit.download(names)
+
     def is_on_disk(self, name: str) -> bool:
         return self._commit.is_cached(name)
 
@@ -115,11 +121,12 @@ class HubSource(ModelSource):
 class GgufSource(ModelSource):
     """This is a model in GGUF, on disk or on the Hub. Its header stands for all the files that others have."""
 
-    def __init__(self, name: str, files: Files, parts: Sequence[str]) -> None:
+    def __init__(self, name: str, files: Files, parts: Sequence[str], commit: Commit | None = None) -> None:
         super().__init__(name=name, location=name)
         self.revision = files.revision
         self._files = files
         self._parts = parts
+        self._commit = commit
 
     @cached_property
     def contents(self) -> GgufModel:
@@ -136,6 +143,10 @@ class GgufSource(ModelSource):
 
     def names(self) -> Collection[str]:
         return self._parts
+
+    def download(self, names: Collection[str]) -> None:
+        if self._commit:
+            self._commit.download(names)
 
     def config(self, overrides: Mapping[str, Any] | None) -> Config:
         return self.model.config.overridden(overrides or {})
@@ -216,7 +227,7 @@ def _known_gguf(name: str, revision: str | None) -> Commit | None:
 def _gguf_on_hub(name: str, commit: Commit) -> GgufSource:
     repository, _, quant = name.partition(":")
     files = Repository(repository, commit)
-    return GgufSource(name, files, parts_of(choose_in_repository(repository, quant, files.names()), files))
+    return GgufSource(name, files, parts_of(choose_in_repository(repository, quant, files.names()), files), commit)
 
 
 def _holds_only_gguf(names: Collection[str]) -> bool:

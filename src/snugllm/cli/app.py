@@ -11,8 +11,10 @@ from typing import Annotated
 import typer
 
 from snugllm import __version__
+from snugllm.cli.command_line import FlexibleCommand
 from snugllm.cli.flags import with_flags
 from snugllm.cli.gpus import gpu_table
+from snugllm.compat.arguments import refuse_to_drop_vllms_key
 from snugllm.spec.catalogue import find_gpu_or_none, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options
@@ -26,7 +28,7 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A Hugging Face id, a folder, a GGUF file or OWNER/REPO:QUANT. --from-command may name it instead.",
+        help="A Hugging Face id, a folder, a GGUF file or OWNER/REPO:QUANT. --config or --from-command may name it.",
     ),
 ]
 System = Annotated[str | None, typer.Option(help="A system message.")]
@@ -49,7 +51,7 @@ def snug(
     """Serve mixture-of-experts models on the hardware at hand. If the plan says it fits, it runs."""
 
 
-@app.command()
+@app.command(cls=FlexibleCommand)
 @with_flags
 def plan(
     model: Model,
@@ -86,7 +88,7 @@ def plan(
     raise typer.Exit(0 if made.fits else 1)
 
 
-@app.command()
+@app.command(cls=FlexibleCommand)
 @with_flags
 def compare(
     models: Annotated[
@@ -117,7 +119,7 @@ def gpus() -> None:
     print(gpu_table(known_gpus().values()))
 
 
-@app.command()
+@app.command(cls=FlexibleCommand)
 @with_flags
 def serve(
     model: Model,
@@ -128,10 +130,11 @@ def serve(
     """Plan, load and serve a model through OpenAI's and Anthropic's APIs."""
     from snugllm.server.serve import serve
 
+    refuse_to_drop_vllms_key(options.api_key)
     serve(model, options, host, port)
 
 
-@app.command()
+@app.command(cls=FlexibleCommand)
 @with_flags
 def generate(
     model: Model,
@@ -147,7 +150,7 @@ def generate(
     answer_once(model, options, params, prompt=prompt, system=system, raw=raw)
 
 
-@app.command()
+@app.command(cls=FlexibleCommand)
 @with_flags
 def chat(model: Model, options: Options, params: SamplingParams, system: System = None) -> None:
     """Hold a conversation in the terminal."""
@@ -156,7 +159,7 @@ def chat(model: Model, options: Options, params: SamplingParams, system: System 
     converse(model, options, params, system=system)
 
 
-@app.command()
+@app.command(cls=FlexibleCommand)
 @with_flags
 def bench(
     model: Model,
@@ -179,7 +182,7 @@ def bench(
     print(json.dumps(measured.to_json(), indent=2) if as_json else speed_report(measured))
 
 
-@app.command()
+@app.command(cls=FlexibleCommand)
 @with_flags
 def tune(model: Model, options: Options) -> None:
     """Time the tiles that fit this GPU, without the model's weights. Later plans take the winners."""

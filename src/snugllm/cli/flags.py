@@ -9,9 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from snugllm.cli.command_line import FOREIGN
 from snugllm.cli.foreign.translate import Translation
+from snugllm.compat.arguments import adopt
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.options import BANDWIDTHS, JSON_OBJECTS, SIZES, flag
+from snugllm.spec.options import ALIASES, BANDWIDTHS, COUNTS, JSON_OBJECTS, SIZES, convert, flag
 from snugllm.spec.sampling import SamplingParams
 from snugllm.spec.server_options import FLAGS, ServerOptions
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
@@ -23,15 +25,17 @@ _SAMPLING_FLAGS = [each for each in fields(SamplingParams) if each.metadata]
 # These fields are typed on the command line otherwise than in Python. Each has a type, and a name for the help.
 _AS_TYPED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(SIZES, (str | None, "SIZE")),
+    **dict.fromkeys(COUNTS, (str | None, "TOKENS")),
     **dict.fromkeys(BANDWIDTHS, (float | None, "GB/S")),
+    "served_model_name": (list[str] | None, "NAME..."),
     "prefill_peers": (list[str] | None, "LIST"),
     "allowed_origins": (list[str] | None, "LIST"),
     "allowed_hosts": (list[str] | None, "LIST"),
     **dict.fromkeys(JSON_OBJECTS, (str | None, "JSON")),
     "stop": (list[str] | None, "TEXT"),
 }
-_ALIASES = {"tensor_parallel_size": ["--tp"]}
 
+_CONFIG = typer.Option(metavar="FILE", help="Take options from a YAML file, keyed by flag. Flags that you type win.")
 _FROM_COMMAND = typer.Option(
     metavar="TEXT", help="Take options from an SGLang, vLLM or KTransformers launch line. Snug's own flags win."
 )
@@ -41,20 +45,28 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace the parameters `params` and `options` by a flag for each of their fields.
 
     `options` may be `ServerOptions`, or `Options` to get only the engine's. A command that has one `model` also gets
-    --from-command. If it has a parameter `warnings`, it gets those about the launch line. Otherwise they are printed.
+    --from-command. If it has a parameter `warnings`, it gets those about other engines' flags. Otherwise they are
+    printed. The command's class must be `FlexibleCommand`.
     """
     own = inspect.signature(command).parameters
 
     @functools.wraps(command)
     def gathered(context: typer.Context, from_command: str | None = None, **values: Any) -> None:
-        warnings: list[str] = []
+        from snugllm.checkpoint.downloads import downloading_to
+
+        del values["config"]  # Its options have joined the flags.
+        values |= convert({name: values[name] for name in COUNTS}, types=dict.fromkeys(COUNTS, int | None))
+        given = {name: value for name, value in values.items() if _was_typed(context, name)}
+        adopted, warnings = adopt(context.meta[FOREIGN], given, serving="port" in own)
+        if "model" in adopted and "model" not in own:
+            raise BadInputError("Name each MODEL without a flag.")
+        values |= adopted
         if from_command is not None:
-            given = {name: value for name, value in values.items() if _was_typed(context, name)}
-            line = Translation(from_command, given, serving="port" in own)
+            line = Translation(from_command, given | adopted, serving="port" in own)
             values |= line.values
-            warnings = line.warnings
+            warnings += line.warnings
         if "model" in own and values["model"] is None:
-            raise BadInputError("Name a MODEL, or give --from-command a launch line that names one.")
+            raise BadInputError("Name a MODEL before the flags, or give a --config or a --from-command that names one.")
         if "warnings" in own:
             values["warnings"] = warnings
         else:
@@ -67,7 +79,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         tool_syntax(options.engine.tool_call_parser)
         reasoning_syntax(options.engine.reasoning_parser)
         values["options"] = options if own["options"].annotation is ServerOptions else options.engine
-        command(**values)
+        with downloading_to(options.engine.download_dir):
+            command(**values)
 
     parameters = [_keyword("context", typer.Context)]
     if "model" in own:
@@ -75,6 +88,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     for name, parameter in own.items():
         if name not in ("model", "options", "params", "warnings"):
             parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    parameters.append(_keyword("config", Annotated[str | None, _CONFIG], default=None))
     if "model" in own:
         parameters.append(_keyword("from_command", Annotated[str | None, _FROM_COMMAND], default=None))
     if "params" in own:
@@ -95,7 +109,7 @@ def _parameter(member: Field[Any]) -> inspect.Parameter:
     name = flag(member.name)
     if member.default is True:
         name += "/" + flag(f"no_{member.name}")
-    aliases = _ALIASES.get(member.name, [])
+    aliases = ALIASES.get(member.name, ())
     option = typer.Option(name, *aliases, help=member.metadata["help"], metavar=metavar)
     return _keyword(member.name, Annotated[kind, option], default=member.default)
 

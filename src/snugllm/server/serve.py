@@ -122,11 +122,11 @@ async def start_service(process: EngineProcess, model: str, options: ServerOptio
     )
     process.send(Prepare(frontend.vocabulary() if frontend.grammar_tokenizer else None))
     node = (await process.expect(Ready)).node
-    name = options.served_model_name or model
+    names = options.served_names(model)
     if node is None:
-        return Service(EngineLink(process, name, planned.limits, options), frontend, name)
+        return Service(EngineLink(process, names[0], planned.limits, options), frontend, names)
     link = PrefillLink if options.engine.role == "prefill" else DecodeLink
-    return Service(link(process, name, planned.limits, options, node), frontend, name)
+    return Service(link(process, names[0], planned.limits, options, node), frontend, names)
 
 
 class Server(uvicorn.Server):

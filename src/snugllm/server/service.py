@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,10 +20,11 @@ from snugllm.text.frontend import Frontend
 
 
 class Service:
-    def __init__(self, engine: EngineLink, frontend: Frontend, model_name: str) -> None:
+    def __init__(self, engine: EngineLink, frontend: Frontend, model_names: Sequence[str]) -> None:
         self.engine = engine
         self.frontend = frontend
-        self.model_name = model_name
+        self.model_names = model_names
+        self.model_name = model_names[0]  # as replies and metrics have it
         self.most_counted = frontend.max_model_len + limits.MOST_TOKENISED  # by the routes that only tokenise
         self._largest_body = limits.BODY_BASE + limits.BODY_PER_TOKEN * frontend.max_model_len
         self._threads = RequestThreads()
@@ -52,7 +53,7 @@ class Service:
         """Read a generating request, and submit its jobs."""
         raw = await self._receive(request)
         arrived = time.monotonic()
-        intake = Intake(self.frontend, kind, self.model_name)
+        intake = Intake(self.frontend, kind, self.model_names)
         try:
             threads = self._threads.for_body(len(raw))
             await run_for(request, threads, partial(intake.read, raw))
@@ -70,7 +71,7 @@ class Service:
             raise
 
     def _parse(self, raw: bytes, kind: type[Read]) -> Read:
-        return validate(parse_json(raw), kind, self.model_name)
+        return validate(parse_json(raw), kind, self.model_names)
 
     async def _receive(self, request: Request) -> bytes:
         declared = int(request.headers.get("content-length", 0))

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -10,13 +11,15 @@ import msgspec
 
 from snugllm.spec.addresses import read_peer, split_list
 from snugllm.spec.errors import BadInputError, as_bad_input
-from snugllm.spec.sizes import parse_size
+from snugllm.spec.sizes import parse_count, parse_size
 from snugllm.spec.speculation import Speculation
 
 MACHINE_SIZES = ("gpu_memory", "host_memory", "shared_memory")
 SIZES = (*MACHINE_SIZES, "host_cache")
+COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")  # of tokens
 BANDWIDTHS = ("ram_bandwidth", "bus_bandwidth")
 JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "speculative_config")
+ALIASES = {"tensor_parallel_size": ("--tp", "-tp")}
 _AT_LEAST_ONE = (
     "max_model_len",
     "max_num_seqs",
@@ -54,7 +57,7 @@ class Options:
     )
     quantization: Literal["fp8"] | None = option(None, "Quantise a 16-bit checkpoint's matrices as they load.")
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option("auto", "fp8 halves the KV cache; auto is --dtype.")
-    max_model_len: int | None = option(None, "Longest request in tokens, prompt and answer together.")
+    max_model_len: int | None = option(None, "Longest request in tokens, prompt and answer together, as in 32K.")
     max_num_seqs: int | None = option(None, "Requests that run at once.")
     max_num_batched_tokens: int | None = option(None, "Tokens in one step; longer prompts go in chunks.")
     kv_cache_tokens: int | None = option(None, "Size of the KV pool that all requests share.")
@@ -88,6 +91,7 @@ class Options:
         None, "JSON object that chooses a drafter: its method (ngram, mtp, eagle3 or dflash), and any model."
     )
     revision: str | None = option(None, "A commit, branch or tag of a model on the Hugging Face Hub; main by default.")
+    download_dir: str | None = option(None, "The folder that models are downloaded to; the Hub's cache by default.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
     skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
@@ -146,8 +150,11 @@ class Options:
 def require_known(names: Collection[str], *, known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            hint = "".join(f" Did you mean {nearest}?" for nearest in difflib.get_close_matches(name, known, n=1))
-            raise BadInputError(f"Snug has no option {name}.{hint}")
+            raise BadInputError(f"Snug has no option {name}.{hint_at_nearest(name, known)}")
+
+
+def hint_at_nearest(name: str, known: Collection[str]) -> str:
+    return "".join(f" Did you mean {nearest}?" for nearest in difflib.get_close_matches(name, known, n=1))
 
 
 def require_at_least(least: int, *, name: str, value: float | None) -> None:
@@ -177,6 +184,12 @@ def read_list(name: str, *, given: str | list[str] | None, read_item: Callable[[
 
 
 def _read(name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name == "max_model_len" and value in (-1, "-1", "auto"):  # These are vLLM's words for the longest that fits.
+        return None
+    if name in COUNTS and isinstance(value, str):
+        return parse_count(value)
     if name in SIZES:
         return parse_size(value)
     if name in JSON_OBJECTS and isinstance(value, str):

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Annotated, Any, Self, TypeAlias, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, get_args, get_origin
 
 from msgspec import Struct
 
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.neutral import Neutral, TakesNeutral
 from snugllm.spec.options import option
 
 MOST_LOGPROBS = 20
@@ -57,8 +58,13 @@ def _check_bad_words(words: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StructuredOutputsParams:
+class StructuredOutputsParams(metaclass=TakesNeutral):
     """This says what form the answer must have, after any reasoning. Give exactly one of its fields."""
+
+    NEUTRAL: ClassVar[Neutral] = {
+        **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+        **dict.fromkeys(("whitespace_pattern", "structural_tag"), ()),
+    }
 
     json: Mapping[str, Any] | str | None = None  # a schema
     json_object: bool = False
@@ -80,9 +86,22 @@ class StructuredOutputsParams:
             raise BadInputError("choice must be a list of at least one string.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
+@dataclass(kw_only=True)
+class SamplingParams(metaclass=TakesNeutral):
     """These are a request's settings. One left as None comes from `generation_config.json`, or has no effect."""
+
+    NEUTRAL: ClassVar[Neutral] = {
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "spaces_between_special_tokens": ...,  # Snug's text is what the tokeniser decodes.
+        "logits_processors": ([],),
+        "extra_args": ({},),
+        "flat_logprobs": (False,),
+        "skip_reading_prefix_cache": (False,),
+        **dict.fromkeys(("guided_decoding", "logprob_token_ids", "repetition_detection", "trace_decode_token_ids"), ()),
+        **dict.fromkeys(("output_kind", "stream_interval", "skip_clone"), ...),
+    }
 
     n: Annotated[int, _Range(1, MOST_CHOICES, whole=True)] = 1  # answers to each prompt
     temperature: Annotated[float | None, _Range(0, 1000)] = option(None, "0 is greedy.")
@@ -113,6 +132,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = option(False, "Go on past the end-of-sequence token.")
     skip_special_tokens: bool = True
+    detokenize: bool = True  # Otherwise `LLM` gives token ids and no text.
     # Score each token of the answer, or of the prompt, and list this many of the likeliest beside it.
     logprobs: _LogprobCount = None
     prompt_logprobs: _LogprobCount = None
@@ -140,7 +160,13 @@ class SamplingParams:
             raise BadInputError("truncate_prompt_tokens must be -1, or at least 1.")
         if self.allowed_token_ids is not None and not 0 < len(self.allowed_token_ids) <= MOST_ALLOWED_TOKENS:
             raise BadInputError(f"allowed_token_ids must have from 1 to {MOST_ALLOWED_TOKENS:,} tokens.")
+        if self.stop_strings and not self.detokenize:
+            raise BadInputError("stop needs the answer's text. Leave out detokenize, or use stop_token_ids.")
         _check_bad_words(self.bad_words or ())
+
+    def clone(self) -> Self:
+        """Return a copy. That checks any field which has been set since."""
+        return type(self)(**vars(self))
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -16,7 +16,9 @@ class ServerOptions:
     """These say whom a server answers and how, and with which options it starts its engine."""
 
     engine: Options = field(default_factory=Options)
-    served_model_name: str | None = option(None, "The model's name in the API; MODEL by default.")
+    served_model_name: str | list[str] | None = option(
+        None, "The model's names in the API, of which replies have the first; MODEL by default."
+    )
     api_key: str | None = option(None, f"The key that the server asks for; {KEY_VARIABLE} by default.", secret=True)
     allowed_origins: str | list[str] | None = option(
         None, "Web pages that may call the server, between commas; * for all."
@@ -46,6 +48,12 @@ class ServerOptions:
     def hosts(self) -> list[str]:
         """These are the allowed hosts' names, without ports."""
         return read_list("allowed_hosts", given=self.allowed_hosts, read_item=read_host)
+
+    def served_names(self, model: str) -> list[str]:
+        """Return the names under which a request may ask for `model`."""
+        given = self.served_model_name or []
+        names = [given] if isinstance(given, str) else given
+        return list(dict.fromkeys(name for name in names if name)) or [model]
 
     def flag_values(self) -> dict[Field[Any], Any]:
         """Return the value of each of `FLAGS`."""

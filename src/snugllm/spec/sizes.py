@@ -1,6 +1,7 @@
-"""These functions read and write counts of bytes as people do, and round them."""
+"""These functions read and write counts of bytes and of tokens as people do, and round them."""
 
 import re
+from decimal import Decimal
 
 from snugllm.spec.errors import BadInputError
 
@@ -10,6 +11,18 @@ GIB = 2**30
 ALLOCATOR_UNIT = 512  # torch's allocator hands out multiples of this on a GPU.
 
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<suffix>i?b?)|b?)")
+_COUNT = re.compile(r"(?P<whole>[+-]?\d+(?:_\d+)*)|(?P<number>\d+(?:\.\d+)?)(?P<unit>[kKmM])")
+_COUNT_UNITS = {"k": 10**3, "m": 10**6, "K": KIB, "M": MIB}
+
+
+def parse_count(text: str) -> int:
+    """Read a whole number as vLLM does: `32K` is 32,768, and `32k` is 32,000."""
+    match = _COUNT.fullmatch(text.strip())
+    if match is None:
+        raise ValueError("write a whole number, such as 32768, or 32K for the same.")
+    if match["whole"]:
+        return int(match["whole"])
+    return int(Decimal(match["number"]) * _COUNT_UNITS[match["unit"]])
 
 
 def parse_size(size: str | int) -> int:

@@ -124,7 +124,7 @@ def test_only_the_quantisation_that_is_named_is_fetched_and_it_then_needs_no_hub
 ):
     hub.commit(repository)
     assert answer(f"{MODEL}:f32") == expected
-    assert hub.downloads == ["F32/model-F32-00001-of-00002.gguf", "F32/model-F32-00002-of-00002.gguf"]
+    assert sorted(hub.downloads) == ["F32/model-F32-00001-of-00002.gguf", "F32/model-F32-00002-of-00002.gguf"]
     with pytest.raises(BadInputError, match=r"no quantisation Q5_K_M\. It has: F32, Q8_0, UD-Q4_K_XL\."):
         find_model(f"{MODEL}:Q5_K_M")
     with pytest.raises(BadInputError, match=f"{MODEL}:QUANT, of these: F32, Q8_0"):

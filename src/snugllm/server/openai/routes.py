@@ -20,11 +20,11 @@ def openai_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(service.model_name)]}
+        return {"object": "list", "data": [await model(name) for name in service.model_names]}
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        require_served(name, model_name=service.model_name)
+        require_served(name, model_names=service.model_names)
         card = {"id": name, "object": "model", "created": started, "owned_by": "snug"}
         return {**card, "max_model_len": frontend.max_model_len}
 

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -45,16 +45,16 @@ def _without_half_characters(raw: bytes) -> bytes:
     return _ESCAPES.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], raw)
 
 
-def validate(fields: Any, kind: type[Read], model_name: str) -> Read:
+def validate(fields: Any, kind: type[Read], model_names: Sequence[str]) -> Read:
     require_depth(fields, limits.DEEPEST_JSON, "The request's JSON")
     body = kind.model_validate(fields)
-    require_served(body.model or model_name, model_name=model_name)
+    require_served(body.model or model_names[0], model_names=model_names)
     return body
 
 
-def require_served(asked: str, *, model_name: str) -> None:
-    if asked != model_name:
-        raise HTTPException(404, f"The model {asked!r:.200} is not served here. Ask for {model_name!r}.")
+def require_served(asked: str, *, model_names: Sequence[str]) -> None:
+    if asked not in model_names:
+        raise HTTPException(404, f"The model {asked!r:.200} is not served here. Ask for {model_names[0]!r}.")
 
 
 class Intake(Generic[Asked]):
@@ -63,11 +63,11 @@ class Intake(Generic[Asked]):
     body: Asked
     params: SamplingParams
 
-    def __init__(self, frontend: Frontend, kind: type[Asked], model_name: str) -> None:
+    def __init__(self, frontend: Frontend, kind: type[Asked], model_names: Sequence[str]) -> None:
         self.transfer: KvTransferParams | None = None  # It is known even if the rest of the request is refused.
         self._frontend = frontend
         self._kind = kind
-        self._model_name = model_name
+        self._model_names = model_names
         self._prompts: list[Prompt] = []
         self._abandoned = threading.Event()
 
@@ -77,7 +77,7 @@ class Intake(Generic[Asked]):
         if isinstance(fields, dict) and "kv_transfer_params" in fields:
             with suppress(ValidationError):  # The body's own check reports it.
                 self.transfer = KvTransferParams.model_validate(fields["kv_transfer_params"])
-        self.body = validate(fields, self._kind, self._model_name)
+        self.body = validate(fields, self._kind, self._model_names)
         self.params = self.body.sampling_params()
         try:
             self._prompts = list(self._while_wanted(self.body.encode_prompts(self._frontend)))

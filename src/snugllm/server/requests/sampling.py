@@ -10,6 +10,7 @@ from snugllm.server.requests.fields import Fields
 from snugllm.spec.sampling import MOST_ALLOWED_TOKENS, MOST_BAD_WORDS, SamplingParams, require_few_biases
 
 _OF_ROUTES = ("n", "logprobs", "prompt_logprobs", "structured_outputs")  # The APIs spell these in ways of their own.
+_LEFT_OUT = (*_OF_ROUTES, "detokenize")  # A reply always has text.
 
 
 def _as_list(stops: Any) -> Any:
@@ -34,7 +35,7 @@ else:
     _SameFields = create_model(
         "_SameFields",
         __base__=Fields,
-        **{each.name: (each.type, each.default) for each in fields(SamplingParams) if each.name not in _OF_ROUTES},
+        **{each.name: (each.type, each.default) for each in fields(SamplingParams) if each.name not in _LEFT_OUT},
     )
 
 

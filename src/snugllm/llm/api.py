@@ -1,100 +1,60 @@
-"""The Python API runs an engine in the caller's process."""
+"""An `LLM` plans and loads a model, and steps its engine while a caller waits for answers."""
 
+import logging
 import os
+import random
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Self, TypeAlias
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any, NoReturn, Self
 
 import msgspec
 import torch
 
+from snugllm.checkpoint.downloads import downloading_to
+from snugllm.compat.arguments import adopt_keywords
+from snugllm.compat.engine_args import EngineArgs
 from snugllm.engine.loop import Counters, Engine
 from snugllm.engine.startup.sequence import Startup
+from snugllm.llm.logits import LogitsCallback, LogitsWatch
+from snugllm.llm.outputs import RequestOutput, result_of
+from snugllm.llm.progress import take_steps
+from snugllm.llm.prompts import ParamsInput, PromptInput, as_list, cache_salt, one_each, unwrap
 from snugllm.spec.commands import Ending
 from snugllm.spec.errors import BadInputError, EngineDeadError
-from snugllm.spec.messages import Abort, Failed, FinishReason
-from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams, TokenScore
+from snugllm.spec.messages import Abort, Failed, ResetPrefixCache
+from snugllm.spec.neutral import Neutral, without_neutral
+from snugllm.spec.options import Options, require_known
+from snugllm.spec.sampling import SamplingParams, StructuredOutputsParams
 from snugllm.spec.server_options import ServerOptions
 from snugllm.system.console import be_quiet, notices_by_default
 from snugllm.system.site import find_site
-from snugllm.text.chat import ChatPrompt
 from snugllm.text.conversation import Chat
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
-from snugllm.text.frontend import Frontend, Prompt
+from snugllm.text.frontend import Frontend
 from snugllm.text.generation import Generation
 from snugllm.text.messages import Message, read_messages
-from snugllm.text.pieces import Answer
+from snugllm.text.tokenising.loading import load_backend
 from snugllm.text.tools import ToolUse
 
-PromptInput: TypeAlias = str | Mapping[str, Any]
-"""A prompt is text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A mapping may have a `cache_salt` too."""
+logger = logging.getLogger(__name__)
 
-ParamsInput: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-
-LogitsCallback: TypeAlias = Callable[[int, int, torch.Tensor], None]
-"""It takes an answer's `request_id`, a token's position, and the logits that the token was sampled from."""
-
-
-@dataclass(frozen=True)
-class Logprob:
-    logprob: float
-    rank: int  # 1 for the likeliest
-
-
-@dataclass(frozen=True)
-class CompletionOutput:
-    text: str
-    token_ids: list[int]  # with the token that stopped it
-    finish_reason: FinishReason | None
-    logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself, then the likeliest
-    message: dict[str, Any] | None = None  # of a chat: the text as content, reasoning and calls, in OpenAI's form
-    request_id: int = field(default=0, compare=False)  # under which `LLM.watch_logits` reports this answer
-
-
-@dataclass(frozen=True)
-class RequestOutput:
-    prompt: str | None
-    prompt_token_ids: list[int]
-    outputs: list[CompletionOutput]
-    num_cached_tokens: int
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # None for the first token
-
-
-class _LogitsWatch:
-    """The watch holds each row of logits until its token joins an answer, and only then tells the callbacks.
-
-    The engine runs a step ahead, so it may sample past an answer's end, and it may sample a position again.
-    """
-
-    def __init__(self) -> None:
-        self.callbacks: list[LogitsCallback] = []
-        self._rows: dict[int, dict[int, torch.Tensor]] = {}  # by request, then by position
-
-    def hold(self, request_id: int, position: int, logits: torch.Tensor) -> None:
-        self._rows.setdefault(request_id, {})[position] = logits
-
-    def report(self, generation: Generation) -> None:
-        """Tell the callbacks of the answer's latest token."""
-        request_id = generation.job.request_id
-        position = len(generation.job.prompt) + len(generation.token_ids) - 1
-        logits = self._rows.get(request_id, {}).pop(position, None)
-        if logits is not None:
-            for callback in self.callbacks:
-                callback(request_id, position, logits.clone())  # The engine's tensors are read-only outside it.
-
-    def forget(self, request_id: int) -> None:
-        self._rows.pop(request_id, None)
-
-    def clear(self) -> None:
-        self._rows.clear()
+_NEUTRAL_IN_CALLS: Neutral = {
+    "lora_request": ([],),
+    "tokenization_kwargs": ({},),
+    "chat_template_content_format": ("auto", "string"),
+    "priority": ...,
+    "mm_processor_kwargs": ...,
+}
 
 
 class LLM:
-    """An LLM plans and loads `model`, a Hugging Face id or a folder. `options` are the command's flags.
+    """An LLM plans and loads `model`, a Hugging Face id or a folder. `options` are the command's flags, or vLLM's.
 
     Under torchrun, only rank 0 returns from here. The others do its steps, and their processes end when it closes.
     """
@@ -102,7 +62,12 @@ class LLM:
     _engine: Engine | None = None
 
     @notices_by_default()
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **options: Any) -> None:
+        """With a `seed`, the same calls give the same answers, even if their requests have no seeds."""
+        if not isinstance(seed, Integral | None):
+            raise BadInputError(f"seed must be a whole number, not {seed!r:.80}.")
+        self._seeds = None if seed is None else random.Random(int(seed))
+        options, warnings = adopt_keywords(os.fspath(model), options)
         parsed = ServerOptions.parse(**options).engine
         # These refuse an unknown name before anything slow.
         tool_syntax(parsed.tool_call_parser)
@@ -111,18 +76,27 @@ class LLM:
             raise BadInputError(f"Only `snug serve` runs a {parsed.role} node. Leave out --role.")
         if find_site(parsed).rank:
             be_quiet()
-            Startup.checked(model, parsed, _exit).follow()
-        startup = Startup.checked(model, parsed)
+        for warning in warnings:
+            logger.warning(warning)
+        self._options = parsed
+        with downloading_to(parsed.download_dir):
+            self._start(model)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    def _start(self, model: str | os.PathLike[str]) -> None:
+        if find_site(self._options).rank:
+            Startup.checked(model, self._options, _exit).follow()
+        startup = Startup.checked(model, self._options)
         self.plan = startup.plan
+        self._source = startup.source
         with startup.ranks.together():
-            self._frontend = Frontend(
-                startup.source,
-                parsed,
-                max_model_len=self.plan.limits.max_model_len,
-                vocab_size=self.plan.model.vocab_size,
-            )
+            self._frontend = self._make_frontend(self._options)
             self._check_frontend(self._frontend)
-        self._watch = _LogitsWatch()
+        self._other_template: tuple[str | None, Frontend] = (None, self._frontend)  # the last that a call gave
+        self._watch = LogitsWatch()
         self._lock = threading.Lock()
         self._open: dict[int, Generation] = {}
         # A dropped stream may be collected in the middle of a step, so the next step aborts its request.
@@ -130,6 +104,10 @@ class LLM:
         frontend = self._frontend  # The engine must not hold this object, which closes it when it is dropped.
         self._engine = startup.load(lambda: frontend.grammar_tokenizer)
         self._stop_ranks = weakref.finalize(self, self._engine.close)  # It also runs at exit.
+
+    def _make_frontend(self, options: Options) -> Frontend:
+        with downloading_to(options.download_dir):
+            return Frontend(self._source, options, self.plan.limits.max_model_len, self.plan.model.vocab_size)
 
     def _check_frontend(self, frontend: Frontend) -> None:
         """A subclass may refuse the tokeniser or the chat template here, before any weights load."""
@@ -148,38 +126,81 @@ class LLM:
     def has_chat_template(self) -> bool:
         return self._frontend.dialect is not None and self._frontend.dialect.renderer.exists
 
+    def get_tokenizer(self) -> Any:
+        """Return the model's tokeniser as transformers has it. It is a copy, so changes to it affect no answer."""
+        return self._callers_tokenizer
+
+    @cached_property
+    def _callers_tokenizer(self) -> Any:
+        if self._options.skip_tokenizer_init:
+            raise BadInputError("There is no tokeniser, since skip_tokenizer_init is set.")
+        with downloading_to(self._options.download_dir):
+            settings = self._source.settings("tokenizer_config.json")
+            return load_backend(self._source, settings, trusted=self._options.trust_remote_code)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Return settings to change. Each that is left as None is the model's own."""
+        return SamplingParams()
+
+    def reset_prefix_cache(self) -> bool:
+        """Have later requests compute their prompts afresh."""
+        with self._lock:
+            self.engine.submit(ResetPrefixCache())
+        return True
+
     def generate(
-        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: ParamsInput = None
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: ParamsInput = None,
+        *,
+        use_tqdm: object = True,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Return one result a prompt, in order. `sampling_params` serves all of them, or is a list of one each."""
-        given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        inputs = [_unwrap(prompt) for prompt in given]
-        choices = [
-            self._frontend.start(prompt, params, _cache_salt(original))
-            for prompt, params, original in zip(inputs, _one_each(sampling_params, len(inputs)), given, strict=True)
+        require_known(without_neutral(others, _NEUTRAL_IN_CALLS), known=())
+        given = as_list(prompts)
+        each_params = one_each(sampling_params, len(given))
+        choices = [self._begin(prompt, params) for prompt, params in zip(given, each_params, strict=True)]
+        generations = [generation for answers in choices for generation in answers]
+        with closing(self._drive(generations)) as steps:
+            take_steps(steps, generations, may_show=bool(use_tqdm))
+        return [
+            result_of(unwrap(prompt), params, answers, self._frontend)
+            for prompt, params, answers in zip(given, each_params, choices, strict=True)
         ]
-        for _ in self._drive([generation for answers in choices for generation in answers]):
-            pass
-        return [_result(prompt, answers) for prompt, answers in zip(inputs, choices, strict=True)]
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: ParamsInput = None,
+        use_tqdm: object = True,
         *,
+        chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them. `tools` and `tool_choice` are in OpenAI's form."""
         are_several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if are_several else [messages]
-        each_params = _one_each(sampling_params, len(conversations))
+        each_params = one_each(sampling_params, len(conversations))
         prompts = [
-            self.chat_prompt(each, chat_template_kwargs, tools, tool_choice, params.structured_outputs)
+            self.chat_prompt(
+                each,
+                chat_template_kwargs,
+                tools,
+                tool_choice,
+                params.structured_outputs,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
             for each, params in zip(conversations, each_params, strict=True)
         ]
-        return self.generate(prompts, each_params)
+        return self.generate(prompts, each_params, use_tqdm=use_tqdm, **others)
 
     def chat_prompt(
         self,
@@ -188,17 +209,38 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         structured_outputs: StructuredOutputsParams | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> PromptInput:
         """Return a conversation as a prompt for `generate` or `stream`. Some models' prompts state the format."""
-        use = ToolUse.parse(tools, tool_choice)
-        chat = Chat(read_messages(messages), use, chat_template_kwargs or {}, output=structured_outputs)
-        prompt = self._frontend.encode_chat(chat)
+        chat = Chat(
+            items=read_messages(messages),
+            tools=ToolUse.parse(tools, tool_choice),
+            variables=chat_template_kwargs or {},
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            output=structured_outputs,
+        )
+        prompt = self._frontend_with(chat_template).encode_chat(chat)
         return {"prompt_token_ids": prompt.tokens, "answer_form": prompt.form}
+
+    def _frontend_with(self, chat_template: str | None) -> Frontend:
+        if chat_template is None:
+            return self._frontend
+        template, frontend = self._other_template
+        if template != chat_template:
+            frontend = self._make_frontend(replace(self._options, chat_template=chat_template))
+            self._other_template = (chat_template, frontend)
+        return frontend
 
     def stream(self, prompt: PromptInput, sampling_params: SamplingParams | None = None) -> Iterator[str]:
         """Yield the answer's text as it comes. Dropping the iterator ends the request."""
-        params = sampling_params or SamplingParams()
-        generation, *others = self._frontend.start(_unwrap(prompt), params, _cache_salt(prompt))
+        (params,) = one_each(sampling_params, 1)
+        if not params.detokenize:
+            raise BadInputError("A stream is text. Leave detokenize out, or use generate.")
+        generation, *others = self._begin(prompt, params)
         if others:
             raise BadInputError("A stream is one answer. Leave n out, or use generate.")
         shown = 0
@@ -247,7 +289,12 @@ class LLM:
         if not sys.is_finalizing():
             self.close()
 
-    def _drive(self, generations: Sequence[Generation]) -> Iterator[None]:
+    def _begin(self, prompt: PromptInput, params: SamplingParams) -> list[Generation]:
+        if self._seeds and params.seed is None:
+            params = replace(params, seed=self._seeds.getrandbits(63))
+        return self._frontend.start(unwrap(prompt), params, cache_salt(prompt))
+
+    def _drive(self, generations: Sequence[Generation]) -> Generator[None, None, None]:
         """Step the engine until these are done. Requests of other threads and streams share the steps."""
         unfinished = list(generations)
         try:
@@ -299,63 +346,3 @@ def _exit(ending: Ending) -> NoReturn:
         print(ending.message, file=sys.stderr, flush=True)
     sys.stdout.flush()
     os._exit(int(isinstance(ending, Failed)))
-
-
-def _one_each(params: ParamsInput, prompts: int) -> Sequence[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * prompts
-    if len(params) != prompts:
-        raise BadInputError(f"There are {prompts} prompts and {len(params)} SamplingParams.")
-    return params
-
-
-def _unwrap(prompt: PromptInput) -> Prompt:
-    if isinstance(prompt, str):
-        return prompt
-    if isinstance(prompt, Mapping):
-        if prompt.get("answer_form"):
-            return ChatPrompt(list(prompt["prompt_token_ids"]), prompt["answer_form"])
-        for key in ("prompt_token_ids", "prompt"):
-            value = prompt.get(key)
-            if value is not None:
-                return value if isinstance(value, str) else list(value)
-    raise BadInputError(f'A prompt is a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}.')
-
-
-def _cache_salt(prompt: PromptInput) -> str:
-    salt = None if isinstance(prompt, str) else prompt.get("cache_salt")
-    if salt is not None and not (isinstance(salt, str) and salt):
-        raise BadInputError(f"cache_salt must be a string that is not empty, not {salt!r:.80}.")
-    return salt or ""
-
-
-def _result(prompt: Prompt, choices: list[Generation]) -> RequestOutput:
-    first = choices[0]
-    prompt_logprobs = None
-    if first.job.sampling.prompt_logprobs is not None:
-        prompt_logprobs = [None, *_logprobs(first.job.prompt[1:], first.prompt_scores)]
-    outputs = [
-        CompletionOutput(
-            text="".join(choice.texts),
-            token_ids=choice.token_ids,
-            finish_reason=choice.finish_reason,
-            logprobs=_logprobs(choice.token_ids, choice.scores) if choice.scores else None,
-            message=Answer.of(choice.pieces).message() if isinstance(prompt, ChatPrompt) else None,
-            request_id=choice.job.request_id,
-        )
-        for choice in choices
-    ]
-    return RequestOutput(
-        prompt=prompt if isinstance(prompt, str) else None,
-        prompt_token_ids=first.job.prompt,
-        outputs=outputs,
-        num_cached_tokens=first.cached_tokens,
-        prompt_logprobs=prompt_logprobs,
-    )
-
-
-def _logprobs(tokens: Sequence[int], scores: Sequence[TokenScore]) -> list[dict[int, Logprob]]:
-    return [
-        {candidate: Logprob(logprob, rank) for candidate, (logprob, rank) in score.ranked(token).items()}
-        for token, score in zip(tokens, scores, strict=False)
-    ]
