@@ -213,7 +213,7 @@ def test_a_bad_config_is_refused_with_the_cause(serve, file, text, cause):
     ("content", "cause"),
     [
         (None, "Cannot read --config"),
-        ("a: é".encode("cp1252"), "UTF-8 or UTF-16"),
+        ("a: é".encode("cp1252"), "Save it as UTF-8"),
         (b"#" * 2**18, "over 128.0 KiB"),
         (b"a: " + b"{a: " * 600 + b"}" * 600, "nested too deeply"),
         (b"a: &a [1]\nb: [" + b"*a," * 13 + b"]", "12 YAML aliases"),

@@ -188,6 +188,8 @@ def _read(name: str, value: Any) -> Any:
         return os.fspath(value)
     if name == "max_model_len" and value in (-1, "-1", "auto"):  # These are vLLM's words for the longest that fits.
         return None
+    if name == "served_model_name" and isinstance(value, list | tuple) and len(value) == 1:
+        return value[0]
     if name in COUNTS and isinstance(value, str):
         return parse_count(value)
     if name in SIZES:
