@@ -2,14 +2,14 @@
 
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
 from snugllm import LLM, SnugError
-from snugllm.checkpoint.downloads import with_one_bar
+from snugllm.checkpoint.downloads import Download
 from snugllm.checkpoint.shards import list_tensors
 from snugllm.checkpoint.source import find_model
 from tests.support.checkpoints import SMALL, save_random
@@ -87,20 +87,38 @@ def test_what_the_cache_holds_needs_no_room(hub, folder, sizes, monkeypatch):
     assert weights_in(hub.downloads) == sorted(sizes)
 
 
-def test_ctrl_c_stops_a_download_at_its_next_bytes(monkeypatch):
+def test_the_bar_counts_what_another_rank_fetches(monkeypatch, tmp_path):
+    amounts = []
+    is_seen = threading.Event()
+
+    def advance(amount):
+        amounts.append(amount)
+        if amount:
+            is_seen.set()
+
+    def wait_for_other_rank(_):
+        (tmp_path / "tag.1234.incomplete").write_bytes(b"abc")
+        is_seen.wait(30)
+
+    monkeypatch.setattr("snugllm.checkpoint.downloads.progress_bar", lambda *_: nullcontext(advance))
+    Download([SimpleNamespace(etag="tag", size=10)], tmp_path).run(wait_for_other_rank)
+    assert [amount for amount in amounts if amount] == [3, 7]
+
+
+def test_ctrl_c_stops_a_download_at_its_next_bytes(monkeypatch, tmp_path):
     finished = []
 
-    def interrupt(_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     def download(bar):
         for _ in range(10**7):
-            bar(unit="").update(1)
+            bar().update(1)
         finished.append(True)
 
-    monkeypatch.setattr("concurrent.futures.Future.result", interrupt)
+    monkeypatch.setattr("snugllm.checkpoint.downloads.wait", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        with_one_bar(download, 1)
+        Download([], tmp_path).run(download)
     assert not finished
 
 

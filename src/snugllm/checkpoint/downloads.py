@@ -4,7 +4,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from snugllm.spec.sizes import format_size
 from snugllm.system.console import progress_bar
 
 _CACHE_VARIABLE = "HF_HUB_CACHE"
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class SilentBar(tqdm):
@@ -45,55 +46,57 @@ def _set_cache(folder: str, *, variable: str | None) -> None:
         os.environ[_CACHE_VARIABLE] = variable
 
 
-def require_room(repository: str, files: Collection[HfFileMetadata], blobs: Path) -> int:
-    """Refuse files that the disk cannot hold, and return the bytes that are still to come.
+class Download:
+    """A download is followed on the disk, since other ranks of this machine may fetch some of its files."""
 
-    The cache keeps each file in `blobs` under its ETag, so one that another commit has brought takes no more room.
-    """
-    sizes = {file.etag: file.size or 0 for file in files if not (blobs / str(file.etag)).exists()}
-    needed = sum(max(0, size - _arrived(blobs, etag)) for etag, size in sizes.items())
-    folder = next(each for each in (blobs, *blobs.parents) if each.exists())
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise SnugError(
-            f"The weights of {repository} need {format_size(needed)} on the disk of {folder}, which has "
-            f"{format_size(free)} free. Make room, or name a folder on another disk with --download-dir."
-        )
-    return sum(sizes.values())
+    def __init__(self, files: Collection[HfFileMetadata], blobs: Path) -> None:
+        """The cache keeps each file in `blobs` under its ETag, so one that another commit has brought is there."""
+        self._blobs = blobs
+        self._sizes = {str(file.etag): file.size or 0 for file in files if not (blobs / str(file.etag)).exists()}
+        self._total = sum(self._sizes.values())
 
+    def require_room(self, repository: str) -> None:
+        needed = self._total - self._arrived()
+        folder = next(each for each in (self._blobs, *self._blobs.parents) if each.exists())
+        free = shutil.disk_usage(folder).free
+        if needed > free:
+            raise SnugError(
+                f"The weights of {repository} need {format_size(needed)} on the disk of {folder}, which has "
+                f"{format_size(free)} free. Make room, or name a folder on another disk with --download-dir."
+            )
 
-def _arrived(blobs: Path, etag: str | None) -> int:
-    """Return how much of a file another process has fetched so far, as another rank of this machine may have."""
-    sizes = [0]
-    for path in blobs.glob(f"{etag}*.incomplete"):
-        with suppress(FileNotFoundError):
-            sizes.append(path.stat().st_size)
-    return max(sizes)
+    def run(self, fetch: Callable[[type[SilentBar]], None]) -> None:
+        """Call `fetch` with a class for the client's bars, and show one bar of Snug's meanwhile.
 
+        After Ctrl-C the client would wait for its threads to finish their files, so its bars stop them.
+        """
+        is_over = threading.Event()
 
-def with_one_bar(download: Callable[[type[SilentBar]], None], total: int) -> None:
-    """Run `download`, giving it a class for the client's bars that adds all their bytes to one of Snug's.
-
-    After Ctrl-C the client would wait for its threads to finish their files. So it runs beside this thread, and the
-    bars stop it.
-    """
-    is_over = threading.Event()
-    with progress_bar(f"Downloading {format_size(total)}", total) as advance, ThreadPoolExecutor(1) as worker:
-
-        class SharedBar(SilentBar):
-            def __init__(self, *arguments: Any, **settings: Any) -> None:
-                # The client also counts files, and counts bytes a second time as they cross the network.
-                is_transfer = str(settings.get("name")).endswith(".transfer")
-                self._counts_bytes = settings.get("unit") == "B" and not is_transfer
-                super().__init__(*arguments, **settings)
-
-            def update(self, amount: float | None = 1) -> None:
+        class StoppingBar(SilentBar):
+            def update(self, _: float | None = 1) -> None:
                 if is_over.is_set():
                     raise CancelledError
-                if self._counts_bytes:
-                    advance(int(amount or 0))
 
-        try:
-            worker.submit(download, SharedBar).result()
-        finally:
-            is_over.set()
+        title = f"Downloading {format_size(self._total)}"
+        with progress_bar(title, self._total) as advance, ThreadPoolExecutor(1) as worker:
+            try:
+                fetching = worker.submit(fetch, StoppingBar)
+                shown = 0
+                while not wait([fetching], timeout=_SECONDS_BETWEEN_LOOKS).done:
+                    arrived = self._arrived()
+                    advance(arrived - shown)
+                    shown = arrived
+                fetching.result()
+                advance(self._total - shown)
+            finally:
+                is_over.set()
+
+    def _arrived(self) -> int:
+        """Count the bytes on disk. An unfinished file has a suffix after its ETag."""
+        longest = dict.fromkeys(self._sizes, 0)
+        for path in self._blobs.glob("*"):
+            etag = path.name.partition(".")[0]
+            if etag in longest:
+                with suppress(FileNotFoundError):  # It has just been finished.
+                    longest[etag] = max(longest[etag], path.stat().st_size)
+        return sum(longest.values())

@@ -15,7 +15,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from snugllm.checkpoint.downloads import SilentBar, require_room, with_one_bar
+from snugllm.checkpoint.downloads import Download, SilentBar
 from snugllm.spec.errors import BadInputError, SnugError
 
 # These folders of a model's cache list the files of each commit.
@@ -100,8 +100,9 @@ class Commit:
             described = askers.map(partial(self._ask, _describe), uncached)
             files = {name: file for name, file in zip(uncached, described, strict=True) if file}
         if files:
-            total = require_room(self._repository, files.values(), blobs=self.snapshot.parents[1] / "blobs")
-            with_one_bar(partial(self._fetch_all, list(files)), total)
+            download = Download(files.values(), blobs=self.snapshot.parents[1] / "blobs")
+            download.require_room(self._repository)
+            download.run(partial(self._fetch_all, list(files)))
 
     def _fetch_all(self, names: list[str], bar: type[SilentBar]) -> None:
         with (
