@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 
 import pytest
@@ -19,3 +20,10 @@ def command(monkeypatch, capsys):
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def empty_surroundings(tmp_path, monkeypatch):
+    """A script finds an empty folder, and hardly any variables."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {"HOME": "/home/me", "PATH": os.environ["PATH"]})

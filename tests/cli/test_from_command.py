@@ -1,12 +1,15 @@
 import json
+from functools import partial
 
 import pytest
 
-from snugllm.cli.foreign.table import find_rule, rules
+from snugllm.cli.foreign.llama_cpp import LlamaCpp
+from snugllm.cli.foreign.table import ARGPARSE_TABLE, LLAMA_CPP_TABLE, find_rule, rules
 from snugllm.cli.foreign.translate import Translation
 from snugllm.cli.foreign.values import READERS
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.server_options import FLAGS, ServerOptions
+from tests.support import launches
 from tests.support.checkpoints import REAL_WIDTH
 
 GLM = """python3 -m sglang.launch_server --host 127.0.0.1 --port 6399 --model /models/GLM-4.7-FP8/ \\
@@ -16,9 +19,7 @@ GLM = """python3 -m sglang.launch_server --host 127.0.0.1 --port 6399 --model /m
   --served-model-name glm-4.7 --tool-call-parser glm47 --reasoning-parser glm45 --disable-shared-experts-fusion"""
 
 
-def translate(text, *, serving=False, **given):
-    line = Translation(text, given, serving=serving)
-    return line.values, "\n".join(line.warnings)
+translate = partial(launches.translate, serving=False)
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_a_line_reads_the_same_however_it_is_pasted(text):
     ("before", "named"),
     [
         ("HF_TOKEN=secret B='x y' vllm serve", "HF_TOKEN, B"),
-        ("export HF_TOKEN=$(cat secret); cd ktransformers && env B=1 vllm serve", "HF_TOKEN, B cd"),
+        ("export HF_TOKEN=$(cat secret); cd ktransformers && env B=1 vllm serve", "HF_TOKEN, B"),
         ("numactl -N 1 -m 1 python -m ktransformers.local_chat --model_path", "numactl"),
         ("docker run -p 80:80 --env 'HF_TOKEN=secret' -e B --ipc=host vllm/vllm-openai:latest", "HF_TOKEN, B docker"),
         ("docker run -e HF_TOKEN=secret lmsysorg/sglang python3 -m sglang.launch_server --model", "HF_TOKEN docker"),
@@ -146,8 +147,8 @@ def test_values(flags, expected):
         ("--served-model-name x y", {"served_model_name": "x"}, "all but the first --served-model-name"),
         ("--chat-template llama-2", {}, "uses the model's own"),
         ("--frobnicate 3 -zz", {}, "--frobnicate, -zz (unknown to Snug)"),
-        ("--trust-remote-code $MORE", {"trust_remote_code": True}, "'$MORE'"),
-        ("--tp 2 HF_TOKEN=secret", {"tensor_parallel_size": 2}, "'HF_TOKEN' (no flag"),
+        ("--trust-remote-code $MORE", {"trust_remote_code": True}, "$MORE (not set)"),
+        ("--tp 2 HF_TOKEN=secret", {"tensor_parallel_size": 2}, "a word after --tp (no flag"),
         ("--tp 2 2>&1 | tee -a log", {"tensor_parallel_size": 2}, "Not used: tee ("),
         (
             "--speculative-algorithm STANDALONE --speculative-num-steps 3",
@@ -178,8 +179,8 @@ def test_warnings(flags, expected, warning):
         ("vllm serve a/b & vllm serve a/c", "2 launch lines"),
         ("vllm serve a/b \\\n --api-key 'secret", "unclosed quote: the ' at line 2, column 12"),
         ("vllm serve --tp 2", "Name a MODEL"),
-        ("vllm serve $MODEL", "MODEL from the line: Snug does not expand $MODEL"),
-        ('--tp "$(nvidia-smi -L | wc -l)"', "--tp from the line: Snug does not expand"),
+        ("vllm serve $MODEL", "MODEL from the line: Snug cannot resolve $MODEL, which is not set"),
+        ('--tp "$(nvidia-smi -L | wc -l)"', "--tp from the line: Snug cannot resolve the output of the command"),
         ("--tp --trust-remote-code", "--tp from the line: it has no value"),
         ("--context-length long", "--context-length from the line: 'long' is not a whole number"),
         ("--max-running-requests 0", "--max-running-requests from the line: --max-num-seqs must be at least 1"),
@@ -227,7 +228,7 @@ def test_serve_warns_of_an_open_host(command, served):
 
 
 @pytest.mark.parametrize(
-    "text", ["vllm serve a/b --admin-api-key secret secret2", "VLLM_API_KEY=secret vllm serve a/b"]
+    "text", ["vllm serve a/b --admin-api-key secret secret2", "llama-server -m a.gguf --api-key-file secret"]
 )
 def test_serve_refuses_to_drop_a_key(command, served, text):
     status, _, errors = command("serve", "--from-command", text)
@@ -257,12 +258,14 @@ def test_the_plan_carries_the_warnings_and_nothing_is_run(command, config, tmp_p
     assert not (tmp_path / "ran").exists()
 
 
-def test_every_rule_of_the_table_is_sound():
-    targets = {"", "model", "host", "port", *(option.name for option in FLAGS)}
-    for rule in rules():
+@pytest.mark.parametrize("table", [ARGPARSE_TABLE, LLAMA_CPP_TABLE])
+def test_every_rule_of_the_table_is_sound(table):
+    targets = {"", "model", "host", "port", "llama_cpp", *(option.name for option in FLAGS)}
+    for rule in rules(table):
+        assert rule.maps_to != "llama_cpp" or rule.key in LlamaCpp.__dataclass_fields__
         assert rule.maps_to in targets
         assert rule.read in READERS
         assert bool(rule.maps_to) != bool(rule.refused or (rule.no_effect and not rule.needless_if))
         assert not rule.needless_if or (rule.no_effect and hasattr(Translation, f"_{rule.needless_if}"))
         assert not rule.unless or (rule.no_effect and hasattr(Translation, f"_{rule.unless}"))
-        assert all(find_rule(name) is rule for name in rule.flags)
+        assert all(find_rule(name, table) is rule for name in rule.flags)

@@ -33,7 +33,8 @@ _AS_TYPED: dict[str, tuple[Any, str]] = {
 _ALIASES = {"tensor_parallel_size": ["--tp"]}
 
 _FROM_COMMAND = typer.Option(
-    metavar="TEXT", help="Take options from an SGLang, vLLM or KTransformers launch line. Snug's own flags win."
+    metavar="TEXT_OR_FILE",
+    help="Take options from another engine's launch line, script or Compose file. Snug's own flags win.",
 )
 
 

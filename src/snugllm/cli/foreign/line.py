@@ -1,22 +1,19 @@
-"""The engine's command is found among the pasted ones, and its words are sorted into flags."""
+"""A launch's words are sorted into flags, with those that its variables and its file of options add."""
 
+import json
 import re
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path
+from typing import Any
 
-from snugllm.cli.foreign.shell import Word, split_commands
-from snugllm.spec.errors import BadInputError
+from snugllm.cli.config_file import read_config_file
+from snugllm.cli.foreign.launches import ForeignLaunch
+from snugllm.cli.foreign.table import ARGPARSE_TABLE, find_rule
+from snugllm.cli.foreign.words import Word, names_a_secret, resolved
+from snugllm.spec.errors import BadInputError, as_bad_input
 
-_SUBCOMMANDS = {("sglang", "serve"), ("vllm", "serve"), ("kt", "run")}
-_MODULE = re.compile(
-    r"(\S*/)?(sglang[./]launch_server|vllm[./]entrypoints[./]\S*api_server|ktransformers[./]server[./]main"
-    r"|(ktransformers\.)?local_chat)(\.py)?"
-)
-# These images start the server themselves, so their flags follow with no command.
-_IMAGE = re.compile(r"\S*vllm-openai\S*|vllm/vllm\S*")
-_VARIABLE = re.compile(r"(?:--env=|-e)?([A-Za-z_]\w*)=.*", re.DOTALL)
-_FLAG = re.compile(r"(--[A-Za-z][\w-]*|-[a-z][a-z_-]*|-[A-Z]\d?)(?:\.([\w.+-]+))?(?:(?:=|\s+)(.*))?", re.DOTALL)
-_UNREMARKABLE = re.compile(r"-.*|export|env|nohup|exec|sudo|python[\d.]*|sglang|vllm|serve|kt|run|ktransformers")
+_FLAG = re.compile(r"(--[A-Za-z][\w-]*|-[A-Za-z][a-z_-]*|-[A-Z]\d)(?:\.([\w.+-]+))?(?:(?:=|\s+)(.*))?", re.DOTALL)
+_MOST_KEYS = 32  # in --a.b.c
 
 
 @dataclass(frozen=True)
@@ -24,82 +21,76 @@ class Flag:
     name: str  # as it was typed
     key: str | None  # the b.c of --a.b.c
     values: list[Word]
+    is_from_file: bool = False
 
 
 @dataclass
 class Line:
+    table: str
     positional: list[Word] = field(default_factory=list)
     flags: list[Flag] = field(default_factory=list)
-    variables: list[str] = field(default_factory=list)  # only names, since values may be secret
-    programs: list[str] = field(default_factory=list)  # those before, around and after the engine
+    variables: list[str] = field(default_factory=list)  # that are no flags; only names, since values may be secret
+    programs: list[str] = field(default_factory=list)
 
 
-def read_line(text: str) -> Line:
-    commands = _unwrapped(text)
-    if not commands:
-        raise BadInputError("--from-command is empty. Give it an SGLang, vLLM or KTransformers launch line.")
-    starts = [_arguments_start([word.text for word in words]) for words in commands]
-    launches = len(starts) - starts.count(None)
-    if launches != 1:
-        raise BadInputError(
-            f"--from-command holds {launches or 'no'} launch lines, and needs one: `python -m sglang.launch_server`, "
-            "`sglang serve`, `vllm serve`, `kt run` or the like, with its flags."
-        )
-    line = Line()
-    for words, start in zip(commands, starts, strict=True):
-        _read_surroundings([word.text for word in words[:start]], line)
-        if start is not None:
-            _read_arguments(words[start:], line)
+def read_line(launch: ForeignLaunch) -> Line:
+    """The flags come in the order in which they override each other."""
+    line = Line(launch.engine.table, programs=launch.programs)
+    for name, value in launch.variables.items():
+        if not re.fullmatch(launch.engine.variables, name):
+            line.variables.append(name)
+        elif resolved(value.marked) != "" or (value.gap and names_a_secret(name)):
+            line.flags.append(Flag(name, None, [value]))
+    typed = _read_arguments(launch.arguments, line)
+    files = [flag for flag in typed if flag.name == "--config" and line.table == ARGPARSE_TABLE]
+    if files:
+        line.flags += _read_file(files[-1], launch)
+    line.flags += [flag for flag in typed if flag not in files[-1:]]
     return line
 
 
-def _unwrapped(text: str) -> list[list[Word]]:
-    """Return the text's commands, with those of the script in any `bash -c SCRIPT`."""
-    commands = []
-    for words in split_commands(text):
-        if len(words) > 2 and words[-2].text in ("-c", "-lc"):
-            commands += [words[:-2], *split_commands(words[-1].text)]
-        else:
-            commands.append(words)
-    return commands
+def value_of(flag: Flag) -> str:
+    """Return a flag's value. Its text is never quoted, since some of it may be secret."""
+    if flag.values and flag.values[0].gap:
+        raise ValueError(f"Snug cannot resolve {flag.values[0].gap}. Set it, write the value out, or give Snug's flag.")
+    if not flag.values or not flag.values[0].text:
+        raise ValueError("it has no value.")
+    if flag.values[0].is_secret and not names_a_secret(flag.name):
+        raise ValueError(
+            "its value comes from a variable that is named like a secret. Rename that, or give Snug's flag."
+        )
+    return flag.values[0].text
 
 
-def _arguments_start(words: list[str]) -> int | None:
-    """Return where the engine's arguments start, or None if the command launches no engine."""
-    if words[0].startswith("-"):
-        return 0
-    for at, (before, word) in enumerate(zip(["", *words], words, strict=False)):
-        if _MODULE.fullmatch(word) or (PurePosixPath(before).name, word) in _SUBCOMMANDS:
-            return at + 1
-    images = [at for at, word in enumerate(words) if _IMAGE.fullmatch(word)]
-    if "run" in words and images:
-        return images[-1] + 1
-    # Folders and environments are called ktransformers too, but no --model_path follows them.
-    if "ktransformers" in words and any(re.match("--model[_-]path", word) for word in words):
-        return words.index("ktransformers") + 1
-    return None
-
-
-def _read_surroundings(words: list[str], line: Line) -> None:
-    programs = []
-    for before, word in zip(["", *words], words, strict=False):
-        variable = _VARIABLE.fullmatch(word)
-        if variable:
-            line.variables.append(variable[1])
-        elif before in ("-e", "--env", "export") and word.isidentifier():
-            line.variables.append(word)
-        elif not _UNREMARKABLE.fullmatch(PurePosixPath(word).name) and not _MODULE.fullmatch(word):
-            programs.append(PurePosixPath(word).name)
-    line.programs += programs[:1]  # The rest are its arguments.
-
-
-def _read_arguments(words: list[Word], line: Line) -> None:
+def _read_arguments(words: list[Word], line: Line) -> list[Flag]:
+    flags: list[Flag] = []
     values = line.positional
     for word in words:
-        found = _FLAG.fullmatch(word.text)
-        if found:
+        found = _FLAG.fullmatch(word.marked) or (None if word.gap else _FLAG.fullmatch(word.text))
+        may_be_key = word.is_secret or (flags and names_a_secret(flags[-1].name) and not values)
+        if found and (not may_be_key or (found[1].startswith("--") and find_rule(found[1], line.table))):
             name, key, value = found.groups()
-            values = [] if value is None else [Word(value, word.known)]
-            line.flags.append(Flag(name=name, key=key, values=values))
+            if key and key.count(".") >= _MOST_KEYS:
+                raise BadInputError(f"Cannot take {name} from the line: it has more than {_MOST_KEYS} dotted keys.")
+            values = [] if value is None else [Word(value)]
+            flags.append(Flag(name=name, key=key, values=values))
+        elif word.gap and word.marked.startswith("-"):
+            raise BadInputError(f"Snug cannot resolve {word.gap}, and that holds flags of the launch. Write them out.")
         else:
             values.append(word)
+    return flags
+
+
+def _read_file(flag: Flag, launch: ForeignLaunch) -> list[Flag]:
+    with as_bad_input("Cannot take --config from the line", ValueError):
+        path = Path(launch.outer_path(value_of(flag)))
+    flags = []
+    for key, value in read_config_file(path).items():
+        if value is not False and value is not None:  # vLLM leaves these out too.
+            flags.append(Flag(f"--{key.lstrip('-')}", None, _as_words(value), is_from_file=True))
+    return flags
+
+
+def _as_words(value: Any) -> list[Word]:
+    items = [] if value is True else value if isinstance(value, list) else [value]
+    return [Word(item if isinstance(item, str) else json.dumps(item, default=str)) for item in items]

@@ -1,19 +1,20 @@
 """A line's flags are paired with their rules, so that each rule has one value."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from snugllm.cli.foreign.line import Flag, Line
-from snugllm.cli.foreign.shell import Word
-from snugllm.cli.foreign.table import Rule, find_rule, plain
-from snugllm.cli.foreign.values import SWITCH_VALUE, json_object
+from snugllm.cli.foreign.line import Flag, Line, value_of
+from snugllm.cli.foreign.table import ARGPARSE_TABLE, Rule, find_rule, plain
+from snugllm.cli.foreign.values import SWITCH_VALUE, json_object, switch
+from snugllm.cli.foreign.words import Word
 
 _UNKNOWN = Rule((), no_effect="unknown to Snug")
 _SURPLUS = Rule((), no_effect="no flag takes it")
+_EMPTY = Rule((), no_effect="not set")
+_UNNEEDED = Rule((), no_effect="Snug cannot resolve it, and takes it for the value of a flag that is not used")
 _VARIABLE = Rule((), no_effect="Snug reads only its own environment")
 _PROGRAM = Rule((), no_effect="Snug runs nothing in the line")
 _ONLY_ONE = {
@@ -38,48 +39,70 @@ class Setting:
         return self.flags[0].values[0].text if self.flags and self.flags[0].values else ""
 
     def value(self) -> str:
-        if _is_switch(self.name, self.rule) and not self.flags[0].values:
-            return str(not self.negated)
+        if _is_switch(self.name, self.rule) and (self.negated or not self.flags[0].values):
+            is_on = not self.flags[0].values or switch(value_of(self.flags[0]))
+            return str(is_on != self.negated)
+        if self.rule.repeats:
+            return ",".join(map(value_of, self.flags))
         if not self.flags[-1].key:
-            return _value(self.flags[-1])
+            return value_of(self.flags[-1])
         merged: dict[str, Any] = {}
         for flag in self.flags:
-            addition = _nested(flag) if flag.key else json_object(_value(flag))
+            addition = _nested(flag) if flag.key else json_object(value_of(flag))
             merged = _merged(old=merged, new=addition)
         return json.dumps(merged)
 
 
-def settings(line: Line) -> list[Setting]:
-    """Return the line's settings. Of flags that repeat, under any spelling, the last counts."""
-    found: dict[Rule | str, Setting] = {}
-    loose = list(line.positional)
+def settings(line: Line, expanded: Collection[str]) -> list[Setting]:
+    """Return the line's settings. Of flags that repeat, under any spelling, the last counts.
+
+    A variable that the script has `expanded` is not reported as unused.
+    """
+    found: dict[Rule | str, tuple[Rule, list[Flag]]] = {}
+    loose = [("the program", word) for word in line.positional]  # each with what it follows
     unused = []
     for flag in line.flags:
-        rule = find_rule(flag.name) or _UNKNOWN
+        rule = find_rule(flag.name, line.table) or _UNKNOWN
         key = rule if rule.maps_to else plain(flag.name).removeprefix("no-")
         taken = _taken(flag, rule)
-        if rule.maps_to in _ONLY_ONE and flag.values[taken:]:
+        rest = flag.values[taken:]
+        if not rule.maps_to:  # Its value does not matter, but what is not known may stand for more flags.
+            loose += [(flag.name, word) for word in flag.values[1:] if word.gap and not word.text]
+            unused += [_unknown_word(word, _UNNEEDED) for word in flag.values[:1] if word.gap and not word.text]
+        elif rule.maps_to in _ONLY_ONE and any(word.text for word in rest):
             unused.append(Setting(f"all but the first {flag.name}", _ONLY_ONE[rule.maps_to]))
-        else:
-            loose += flag.values[taken:]
-        earlier = found[key].flags if flag.key and key in found else ()
-        found[key] = Setting(flag.name, rule, (*earlier, Flag(flag.name, flag.key, flag.values[:taken])))
-    unused += [Setting(name, _variable_rule(name)) for name in line.variables]
+            rest = [word for word in rest if not word.text]
+        loose += [(flag.name, word) for word in rest]
+        if key not in found or not (flag.key or rule.repeats):
+            found[key] = (rule, [])
+        found[key][1].append(replace(flag, values=flag.values[:taken]))
+    unused += [Setting(name, _VARIABLE) for name in line.variables if name not in expanded]
     unused += [Setting(name, _PROGRAM) for name in line.programs]
-    return [*_positional(loose, found), *found.values(), *unused]
+    flagged = [Setting(flags[-1].name, rule, tuple(flags)) for rule, flags in found.values()]
+    model = find_rule("model") if line.table == ARGPARSE_TABLE else None
+    if model in found and any(word.text for word in line.positional):  # vLLM lets this one win over --config's.
+        flagged = [setting for setting in flagged if setting.rule is not model or not setting.flags[0].is_from_file]
+    return [*_positional(loose, None if any(each.rule is model for each in flagged) else model), *flagged, *unused]
 
 
-def _variable_rule(name: str) -> Rule:
-    rule = find_rule(name) if name == "VLLM_API_KEY" else None
-    return rule or _VARIABLE
+def _positional(loose: list[tuple[str, Word]], model: Rule | None) -> Iterator[Setting]:
+    """Take the model from the words that no flag takes. The others are not quoted, since they may be secret."""
+    if loose and model:
+        first = min(loose, key=lambda each: each[1].is_unset)
+        loose.remove(first)
+        yield Setting("MODEL", model, (Flag("MODEL", None, [first[1]]),))
+    for before, word in loose:
+        if word.is_unset:
+            yield _unknown_word(word, _EMPTY)
+        elif word.gap:
+            cause = f"Snug cannot resolve {word.gap}, and that may hold flags. Write them out."
+            yield Setting(f"the word after {before}", Rule((), refused=cause))
+        elif word.text:
+            yield Setting(f"a word after {before}", _SURPLUS)
 
 
-def _positional(words: list[Word], found: dict[Rule | str, Setting]) -> Iterator[Setting]:
-    rule = find_rule("model")
-    if words and rule and rule not in found:
-        yield Setting("MODEL", rule, (Flag("MODEL", None, [words.pop(0)]),))
-    for word in words:  # What follows = or : may be a secret.
-        yield Setting(repr(re.split("[=:]", word.text)[0]), _SURPLUS)
+def _unknown_word(word: Word, rule: Rule) -> Setting:
+    return Setting(word.gap.removesuffix(", which is not set"), _EMPTY if word.is_unset else rule)
 
 
 def _taken(flag: Flag, rule: Rule) -> int:
@@ -96,18 +119,9 @@ def _is_switch(name: str, rule: Rule) -> bool:
     return rule.read in ("switch", "off_switch") or (rule.read == "several" and ("enable" in name or name == "-ep"))
 
 
-def _value(flag: Flag) -> str:
-    if not flag.values or not flag.values[0].text:
-        raise ValueError("it has no value.")
-    if not flag.values[0].known:
-        shown = "a key" if plain(flag.name).startswith("api") else flag.values[0].text  # Part of it may be secret.
-        raise ValueError(f"Snug does not expand {shown}. Write the value in its place.")
-    return flag.values[0].text
-
-
 def _nested(flag: Flag) -> Any:
-    value: Any = _value(flag)
-    with suppress(ValueError):  # What is not JSON is a string.
+    value: Any = value_of(flag)
+    with suppress(ValueError, RecursionError):  # What is not JSON is a string.
         value = json.loads(value)
     for key in reversed((flag.key or "").split(".")):
         value = {key: value}

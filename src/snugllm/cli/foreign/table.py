@@ -1,11 +1,15 @@
-"""`flags.toml` has a rule for each flag."""
+"""`flags.toml` has a rule for each flag of vLLM and its kin, and `llama_cpp.toml` for each of llama.cpp."""
 
+import re
 import tomllib
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 import msgspec
+
+ARGPARSE_TABLE = "flags.toml"
+LLAMA_CPP_TABLE = "llama_cpp.toml"
 
 _SHORTEST_ABBREVIATION = 6
 
@@ -21,27 +25,40 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     refused: str = ""
     unless: str = ""
     needless_if: str = ""
+    repeats: bool = False
     defaults: tuple[str, ...] = ()
 
 
+def rules(table: str = ARGPARSE_TABLE) -> list[Rule]:
+    return _load(table)
+
+
 @cache
-def rules() -> list[Rule]:
-    table = tomllib.loads(files("snugllm.cli.foreign").joinpath("flags.toml").read_text(encoding="utf-8"))
-    return msgspec.convert(table["rule"], list[Rule])
+def _load(table: str) -> list[Rule]:
+    contents = tomllib.loads(files("snugllm.cli.foreign").joinpath(table).read_text(encoding="utf-8"))
+    return msgspec.convert(contents["rule"], list[Rule])
 
 
 def plain(flag: str) -> str:
-    return flag.lstrip("-").replace("_", "-")
+    """Return a flag's name as the tables spell it. A variable such as LLAMA_ARG_CTX_SIZE stands for a flag."""
+    variable = re.fullmatch(r"(?:LLAMA_ARG|LLAMA|VLLM)_([A-Z0-9_]+)", flag)
+    return (variable[1].lower() if variable else flag).lstrip("-").replace("_", "-")
 
 
-def find_rule(flag: str) -> Rule | None:
+def find_rule(flag: str, table: str = ARGPARSE_TABLE) -> Rule | None:
     """Find a flag by its whole name, by a pattern, or by an abbreviation that fits one rule, as argparse would."""
-    name = plain(flag).removeprefix("no-")
-    for rule in rules():
+    return _find_rule(plain(flag).removeprefix("no-"), table)
+
+
+@lru_cache(maxsize=1024)
+def _find_rule(name: str, table: str) -> Rule | None:
+    for rule in rules(table):
         if name in rule.flags:
             return rule
-    for rule in rules():
-        if any(fnmatchcase(name, pattern) for pattern in rule.flags):
+    for rule in rules(table):
+        if any(fnmatchcase(name, pattern) for pattern in rule.flags if "*" in pattern or "[" in pattern):
             return rule
-    longer = [rule for rule in rules() if any(each.startswith(name) for each in rule.flags)]
-    return longer[0] if len(longer) == 1 and len(name) >= _SHORTEST_ABBREVIATION else None
+    if table != ARGPARSE_TABLE or len(name) < _SHORTEST_ABBREVIATION:
+        return None
+    longer = [rule for rule in rules(table) if any(each.startswith(name) for each in rule.flags)]
+    return longer[0] if len(longer) == 1 else None

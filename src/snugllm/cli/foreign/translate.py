@@ -4,17 +4,25 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugllm.cli.foreign.drafters import OPTION, speculative_config
-from snugllm.cli.foreign.line import read_line
+from snugllm.cli.foreign.launches import find_launch
+from snugllm.cli.foreign.line import Flag, read_line, value_of
+from snugllm.cli.foreign.llama_cpp import PLACING_KEYS, SECTION, LlamaCpp
+from snugllm.cli.foreign.reading import Reading
 from snugllm.cli.foreign.settings import Setting, settings
 from snugllm.cli.foreign.values import READERS, NoEffectError
 from snugllm.spec.addresses import is_loopback
-from snugllm.spec.errors import BadInputError, SnugError
+from snugllm.spec.errors import BadInputError, SnugError, as_bad_input
 from snugllm.spec.options import Options, flag
 from snugllm.spec.server_options import KEY_VARIABLE, ServerOptions
 
+if TYPE_CHECKING:
+    from snugllm.checkpoint.source import ModelSource
+    from snugllm.model.spec import ModelSpec
+
+_OVERRIDDEN = "overridden by Snug's own arguments"
 _ADDRESS = ("host", "port")
 # Other engines let the first of each pair exceed the second, which then binds. The planner refuses that.
 _BOUNDS = (("max_num_seqs", "max_num_batched_tokens"), ("max_model_len", "kv_cache_tokens"))
@@ -31,7 +39,10 @@ class Translation:
         self._serving = serving
         self._unused: dict[str, list[str]] = defaultdict(list)  # by reason
 
-        self._settings = settings(read_line(text))
+        reading = Reading()
+        self._launch = find_launch(text, reading)
+        self._settings = settings(read_line(self._launch), reading.expanded)
+        self.warnings += dict.fromkeys(reading.warnings)
         # Mapped flags go first, because what becomes of another may depend on the model.
         ordered = sorted(self._settings, key=lambda setting: not setting.rule.maps_to or bool(setting.rule.needless_if))
         refusals = []
@@ -46,7 +57,9 @@ class Translation:
                 else:
                     refusals.append(f"Cannot take {setting.name} from the line: {reason}")
         if refusals:
-            raise BadInputError("\n".join(refusals))
+            raise BadInputError("\n".join([*dict.fromkeys(refusals), *self.warnings]))
+        self._add_llama_cpp()
+        self._leave_container()
         self._reconcile()
         self._choose_drafter()
         if "host" in self.values and not is_loopback(self.values["host"]) and not self._has_key():
@@ -60,10 +73,12 @@ class Translation:
     def _apply(self, setting: Setting) -> None:
         rule = setting.rule
         name = setting.rule.maps_to
-        if name in self._given:
-            raise NoEffectError("overridden by Snug's own arguments")
+        if name in self._given or (rule.key in ("repository", "file") and "model" in self._given):
+            raise NoEffectError(_OVERRIDDEN)
         if name in (*_ADDRESS, "api_key") and not self._serving:
             raise NoEffectError("only `snug serve` listens")
+        if name == "api_key" and os.environ.get(KEY_VARIABLE) and not _is_typed_out(setting):
+            raise NoEffectError(f"overridden by {KEY_VARIABLE}")
         is_default = rule.defaults and setting.written and setting.value().lower() in rule.defaults
         if is_default or (rule.refused and setting.negated):
             raise NoEffectError("Snug's default applies")
@@ -72,13 +87,66 @@ class Translation:
         if not name or (rule.needless_if and getattr(self, f"_{rule.needless_if}")(setting)):
             raise NoEffectError(rule.no_effect)
         value = READERS[rule.read](setting.value())
+        if name in ("model", "chat_template") or (name, rule.key) == (OPTION, "model"):
+            value = self._launch.outer_path(value)
         if rule.key:
             value = {rule.key: value}
-        if name not in ("model", OPTION, *_ADDRESS):
+        if name not in ("model", OPTION, SECTION, *_ADDRESS):
             ServerOptions.parse(**{name: value})  # Checked here, a bad value is reported under the line's name for it.
         if isinstance(value, dict):
             value = self.values.get(name, {}) | value
         self.values[name] = value
+
+    def _add_llama_cpp(self) -> None:
+        if SECTION not in self.values:
+            return
+        asked = LlamaCpp(**self.values.pop(SECTION))
+        if asked.repository:
+            self.values["model"] = asked.model_on_hub(self._argument("revision"))
+        model = self._model()
+        options = asked.context_options(self._argument("max_num_seqs"), model)
+        if asked.gpu_layers == 0:
+            options["device"] = "cpu"
+        elif model and self._argument("device") != "cpu":
+            options |= self._expert_options(asked, model)
+        for name, value in options.items():
+            if name in self._given:
+                self._unused[_OVERRIDDEN].append(f"the line's {flag(name)}")
+            else:
+                self.values[name] = value
+
+    def _expert_options(self, asked: LlamaCpp, model: "ModelSpec") -> dict[str, int]:
+        """llama.cpp places whole layers, and Snug some experts of every layer. The share in RAM stays the same."""
+        names = [each.name for each in self._settings if each.rule.key in PLACING_KEYS]
+        share = asked.share_in_ram(model)
+        if not share or not model.moe:
+            self._unused["they leave no experts in RAM, so the plan decides"] += names
+            return {}
+        gpu_experts = int(model.moe.experts * (1 - share) + 1e-9)
+        if "gpu_experts" not in self._given:
+            self.warnings.append(
+                f"With {', '.join(names)}, llama.cpp keeps {share:.0%} of the experts in RAM, so --gpu-experts is "
+                f"{gpu_experts}. Remove those flags to let the plan choose."
+            )
+        return {"gpu_experts": gpu_experts}
+
+    def _leave_container(self) -> None:
+        """Listen where the container's clients found it, and on no more addresses than they did."""
+        container = self._launch.container
+        if not container or container.shares_network or not self._serving:
+            return
+        published = container.published(self.values.get("port", self._launch.engine.port))
+        if published and "port" not in self._given and (published.outer.text or published.outer.gap):
+            with as_bad_input("Cannot take the container's published port", ValueError):
+                self.values["port"] = READERS["port"](value_of(Flag("port", None, [published.outer])))
+        if "host" not in self.values or is_loopback(self.values["host"]):
+            return
+        if not published:
+            del self.values["host"]
+            self.warnings.append("The container does not publish its port, so Snug keeps to loopback. --host opens it.")
+        elif not published.is_on_every_address:
+            with as_bad_input("Cannot take the container's published address", ValueError):
+                self.values["host"] = value_of(Flag("host", None, [published.address]))
 
     def _reconcile(self) -> None:
         for lesser, greater in _BOUNDS:
@@ -111,7 +179,28 @@ class Translation:
     def _has_key(self) -> bool:
         return bool(self._argument("api_key") or os.environ.get(KEY_VARIABLE))
 
-    # The tests that `unless` and `needless_if` name in flags.toml.
+    def _source(self) -> "ModelSource":
+        from snugllm.checkpoint.source import find_model
+
+        return find_model(self._argument("model") or "", self._argument("revision"))
+
+    def _model(self) -> "ModelSpec | None":
+        """Return None if the model cannot be read. The command meets the same error next, and it is no flag's fault."""
+        from snugllm.engine.startup.inspection import open_checkpoint
+
+        try:
+            options = Options.parse(hf_overrides=self._argument("hf_overrides"), load_format="dummy")
+            return open_checkpoint(self._source(), options).describe()
+        except SnugError:
+            return None
+
+    # The tests that `unless` and `needless_if` name in the tables.
+
+    def _has_model(self, _: Setting) -> bool:
+        return bool(self._argument("model"))
+
+    def _has_overrides(self, _: Setting) -> bool:
+        return "hf_overrides" in self._given
 
     def _not_serving(self, _: Setting) -> bool:
         return not self._serving
@@ -136,16 +225,17 @@ class Translation:
         return self._is_model(setting) or bool(_NATIVE_METHODS.intersection(methods))
 
     def _checkpoint_has_format(self, setting: Setting) -> bool:
-        from snugllm.checkpoint.source import GgufSource, find_model
-        from snugllm.engine.startup.inspection import open_checkpoint
+        from snugllm.checkpoint.source import GgufSource
 
         asked = setting.value().lower()
-        try:
-            options = Options.parse(hf_overrides=self._argument("hf_overrides"), load_format="dummy")
-            source = find_model(self._argument("model") or "", self._argument("revision"))
-            model = open_checkpoint(source, options).describe()
-        except SnugError:  # The command meets the same error next, and it is no fault of this flag.
+        model = self._model()
+        if model is None:
             return True
         if asked == "gguf":
-            return isinstance(source, GgufSource)
+            return isinstance(self._source(), GgufSource)
         return any(word in asked for each in model.quantisation.formats for word in each.methods)
+
+
+def _is_typed_out(setting: Setting) -> bool:
+    """Tell whether a setting is a flag, and not a variable, and whether its value is known."""
+    return setting.name.startswith("-") and not any(word.gap for word in setting.flags[0].values)

@@ -1,7 +1,8 @@
-"""These functions read a foreign flag's value as an option's. `flags.toml` names them."""
+"""These functions read a foreign flag's value as an option's. The tables of flags name them."""
 
 import json
 import re
+import sys
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from snugllm.spec.errors import BadInputError
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 
-SWITCH_VALUE = re.compile(r"true|false|-?\d+", re.IGNORECASE)
+SWITCH_VALUE = re.compile(r"true|false|on|off|-?\d+", re.IGNORECASE)
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as vLLM reads them
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
@@ -43,7 +44,7 @@ def port(text: str) -> int:
 
 
 def switch(text: str) -> bool:
-    return text.lower() not in ("false", "0")
+    return text.lower() not in ("false", "off", "0")
 
 
 def off_switch(text: str) -> bool:
@@ -100,7 +101,7 @@ def load_format(text: str) -> str:
 def template(text: str) -> str:
     is_name = re.fullmatch(r"[\w.-]+", text) and not text.endswith((".jinja", ".j2")) and not Path(text).is_file()
     if is_name or text.endswith(".json"):
-        raise NoEffectError("Snug has none of SGLang's named or JSON templates, and uses the model's own")
+        raise NoEffectError("Snug has no named or JSON templates, and uses the model's own")
     return text
 
 
@@ -129,6 +130,31 @@ def kv_role(text: str) -> str:
     return _ROLES[role]
 
 
+def first_of_list(text: str) -> str:
+    """llama.cpp lists several keys or names between commas."""
+    return text.partition(",")[0].strip()
+
+
+def layers(text: str) -> int:
+    return sys.maxsize if text == "all" else count(text)
+
+
+def llama_device(text: str) -> str:
+    if text != "none":
+        raise NoEffectError("Snug takes the first GPU that it finds")
+    return "cpu"
+
+
+def llama_drafter(text: str) -> str:
+    return "ngram" if text.startswith("ngram") else text.removeprefix("draft-")
+
+
+def thinking_budget(text: str) -> dict[str, bool]:
+    if count(text):
+        raise NoEffectError("each request sets its own thinking_token_budget")
+    return {"enable_thinking": False}
+
+
 READERS: dict[str, Callable[[str], Any]] = {
     "text": str,
     "tool_parser": lambda text: _parser(tool_syntax, text),
@@ -150,4 +176,9 @@ READERS: dict[str, Callable[[str], Any]] = {
     "backend": backend,
     "load_format": load_format,
     "template": template,
+    "first_of_list": first_of_list,
+    "layers": layers,
+    "llama_device": llama_device,
+    "llama_drafter": llama_drafter,
+    "thinking_budget": thinking_budget,
 }

@@ -1,0 +1,17 @@
+"""What `snug serve --from-command` makes of a text."""
+
+import pytest
+
+from snugllm.cli.foreign.translate import Translation
+from snugllm.spec.errors import BadInputError
+
+
+def translate(text, *, serving=True, **given):
+    line = Translation(text, given, serving=serving)
+    return line.values, "\n".join(line.warnings)
+
+
+def refusal(text):
+    with pytest.raises(BadInputError) as raised:
+        translate(text)
+    return str(raised.value)
