@@ -57,6 +57,7 @@ def test_a_compose_file_is_read_with_its_env_file(tmp_path, encoding, ending):
     "text",
     [
         service("image: vllm/vllm-openai", "command: [a/b, --max-model-len, 64]"),
+        "```yaml\n" + service("command:\u00a0vllm serve --max-model-len 64") + "\n```",
         service("build: .", "command:", "- --model=a/b", "- --max-model-len 64"),
         service("entrypoint: python3 -m sglang.launch_server", "command: --model-path a/b", "  --context-length 64"),
         service("entrypoint: [bash, -lc]", "environment: [N=64]", "command: ['ls; vllm serve --max-model-len $$N']"),

@@ -61,6 +61,7 @@ OPTIONS = {"model": "org/model", "tensor_parallel_size": 2, "max_model_len": 327
         'X="--a 1"; read -r -a A <<< "$X"; A2=1; unset A2; : "${B:=2}"; vllm serve "${A[@]}" ${A2:-gone} $B',
         "vllm serve a `# the model` \\\n  --b 1",
         "echo vllm serve x >&2; if false; then vllm serve y; fi; exec vllm serve z; vllm serve w",
+        "awk -c 'not (shell' 2>/dev/null; [[ 'a b' == a\\ ${U}* ]] && vllm serve a",
         "A=1 bash -c 'vllm serve $A \"$@\"' name b",
     ],
 )

@@ -163,7 +163,7 @@ class ComposeFile:
 
 def _parse(text: str) -> yaml.Node | None:
     depth = 0
-    text = text.rstrip("\x1a")
+    text = text.rstrip("\x1a").replace("\u00a0", " ")  # Web pages indent with spaces that do not break.
     try:
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

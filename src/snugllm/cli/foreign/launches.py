@@ -10,12 +10,13 @@ from pathlib import Path, PurePosixPath
 from snugllm.cli.foreign.compose import ComposeFile, is_compose
 from snugllm.cli.foreign.containers import Container, docker_run
 from snugllm.cli.foreign.engines import ForeignEngine, engine_of_image, find_engine, is_module
-from snugllm.cli.foreign.reading import Reading, read_file, require_short
+from snugllm.cli.foreign.reading import Reading, read_file, require_short, require_text
 from snugllm.cli.foreign.shell.script import Command, Script
 from snugllm.cli.foreign.words import Word, guarded
 from snugllm.spec.errors import BadInputError, as_bad_input
 
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_MARKDOWN_FENCE = re.compile(r"^```[a-z]*(?=[ \r]*$)", re.MULTILINE)
 _SHELLS = ("bash", "sh", "zsh")
 _WINDOWS_SCRIPTS = (".bat", ".cmd", ".ps1")
 _UNREMARKABLE = re.compile(r"-.*|env|nohup|exec|sudo|set|python[\d.]*|sglang|vllm|serve|kt|run|ktransformers|llama-.*")
@@ -51,8 +52,7 @@ class ForeignLaunch:
 def find_launch(given: str, reading: Reading) -> ForeignLaunch:
     """`given` is a text, a file's path, or `PATH:CHOICE`, which names a service or counts a script's launches."""
     require_short(len(given.encode(errors="replace")), name="the text")
-    if not given.strip():
-        raise BadInputError("--from-command is empty. Give it a launch line, a script or a Compose file.")
+    require_text(given, name="the text")
     path, choice = _file_and_choice(given.strip())
     search = _Finder(reading, obeys_exit=True)
     launches = search.launches(given, path)
@@ -79,6 +79,9 @@ class _Finder:
         if path:
             text = _read(path)
             self._follows_scripts = False
+        if not text.strip():
+            raise BadInputError("--from-command is empty. Give it a launch line, a script or a Compose file.")
+        text = _MARKDOWN_FENCE.sub("", text)
         if is_compose(text):
             compose = ComposeFile(text, path.parent.absolute() if path else Path.cwd(), os.environ, self._reading)
             return [launch for container in compose.containers() for launch in self._in_container(container, line=0)]
@@ -103,6 +106,8 @@ class _Finder:
 
     def _in_container(self, container: Container, line: int) -> list[ForeignLaunch]:
         words = [*container.entrypoint, *container.command]
+        if len(words) == 2 and words[0] in ("-c", "-lc") and " " in words[1]:  # The image starts a shell.
+            words.insert(0, "sh")
         command = Command(words, container.variables, container.folder, line)
         has_program = bool(words) and not words[0].startswith("-")
         noted = len(self.programs)
@@ -136,10 +141,7 @@ class _Finder:
         """Return the text and the arguments of `bash -c TEXT`, of `bash FILE` or of `./FILE.sh`."""
         words = command.words
         for at, word in enumerate(words[:-1]):
-            is_last = at == len(words) - 2
-            if re.fullmatch("-[a-z]{0,3}c[a-z]{0,3}", word) and (
-                _is_shell(words[:at]) or (is_last and " " in words[-1])
-            ):
+            if re.fullmatch("-[a-z]{0,3}c[a-z]{0,3}", word) and _is_shell(words[:at]):
                 return words[at + 1], words[at + 2 :]
         arguments = words[1:] if words[0] in _SHELLS else words
         if not (self._follows_scripts and arguments and (words[0] in _SHELLS or words[0].endswith(".sh"))):
@@ -164,8 +166,8 @@ class _Finder:
 
 
 def _is_shell(words: list[str]) -> bool:
-    programs = [word for word in words[-4:] if not word.startswith("-")]
-    return bool(programs) and PurePosixPath(programs[-1]).name in _SHELLS
+    """Tell whether the words before `-c` start a shell. Python takes that flag too."""
+    return any(PurePosixPath(word).name in (*_SHELLS, "su", "runuser") for word in words[-5:])
 
 
 def _launch(command: Command, engine: ForeignEngine, start: int, container: Container | None) -> ForeignLaunch:

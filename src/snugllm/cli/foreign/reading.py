@@ -56,7 +56,14 @@ def read_file(path: Path) -> str:
     with path.open("rb") as file:
         data = file.read(LONGEST_TEXT + 1)
     require_short(len(data), name=path.name)
-    return data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    require_text(text, name=path.name)
+    return text
+
+
+def require_text(text: str, *, name: str) -> None:
+    if "\0" in text:
+        raise BadInputError(f"--from-command reads text, and {name} holds a zero byte. Save it as UTF-8.")
 
 
 def require_short(size: int, *, name: str) -> None:

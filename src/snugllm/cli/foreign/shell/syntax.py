@@ -29,7 +29,8 @@ _MENDED = re.compile(
         | `[ ]*\#[^`\n]*`)  # a comment among continued lines
     | (?P<joint>(?<=\S)\\\n(?![\s-]))
     | (?P<placeholder><[A-Za-z][\w .:/-]{{0,80}}(?<![ \d])>)
-    | \\(?P<escaped>[^/\n])
+    | (?<=\w)\\[ ] | \\/  # tree-sitter reads these escapes better as they are
+    | \\(?P<escaped>.)
     | \$(?P<variable>[A-Za-z_][A-Za-z0-9_]*|[0-9])
     | (?P<unclosed>['"])""",
     re.VERBOSE | re.MULTILINE,
