@@ -11,7 +11,7 @@ COPY pyproject.toml README.md LICENSE .gitignore /source/
 COPY csrc /source/csrc
 COPY src /source/src
 RUN pip install --no-cache-dir "/source[nixl]" vllm-router==0.1.17
-COPY deploy/router.py /source/
+COPY deploy/probe.py deploy/router.py /source/
 
 RUN useradd --uid 10001 --user-group --create-home --home-dir /cache snug
 USER 10001:10001
@@ -26,8 +26,7 @@ VOLUME /cache
 EXPOSE 8000
 
 # The first start downloads the model.
-HEALTHCHECK --start-period=1h \
-    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+HEALTHCHECK --start-period=1h CMD ["python", "/source/probe.py", "/health"]
 
 ENTRYPOINT ["snug"]
 CMD ["--help"]

@@ -80,10 +80,9 @@ def test_the_image_copies_files_that_exist_and_probes_the_default_port(serve):
     dockerfile = (DEPLOY / "Dockerfile").read_text()
     for copied in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE):
         assert all((ROOT / name).exists() for name in copied.split())
-    check = json.loads(re.search(r"HEALTHCHECK [^\[]*(\[.*\])", dockerfile)[1])[-1]
+    assert json.loads(re.search(r"HEALTHCHECK [^\[]*(\[.*\])", dockerfile)[1])[-1] in HEALTH_ROUTES
     _, _, port = serve(["serve", "a/b"])
-    assert f", {port})" in check
-    assert re.search(r"'GET', '(.*?)'", check)[1] in HEALTH_ROUTES
+    assert f'"127.0.0.1", {port},' in (DEPLOY / "probe.py").read_text()
 
 
 class Node(BaseHTTPRequestHandler):
@@ -96,9 +95,9 @@ class Node(BaseHTTPRequestHandler):
 
 
 def test_the_router_lets_in_only_clients_with_the_nodes_key():
-    def status(key):
+    def status(key, route="/liveness"):
         with suppress(httpx.TransportError):
-            return HTTP.get(f"http://127.0.0.1:{port}/liveness", headers={"Authorization": f"Bearer {key}"}).status_code
+            return HTTP.get(f"http://127.0.0.1:{port}{route}", headers={"Authorization": f"Bearer {key}"}).status_code
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Node) as node, reserved_port() as port, reserved_port() as metrics_port:
         threading.Thread(target=node.serve_forever, daemon=True).start()
@@ -108,7 +107,9 @@ def test_the_router_lets_in_only_clients_with_the_nodes_key():
         with subprocess.Popen([sys.executable, DEPLOY / "router.py", *flags]) as router:
             try:
                 eventually(lambda: status("wrong"))
-                assert (status("wrong"), status("right")) == (401, 200)
+                for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+                    route = PODS["snug-router"]["containers"][0][probe]["exec"]["command"][-1]
+                    assert (status("wrong", route), status("right", route)) == (401, 200)
             finally:
                 router.kill()
                 node.shutdown()

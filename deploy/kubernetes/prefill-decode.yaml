@@ -77,15 +77,18 @@ spec:
           resources:
             requests: {cpu: "1", memory: 1Gi}
             limits: {memory: 4Gi}
-          # The port opens once the nodes are ready.
+          # The port opens once the nodes are ready. These routes need the key, which httpGet cannot take from a Secret.
           startupProbe:
-            tcpSocket: {port: http}
+            exec: {command: [python, /source/probe.py, /liveness]}
+            timeoutSeconds: 10
             periodSeconds: 10
             failureThreshold: 360
           readinessProbe:
-            tcpSocket: {port: http}
+            exec: {command: [python, /source/probe.py, /readiness]}
+            timeoutSeconds: 10
           livenessProbe:
-            tcpSocket: {port: http}
+            exec: {command: [python, /source/probe.py, /liveness]}
+            timeoutSeconds: 10
           lifecycle:
             preStop: {exec: {command: [sleep, "5"]}}
           securityContext:

@@ -118,6 +118,8 @@ class Translation:
     def _expert_options(self, asked: LlamaCpp, model: "ModelSpec") -> dict[str, int]:
         """llama.cpp places whole layers, and Snug some experts of every layer. The share in RAM stays the same."""
         names = [each.name for each in self._settings if each.rule.key in PLACING_KEYS]
+        if not names:
+            return {}
         share = asked.share_in_ram(model)
         if not share or not model.moe:
             self._unused["they leave no experts in RAM, so the plan decides"] += names
