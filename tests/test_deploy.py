@@ -107,9 +107,10 @@ def test_the_router_lets_in_only_clients_with_the_nodes_key():
         with subprocess.Popen([sys.executable, DEPLOY / "router.py", *flags]) as router:
             try:
                 eventually(lambda: status("wrong"))
-                for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+                # This node serves no model, so the router is alive but not ready.
+                for probe, expected in (("startupProbe", 200), ("livenessProbe", 200), ("readinessProbe", 503)):
                     route = PODS["snug-router"]["containers"][0][probe]["exec"]["command"][-1]
-                    assert (status("wrong", route), status("right", route)) == (401, 200)
+                    assert (status("wrong", route), status("right", route)) == (401, expected)
             finally:
                 router.kill()
                 node.shutdown()

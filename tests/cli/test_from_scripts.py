@@ -62,6 +62,7 @@ OPTIONS = {"model": "org/model", "tensor_parallel_size": 2, "max_model_len": 327
         "vllm serve a `# the model` \\\n  --b 1",
         "echo vllm serve x >&2; if false; then vllm serve y; fi; exec vllm serve z; vllm serve w",
         "awk -c 'not (shell' 2>/dev/null; [[ 'a b' == a\\ ${U}* ]] && vllm serve a",
+        "vllm serve 'a {{ b }} \n\u201cc\u201d \n'",
         "A=1 bash -c 'vllm serve $A \"$@\"' name b",
     ],
 )
@@ -104,7 +105,7 @@ def test_files_are_found_from_the_scripts_folder(tmp_path):
     app = tmp_path / "app"
     (app / "weights").mkdir(parents=True)
     (app / "env").write_text("TP=2\r\n")
-    (app / "vllm.yaml").write_text("model: a/b\nport: 1\nmax_model_len: 4K\ntrust-remote-code: true\n")
+    (app / "vllm.yaml").write_text("model: a/b\nport: 1\nmax_model_len: 4K\nenable-prefix-caching: false\n")
     script = 'cd "$(dirname "$0")"\n. ./env\n. ./missing\nvllm serve weights --port 2 --config vllm.yaml -tp $TP'
     (app / "launch.sh").write_text(script)
     values, warnings = translate("app/launch.sh")
@@ -112,7 +113,7 @@ def test_files_are_found_from_the_scripts_folder(tmp_path):
         "model": str(app / "weights"),
         "port": 2,
         "max_model_len": 4096,
-        "trust_remote_code": True,
+        "enable_prefix_caching": False,
         "tensor_parallel_size": 2,
     }
     assert "cannot read what line 3 sources" in warnings

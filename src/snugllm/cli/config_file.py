@@ -23,8 +23,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
         content = file.read(_LARGEST + 1)
     if len(content) > _LARGEST:
         raise BadInputError(f"{path} is over {format_size(_LARGEST)}, which is too large for a file of options.")
+    advice = "Save it as UTF-8, with ordinary spaces before its keys and after their colons. The parser says"
     try:
-        with as_bad_input(f"{path} is not YAML in UTF-8 or UTF-16", yaml.YAMLError, ValueError):
+        with as_bad_input(f"{path} is not YAML. {advice}", yaml.YAMLError, ValueError):
             return _options(content, path)
     except RecursionError:
         raise BadInputError(f"{path} is nested too deeply for a file of options.") from None

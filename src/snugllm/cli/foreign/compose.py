@@ -92,7 +92,7 @@ class ComposeFile:
         return container
 
     def _variables(self, service: str, fields: _Fields) -> dict[str, str]:
-        variables = {}
+        variables: dict[str, str] = {}
         for file in self._items(fields.get("env_file")):
             path = Word(str(PurePosixPath(self._folder, self._text(self._fields(file).get("path", file)))))
             listed = read_variables(path, self._reading, called=f"an env_file of the service {service}")

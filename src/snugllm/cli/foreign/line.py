@@ -86,11 +86,14 @@ def _read_file(flag: Flag, launch: ForeignLaunch) -> list[Flag]:
         path = Path(launch.outer_path(value_of(flag)))
     flags = []
     for key, value in read_config_file(path).items():
-        if value is not False and value is not None:  # vLLM leaves these out too.
-            flags.append(Flag(f"--{key.lstrip('-')}", None, _as_words(value), is_from_file=True))
+        name = key.lstrip("-")
+        if value is None or (value is False and name.startswith(("no-", "no_"))):
+            continue
+        name = f"--no-{name}" if value is False else f"--{name}"
+        flags.append(Flag(name, None, _as_words(value), is_from_file=True))
     return flags
 
 
 def _as_words(value: Any) -> list[Word]:
-    items = [] if value is True else value if isinstance(value, list) else [value]
+    items = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
     return [Word(item if isinstance(item, str) else json.dumps(item, default=str)) for item in items]

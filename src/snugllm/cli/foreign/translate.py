@@ -105,7 +105,7 @@ class Translation:
             self.values["model"] = asked.model_on_hub(self._argument("revision"))
         model = self._model()
         options = asked.context_options(self._argument("max_num_seqs"), model)
-        if asked.gpu_layers == 0:
+        if asked.gpu_layers == 0 and "gpu" not in self._given:
             options["device"] = "cpu"
         elif model and self._argument("device") != "cpu":
             options |= self._expert_options(asked, model)

@@ -40,7 +40,7 @@ _BASH = Language(tree_sitter_bash.language())
 
 def parse(text: str) -> Node:
     lines = re.split(r"\r\n?|\n", text.translate(_INVISIBLE))
-    text = _TYPESET.sub(_as_typed, "\n".join(line.rstrip() for line in lines))
+    text = _TYPESET.sub(_as_typed, "\n".join(map(_without_harmful_end, lines)))
     root = parse_exactly(_MENDED.sub(_mended, text) + "\n")
     if root.has_error:
         _require_closed_quotes(text)
@@ -82,6 +82,12 @@ def require_parsed(node: Node) -> None:
                 f"--from-command cannot read line {line_of(each)} as shell. "
                 "Look for an unclosed bracket or block there, or give only the launch line."
             )
+
+
+def _without_harmful_end(line: str) -> str:
+    """A space after a backslash, or after the word that ends a here-document, would undo it."""
+    stripped = line.rstrip()
+    return stripped if stripped.endswith("\\") or stripped.lstrip().isidentifier() else line
 
 
 def _as_typed(found: re.Match[str]) -> str:
