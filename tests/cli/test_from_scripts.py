@@ -63,6 +63,7 @@ OPTIONS = {"model": "org/model", "tensor_parallel_size": 2, "max_model_len": 327
         "echo vllm serve x >&2; if false; then vllm serve y; fi; exec vllm serve z; vllm serve w",
         "awk -c 'not (shell' 2>/dev/null; [[ 'a b' == a\\ ${U}* ]] && vllm serve a",
         "vllm serve 'a {{ b }} \n\u201cc\u201d \n'",
+        'IFS=, read -ra G <<< "0,1"; read -ra E <<< "$U"; vllm serve ${#G[@]} "${G[@]}" ${#E[@]}',
         "A=1 bash -c 'vllm serve $A \"$@\"' name b",
     ],
 )

@@ -19,6 +19,7 @@ _SWITCH = re.compile(
     r"-[ditPq]+|--(rm|detach|interactive|tty|privileged|init|read-only|publish-all|replace|quiet|sig-proxy"
     r"|no-healthcheck|oom-kill-disable|disable-content-trust|use-api-socket)"
 )
+_IMAGE = re.compile(r"\w[^/:]*[/:]")  # and not a program
 _PORTS = re.compile(r"(?:(?:\[?(?P<address>.*?)\]?:)?(?P<outer>[^:]*):)?(?P<inner>[^:/]+)(?:/tcp)?")
 _EVERY_ADDRESS = ("", "0.0.0.0", "::")
 
@@ -98,20 +99,12 @@ def docker_run(command: Command, environment: Mapping[str, str], reading: Readin
     before = [Word(word) for word in words[:start]]
     if "compose" in words[:start] or not any(word.gap or PurePosixPath(word.text).name in _RUNNERS for word in before):
         return None
-    container = Container()
+    options, image, inner_command = _parts_of_run(words[start + 1 :])
+    container = Container(image=image, command=inner_command)
     listed: dict[str, str] = {}
-    rest = (word for word in words[start + 1 :] if word != "\\")
-    for word in rest:
-        if not word.startswith("-"):
-            if Word(word).gap and not Word(word).text:  # This may be more options as well as the image.
-                continue
-            container.image = word
-            break
-        name, has_value, value = word.partition("=")
-        if not name.startswith("--") and len(name) > 2 and name[1] in "epv":
-            name, value = word[:2], word[2:]
-        elif not has_value and not _SWITCH.fullmatch(name) and not Word(name).gap:
-            value = next(rest, "")
+    for name, value in options:
+        if Word(name).gap and not Word(name).is_unset:
+            reading.warnings.append(f"Snug cannot resolve {Word(name).gap}, which may hold options of `docker run`.")
         match name:
             case "-e" | "--env":
                 variable, has_own, own = value.partition("=")
@@ -133,9 +126,31 @@ def docker_run(command: Command, environment: Mapping[str, str], reading: Readin
                 container.folder = value
             case "--entrypoint":
                 container.entrypoint = [value]
-            case "--model" | "--model-path" | "--hf-repo" | "-hf":  # So the image was a word that is not known.
-                container.command = [name, value]
-                break
-    container.command += rest
     container.variables = {name: guarded(name, value) for name, value in (listed | container.variables).items()}
     return container
+
+
+def _parts_of_run(words: list[str]) -> tuple[list[tuple[str, str]], str, list[str]]:
+    """Return the options, the image and the command. A word that is not known is the image, unless another follows."""
+    options: list[tuple[str, str]] = []
+    unknown: tuple[int, int] | None = None  # where the last such word is, among the options and among the words
+    at = 0
+    while at < len(words):
+        word = words[at]
+        name, has_value, value = word.partition("=")
+        if Word(word).gap and not Word(word).text:
+            unknown = (len(options), at)
+        elif not word.startswith("-"):
+            if unknown is None or _IMAGE.match(word):
+                return options, word, words[at + 1 :]
+            break
+        elif not name.startswith("--") and len(name) > 2 and name[1] in "epv":
+            name, value = word[:2], word[2:]
+        elif not has_value and not _SWITCH.fullmatch(name) and not "".join(words[at + 1 : at + 2]).startswith("--"):
+            at += 1
+            value = "".join(words[at : at + 1])
+        options.append((name, value))
+        at += 1
+    if unknown is None:
+        return options, "", []
+    return options[: unknown[0]], words[unknown[1]], words[unknown[1] + 1 :]

@@ -6,7 +6,7 @@ import posixpath
 from snugllm.cli.foreign.shell.arithmetic import whole_number
 from snugllm.cli.foreign.shell.conditions import decide
 from snugllm.cli.foreign.shell.state import ARGUMENTS, State
-from snugllm.cli.foreign.words import Word, unresolved
+from snugllm.cli.foreign.words import Word, resolved, unresolved
 
 EXPORTS_ALL = "-a"  # the variable that `set -a` sets
 
@@ -33,8 +33,9 @@ def apply(words: list[str], state: State, *, line: int, fed: str | None) -> bool
                 variables[EXPORTS_ALL] = ("1",) if first.startswith("-") else ()
         case ["cd" | "pushd", *_, folder] if folder != "-":
             variables["PWD"] = (_absolute(folder, state),)
-        case ["read", *_, "-a" | "-ra", name] if fed is not None:
-            variables[name] = tuple(fed.split())
+        case ["read", *_, "-a" | "-ra", name] if fed is not None and state.text("IFS") in ("", " ", ",", ":", ";"):
+            separator = state.text("IFS").strip() or None
+            variables[name] = tuple(fed.split(separator)) if resolved(fed) != "" else ()
         case ["read" | "mapfile" | "readarray" | "getopts" | "let", *rest] | ["printf", "-v", *rest]:
             for name in {word.partition("=")[0] for word in (*rest, "OPTARG")}:
                 if name.isidentifier():

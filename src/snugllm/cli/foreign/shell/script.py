@@ -329,8 +329,6 @@ class Script:
         before = self._fork() if assignments else self._state
         names = [self._assign(each) for each in assignments]
         self._state.exported |= dict.fromkeys(names)
-        if "IFS" in names:  # Snug splits only at spaces.
-            fed = [unresolved(f"the text that is split at line {line_of(node)}") for text in fed if resolved(text)]
         while words and Word(words[0]).is_unset and not any(word.startswith("-") for word in words[1:2]):
             words.pop(0)  # as in `$SUDO docker run`
         if not builtins.apply(words, self._state, line=line_of(node), fed=fed[0] if fed else None):
