@@ -132,6 +132,7 @@ def test_a_shells_script_is_read():
         ),
         ("--default-chat-template-kwargs.thinking false", {"default_chat_template_kwargs": {"thinking": False}}),
         ("--chat-template ./tools.jinja", {"chat_template": "./tools.jinja"}),
+        ("--served-model-name x y $MORE", {"served_model_name": ["x", "y"]}),
         ("--served-model-name '$5'", {"served_model_name": "$5"}),
         ("--cpu_infer 65 --cache_lens 32768", {"cpu_threads": 65, "kv_cache_tokens": 32768}),
         ("--port $PORT --download-dir $(pwd)/x --api-key <your key>", {}),
@@ -144,7 +145,6 @@ def test_values(flags, expected):
 @pytest.mark.parametrize(
     ("flags", "expected", "warning"),
     [
-        ("--served-model-name x y", {"served_model_name": "x"}, "all but the first --served-model-name"),
         ("--chat-template llama-2", {}, "uses the model's own"),
         ("--frobnicate 3 -zz", {}, "--frobnicate, -zz (unknown to Snug)"),
         ("--trust-remote-code $MORE", {"trust_remote_code": True}, "$MORE (not set)"),

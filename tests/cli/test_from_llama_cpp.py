@@ -35,6 +35,7 @@ def model(tmp_path):
         ("-c 8192 -np 4", {"max_model_len": 2048, "kv_cache_tokens": 8192, "max_num_seqs": 4}),
         ("-c 2048 -np 4 -kvu", {"max_model_len": 2048, "kv_cache_tokens": 2048, "max_num_seqs": 4}),
         ("-t 6 -a name --api-key k1,k2", {"cpu_threads": 6, "served_model_name": "name", "api_key": "k1"}),
+        ("-a one,two", {"served_model_name": ["one", "two"]}),
         ("--no-cache-prompt", {"enable_prefix_caching": False}),
         ("--reasoning off", {"default_chat_template_kwargs": {"enable_thinking": False}}),
         ("--reasoning-budget 0", {"default_chat_template_kwargs": {"enable_thinking": False}}),

@@ -25,6 +25,7 @@ _LINE_NAMES = {
     "kv_cache": "KV cache",
     "graphs": "CUDA graphs",
     "experts": "routed experts",
+    "ngram_table": "table of n-grams",
     "streaming": "streaming buffers",
     "drafts": "buffers for drafts",
 }

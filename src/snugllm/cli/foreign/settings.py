@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from snugllm.cli.foreign.line import Flag, Line, value_of
@@ -17,10 +18,7 @@ _EMPTY = Rule((), no_effect="not set")
 _UNNEEDED = Rule((), no_effect="Snug cannot resolve it, and takes it for the value of a flag that is not used")
 _VARIABLE = Rule((), no_effect="Snug reads only its own environment")
 _PROGRAM = Rule((), no_effect="Snug runs nothing in the line")
-_ONLY_ONE = {
-    "served_model_name": Rule((), no_effect="Snug serves a model under one name"),
-    "api_key": Rule((), no_effect="Snug has one key"),
-}
+_FURTHER_KEYS = Rule((), no_effect="Snug has one key")
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,11 @@ class Setting:
     def written(self) -> str:
         """This is the value as it stands in the line, for comparing."""
         return self.flags[0].values[0].text if self.flags and self.flags[0].values else ""
+
+    def values(self) -> list[str]:
+        """Return the values of a flag that was given several."""
+        last = self.flags[-1]
+        return [value_of(replace(last, values=[word])) for word in last.values]
 
     def value(self) -> str:
         if _is_switch(self.name, self.rule) and (self.negated or not self.flags[0].values):
@@ -69,8 +72,8 @@ def settings(line: Line, expanded: Collection[str]) -> list[Setting]:
         if not rule.maps_to:  # Its value does not matter, but what is not known may stand for more flags.
             loose += [(flag.name, word) for word in flag.values[1:] if word.gap and not word.text]
             unused += [_unknown_word(word, _UNNEEDED) for word in flag.values[:1] if word.gap and not word.text]
-        elif rule.maps_to in _ONLY_ONE and any(word.text for word in rest):
-            unused.append(Setting(f"all but the first {flag.name}", _ONLY_ONE[rule.maps_to]))
+        elif rule.maps_to == "api_key" and any(word.text for word in rest):
+            unused.append(Setting(f"all but the first {flag.name}", _FURTHER_KEYS))
             rest = [word for word in rest if not word.text]
         loose += [(flag.name, word) for word in rest]
         if key not in found or not (flag.key or rule.repeats):
@@ -111,6 +114,8 @@ def _taken(flag: Flag, rule: Rule) -> int:
         return len(flag.values)
     if _is_switch(flag.name, rule) and flag.values:
         return int(bool(SWITCH_VALUE.fullmatch(flag.values[0].text)))
+    if rule.maps_to == "served_model_name":
+        return max(1, len(list(takewhile(lambda word: word.text, flag.values))))
     return 1
 
 

@@ -86,7 +86,8 @@ class Translation:
             raise ValueError(rule.refused)
         if not name or (rule.needless_if and getattr(self, f"_{rule.needless_if}")(setting)):
             raise NoEffectError(rule.no_effect)
-        value = READERS[rule.read](setting.value())
+        has_several = len(setting.flags[-1].values) > 1
+        value: Any = setting.values() if has_several else READERS[rule.read](setting.value())
         if name in ("model", "chat_template") or (name, rule.key) == (OPTION, "model"):
             value = self._launch.outer_path(value)
         if rule.key:

@@ -4,16 +4,15 @@ import json
 import re
 import sys
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.sizes import parse_count
 from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
 
 SWITCH_VALUE = re.compile(r"true|false|on|off|-?\d+", re.IGNORECASE)
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as vLLM reads them
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 _OTHER_FORMATS = ("bitsandbytes", "pt", "mistral", "sharded_state", "tensorizer")
@@ -24,10 +23,10 @@ class NoEffectError(Exception):
 
 
 def count(text: str) -> int:
-    found = re.fullmatch(r"(-?\d+)|(\d+(?:\.\d+)?)([kKmM])", text)
-    if not found:
-        raise ValueError(f"{text!r} is not a whole number.")
-    return int(Decimal(found[1] or found[2]) * _UNITS[found[3] or ""])
+    try:
+        return parse_count(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a whole number.") from None
 
 
 def number(text: str) -> float:
@@ -131,8 +130,12 @@ def kv_role(text: str) -> str:
 
 
 def first_of_list(text: str) -> str:
-    """llama.cpp lists several keys or names between commas."""
+    """llama.cpp lists several keys between commas."""
     return text.partition(",")[0].strip()
+
+
+def names(text: str) -> str | list[str]:
+    return [name.strip() for name in text.split(",")] if "," in text else text
 
 
 def layers(text: str) -> int:
@@ -177,6 +180,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "load_format": load_format,
     "template": template,
     "first_of_list": first_of_list,
+    "names": names,
     "layers": layers,
     "llama_device": llama_device,
     "llama_drafter": llama_drafter,
