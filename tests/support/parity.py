@@ -123,6 +123,10 @@ def reference_logits(folder, dtype, prompts, answers, device="cpu"):
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):
                 module.variance_epsilon = model.config.rms_norm_eps
+    if model.config.model_type == "deepseek_v4":  # In transformers 5.17, its float32 norms change their input's type.
+        for name, module in model.named_modules():
+            if name.endswith("norm") and hasattr(module, "weight"):
+                module.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
     if model.config.model_type == "gpt_oss":  # transformers 5.17 clamps at 7, whatever the config says.
         for layer in model.model.layers:
             layer.mlp.experts.limit = model.config.swiglu_limit
