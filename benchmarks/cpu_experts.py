@@ -31,7 +31,7 @@ Layer = Callable[[Tensor, Routing], Tensor]
 
 TOP_K, ROUNDS = 8, 5
 PREPARED = ", prepared"
-SHAPES = {"granite": (1024, 512), "qwen3": (2048, 768), "glm": (5120, 1536)}  # hidden, width
+SHAPES = {"granite": (1024, 512), "qwen3": (2048, 768), "glm": (5120, 1536), "flash": (4096, 2048)}  # hidden, width
 # Kind, rows and columns that share a scale, and kt-kernel's classes.
 FORMATS = {
     "bf16": ("plain", 1, WHOLE, ("AMXBF16_MOE", "AVX2BF16_MOE")),

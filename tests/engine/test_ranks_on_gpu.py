@@ -22,21 +22,24 @@ from tests.support.tracing import make_plan
 pytestmark = pytest.mark.gpu
 
 OPTIONS = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_tokens": 512, "skip_tokenizer_init": True}
+OFFLOADED = {"gpu_experts": 4, "stream_threshold": 20}
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("glm4_moe", {}),
-        ("deepseek_v3", {"gpu_experts": 4, "stream_threshold": 20}),
-        ("minimax_m2", {}),
-        ("qwen3_window", {}),
-        ("qwen3_5_moe", {}),
-        ("gemma4", {}),
-        ("kimi_k31", {"gpu_experts": 4, "stream_threshold": 20}),
-        ("glm_moe_dsa", {}),
+        pytest.param("glm4_moe", {}, id="grouped"),
+        pytest.param("deepseek_v3", OFFLOADED, id="latent-offloaded"),
+        pytest.param("minimax_m2", {}, id="norm-across-heads"),
+        pytest.param("qwen3_window", {}, id="window"),
+        pytest.param("qwen3_5_moe", {}, id="delta-rule"),
+        pytest.param("gemma4", {}, id="gemma4"),
+        pytest.param("kimi_k31", OFFLOADED, id="k31"),
+        pytest.param("glm_moe_dsa", {}, id="sparse"),
+        pytest.param("deepseek_v4", OFFLOADED, id="compressed"),
+        pytest.param("glm5_next", {}, id="pooled"),
+        pytest.param("qwen4_exp", {}, id="n-grams"),
     ],
-    ids=["grouped", "latent-offloaded", "norm-across-heads", "window", "delta-rule", "gemma4", "k31", "sparse"],
 )
 def test_two_ranks_that_share_the_card_match_one(tmp_path, family, options):
     save_random(SMALL[family], tmp_path)
