@@ -3,10 +3,10 @@ from functools import partial
 
 import pytest
 
-from snugllm.cli.foreign.llama_cpp import LlamaCpp
-from snugllm.cli.foreign.table import ARGPARSE_TABLE, LLAMA_CPP_TABLE, find_rule, rules
-from snugllm.cli.foreign.translate import Translation
-from snugllm.cli.foreign.values import READERS
+from snugllm.compat.llama_cpp import LlamaCpp
+from snugllm.compat.table import ARGPARSE_TABLE, LLAMA_CPP_TABLE, find_rule, rules
+from snugllm.compat.translate import Translation
+from snugllm.compat.values import READERS
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.server_options import FLAGS, ServerOptions
 from tests.support import launches

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from snugllm.cli.foreign.translate import Translation
+from snugllm.compat.translate import Translation
 from tests.support.checkpoints import REAL_WIDTH
 from tests.support.launches import refusal, translate
 

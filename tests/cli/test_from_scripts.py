@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from snugllm.cli.foreign.launches import find_launch
-from snugllm.cli.foreign.reading import LONGEST_TEXT, Reading
-from snugllm.cli.foreign.translate import Translation
+from snugllm.compat.launches.finding import find_launch
+from snugllm.compat.launches.reading import LONGEST_TEXT, Reading
+from snugllm.compat.translate import Translation
 from tests.support.launches import refusal, translate
 
 pytestmark = pytest.mark.usefixtures("empty_surroundings")

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from snugllm.cli.config_file import read_config_file
+from snugllm.compat.config_file import read_config_file
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.server_options import ServerOptions
 from tests.support.checkpoints import REAL_WIDTH

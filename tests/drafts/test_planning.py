@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError
-from snugllm.cli.foreign.translate import Translation
+from snugllm.compat.translate import Translation
 from snugllm.engine.startup import sequence
 from snugllm.engine.startup.sequence import Startup
 from snugllm.spec.options import Options

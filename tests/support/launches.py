@@ -2,7 +2,7 @@
 
 import pytest
 
-from snugllm.cli.foreign.translate import Translation
+from snugllm.compat.translate import Translation
 from snugllm.spec.errors import BadInputError
 
 

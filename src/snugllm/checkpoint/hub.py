@@ -107,7 +107,7 @@ class Commit:
     def _fetch_all(self, names: list[str], bar: type[SilentBar]) -> None:
         with (
             _fetching(name="the weights", repository=self._repository, revision=self.hash),
-            suppress(errors.LocalEntryNotFoundError),
+            suppress(errors.LocalEntryNotFoundError, errors.HfHubHTTPError),
         ):
             huggingface_hub.snapshot_download(
                 self._repository,

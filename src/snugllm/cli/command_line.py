@@ -9,8 +9,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from snugllm.cli.config_file import read_config_file
 from snugllm.compat.arguments import Argument, is_foreign_value, is_unset
+from snugllm.compat.config_file import read_config_file
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import JSON_OBJECTS, hint_at_nearest
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from snugllm.cli.command_line import FOREIGN
-from snugllm.cli.foreign.translate import Translation
 from snugllm.compat.arguments import adopt
+from snugllm.compat.translate import Translation
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import ALIASES, BANDWIDTHS, COUNTS, JSON_OBJECTS, SIZES, convert, flag
 from snugllm.spec.sampling import SamplingParams

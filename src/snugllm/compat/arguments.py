@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from snugllm.cli.foreign.table import find_rule, plain
-from snugllm.cli.foreign.translate import Translation
+from snugllm.compat.table import find_rule, plain
+from snugllm.compat.translate import Translation
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.options import Options, flag
 from snugllm.spec.server_options import FLAGS, KEY_VARIABLE

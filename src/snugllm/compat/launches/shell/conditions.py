@@ -7,11 +7,11 @@ from itertools import groupby
 
 from tree_sitter import Node
 
-from snugllm.cli.foreign.shell.arithmetic import OPERATORS, whole_number
-from snugllm.cli.foreign.shell.expansion import Expander
-from snugllm.cli.foreign.shell.state import State
-from snugllm.cli.foreign.shell.syntax import adjacent
-from snugllm.cli.foreign.words import resolved
+from snugllm.compat.launches.shell.arithmetic import OPERATORS, whole_number
+from snugllm.compat.launches.shell.expansion import Expander
+from snugllm.compat.launches.shell.state import State
+from snugllm.compat.launches.shell.syntax import adjacent
+from snugllm.compat.launches.words import resolved
 
 _EXPRESSIONS = ("binary_expression", "unary_expression", "parenthesized_expression")
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from snugllm.cli.foreign.compose import ComposeFile, is_compose
-from snugllm.cli.foreign.containers import Container, docker_run
-from snugllm.cli.foreign.engines import ForeignEngine, engine_of_image, find_engine, is_module
-from snugllm.cli.foreign.reading import Reading, read_file, require_short, require_text
-from snugllm.cli.foreign.shell.script import Command, Script
-from snugllm.cli.foreign.words import Word, guarded
+from snugllm.compat.launches.compose import ComposeFile, is_compose
+from snugllm.compat.launches.containers import Container, docker_run
+from snugllm.compat.launches.engines import ForeignEngine, engine_of_image, find_engine, is_module
+from snugllm.compat.launches.reading import Reading, read_file, require_short, require_text
+from snugllm.compat.launches.shell.script import Command, Script
+from snugllm.compat.launches.words import Word, guarded
 from snugllm.spec.errors import BadInputError, as_bad_input
 
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Za-z_]\w*)=(.*)", re.DOTALL)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugllm.cli.config_file import read_config_file
-from snugllm.cli.foreign.launches import ForeignLaunch
-from snugllm.cli.foreign.table import ARGPARSE_TABLE, find_rule
-from snugllm.cli.foreign.words import Word, names_a_secret, resolved
+from snugllm.compat.config_file import read_config_file
+from snugllm.compat.launches.finding import ForeignLaunch
+from snugllm.compat.launches.words import Word, names_a_secret, resolved
+from snugllm.compat.table import ARGPARSE_TABLE, find_rule
 from snugllm.spec.errors import BadInputError, as_bad_input
 
 _FLAG = re.compile(r"(--[A-Za-z][\w-]*|-[A-Za-z][a-z_-]*|-[A-Z]\d)(?:\.([\w.+-]+))?(?:(?:=|\s+)(.*))?", re.DOTALL)

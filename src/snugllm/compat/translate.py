@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from snugllm.cli.foreign.drafters import OPTION, speculative_config
-from snugllm.cli.foreign.launches import find_launch
-from snugllm.cli.foreign.line import Flag, read_line, value_of
-from snugllm.cli.foreign.llama_cpp import PLACING_KEYS, SECTION, LlamaCpp
-from snugllm.cli.foreign.reading import Reading
-from snugllm.cli.foreign.settings import Setting, settings
-from snugllm.cli.foreign.values import READERS, NoEffectError
+from snugllm.compat.drafters import OPTION, speculative_config
+from snugllm.compat.launches.finding import find_launch
+from snugllm.compat.launches.reading import Reading
+from snugllm.compat.line import Flag, read_line, value_of
+from snugllm.compat.llama_cpp import PLACING_KEYS, SECTION, LlamaCpp
+from snugllm.compat.settings import Setting, settings
+from snugllm.compat.values import READERS, NoEffectError
 from snugllm.spec.addresses import is_loopback
 from snugllm.spec.errors import BadInputError, SnugError, as_bad_input
 from snugllm.spec.options import Options, flag

@@ -35,7 +35,7 @@ def rules(table: str = ARGPARSE_TABLE) -> list[Rule]:
 
 @cache
 def _load(table: str) -> list[Rule]:
-    contents = tomllib.loads(files("snugllm.cli.foreign").joinpath(table).read_text(encoding="utf-8"))
+    contents = tomllib.loads(files("snugllm.compat").joinpath(table).read_text(encoding="utf-8"))
     return msgspec.convert(contents["rule"], list[Rule])
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from snugllm.cli.foreign.reading import Reading
-from snugllm.cli.foreign.shell.arithmetic import calculate
-from snugllm.cli.foreign.shell.state import ARGUMENTS, State, Value
-from snugllm.cli.foreign.shell.syntax import adjacent, line_of, source
-from snugllm.cli.foreign.words import Word, guarded, resolved, unresolved, unset
+from snugllm.compat.launches.reading import Reading
+from snugllm.compat.launches.shell.arithmetic import calculate
+from snugllm.compat.launches.shell.state import ARGUMENTS, State, Value
+from snugllm.compat.launches.shell.syntax import adjacent, line_of, source
+from snugllm.compat.launches.words import Word, guarded, resolved, unresolved, unset
 
 _EXPANSIONS = ("expansion", "command_substitution", "process_substitution", "arithmetic_expansion")
 _QUOTES = ("string", "raw_string", "ansi_c_string")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tree_sitter import Node
 
-from snugllm.cli.foreign.reading import Reading
+from snugllm.compat.launches.reading import Reading
 
 _LARGEST = 2**63 - 1
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,17})")  # A leading zero would make it octal.

@@ -13,13 +13,13 @@ from pathlib import PurePosixPath
 
 from tree_sitter import Node
 
-from snugllm.cli.foreign.reading import Reading
-from snugllm.cli.foreign.shell import builtins
-from snugllm.cli.foreign.shell.conditions import any_holds, decide_brackets, matches, negated
-from snugllm.cli.foreign.shell.expansion import Expander
-from snugllm.cli.foreign.shell.state import ARGUMENTS, State, Value
-from snugllm.cli.foreign.shell.syntax import adjacent, line_of, parse, require_parsed, source
-from snugllm.cli.foreign.words import Word, guarded, resolved, unresolved
+from snugllm.compat.launches.reading import Reading
+from snugllm.compat.launches.shell import builtins
+from snugllm.compat.launches.shell.conditions import any_holds, decide_brackets, matches, negated
+from snugllm.compat.launches.shell.expansion import Expander
+from snugllm.compat.launches.shell.state import ARGUMENTS, State, Value
+from snugllm.compat.launches.shell.syntax import adjacent, line_of, parse, require_parsed, source
+from snugllm.compat.launches.words import Word, guarded, resolved, unresolved
 
 _SETS_UP_A_SHELL = re.compile(r"activate|conda\.sh|\.?(bashrc|zshrc|profile|bash_profile)")  # so it is not read
 _KEYED_ITEM = re.compile(r"\[([^]]*)\]=(.*)", re.DOTALL)

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from dotenv import dotenv_values
 
-from snugllm.cli.foreign.reading import Reading
-from snugllm.cli.foreign.shell.script import Command
-from snugllm.cli.foreign.words import Word, guarded, unset
+from snugllm.compat.launches.reading import Reading
+from snugllm.compat.launches.shell.script import Command
+from snugllm.compat.launches.words import Word, guarded, unset
 
 _RUNNERS = ("docker", "podman", "nerdctl", "nvidia-docker")
 # Every other option of `docker run` takes a value.

@@ -3,10 +3,10 @@
 import os
 import posixpath
 
-from snugllm.cli.foreign.shell.arithmetic import whole_number
-from snugllm.cli.foreign.shell.conditions import decide
-from snugllm.cli.foreign.shell.state import ARGUMENTS, State
-from snugllm.cli.foreign.words import Word, resolved, unresolved
+from snugllm.compat.launches.shell.arithmetic import whole_number
+from snugllm.compat.launches.shell.conditions import decide
+from snugllm.compat.launches.shell.state import ARGUMENTS, State
+from snugllm.compat.launches.words import Word, resolved, unresolved
 
 EXPORTS_ALL = "-a"  # the variable that `set -a` sets
 

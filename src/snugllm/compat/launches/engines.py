@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from snugllm.cli.foreign.containers import Container
-from snugllm.cli.foreign.table import ARGPARSE_TABLE, LLAMA_CPP_TABLE
-from snugllm.cli.foreign.words import Word
+from snugllm.compat.launches.containers import Container
+from snugllm.compat.launches.words import Word
+from snugllm.compat.table import ARGPARSE_TABLE, LLAMA_CPP_TABLE
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from snugllm.cli.foreign.words import Word, unresolved
+from snugllm.compat.launches.words import Word, unresolved
 
 ARGUMENTS = "@"  # the variable that holds $1, $2 and so on
 

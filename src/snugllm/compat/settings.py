@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from snugllm.cli.foreign.line import Flag, Line, value_of
-from snugllm.cli.foreign.table import ARGPARSE_TABLE, Rule, find_rule, plain
-from snugllm.cli.foreign.values import SWITCH_VALUE, json_object, switch
-from snugllm.cli.foreign.words import Word
+from snugllm.compat.launches.words import Word
+from snugllm.compat.line import Flag, Line, value_of
+from snugllm.compat.table import ARGPARSE_TABLE, Rule, find_rule, plain
+from snugllm.compat.values import SWITCH_VALUE, json_object, switch
 
 _UNKNOWN = Rule((), no_effect="unknown to Snug")
 _SURPLUS = Rule((), no_effect="no flag takes it")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from snugllm.cli.foreign.values import NoEffectError
+from snugllm.compat.values import NoEffectError
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.speculation import MOST_DRAFTS, Speculation
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from snugllm.cli.foreign.words import unresolved
+from snugllm.compat.launches.words import unresolved
 from snugllm.spec.errors import BadInputError
 
 # What web pages and word processors make of quotes and hyphens.

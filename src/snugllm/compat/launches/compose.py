@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from snugllm.cli.foreign.containers import Container, Published, read_variables
-from snugllm.cli.foreign.reading import Reading, require_shallow
-from snugllm.cli.foreign.shell.expansion import Expander
-from snugllm.cli.foreign.shell.state import State
-from snugllm.cli.foreign.shell.syntax import parse_exactly
-from snugllm.cli.foreign.words import Word, guarded, unresolved, unset
+from snugllm.compat.launches.containers import Container, Published, read_variables
+from snugllm.compat.launches.reading import Reading, require_shallow
+from snugllm.compat.launches.shell.expansion import Expander
+from snugllm.compat.launches.shell.state import State
+from snugllm.compat.launches.shell.syntax import parse_exactly
+from snugllm.compat.launches.words import Word, guarded, unresolved, unset
 from snugllm.spec.errors import BadInputError
 
 _SERVICES = re.compile(r"""^[ {]*["']?services["']?[ ]*:""", re.MULTILINE)
