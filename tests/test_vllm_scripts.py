@@ -69,7 +69,7 @@ def test_vllms_words_for_values_are_obeyed(folder):
         {"quantization": "awq"},
         {"runner": "pooling"},
         {"logits_processors": [object]},
-        {"override_generation_config": {"temperature": 0}},
+        {"generation_config": "vllm"},
         {"max_model_length": 5},
         {"seed": "1"},
     ],
@@ -78,6 +78,17 @@ def test_vllms_words_for_values_are_obeyed(folder):
 def test_an_argument_that_would_change_the_answer_is_refused_by_name(folder, given):
     with pytest.raises(BadInputError, match=next(iter(given))):
         LLM(folder, **given, **SMALL)
+
+
+def test_overridden_defaults_count_where_a_request_sets_none(folder, llm):
+    def tokens(of, **settings):
+        return answer(of, params=SamplingParams(ignore_eos=True, seed=1, **settings)).token_ids
+
+    with LLM(folder, override_generation_config={"temperature": 5, "max_new_tokens": 9}, **SMALL) as other:
+        assert tokens(other) == tokens(llm, temperature=5, max_tokens=9)
+        assert tokens(other, temperature=0) == tokens(llm, temperature=0, max_tokens=9) != tokens(other)
+    with pytest.raises(BadInputError, match="--override-generation-config, top_p must be"):
+        LLM(folder, override_generation_config={"top_p": 2}, **SMALL)
 
 
 def test_a_seed_repeats_a_run_whose_answers_still_differ(folder):

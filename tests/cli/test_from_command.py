@@ -46,7 +46,10 @@ def served(monkeypatch):
     ],
 )
 def test_flags_that_keep_clients_apart_or_pin_the_model_are_obeyed(flags, values):
-    assert Translation(f"vllm serve org/model {flags}", {}, serving=True).values == {"model": "org/model", **values}
+    assert translate(f"vllm serve org/model {flags}", serving=True)[0] == {
+        "model": "org/model",
+        **values,
+    }
 
 
 def test_a_ktransformers_line_is_served_and_each_unused_flag_is_named(command, served):
@@ -108,6 +111,20 @@ def test_what_surrounds_the_engine_is_named_without_its_values(before, named):
     assert " ".join(line.removeprefix("Not used: ").partition(" (")[0] for line in warnings.splitlines()) == named
 
 
+@pytest.mark.parametrize(
+    ("text", "folder"),
+    [
+        ("cd /srv && vllm serve a/b --download-dir new", "/srv/new"),
+        ("docker run -v /srv:/data vllm/vllm-openai a/b --download-dir /data/new", "/srv/new"),
+        ("docker run vllm/vllm-openai a/b --download-dir /tmp", None),
+    ],
+)
+def test_downloads_go_where_this_machine_has_the_launchs_folder(text, folder):
+    values, warnings = translate(text)
+    assert values.get("download_dir") == folder
+    assert ("--download-dir" in warnings) == (folder is None)
+
+
 def test_a_shells_script_is_read():
     assert translate("docker run image bash -c 'pip list && vllm serve a/b'")[0] == {"model": "a/b"}
 
@@ -135,7 +152,12 @@ def test_a_shells_script_is_read():
         ("--served-model-name x y $MORE", {"served_model_name": ["x", "y"]}),
         ("--served-model-name '$5'", {"served_model_name": "$5"}),
         ("--cpu_infer 65 --cache_lens 32768", {"cpu_threads": 65, "kv_cache_tokens": 32768}),
-        ("--port $PORT --download-dir $(pwd)/x --api-key <your key>", {}),
+        ("--port $PORT --download-dir $(mktemp -d) --api-key <your key>", {}),
+        ("--download-dir /data/models --random-seed 7", {"download_dir": "/data/models", "seed": 7}),
+        (
+            """--override-generation-config '{"top_k": 5}' --temperature 0.3 --max_new_tokens 1k""",
+            {"override_generation_config": {"top_k": 5, "temperature": 0.3, "max_new_tokens": 1000}},
+        ),
     ],
 )
 def test_values(flags, expected):
@@ -146,6 +168,14 @@ def test_values(flags, expected):
     ("flags", "expected", "warning"),
     [
         ("--chat-template llama-2", {}, "uses the model's own"),
+        ("--generation-config vllm", {}, "generation_config.json, so answers may differ"),
+        ("--generation-config $DIR/x", {}, "generation_config.json, so answers may differ"),
+        ("--tokenizer-mode mistral", {}, "so prompts may differ"),
+        (
+            """--override-generation-config '{"top_k": 5, "typical_p": 0.5}'""",
+            {"override_generation_config": {"top_k": 5}},
+            "typical_p (Snug has no such default",
+        ),
         ("--frobnicate 3 -zz", {}, "--frobnicate, -zz (unknown to Snug)"),
         ("--trust-remote-code $MORE", {"trust_remote_code": True}, "$MORE (not set)"),
         ("--tp 2 HF_TOKEN=secret", {"tensor_parallel_size": 2}, "a word after --tp (no flag"),
@@ -228,7 +258,12 @@ def test_serve_warns_of_an_open_host(command, served):
 
 
 @pytest.mark.parametrize(
-    "text", ["vllm serve a/b --admin-api-key secret secret2", "llama-server -m a.gguf --api-key-file secret"]
+    "text",
+    [
+        "vllm serve a/b --admin-api-key secret secret2",
+        "vllm serve a/b --middleware secret.Guard",
+        "llama-server -m a.gguf --api-key-file secret",
+    ],
 )
 def test_serve_refuses_to_drop_a_key(command, served, text):
     status, _, errors = command("serve", "--from-command", text)
@@ -261,6 +296,8 @@ def test_the_plan_carries_the_warnings_and_nothing_is_run(command, config, tmp_p
 @pytest.mark.parametrize("table", [ARGPARSE_TABLE, LLAMA_CPP_TABLE])
 def test_every_rule_of_the_table_is_sound(table):
     targets = {"", "model", "host", "port", "llama_cpp", *(option.name for option in FLAGS)}
+    names = [name for rule in rules(table) for name in rule.flags]
+    assert len(names) == len(set(names))
     for rule in rules(table):
         assert rule.maps_to != "llama_cpp" or rule.key in LlamaCpp.__dataclass_fields__
         assert rule.maps_to in targets

@@ -40,7 +40,14 @@ def model(tmp_path):
         ("--reasoning off", {"default_chat_template_kwargs": {"enable_thinking": False}}),
         ("--reasoning-budget 0", {"default_chat_template_kwargs": {"enable_thinking": False}}),
         ("--spec-type ngram-mod", {"speculative_config": {"method": "ngram", "optional": True}}),
-        ("-n 512 -fa on --jinja --temp 0.6 -ctk q8_0 -b 4096 -ts 1,1 --no-mmap", {}),
+        ("--reasoning auto --reasoning-format none", {"reasoning_parser": "none"}),
+        ("--reasoning-effort high", {"default_chat_template_kwargs": {"reasoning_effort": "high"}}),
+        (
+            "-n 512 --temp 0.6 --top-k 0.0 -s 7",
+            {"override_generation_config": {"max_new_tokens": 512, "temperature": 0.6, "top_k": 0, "seed": 7}},
+        ),
+        ("-n -1 --repeat-penalty 1.0 --dry-multiplier 0.0 --dry-base 2 --no-context-shift", {}),
+        ("-fa on --jinja -ctk q8_0 -b 4096 -ts 1,1 --no-mmap", {}),
     ],
 )
 def test_flags(model, flags, expected):
@@ -78,6 +85,11 @@ def test_a_model_on_the_hub(monkeypatch, flags, name):
         ("--embeddings", "only generates text"),
         ("--grammar-file g", "only from a request"),
         ("--rope-scaling yarn", "--hf-overrides"),
+        ("--repeat-penalty 1.05", "--override-generation-config"),
+        ("--dry-multiplier 0.8", "no such sampler"),
+        ("--ignore-eos", "only from a request"),
+        ("--chat-template chatml", "no named templates"),
+        ("--reasoning-budget 512", "thinking_token_budget"),
         ("--ssl-key-file k", "no TLS"),
         ("-ot exps", "PATTERN=PLACE"),
         ("-ot '(=CPU'", "not a regular expression"),

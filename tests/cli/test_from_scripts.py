@@ -7,6 +7,7 @@ import pytest
 
 from snugllm.compat.launches.finding import find_launch
 from snugllm.compat.launches.reading import LONGEST_TEXT, Reading
+from snugllm.compat.line import read_line
 from snugllm.compat.translate import Translation
 from tests.support.launches import refusal, translate
 
@@ -185,7 +186,7 @@ def test_what_cannot_be_resolved_is_named(script, cause):
 @pytest.mark.parametrize("serving", [False, True])
 def test_no_secret_is_shown(script, serving):
     try:
-        line = Translation(script, {}, serving=serving)
+        line = Translation(read_line(script), {}, serving=serving)
         shown = [line.warnings, line.values | {"api_key": None}]
     except ValueError as error:
         shown = [str(error)]

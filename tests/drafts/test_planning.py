@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from snugllm import LLM, BadInputError
+from snugllm.compat.line import read_line
 from snugllm.compat.translate import Translation
 from snugllm.engine.startup import sequence
 from snugllm.engine.startup.sequence import Startup
@@ -169,5 +170,5 @@ def test_a_bad_option_is_named(given, cause):
     ],
 )
 def test_other_engines_flags_ask_for_an_optional_drafter(flags, expected):
-    line = Translation(f"vllm serve a/b {flags}", {}, serving=False)
+    line = Translation(read_line(f"vllm serve a/b {flags}"), {}, serving=False)
     assert line.values == {"model": "a/b", "speculative_config": expected | {"optional": True}}

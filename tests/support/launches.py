@@ -2,12 +2,13 @@
 
 import pytest
 
+from snugllm.compat.line import read_line
 from snugllm.compat.translate import Translation
 from snugllm.spec.errors import BadInputError
 
 
 def translate(text, *, serving=True, **given):
-    line = Translation(text, given, serving=serving)
+    line = Translation(read_line(text), given, serving=serving)
     return line.values, "\n".join(line.warnings)
 
 

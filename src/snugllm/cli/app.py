@@ -14,7 +14,7 @@ from snugllm import __version__
 from snugllm.cli.command_line import FlexibleCommand
 from snugllm.cli.flags import with_flags
 from snugllm.cli.gpus import gpu_table
-from snugllm.compat.arguments import refuse_to_drop_vllms_key
+from snugllm.compat.adoption import refuse_to_drop_vllms_key
 from snugllm.spec.catalogue import find_gpu_or_none, known_gpus
 from snugllm.spec.errors import SnugError, describe
 from snugllm.spec.options import Options

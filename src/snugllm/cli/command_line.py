@@ -9,7 +9,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from snugllm.compat.arguments import Argument, is_foreign_value, is_unset
+from snugllm.compat.adoption import is_foreign_value
+from snugllm.compat.arguments import Argument
 from snugllm.compat.config_file import read_config_file
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import JSON_OBJECTS, hint_at_nearest
@@ -98,9 +99,7 @@ class CommandLine:
         """Add the file's arguments, except those that were typed."""
         typed = {self._identity(each) for each in self._arguments}
         for key, value in read_config_file(path).items():
-            if is_unset(value) or (value is False and Argument(key).is_negated):
-                continue
-            argument = Argument.of(key.removeprefix("--"), value)
+            argument = Argument.of(key, value)
             option = self._option(replace(argument, name=f"--{argument.key}"))
             if argument.key in ("config", "help"):
                 raise BadInputError(f"{path} cannot have the key {key}. Give it on the command line.")

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from snugllm.cli.command_line import FOREIGN
-from snugllm.compat.arguments import adopt
+from snugllm.compat.adoption import adopt
+from snugllm.compat.line import read_line
 from snugllm.compat.translate import Translation
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import ALIASES, BANDWIDTHS, COUNTS, JSON_OBJECTS, SIZES, convert, flag
@@ -58,12 +59,13 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         del values["config"]  # Its options have joined the flags.
         values |= convert({name: values[name] for name in COUNTS}, types=dict.fromkeys(COUNTS, int | None))
         given = {name: value for name, value in values.items() if _was_typed(context, name)}
-        adopted, warnings = adopt(context.meta[FOREIGN], given, serving="port" in own)
-        if "model" in adopted and "model" not in own:
+        adopted = adopt(context.meta[FOREIGN], given, serving="port" in own)
+        if "model" in adopted.values and "model" not in own:
             raise BadInputError("Name each MODEL without a flag.")
-        values |= adopted
+        values |= adopted.values
+        warnings = adopted.warnings
         if from_command is not None:
-            line = Translation(from_command, given | adopted, serving="port" in own)
+            line = Translation(read_line(from_command), given | adopted.values, serving="port" in own)
             values |= line.values
             warnings += line.warnings
         if "model" in own and values["model"] is None:
@@ -74,7 +76,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             for warning in warnings:
                 logger.warning(warning)
         if "params" in own:
-            values["params"] = SamplingParams(**_take(values, _SAMPLING_FLAGS))
+            values["params"] = SamplingParams(**_take(values, _SAMPLING_FLAGS), seed=values["seed"])
         options = ServerOptions.parse(**_take(values, FLAGS))
         # These refuse an unknown name before anything slow.
         tool_syntax(options.engine.tool_call_parser)

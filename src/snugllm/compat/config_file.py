@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from snugllm.compat.arguments import Argument, is_unset
 from snugllm.spec.errors import BadInputError, as_bad_input
 from snugllm.spec.sizes import KIB, format_size
 
@@ -15,9 +16,9 @@ _TAG = "tag:yaml.org,2002:"
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
-    """Return the file's values by their keys, as those are written.
+    """Return the values of the file's entries that ask for something, by their keys.
 
-    A value is a boolean, None, a mapping, a list, or else text, as it would be on a command line.
+    A value is a boolean, a mapping, a list, or else text, as it would be on a command line.
     """
     with as_bad_input(f"Cannot read --config {path}", OSError), path.expanduser().open("rb") as file:
         content = file.read(_LARGEST + 1)
@@ -29,6 +30,11 @@ def read_config_file(path: Path) -> dict[str, Any]:
             return _options(content, path)
     except RecursionError:
         raise BadInputError(f"{path} is nested too deeply for a file of options.") from None
+
+
+def _asks_for_something(key: str, value: Any) -> bool:
+    """Tell whether an entry stands for a flag. An empty one does not, and nor does `no-enable-lora: false`."""
+    return not is_unset(value) and not (value is False and Argument(key).is_negated)
 
 
 def _options(content: bytes, path: Path) -> dict[str, Any]:
@@ -44,7 +50,8 @@ def _options(content: bytes, path: Path) -> dict[str, Any]:
     for _, value in document.value:
         for node in value.value if isinstance(value, yaml.SequenceNode) else [value]:
             _keep_as_written(node)
-    return {str(key): value for key, value in loader.construct_document(document).items()}
+    entries = {str(key).removeprefix("--"): value for key, value in loader.construct_document(document).items()}
+    return {key: value for key, value in entries.items() if _asks_for_something(key, value)}
 
 
 def _stream(content: bytes, path: Path) -> io.BytesIO:

@@ -12,10 +12,9 @@ class EngineArgs(Namespace):
 
     @staticmethod
     def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
-        """Add `--model`, `--seed` and the engine's options. One that is not given is None."""
+        """Add `--model` and the engine's options. One that is not given is None."""
         group = parser.add_argument_group("Engine")
         group.add_argument("--model", help="A Hugging Face id, a folder, a GGUF file or OWNER/REPO:QUANT.")
-        group.add_argument("--seed", type=int, help="Makes sampling repeatable.")
         group.add_argument("--enforce-eager", action=BooleanOptionalAction, help=SUPPRESS)
         for option in fields(Options):
             names = [flag(option.name), *ALIASES.get(option.name, ())]

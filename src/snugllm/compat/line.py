@@ -1,13 +1,13 @@
-"""A launch's words are sorted into flags, with those that its variables and its file of options add."""
+"""A line is a list of flags. Those of a launch come from its words, its variables and its file of options."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from snugllm.compat.arguments import Argument
 from snugllm.compat.config_file import read_config_file
-from snugllm.compat.launches.finding import ForeignLaunch
+from snugllm.compat.launches.finding import ForeignLaunch, find_launch
+from snugllm.compat.launches.reading import Reading
 from snugllm.compat.launches.words import Word, names_a_secret, resolved
 from snugllm.compat.table import ARGPARSE_TABLE, find_rule
 from snugllm.spec.errors import BadInputError, as_bad_input
@@ -23,24 +23,37 @@ class Flag:
     values: list[Word]
     is_from_file: bool = False
 
+    @classmethod
+    def of(cls, argument: Argument, *, is_from_file: bool = False) -> "Flag":
+        name, _, key = argument.name.partition(".")
+        return cls(name, key or None, [Word(value) for value in argument.values], is_from_file)
+
+    def __post_init__(self) -> None:
+        if self.key and self.key.count(".") >= _MOST_KEYS:
+            raise BadInputError(f"Cannot take {self.name}: it has more than {_MOST_KEYS} dotted keys.")
+
 
 @dataclass
 class Line:
-    table: str
+    table: str = ARGPARSE_TABLE
+    launch: ForeignLaunch | None = None  # None if the flags were given to Snug itself
     positional: list[Word] = field(default_factory=list)
     flags: list[Flag] = field(default_factory=list)
-    variables: list[str] = field(default_factory=list)  # that are no flags; only names, since values may be secret
-    programs: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)  # that nothing uses; only names, since values may be secret
+    warnings: list[str] = field(default_factory=list)
 
 
-def read_line(launch: ForeignLaunch) -> Line:
-    """The flags come in the order in which they override each other."""
-    line = Line(launch.engine.table, programs=launch.programs)
+def read_line(text: str) -> Line:
+    """Read what `--from-command` is given. The flags come in the order in which they override each other."""
+    reading = Reading()
+    launch = find_launch(text, reading)
+    line = Line(launch.engine.table, launch, warnings=list(dict.fromkeys(reading.warnings)))
     for name, value in launch.variables.items():
-        if not re.fullmatch(launch.engine.variables, name):
+        if re.fullmatch(launch.engine.variables, name):
+            if resolved(value.marked) != "" or (value.gap and names_a_secret(name)):
+                line.flags.append(Flag(name, None, [value]))
+        elif name not in reading.expanded:
             line.variables.append(name)
-        elif resolved(value.marked) != "" or (value.gap and names_a_secret(name)):
-            line.flags.append(Flag(name, None, [value]))
     typed = _read_arguments(launch.arguments, line)
     files = [flag for flag in typed if flag.name == "--config" and line.table == ARGPARSE_TABLE]
     if files:
@@ -70,8 +83,6 @@ def _read_arguments(words: list[Word], line: Line) -> list[Flag]:
         may_be_key = word.is_secret or (flags and names_a_secret(flags[-1].name) and not values)
         if found and (not may_be_key or (found[1].startswith("--") and find_rule(found[1], line.table))):
             name, key, value = found.groups()
-            if key and key.count(".") >= _MOST_KEYS:
-                raise BadInputError(f"Cannot take {name} from the line: it has more than {_MOST_KEYS} dotted keys.")
             values = [] if value is None else [Word(value)]
             flags.append(Flag(name=name, key=key, values=values))
         elif word.gap and word.marked.startswith("-"):
@@ -84,16 +95,4 @@ def _read_arguments(words: list[Word], line: Line) -> list[Flag]:
 def _read_file(flag: Flag, launch: ForeignLaunch) -> list[Flag]:
     with as_bad_input("Cannot take --config from the line", ValueError):
         path = Path(launch.outer_path(value_of(flag)))
-    flags = []
-    for key, value in read_config_file(path).items():
-        name = key.lstrip("-")
-        if value is None or (value is False and name.startswith(("no-", "no_"))):
-            continue
-        name = f"--no-{name}" if value is False else f"--{name}"
-        flags.append(Flag(name, None, _as_words(value), is_from_file=True))
-    return flags
-
-
-def _as_words(value: Any) -> list[Word]:
-    items = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
-    return [Word(item if isinstance(item, str) else json.dumps(item, default=str)) for item in items]
+    return [Flag.of(Argument.of(key, value), is_from_file=True) for key, value in read_config_file(path).items()]

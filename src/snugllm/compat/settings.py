@@ -1,7 +1,8 @@
 """A line's flags are paired with their rules, so that each rule has one value."""
 
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -36,6 +37,12 @@ class Setting:
         """This is the value as it stands in the line, for comparing."""
         return self.flags[0].values[0].text if self.flags and self.flags[0].values else ""
 
+    @property
+    def is_default(self) -> bool:
+        """Tell whether the value asks for nothing. A number is the same with zeros after its point."""
+        plainly = re.sub(r"(?<=\d)\.0*$", "", self.written.lower())
+        return plainly in self.rule.defaults and not self.flags[0].values[0].gap
+
     def values(self) -> list[str]:
         """Return the values of a flag that was given several."""
         last = self.flags[-1]
@@ -56,11 +63,8 @@ class Setting:
         return json.dumps(merged)
 
 
-def settings(line: Line, expanded: Collection[str]) -> list[Setting]:
-    """Return the line's settings. Of flags that repeat, under any spelling, the last counts.
-
-    A variable that the script has `expanded` is not reported as unused.
-    """
+def settings(line: Line) -> list[Setting]:
+    """Return the line's settings. Of flags that repeat, under any spelling, the last counts."""
     found: dict[Rule | str, tuple[Rule, list[Flag]]] = {}
     loose = [("the program", word) for word in line.positional]  # each with what it follows
     unused = []
@@ -79,8 +83,8 @@ def settings(line: Line, expanded: Collection[str]) -> list[Setting]:
         if key not in found or not (flag.key or rule.repeats):
             found[key] = (rule, [])
         found[key][1].append(replace(flag, values=flag.values[:taken]))
-    unused += [Setting(name, _VARIABLE) for name in line.variables if name not in expanded]
-    unused += [Setting(name, _PROGRAM) for name in line.programs]
+    unused += [Setting(name, _VARIABLE) for name in line.variables]
+    unused += [Setting(name, _PROGRAM) for name in (line.launch.programs if line.launch else ())]
     flagged = [Setting(flags[-1].name, rule, tuple(flags)) for rule, flags in found.values()]
     model = find_rule("model") if line.table == ARGPARSE_TABLE else None
     if model in found and any(word.text for word in line.positional):  # vLLM lets this one win over --config's.
@@ -113,7 +117,8 @@ def _taken(flag: Flag, rule: Rule) -> int:
     if not rule.maps_to:
         return len(flag.values)
     if _is_switch(flag.name, rule) and flag.values:
-        return int(bool(SWITCH_VALUE.fullmatch(flag.values[0].text)))
+        first = flag.values[0].text
+        return int(bool(SWITCH_VALUE.fullmatch(first)) or first in rule.defaults)
     if rule.maps_to == "served_model_name":
         return max(1, len(list(takewhile(lambda word: word.text, flag.values))))
     return 1

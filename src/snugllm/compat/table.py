@@ -29,12 +29,8 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     defaults: tuple[str, ...] = ()
 
 
-def rules(table: str = ARGPARSE_TABLE) -> list[Rule]:
-    return _load(table)
-
-
 @cache
-def _load(table: str) -> list[Rule]:
+def rules(table: str) -> list[Rule]:
     contents = tomllib.loads(files("snugllm.compat").joinpath(table).read_text(encoding="utf-8"))
     return msgspec.convert(contents["rule"], list[Rule])
 

@@ -1,21 +1,20 @@
-"""A launch line becomes Snug's arguments. Each flag is mapped, named in a warning, or refused."""
+"""A line becomes Snug's arguments. Each flag is mapped, named in a warning, or refused."""
 
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from snugllm.compat.drafters import OPTION, speculative_config
-from snugllm.compat.launches.finding import find_launch
-from snugllm.compat.launches.reading import Reading
-from snugllm.compat.line import Flag, read_line, value_of
+from snugllm.compat.line import Flag, Line, value_of
 from snugllm.compat.llama_cpp import PLACING_KEYS, SECTION, LlamaCpp
 from snugllm.compat.settings import Setting, settings
 from snugllm.compat.values import READERS, NoEffectError
 from snugllm.spec.addresses import is_loopback
 from snugllm.spec.errors import BadInputError, SnugError, as_bad_input
-from snugllm.spec.options import Options, flag
+from snugllm.spec.options import DEFAULTS_FOR_SAMPLING, Options, flag
 from snugllm.spec.server_options import KEY_VARIABLE, ServerOptions
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from snugllm.model.spec import ModelSpec
 
 _OVERRIDDEN = "overridden by Snug's own arguments"
+_DISPENSABLE = (OPTION, "download_dir")  # The answers are the same without these.
 _ADDRESS = ("host", "port")
 # Other engines let the first of each pair exceed the second, which then binds. The planner refuses that.
 _BOUNDS = (("max_num_seqs", "max_num_batched_tokens"), ("max_model_len", "kv_cache_tokens"))
@@ -32,17 +32,15 @@ _NATIVE_METHODS = {"BF16", "FP8", "FP8_PERCHANNEL", "RAWINT4", "GPTQ_INT4", "MXF
 class Translation:
     """`values` holds what the line adds to the arguments that were `given` to Snug itself."""
 
-    def __init__(self, text: str, given: Mapping[str, Any], *, serving: bool) -> None:
+    def __init__(self, line: Line, given: Mapping[str, Any], *, serving: bool) -> None:
         self.values: dict[str, Any] = {}
-        self.warnings: list[str] = []
+        self.warnings = list(line.warnings)
         self._given = given
         self._serving = serving
         self._unused: dict[str, list[str]] = defaultdict(list)  # by reason
+        self._launch = line.launch
+        self._settings = settings(line)
 
-        reading = Reading()
-        self._launch = find_launch(text, reading)
-        self._settings = settings(read_line(self._launch), reading.expanded)
-        self.warnings += dict.fromkeys(reading.warnings)
         # Mapped flags go first, because what becomes of another may depend on the model.
         ordered = sorted(self._settings, key=lambda setting: not setting.rule.maps_to or bool(setting.rule.needless_if))
         refusals = []
@@ -52,10 +50,11 @@ class Translation:
             except NoEffectError as reason:
                 self._unused[str(reason)].append(setting.name)
             except (OSError, ValueError) as reason:
-                if setting.rule.maps_to == OPTION:  # The answers are the same without a drafter.
+                if setting.rule.maps_to in _DISPENSABLE:
                     self._unused[str(reason).rstrip(".")].append(setting.name)
                 else:
-                    refusals.append(f"Cannot take {setting.name} from the line: {reason}")
+                    origin = " from the line" if self._launch else ""
+                    refusals.append(f"Cannot take {setting.name}{origin}: {reason}")
         if refusals:
             raise BadInputError("\n".join([*dict.fromkeys(refusals), *self.warnings]))
         self._add_llama_cpp()
@@ -79,8 +78,7 @@ class Translation:
             raise NoEffectError("only `snug serve` listens")
         if name == "api_key" and os.environ.get(KEY_VARIABLE) and not _is_typed_out(setting):
             raise NoEffectError(f"overridden by {KEY_VARIABLE}")
-        is_default = rule.defaults and setting.written and setting.value().lower() in rule.defaults
-        if is_default or (rule.refused and setting.negated):
+        if setting.is_default or (rule.refused and setting.negated):
             raise NoEffectError("Snug's default applies")
         if rule.refused and not (rule.unless and getattr(self, f"_{rule.unless}")(setting)):
             raise ValueError(rule.refused)
@@ -88,22 +86,34 @@ class Translation:
             raise NoEffectError(rule.no_effect)
         has_several = len(setting.flags[-1].values) > 1
         value: Any = setting.values() if has_several else READERS[rule.read](setting.value())
-        if name in ("model", "chat_template") or (name, rule.key) == (OPTION, "model"):
+        if self._launch and (name in ("model", "chat_template") or (name, rule.key) == (OPTION, "model")):
             value = self._launch.outer_path(value)
+        if self._launch and name == "download_dir":
+            value = self._launch.outer_folder(value)
         if rule.key:
             value = {rule.key: value}
+        if self._launch and name == "override_generation_config":
+            value = self._known_defaults(value)
         if name not in ("model", OPTION, SECTION, *_ADDRESS):
             ServerOptions.parse(**{name: value})  # Checked here, a bad value is reported under the line's name for it.
         if isinstance(value, dict):
             value = self.values.get(name, {}) | value
         self.values[name] = value
 
+    def _known_defaults(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """Snug's own option refuses a field that it lacks, and a launch goes on without it."""
+        for name in defaults:
+            if name not in DEFAULTS_FOR_SAMPLING:
+                self._unused["Snug has no such default, so answers may differ unless a request sets it"].append(name)
+        return {name: value for name, value in defaults.items() if name in DEFAULTS_FOR_SAMPLING}
+
     def _add_llama_cpp(self) -> None:
         if SECTION not in self.values:
             return
         asked = LlamaCpp(**self.values.pop(SECTION))
         if asked.repository:
-            self.values["model"] = asked.model_on_hub(self._argument("revision"))
+            with self._hub_cache():
+                self.values["model"] = asked.model_on_hub(self._argument("revision"))
         model = self._model()
         options = asked.context_options(self._argument("max_num_seqs"), model)
         if asked.gpu_layers == 0 and "gpu" not in self._given:
@@ -135,8 +145,10 @@ class Translation:
 
     def _leave_container(self) -> None:
         """Listen where the container's clients found it, and on no more addresses than they did."""
+        if not self._launch or not self._serving:
+            return
         container = self._launch.container
-        if not container or container.shares_network or not self._serving:
+        if not container or container.shares_network:
             return
         published = container.published(self.values.get("port", self._launch.engine.port))
         if published and "port" not in self._given and (published.outer.text or published.outer.gap):
@@ -182,10 +194,16 @@ class Translation:
     def _has_key(self) -> bool:
         return bool(self._argument("api_key") or os.environ.get(KEY_VARIABLE))
 
+    def _hub_cache(self) -> AbstractContextManager[None]:
+        from snugllm.checkpoint.downloads import downloading_to
+
+        return downloading_to(self._argument("download_dir"))
+
     def _source(self) -> "ModelSource":
         from snugllm.checkpoint.source import find_model
 
-        return find_model(self._argument("model") or "", self._argument("revision"))
+        with self._hub_cache():
+            return find_model(self._argument("model") or "", self._argument("revision"))
 
     def _model(self) -> "ModelSpec | None":
         """Return None if the model cannot be read. The command meets the same error next, and it is no flag's fault."""
@@ -193,17 +211,24 @@ class Translation:
 
         try:
             options = Options.parse(hf_overrides=self._argument("hf_overrides"), load_format="dummy")
-            return open_checkpoint(self._source(), options).describe()
+            with self._hub_cache():
+                return open_checkpoint(self._source(), options).describe()
         except SnugError:
             return None
 
     # The tests that `unless` and `needless_if` name in the tables.
+
+    def _is_in_launch(self, _: Setting) -> bool:
+        return self._launch is not None
 
     def _has_model(self, _: Setting) -> bool:
         return bool(self._argument("model"))
 
     def _has_overrides(self, _: Setting) -> bool:
         return "hf_overrides" in self._given
+
+    def _has_own_sampling(self, _: Setting) -> bool:
+        return "override_generation_config" in self._given
 
     def _not_serving(self, _: Setting) -> bool:
         return not self._serving

@@ -36,6 +36,11 @@ def number(text: str) -> float:
         raise ValueError(f"{text!r} is not a number.") from None
 
 
+def top_k(text: str) -> int:
+    """llama.cpp takes 0.0 for 0, and scripts have that."""
+    return count(text.partition(".")[0])
+
+
 def port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError(f"{text!r} is not a number from 0 to 65535.")
@@ -100,7 +105,7 @@ def load_format(text: str) -> str:
 def template(text: str) -> str:
     is_name = re.fullmatch(r"[\w.-]+", text) and not text.endswith((".jinja", ".j2")) and not Path(text).is_file()
     if is_name or text.endswith(".json"):
-        raise NoEffectError("Snug has no named or JSON templates, and uses the model's own")
+        raise NoEffectError("Snug has no named or JSON templates and uses the model's own, so prompts may differ")
     return text
 
 
@@ -152,9 +157,22 @@ def llama_drafter(text: str) -> str:
     return "ngram" if text.startswith("ngram") else text.removeprefix("draft-")
 
 
+def llama_template(text: str) -> str:
+    try:
+        return template(text)
+    except NoEffectError:
+        raise ValueError("Snug has no named templates. Remove it to use the model's own, or give a file.") from None
+
+
+def reasoning_format(text: str) -> str:
+    if text != "none":
+        raise ValueError("Snug gives the reasoning either apart from the answer or in it. Remove it, or make it none.")
+    return text
+
+
 def thinking_budget(text: str) -> dict[str, bool]:
     if count(text):
-        raise NoEffectError("each request sets its own thinking_token_budget")
+        raise ValueError("Snug takes a budget only from a request. Remove it, and send thinking_token_budget.")
     return {"enable_thinking": False}
 
 
@@ -166,6 +184,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "rope_theta": lambda text: {"rope_theta": number(text)},
     "count": count,
     "number": number,
+    "top_k": top_k,
     "port": port,
     "switch": switch,
     "off_switch": off_switch,
@@ -182,7 +201,9 @@ READERS: dict[str, Callable[[str], Any]] = {
     "first_of_list": first_of_list,
     "names": names,
     "layers": layers,
+    "llama_template": llama_template,
     "llama_device": llama_device,
     "llama_drafter": llama_drafter,
+    "reasoning_format": reasoning_format,
     "thinking_budget": thinking_budget,
 }

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import sys
 import threading
 import weakref
@@ -10,14 +9,13 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any, NoReturn, Self
 
 import msgspec
 import torch
 
 from snugllm.checkpoint.downloads import downloading_to
-from snugllm.compat.arguments import adopt_keywords
+from snugllm.compat.adoption import adopt_keywords
 from snugllm.compat.engine_args import EngineArgs
 from snugllm.engine.loop import Counters, Engine
 from snugllm.engine.startup.sequence import Startup
@@ -62,11 +60,7 @@ class LLM:
     _engine: Engine | None = None
 
     @notices_by_default()
-    def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **options: Any) -> None:
-        """With a `seed`, the same calls give the same answers, even if their requests have no seeds."""
-        if not isinstance(seed, Integral | None):
-            raise BadInputError(f"seed must be a whole number, not {seed!r:.80}.")
-        self._seeds = None if seed is None else random.Random(int(seed))
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options, warnings = adopt_keywords(os.fspath(model), options)
         parsed = ServerOptions.parse(**options).engine
         # These refuse an unknown name before anything slow.
@@ -290,8 +284,6 @@ class LLM:
             self.close()
 
     def _begin(self, prompt: PromptInput, params: SamplingParams) -> list[Generation]:
-        if self._seeds and params.seed is None:
-            params = replace(params, seed=self._seeds.getrandbits(63))
         return self._frontend.start(unwrap(prompt), params, cache_salt(prompt))
 
     def _drive(self, generations: Sequence[Generation]) -> Generator[None, None, None]:

@@ -34,7 +34,7 @@ def operations_routes(service: Service, model: str, options: ServerOptions) -> A
         try:
             async with asyncio.timeout(_PROBE_SECONDS), probing:
                 if engine.latest_token < asked - _FRESH_SECONDS:
-                    (generation,) = service.frontend.start([0], SamplingParams(max_tokens=1))
+                    (generation,) = service.frontend.start([0], SamplingParams(max_tokens=1, seed=0))
                     await engine.probe(generation.job)
         except TimeoutError:
             raise EngineDeadError(f"The engine has made no token in {_PROBE_SECONDS} seconds.") from None

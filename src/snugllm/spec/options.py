@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any, Literal
 
 import msgspec
@@ -18,7 +19,11 @@ MACHINE_SIZES = ("gpu_memory", "host_memory", "shared_memory")
 SIZES = (*MACHINE_SIZES, "host_cache")
 COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")  # of tokens
 BANDWIDTHS = ("ram_bandwidth", "bus_bandwidth")
-JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "speculative_config")
+JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs", "speculative_config")
+DEFAULTS_FOR_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("max_new_tokens", "seed"),
+)
 ALIASES = {"tensor_parallel_size": ("--tp", "-tp")}
 _AT_LEAST_ONE = (
     "max_model_len",
@@ -94,6 +99,10 @@ class Options:
     download_dir: str | None = option(None, "The folder that models are downloaded to; the Hub's cache by default.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from the config.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON object whose fields replace config.json's.")
+    override_generation_config: dict[str, Any] | None = option(
+        None, "JSON object of defaults for sampling, such as temperature, in place of generation_config.json's."
+    )
+    seed: int | None = option(None, "Makes sampling repeatable: the same requests in the same order draw alike.")
     skip_tokenizer_init: bool = option(False, "Load no tokeniser: prompts and answers are token ids.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
     default_chat_template_kwargs: dict[str, Any] | None = option(
@@ -115,6 +124,11 @@ class Options:
                     f"{flag(name)} counts GB/s, from {_LEAST_BANDWIDTH} to {_MOST_BANDWIDTH:,}, and cannot be {given}."
                 )
         _ = self.speculation  # This checks it.
+        for name in self.override_generation_config or ():
+            if name not in DEFAULTS_FOR_SAMPLING:
+                raise BadInputError(
+                    f"--override-generation-config cannot set {name:.80}. It takes {', '.join(DEFAULTS_FOR_SAMPLING)}."
+                )
         if self.peers and self.role != "decode":
             raise BadInputError("--prefill-peers is for a decode node. Add --role decode, or leave it out.")
         if self.host_cache and self.host_cache < _LEAST_HOST_CACHE:
@@ -186,6 +200,8 @@ def read_list(name: str, *, given: str | list[str] | None, read_item: Callable[[
 def _read(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if name == "seed" and isinstance(value, Integral):  # numpy's too
+        return int(value)
     if name == "max_model_len" and value in (-1, "-1", "auto"):  # These are vLLM's words for the longest that fits.
         return None
     if name == "served_model_name" and isinstance(value, list | tuple) and len(value) == 1:

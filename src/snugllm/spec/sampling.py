@@ -115,7 +115,7 @@ class SamplingParams(metaclass=TakesNeutral):
     )
     presence_penalty: _Penalty = option(None, "Taken off the logit of each token that the answer has.")
     frequency_penalty: _Penalty = option(None, "Taken off a logit for each time the answer has the token.")
-    seed: Annotated[int | None, _Range(-(2**63), 2**64 - 1, whole=True)] = option(None, "Makes sampling repeatable.")
+    seed: Annotated[int | None, _Range(-(2**63), 2**64 - 1, whole=True)] = None
     max_tokens: Annotated[int | None, _Range(1, 2**63, whole=True)] = option(
         None, "Longest answer; by default it may fill the context."
     )

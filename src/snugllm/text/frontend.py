@@ -2,8 +2,8 @@
 
 import itertools
 import logging
-import secrets
-from collections.abc import Iterable, Iterator, Sequence
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
@@ -45,6 +45,7 @@ class Frontend:
         self.max_model_len = max_model_len
         self._vocab_size = vocab_size
         self._ids = itertools.count()
+        self._random = random.SystemRandom() if options.seed is None else random.Random(options.seed)
         self._prefix_caching = options.enable_prefix_caching
         self.tokenizer: Tokenizer | None = None
         self.dialect: Dialect | None = None
@@ -54,7 +55,7 @@ class Frontend:
             self.dialect = choose_dialect(options, self.tokenizer, source, config)
 
         generation_config = source.generation_config()
-        self._defaults = _default_params(generation_config)
+        self._defaults = _overridden(_default_params(generation_config), options.override_generation_config or {})
         self._eos = {*generation_config.token_ids("eos_token_id"), *config.token_ids("eos_token_id")}
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._eos.add(self.tokenizer.eos_token_id)
@@ -132,7 +133,7 @@ class Frontend:
             ignores_eos = params.ignore_eos and not grammar
             room = self.max_model_len - len(tokens)
             generations = []
-            for seed in _seeds(params):
+            for seed in _seeds(params, self._random):
                 job = Job(
                     request_id=next(self._ids),
                     prompt=tokens,
@@ -246,12 +247,20 @@ def _default_params(generation_config: Config) -> SamplingParams:
         raise BadInputError(f"In {generation_config.origin}, {error}") from error
 
 
+def _overridden(defaults: SamplingParams, overrides: Mapping[str, Any]) -> SamplingParams:
+    changes = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in overrides.items()}
+    try:
+        return replace(defaults, **changes)
+    except BadInputError as error:
+        raise BadInputError(f"In --override-generation-config, {error}") from error
+
+
 def _form_of(prompt: Prompt) -> AnswerForm:
     return prompt.form if isinstance(prompt, ChatPrompt) else TagForm()
 
 
-def _seeds(params: SamplingParams) -> list[int]:
+def _seeds(params: SamplingParams, source: random.Random) -> list[int]:
     """Give a seed to each of a prompt's answers."""
-    first = secrets.randbits(63) if params.seed is None else int(params.seed)
+    first = source.getrandbits(63) if params.seed is None else int(params.seed)
     others = [(first + choice * _SEED_STRIDE) % 2**64 for choice in range(1, params.n)]
     return [first, *others]

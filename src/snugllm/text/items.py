@@ -21,30 +21,30 @@ def text_of(parts: Iterable[Part], *, gap: str = "\n") -> str:
     return gap.join(part if isinstance(part, str) else part.note() for part in parts)
 
 
+class _HasParts:
+    parts: Sequence[Part]
+
+    @property
+    def text(self) -> str:
+        return text_of(self.parts)
+
+
 @dataclass(frozen=True)
-class PromptItem:
+class PromptItem(_HasParts):
     """This is what the user or the operator says to the model."""
 
     role: str  # system, developer or user. The Python API also passes on a role that only some template knows.
     parts: Sequence[Part]
     extras: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
-    def text(self) -> str:
-        return text_of(self.parts)
-
 
 @dataclass(frozen=True)
-class ResultItem:
+class ResultItem(_HasParts):
     """This is what a tool gave for a call."""
 
     call_id: str | None  # None if only its place says which call it answers
     parts: Sequence[Part]
     extras: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def text(self) -> str:
-        return text_of(self.parts)
 
 
 @dataclass(frozen=True)

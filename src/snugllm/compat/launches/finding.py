@@ -39,14 +39,24 @@ class ForeignLaunch:
         """Return where this machine has a file that the launch names. A name that is no such file stays as it is."""
         if os.path.exists(text) and (self.container or Path(self.folder) == Path.cwd()):  # noqa: PTH110
             return text
-        inner = PurePosixPath(self.folder, text)
-        outer = self.container.outer_path(inner) if self.container else Word(str(inner))
+        outer = self._outer(text)
         is_mounted_path = self.container and text.startswith("/")
         if outer and outer.gap and is_mounted_path:
             raise ValueError(f"it is in a volume, and Snug cannot resolve {outer.gap}.")
         if outer and not outer.gap and (is_mounted_path or os.path.exists(outer.text)):  # noqa: PTH110
             return outer.text
         return text
+
+    def outer_folder(self, text: str) -> str:
+        """Return where this machine has, or would have, a folder that the launch writes to."""
+        outer = self._outer(text if self.container else os.path.expanduser(text))  # noqa: PTH111
+        if outer is None or outer.gap:
+            raise ValueError("Snug cannot tell where this machine has that folder.")
+        return outer.text
+
+    def _outer(self, text: str) -> Word | None:
+        inner = PurePosixPath(self.folder, text)
+        return self.container.outer_path(inner) if self.container else Word(str(inner))
 
 
 def find_launch(given: str, reading: Reading) -> ForeignLaunch:

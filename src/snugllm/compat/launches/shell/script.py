@@ -15,14 +15,14 @@ from tree_sitter import Node
 
 from snugllm.compat.launches.reading import Reading
 from snugllm.compat.launches.shell import builtins
+from snugllm.compat.launches.shell.assignments import Assignments
 from snugllm.compat.launches.shell.conditions import any_holds, decide_brackets, matches, negated
 from snugllm.compat.launches.shell.expansion import Expander
-from snugllm.compat.launches.shell.state import ARGUMENTS, State, Value
+from snugllm.compat.launches.shell.state import ARGUMENTS, State
 from snugllm.compat.launches.shell.syntax import adjacent, line_of, parse, require_parsed, source
 from snugllm.compat.launches.words import Word, guarded, resolved, unresolved
 
 _SETS_UP_A_SHELL = re.compile(r"activate|conda\.sh|\.?(bashrc|zshrc|profile|bash_profile)")  # so it is not read
-_KEYED_ITEM = re.compile(r"\[([^]]*)\]=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Script:
         self._reading = reading
         self._obeys_exit = obeys_exit
         self._expander = Expander(self._state, reading, self._output_of)
+        self._assignments = Assignments(self._state, self._expander, reading)
         self._commands: list[Command] = []
         self._functions: dict[str, Node] = {}
-        self._shadowed: list[dict[str, Value | None]] = []  # by `local`, for each function that is being followed
         self._jumps: dict[str, list[State]] = defaultdict(list)  # by `return`, `break` and `continue`
         self._printed: list[str] | None = None  # within $(...)
 
@@ -74,9 +74,9 @@ class Script:
                     self._command(node)
                 case "variable_assignment":
                     state.status = None if "$(" in source(node) else True
-                    self._assign(node)
+                    self._assignments.assign(node)
                 case "declaration_command":
-                    self._declare(node)
+                    self._assignments.declare(node)
                 case "unset_command":
                     for name in node.named_children:
                         if name.type == "variable_name":
@@ -86,7 +86,7 @@ class Script:
                 case "test_command":
                     state.status = decide_brackets(node, self._expander, state)
                 case "compound_statement" if node.children[0].type == "((":
-                    self._calculate(node)
+                    self._assignments.calculate(node)
                 case "negated_command":
                     self._follow_all(node.children)
                     state.status = negated(state.status)
@@ -110,79 +110,16 @@ class Script:
                 case _:
                     self._follow_all(node.children)
 
-    # Variables
-
-    def _assign(self, node: Node) -> str:
-        """Follow `NAME=VALUE` in any of its forms, and return the name."""
-        require_parsed(node)
-        variables = self._state.variables
-        target, sign, *values = node.children
-        name = source(target.children[0] if target.type == "subscript" else target)
-        old = variables.get(name, ()) if sign.type == "+=" else ()
-        if target.type == "subscript":
-            key = self._expander.text(target.children_by_field_name("index"))
-            self._assign_item(name, key, self._expander.text(values))
-        elif values and values[0].type == "array":
-            require_parsed(values[0])
-            items = self._expander.words(values[0].named_children)
-            variables[name] = (*old, *items)
-            for keyed in filter(None, map(_KEYED_ITEM.fullmatch, items)):
-                self._assign_item(name, keyed[1], keyed[2])
-        else:
-            variables[name] = ("".join(old[:1]) + self._expander.text(values), *old[1:])
-        self._reading.spend(characters=sum(map(len, old)) + len(old))
-        if variables.get(builtins.EXPORTS_ALL):
-            self._state.exported[name] = None
-        return name
-
-    def _assign_item(self, name: str, key: str, value: str) -> None:
-        self._state.variables[f"{name}[{Word(key).text}]"] = (value,)
-        self._state.variables[name] = (unresolved(f"all of ${name}, whose items are set by their keys"),)
-
-    def _declare(self, node: Node) -> None:
-        """Follow `export`, `local`, `declare` and the like."""
-        state = self._state
-        keyword = node.children[0].type
-        before = self._fork().variables if keyword == "local" else {}
-        names = []
-        for each in node.named_children:
-            if each.type == "variable_assignment":
-                names.append(self._assign(each))
-                continue
-            for word in self._expander.words([each]):
-                name, has_value, value = word.partition("=")
-                names.append(name)
-                if Word(name).gap:
-                    self._reading.warnings.append(f"Snug cannot resolve {Word(name).gap}, which may set variables.")
-                elif has_value and name.isidentifier():
-                    state.variables[name] = (value,)
-        for name in filter(str.isidentifier, names):
-            if keyword == "export" or "-x" in names:
-                state.exported[name] = None
-            if keyword == "local" and self._shadowed:
-                self._shadowed[-1].setdefault(name, before.get(name))
-        state.status = True
-
-    def _calculate(self, node: Node) -> None:
-        number = self._expander.number(node)
-        self._state.status = None if number is None else bool(number)
-        for name in re.findall(r"\b([A-Za-z_]\w*) *(?:\+\+|--|[-+*/%]?=(?!=))", source(node)):
-            self._state.variables[name] = (unresolved(f"${name}, which is calculated at line {line_of(node)}"),)
-
     # Branches and loops
-
-    def _fork(self) -> State:
-        self._reading.spend(characters=len(self._state.variables))
-        return self._state.fork()
 
     def _branch(self, node: Node, taken: bool | None, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
         if taken is not None:
             (then if taken else otherwise)()
             return
         printed = len(self._printed or ())
-        before = self._fork()
+        before = self._state.fork(self._reading)
         then()
-        after = self._fork()
+        after = self._state.fork(self._reading)
         self._state.become([before], line=line_of(node))
         otherwise()
         self._state.become([after, self._state], line=line_of(node))
@@ -278,7 +215,7 @@ class Script:
 
     @contextmanager
     def _subshell(self) -> Iterator[None]:
-        before = self._fork()
+        before = self._state.fork(self._reading)
         yield
         before.status = self._state.status if self._state.is_reached else None
         self._state.become([before], line=0)
@@ -325,31 +262,22 @@ class Script:
         parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
         words = self._expander.words(parts)
         fed = [self._expander.text(each.named_children) for each in node.children if each.type == "herestring_redirect"]
-        assignments = [each for each in node.children if each.type == "variable_assignment"]
-        before = self._fork() if assignments else self._state
-        names = [self._assign(each) for each in assignments]
-        self._state.exported |= dict.fromkeys(names)
-        while words and Word(words[0]).is_unset and not any(word.startswith("-") for word in words[1:2]):
-            words.pop(0)  # as in `$SUDO docker run`
-        if not builtins.apply(words, self._state, line=line_of(node), fed=fed[0] if fed else None):
-            self._call(words, node)
-        self._restore({name: before.variables.get(name) for name in names})
-        for name in set(names) - before.exported.keys():
-            self._state.exported.pop(name, None)
+        with self._assignments.for_one_command([each for each in node.children if each.type == "variable_assignment"]):
+            while words and Word(words[0]).is_unset and not any(word.startswith("-") for word in words[1:2]):
+                words.pop(0)  # as in `$SUDO docker run`
+            if not builtins.apply(words, self._state, line=line_of(node), fed=fed[0] if fed else None):
+                self._call(words, node)
 
     def _call(self, words: list[str], node: Node) -> None:
         state = self._state
         match words:
             case [name, *arguments] if name in self._functions:
-                self._shadowed.append({ARGUMENTS: state.variables[ARGUMENTS]})
-                state.variables[ARGUMENTS] = tuple(arguments)
-                with self._landing("return", node):
+                with self._assignments.for_one_call(arguments), self._landing("return", node):
                     self._follow(self._functions[name])
-                self._restore(self._shadowed.pop())
             case ["return" | "break" | "continue" as jump, *status]:
                 if status and jump == "return":
                     state.status = None if Word(status[0]).gap else status[0] == "0"
-                self._jumps[jump].append(self._fork())
+                self._jumps[jump].append(self._state.fork(self._reading))
                 state.is_reached = False
             case ["exit", *_]:
                 state.is_reached = not self._obeys_exit
@@ -378,14 +306,7 @@ class Script:
         self._state.variables["BASH_SOURCE"] = (str(path),)
         with self._landing("return", node):
             self._follow_text(self._reading.companion(path, called=called))
-        self._restore({"BASH_SOURCE": outer})
-
-    def _restore(self, values: Mapping[str, Value | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                self._state.variables.pop(name, None)
-            else:
-                self._state.variables[name] = value
+        self._state.restore({"BASH_SOURCE": outer})
 
     def _record(self, words: list[str], node: Node) -> None:
         if not words:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
+from snugllm.compat.launches.reading import Reading
 from snugllm.compat.launches.words import Word, unresolved
 
 ARGUMENTS = "@"  # the variable that holds $1, $2 and so on
@@ -20,7 +21,8 @@ class State:
         self.status: bool | None = True  # whether the last command succeeded, or None if that cannot be known
         self.is_reached = True  # False after `exit`, `return` and the like
 
-    def fork(self) -> "State":
+    def fork(self, reading: Reading) -> "State":
+        reading.spend(characters=len(self.variables))
         other = copy.copy(self)
         other.variables = dict(self.variables)
         other.exported = dict(self.exported)
@@ -39,6 +41,14 @@ class State:
         merged = {name: _either(name, [state.variables.get(name, ()) for state in reached], line) for name in names}
         self.variables.clear()  # It stays the same dict, since an assignment may be under way.
         self.variables |= merged
+
+    def restore(self, values: Mapping[str, Value | None]) -> None:
+        """Give variables their earlier values. None stands for one that was not set."""
+        for name, value in values.items():
+            if value is None:
+                self.variables.pop(name, None)
+            else:
+                self.variables[name] = value
 
     def text(self, name: str) -> str:
         return "".join(self.variables.get(name, ())[:1])
