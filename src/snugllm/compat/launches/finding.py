@@ -50,7 +50,7 @@ class ForeignLaunch:
     def outer_folder(self, text: str) -> str:
         """Return where this machine has, or would have, a folder that the launch writes to."""
         outer = self._outer(text if self.container else os.path.expanduser(text))  # noqa: PTH111
-        if outer is None or outer.gap:
+        if outer is None or outer.gap or outer.is_secret:
             raise ValueError("Snug cannot tell where this machine has that folder.")
         return outer.text
 

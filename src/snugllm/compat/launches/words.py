@@ -35,7 +35,16 @@ def names_a_secret(name: str) -> bool:
 
 def guarded(name: str, value: str) -> str:
     """Return a variable's value, with each of its words marked if the name is a secret's."""
-    return re.sub(rf"(?<=\S)(?<!{_SECRET})(?!\S)", _SECRET, value) if names_a_secret(name) else value
+    return _as_secret(value) if names_a_secret(name) else value
+
+
+def part_of(whole: str, part: str) -> str:
+    """Return a part of some text, marked if the whole holds a secret."""
+    return _as_secret(part) if _SECRET in whole else part
+
+
+def _as_secret(value: str) -> str:
+    return re.sub(rf"(?<=\S)(?<!{_SECRET})(?!\S)", _SECRET, value)
 
 
 def resolved(marked: str) -> str | None:

@@ -6,7 +6,7 @@ import posixpath
 from snugllm.compat.launches.shell.arithmetic import whole_number
 from snugllm.compat.launches.shell.conditions import decide
 from snugllm.compat.launches.shell.state import ARGUMENTS, State
-from snugllm.compat.launches.words import Word, resolved, unresolved
+from snugllm.compat.launches.words import Word, part_of, resolved, unresolved
 
 EXPORTS_ALL = "-a"  # the variable that `set -a` sets
 
@@ -35,7 +35,8 @@ def apply(words: list[str], state: State, *, line: int, fed: str | None) -> bool
             variables["PWD"] = (_absolute(folder, state),)
         case ["read", *_, "-a" | "-ra", name] if fed is not None and state.text("IFS") in ("", " ", ",", ":", ";"):
             separator = state.text("IFS").strip() or None
-            variables[name] = tuple(fed.split(separator)) if resolved(fed) != "" else ()
+            items = fed.split(separator) if resolved(fed) != "" else []
+            variables[name] = tuple(part_of(fed, item) for item in items)
         case ["read" | "mapfile" | "readarray" | "getopts" | "let", *rest] | ["printf", "-v", *rest]:
             for name in {word.partition("=")[0] for word in (*rest, "OPTARG")}:
                 if name.isidentifier():
@@ -59,7 +60,7 @@ def output(words: list[str], state: State) -> str | None:
         case ["dirname" | "basename", *_, path] if Word(path).gap:
             return path
         case ["dirname", path] | ["dirname", "--", path]:
-            return posixpath.dirname(path.rstrip("/")) or ("/" if path.startswith("/") else ".")
+            return part_of(path, posixpath.dirname(path.rstrip("/"))) or ("/" if path.startswith("/") else ".")
         case ["basename", path] | ["basename", "--", path]:
             return posixpath.basename(path.rstrip("/"))
         case ["realpath", path] | ["readlink", "-f", path]:
