@@ -5,9 +5,10 @@ import subprocess
 
 import pytest
 
-from snugllm.cli.foreign.launches import find_launch
-from snugllm.cli.foreign.reading import LONGEST_TEXT, Reading
-from snugllm.cli.foreign.translate import Translation
+from snugllm.compat.launches.finding import find_launch
+from snugllm.compat.launches.reading import LONGEST_TEXT, Reading
+from snugllm.compat.line import read_line
+from snugllm.compat.translate import Translation
 from tests.support.launches import refusal, translate
 
 pytestmark = pytest.mark.usefixtures("empty_surroundings")
@@ -177,6 +178,9 @@ def test_what_cannot_be_resolved_is_named(script, cause):
         "vllm serve a/b -tp ${TP:?hunter2}",
         "PASSWORD=hunter2; $PASSWORD; echo hunter2 | sudo -S vllm serve a/b",
         "vllm serve a/b --api-key hunter2 )",
+        'API_KEYS=hunter2,b; IFS=, read -ra EACH <<< "$API_KEYS"; vllm serve a/b -tp ${EACH[0]}',
+        "API_KEY=hunter2/b; vllm serve a/b -tp $(dirname $API_KEY)",
+        "API_KEY=hunter2; cd $API_KEY; vllm serve a/b --download-dir x",
         "llama-server -m a.gguf -hft hunter2 --api-key hunter2,hunter3",
         "services:\n  a:\n    environment: {KEY: *hunter2}",
         "services:\n  a:\n    command: vllm serve --api-key 'hunter2",
@@ -185,7 +189,7 @@ def test_what_cannot_be_resolved_is_named(script, cause):
 @pytest.mark.parametrize("serving", [False, True])
 def test_no_secret_is_shown(script, serving):
     try:
-        line = Translation(script, {}, serving=serving)
+        line = Translation(read_line(script), {}, serving=serving)
         shown = [line.warnings, line.values | {"api_key": None}]
     except ValueError as error:
         shown = [str(error)]

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from snugllm.cli.config_file import read_config_file
+from snugllm.compat.config_file import read_config_file
 from snugllm.spec.errors import BadInputError
 from snugllm.spec.server_options import ServerOptions
 from tests.support.checkpoints import REAL_WIDTH
@@ -85,6 +85,8 @@ def file(tmp_path):
         ("--api-key k a/b", {"api_key": "k"}),
         ("a/b --api-key --k_1", {"api_key": "--k_1"}),
         ("a/b --hf-overrides.a_b.c 1", {"hf_overrides": {"a_b": {"c": 1}}}),
+        ("a/b --seed 0 --download-dir /data", {"seed": 0, "download_dir": "/data"}),
+        ("a/b --override-generation-config.top_k 5", {"override_generation_config": {"top_k": 5}}),
         ("--enforce-eager -- a/b", {}),
     ],
 )
@@ -99,7 +101,6 @@ def test_vllms_spellings_are_obeyed(serve, line, expected):
         "--enforce-eager",
         "--no-enable-lora",
         "--swap-space 4",
-        "--seed 0",
         "-pp 1",
         "-O3",
         "--max-logprobs 20",
@@ -131,7 +132,8 @@ def test_a_needless_flag_is_accepted_and_named_before_or_after_the_model(serve, 
         "-pp 2",
         "--tokenizer c/d",
         "--generation-config vllm",
-        """--override-generation-config '{"temperature": 0}'""",
+        """--override-generation-config '{"temprature": 0}'""",
+        "--tokenizer-mode mistral",
         "--logprobs-mode processed_logits",
         "--max-model-len 32KB",
         "--max-model-len",
