@@ -2,7 +2,7 @@
 
     python benchmarks/cpu_delta_rule.py --threads 2
 
-docs/cpu.md has the method.
+docs/performance.md has the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/cpu_experts.py --tokens 1 16 512 --kt-kernel SITE_PACKAGES/kt_kernel
 
-docs/cpu.md has the method.
+docs/performance.md has the method.
 """
 
 import argparse

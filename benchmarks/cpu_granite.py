@@ -2,7 +2,7 @@
 
     python benchmarks/cpu_granite.py --llama-bench BUILD/bin/llama-bench --gguf granite-Q4_K_M.gguf
 
-docs/cpu.md has the method.
+docs/performance.md has the method.
 """
 
 import argparse

@@ -4,7 +4,7 @@
     python benchmarks/drafts.py --model GLM-4.7-Flash --lengths --costs mtp
 
 It needs a GPU with 80 GB and no network. Random weights accept nothing, so the drafts and their verification are real
-and only the verdict is forced. docs/speculation.md has the method.
+and only the verdict is forced. docs/performance.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/gguf_files.py ORIGINAL FILE... --llama-cpp BUILD/bin [--calls-tool]
 
 For each file, this compares its tokens with the original tokeniser's, and its perplexity with llama-perplexity's.
-docs/gguf.md has the method.
+docs/accuracy.md has the method.
 """
 
 import argparse

@@ -4,7 +4,7 @@
     python benchmarks/offloading.py GLM-4.7-FP8 --layers 20 --gpu-experts 0
     python benchmarks/offloading.py Qwen3-30B-A3B --gpu-memory 24GiB
 
-It needs a GPU and about 70 GiB of RAM. Weights are random. docs/offloading.md has the method.
+It needs a GPU and about 70 GiB of RAM. Weights are random. docs/performance.md has the method.
 """
 
 import argparse

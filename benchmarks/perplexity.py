@@ -2,7 +2,7 @@
 
     python benchmarks/perplexity.py MODEL...
 
-The text is Python's language reference, as it ships in `pydoc_data`. docs/performance.md has the method.
+The text is Python's language reference, as it ships in `pydoc_data`. docs/accuracy.md has the method.
 """
 
 import argparse

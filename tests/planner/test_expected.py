@@ -1,4 +1,4 @@
-"""Expected speeds are held to those that docs/performance.md and docs/offloading.md record."""
+"""Expected speeds are held to those that docs/performance.md records."""
 
 from dataclasses import replace
 

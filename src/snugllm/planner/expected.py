@@ -1,6 +1,6 @@
 """This predicts a plan's speed for one user, from its floors and a few measured constants.
 
-docs/expected-speed.md says where each constant was measured, and how far the predictions are off.
+docs/performance.md says where each constant was measured, and how far the predictions are off.
 """
 
 import math
