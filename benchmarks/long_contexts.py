@@ -12,9 +12,11 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
+from cpu_experts import memory_reader
 from shapes import MODELS, save_config
 
 from snugllm import LLM
@@ -24,9 +26,10 @@ from snugllm.engine.startup.forecast import Forecast
 from snugllm.engine.startup.sequence import Startup
 from snugllm.kernels.roofline import Roofline
 from snugllm.planner.floors import Demands
+from snugllm.planner.plan import Plan
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.sizes import ceil_div, round_up
+from snugllm.spec.sizes import GIB, ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE, PENDING, Span, Step
 
 STEPS = 32
@@ -77,8 +80,17 @@ def rate(llm: LLM, name: str, tokens: int, seconds: Callable[[], float], floor: 
     return tokens / median
 
 
+def with_best_ram(plan: Plan) -> Plan:
+    """Give the plan RAM's own bandwidth. Its probe times the model's experts, whose decoding may be the slower part."""
+    if not plan.speeds:
+        return plan
+    plain = memory_reader(4 * GIB)()
+    print(f"RAM gives {plain / 1e9:.0f} GB/s of plain weights, and {plan.speeds.ram / 1e9:.0f} in the planner's probe.")
+    return replace(plan, speeds=replace(plan.speeds, ram=max(plain, plan.speeds.ram)))
+
+
 def compare(llm: LLM, args: argparse.Namespace, roofline: Roofline) -> None:
-    demands = Demands.of(llm.plan)
+    demands = Demands.of(with_best_ram(llm.plan))
     stopwatch = Stopwatch(generator(llm), llm.plan.model.vocab_size)
     measure = partial(rate, llm, repeats=args.repeats)
     prefills = [

@@ -10,7 +10,7 @@ import typer
 
 from snugllm import SamplingParams
 from snugllm.cli.app import app
-from snugllm.cli.foreign.table import ARGPARSE_TABLE, LLAMA_CPP_TABLE, find_rule
+from snugllm.compat.table import ARGPARSE_TABLE, LLAMA_CPP_TABLE, find_rule
 from snugllm.model.families import readers
 from snugllm.spec.options import Options, flag
 from snugllm.spec.server_options import FLAGS
