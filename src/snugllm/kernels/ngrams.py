@@ -107,7 +107,7 @@ def _hash_ngrams(
     tl.store(out + token * HEADS + head, start + (hashes & _POSITIVE) % size, head < HEADS)
 
 
-class GatedValues(NamedTuple):
+class StreamValues(NamedTuple):
     """Both are [tokens, streams * width]."""
 
     plain: Tensor
@@ -115,7 +115,7 @@ class GatedValues(NamedTuple):
 
 
 @dataclass
-class GateValues(Operation[GatedValues]):
+class GateValues(Operation[StreamValues]):
     """Each stream takes the value as far as its key agrees with the stream. Both norms are zero-centred."""
 
     queries: Tensor  # [tokens, streams, width], normalised
@@ -125,10 +125,10 @@ class GateValues(Operation[GatedValues]):
     value_weight: Tensor  # [streams, width]
     eps: float
 
-    def output(self) -> GatedValues:
-        return GatedValues(*(torch.empty_like(self.queries).flatten(1) for _ in GatedValues._fields))
+    def output(self) -> StreamValues:
+        return StreamValues(*(torch.empty_like(self.queries).flatten(1) for _ in StreamValues._fields))
 
-    def reference(self, out: GatedValues) -> None:
+    def reference(self, out: StreamValues) -> None:
         width = self.values.shape[1]
         keys = rms_norm(self.keys.view_as(self.queries), self.key_weight, self.eps, zero_centred=True)
         agreement = keys.mul_(self.queries).sum(-1, keepdim=True) * width**-0.5
@@ -141,7 +141,7 @@ class GateValues(Operation[GatedValues]):
     def reference_scratch(self) -> int:
         return 4 * (4 * self.keys.numel() + 2 * self.key_weight.numel())
 
-    def triton(self, out: GatedValues, launcher: Launcher) -> None:
+    def triton(self, out: StreamValues, launcher: Launcher) -> None:
         tokens, count, width = self.queries.shape
         block = power_of_two(width)
         launcher(

@@ -22,7 +22,7 @@ from snugllm.spec.placement import ALIGNMENT, Cut
 
 
 @dataclass(frozen=True)
-class NgramSpec(BlockSpec):
+class NgramEmbeddingSpec(BlockSpec):
     module: str  # holds ple_embedding, key_proj, value_proj, norm_key, norm_conv and conv1d
     longest: int  # n-gram, which is the dilation of the convolution too
     head_sizes: tuple[int, ...]  # the rows of the table that each hash has
@@ -45,7 +45,7 @@ class NgramSpec(BlockSpec):
 class Ngrams(Block):
     """All ranks add up the rows that they find. The first then computes the whole result."""
 
-    def __init__(self, builder: Builder, name: str, spec: NgramSpec) -> None:
+    def __init__(self, builder: Builder, name: str, spec: NgramEmbeddingSpec) -> None:
         weights = builder.weights
         self._boundary = spec.boundary
         self._tokens = Recent(builder, f"{name}.tokens", reach=spec.longest, width=1, dtype=torch.int32)
@@ -72,7 +72,7 @@ class Ngrams(Block):
 
 
 class _GatedValues:
-    def __init__(self, builder: Builder, name: str, spec: NgramSpec) -> None:
+    def __init__(self, builder: Builder, name: str, spec: NgramEmbeddingSpec) -> None:
         weights = builder.weights
         hidden = builder.model.hidden_size
         width = builder.model.stream.streams * hidden

@@ -13,8 +13,8 @@ from snugllm.model.readers.attention import (
     read_latent,
 )
 from snugllm.model.readers.mlp import read_mlp, read_moe, require_routing
-from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
-from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, usual_layer
+from snugllm.model.spec import BlockSpec, Layer, ModelSpec
 from snugllm.model.streams.mixed import MixedSpec
 from snugllm.model.streams.pre_norm import PreNormSpec
 from snugllm.spec.routing import RouterSpec
@@ -97,15 +97,8 @@ def read_layers(
         return moe if is_sparse else mlp or read_mlp(config, "mlp", bias=config.get("mlp_bias", bool, False))
 
     def layer(index: int) -> Layer:
-        return Layer(
-            name=f"model.layers.{index}",
-            sublayers=(
-                Sublayer(
-                    norm="input_layernorm", block=attention if isinstance(attention, BlockSpec) else attention[index]
-                ),
-                Sublayer(norm="post_attention_layernorm", block=feed_forward(index)),
-            ),
-        )
+        own = attention if isinstance(attention, BlockSpec) else attention[index]
+        return usual_layer(index, own, feed_forward(index))
 
     return [layer(index) for index in layer_indices(config)]
 

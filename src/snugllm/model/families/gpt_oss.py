@@ -6,8 +6,8 @@ from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.model.readers.attention import read_attention, read_layer_windows, read_window
 from snugllm.model.readers.mlp import read_moe, require_routing
-from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
-from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, usual_layer
+from snugllm.model.spec import ModelSpec
 from snugllm.model.streams.pre_norm import PreNormSpec
 from snugllm.spec.activation import SILU, Activation
 
@@ -21,17 +21,7 @@ def read(config: Config) -> ModelSpec:
     attention = replace(attention, sinks=True)
     windows = read_layer_windows(config, read_window(config, default=128))
     moe = _read_experts(config)
-
-    def layer(index: int) -> Layer:
-        return Layer(
-            name=f"model.layers.{index}",
-            sublayers=(
-                Sublayer(norm="input_layernorm", block=replace(attention, window=windows[index])),
-                Sublayer(norm="post_attention_layernorm", block=moe),
-            ),
-        )
-
-    layers = [layer(index) for index in layer_indices(config)]
+    layers = [usual_layer(index, replace(attention, window=window), moe) for index, window in enumerate(windows)]
     return read_decoder(config, layers, PreNormSpec(read_eps(config, 1e-5)), attention.rope)
 
 

@@ -8,8 +8,8 @@ from snugllm.model.readers.attention import (
     read_attention,
 )
 from snugllm.model.readers.mlp import read_moe
-from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
-from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, usual_layer
+from snugllm.model.spec import ModelSpec
 from snugllm.model.streams.pre_norm import PreNormSpec
 
 NAMES = MoeNames(
@@ -24,17 +24,7 @@ def read(config: Config) -> ModelSpec:
     attention = replace(read_attention(config, "self_attn"), scale=config.positive("attention_multiplier", 1.0))
     # Granite takes the softmax of the top logits, which equals the top of the softmax, renormalised.
     moe = read_moe(config, NAMES, width_field="intermediate_size", renormalise=True)
-
-    def layer(index: int) -> Layer:
-        return Layer(
-            name=f"model.layers.{index}",
-            sublayers=(
-                Sublayer(norm="input_layernorm", block=attention),
-                Sublayer(norm="post_attention_layernorm", block=moe),
-            ),
-        )
-
-    layers = [layer(index) for index in layer_indices(config)]
+    layers = [usual_layer(index, attention, moe) for index in layer_indices(config)]
     stream = PreNormSpec(
         eps=read_eps(config),
         embedding_scale=config.positive("embedding_multiplier", 1.0),

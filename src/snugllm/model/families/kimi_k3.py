@@ -20,8 +20,8 @@ from snugllm.model.readers.attention import read_latent
 from snugllm.model.readers.delta import read_kimi_delta
 from snugllm.model.readers.indexer import MOST_INDEX_HEADS, WIDEST_INDEX_HEAD
 from snugllm.model.readers.mlp import MOST_EXPERTS
-from snugllm.model.readers.model import TEXT_MODEL_NAMES, layer_indices, read_decoder, read_eps
-from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
+from snugllm.model.readers.model import TEXT_MODEL_NAMES, layer_indices, read_decoder, read_eps, usual_layer
+from snugllm.model.spec import BlockSpec, Layer, ModelSpec
 from snugllm.model.streams.attended import AttendedSpec
 from snugllm.spec.activation import Activation
 from snugllm.spec.routing import RouterSpec
@@ -52,13 +52,7 @@ def read(outer: Config) -> ModelSpec:
 
     def layer(index: int) -> Layer:
         is_sparse = index >= dense_layers and index % sparse_step == 0
-        return Layer(
-            name=f"model.layers.{index}",
-            sublayers=(
-                Sublayer(norm="input_layernorm", block=attentions[index]),
-                Sublayer(norm="post_attention_layernorm", block=moe if is_sparse else mlp),
-            ),
-        )
+        return usual_layer(index, attentions[index], moe if is_sparse else mlp)
 
     stream = AttendedSpec(
         eps,

@@ -9,8 +9,8 @@ from snugllm.model.readers.attention import (
     read_attention,
 )
 from snugllm.model.readers.mlp import read_moe, require_routing
-from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
-from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, usual_layer
+from snugllm.model.spec import ModelSpec
 from snugllm.model.streams.pre_norm import PreNormSpec
 
 NAMES = MoeNames(
@@ -40,17 +40,7 @@ def read(config: Config) -> ModelSpec:
     )
     moe = read_moe(config, NAMES, width_field="intermediate_size", renormalise=True)
     moe = replace(moe, router=replace(moe.router, scoring="sigmoid"))
-
-    def layer(index: int) -> Layer:
-        return Layer(
-            name=f"model.layers.{index}",
-            sublayers=(
-                Sublayer(norm="input_layernorm", block=attention),
-                Sublayer(norm="post_attention_layernorm", block=moe),
-            ),
-        )
-
-    layers = [layer(index) for index in layer_indices(config)]
+    layers = [usual_layer(index, attention, moe) for index in layer_indices(config)]
     return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
 
 

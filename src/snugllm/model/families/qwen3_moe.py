@@ -10,8 +10,8 @@ from snugllm.model.readers.attention import (
     read_switched_window,
 )
 from snugllm.model.readers.mlp import read_feed_forward, read_moe
-from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
-from snugllm.model.spec import Layer, ModelSpec, Sublayer
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, usual_layer
+from snugllm.model.spec import ModelSpec
 from snugllm.model.streams.pre_norm import PreNormSpec
 
 
@@ -22,17 +22,7 @@ def read(config: Config) -> ModelSpec:
     renormalise = config.get("norm_topk_prob", bool, False)
     moe = read_moe(config, MoeNames(), width_field="moe_intermediate_size", renormalise=renormalise)
     feed_forward = read_feed_forward(config, moe)
-
-    def layer(index: int) -> Layer:
-        return Layer(
-            name=f"model.layers.{index}",
-            sublayers=(
-                Sublayer(norm="input_layernorm", block=attention),
-                Sublayer(norm="post_attention_layernorm", block=feed_forward(index)),
-            ),
-        )
-
-    layers = [layer(index) for index in layer_indices(config)]
+    layers = [usual_layer(index, attention, feed_forward(index)) for index in layer_indices(config)]
     return read_decoder(config, layers, PreNormSpec(eps), attention.rope)
 
 

@@ -13,8 +13,8 @@ from snugllm.model.drafters.parts import NormStyle
 from snugllm.model.readers.attention import read_attention, read_layer_types
 from snugllm.model.readers.delta import read_delta_net
 from snugllm.model.readers.mlp import read_feed_forward, read_moe, require_routing
-from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
-from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
+from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, usual_layer
+from snugllm.model.spec import BlockSpec, ModelSpec
 from snugllm.model.streams.pre_norm import PreNormSpec
 
 
@@ -31,17 +31,8 @@ def read_hybrid(config: Config, feed_forward: Callable[[int], BlockSpec], *, by_
     eps = read_eps(config)
     attention = read_gated_attention(config, other_layer_types=(LINEAR,))
     mixers = {FULL: attention, LINEAR: read_delta_net(config, by_key_head=by_key_head)}
-
-    def layer(index: int, kind: str) -> Layer:
-        return Layer(
-            name=f"model.layers.{index}",
-            sublayers=(
-                Sublayer(norm="input_layernorm", block=mixers[kind]),
-                Sublayer(norm="post_attention_layernorm", block=feed_forward(index)),
-            ),
-        )
-
-    layers = [layer(index, kind) for index, kind in enumerate(read_hybrid_types(config))]
+    kinds = read_hybrid_types(config)
+    layers = [usual_layer(index, mixers[kind], feed_forward(index)) for index, kind in enumerate(kinds)]
     model = read_decoder(config, layers, PreNormSpec(eps, zero_centred=True), attention.rope)
     # Qwen3-Next's config does not count the layer that its checkpoint has.
     has_mtp = config.get(config.spelling("mtp_num_hidden_layers", "num_nextn_predict_layers"), int, 1) > 0

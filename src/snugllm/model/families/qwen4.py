@@ -13,7 +13,7 @@ from snugllm.kernels.indexer.top_k import MOST_CHOSEN
 from snugllm.model.blocks.delta_rule import MOST_TAPS
 from snugllm.model.blocks.indexed_attention import IndexedSpec
 from snugllm.model.blocks.moe import MoeSpec
-from snugllm.model.blocks.ngrams import NgramSpec
+from snugllm.model.blocks.ngrams import NgramEmbeddingSpec
 from snugllm.model.drafters.parts import NormStyle
 from snugllm.model.drafters.stream_mtp import StreamMtpLayer
 from snugllm.model.families.qwen3_next import read_experts, read_gated_attention, read_hybrid_types
@@ -60,7 +60,7 @@ def read(config: Config) -> ModelSpec:
     return with_text_names(replace(model, skipped=unused, mtp=mtp))
 
 
-def _layer(name: str, mixer: BlockSpec, moe: MoeSpec, ngrams: NgramSpec | None = None) -> Layer:
+def _layer(name: str, mixer: BlockSpec, moe: MoeSpec, ngrams: NgramEmbeddingSpec | None = None) -> Layer:
     embedding = (Sublayer(norm="ple.norm_query", block=ngrams),) if ngrams else ()
     return Layer(
         name=name,
@@ -106,7 +106,7 @@ def _read_attention(config: Config, eps: float) -> IndexedSpec:
     return spec
 
 
-def _read_ngrams(config: Config, eps: float) -> dict[int, NgramSpec]:
+def _read_ngrams(config: Config, eps: float) -> dict[int, NgramEmbeddingSpec]:
     """Return the embeddings by the index of their layer. Each hash has the next prime number of rows."""
     numbers = sorted(set(config.get("ple_layer_ids", list[int], [])))
     if not numbers:
@@ -131,11 +131,11 @@ def _read_ngrams(config: Config, eps: float) -> dict[int, NgramSpec]:
         raise config.unsupported(f"the ple_embedding_dtype {table_type}")
     primes = _primes_from(config.count("ngram_vocab_size_base", 20_000_000, most=_MOST_ROWS // heads))
 
-    def ngrams() -> NgramSpec:
+    def ngrams() -> NgramEmbeddingSpec:
         sizes = tuple(islice(primes, heads))
         if config.get("ngram_heads_vocab_sizes", tuple[int, ...], sizes) != sizes:  # GGUF states them.
             raise config.unsupported(f"hashes whose sizes are not {heads} primes in a row (ngram_heads_vocab_sizes)")
-        return NgramSpec(
+        return NgramEmbeddingSpec(
             "ple",
             longest=longest,
             head_sizes=sizes,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisation import read_quantisation
 from snugllm.model.blocks.rotary import NoRope, RopeSpec, Yarn
-from snugllm.model.spec import Layer, ModelSpec, StreamSpec
+from snugllm.model.spec import BlockSpec, Layer, ModelSpec, StreamSpec, Sublayer
 from snugllm.spec.formats import DTYPES, DType
 
 TEXT_MODEL_NAMES = (("model.language_model.", "model."), ("language_model.", ""))
@@ -19,6 +19,17 @@ _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 
 def layer_indices(config: Config) -> range:
     return range(config.count("num_hidden_layers", most=_MOST_LAYERS))
+
+
+def usual_layer(index: int, attention: BlockSpec, feed_forward: BlockSpec) -> Layer:
+    """Return a layer of these two blocks, each after its norm, with the names that Llama gave them."""
+    return Layer(
+        name=f"model.layers.{index}",
+        sublayers=(
+            Sublayer(norm="input_layernorm", block=attention),
+            Sublayer(norm="post_attention_layernorm", block=feed_forward),
+        ),
+    )
 
 
 def read_eps(config: Config, default: float = 1e-6) -> float:
