@@ -18,6 +18,14 @@ struct Chunk {
 // A decoder may read this many bytes past a row. They go unused, or meet inputs of zero.
 constexpr Index kOverrun = 32;
 
+// The Xeons that have AMX fetch several runs of memory faster than one, if each has pages of its own. Zen is slower so.
+#ifdef __AMX_TILE__
+constexpr Index kFetchedRuns = 4;
+#else
+constexpr Index kFetchedRuns = 1;
+#endif
+constexpr Index kSmallPage = 4096;
+
 // Tells whether a strip lacks some rows, or shares scales between them.
 inline bool is_irregular(const Matrix& matrix, Index first_row) {
     return first_row + kLanes > matrix.rows || matrix.scale_rows != 1;
@@ -107,11 +115,23 @@ class Strip {
     template <Index kChunkBytes>
     INLINE void fetch_ahead(Index chunk) const {
         constexpr Index kShare = kLanes * kChunkBytes;
-        const Byte* share = upcoming_ + chunk * kShare;
-        UNROLL for (Index line = 0; line < kShare; line += kCacheLine) prefetch(share + line);
+        if constexpr (kFetchedRuns > 1 && kShare % (kFetchedRuns * kCacheLine) == 0) {
+            const bool runs_fill_pages = kLanes / kFetchedRuns * pitch_ >= kSmallPage;
+            if (runs_fill_pages) return fetch_runs<kFetchedRuns, kShare / kFetchedRuns>(chunk);
+        }
+        fetch_runs<1, kShare>(chunk);
     }
 
   private:
+    // Asks for kBytes more of each of the upcoming strip's runs of rows.
+    template <Index kRuns, Index kBytes>
+    INLINE void fetch_runs(Index chunk) const {
+        UNROLL for (Index run = 0; run < kRuns; ++run) {
+            const Byte* share = upcoming_ + run * (kLanes / kRuns) * pitch_ + chunk * kBytes;
+            UNROLL for (Index line = 0; line < kBytes; line += kCacheLine) prefetch(share + line);
+        }
+    }
+
     template <Index kSize, auto kWiden>
     INLINE auto entries(Array part, Index group) const {
         if (is_irregular_) [[unlikely]] return kWiden(EdgeEntries(matrix, first_row_, part.data, kSize, group).data);
