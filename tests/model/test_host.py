@@ -180,7 +180,7 @@ def test_on_a_gpu_experts_move_while_the_host_runs_ahead(small_moe, restless):
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_cache_that_cannot_reach_ram_stays_as_it_is(small_moe, monkeypatch):
-    monkeypatch.setattr(arena.Arena, "pin", lambda *_: False)
+    monkeypatch.setattr(arena.Arena, "pin", lambda self, line: line not in self.regions)
     with offloaded(small_moe, caching(2), "cuda") as llm:
         assert_matches(small_moe, "float32", *exercise(llm, [1, 40], new_tokens=4))
         assert not have_moved(llm)
