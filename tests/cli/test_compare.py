@@ -82,3 +82,12 @@ def test_bad_input_is_named(command, config, flags, cause):
     status, out, errors = command("compare", config, *flags.split())
     assert (status, out) == (2, "")
     assert cause in errors
+
+
+@pytest.mark.parametrize("verb", ["compare", "plan"])
+@pytest.mark.parametrize("url", ["https://me:hunter2@example.invalid/a/b", "s3://bucket/a.gguf?token=hunter2"])
+def test_a_url_for_a_model_is_refused_and_not_quoted(command, verb, url):
+    status, out, errors = command(verb, url)
+    assert status == 2
+    assert "cannot be a URL" in errors
+    assert "hunter2" not in out + errors

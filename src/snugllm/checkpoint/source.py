@@ -165,6 +165,10 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
                 "Leave out --revision, or give the model's Hugging Face id."
             )
         return _find_on_disk(name, path)
+    if "://" in name:  # It is not quoted, since it may hold a password or a token.
+        raise BadInputError(
+            "A model cannot be a URL. Name a folder, a GGUF file, or a Hugging Face id like owner/model."
+        )
     repository, has_quant, _ = name.partition(":")
     if repository.lower().endswith(".gguf") and (Path(repository).parent.is_dir() or repository.count("/") != 1):
         raise BadInputError(f"There is no file {name!r}. Name a GGUF file on this machine's disk, or OWNER/REPO:QUANT.")
