@@ -1,8 +1,13 @@
 """DeepSeek-V4, GLM-5.3-Flash and Qwen3.8-Flash-Next in their published formats, against the decoded weights."""
 
+import re
+
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from snugllm import LLM
+from snugllm.model.weights import loader
 from snugllm.spec.placement import Offload
 from tests.support import newest
 from tests.support.drafters import drafting, first_drafts
@@ -28,6 +33,35 @@ def test_a_published_format_matches(tmp_path, capsys, name, device):
     assert "no use" not in capsys.readouterr().err
     with LLM(folder, device=device, load_format="dummy", **LIMITS) as from_the_config:
         assert from_the_config.plan.device.items["weights"] == llm.plan.device.items["weights"]
+
+
+def join_shards(file):
+    tensors = load_file(file)
+    for first in [name for name in tensors if ".shard_0." in name]:
+        pattern = re.escape(first).replace("shard_0", r"shard_\d+")
+        count = sum(bool(re.fullmatch(pattern, name)) for name in tensors)
+        shards = [tensors.pop(first.replace("shard_0", f"shard_{index}")) for index in range(count)]
+        joined = torch.cat([shard.view(torch.uint8) for shard in shards])
+        tensors[first.replace("shard_0.", "")] = joined.view(shards[0].dtype)
+    save_file(tensors, file)
+
+
+@pytest.mark.parametrize("name", ["qwen-fp8", "qwen-nvfp4"])
+def test_a_whole_table_and_its_scales_are_read_in_pieces(tmp_path, monkeypatch, name):
+    folder = write(RECIPES[name], tmp_path)
+    join_shards(folder / "model.safetensors")
+    read, sizes = loader._read, []
+
+    def watch(piece, source):
+        if ".ngram_embedding." in source.name:
+            sizes.append(piece.size)
+        return read(piece, source)
+
+    monkeypatch.setattr(loader, "MOST_READ", 1000)
+    monkeypatch.setattr(loader, "_read", watch)
+    with LLM(folder, **OPTIONS) as llm:
+        assert_matches(folder / "decoded", "float32", *exercise(llm, [1, 40], new_tokens=2))
+    assert 0 < max(sizes) <= 1000
 
 
 @pytest.mark.parametrize("name", ["v4", "glm", "qwen-fp8"])

@@ -165,9 +165,10 @@ class Weights:
         layout = _layout(stored_as, [rows], columns)
         if stored_as.block[0] == WHOLE:
             layout = replace(layout, scale_rows=len(rows))
+        whole = StoredMatrix(f"{name}.weight", 0, rows, is_table=True)
         return self._parts(
             stored_as,
-            alternatives=lambda: [in_shards(name, rows, shards), [StoredMatrix(f"{name}.weight", 0, rows)]],
+            alternatives=lambda: [in_shards(name, rows, shards), [whole]],
             layout=layout,
             stored_layout=replace(layout, rows=ceil_div(rows.whole, shards)),
             across=Cut.of(columns),

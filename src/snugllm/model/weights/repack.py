@@ -46,9 +46,15 @@ class Repacker:
             return self._zero_points(groups, whole=stored)
         return self._scales(groups)
 
+    def run_by_group(self, stored: Tensor) -> Tensor:
+        """Convert a run of rows of scales, where each row has its own and the rank has all the columns."""
+        return self._converted(stored).T
+
     def _scales(self, groups: Tensor) -> Tensor:
         """Where a join or a cut falls inside a block, the layout's blocks are lower, and scales repeat."""
         stored_rows = groups.shape[1]
+        if stored_rows == 1:
+            return groups.float().expand(-1, ceil_div(len(self.rows), self.layout.scale_rows))
         height = self.part.block[0]
         if stored_rows != ceil_div(self.rows.whole, height):  # It has one number, or one a row.
             height = 1

@@ -120,6 +120,7 @@ class StoredMatrix(NamedTuple):
     strand: Strand | None = None  # if that is in gpt-oss's order
     numbers: range | None = None  # If given, `weight` has {} for each of these, and they fill places from the first.
     whole: str | None = None  # the matrix that this is a shard of, under whose name any scale of all its rows is
+    is_table: bool = False  # If so, even its scales are too many for one read.
 
     def sources(self, name: PartName, stored_as: WeightFormat, layout: Layout, columns: Cut) -> list[Source]:
         """Return the sources of one of the matrix's parts. Those of numbered matrices share all that they can."""
@@ -157,6 +158,8 @@ class StoredMatrix(NamedTuple):
             return source._replace(convert=partial(quantise_to_fp8, name, columns.own))
 
         repacker = Repacker(stored_as, part, layout, rows=self.rows, columns=columns)
+        if name != "values" and self.is_table and part.by_rows:
+            return source._replace(convert=repacker.run_by_group, rows=self.rows.own, by_group=True)
         if name != "values":  # Scales are read whole: they are small, and their shapes vary.
             return source._replace(convert=repacker.by_group)
         rows_read, columns_read = part.window(rows=self.rows.own, columns=columns.own)
