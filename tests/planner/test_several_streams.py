@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from snugllm import LLM
 from snugllm.checkpoint.config import Config
+from snugllm.cli.tune.rehearsal import rehearse
 from snugllm.model.families import read_model
 from snugllm.planner import search
 from snugllm.planner.planner import plan_memory
@@ -52,6 +54,17 @@ def test_ranks_share_one_copy_of_a_table_in_ram():
 
 def test_a_gpu_that_cannot_read_ram_must_hold_the_table():
     assert not plan("Qwen3.8-Flash-Next", replace(MACHINE, pins_memory=False)).fits
+
+
+@pytest.mark.gpu
+def test_a_rehearsal_for_tuning_reads_a_table_in_ram(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_merits", lambda arrangement: arrangement.placement.tables_in_ram)
+    folder = save_random(SMALL["qwen4_exp"], tmp_path)
+    with LLM(folder, skip_tokenizer_init=True, max_num_batched_tokens=24, max_num_seqs=6, kv_cache_tokens=1024) as llm:
+        made = llm.plan
+    assert made.placement.tables_in_ram
+    with torch.inference_mode():
+        assert rehearse(made, 0, torch.device("cuda"))
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from snugllm.engine.runner.base import Runner
 from snugllm.engine.runner.dispatch import planned_program
+from snugllm.engine.startup.building import pin_table
 from snugllm.kernels.backend import TRITON
 from snugllm.kernels.operation import Operation
 from snugllm.model.batch import at_once
@@ -94,6 +95,7 @@ def _random_program(plan: Plan, rank: int, device: torch.device) -> Program:
     program = planned_program(plan, Arena(device, budget=sizes.taken), rank, _NoOtherRanks())
     for library in program.libraries:
         library.build()
+    pin_table(program.weights.arena)
     if program.host:
         program.host.do_without_pinning()
     load_dummy(program.weights.parameters)

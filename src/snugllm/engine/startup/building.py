@@ -56,14 +56,19 @@ def load_runner(
     return runner
 
 
-def _pin(program: Program, ranks: Ranks) -> None:
-    """No plan can know how much a driver will pin. What a step needs most comes first."""
-    arena = program.weights.arena
+def pin_table(arena: Arena) -> None:
+    """Let the GPU read the table of n-grams, if that is in RAM."""
     if not arena.pin("ngram_table"):
         raise DoesNotFitError(
             f"The driver would not pin the table of n-grams, {format_size(arena.taken['ngram_table'])}, which the GPU "
             "reads from RAM. Raise the limit of locked memory, or use a checkpoint in a smaller format."
         )
+
+
+def _pin(program: Program, ranks: Ranks) -> None:
+    """No plan can know how much a driver will pin. What a step needs most comes first."""
+    arena = program.weights.arena
+    pin_table(arena)
     if not arena.pin("experts"):
         logger.warning("The driver would not pin the experts in host memory, so Snug will be slower.")
         assert program.host
