@@ -105,7 +105,7 @@ def test_a_page_that_speaks_of_no_other_program_names_only_snugs_flags(name):
 def test_other_engines_flags_are_listed_under_their_rules_verdict(title, tables, verdict):
     """What becomes of the flags in `by_value` depends on their values, and no rule says it."""
     by_value = {"--attention-backend", "--chat-template", "--config", "--kv-cache-dtype", "--load-format"}
-    by_value |= {"--quantization", "--ngram-prompt-lookup-*"}
+    by_value |= {"--quantization", "--ngram-prompt-lookup-*", "--reasoning-budget"}
 
     def has_verdict(name):
         rules = [find_rule(name, table) for table in tables]

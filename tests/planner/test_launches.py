@@ -104,6 +104,8 @@ def test_every_kernel_compiles_and_fits(gpu):
         ),
         plan(MICROSCALED, gpu, max_num_batched_tokens=32, max_num_seqs=1),
         plan(spec_of(SMALL["kimi_k31"]), gpu, max_num_batched_tokens=1),
+        plan(spec_of(SMALL["deepseek_v4"]), gpu, max_num_batched_tokens=8, max_num_seqs=1),
+        plan(spec_of(SMALL["qwen4_exp"]), gpu, max_num_batched_tokens=8, max_num_seqs=1),
     ]
     assert all(made.fits and made.kernels_checked for made in plans)
     launches = [launch for made in plans for launch in made.launches.values()]
