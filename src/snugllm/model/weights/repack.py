@@ -56,13 +56,13 @@ class Repacker:
         if stored_rows == 1:
             return groups.float().expand(-1, ceil_div(len(self.rows), self.layout.scale_rows))
         height = self.part.block[0]
-        if stored_rows != ceil_div(self.rows.whole, height):  # It has one number, or one a row.
+        if stored_rows != ceil_div(self.rows.whole, height):  # It has one a row.
             height = 1
         own = self.rows.own
         if stored_rows == self.rows.whole and self.layout.scale_rows == 1:
             return groups[:, own.start : own.stop]
         index = torch.arange(own.start, own.stop, self.layout.scale_rows) // height
-        return groups.float()[:, index.clamp_(max=stored_rows - 1)]
+        return groups.float()[:, index]
 
     def _zero_points(self, groups: Tensor, *, whole: Tensor) -> Tensor:
         """Unpack the rank's zero points.
