@@ -12,13 +12,14 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from cpu_experts import memory_reader, seconds
+from ram import memory_reader
 
 from snugllm.kernels import native
 from snugllm.kernels.recurrent.convolution import Convolution
 from snugllm.kernels.recurrent.delta_rule import DeltaRule
 from snugllm.kernels.recurrent.spans import SpanTable
 from snugllm.system.quotas import usable_cores
+from snugllm.system.timing import seconds
 
 KEY_HEADS = 16
 MEMBERS = 2

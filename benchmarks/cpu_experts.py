@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
+from ram import memory_reader
 from torch import Tensor
 
 from snugllm.kernels import native
@@ -23,9 +24,9 @@ from snugllm.kernels.codecs.grids import GRID_CODECS
 from snugllm.kernels.codecs.matrix import Layout, Matrix
 from snugllm.kernels.experts.fused import FusedExperts
 from snugllm.kernels.experts.route import Routing
-from snugllm.kernels.matmul.linear import Linear
 from snugllm.spec.formats import WHOLE
 from snugllm.system.quotas import usable_cores
+from snugllm.system.timing import seconds
 
 Layer = Callable[[Tensor, Routing], Tensor]
 
@@ -57,26 +58,6 @@ def random_stack(layout: Layout, count: int, parts: int) -> Matrix:
         layout.codec.fill_dummy(name, one, deviation=layout.columns**-0.5, generator=torch.default_generator)
         tensor.copy_(one)
     return stack
-
-
-def memory_reader(size: int) -> Callable[[], float]:
-    """Return a function that measures RAM's bandwidth: the faster of `torch.sum` and a float32 GEMV on `size` bytes."""
-    matrix = Matrix.plain(torch.empty(size // 4 // 4096, 4096))
-    native.place(matrix)
-    matrix.values.fill_(1)
-    gemv = Linear(torch.ones(1, 4096), matrix)
-
-    def bandwidth() -> float:
-        readers = (matrix.values.sum, lambda: gemv.native(gemv.output()))
-        return matrix.nbytes / min(statistics.median(seconds(reader) for _ in range(3)) for reader in readers)
-
-    return bandwidth
-
-
-def seconds(function: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
 
 
 def on_path(path: str, gate_up: Matrix, down: Matrix) -> Layer:

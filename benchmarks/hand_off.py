@@ -12,6 +12,7 @@ import sys
 import tempfile
 
 from engine import Engine, Setup, started
+from ram import best_bandwidth
 from shapes import MODELS, save_config, vocab_size
 
 PROMPT = 16
@@ -40,7 +41,7 @@ def main() -> None:
             with started("hosted_engine", setup) as ours, started("hosted_engine", setup, args.other_python) as other:
                 print(ours.describe(), other.describe(), sep="\n")  # So both have started.
                 rounds = [[decode_rate(engine, vocabulary) for engine in (ours, other)] for _ in range(ROUNDS)]
-                ceiling = ours.ceiling()
+                ceiling = best_bandwidth(ours.probed_bandwidth()) / ours.token_bytes()
         our_rate, other_rate = map(statistics.median, zip(*rounds, strict=True))
         print(f"{model}: {our_rate:.1f} tokens/s over {other_rate:.1f} is {our_rate / other_rate:.3f}")
         print(f"  That is {our_rate / ceiling:.0%} of the {ceiling:.1f} that RAM allows.", flush=True)

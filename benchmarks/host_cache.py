@@ -20,6 +20,7 @@ from snugllm import LLM
 from snugllm.cli.bench.stopwatch import generator
 from snugllm.scheduler import ram_cache
 from snugllm.spec.messages import Job
+from snugllm.system import timing
 
 PROMPT = 32000
 POOL = 32768
@@ -28,9 +29,7 @@ TURNS = 40
 
 
 def first_token_seconds(llm: LLM, prompt: list[int]) -> float:
-    start = time.perf_counter()
-    generator(llm)([prompt], 1)
-    return time.perf_counter() - start
+    return timing.seconds(generator(llm), [prompt], 1)
 
 
 def show_decode(llm: LLM) -> None:

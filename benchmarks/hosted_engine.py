@@ -1,13 +1,8 @@
 """This is Snug with all its experts in RAM, as hand_off.py runs it. It suits any released commit."""
 
-import time
-
-import torch
 from engine import Engine, Sampling, Setup, Tokens, obey
 
 from snugllm import LLM, SamplingParams
-
-_SAMPLE = 2**28  # words
 
 
 class Hosted(Engine):
@@ -24,16 +19,13 @@ class Hosted(Engine):
         results = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
         return [result.outputs[0].token_ids for result in results]
 
-    def ceiling(self) -> float:
-        """Return the tokens a second that RAM allows, by the better of `torch.sum` and Snug's own probe."""
-        plan = self._llm.plan
-        words = torch.ones(_SAMPLE, dtype=torch.int64)
-        bandwidth = plan.speeds.ram
-        for _ in range(5):
-            start = time.perf_counter()
-            words.sum()
-            bandwidth = max(bandwidth, words.nbytes / (time.perf_counter() - start))
-        return bandwidth / plan.reads.host
+    def probed_bandwidth(self) -> float:
+        """Return the bytes a second at which the planner saw the CPU read experts."""
+        return self._llm.plan.speeds.ram
+
+    def token_bytes(self) -> int:
+        """Return the bytes of RAM that one token reads."""
+        return self._llm.plan.reads.host
 
 
 if __name__ == "__main__":

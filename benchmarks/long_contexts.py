@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from cpu_experts import memory_reader
+from ram import best_bandwidth
 from shapes import MODELS, save_config
 
 from snugllm import LLM
@@ -29,7 +29,7 @@ from snugllm.planner.floors import Demands
 from snugllm.planner.plan import Plan
 from snugllm.spec.options import Options
 from snugllm.spec.sampling import Sampling
-from snugllm.spec.sizes import GIB, ceil_div, round_up
+from snugllm.spec.sizes import ceil_div, round_up
 from snugllm.spec.step import PAGE_SIZE, PENDING, Span, Step
 
 STEPS = 32
@@ -81,12 +81,9 @@ def rate(llm: LLM, name: str, tokens: int, seconds: Callable[[], float], floor: 
 
 
 def with_best_ram(plan: Plan) -> Plan:
-    """Give the plan RAM's own bandwidth. Its probe times the model's experts, whose decoding may be the slower part."""
     if not plan.speeds:
         return plan
-    plain = memory_reader(4 * GIB)()
-    print(f"RAM gives {plain / 1e9:.0f} GB/s of plain weights, and {plan.speeds.ram / 1e9:.0f} in the planner's probe.")
-    return replace(plan, speeds=replace(plan.speeds, ram=max(plain, plan.speeds.ram)))
+    return replace(plan, speeds=replace(plan.speeds, ram=best_bandwidth(plan.speeds.ram)))
 
 
 def compare(llm: LLM, args: argparse.Namespace, roofline: Roofline) -> None:

@@ -14,6 +14,7 @@ import tempfile
 import time
 
 import torch
+from ram import best_bandwidth
 from shapes import MODELS, save_config
 
 from snugllm import LLM
@@ -27,12 +28,12 @@ PROMPT, NEW, LONG_PROMPT, ROUNDS = 16, 48, 8192, 3
 
 def measure(llm: LLM) -> None:
     plan, experts = llm.plan, llm.engine.runner.program.weights.arena.regions["experts"].tensor()
-    words, piece = experts[: 4 * GIB].view(torch.int64), torch.empty_like(experts[: GIB // 4], device="cuda")
+    piece = torch.empty_like(experts[: GIB // 4], device="cuda")
     stopwatch = Stopwatch(generator(llm), plan.model.vocab_size)  # Tokens are drawn, so that no loop helps.
     stopwatch.seconds(1, LONG_PROMPT, 2)
-    ram, bus, decodes, prefills = plan.speeds.ram, 0.0, [], []
+    ram = best_bandwidth(plan.speeds.ram)
+    bus, decodes, prefills = 0.0, [], []
     for _ in range(ROUNDS):
-        ram = max(ram, words.nbytes / least_seconds(words.sum, "cpu"))
         bus = max(bus, len(piece) / least_seconds(lambda: piece.copy_(experts[: len(piece)]), "cuda"))
         prefills.append(stopwatch.seconds(1, LONG_PROMPT))
         decodes.append(1 / stopwatch.step_seconds(1, PROMPT, NEW))

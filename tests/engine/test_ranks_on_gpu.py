@@ -64,9 +64,9 @@ def nccl_alone():
 def test_an_nccl_collective_replays_inside_a_decode_graph(tmp_path, monkeypatch):
     """This runs the first of two ranks alone. One rank's sum would launch nothing, so NCCL is told to halve it."""
 
-    def first_of_two(name, model, machine, options):
+    def first_of_two(plan, model, machine, options):
         return make_plan(
-            name, model, replace(machine, gpus=machine.gpus and 2), replace(options, tensor_parallel_size=2)
+            plan.name, model, replace(machine, gpus=machine.gpus and 2), replace(options, tensor_parallel_size=2)
         )
 
     def connect(ranks, plan):
@@ -77,7 +77,7 @@ def test_an_nccl_collective_replays_inside_a_decode_graph(tmp_path, monkeypatch)
             idle = dict.fromkeys(("broadcast", "watch", "abort"), lambda *_: None)
             ranks.group = SimpleNamespace(sum=lambda part: part.mul_(0.5), **idle)
 
-    monkeypatch.setattr(planning, "plan_with_working_libraries", first_of_two)
+    monkeypatch.setattr(planning, "with_working_kernels", first_of_two)
     monkeypatch.setattr(LeadingRank, "connect", connect)
     save_random(SMALL["glm4_moe"], tmp_path)
     with LLM(tmp_path, device="cpu", **OPTIONS) as llm:

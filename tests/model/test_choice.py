@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from snugllm.engine.startup import libraries, planning
-from snugllm.engine.startup.planning import plan_with_working_libraries
 from snugllm.engine.startup.probe import suppose
 from snugllm.model.libraries import flashinfer
 from snugllm.planner.planner import plan_memory
@@ -118,13 +117,17 @@ def test_a_library_that_fails_to_build_is_found_by_the_planner(monkeypatch):
 
     monkeypatch.setattr(flashinfer, "_flashinfer", broken)
     monkeypatch.setattr(planning, "try_libraries", lambda made, _: libraries.try_libraries(made, torch.device("cpu")))
-    arguments = ("model", LATENT, Machine(H100, 64 * GIB, gpus=1, absent_libraries=()))
-    made = plan_with_working_libraries(*arguments, Options(max_num_batched_tokens=513))
+    machine = Machine(H100, 64 * GIB, gpus=1, absent_libraries=())
+
+    def checked(options):
+        return planning.with_working_kernels(plan_memory("model", LATENT, machine, options), LATENT, machine, options)
+
+    made = checked(Options(max_num_batched_tokens=513))
     assert made.fits
     assert "flashinfer" not in chosen(made)
     assert any("flashinfer" in warning and "nvcc: not found" in warning for warning in made.warnings)
     with pytest.raises(BadInputError, match="nvcc: not found"):
-        plan_with_working_libraries(*arguments, Options(attention_backend="flashinfer"))
+        checked(Options(attention_backend="flashinfer"))
 
 
 @pytest.mark.parametrize("multiple", [1, 32])

@@ -1,6 +1,5 @@
 """A roofline is the most that a device reads and computes in a second, as a large sum and a large matmul show."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -11,6 +10,7 @@ from snugllm.kernels import native
 from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.matmul.linear import Linear
 from snugllm.spec.sizes import GIB
+from snugllm.system.timing import repeated_seconds
 
 _PATIENCE = 0.2  # seconds for each figure
 _ROW_FLOATS = 4096
@@ -44,14 +44,24 @@ class Roofline:
         return max(size / self.bandwidth, flops / self.arithmetic)
 
 
+class Sample:
+    """A sample is about `size` bytes of a device's memory, which are read to time it."""
+
+    def __init__(self, device: str, size: int) -> None:
+        matrix = Matrix.plain(torch.empty(size // (4 * _ROW_FLOATS), _ROW_FLOATS, device=device))
+        native.place(matrix)
+        data = matrix.values.fill_(1)
+        self.size = data.nbytes
+        self.readers: list[Callable[[], object]] = [data.sum]
+        if device == "cpu" and native.available():  # It prefetches, and so reads faster than PyTorch does.
+            gemv = Linear(data[:1], matrix)
+            self.readers.append(lambda: gemv.native(gemv.output()))
+
+
 def _bandwidth(device: str, size: int) -> float:
     """Return the bytes a second of the fastest way to read this many."""
-    data = torch.ones(size // (4 * _ROW_FLOATS), _ROW_FLOATS, device=device)
-    readers: list[Callable[[], object]] = [data.sum]
-    if device == "cpu" and native.available():  # It prefetches, and so reads faster than PyTorch does.
-        gemv = Linear(data[:1], Matrix.plain(data))
-        readers.append(lambda: gemv.native(gemv.output()))
-    return data.nbytes / min(least_seconds(read, device) for read in readers)
+    sample = Sample(device, size)
+    return sample.size / min(least_seconds(read, device) for read in sample.readers)
 
 
 def _arithmetic(device: str, dtype: torch.dtype, side: int) -> float:
@@ -63,11 +73,11 @@ def _arithmetic(device: str, dtype: torch.dtype, side: int) -> float:
 def least_seconds(work: Callable[[], object], device: str) -> float:
     """Repeat the work for a while, and return the least time that one call took."""
     calls = 8 if device == "cuda" else 1  # A GPU gets several at once, so that the wait for it counts for little.
-    times: list[float] = []
-    while len(times) < 3 or sum(times[1:]) < _PATIENCE:  # The first round only warms up.
-        start = time.perf_counter()
+
+    def one_round() -> None:
         for _ in range(calls):
             work()
         torch.get_device_module(device).synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times) / calls
+
+    one_round()  # This only warms up.
+    return min(repeated_seconds(one_round, patience=_PATIENCE, least=2)) / calls

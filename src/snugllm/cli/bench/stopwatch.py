@@ -2,13 +2,13 @@
 
 import random
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from snugllm.llm import LLM
 from snugllm.spec.sampling import SamplingParams
+from snugllm.system import timing
 
 Tokens: TypeAlias = list[list[int]]
 
@@ -41,13 +41,8 @@ class Stopwatch:
 
     def seconds(self, batch: int, length: int, new_tokens: int = 1) -> float:
         """Return the median time of a whole call."""
-        times = []
-        for _ in range(self.repeats):
-            prompts = self.prompts(batch=batch, length=length)
-            start = time.perf_counter()
-            self.generate(prompts, new_tokens)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+        calls = (self.prompts(batch=batch, length=length) for _ in range(self.repeats))
+        return statistics.median(timing.seconds(self.generate, prompts, new_tokens) for prompts in calls)
 
     def step_seconds(self, batch: int, length: int, steps: int) -> float:
         """Return the time of one decode step, as the difference between calls with and without these steps."""

@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from snugllm.engine.startup.planning import with_measured_speeds
+from snugllm.engine.startup.planning import plan_memory_with_speeds
 from snugllm.engine.startup.speeds import measure_cpu
 from snugllm.planner.deployment import Deployment
 from snugllm.planner.expected import Speed, expected_speed
 from snugllm.planner.plan import Plan
-from snugllm.planner.planner import plan_memory
 
 
 class Forecast(NamedTuple):
@@ -28,11 +27,5 @@ class Forecast(NamedTuple):
     @classmethod
     def of_memory(cls, name: str, deployment: Deployment) -> "Forecast":
         """Plan only memory, which needs no compiler."""
-        model = deployment.published
-        machine = deployment.machine
-        options = deployment.options
-        plan = plan_memory(name, model, machine, options)
-        if plan.fits and plan.placement.offload and machine.probed and not machine.speeds:
-            machine = with_measured_speeds(model, machine, options)
-            plan = plan_memory(name, model, machine, options)
+        plan, machine = plan_memory_with_speeds(name, deployment.published, deployment.machine, deployment.options)
         return cls.of_plan(plan, replace(deployment, machine=machine))

@@ -26,35 +26,33 @@ def plan_here(
     """Return the plan and its machine, with any speeds that were measured. That is the `absent` one, if given."""
     if ranks.site.ranks > 1:
         return _agree_on_plan(name, model, options, ranks)
-    machine = absent or probe(options)
-    machine = _with_speeds(name, model, machine, options)
-    return plan_with_working_libraries(name, model, machine, options), machine
+    plan, machine = plan_memory_with_speeds(name, model, absent or probe(options), options)
+    return with_working_kernels(plan, model, machine, options), machine
 
 
-def plan_with_working_libraries(name: str, model: ModelSpec, machine: Machine, options: Options) -> Plan:
-    """Plan again without each library that fails to build here, and without an optional drafter whose kernels do."""
-    while True:
+def plan_memory_with_speeds(name: str, model: ModelSpec, machine: Machine, options: Options) -> tuple[Plan, Machine]:
+    """Plan memory, and measure this host if experts will be in its RAM. That takes a second, and pins some of it."""
+    plan = plan_memory(name, model, machine, options)
+    if plan.placement.offload and machine.probed and not machine.speeds:
+        machine = _with_measured_speeds(model, machine, options)
         plan = plan_memory(name, model, machine, options)
-        faults = try_libraries(plan, torch.device("cuda")) if plan.fits and machine.probed else {}
-        if not faults:
-            break
+    return plan, machine
+
+
+def with_working_kernels(plan: Plan, model: ModelSpec, machine: Machine, options: Options) -> Plan:
+    """Check a plan's kernels. Plan again without each library or optional drafter that fails to build here."""
+    while plan.fits and machine.probed and (faults := try_libraries(plan, torch.device("cuda"))):
         machine = replace(machine, faults=machine.faults + tuple(faults.items()))
+        plan = plan_memory(plan.name, model, machine, options)
     plan = check_kernels(plan, machine)
     if plan.fits or not has_optional_drafter(plan, options):
         return plan
-    plain = plan_with_working_libraries(name, replace(model, drafter=None), machine, options)
+    model = replace(model, drafter=None)
+    plain = with_working_kernels(plan_memory(plan.name, model, machine, options), model, machine, options)
     return noting_left_out(plain, plan.problems[0].message)
 
 
-def _with_speeds(name: str, model: ModelSpec, machine: Machine, options: Options) -> Machine:
-    """Measure the host, if experts will be in its memory. That takes a second, and pins some of it."""
-    if not machine.probed:
-        return machine
-    plan = plan_memory(name, model, machine, options)
-    return with_measured_speeds(model, machine, options) if plan.placement.offload else machine
-
-
-def with_measured_speeds(model: ModelSpec, machine: Machine, options: Options) -> Machine:
+def _with_measured_speeds(model: ModelSpec, machine: Machine, options: Options) -> Machine:
     return replace(machine, speeds=measure_speeds(Deployment(model, machine, options).model, options.cpu_threads))
 
 
@@ -64,7 +62,7 @@ def _agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) 
     machine = probe(options, site if site.port else site._replace(local_ranks=1))
     may_offload = machine.gpu and model.moe and (not machine.gpu.unified or options.gpu_experts is not None)
     if site.rank == 0 and may_offload:  # No two measurements agree, so all ranks take this one.
-        machine = with_measured_speeds(model, machine, options)
+        machine = _with_measured_speeds(model, machine, options)
     if isinstance(ranks, LeadingRank) and site.port is None:
         _start_other_ranks(plan_memory(name, model, machine, options), options, ranks)
     machine = least([each.machine for each in ranks.exchange(Probed(machine))])
@@ -72,7 +70,7 @@ def _agree_on_plan(name: str, model: ModelSpec, options: Options, ranks: Ranks) 
     # Rank 0 compiles first, and its node's other ranks then find the binaries on disk.
     if site.rank and machine.gpu:
         ranks.meet()
-    plan = plan_with_working_libraries(name, model, machine, options)
+    plan = with_working_kernels(plan_memory(name, model, machine, options), model, machine, options)
     if site.rank == 0 and machine.gpu:
         ranks.meet()
     _require_equal_plans(plan, options, ranks)

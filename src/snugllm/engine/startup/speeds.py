@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,6 +24,7 @@ from snugllm.planner.plan import Plan
 from snugllm.spec.machine import Speeds
 from snugllm.spec.sizes import MIB, ceil_div
 from snugllm.system.quotas import pins_little
+from snugllm.system.timing import repeated_seconds
 
 _SAMPLE = 512 * MIB  # of weights, which is more than a CPU's caches hold
 _MOST_EXPERTS = 256
@@ -40,13 +40,13 @@ def measure_speeds(model: ModelSpec, threads: int | None) -> Speeds:
     native.set_threads(threads)
     bank = _pinned_sample(model)
     dtype = torch_dtype(model.dtype)
-    reading = _least_seconds(_all_experts(bank, dtype, tokens=1)) / len(bank)
-    working = _least_seconds(_all_experts(bank, dtype, tokens=_MANY_TOKENS)) / len(bank)
+    reading = min(_times(_all_experts(bank, dtype, tokens=1))) / len(bank)
+    working = min(_times(_all_experts(bank, dtype, tokens=_MANY_TOKENS))) / len(bank)
 
     # A copy may not straddle tensors, which are pinned apart.
     source = bank.tensors[0].flatten().view(torch.uint8)[:_COPIED]
     target = torch.empty_like(source, device="cuda")
-    bus = len(source) / _least_seconds(lambda: target.copy_(source))
+    bus = len(source) / min(_times(lambda: target.copy_(source)))
     ram = bank.expert_bytes / reading
     return Speeds(
         bus=bus,
@@ -118,7 +118,7 @@ def _rate_with_bus(bank: Bank, dtype: torch.dtype, source: Tensor, target: Tenso
         compute()
         torch.cuda.synchronize()
 
-    return (bank.routed_bytes + copies * len(source)) / _least_seconds(both)
+    return (bank.routed_bytes + copies * len(source)) / min(_times(both))
 
 
 def _pinned_sample(model: ModelSpec) -> Bank:
@@ -148,14 +148,5 @@ def _on_cpu(job: Linear | FusedExperts) -> Callable[[Tensor], None]:
     return job.native if native.available() and job.suits_native else job.reference
 
 
-def _least_seconds(work: Callable[[], object]) -> float:
-    return min(_times(work))
-
-
 def _times(work: Callable[[], object]) -> list[float]:
-    times: list[float] = []
-    while len(times) < _REPEATS and sum(times) < _PATIENCE:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return times
+    return repeated_seconds(work, patience=_PATIENCE, most=_REPEATS)
