@@ -115,11 +115,6 @@ def test_a_cut_inside_a_block_is_refused(checkpoint):
         checkpoint.load_experts(columns=Cut.evenly(COLUMNS, 0, 2))
 
 
-def test_an_unknown_type_is_refused_by_name():
-    with pytest.raises(BadInputError, match=r"lm_head\.weight has GGUF's type TQ1_0"):
-        Quantisation.of_types({"lm_head.weight": "TQ1_0"})
-
-
 def test_fp8_on_loading_is_what_compressed_tensors_would_write_however_it_is_cut(checkpoint):
     checkpoint.add_experts("BF16", "BF16")
     rows = checkpoint.experts().flatten(0, 2)

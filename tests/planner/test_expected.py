@@ -47,6 +47,11 @@ def test_experts_in_ram_are_bound_by_it_and_by_the_bus():
     assert speed.prefill == (pytest.approx(4096 / 1.35, rel=0.05), "the bus")  # A step takes as long at any size.
 
 
+@pytest.mark.parametrize(("context", "prompt"), [(8192, 4096), (4096, 4095), (1, 1)])
+def test_the_predicted_prompt_leaves_room_for_an_answer(context, prompt):
+    assert forecast(qwen3(), "h200", max_model_len=context).speed.prompt == prompt
+
+
 def test_a_prompt_below_the_threshold_is_bound_by_the_cpu():
     assert forecast(qwen3(), "rtx-4090", stream_threshold=8192).speed.prefill.bound == "the CPU"
 

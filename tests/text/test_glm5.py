@@ -7,13 +7,12 @@ from transformers import AutoTokenizer
 
 from snugllm import SamplingParams
 from snugllm.text.dialects.syntaxes import TOOL_SYNTAXES
-from tests.support.answers import calls_made_by
 from tests.support.chats import chat_of
 from tests.support.templates import save_published
 from tests.support.tokenisers import END, frontend_of
 from tests.support.tools import TOOLS
 from tests.text.test_chat import HELLO, USE, render
-from tests.text.test_published_dialects import rounds
+from tests.text.test_published_dialects import assert_cost_follows_length, rounds
 
 pytestmark = pytest.mark.hub
 
@@ -78,9 +77,4 @@ def test_an_effort_that_the_template_would_take_for_max_gets_the_nearest(fronten
 
 @each_template
 def test_a_conversation_costs_no_more_than_its_length(frontends, name):
-    def cost(count):
-        messages = [*HELLO, *rounds(count), *rounds(1, calls=count), *HELLO * count]
-        return calls_made_by(lambda: frontends[name].encode_chat(chat_of(messages)))
-
-    cost(1)  # This has the trials of the template.
-    assert cost(40) < 2.1 * cost(20)
+    assert_cost_follows_length(frontends[name], 20)

@@ -152,6 +152,19 @@ def test_tools_that_need_no_grammar_have_none_of_its_limits():
     assert "null" in tool.types_of("a")
 
 
+@pytest.mark.parametrize(
+    ("reference", "name"),
+    [("#/$defs/count", {}), ("#count", {"$anchor": "count"}), ("count.json", {"$id": "count.json"})],
+)
+def test_an_argument_has_the_type_that_any_kind_of_reference_names(reference, name):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"$ref": reference}},
+        "$defs": {"count": {"type": "integer", **name}},
+    }
+    assert FunctionTool("act", "", schema).types_of("a") == {"number"}
+
+
 def test_depth_counts_objects_and_arrays_wherever_they_stand():
     value = [1, "a", {"b": [[], None, {"c": [2]}]}, []]
     require_depth(value, 5, "It")

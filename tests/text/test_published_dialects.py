@@ -195,14 +195,18 @@ def rounds(count, calls=1):
     return [{"role": "assistant", "content": "", "thinking": "Hm.", "tool_calls": made}, *results] * count
 
 
-@pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "gemma4_v9", "gemma4_v10"])
-def test_a_conversation_costs_no_more_than_its_length(frontends, name):
+def assert_cost_follows_length(frontend, length):
     def cost(count):
         messages = [*HELLO, *rounds(count), *rounds(1, calls=count), *HELLO * count]
-        return calls_made_by(lambda: frontends[name].encode_chat(chat_of(messages)))
+        return calls_made_by(lambda: frontend.encode_chat(chat_of(messages)))
 
     cost(1)  # This has the trials of the template.
-    assert cost(120) < 2.1 * cost(60)
+    assert cost(2 * length) < 2.1 * cost(length)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "gemma4_v9", "gemma4_v10"])
+def test_a_conversation_costs_no_more_than_its_length(frontends, name):
+    assert_cost_follows_length(frontends[name], 60)
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "gemma4_v9", "gemma4_v10"])

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
 
 from snugllm.checkpoint.source import find_model
 from snugllm.spec.options import Options
@@ -12,6 +13,7 @@ from snugllm.text.parsing.stops import StopFilter
 from snugllm.text.tokenising.detokenizer import Detokenizer
 from snugllm.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM2
+from tests.support.tokenisers import frontend_of
 
 TEXT = st.text("ab é日本🙂\n", max_size=20)
 seeded = settings(deadline=None, derandomize=True, max_examples=300)
@@ -23,8 +25,7 @@ def byte_level():
     return tokenizer.encode, partial(tokenizer.decode, hidden=tokenizer.special_ids), 2
 
 
-@cache
-def sentencepiece():
+def raw_sentencepiece():
     """Build one as Llama 2's is built: it drops a leading space, and spells unknown characters in bytes."""
     vocabulary = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     raw = RawTokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, [("▁", "a")], byte_fallback=True))
@@ -32,7 +33,20 @@ def sentencepiece():
     raw.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     raw.decoder = decoders.Sequence(steps)
+    return raw
+
+
+@cache
+def sentencepiece():
+    raw = raw_sentencepiece()
     return lambda text: raw.encode(text).ids, raw.decode, 0
+
+
+def test_a_token_alone_keeps_the_space_that_it_begins_with(tmp_path):
+    PreTrainedTokenizerFast(tokenizer_object=raw_sentencepiece(), eos_token="<s>").save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text("{}")
+    frontend = frontend_of(tmp_path)
+    assert frontend.token_texts(frontend.encode("ab a b")) == [" a", "b", " a", " ", "b"]
 
 
 @pytest.mark.parametrize("kind", [pytest.param(byte_level, marks=pytest.mark.hub), sentencepiece])

@@ -61,25 +61,31 @@ class StoredTensor:
         return replace(self, offset=self.offset + start, size=size).read()
 
     def read_columns(self, columns: range) -> np.ndarray:
-        """Read the bytes of some columns of a matrix, as [rows, bytes]. They must be whole blocks, if it has any.
-
-        They lie in too many runs for a system call each, so the file is mapped briefly.
-        """
+        """Read the bytes of some columns of a matrix, as [rows, bytes]. They must be whole blocks, if it has any."""
         height, width = self.shape
         if len(columns) == width:
             return self.read().reshape(height, -1)
         row_bytes = self.size // height
+        return self.read_strided(
+            shape=(height, row_bytes * len(columns) // width),
+            strides=(row_bytes, 1),
+            start=row_bytes * columns.start // width,
+        )
+
+    def read_strided(
+        self, *, shape: tuple[int, int], strides: tuple[int, int], start: int, item_bytes: int = 1
+    ) -> np.ndarray:
+        """Read items that lie `strides` bytes apart from byte `start` on, as [rows, bytes].
+
+        They lie in too many runs for a system call each, so the file is mapped briefly.
+        """
         lead = self.offset % mmap.ALLOCATIONGRANULARITY  # A mapping must start this far before the tensor.
         with (
             as_bad_input(f"Cannot read {self.shard}", OSError, ValueError),
             self.shard.open("rb") as file,
             mmap.mmap(file.fileno(), lead + self.size, access=mmap.ACCESS_READ, offset=self.offset - lead) as mapped,
         ):
-            mapped.madvise(mmap.MADV_SEQUENTIAL)
-            return np.ndarray(
-                shape=(height, row_bytes * len(columns) // width),
-                dtype=np.uint8,
-                buffer=mapped,
-                offset=lead + row_bytes * columns.start // width,
-                strides=(row_bytes, 1),
-            ).copy()
+            if strides[0] >= strides[1]:  # A transposed matrix goes through its pages many times.
+                mapped.madvise(mmap.MADV_SEQUENTIAL)
+            items = np.ndarray(shape, f"u{item_bytes}", buffer=mapped, offset=lead + start, strides=strides).copy()
+        return items.view(np.uint8)

@@ -1,14 +1,12 @@
 """A matrix may be stored transposed, or with its rows taking turns with another's. It reads as if it were not."""
 
 import math
-import mmap
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from snugllm.checkpoint.stored import StoredTensor
-from snugllm.spec.errors import as_bad_input
 
 
 @dataclass(frozen=True)
@@ -30,20 +28,12 @@ class StridedMatrix(StoredTensor):
 
     def read_columns(self, columns: range) -> np.ndarray:
         (extent,) = self.extents()
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY  # A mapping must start this far before the tensor.
-        with (
-            as_bad_input(f"Cannot read {self.shard}", OSError, ValueError),
-            self.shard.open("rb") as file,
-            mmap.mmap(file.fileno(), lead + extent.size, access=mmap.ACCESS_READ, offset=self.offset - lead) as mapped,
-        ):
-            elements = np.ndarray(
-                shape=(self.shape[0], len(columns)),
-                dtype=f"u{self._item_bytes}",
-                buffer=mapped,
-                offset=lead + columns.start * self.strides[1],
-                strides=self.strides,
-            ).copy()
-        return elements.view(np.uint8)
+        return extent.read_strided(
+            shape=(self.shape[0], len(columns)),
+            strides=self.strides,
+            start=columns.start * self.strides[1],
+            item_bytes=self._item_bytes,
+        )
 
     @property
     def _item_bytes(self) -> int:

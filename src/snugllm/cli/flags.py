@@ -17,7 +17,7 @@ from snugllm.spec.errors import BadInputError
 from snugllm.spec.options import ALIASES, BANDWIDTHS, COUNTS, JSON_OBJECTS, SIZES, convert, flag
 from snugllm.spec.sampling import SamplingParams
 from snugllm.spec.server_options import FLAGS, ServerOptions
-from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
+from snugllm.text.dialects.syntaxes import require_known_parsers
 
 logger = logging.getLogger(__name__)
 
@@ -78,9 +78,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         if "params" in own:
             values["params"] = SamplingParams(**_take(values, _SAMPLING_FLAGS), seed=values["seed"])
         options = ServerOptions.parse(**_take(values, FLAGS))
-        # These refuse an unknown name before anything slow.
-        tool_syntax(options.engine.tool_call_parser)
-        reasoning_syntax(options.engine.reasoning_parser)
+        require_known_parsers(options.engine)
         values["options"] = options if own["options"].annotation is ServerOptions else options.engine
         with downloading_to(options.engine.download_dir):
             command(**values)

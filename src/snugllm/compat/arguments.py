@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from snugllm.compat.table import find_rule, plain
+from snugllm.compat.table import affirmed, find_rule, is_negated
 from snugllm.spec.errors import as_bad_input
 
 
@@ -28,11 +28,11 @@ class Argument:
     @property
     def key(self) -> str:
         """This is the name without dashes before it, `no-`, or the keys that follow a dot."""
-        return plain(self.name).removeprefix("no-").partition(".")[0]
+        return affirmed(self.name).partition(".")[0]
 
     @property
     def is_negated(self) -> bool:
-        return plain(self.name).startswith("no-")
+        return is_negated(self.name)
 
     @property
     def option(self) -> str:

@@ -36,11 +36,12 @@ class LlamaCpp:
 
     def model_on_hub(self, revision: str | None) -> str:
         """Return the model that `-hf` names. Of a repository with several, llama.cpp takes Q4_K_M."""
+        from snugllm.checkpoint.gguf.naming import stem_of
         from snugllm.checkpoint.source import quantisations_of
 
         repository, has_quantisation, _ = self.repository.partition(":")
         if self.file:
-            return f"{repository}:{re.sub(r'(-[0-9]{5}-of-[0-9]{5})?[.]gguf$', '', self.file)}"
+            return f"{repository}:{stem_of(self.file)}"
         try:
             names = [] if has_quantisation else quantisations_of(repository, revision)
         except SnugError:  # The command meets the same error next.

@@ -10,7 +10,7 @@ from typing import Any
 
 from snugllm.compat.launches.words import Word
 from snugllm.compat.line import Flag, Line, value_of
-from snugllm.compat.table import ARGPARSE_TABLE, Rule, find_rule, plain
+from snugllm.compat.table import ARGPARSE_TABLE, Rule, affirmed, find_rule, is_negated
 from snugllm.compat.values import SWITCH_VALUE, json_object, switch
 
 _UNKNOWN = Rule((), no_effect="unknown to Snug")
@@ -30,7 +30,7 @@ class Setting:
 
     @property
     def negated(self) -> bool:
-        return plain(self.name).startswith("no-")
+        return is_negated(self.name)
 
     @property
     def written(self) -> str:
@@ -70,7 +70,7 @@ def settings(line: Line) -> list[Setting]:
     unused = []
     for flag in line.flags:
         rule = find_rule(flag.name, line.table) or _UNKNOWN
-        key = rule if rule.maps_to else plain(flag.name).removeprefix("no-")
+        key = rule if rule.maps_to else affirmed(flag.name)
         taken = _taken(flag, rule)
         rest = flag.values[taken:]
         if not rule.maps_to:  # Its value does not matter, but what is not known may stand for more flags.

@@ -41,9 +41,18 @@ def plain(flag: str) -> str:
     return (variable[1].lower() if variable else flag).lstrip("-").replace("_", "-")
 
 
+def affirmed(flag: str) -> str:
+    """Return a flag's plain name, without the `no-` that would turn it off."""
+    return plain(flag).removeprefix("no-")
+
+
+def is_negated(flag: str) -> bool:
+    return plain(flag).startswith("no-")
+
+
 def find_rule(flag: str, table: str = ARGPARSE_TABLE) -> Rule | None:
     """Find a flag by its whole name, by a pattern, or by an abbreviation that fits one rule, as argparse would."""
-    return _find_rule(plain(flag).removeprefix("no-"), table)
+    return _find_rule(affirmed(flag), table)
 
 
 @lru_cache(maxsize=1024)

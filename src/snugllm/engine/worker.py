@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from snugllm.engine.ranks.link import Link
 from snugllm.spec.commands import Ending
-from snugllm.spec.errors import BadInputError, describe
+from snugllm.spec.errors import describe
 from snugllm.spec.messages import (
     Failed,
     FromEngine,
@@ -27,6 +27,7 @@ from snugllm.spec.messages import (
 )
 from snugllm.system.console import be_quiet, show_notices, traceback_if_asked
 from snugllm.system.site import find_site
+from snugllm.system.spawning import STOP_SIGNALS
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 def main() -> None:
     show_notices()
     # systemd signals every process, but these are for whatever started this one, which lets requests finish first.
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
     inbox: SimpleQueue[ToEngine] = SimpleQueue()
     server = Link(socket.socket(fileno=int(sys.argv[1])), ToEngine, inbox.put, _die)
@@ -46,7 +47,7 @@ def main() -> None:
         _work(server, inbox)
     except Exception as error:
         traceback_if_asked()
-        _end(server, Failed(describe(error), bad_input=isinstance(error, BadInputError)))
+        _end(server, Failed.of(error, describe(error)))
 
 
 def _work(server: Link, inbox: SimpleQueue[ToEngine]) -> None:

@@ -26,11 +26,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, zero_centred: bool = Fals
 
 
 @triton.jit
+def over_rms(rows: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """Return float32 rows, which have zeros past their width, each over its root mean square."""
+    return rows * tl.rsqrt(tl.sum(rows * rows, -1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
 def layer_normed(rows: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     """Return the LayerNorm of float32 rows that have zeros past their width."""
     dim = tl.arange(0, rows.shape[1])[None, :]
     rows = tl.where(dim < WIDTH, rows - tl.sum(rows, axis=1, keep_dims=True) / WIDTH, 0.0)
-    rows *= tl.rsqrt(tl.sum(rows * rows, axis=1, keep_dims=True) / WIDTH + eps)
+    rows = over_rms(rows, eps, WIDTH)
     return rows * tl.load(weight + dim, dim < WIDTH, 0.0) + tl.load(bias + dim, dim < WIDTH, 0.0)
 
 
@@ -120,4 +126,4 @@ def _add_rms_norm(
         stored = (tl.load(residual + row, inside, 0.0).to(tl.float32) + scale * total).to(residual.dtype.element_ty)
         tl.store(residual + row, stored, inside)
         total = stored.to(tl.float32)
-    tl.store(out + row, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain.to(tl.float32), inside)
+    tl.store(out + row, over_rms(total, eps, WIDTH) * gain.to(tl.float32), inside)

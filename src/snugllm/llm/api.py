@@ -33,11 +33,11 @@ from snugllm.spec.server_options import ServerOptions
 from snugllm.system.console import be_quiet, notices_by_default
 from snugllm.system.site import find_site
 from snugllm.text.conversation import Chat
-from snugllm.text.dialects.syntaxes import reasoning_syntax, tool_syntax
+from snugllm.text.dialects.syntaxes import require_known_parsers
 from snugllm.text.frontend import Frontend
 from snugllm.text.generation import Generation
 from snugllm.text.messages import Message, read_messages
-from snugllm.text.tokenising.loading import load_backend
+from snugllm.text.tokenising.loading import load_backend, read_settings
 from snugllm.text.tools import ToolUse
 
 logger = logging.getLogger(__name__)
@@ -63,9 +63,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options, warnings = adopt_keywords(os.fspath(model), options)
         parsed = ServerOptions.parse(**options).engine
-        # These refuse an unknown name before anything slow.
-        tool_syntax(parsed.tool_call_parser)
-        reasoning_syntax(parsed.reasoning_parser)
+        require_known_parsers(parsed)
         if parsed.role != "both":
             raise BadInputError(f"Only `snug serve` runs a {parsed.role} node. Leave out --role.")
         if find_site(parsed).rank:
@@ -129,7 +127,7 @@ class LLM:
         if self._options.skip_tokenizer_init:
             raise BadInputError("There is no tokeniser, since skip_tokenizer_init is set.")
         with downloading_to(self._options.download_dir):
-            settings = self._source.settings("tokenizer_config.json")
+            settings = read_settings(self._source)
             return load_backend(self._source, settings, trusted=self._options.trust_remote_code)
 
     def get_default_sampling_params(self) -> SamplingParams:

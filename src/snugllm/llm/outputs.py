@@ -95,11 +95,8 @@ def _stop_reason(choice: Generation, params: SamplingParams) -> str | int | None
 def _logprobs(
     tokens: Sequence[int], scores: Sequence[TokenScore], tokenizer: Tokenizer | None
 ) -> list[dict[int, Logprob]]:
-    # SentencePiece drops the space that a text begins with, so each token is decoded behind a letter.
-    letter = tokenizer.encode("a", add_special_tokens=False) if tokenizer else []
-
     def text_of(token: int) -> str | None:
-        return tokenizer.decode([*letter, token]).partition("a")[2] if tokenizer else None
+        return tokenizer.token_text(token) if tokenizer else None
 
     return [
         {each: Logprob(logprob, rank, text_of(each)) for each, (logprob, rank) in score.ranked(token).items()}

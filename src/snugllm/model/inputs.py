@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from snugllm.spec.limits import Limits
-from snugllm.spec.sizes import round_up
+from snugllm.spec.sizes import ALIGNED_WORDS, round_up
 from snugllm.spec.step import Bucket
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -91,5 +91,4 @@ def _lengths(limits: Limits) -> dict[str, int]:
     lengths["decode_spans"] = 2
     lengths["prefill_spans"] = 2
     lengths["new_pages"] = spans * limits.request_pages  # Each span may be the first of a request with a long hit.
-    # Kernels are compiled for pointers that are aligned to 16 bytes.
-    return {name: round_up(length, 4) for name, length in lengths.items()}
+    return {name: round_up(length, ALIGNED_WORDS) for name, length in lengths.items()}

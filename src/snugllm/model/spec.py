@@ -100,13 +100,6 @@ class ModelSpec:
     def has_large_tables(self) -> bool:
         return any(block.has_large_table for _, block in self.blocks)
 
-    def own_name(self, stored: str) -> str:
-        """Return what the layers call a checkpoint's tensor."""
-        for start, own_start in self.renamed:
-            if stored.startswith(start):
-                return own_start + stored.removeprefix(start)
-        return stored
-
     def identity(self) -> tuple[Any, ...]:
         """Return the plain values that decide, with the weights, what a prompt leaves in the stores."""
         layers = tuple(astuple(layer) for layer in self.layers)

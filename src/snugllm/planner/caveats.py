@@ -111,13 +111,14 @@ def _slow_threshold(deployment: Deployment, chosen: Arrangement, given: int) -> 
     """Warn of a threshold that serves some step badly, with the figures of the step that it serves worst."""
     costs = expert_costs(deployment.model, deployment.speeds)
     budget = chosen.limits.max_num_batched_tokens
-    size = round(chosen.host_reads / costs.chosen)
+    experts = costs.how_many(chosen.host_reads)
     streams_too_soon = costs.on_cpu(given) < costs.streamed
     tokens = given if streams_too_soon else min(given - 1, budget)
-    streamed = size / costs.bytes * costs.streamed
-    on_cpu = size / costs.bytes * costs.on_cpu(tokens)
+    streamed = experts * costs.streamed
+    on_cpu = experts * costs.on_cpu(tokens)
     is_slow = streamed > _SLOWER * on_cpu if streams_too_soon else on_cpu > _SLOWER * streamed
     if tokens <= budget and is_slow:
+        size = round(experts * costs.bytes)
         yield (
             f"A stream threshold of {given:,} is slow: over {tokens:,} tokens, the CPU takes about {on_cpu:.2g} s, and "
             f"streaming {format_size(size)} of experts about {streamed:.2g} s. Snug would choose {costs.threshold:,}."

@@ -18,7 +18,7 @@ from snugllm.spec.formats import PLAIN
 from snugllm.spec.machine import Speeds
 from snugllm.spec.sizes import ceil_div
 
-GPU_PROMPT = 4096
+_GPU_PROMPT = 4096
 CPU_PROMPT = 512
 _CONTEXT = 128  # of the decode
 
@@ -75,6 +75,12 @@ def speed_to_json(speed: Speed | None) -> dict[str, Any]:
     }
 
 
+def usual_prompt(plan: Plan) -> int:
+    """Return the length of prompt that is predicted and timed. It leaves room for a token of the answer."""
+    usual = _GPU_PROMPT if plan.gpu else CPU_PROMPT
+    return max(1, min(usual, plan.limits.max_model_len - 1))
+
+
 def expected_speed(plan: Plan, host: Speeds) -> Speed | None:
     """Return None for a plan that cannot run, or whose GPU has no known bandwidth."""
     gpu = plan.gpu
@@ -84,7 +90,7 @@ def expected_speed(plan: Plan, host: Speeds) -> Speed | None:
     is_quantised = any(name != PLAIN.name for name in plan.weight_formats)
     shares = _QUANTISED if is_quantised else _UNQUANTISED
     reading = replace(host, ram=host.ram if host.measured else shares.ram * host.ram, bus=shares.bus * host.bus)
-    prompt = min(GPU_PROMPT if gpu else CPU_PROMPT, plan.limits.max_model_len)
+    prompt = usual_prompt(plan)
     if gpu is None:
         return Speed(*_on_cpu(demands, reading, prompt), prompt, host)
     arithmetic = arithmetic_of(gpu)
@@ -154,7 +160,7 @@ def _gpu_prefill(demands: Demands, roofline: Roofline, host: Speeds, prompt: int
     if offload is None:
         return Rate.of(prompt, on_gpu)
     costs = expert_costs(plan.model, host)
-    experts = plan.reads.host / costs.chosen / costs.bytes
+    experts = costs.how_many(plan.reads.host)
     if prompt // steps < offload.stream_threshold:
         return Rate.of(prompt, on_gpu | {"the CPU": steps * experts * costs.on_cpu(prompt // steps)})
     streaming = Rate.of(prompt, {"the bus": steps * experts * costs.streamed})  # The copies run beside the GPU's work.

@@ -32,6 +32,10 @@ class ExpertCosts(NamedTuple):
     def streamed(self) -> float:
         return self.bytes / self.speeds.bus
 
+    def how_many(self, reads: int) -> float:
+        """Return how many experts there are, if one token reads this many bytes of them."""
+        return reads / self.chosen / self.bytes
+
     def on_cpu(self, tokens: int) -> float:
         """Return its average over steps of this many tokens."""
         is_read = 1 - (1 - self.chosen) ** tokens

@@ -30,12 +30,12 @@ def store_sizes(model: ModelSpec, context: int) -> StoreSizes:
     layers = {spec: layer for layer, spec in model.blocks}
     sizes: Counter[str] = Counter()
     for spec, layer in layers.items():
-        builder = _builder(model, UNSHARDED, context)
+        builder = least_builder(model, UNSHARDED, context)
         spec.build(builder, layer)
         for held in builder.stores.values():
             sizes[held.store.per] += counts[spec] * held.store.row_bytes
     if model.drafter:
-        builder = _builder(model, UNSHARDED, context)
+        builder = least_builder(model, UNSHARDED, context)
         model.drafter.build(builder, Vocabulary.of(builder))
         for held in builder.stores.values():
             sizes[held.store.per] += held.store.row_bytes
@@ -53,7 +53,7 @@ def stand_ins(model: ModelSpec, placement: Placement) -> tuple[Shard, ...]:
 
 
 def _held_shapes(model: ModelSpec, shard: Shard) -> Hashable:
-    builder = _builder(model, shard, context=1)
+    builder = least_builder(model, shard, context=1)
     vocabulary = Vocabulary.of(builder)
     of_drafter = model.drafter.build(builder, vocabulary).parameters if model.drafter else ()
     for spec, layer in {spec: layer for layer, spec in model.blocks}.items():
@@ -65,6 +65,7 @@ def _held_shapes(model: ModelSpec, shard: Shard) -> Hashable:
     return parameters, stores, frozenset(builder.arena.taken.items())
 
 
-def _builder(model: ModelSpec, shard: Shard, context: int) -> Builder:
+def least_builder(model: ModelSpec, shard: Shard = UNSHARDED, context: int = 1) -> Builder:
+    """Return a builder on meta tensors, with the smallest limits that have this context."""
     limits = Limits(max_model_len=context, max_num_seqs=1, max_num_batched_tokens=1, kv_cache_tokens=PAGE_SIZE)
     return Builder(model, limits, Arena(torch.device("meta")), shard)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from snugllm.spec.commands import PATIENCE, STARTING_PATIENCE
-from snugllm.spec.errors import BadInputError, EngineDeadError, obituary
+from snugllm.spec.errors import EngineDeadError, obituary
 from snugllm.spec.messages import Failed, FromEngine, Ready, Stop, ToEngine, frame
 from snugllm.system.frames import READ_SIZE, FrameReader
 from snugllm.system.spawning import spawn_worker
@@ -49,8 +49,7 @@ class EngineProcess:
             self.on_stop()
             message = await self._read()
         if isinstance(message, Failed):
-            kind = BadInputError if message.bad_input else EngineDeadError
-            raise kind(message.message)
+            raise message.error()
         if isinstance(message, Ready):
             self._frames.patience = PATIENCE
         return message

@@ -54,6 +54,10 @@ def event(data: dict[str, Any]) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
+def named_event(kind: str, **fields: Any) -> bytes:
+    return f"event: {kind}\n".encode() + event({"type": kind, **fields})
+
+
 class _EventStream(Response):
     """Starlette's streaming response would compete with the exchange for the news that the client has left."""
 

@@ -17,7 +17,6 @@ Conversion: TypeAlias = Literal["signed nibbles", "reciprocal", "from ue8m0", "t
 """A part may need one of these on its way to the codec. `model/weights/conversions.py` defines them."""
 
 DTYPES: tuple[DType, ...] = ("bfloat16", "float16", "float32")
-ITEM_SIZE: dict[CacheType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1}
 FLOATS = ("BF16", "F16", "F32")  # as safetensors names them
 
 WHOLE = 2**30

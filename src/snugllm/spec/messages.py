@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from snugllm.spec.errors import BadInputError, NotFiniteError, SnugError
+from snugllm.spec.errors import BadInputError, EngineDeadError, NotFiniteError, SnugError
 from snugllm.spec.handover import Leased, Node, Pulled, Release, RemotePrefix, Settle
 from snugllm.spec.limits import Limits
 from snugllm.spec.options import Options
@@ -180,8 +180,17 @@ class Ready(Struct, frozen=True, tag=True):
 
 
 class Failed(Struct, frozen=True, tag=True):
+    """An error goes from one process to another as this."""
+
     message: str
     bad_input: bool
+
+    @classmethod
+    def of(cls, error: BaseException, message: str) -> "Failed":
+        return cls(message, bad_input=isinstance(error, BadInputError))
+
+    def error(self) -> BadInputError | EngineDeadError:
+        return BadInputError(self.message) if self.bad_input else EngineDeadError(self.message)
 
 
 Order: TypeAlias = Job | Jobs | Abort | ResetPrefixCache | Release | Settle

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from snugllm.spec.sizes import ceil_div
+from snugllm.spec.sizes import ceil_div, fewest_filling
 
 ALIGNMENT = 16
 """Widths are split at multiples of this, so that kernels keep their wide loads."""
@@ -98,7 +98,7 @@ class Shard:
 
     def fewest_heads(self, head_dim: int) -> int:
         """Return the fewest heads that fill whole blocks of an output projection's columns."""
-        return self.placement.block // math.gcd(self.placement.block, head_dim)
+        return fewest_filling(head_dim, self.placement.block)
 
 
 UNSHARDED = Shard()

@@ -54,16 +54,12 @@ class Quantisation:
 
     @classmethod
     def of_types(cls, types: Mapping[str, str]) -> "Quantisation":
-        """Describe a GGUF file, given the type of each tensor."""
+        """Describe a GGUF file, given the type of each tensor. Opening the file has refused any other types."""
         modules = defaultdict(set)
         for name, dtype in types.items():
             if dtype == "I32":  # A table of integers is no matrix.
                 continue
-            if dtype not in FLOATS and dtype not in GGUF_FORMATS:
-                raise BadInputError(
-                    f"The tensor {name} has GGUF's type {dtype}, which Snug does not support. Use another quantisation."
-                )
-            modules[GGUF_FORMATS.get(dtype, PLAIN)].add(name.removesuffix(".weight"))
+            modules[PLAIN if dtype in FLOATS else GGUF_FORMATS[dtype]].add(name.removesuffix(".weight"))
         in_order = sorted(modules, key=lambda each: each.name)
         schemes = tuple(Scheme(frozenset(modules[each]), (each,)) for each in in_order)
         return cls(schemes, tensors=frozenset(types), is_exact=True)
@@ -145,3 +141,11 @@ class Quantisation:
         if weight_format.values.name(weight) not in tensors:
             return 0
         return sum(part.name(weight) in tensors for part in weight_format.parts)
+
+
+def own_name(stored: str, renamed: Sequence[tuple[str, str]]) -> str:
+    """Return what the layers call a checkpoint's tensor. The first start in `renamed` that it has is replaced."""
+    for start, own_start in renamed:
+        if stored.startswith(start):
+            return own_start + stored.removeprefix(start)
+    return stored

@@ -1,5 +1,6 @@
 """These functions read and write counts of bytes and of tokens as people do, and round them."""
 
+import math
 import re
 from decimal import Decimal
 
@@ -9,6 +10,7 @@ KIB = 2**10
 MIB = 2**20
 GIB = 2**30
 ALLOCATOR_UNIT = 512  # torch's allocator hands out multiples of this on a GPU.
+ALIGNED_WORDS = 4  # Kernels are compiled for pointers that are aligned to 16 bytes, which is this many int32s.
 
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<suffix>i?b?)|b?)")
 _COUNT = re.compile(r"(?P<whole>[+-]?\d+(?:_\d+)*)|(?P<number>\d+(?:\.\d+)?)(?P<unit>[kKmM])")
@@ -52,3 +54,8 @@ def ceil_div(amount: int, unit: int) -> int:
 
 def round_up(amount: int, unit: int) -> int:
     return ceil_div(amount, unit) * unit
+
+
+def fewest_filling(size: int, block: int) -> int:
+    """Return the fewest things of this size that together fill whole blocks."""
+    return block // math.gcd(block, size)

@@ -27,6 +27,11 @@ class Chat:
     output: StructuredOutputsParams | None = None  # the answer's format, which only some prompts state
 
     @property
+    def opens_turn(self) -> bool:
+        """This says whether the prompt ends with the start of a new answer."""
+        return self.add_generation_prompt and not self.continue_final_message
+
+    @property
     def earlier_calls(self) -> int:
         return sum(len(item.calls) for item in self.items if isinstance(item, ModelTurn))
 

@@ -85,7 +85,7 @@ class Frontend:
         if self.grammar_tokenizer:
             return self.grammar_tokenizer.decode_bytes([token])
         if self.tokenizer:
-            return self.tokenizer.decode([token]).encode()
+            return self.tokenizer.token_text(token).encode()
         return f"token_id:{token}".encode()
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> list[int]:
@@ -94,6 +94,9 @@ class Frontend:
 
     def decode(self, tokens: Iterable[Any]) -> str:
         return self._require_tokenizer("Text").decode(self._checked(tokens, "tokens"))
+
+    def token_texts(self, tokens: Iterable[int]) -> list[str]:
+        return list(map(self._require_tokenizer("Text").token_text, tokens))
 
     def encode_chat(self, chat: Chat, *, most: int | None = None) -> ChatPrompt:
         self._require_tokenizer("Chat")

@@ -23,6 +23,7 @@ from snugllm.text.constraints.strings import QuotedStrings
 from snugllm.text.constraints.tags import TagWriter
 from snugllm.text.constraints.xtml import XtmlWriter
 from snugllm.text.dialects.form import AnswerForm, ChannelForm, XtmlForm
+from snugllm.text.references import DEEPEST_SCHEMA
 
 __all__ = ["GrammarWriter", "compile_grammar", "explain", "grammar_tokenizer", "needs_grammar", "schema_of"]
 
@@ -109,5 +110,5 @@ def schema_of(output: StructuredOutputsParams) -> Mapping[str, Any]:
         return {"type": "object"}
     if not isinstance(schema, Mapping):
         raise BadInputError("A JSON schema must be an object.")
-    schemas.require_depth(schema, schemas.DEEPEST_SCHEMA, "The schema")
+    schemas.require_depth(schema, DEEPEST_SCHEMA, "The schema")
     return schema

@@ -16,6 +16,10 @@ class Piece(NamedTuple):
     call: int = 0  # which of the answer's calls it belongs to
     call_id: str = ""  # of a call
 
+    def begins_block(self, after: str) -> bool:
+        """Say whether a new block of a reply begins with it, if the last was of that kind."""
+        return self.kind == "call" or self.kind not in (after, "arguments")
+
 
 def merged(pieces: Iterable[Piece]) -> list[Piece]:
     """Return the pieces with neighbours of one kind joined."""

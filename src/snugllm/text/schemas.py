@@ -4,11 +4,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, compress
 from typing import Any
-from urllib.parse import unquote
 
 from snugllm.spec.errors import BadInputError
+from snugllm.text.references import References
 
-DEEPEST_SCHEMA = 64
+INTEGER = "-?(?:0|[1-9][0-9]*)"  # as JSON writes one
+NUMBER = rf"{INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 
 # An argument's type is looked up while an answer streams, so a schema of any size gets only this much reading.
 _MOST_ALTERNATIVES = 2048
@@ -53,21 +54,11 @@ def type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "")
 
 
-def follow(pointer: str, root: Any) -> Any:
-    """Return what a JSON pointer such as `/$defs/a` names, or None."""
-    target = root
-    for escaped in unquote(pointer).split("/", DEEPEST_SCHEMA)[1:]:
-        step = escaped.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, Mapping):
-            target = target.get(step)
-        elif isinstance(target, list) and step.isdecimal() and len(step) < 10 and int(step) < len(target):
-            target = target[int(step)]
-        else:
-            return None
-    return target
+def references_of(root: Mapping[str, Any]) -> References:
+    return References(root, most=_MOST_ALTERNATIVES)
 
 
-def alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def alternatives(schema: Any, references: References) -> Iterator[Mapping[str, Any]]:
     """Yield the schema, and those that it refers to or combines, nearest first."""
     waiting = deque([schema])
     seen: set[int] = set()
@@ -78,28 +69,27 @@ def alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, 
             continue
         seen.add(id(schema))
         yield schema
-        reference = schema.get("$ref")
-        targets = [follow(reference, root)] if isinstance(reference, str) else []
+        targets = [references.target(schema)] if isinstance(schema.get("$ref"), str) else []
         combined = [listed(schema.get(keyword)) for keyword in ("anyOf", "oneOf", "allOf")]
         for others in (targets, *combined):
             waiting += others[:room]
             room = max(0, room - len(others))
 
 
-def properties(root: Mapping[str, Any]) -> dict[str, Any]:
+def properties(references: References) -> dict[str, Any]:
     """Return each property's schema. One that several alternatives list may fit any of theirs."""
     found = defaultdict(list)
-    for alternative in alternatives(root, root):
+    for alternative in alternatives(references.root, references):
         if isinstance(alternative.get("properties"), Mapping):
             for key, schema in alternative["properties"].items():
                 found[key].append(schema)
     return {key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in found.items()}
 
 
-def other_properties(root: Mapping[str, Any]) -> dict[str, Any]:
+def other_properties(references: References) -> dict[str, Any]:
     """Return a schema for the properties that are not listed by name."""
     found = []
-    for alternative in alternatives(root, root):
+    for alternative in alternatives(references.root, references):
         found.append(alternative.get("additionalProperties"))
         if isinstance(alternative.get("patternProperties"), Mapping):
             found += alternative["patternProperties"].values()
@@ -111,10 +101,10 @@ def constants(schema: Mapping[str, Any]) -> list[Any]:
     return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
 
 
-def types(schema: Any, root: Mapping[str, Any]) -> set[str]:
+def types(schema: Any, references: References) -> set[str]:
     """Return the JSON types that a value may have, with integers as numbers. None are given if the schema has none."""
     names: set[str] = set()
-    for each in alternatives(schema, root):
+    for each in alternatives(schema, references):
         names.update(named_types(listed(each.get("type"))))
         names.update(_TYPE_NAMES.get(kind, "") for kind in set(map(type, constants(each))))
         if each.get("nullable") is True:

@@ -92,6 +92,14 @@ class Tokenizer:
             return str(self._rust.decode(shown, skip_special_tokens=False))
         return str(self._backend.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
+    def token_text(self, token: int) -> str:
+        """Decode one token behind a letter, since SentencePiece drops the space that a text begins with."""
+        return self.decode([*self._letter, token]).partition("a")[2]
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
     def vocabulary(self, size: int, eos: Collection[int]) -> GrammarVocabulary | None:
         """Return what grammars need to know, or None if the tokeniser is of no kind that llguidance reads."""
         if self._rust:

@@ -11,8 +11,10 @@ from pydantic_core import from_json
 
 from snugllm.spec.errors import BadInputError
 from snugllm.text import custom_tools, schemas
+from snugllm.text.references import DEEPEST_SCHEMA, References
 
-TOOL_NAME = re.compile(r'[^\s<>"\\{}`]{1,256}')
+NAME_CHARACTER = r'[^\s<>"\\{}`]'
+TOOL_NAME = re.compile(NAME_CHARACTER + "{1,256}")
 MOST_TOOLS = 1024
 
 
@@ -45,7 +47,7 @@ class FunctionTool:
             )
         if not isinstance(parameters, Mapping):
             raise BadInputError(f"The parameters of the tool {name} must be a JSON schema, which is an object.")
-        schemas.require_depth(parameters, schemas.DEEPEST_SCHEMA, f"The schema of the tool {name}")
+        schemas.require_depth(parameters, DEEPEST_SCHEMA, f"The schema of the tool {name}")
         return cls(
             name=name,
             description=str(function.get("description") or ""),
@@ -54,8 +56,12 @@ class FunctionTool:
         )
 
     @cached_property
+    def _references(self) -> References:
+        return schemas.references_of(self.parameters)
+
+    @cached_property
     def properties(self) -> dict[str, Any]:
-        return schemas.properties(self.parameters)
+        return schemas.properties(self._references)
 
     @property
     def required(self) -> list[str]:
@@ -66,8 +72,8 @@ class FunctionTool:
         """Return the JSON types that an argument may have. None are given if the schema has none."""
         listed = key if key in self.properties else None  # All the keys that are not listed share one entry.
         if listed not in self._types:
-            schema = schemas.other_properties(self.parameters) if listed is None else self.properties[listed]
-            self._types[listed] = schemas.types(schema, self.parameters)
+            schema = schemas.other_properties(self._references) if listed is None else self.properties[listed]
+            self._types[listed] = schemas.types(schema, self._references)
         return self._types[listed]
 
     def for_template(self) -> dict[str, Any]:

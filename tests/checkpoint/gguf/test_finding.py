@@ -143,7 +143,8 @@ def test_a_repository_with_one_model_needs_no_quantisation(hub, original, conver
     if has_config:
         shutil.copy(original / "config.json", folder)
     hub.commit(folder)
-    find_model(MODEL).model.download()
+    source = find_model(MODEL)
+    source.download(source.names())
     go_offline(monkeypatch)
     assert find_model(MODEL).file(converted.name).read_bytes() == converted.read_bytes()
 

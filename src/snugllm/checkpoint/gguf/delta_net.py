@@ -18,6 +18,7 @@ from snugllm.checkpoint.gguf.layer import LayerTensors
 from snugllm.checkpoint.gguf.metadata import Metadata
 from snugllm.checkpoint.gguf.rearranged import ChosenColumns, ChosenHeads, Recomputed
 from snugllm.checkpoint.gguf.tensors import Conversion
+from snugllm.spec.sizes import fewest_filling
 
 _RECURRENT_LAYERS = "{arch}.attention.recurrent_layers"
 _MOST_HEADS = 1024
@@ -91,7 +92,7 @@ def _mixers(metadata: Metadata) -> Fields:
         **metadata.fields(full_attention_interval=Keys.LLM.FULL_ATTENTION_INTERVAL),
     }
     if _RECURRENT_LAYERS in metadata:
-        marks = metadata.get(_RECURRENT_LAYERS, list[bool])[: len(fields.layer_indices(metadata))]
+        marks = fields.layer_marks(metadata, _RECURRENT_LAYERS)
         config["layer_types"] = [LINEAR if is_recurrent else FULL for is_recurrent in marks]
     return config
 
@@ -111,7 +112,7 @@ def _heads_in_whole_blocks(metadata: Metadata, value_dim: int) -> int:
     """
     types = {tensor.dtype for name, tensor in metadata.tensors.items() if name.endswith(".ssm_out.weight")}
     block = math.lcm(*(GGML_QUANT_SIZES[GGMLQuantizationType[name]][0] for name in types))
-    return block // math.gcd(block, value_dim)
+    return fewest_filling(value_dim, block)
 
 
 def _undo(layer: LayerTensors, *, is_tiled: bool) -> None:
@@ -120,8 +121,7 @@ def _undo(layer: LayerTensors, *, is_tiled: bool) -> None:
     if gate and len(gate.shape) == 1:
         tensors["ffn_gate_inp_shexp.weight"] = replace(gate, shape=(1, *gate.shape))
     if "ssm_out.weight" not in tensors:
-        keys = layer.head_rows("num_key_value_heads")
-        layer.part("attn_qkv", attn_q=2 * layer.head_rows("num_attention_heads"), attn_k=keys, attn_v=keys)
+        layer.part_qkv(queries=2 * layer.head_rows("num_attention_heads"), keys=layer.head_rows("num_key_value_heads"))
         return
     delta_net = _DeltaNetTensors(layer)
     delta_net.part_projections()

@@ -67,10 +67,7 @@ def _attention(metadata: Metadata) -> Fields:
 
 def _kv_heads(metadata: Metadata, kinds: list[str]) -> dict[str, int]:
     """Return the KV heads of each kind of layer. The file has one number, or one for each layer."""
-    key = Keys.Attention.HEAD_COUNT_KV
-    if isinstance(metadata.fields(heads=key).get("heads"), int):
-        return dict.fromkeys(kinds, metadata.get(key, int))
-    pairs = set(zip(kinds, metadata.get(key, list[int]), strict=False))
+    pairs = set(zip(kinds, fields.by_layer(metadata, Keys.Attention.HEAD_COUNT_KV, int), strict=False))
     if len(pairs) != len(set(kinds)):
         raise metadata.unsupported("layers of one kind that differ in their KV heads")
     return dict(pairs)
@@ -100,5 +97,7 @@ def _part_attention(layer: LayerTensors) -> None:
     config = layer.config
     if config.get("layer_types", list[str])[layer.index : layer.index + 1] == [FULL]:
         head_dim = config.count("global_head_dim")
-        keys = config.count("num_global_key_value_heads") * head_dim
-        layer.part("attn_qkv", attn_q=config.count("num_attention_heads") * head_dim, attn_k=keys, attn_v=keys)
+        layer.part_qkv(
+            queries=config.count("num_attention_heads") * head_dim,
+            keys=config.count("num_global_key_value_heads") * head_dim,
+        )

@@ -142,7 +142,7 @@ def _undo(layer: LayerTensors) -> None:
 
 def restore_delta_rule(layer: LayerTensors, channels: int) -> None:
     tensors = layer.tensors
-    layer.part("attn_qkv", attn_q=channels, attn_k=channels, attn_v=channels)
+    layer.part_qkv(queries=channels, keys=channels)
     layer.part("ssm_g", attn_gate=channels)  # A checkpoint has one name for the gates of both kinds of layer.
     if "ssm_a" in tensors:
         tensors["ssm_a"] = Recomputed.of(tensors["ssm_a"], log_rates)

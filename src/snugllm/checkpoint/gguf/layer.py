@@ -39,11 +39,14 @@ class LayerTensors:
                 self.put(f"{module}.{suffix}", whole.rows(range(first, first + height)))
                 first += height
 
+    def part_qkv(self, *, queries: int, keys: int) -> None:
+        """Cut fused queries, keys and values apart, given their rows. Values have as many as keys."""
+        self.part("attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
+
     def part_attention(self) -> None:
-        """Cut fused queries, keys and values apart."""
+        """Do that by the config's heads, if the layer has them fused."""
         if self.tensors.keys() & {"attn_qkv.weight", "attn_qkv.bias"}:
-            keys = self.head_rows("num_key_value_heads")
-            self.part("attn_qkv", attn_q=self.head_rows("num_attention_heads"), attn_k=keys, attn_v=keys)
+            self.part_qkv(queries=self.head_rows("num_attention_heads"), keys=self.head_rows("num_key_value_heads"))
 
     def part_experts(self) -> None:
         """Cut stacks into their experts, and an expert's fused gate and up apart."""

@@ -50,7 +50,7 @@ class GgufModel:
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        """These go by a Hugging Face checkpoint's names. Those of a model on the Hub can be read after `download`."""
+        """These go by a Hugging Face checkpoint's names. Those of a model on the Hub can be read once downloaded."""
         weights = {name: tensor for name, tensor in self._stored.items() if name != DIVISORS}
         return restore(weights, self.config, self._conversion, blocks=self._metadata.get(Keys.LLM.BLOCK_COUNT, int))
 
@@ -81,11 +81,6 @@ class GgufModel:
     @property
     def is_on_disk(self) -> bool:
         return all(map(self._files.is_on_disk, self._parts))
-
-    def download(self) -> None:
-        for part in self._parts:
-            if not self._files.is_on_disk(part):
-                self._files.fetch(part)
 
     def _join(self, headers: Sequence[Header]) -> dict[str, StoredTensor]:
         """Return the tensors of all the parts, each of which must say that it is the part that its name says."""

@@ -33,6 +33,12 @@ def is_model_file(name: str) -> bool:
     return file.endswith(".gguf") and not file.startswith(".") and not is_companion
 
 
+def stem_of(name: str) -> str:
+    """Return the name that all the files of a model share."""
+    part = _PART.fullmatch(name)
+    return part["stem"] if part else re.sub(r"\.gguf$", "", name, flags=re.IGNORECASE)
+
+
 def parts_of(name: str, files: Files) -> list[str]:
     """Return all the files of the model to which this one belongs, in order. A missing one is refused."""
     part = _PART.fullmatch(name)
@@ -81,11 +87,10 @@ def _models(names: Collection[str]) -> dict[str, str]:
     """Return a file of each model, by the name that its parts share. One that is there whole and split counts once."""
     models: dict[str, str] = {}
     for name in sorted(filter(is_model_file, names)):
-        part = _PART.fullmatch(name)
-        if part:
-            models.setdefault(part["stem"], name)
+        if _PART.fullmatch(name):
+            models.setdefault(stem_of(name), name)
         else:
-            models[name[: -len(".gguf")]] = name
+            models[stem_of(name)] = name
     return models
 
 

@@ -118,7 +118,7 @@ class Recomputed(_FromSource):
 
     def _read_heads(self, heads: range) -> np.ndarray:
         rows = self.source if len(self.source.shape) == 1 else self.source.rows(heads)
-        return self.function(_decoded(rows)).view(np.uint8)
+        return self.function(decoded(rows)).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -176,8 +176,8 @@ class JoinedExpansion(_ByHeads):
         return [self.keys, self.values]
 
     def _read_heads(self, heads: range) -> np.ndarray:
-        keys = _decoded(self.keys.rows(heads))
-        values = _decoded(self.values.rows(heads))
+        keys = decoded(self.keys.rows(heads))
+        values = decoded(self.values.rows(heads))
         return np.ascontiguousarray(np.concatenate([keys.swapaxes(1, 2), values], axis=1)).view(np.uint8)
 
 
@@ -197,6 +197,7 @@ def _place(tensor: StoredTensor) -> dict[str, Any]:
     return {field.name: getattr(tensor, field.name) for field in fields(StoredTensor)}
 
 
-def _decoded(tensor: StoredTensor) -> np.ndarray:
+def decoded(tensor: StoredTensor) -> np.ndarray:
+    """Read a tensor of any of GGUF's types as float32."""
     raw = tensor.read().reshape(*tensor.shape[:-1], -1)
     return dequantize(raw, GGMLQuantizationType[tensor.dtype])

@@ -9,6 +9,7 @@ from snugllm.spec.formats import WHOLE, WeightFormat
 from snugllm.spec.quantisation import EVERY_MODULE, Quantisation, Scheme
 
 HEAD = "lm_head"
+ROUTED_EXPERTS = re.compile(r".*\.experts\.")
 
 _NARROWEST_GROUP = 32  # the depth of one fp8 matrix instruction
 

@@ -1,17 +1,14 @@
 """These read the methods that began with DeepSeek's fp8 checkpoints."""
 
-import re
 from dataclasses import replace
 
 from snugllm.checkpoint.config import Config
-from snugllm.checkpoint.quantisers.fields import checked_group, everywhere, read_block
+from snugllm.checkpoint.quantisers.fields import ROUTED_EXPERTS, checked_group, everywhere, read_block
 from snugllm.spec import formats
 from snugllm.spec.formats import WHOLE, WeightFormat
 from snugllm.spec.quantisation import Quantisation, Scheme
 
 USUAL_BLOCK = (128, 128)
-
-_ROUTED_EXPERTS = re.compile(r".*\.experts\.")
 
 
 def fp8_in_blocks(block: tuple[int, int]) -> tuple[WeightFormat, ...]:
@@ -34,7 +31,7 @@ def read_mxfp8(config: Config) -> Quantisation:
 def read_w4afp8(config: Config) -> Quantisation:
     """Routed experts are int4, and the other matrices are fp8 in blocks."""
     group = checked_group(config, config.get("group_size", int, 128))
-    experts = Scheme(_ROUTED_EXPERTS, (formats.w4afp8(group),))
+    experts = Scheme(ROUTED_EXPERTS, (formats.w4afp8(group),))
     rest = everywhere(config, fp8_in_blocks(USUAL_BLOCK))
     return replace(rest, schemes=(experts, *rest.schemes))
 
@@ -48,7 +45,7 @@ def with_deepseeks_names(config: Config, quantisation: Quantisation) -> Quantisa
     fp8 = formats.fp8(blocks[0], "scale")
     schemes = [replace(each, formats=(*each.formats, fp8)) for each in quantisation.schemes]
     if experts and len(schemes) == 1:
-        schemes.insert(0, Scheme(_ROUTED_EXPERTS, experts))
+        schemes.insert(0, Scheme(ROUTED_EXPERTS, experts))
     return replace(quantisation, schemes=tuple(schemes))
 
 

@@ -11,7 +11,7 @@ from snugllm.engine.loop import Counters
 from snugllm.kernels.roofline import Roofline
 from snugllm.llm import LLM
 from snugllm.model.memory.arena import torch_dtype
-from snugllm.planner.expected import CPU_PROMPT, GPU_PROMPT
+from snugllm.planner.expected import usual_prompt
 from snugllm.planner.floors import Demands, Floor
 from snugllm.planner.plan import Plan
 from snugllm.spec.errors import BadInputError
@@ -29,10 +29,7 @@ class Workload(NamedTuple):
     steps: int
 
     def prompt_length(self, plan: Plan) -> int:
-        if self.prompt_tokens:
-            return self.prompt_tokens
-        usual = GPU_PROMPT if plan.gpu else CPU_PROMPT
-        return min(usual, plan.limits.max_model_len - 1)
+        return self.prompt_tokens or usual_prompt(plan)
 
     def require_within(self, plan: Plan) -> None:
         """Refuse a workload that is past one of the plan's limits."""

@@ -9,6 +9,7 @@ import torch
 from snugllm.cli.tune.rehearsal import rehearse
 from snugllm.cli.tune.search import descend
 from snugllm.cli.tune.trials import trials
+from snugllm.engine.startup.presence import uses_gpu
 from snugllm.engine.startup.sequence import Startup
 from snugllm.kernels.launch import Tile
 from snugllm.planner.plan import Plan, PlannedLaunch
@@ -30,7 +31,7 @@ class Tuned(NamedTuple):
 @torch.inference_mode()
 def tune(model: str, options: Options) -> dict[str, Tuned]:
     """Tune each launch of the model, and return the results by `Launch.key`."""
-    if options.device == "cpu" or not torch.cuda.is_available():
+    if not uses_gpu(options.device):
         raise BadInputError("Tiles are timed on a GPU, and the model would run on the CPU, which has none to tune.")
     plan = Startup(model, options).plan
     plan.require_fit()

@@ -22,7 +22,7 @@ from snugllm.engine.ranks.link import Link
 from snugllm.engine.ranks.rendezvous import JOINING, accept_followers, open_store, own_address, reach_leader
 from snugllm.planner.plan import Plan
 from snugllm.spec.commands import PATIENCE, STARTING_PATIENCE, Answer, Arrived, Command, Ending, Report, Reports
-from snugllm.spec.errors import BadInputError, EngineDeadError, describe
+from snugllm.spec.errors import EngineDeadError, describe
 from snugllm.spec.messages import Failed, Start, Stop, frame
 from snugllm.system.interrupts import deferred_interrupts
 from snugllm.system.site import Site
@@ -106,9 +106,7 @@ class Ranks(ABC):
             return
         if not isinstance(ending, Failed):
             raise EngineDeadError("The ranks have been stopped.")
-        if ending.bad_input:
-            raise BadInputError(ending.message)
-        raise EngineDeadError(ending.message)
+        raise ending.error()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -122,7 +120,7 @@ class Ranks(ABC):
                 cause = describe(error) if isinstance(error, Exception) else "Rank 0 was interrupted."
                 if self.site.rank != 0:
                     cause = f"Rank {self.site.rank}: {cause}"
-                self._end(Failed(cause, bad_input=isinstance(error, BadInputError)))
+                self._end(Failed.of(error, cause))
             raise
         self.check()
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from snugllm.engine.runner.views import unowned_view
 from snugllm.kernels.operation import Run
 from snugllm.model.program import Program
 from snugllm.spec.step import Bucket, StepShape
@@ -32,7 +33,7 @@ class CapturedPasses:
                 program.propose(self._batch)
         self._first_forward = len(self._graphs)
         with self._capturing():
-            self._hidden = _unowned(program.forward(self._batch))
+            self._hidden = unowned_view(program.forward(self._batch))
         with self._capturing():
             program.accept(self._batch)
 
@@ -74,12 +75,5 @@ class CapturedPasses:
 
     def _cut(self, work: Callable[..., None], /, *tensors: Tensor) -> None:
         self._graphs[-1].capture_end()
-        self._cuts.append(_HostWork(work, [_unowned(tensor) for tensor in tensors]))
+        self._cuts.append(_HostWork(work, [unowned_view(tensor) for tensor in tensors]))
         self._begin_graph()
-
-
-def _unowned(tensor: Tensor) -> Tensor:
-    """Return a view that does not keep the tensor's memory, so that later layers and other passes can reuse it."""
-    own = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), tensor.device, own.nbytes())
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snugllm.engine.runner.dispatch import Dispatcher
+from snugllm.engine.runner.views import unowned_view
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE
 from snugllm.kernels.operation import Operation, Out
@@ -46,7 +47,7 @@ class Buffers:
         free = self._free[size]
         buffer = free.pop().zero_() if free else torch.zeros(size, dtype=torch.uint8)
         self._owned[buffer.data_ptr()] = buffer
-        lent = _view(buffer, like)
+        lent = unowned_view(like, buffer)
         weakref.finalize(lent.untyped_storage(), free.append, buffer)
         return lent
 
@@ -58,15 +59,9 @@ class Buffers:
 
         def keep(tensor: Tensor) -> Tensor:
             buffer = self._owned.get(tensor.untyped_storage().data_ptr())
-            return tensor if buffer is None else _view(buffer, tensor)
+            return tensor if buffer is None else unowned_view(tensor, buffer)
 
         return tree_map_only(Tensor, keep, values)
-
-
-def _view(buffer: Tensor, like: Tensor) -> Tensor:
-    """Return a view with a storage object of its own, whose lifetime can be watched."""
-    storage = torch._C._construct_storage_from_data_pointer(buffer.data_ptr(), buffer.device, buffer.nbytes)
-    return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 class RecordedPasses:

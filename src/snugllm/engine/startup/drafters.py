@@ -1,39 +1,34 @@
 """This finds the drafter that `--speculative-config` asks for, and checks it before any weight is read."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from snugllm.checkpoint.config import Config
 from snugllm.checkpoint.quantisation import read_quantisation
-from snugllm.checkpoint.shards import are_weights_on_disk, list_tensors, tensor_names
-from snugllm.checkpoint.source import GgufSource, HubSource, ModelSource, find_model
+from snugllm.checkpoint.source import GgufSource, ModelSource, find_model
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.engine.startup.inspection import open_checkpoint
-from snugllm.model.builder import Builder
+from snugllm.engine.startup.listing import Listing
 from snugllm.model.drafters import dflash, eagle3, ngram
 from snugllm.model.drafters.drafter import DrafterSpec
 from snugllm.model.drafters.mtp import MtpSpec
 from snugllm.model.drafters.reading import DrafterFiles
 from snugllm.model.families import read_model
-from snugllm.model.memory.arena import Arena
 from snugllm.model.spec import ModelSpec
 from snugllm.model.vocabulary import Vocabulary
 from snugllm.model.weights.matching import match, require_names
 from snugllm.model.weights.sources import Parameter
+from snugllm.planner.survey import least_builder
 from snugllm.spec.errors import BadInputError
-from snugllm.spec.limits import Limits
 from snugllm.spec.options import Options
 from snugllm.spec.quantisation import Quantisation
 from snugllm.spec.speculation import Speculation
-from snugllm.spec.step import PAGE_SIZE
 
 _READERS = {"eagle3": eagle3.read, "dflash": dflash.read}
-_OTHER_NAMES = (("model.", ""), ("midlayer.", "layers.0."))  # how some checkpoints' names start, and the layers'
+# These are how some checkpoints' names start, and the layers'.
+_OTHER_NAMES = (("model.midlayer.", "layers.0."), ("midlayer.", "layers.0."), ("model.", ""))
 _WITH_MTP = {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
-_LEAST_LIMITS = Limits(max_model_len=1, max_num_seqs=1, max_num_batched_tokens=1, kv_cache_tokens=PAGE_SIZE)
 
 
 class DrafterCheckpoint:
@@ -59,36 +54,34 @@ class DrafterCheckpoint:
 
 
 class _InSafetensors(DrafterCheckpoint):
-    def __init__(self, spec: DrafterSpec, source: ModelSource, own_name: Callable[[str], str]) -> None:
+    def __init__(self, spec: DrafterSpec, listing: Listing) -> None:
         super().__init__(spec)
-        self._source = source
-        self._own_name = own_name
+        self._listing = listing
 
     def check(self, model: ModelSpec) -> None:
-        if are_weights_on_disk(self._source):
+        if self._listing.is_on_disk:
             match(_parameters(model, self.spec), self.tensors())
-        elif names := tensor_names(self._source):
-            require_names(_parameters(model, self.spec), set(map(self._own_name, names)))
+        elif self._listing.names:
+            require_names(_parameters(model, self.spec), self._listing.names)
 
     def require_weights(self) -> None:
-        if not isinstance(self._source, HubSource):
-            self.tensors()
+        self._listing.require_weights()
 
     def tensors(self) -> dict[str, StoredTensor]:
-        return {self._own_name(name): tensor for name, tensor in list_tensors(self._source).items()}
+        return self._listing.headers
 
 
 class _InGguf(DrafterCheckpoint):
     def __init__(self, spec: DrafterSpec, source: GgufSource) -> None:
         super().__init__(spec)
-        self._contents = source.contents
+        self._source = source
 
     def check(self, model: ModelSpec) -> None:
-        match(_parameters(model, self.spec), self._contents.mtp_tensors)
+        match(_parameters(model, self.spec), self._source.contents.mtp_tensors)
 
     def tensors(self) -> dict[str, StoredTensor]:
-        self._contents.download()
-        return self._contents.mtp_tensors
+        self._source.download(self._source.names())
+        return self._source.contents.mtp_tensors
 
 
 def open_drafter(asked: Speculation, model: ModelSpec, source: ModelSource, options: Options) -> DrafterCheckpoint:
@@ -122,9 +115,10 @@ def _open_mtp(asked: Speculation, model: ModelSpec, source: ModelSource, options
         names: Collection[str] | None = tensors
     else:
         quantisation = open_checkpoint(source, options).describe().quantisation
-        found = _InSafetensors(MtpSpec(mtp=mtp, quantisation=quantisation), source, model.own_name)
-        names = _names(source, options)
-    if names is not None and not any(model.own_name(name).startswith(mtp.prefix) for name in names):
+        listing = Listing(source, model.renamed)
+        found = _InSafetensors(MtpSpec(mtp=mtp, quantisation=quantisation), listing)
+        names = _names(listing, options)
+    if names is not None and not any(name.startswith(mtp.prefix) for name in names):
         raise _no_mtp(source)
     return found
 
@@ -148,11 +142,12 @@ def _open_own_checkpoint(asked: Speculation, model: ModelSpec, options: Options)
         raise BadInputError(
             f"{config.origin} is no config of a drafter for {wanted}. Correct --speculative-config's method or model."
         )
-    stored = _names(source, options)
-    names = frozenset(map(_own_name, stored)) if stored else None
+    listing = Listing(source, _OTHER_NAMES)
+    stored = _names(listing, options)
+    names = frozenset(stored) if stored else None
     spec = _READERS[method](DrafterFiles(config, names, model))
     quantisation = replace(read_quantisation(config), tensors=names, renamed=_OTHER_NAMES)
-    return _InSafetensors(replace(spec, quantisation=quantisation), source, _own_name)
+    return _InSafetensors(replace(spec, quantisation=quantisation), listing)
 
 
 def _method_of(config: Config) -> str | None:
@@ -165,18 +160,11 @@ def _method_of(config: Config) -> str | None:
     return "eagle3" if "eagle3" in architectures or config.only("draft_vocab_size") else None
 
 
-def _own_name(stored: str) -> str:
-    for start, own_start in _OTHER_NAMES:
-        if stored.startswith(start):
-            stored = own_start + stored.removeprefix(start)
-    return stored
-
-
-def _names(source: ModelSource, options: Options) -> Collection[str] | None:
-    return None if options.load_format == "dummy" else tensor_names(source)
+def _names(listing: Listing, options: Options) -> Collection[str] | None:
+    return None if options.load_format == "dummy" else listing.names
 
 
 def _parameters(model: ModelSpec, spec: DrafterSpec) -> list[Parameter]:
     """Return the whole drafter's parameters, on meta tensors."""
-    builder = Builder(model, _LEAST_LIMITS, Arena(torch.device("meta")))
+    builder = least_builder(model)
     return list(spec.build(builder, Vocabulary.of(builder)).parameters)

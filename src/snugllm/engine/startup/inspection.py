@@ -2,15 +2,14 @@
 
 import logging
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
 from snugllm.checkpoint.gguf.layer import unexplained
 from snugllm.checkpoint.quantisation import read_own_file
-from snugllm.checkpoint.shards import are_weights_on_disk, list_tensors, tensor_names
 from snugllm.checkpoint.source import GgufSource, HubSource, ModelSource
 from snugllm.checkpoint.stored import StoredTensor
+from snugllm.engine.startup.listing import Listing
 from snugllm.model.builder import Builder
 from snugllm.model.decoder import Decoder
 from snugllm.model.families import read_model
@@ -36,6 +35,7 @@ class Checkpoint:
         self._options = options
         self._is_dummy = options.load_format == "dummy"
         self._configured = read_model(source.config(options.hf_overrides))
+        self._listing = Listing(source, self._configured.renamed)
         self._is_matched = False
 
     def describe(self) -> ModelSpec:
@@ -49,18 +49,18 @@ class Checkpoint:
         """Refuse what shows of a bad checkpoint without a download of weights, and return any warnings."""
         if self._is_dummy:
             return []
-        if self._is_on_disk:
+        if self._listing.is_on_disk:
             return self._match(plan)
-        if self._names:
+        if self._listing.names:
             parameters = _parameters(plan)
-            require_names(parameters, self._names)
-            leftovers(plan.model, parameters, dict.fromkeys(self._names))
+            require_names(parameters, self._listing.names)
+            leftovers(plan.model, parameters, dict.fromkeys(self._listing.names))
         return []
 
     def require_weights(self) -> None:
         """Refuse a folder that only describes a model, which is enough for a plan."""
-        if not self._is_dummy and not isinstance(self._source, HubSource):
-            _ = self._headers
+        if not self._is_dummy:
+            self._listing.require_weights()
 
     def tensors(self, plan: Plan) -> dict[str, StoredTensor] | None:
         """Return the tensors, downloaded and checked, or None for random weights."""
@@ -69,19 +69,19 @@ class Checkpoint:
         if not self._is_matched:
             for warning in self._match(plan):
                 logger.warning(warning)
-        return self._headers
+        return self._listing.headers
 
     @property
     def unchecked(self) -> str | None:
         """This is a note on what `check` could not see."""
-        if self._is_dummy or self._is_on_disk:
+        if self._is_dummy or self._listing.is_on_disk:
             return None
-        if self._names:
+        if self._listing.names:
             return "The weights are not here, so the tensors' names are checked, but not their shapes and types."
         return "The weights are not here, so their tensors are unchecked."
 
     def _match(self, plan: Plan) -> list[str]:
-        stored = self._headers
+        stored = self._listing.headers
         parameters = _parameters(plan)
         match(parameters, stored)
         unused = leftovers(plan.model, parameters, stored)
@@ -94,13 +94,13 @@ class Checkpoint:
         if quantisation == Quantisation():  # ModelOpt may leave only its name in the config.
             quantisation = read_own_file(self._source)
         names_matter = quantisation.schemes or self._options.kv_cache_dtype != "auto"
-        if names_matter and not self._is_dummy and self._names:
-            quantisation = replace(quantisation, tensors=frozenset(self._names))
+        if names_matter and not self._is_dummy and self._listing.names:
+            quantisation = replace(quantisation, tensors=frozenset(self._listing.names))
         return replace(quantisation, renamed=self._configured.renamed)
 
     def _has_own_head(self, model: ModelSpec) -> bool:
         """Tell whether a head is stored beside the embedding, and may differ. transformers would then use it."""
-        names = () if self._is_dummy else self._names or ()
+        names = () if self._is_dummy else self._listing.names or ()
         if names and model.embedding not in names:
             return False
         if model.quantisation.format_of([model.head], usually_quantised=False) != PLAIN:
@@ -109,23 +109,9 @@ class Checkpoint:
             return False
         # Ranks must come to one plan, whichever of their nodes have the model cached.
         caches_may_differ = isinstance(self._source, HubSource) and self._options.tensor_parallel_size > 1
-        if caches_may_differ or not self._is_on_disk:
+        if caches_may_differ or not self._listing.is_on_disk:
             return True
-        return not self._headers[model.head].equals(self._headers[model.embedding])
-
-    @cached_property
-    def _is_on_disk(self) -> bool:
-        return are_weights_on_disk(self._source)
-
-    @cached_property
-    def _names(self) -> dict[str, None] | None:
-        """These are the tensors' names, in the checkpoint's order, if they can be had."""
-        names = tensor_names(self._source)
-        return dict.fromkeys(map(self._configured.own_name, names)) if names else None
-
-    @cached_property
-    def _headers(self) -> dict[str, StoredTensor]:
-        return {self._configured.own_name(name): tensor for name, tensor in list_tensors(self._source).items()}
+        return not self._listing.headers[model.head].equals(self._listing.headers[model.embedding])
 
 
 class GgufCheckpoint(Checkpoint):

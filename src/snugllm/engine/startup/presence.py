@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from snugllm.spec.errors import BadInputError
-from snugllm.system.quotas import read_system_file
+from snugllm.system.quotas import installed_gpus, read_system_file
 
 _ROOT = Path("/")
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -60,7 +60,7 @@ def _has_nvidia_gpu(cause: str) -> bool:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return "too old" in cause or any(_ROOT.glob("dev/nvidia[0-9]*"))
+        return "too old" in cause or installed_gpus(_ROOT) > 0
     return driver.cuInit(0) not in _NO_NVIDIA_GPU
 
 

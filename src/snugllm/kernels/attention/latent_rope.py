@@ -10,7 +10,7 @@ from torch import Tensor
 from snugllm.kernels.attention.rope import rotated
 from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.norm import rms_norm
+from snugllm.kernels.norm import over_rms, rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 from snugllm.spec.sizes import ceil_div
@@ -175,7 +175,7 @@ def _latent_rope_and_cache(
         target = cache + location * (RANK + ROPE)
         dim = tl.arange(0, BLOCK_RANK)
         latent = tl.load(source + dim, mask=dim < RANK, other=0.0).to(tl.float32)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
+        latent = over_rms(latent, eps, RANK)
         latent *= tl.load(norm_weight + dim, mask=dim < RANK, other=0.0).to(tl.float32)
         if cache_scale is not None:
             latent /= tl.load(cache_scale)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels import native
+from snugllm.kernels.attention.rings import key_row
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two, present, switches
@@ -251,7 +252,7 @@ def _rope_and_cache(
         turned_high *= factor
         rest *= factor
 
-    row = (location // PAGE_SIZE * 2 + is_value.to(tl.int64)) * PAGE_SIZE + location % PAGE_SIZE
+    row = key_row(location, PAGE_SIZE) + tl.where(is_value, PAGE_SIZE, 0)
     entry = cache + (row * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM
     query = queries + (token * HEADS + head) * HEAD_DIM
     is_cached = (head >= HEADS) & (location >= 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.norm import normalised
+from snugllm.kernels.norm import normalised, over_rms
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn, wait_then_yield
 from snugllm.spec.sizes import ceil_div
@@ -93,7 +93,7 @@ def turn(
         cos = tl.load(angles, turns, 1.0)
         sin = tl.load(angles + HALF, turns, 0.0)
     if TURNING.norms:
-        rows *= tl.rsqrt(tl.sum(rows * rows, axis=1, keep_dims=True) / WIDTH + eps)
+        rows = over_rms(rows, eps, WIDTH)
     if norm_weight is not None:
         rows *= tl.load(norm_weight + dim, dim < WIDTH, 0.0) + (1 if TURNING.zero_centred else 0)
     if TURNING.rope > 0:

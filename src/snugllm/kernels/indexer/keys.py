@@ -10,7 +10,7 @@ from torch import Tensor
 from snugllm.kernels.attention.turn import Turning, turn
 from snugllm.kernels.fp8 import as_bytes, narrow, saturated
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.norm import layer_normed, rms_norm
+from snugllm.kernels.norm import layer_normed, over_rms, rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import wait_then_yield
 from snugllm.spec.sizes import ceil_div
@@ -109,7 +109,7 @@ def _cache_index_keys(
     elif location >= 0:
         key = tl.load(keys + token * WIDTH + dim, inside, 0.0).to(tl.float32)
         if norm_bias is None:
-            key *= tl.rsqrt(tl.sum(key * key) / WIDTH + eps) * tl.load(norm_weight + dim, inside, 0.0)
+            key = over_rms(key, eps, WIDTH) * tl.load(norm_weight + dim, inside, 0.0)
         else:
             key = layer_normed(key, norm_weight, norm_bias, eps, WIDTH)
         key = turn(key, position, None, rotations, eps, WIDTH, TURNING)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from snugllm.kernels.activation import softplus
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
+from snugllm.kernels.norm import over_rms
 from snugllm.kernels.recurrent.convolution import head_offset
 from snugllm.spec.sizes import ceil_div
 
@@ -44,7 +45,7 @@ def gated_norm(
 ) -> tl.tensor:
     """Return the RMSNorm of each head, along the last axis, times the SIGMOID of its gates, or else their SiLU."""
     gates = gates.to(tl.float32)
-    normalised = heads * tl.rsqrt(tl.sum(heads * heads, -1, keep_dims=True) / WIDTH + eps)
+    normalised = over_rms(heads, eps, WIDTH)
     if SIGMOID:
         return normalised * gain * tl.sigmoid(gates)
     return normalised * gain * gates * tl.sigmoid(gates)

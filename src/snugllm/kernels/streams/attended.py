@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.norm import normalised, rms_norm
+from snugllm.kernels.norm import normalised, over_rms, rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 
@@ -120,4 +120,4 @@ def _attend_to_residuals(
         exp_sum = exp_sum * rescale + share
         running_max = new_max
     mix = total / exp_sum
-    tl.store(out + row, mix * tl.rsqrt(tl.sum(mix * mix) / WIDTH + eps) * gain.to(tl.float32), inside)
+    tl.store(out + row, over_rms(mix, eps, WIDTH) * gain.to(tl.float32), inside)

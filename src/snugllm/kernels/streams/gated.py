@@ -14,7 +14,7 @@ from snugllm.kernels.codecs.matrix import Matrix
 from snugllm.kernels.fp8 import readable
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
 from snugllm.kernels.matmul.reference import matmul, matmul_scratch
-from snugllm.kernels.norm import rms_norm
+from snugllm.kernels.norm import over_rms, rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.spec.sizes import ceil_div
@@ -74,7 +74,7 @@ class AddToStreams(Operation[Tensor]):
 @triton.jit
 def stream_norm(stream: tl.tensor, gain: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     """Return the zero-centred RMSNorm of one float32 stream."""
-    return stream * tl.rsqrt(tl.sum(stream * stream) / WIDTH + eps) * (1 + gain.to(tl.float32))
+    return over_rms(stream, eps, WIDTH) * (1 + gain.to(tl.float32))
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.kernels.launch import FEW_TOKENS, Launch, Launcher, coarse_class, power_of_two, shrinking
-from snugllm.kernels.norm import normalised, rms_norm
+from snugllm.kernels.norm import normalised, over_rms, rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import await_earlier, let_next_start, take_turn
 from snugllm.kernels.streams.sinkhorn import balanced, sinkhorn
@@ -284,7 +284,7 @@ def _weigh_streams(
         total = tl.zeros((BLOCK,), tl.float32)
         for stream in tl.static_range(STREAMS):
             total += own[stream].to(tl.float32) * (_entry(gates, stream) + mixing_eps if LOGITS > 0 else 1 / STREAMS)
-        tl.store(out + token * WIDTH + column, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
+        tl.store(out + token * WIDTH + column, over_rms(total, eps, WIDTH) * gain, inside)
     elif LOGITS > STREAMS:
         cells: tl.tuple = ()
         for cell in tl.static_range(STREAMS * STREAMS):

@@ -10,7 +10,7 @@ from torch import Tensor
 from snugllm.kernels import native
 from snugllm.kernels.backend import NATIVE, TORCH_ON_CPU, TRITON
 from snugllm.kernels.launch import Launch, Launcher, power_of_two
-from snugllm.kernels.norm import normalised, rms_norm
+from snugllm.kernels.norm import normalised, over_rms, rms_norm
 from snugllm.kernels.operation import Operation
 from snugllm.kernels.overlap import take_turn
 
@@ -90,8 +90,7 @@ class SandwichNorm(Operation[tuple[Tensor, ...]]):
 
 @triton.jit
 def _normalised(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
-    x = x.to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    return over_rms(x.to(tl.float32), eps, WIDTH)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from torch import Tensor
 from snugllm.model.experts.bank import Bank
 from snugllm.model.experts.popularity import PERIOD, Popularity, Swap
 from snugllm.model.memory.arena import Arena
-from snugllm.spec.sizes import round_up
+from snugllm.spec.sizes import ALIGNED_WORDS, round_up
 
 _LAG = 2  # steps, after which a step has been read, so that its counts cost no wait
 
@@ -31,7 +31,7 @@ class Mover:
         self._experts = len(hosted[0].slot_of)
         self.swaps = 0
 
-        shape = (len(hosted), round_up(self._experts, 4))  # so that each row is aligned
+        shape = (len(hosted), round_up(self._experts, ALIGNED_WORDS))
         self.uses = arena.take("tables", shape, torch.int32).zero_()  # by layer and expert, since the last look
         self._uses_on_host = arena.take("mailbox", shape, torch.int32)
         self._uses_copied: Any = arena.module.Event()

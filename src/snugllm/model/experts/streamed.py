@@ -12,7 +12,7 @@ from snugllm.kernels.experts.route import Routing
 from snugllm.kernels.operation import Run
 from snugllm.model.experts.bank import Bank
 from snugllm.model.memory.arena import Arena
-from snugllm.spec.sizes import KIB, round_up
+from snugllm.spec.sizes import ALIGNED_WORDS, KIB, round_up
 
 _BUFFERS = 2
 _ALIGNMENT = 256
@@ -96,7 +96,7 @@ def _slot_tables(bank: Bank, buffer_slots: int) -> Tensor:
     """Return a row for each of a bank's turns, which gives each expert's slot in the buffer, or -1 if it has none."""
     experts = len(bank.slot_of)
     first_slots = torch.arange(0, len(bank), buffer_slots, dtype=torch.int32, device=bank.slot_of.device)
-    aligned_rows = first_slots.new_empty(len(first_slots), round_up(experts, 4))
+    aligned_rows = first_slots.new_empty(len(first_slots), round_up(experts, ALIGNED_WORDS))
     tables = aligned_rows[:, :experts]
     tables.copy_(bank.slot_of)
     tables.sub_(first_slots[:, None])

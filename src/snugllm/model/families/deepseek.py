@@ -77,7 +77,7 @@ def with_mtp(
 def read_layers(
     config: Config,
     attention: BlockSpec | Sequence[BlockSpec],
-    moe: MoeSpec,
+    moe: BlockSpec,
     *,
     dense_layers: int,
     mlp: MlpSpec | None = None,

@@ -10,14 +10,13 @@ from snugllm.checkpoint.config import SLIDING, Config
 from snugllm.checkpoint.quantisers.fp8 import with_deepseeks_names
 from snugllm.kernels.indexer.top_k import MOST_CHOSEN
 from snugllm.model.blocks.compressed_attention import CompressedSpec
-from snugllm.model.blocks.indexer import IndexerSpec
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.model.blocks.rotary import RopeSpec
 from snugllm.model.drafters.parts import NormStyle
 from snugllm.model.drafters.stream_mtp import StreamMtpLayer
-from snugllm.model.readers.attention import read_layer_types
-from snugllm.model.readers.indexer import MOST_INDEX_HEADS, WIDEST_INDEX_HEAD
+from snugllm.model.readers.attention import read_layer_types, require_layer_types
+from snugllm.model.readers.indexer import read_indexer
 from snugllm.model.readers.mlp import read_moe, require_routing
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps
 from snugllm.model.readers.rope import read_rope
@@ -109,16 +108,7 @@ def _read_attentions(config: Config, eps: float) -> dict[str, CompressedSpec]:
         rope=window_rope,
         eps=eps,
     )
-    indexer = IndexerSpec(
-        "indexer",
-        heads=config.count("index_n_heads", 64, most=MOST_INDEX_HEADS),
-        head_dim=config.count("index_head_dim", 128, most=WIDEST_INDEX_HEAD),
-        rope=rope,
-        interleaved=True,
-        eps=eps,
-    )
-    if indexer.head_dim < rope.width:
-        raise config.error(f"index_head_dim must be at least the {rope.width} channels that turn")
+    indexer = read_indexer(config, rope, heads=64, interleaved=True, eps=eps)
     rates = config.section("compress_rates")
     top_k = config.count("index_topk", 512, most=MOST_CHOSEN)
     return {
@@ -153,9 +143,7 @@ def _read_layer_types(config: Config) -> list[str]:
     if len(ratios) < len(indices):
         raise config.error(f"compress_ratios has {len(ratios)} entries, and there are {len(indices)} layers")
     kinds = read_layer_types(config, [_TYPES_BY_RATIO.get(ratio, f"with the ratio {ratio}") for ratio in ratios])
-    unknown = set(kinds) - set(_TYPES_BY_RATIO.values())
-    if unknown:
-        raise config.unsupported(f"layers of the type {min(unknown)}")
+    require_layer_types(config, kinds, known=_TYPES_BY_RATIO.values())
     return kinds[: len(indices)]
 
 

@@ -10,9 +10,15 @@ from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm
 from snugllm.model.blocks.beside_mlp import BesideMlp
 from snugllm.model.blocks.moe import MoeNames
-from snugllm.model.readers.attention import read_attention, read_layer_types
+from snugllm.model.readers.attention import read_attention, read_layer_types, require_layer_types
 from snugllm.model.readers.mlp import read_mlp, read_moe
-from snugllm.model.readers.model import TEXT_MODEL_NAMES, layer_indices, read_decoder, read_eps
+from snugllm.model.readers.model import (
+    layer_indices,
+    read_decoder,
+    read_eps,
+    with_text_names,
+    with_vision,
+)
 from snugllm.model.spec import Layer, ModelSpec, Sublayer
 from snugllm.model.streams.sandwich import SandwichSpec
 
@@ -54,17 +60,12 @@ def read_text(config: Config) -> ModelSpec:
         layer_scalar="layer_scalar",
     )
     layers = [layer(index, attention) for index, attention in enumerate(attentions)]
-    return replace(
+    model = replace(
         read_decoder(config, layers, stream, attentions[-1].rope),
         tied_embeddings=config.get("tie_word_embeddings", bool, True),
         logit_cap=config.positive("final_logit_softcapping", 1.0) if config.only("final_logit_softcapping") else None,
-        renamed=TEXT_MODEL_NAMES,
-        skipped=_TOWERS,
     )
-
-
-def read(config: Config) -> ModelSpec:
-    return replace(read_text(config.inner("text_config")), family="gemma4")
+    return with_text_names(model, _TOWERS)
 
 
 def _read_feed_forward(config: Config) -> tuple[Sublayer, ...]:
@@ -122,9 +123,7 @@ def _layer_types(config: Config) -> list[str]:
     indices = layer_indices(config)
     usual = [SLIDING if (index + 1) % _GLOBAL_EVERY else FULL for index in indices]
     kinds = read_layer_types(config, usual)
-    unknown = set(kinds) - {SLIDING, FULL}
-    if unknown:
-        raise config.unsupported(f"layers of the type {min(unknown)}")
+    require_layer_types(config, kinds, known=(SLIDING, FULL))
     return [*kinds[:-1], FULL][: len(indices)]
 
 
@@ -138,4 +137,4 @@ def _refuse_what_is_lacking(config: Config) -> None:
         raise config.unsupported("bidirectional attention (use_bidirectional_attention)")
 
 
-READERS = {"gemma4": read, "gemma4_text": read_text}
+READERS = {"gemma4": with_vision(read_text), "gemma4_text": read_text}

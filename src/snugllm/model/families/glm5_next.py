@@ -11,7 +11,7 @@ from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeSpec
 from snugllm.model.blocks.sparse_attention import SparseSpec
 from snugllm.model.families.deepseek import read_layers, read_sigmoid_experts, with_mtp
-from snugllm.model.readers.attention import read_latent, read_layer_types
+from snugllm.model.readers.attention import read_latent, read_layer_types, require_layer_types
 from snugllm.model.readers.delta import read_kimi_delta
 from snugllm.model.readers.indexer import SPARSE_TYPES, read_indexing, read_sparse
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, with_text_names, with_vision
@@ -44,9 +44,7 @@ def _read_attentions(config: Config, sparse: SparseSpec, delta: KimiDeltaSpec) -
     """Return each layer's first block."""
     indices = layer_indices(config)
     kinds = read_layer_types(config, [FULL if index % 4 == 3 else LINEAR for index in indices])[: len(indices)]
-    unknown = set(kinds) - {LINEAR, FULL, *SPARSE_TYPES}
-    if unknown:
-        raise config.unsupported(f"layers of the type {min(unknown)}")
+    require_layer_types(config, kinds, known=(LINEAR, FULL, *SPARSE_TYPES))
     has_indexers = read_indexing(config, sparse_layers=[index for index in indices if kinds[index] != LINEAR])
     return [
         delta if kind == LINEAR else sparse if has_indexer else replace(sparse, indexer=None)

@@ -14,14 +14,19 @@ from snugllm.model.blocks.latent_moe import LatentMoeSpec
 from snugllm.model.blocks.mlp import MlpSpec
 from snugllm.model.blocks.moe import MoeNames, MoeSpec
 from snugllm.model.blocks.sparse_attention import SparseSpec
-from snugllm.model.families.deepseek import LATENT_EPS
+from snugllm.model.families.deepseek import LATENT_EPS, read_layers
 from snugllm.model.families.kimi_k25 import VISION
 from snugllm.model.readers.attention import read_latent
 from snugllm.model.readers.delta import read_kimi_delta
 from snugllm.model.readers.indexer import MOST_INDEX_HEADS, WIDEST_INDEX_HEAD
 from snugllm.model.readers.mlp import MOST_EXPERTS
-from snugllm.model.readers.model import TEXT_MODEL_NAMES, layer_indices, read_decoder, read_eps, usual_layer
-from snugllm.model.spec import BlockSpec, Layer, ModelSpec
+from snugllm.model.readers.model import (
+    layer_indices,
+    read_decoder,
+    read_eps,
+    with_text_names,
+)
+from snugllm.model.spec import BlockSpec, ModelSpec
 from snugllm.model.streams.attended import AttendedSpec
 from snugllm.spec.activation import Activation
 from snugllm.spec.routing import RouterSpec
@@ -47,27 +52,15 @@ def read(outer: Config) -> ModelSpec:
     activation = _read_activation(config)
     mlp = MlpSpec("mlp", width=config.count("intermediate_size"), activation=activation)
     moe = _read_experts(config, activation, eps)
-    dense_layers = config.get("first_k_dense_replace", int, 0)
-    sparse_step = config.count("moe_layer_freq", 1)
-
-    def layer(index: int) -> Layer:
-        is_sparse = index >= dense_layers and index % sparse_step == 0
-        return usual_layer(index, attentions[index], moe if is_sparse else mlp)
-
+    layers = read_layers(config, attentions, moe, dense_layers=0, mlp=mlp)
     stream = AttendedSpec(
         eps,
         period=config.count("attn_res_block_size"),
         mixes=("self_attention_res", "mlp_res"),
         final_mix="model.output_attn_res",
     )
-    text = read_decoder(config, [layer(index) for index in layer_indices(config)], stream, latent.rope)
-    return replace(
-        text,
-        family="kimi_k3",
-        quantisation=text.quantisation.ignoring(_UNLISTED_PLAIN),
-        renamed=TEXT_MODEL_NAMES,
-        skipped=text.skipped + VISION,
-    )
+    text = with_text_names(read_decoder(config, layers, stream, latent.rope), VISION)
+    return replace(text, family="kimi_k3", quantisation=text.quantisation.ignoring(_UNLISTED_PLAIN))
 
 
 def _read_attentions(config: Config, latent: LatentSpec, eps: float) -> list[BlockSpec]:

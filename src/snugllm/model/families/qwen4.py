@@ -18,7 +18,7 @@ from snugllm.model.drafters.parts import NormStyle
 from snugllm.model.drafters.stream_mtp import StreamMtpLayer
 from snugllm.model.families.qwen3_next import read_experts, read_gated_attention, read_hybrid_types
 from snugllm.model.readers.delta import read_delta_net
-from snugllm.model.readers.indexer import MOST_INDEX_HEADS, WIDEST_INDEX_HEAD
+from snugllm.model.readers.indexer import MOST_INDEX_HEADS, read_index_head_dim
 from snugllm.model.readers.model import layer_indices, read_decoder, read_eps, with_text_names, with_vision
 from snugllm.model.readers.streams import MOST_STREAMS, read_ratio
 from snugllm.model.spec import BlockSpec, Layer, ModelSpec, Sublayer
@@ -91,18 +91,17 @@ def _read_attention(config: Config, eps: float) -> IndexedSpec:
     if config.count("indexer_kv_heads", 1) != 1:
         raise config.unsupported("an indexer with several KV heads")
     ratio = read_ratio(config, "indexer_compress_ratio", 4)
+    attention = read_gated_attention(config, other_layer_types=(LINEAR, *_INDEXED))
     spec = IndexedSpec(
-        attention=read_gated_attention(config, other_layer_types=(LINEAR, *_INDEXED)),
+        attention=attention,
         top_k=config.count("indexer_budget", 2048, most=MOST_CHOSEN * ratio),
         ratio=ratio,
         index_heads=config.count("indexer_n_heads", 4, most=MOST_INDEX_HEADS),
-        index_head_dim=config.count("indexer_head_dim", 256, most=WIDEST_INDEX_HEAD),
+        index_head_dim=read_index_head_dim(config, "indexer_head_dim", 256, attention.rope),
         eps=eps,
     )
     if spec.top_k % ratio:
         raise config.error(f"indexer_budget must be a multiple of indexer_compress_ratio, {ratio}")
-    if spec.index_head_dim < spec.attention.rope.width:
-        raise config.error(f"indexer_head_dim must be at least the {spec.attention.rope.width} channels that turn")
     return spec
 
 

@@ -1,5 +1,7 @@
 """These read the config fields of attention. Defaults are those of transformers."""
 
+from collections.abc import Iterable
+
 from snugllm.checkpoint.config import FULL, SLIDING, Config
 from snugllm.model.blocks.attention import AttentionSpec, QkNorm
 from snugllm.model.blocks.latent_attention import LatentSpec
@@ -27,9 +29,7 @@ def read_attention(
         raise config.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
 
     kinds = set(config.get("layer_types", list[str], []))
-    unknown = kinds - {FULL, SLIDING, *other_layer_types}
-    if unknown:
-        raise config.unsupported(f"layers of the type {min(unknown)}")
+    require_layer_types(config, kinds, known=(FULL, SLIDING, *other_layer_types))
     if not reads_windows and (SLIDING in kinds or read_switched_window(config)):
         raise config.unsupported("sliding-window attention in this family")
 
@@ -68,6 +68,13 @@ def read_layer_types(config: Config, default: list[str]) -> list[str]:
     if len(kinds) < layers:
         raise config.error(f"layer_types has {len(kinds)} entries, and there are {layers} layers")
     return kinds
+
+
+def require_layer_types(config: Config, kinds: Iterable[str], known: Iterable[str]) -> None:
+    """Refuse a type of layer that the family does not have."""
+    unknown = set(kinds).difference(known)
+    if unknown:
+        raise config.unsupported(f"layers of the type {min(unknown)}")
 
 
 def read_layer_windows(config: Config, window: int | None) -> list[int | None]:

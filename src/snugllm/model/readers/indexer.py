@@ -1,4 +1,4 @@
-"""These read the config fields of sparse attention, which DeepSeek-V3.2 and the GLM-5 families share."""
+"""These read the config fields of sparse attention, which several families share."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,9 @@ from snugllm.checkpoint.config import Config
 from snugllm.kernels.indexer.top_k import MOST_CHOSEN
 from snugllm.model.blocks.indexer import IndexerSpec
 from snugllm.model.blocks.latent_attention import LatentSpec
+from snugllm.model.blocks.rotary import NoRope, RopeSpec
 from snugllm.model.blocks.sparse_attention import SparseSpec
+from snugllm.model.readers.attention import require_layer_types
 from snugllm.model.readers.model import layer_indices
 
 MOST_INDEX_HEADS = 256
@@ -20,9 +22,7 @@ _KEY_EPS = 1e-6
 
 def read_sparse_layers(config: Config, latent: LatentSpec, *, index_heads: int, interleaved: bool) -> list[SparseSpec]:
     """Return each layer's attention, given a family's defaults for its indexers."""
-    unknown = set(config.get("layer_types", list[str], [])) - SPARSE_TYPES
-    if unknown:
-        raise config.unsupported(f"layers of the type {min(unknown)}")
+    require_layer_types(config, config.get("layer_types", list[str], []), known=SPARSE_TYPES)
     indexing = read_sparse(config, latent, index_heads=index_heads, interleaved=interleaved)
     sharing = replace(indexing, indexer=None)
     return [indexing if has_indexer else sharing for has_indexer in read_indexing(config, layer_indices(config))]
@@ -30,17 +30,28 @@ def read_sparse_layers(config: Config, latent: LatentSpec, *, index_heads: int, 
 
 def read_sparse(config: Config, latent: LatentSpec, *, index_heads: int, interleaved: bool) -> SparseSpec:
     """Return the attention of a layer that has an indexer."""
-    indexer = IndexerSpec(
-        "indexer",
-        heads=config.count("index_n_heads", index_heads, most=MOST_INDEX_HEADS),
-        head_dim=config.count("index_head_dim", 128, most=WIDEST_INDEX_HEAD),
-        rope=latent.rope,
-        interleaved=config.get("indexer_rope_interleave", bool, interleaved),
-        eps=_KEY_EPS,
-    )
-    if indexer.head_dim < latent.rope.width:
-        raise config.error(f"index_head_dim must be at least qk_rope_head_dim, {latent.rope.width}")
+    interleaved = config.get("indexer_rope_interleave", bool, interleaved)
+    indexer = read_indexer(config, latent.rope, heads=index_heads, interleaved=interleaved, eps=_KEY_EPS)
     return SparseSpec(latent, top_k=config.count("index_topk", 2048, most=MOST_CHOSEN), indexer=indexer)
+
+
+def read_indexer(config: Config, rope: RopeSpec | NoRope, *, heads: int, interleaved: bool, eps: float) -> IndexerSpec:
+    """Return an indexer, given a family's default for its heads."""
+    return IndexerSpec(
+        "indexer",
+        heads=config.count("index_n_heads", heads, most=MOST_INDEX_HEADS),
+        head_dim=read_index_head_dim(config, "index_head_dim", 128, rope),
+        rope=rope,
+        interleaved=interleaved,
+        eps=eps,
+    )
+
+
+def read_index_head_dim(config: Config, field: str, default: int, rope: RopeSpec | NoRope) -> int:
+    head_dim = config.count(field, default, most=WIDEST_INDEX_HEAD)
+    if head_dim < rope.width:
+        raise config.error(f"{field} must be at least the {rope.width} channels that turn")
+    return head_dim
 
 
 def read_indexing(config: Config, sparse_layers: Sequence[int]) -> list[bool]:

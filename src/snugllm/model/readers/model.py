@@ -67,9 +67,9 @@ def read_decoder(
     )
 
 
-def with_text_names(model: ModelSpec) -> ModelSpec:
-    """Return the model, for a checkpoint that may have a vision tower called `visual`."""
-    return replace(model, renamed=TEXT_MODEL_NAMES, skipped=model.skipped + _VISION)
+def with_text_names(model: ModelSpec, towers: tuple[str, ...] = _VISION) -> ModelSpec:
+    """Return the model, for a checkpoint that may also have `towers`, whose names start so."""
+    return replace(model, renamed=TEXT_MODEL_NAMES, skipped=model.skipped + towers)
 
 
 def with_vision(read_text: Callable[[Config], ModelSpec]) -> Callable[[Config], ModelSpec]:

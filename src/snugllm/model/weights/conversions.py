@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import gguf
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +16,6 @@ _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 class UnreadableError(ValueError):
     """A tensor's values are not what its format allows. The message follows the tensor's name."""
-
-
-def dequantise(blocks: np.ndarray, dtype: str) -> Tensor:
-    """Decode rows of GGUF's blocks to float32."""
-    return torch.from_numpy(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[dtype]))
 
 
 def quantise_to_fp8(part: PartName, columns: range, rows: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from snugllm.checkpoint.gguf.rearranged import decoded
 from snugllm.checkpoint.stored import StoredTensor
 from snugllm.kernels.fp8 import FP8
-from snugllm.model.weights.conversions import UnreadableError, dequantise
+from snugllm.model.weights.conversions import UnreadableError
 from snugllm.model.weights.file_cache import release_piece, release_shards
 from snugllm.model.weights.matching import Match
 from snugllm.model.weights.sources import MOST_READ, MOST_RECODED, READERS, Parameter, Role, Source
@@ -95,7 +96,7 @@ def _read(piece: StoredTensor, source: Source) -> Tensor:
     """Return a piece in its own type, or as bytes if it is in blocks. Those are decoded for a plain source."""
     columns = source.columns
     if piece.dtype not in source.dtypes:
-        weights = dequantise(piece.read().reshape(*piece.shape[:-1], -1), piece.dtype)
+        weights = torch.from_numpy(decoded(piece))
         return weights if columns is None else weights[:, columns.start : columns.stop]
     if columns is None:
         return torch.from_numpy(piece.read()).view(_TYPES[piece.dtype]).view(piece.shape)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from snugllm.kernels.codecs.matrix import Layout
+from snugllm.kernels.codecs.nibbles import split_nibbles
 from snugllm.model.weights.conversions import CONVERSIONS
 from snugllm.spec.formats import Part, WeightFormat
 from snugllm.spec.placement import Cut
@@ -94,6 +95,5 @@ class Repacker:
 
 def _are_alike(words: Tensor) -> bool:
     """Tell whether the nibbles of these words differ by at most one."""
-    pairs = torch.flatten(words).view(torch.uint8)
-    nibbles = torch.cat([pairs & 15, pairs >> 4])
+    nibbles = split_nibbles(torch.flatten(words).view(torch.uint8))
     return bool(nibbles.max() - nibbles.min() <= 1)

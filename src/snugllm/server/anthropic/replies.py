@@ -6,7 +6,7 @@ from typing import Any
 
 from snugllm.server.errors import Failure
 from snugllm.server.exchange import Delta
-from snugllm.server.replying import event
+from snugllm.server.replying import named_event
 from snugllm.text.generation import Generation
 from snugllm.text.pieces import Piece, merged
 from snugllm.text.tools import read_arguments
@@ -47,32 +47,32 @@ class MessageReply:
     def events(self, delta: Delta) -> Iterator[bytes]:
         if delta.place == 0:
             unknown: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
-            yield _event("message_start", message={**self._head, **unknown, "usage": self._usage(output_tokens=1)})
+            yield named_event("message_start", message={**self._head, **unknown, "usage": self._usage(output_tokens=1)})
         for piece in delta.pieces:
-            if piece.kind == "call" or piece.kind not in (self._kind, "arguments"):
+            if piece.begins_block(after=self._kind):
                 yield from self._close_block()
                 self._index += 1
                 self._kind = piece.kind
                 empty = piece if piece.kind == "call" else piece._replace(text="")
-                yield _event("content_block_start", index=self._index, content_block=_block(empty))
+                yield named_event("content_block_start", index=self._index, content_block=_block(empty))
             if piece.kind != "call":
                 kind, field = _DELTAS[piece.kind]
-                yield _event("content_block_delta", index=self._index, delta={"type": kind, field: piece.text})
+                yield named_event("content_block_delta", index=self._index, delta={"type": kind, field: piece.text})
 
     def closing(self, failure: Failure | None) -> Iterator[bytes]:
         if failure:
-            yield b"event: error\n" + event(failure.for_anthropic())
+            yield named_event("error", **failure.for_anthropic())
             return
         yield from self._close_block()
-        yield _event("message_delta", delta=self._ending(), usage=self._usage())
-        yield _event("message_stop")
+        yield named_event("message_delta", delta=self._ending(), usage=self._usage())
+        yield named_event("message_stop")
 
     def _close_block(self) -> Iterator[bytes]:
         if self._kind == "reasoning":
             signature = {"type": "signature_delta", "signature": _SIGNATURE}
-            yield _event("content_block_delta", index=self._index, delta=signature)
+            yield named_event("content_block_delta", index=self._index, delta=signature)
         if self._kind:
-            yield _event("content_block_stop", index=self._index)
+            yield named_event("content_block_stop", index=self._index)
 
     def _ending(self) -> dict[str, Any]:
         return {"stop_reason": self._stop_reason(), "stop_sequence": self._generation.stop_string}
@@ -102,7 +102,3 @@ def _block(piece: Piece) -> dict[str, Any]:
     if piece.kind == "reasoning":
         return {"type": "thinking", "thinking": piece.text, "signature": _SIGNATURE if piece.text else ""}
     return {"type": "text", "text": piece.text}
-
-
-def _event(kind: str, **fields: Any) -> bytes:
-    return f"event: {kind}\n".encode() + event({"type": kind, **fields})

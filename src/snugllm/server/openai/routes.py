@@ -46,7 +46,7 @@ def openai_routes(service: Service) -> APIRouter:
                 tokens = frontend.encode_chat(body.chat(), most=most).tokens
             else:
                 tokens = frontend.encode(body.prompt, add_special_tokens=body.add_special_tokens, most=most)
-            texts = [frontend.decode([token]) for token in tokens] if body.return_token_strs else None
+            texts = frontend.token_texts(tokens) if body.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": frontend.max_model_len}
             return {**counts, "tokens": tokens, "token_strs": texts}
 

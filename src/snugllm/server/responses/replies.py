@@ -8,7 +8,7 @@ from typing import Any
 
 from snugllm.server.errors import Failure
 from snugllm.server.exchange import Delta
-from snugllm.server.replying import event
+from snugllm.server.replying import named_event
 from snugllm.server.responses.outputs import (
     CustomCallOutput,
     FunctionCallOutput,
@@ -48,7 +48,7 @@ class ResponseEvents:
         return {**self._head, "status": status, **unknown, **fields}
 
     def write(self, kind: str, fields: dict[str, Any]) -> bytes:
-        return f"event: {kind}\n".encode() + event({"type": kind, "sequence_number": next(self._numbers), **fields})
+        return named_event(kind, sequence_number=next(self._numbers), **fields)
 
     def start(self) -> Iterator[bytes]:
         self._has_started = True
@@ -78,7 +78,7 @@ class ResponseReply:
 
     def whole(self) -> dict[str, Any]:
         for piece in merged(self._generation.pieces):
-            if self._begins_item(piece):
+            if piece.begins_block(after=self._kind):
                 self._add_item(piece)
             if piece.kind != "call":
                 self._output[-1].texts.append(piece.text)
@@ -92,7 +92,7 @@ class ResponseReply:
         if delta.place == 0:
             yield from self._events.start()
         for piece in delta.pieces:
-            if self._begins_item(piece):
+            if piece.begins_block(after=self._kind):
                 self._add_item(piece)
                 if len(self._output) > 1:
                     yield from self._write(self._output[-2].closing())
@@ -115,9 +115,6 @@ class ResponseReply:
 
     def _write(self, happenings: Iterable[Happening]) -> Iterator[bytes]:
         return itertools.starmap(self._events.write, happenings)
-
-    def _begins_item(self, piece: Piece) -> bool:
-        return piece.kind == "call" or piece.kind not in (self._kind, "arguments")
 
     def _add_item(self, piece: Piece) -> None:
         self._end_item("completed")

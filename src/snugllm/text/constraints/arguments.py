@@ -8,8 +8,9 @@ from snugllm.text.constraints.branches import Branch
 from snugllm.text.constraints.json_values import JsonRules, JsonWriter
 from snugllm.text.constraints.keywords import values_of
 from snugllm.text.constraints.limits import CannotFollowError
-from snugllm.text.constraints.members import Member, Members, Punctuation, write_object
+from snugllm.text.constraints.members import Member, Punctuation, write_object
 from snugllm.text.constraints.objects import Properties
+from snugllm.text.constraints.scalars import Lexeme
 from snugllm.text.tools import FunctionTool
 
 
@@ -65,22 +66,14 @@ class ArgumentWriter:
         return self._rules.rule(" | ".join(possible)) if possible else None
 
     def _as_pairs(self, writer: JsonWriter, branch: Branch, properties: Properties) -> str | None:
-        assert self._pairs
-        named = []
-        for key, conjunction in properties.named.items():
-            member = self._pairs.pair(writer, self._pairs.spell(key), writer.brancher.of(conjunction))
-            if member:
-                named.append(member._replace(required=key in branch.required))
-            elif key in branch.required:
-                return None
-        others = []
-        for keys, conjunction in (*properties.matching, *properties.rest):
-            member = self._pairs.pair(writer, keys.named(self._rules), writer.brancher.of(conjunction))
-            if member:
-                others.append(member)
-        least, most = branch.bounds("Properties")
-        members = Members(named=named, others=others, least=least, most=most)
-        return write_object(self._rules, members, self._pairs.punctuation)
+        pairs = self._pairs
+        assert pairs
+
+        def pair(key: str | Lexeme, branches: Sequence[Branch]) -> Member | None:
+            return pairs.pair(writer, pairs.spell(key) if isinstance(key, str) else key.named(self._rules), branches)
+
+        members = writer.members(branch, properties, pair)
+        return members and write_object(self._rules, members, pairs.punctuation)
 
 
 def _lists_all(branch: Branch) -> bool:

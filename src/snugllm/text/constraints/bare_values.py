@@ -81,11 +81,11 @@ class BareText:
 
     def pair(self, writer: JsonWriter, key: str, branches: Sequence[Branch]) -> Member | None:
         """Write an argument from its key to its closer. One that may be any string is held to nothing more."""
-        if any("string" in branch.types and branch.constants is None for branch in branches):
+        texts = writer.listed_strings(branches)
+        if texts is None:
             doubtful = f"{self.middle} {self.doubtful}" if self.doubtful else None
             return Member(key=key, value=f"{self.middle} {self.plain}", doubtful_value=doubtful)
         forms = []
-        texts = [text for branch in branches for text in writer.constants(branch, ["string"])]
         if texts:
             choice = self._rules.choice(texts)
             forms.append(self._markers.then(f"{choice} {to_json(self.gap)}", self.closer))
@@ -185,8 +185,7 @@ class BareText:
 
     def _text_and_tokens(self, text: str, tokens: list[str], *, end: str) -> str:
         """Write any mixture of `text` and `tokens`, and then the marker `end`."""
-        before = f"({text} {self._rules.either(tokens)})* " if tokens else ""
-        return self._rules.rule(before + self._markers.then(text, end))
+        return self._rules.rule(f"{self._markers.stretches(text, tokens)} {self._markers.then(text, end)}")
 
     def _guarded_stretch(self, end: str, unwanted: list[_Lead], condition: str) -> str:
         """Write a stretch that begins in none of the `unwanted` ways, and whose first lexeme meets the `condition`."""

@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, combinations
 from typing import Any, TypeAlias
 
 from snugllm.text import schemas
 from snugllm.text.constraints import limits
-from snugllm.text.constraints.keywords import Part, read_keywords, values_of
+from snugllm.text.constraints.keywords import Part, read_keywords, schemas_of_property, values_of
 from snugllm.text.constraints.limits import CannotFollowError
-from snugllm.text.constraints.references import References
+from snugllm.text.references import References
 
 _Constants: TypeAlias = dict[tuple[str, Any], Any]  # values, by their type and a form that can be compared
 
@@ -84,7 +84,7 @@ class Brancher:
     def __init__(self, root: Mapping[str, Any], budget: limits.Budget, *, strict: bool) -> None:
         self._budget = budget
         self._strict = strict
-        self._references = References(root, budget)
+        self._references = References(root, spend=partial(budget.spend, limits.SUBSCHEMAS))
         self._anything = Branch((), budget)
         self._branches: dict[frozenset[int], Branch] = {}
         # Schemas are looked up by identity. Each is kept, so that no other can get its identity.
@@ -201,16 +201,14 @@ class Brancher:
     def _property(self, branch: Branch, key: str) -> list[Branch]:
         """Return branches that a property's value must fit. Those of `patternProperties` are left out."""
         if (branch, key) not in self._properties:
-            self._properties[branch, key] = self.of(_schema_of_property(part, key) for part in branch.parts)
+            parts = [part for part in branch.parts if not _may_match_pattern(part, key)]
+            conjunction = [schema for part in parts for schema in schemas_of_property(part, key, patterns=())]
+            self._properties[branch, key] = self.of(conjunction)
         return self._properties[branch, key]
 
 
-def _schema_of_property(part: Part, key: str) -> Any:
-    if key in part.get("properties", ()):
-        return part["properties"][key]
-    if "patternProperties" in part:
-        return True
-    return part.get("additionalProperties", True)
+def _may_match_pattern(part: Part, key: str) -> bool:
+    return "patternProperties" in part and key not in part.get("properties", ())
 
 
 def _have_distinct_constants(alternatives: Sequence[list[Branch]]) -> bool:

@@ -50,9 +50,7 @@ class ElementText:
         return f"{lexeme} {self.literal(tags.removeprefix(lead))}"
 
     def with_tokens(self, text: str, markers: Sequence[str]) -> str:
-        """Write any number of stretches of `text`, each of which ends in the token of one of these markers."""
-        tokens = self._markers.tokens(markers)
-        return f"({text} {self._rules.either(tokens)})*" if tokens else ""
+        return self._markers.stretches(text, self._markers.tokens(markers))
 
     def _before_token(self, text: str) -> str:
         return "".join(takewhile(lambda part: not self._markers.token(part), self._syntax.parts(text)))
@@ -99,9 +97,9 @@ class TypedPairs:
 
     def _string(self, writer: JsonWriter, branches: Sequence[Branch]) -> str | None:
         """Write a string and its closer. One that is not from a list is held to nothing more."""
-        if any("string" in branch.types and branch.constants is None for branch in branches):
+        texts = writer.listed_strings(branches)
+        if texts is None:
             return self._any_string
-        texts = [text for branch in branches for text in writer.constants(branch, ["string"])]
         return self._text.then(self._rules.choice(texts), self._closer) if texts else None
 
     def _json(self, writer: JsonWriter, branches: Sequence[Branch], kinds: Sequence[str]) -> str | None:

@@ -5,7 +5,7 @@ turn then cannot go back to those that it passed over, and they are lost.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,8 +22,6 @@ from snugllm.text.constraints.scalars import Lexeme, Scalars, has_conditions
 from snugllm.text.constraints.strings import Strings
 from snugllm.text.tools import to_json
 
-_INTEGER = "-?(?:0|[1-9][0-9]*)"
-_NUMBER = rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _KINDS = sorted(schemas.TYPES)
 _MOST_UNIQUE = 50  # Each needs a bit of a rule's parameter.
 
@@ -125,6 +123,12 @@ class JsonWriter:
             return self._container(branch, kind)
         return self._scalar(branch, kind)
 
+    def listed_strings(self, branches: Sequence[Branch]) -> list[str] | None:
+        """Return the strings that a value may be, or None if they are not from a list."""
+        if any("string" in branch.types and branch.constants is None for branch in branches):
+            return None
+        return [text for branch in branches for text in self.constants(branch, ["string"])]
+
     def constants(self, branch: Branch, kinds: Sequence[str]) -> list[Any]:
         """Return those of a branch's constants that fit its other keywords too."""
         if branch not in self._constants:
@@ -153,22 +157,33 @@ class JsonWriter:
 
     def object(self, branch: Branch, properties: Properties) -> str | None:
         shared = self._shared
+
+        def pair(key: str | Lexeme, branches: Sequence[Branch]) -> Member | None:
+            value = self.value_of(branches, _KINDS)
+            if not value:
+                return None
+            if isinstance(key, str):
+                return shared.strings.member(key, f"{shared.colon} {value}")
+            return Member(key=key.named(self._rules), value=f"{shared.colon} {value}")
+
+        members = self.members(branch, properties, pair)
+        return members and write_object(self._rules, members, shared.braces, keep_order=shared.keep_order)
+
+    def members(
+        self, branch: Branch, properties: Properties, pair: Callable[[str | Lexeme, Sequence[Branch]], Member | None]
+    ) -> Members | None:
+        """Write each property as a `pair`. Return None if one that is required can have no value."""
         named = []
         for key, conjunction in properties.named.items():
-            value = self.value_of(self.brancher.of(conjunction), _KINDS)
-            if value:
-                member = shared.strings.member(key, f"{shared.colon} {value}")
+            member = pair(key, self.brancher.of(conjunction))
+            if member:
                 named.append(member._replace(required=key in branch.required))
             elif key in branch.required:
                 return None
-        others = []
-        for keys, conjunction in (*properties.matching, *properties.rest):
-            value = self.value_of(self.brancher.of(conjunction), _KINDS)
-            if value:
-                others.append(Member(key=keys.named(self._rules), value=f"{shared.colon} {value}"))
+        unnamed = (*properties.matching, *properties.rest)
+        others = [pair(keys, self.brancher.of(conjunction)) for keys, conjunction in unnamed]
         least, most = branch.bounds("Properties")
-        members = Members(named=named, others=others, least=least, most=most)
-        return write_object(self._rules, members, shared.braces, keep_order=shared.keep_order)
+        return Members(named=named, others=[each for each in others if each], least=least, most=most)
 
     def _container(self, branch: Branch, kind: str) -> str | None:
         if (branch, kind) not in self._written:
@@ -264,7 +279,7 @@ class JsonWriter:
             return self._rules.terminal('"null"')
         if kind == "boolean":
             return self._rules.terminal("/true|false/")
-        number = _INTEGER if branch.is_whole else _NUMBER
+        number = schemas.INTEGER if branch.is_whole else schemas.NUMBER
         return self._rules.terminal(f"/{number}/")
 
     def _fitting(self, constants: list[Any], branch: Branch, kind: str) -> list[Any]:

@@ -1,6 +1,6 @@
 """This module knows which keywords of a JSON schema bind a value, and which of them Snug can hold an answer to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from snugllm.text import schemas
@@ -92,3 +92,12 @@ def _modernise(part: Part) -> None:
 def values_of(parts: tuple[Part, ...], keyword: str) -> list[Any]:
     """Return a keyword's value in each of the parts that have it."""
     return [part[keyword] for part in parts if keyword in part]
+
+
+def schemas_of_property(part: Part, key: str | None, patterns: Iterable[str]) -> list[Any]:
+    """Return a part's schemas for the value of a key that matches these patterns. The key is None if not named."""
+    own = [part["properties"][key]] if key in part.get("properties", ()) else []
+    own += [part["patternProperties"][each] for each in patterns if each in part.get("patternProperties", ())]
+    if not own and "additionalProperties" in part:
+        own.append(part["additionalProperties"])
+    return own

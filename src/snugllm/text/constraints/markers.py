@@ -1,6 +1,6 @@
 """Each of a syntax's markers is either a token of the vocabulary or plain text, and a grammar must write it as such."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from llguidance import LLTokenizer
 
@@ -49,6 +49,10 @@ class Markers:
         """Return the tokens of those markers that have one."""
         tokens = [self.token(marker) for marker in markers]
         return [token for token in tokens if token]
+
+    def stretches(self, text: str, tokens: Sequence[str]) -> str:
+        """Write any number of stretches of `text`, each of which ends in one of these tokens."""
+        return f"({text} {self._rules.either(tokens)})*" if tokens else ""
 
     def literal(self, text: str) -> str:
         """Write a text of the syntax's own, in which each marker ends a lexeme or is its token."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from snugllm.text.constraints import limits
 from snugllm.text.constraints.branches import Branch, Brancher
-from snugllm.text.constraints.keywords import values_of
+from snugllm.text.constraints.keywords import schemas_of_property, values_of
 from snugllm.text.constraints.patterns import CHARACTER
 from snugllm.text.constraints.rules import Rules
 from snugllm.text.constraints.scalars import Lexeme, Scalars, has_conditions, quoted
@@ -104,12 +104,4 @@ class PropertyFinder:
 
 
 def _schemas_of(branch: Branch, *, key: str | None, patterns: list[str]) -> list[Any]:
-    """Return the schemas for the value of a key that matches these patterns. The key is None if it is not named."""
-    schemas = []
-    for part in branch.parts:
-        own = [part["properties"][key]] if key in part.get("properties", ()) else []
-        own += [part["patternProperties"][each] for each in patterns if each in part.get("patternProperties", ())]
-        if not own and "additionalProperties" in part:
-            own.append(part["additionalProperties"])
-        schemas += own
-    return schemas
+    return [schema for part in branch.parts for schema in schemas_of_property(part, key, patterns)]

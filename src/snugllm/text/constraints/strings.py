@@ -80,7 +80,7 @@ class MarkedStrings:
         self._opening = markers.literal(quote)
         self._text = markers.without([quote])
         tokens = markers.tokens(marker for marker in inner_markers if marker != quote)
-        inner = f"({self._text} {rules.either(tokens)})*" if tokens else ""
+        inner = markers.stretches(self._text, tokens)
         self.any = rules.rule(f"{self._opening} {inner} {markers.then(self._text, quote)}")
 
     def one_of(self, texts: Sequence[str]) -> str:

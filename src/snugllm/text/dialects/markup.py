@@ -1,13 +1,13 @@
 """These are the terms in which a family's reasoning and tool calls are described: markers, frames and syntaxes."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from snugllm.text.dialects.elements import ElementSyntax
+from snugllm.text.dialects.elements import ElementSyntax, bare
+from snugllm.text.tools import to_json
 
 TAG = re.compile(r"<[^<>\s]+>")
 BARE_KEY = r"[^\s\x00-\x1f<>\x22'\\:,{}\[\]](?:[^\x00-\x1f<>\x22\\:,{}]{0,126}[^\s\x00-\x1f<>\x22\\:,{}])?"
@@ -157,13 +157,9 @@ class ToolSyntax:
         if self.quote:
             return self._write_marked(arguments)
         if self.argument is None:
-            return json.dumps(arguments, ensure_ascii=False)
+            return to_json(arguments)
         head, middle, tail = self.argument
-        pairs = []
-        for key, value in arguments.items():
-            bare = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            pairs.append(head + key + middle + bare + tail)
-        return "".join(pairs)
+        return "".join(head + key + middle + bare(value) + tail for key, value in arguments.items())
 
     def _write_marked(self, value: Any) -> str:
         if isinstance(value, str):
@@ -171,7 +167,7 @@ class ToolSyntax:
         if isinstance(value, list):
             return f"[{','.join(map(self._write_marked, value))}]"
         if not isinstance(value, Mapping):
-            return json.dumps(value)
+            return to_json(value)
         members = []
         for key, member in value.items():
             spelt = key if re.fullmatch(BARE_KEY, key) else self._write_marked(key)

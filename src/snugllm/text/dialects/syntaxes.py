@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from snugllm.spec.errors import BadInputError
+from snugllm.spec.options import Options
 from snugllm.text.dialects.elements import ElementSyntax, dsml
 from snugllm.text.dialects.harmony import HARMONY, Channels
 from snugllm.text.dialects.markup import THINK_TAGS, CallSyntax, Frame, ReasoningSyntax, ToolSyntax
@@ -148,6 +149,12 @@ def reasoning_syntax(parser: str, template: str = "") -> ReasoningSyntax | Chann
         if any(marker in template for marker in syntax.markers):
             return syntax
     return None
+
+
+def require_known_parsers(options: Options) -> None:
+    """Refuse an unknown parser's name, which needs nothing of the model."""
+    tool_syntax(options.tool_call_parser)
+    reasoning_syntax(options.reasoning_parser)
 
 
 def _known_name(parser: str, known: Mapping[str, object], *, flag: str) -> str:

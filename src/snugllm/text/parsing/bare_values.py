@@ -134,7 +134,7 @@ class BareReader:
         ends_section = yield from scanner.skip(*self._syntax.section_closers)
         ends_call = any(closers) or ends_section
         is_last = not (yield from scanner.peek_past_space())
-        if scanner.cut_off and scanner.ran_out:
+        if scanner.is_unfinished:
             return None if is_closed else here
         if is_last:
             return None if is_closed or ends_call else here

@@ -54,9 +54,8 @@ class ChannelParser(Parser):
         while header:
             self._note(scanner.take_to(header.end))
             header = yield from self._read_message(header)
-        if not self._is_answering and not scanner.cut_off:
-            # The model has finished without leaving the analysis, so that was its answer.
-            self._writer("content")(self.stops.push("".join(self._thoughts)) + self.stops.flush())
+        if not self._is_answering:
+            self._answer_with(self._thoughts, self._writer("content"))
 
     def _read_message(self, header: _MessageHeader) -> Reading[_MessageHeader | None]:
         """Read a message's text, and return the header that follows it."""
@@ -99,8 +98,7 @@ class ChannelParser(Parser):
         else:
             is_whole = (yield from scanner.ahead(scanner.skip(END))) or not (first or scanner.cut_off)
             sink("{}" if is_whole else "{")
-        if not is_whole and not self.is_full:
-            self._are_calls_whole = False
+        self._end_calls(are_whole=is_whole)
 
     def _read_text(self, sink: Sink) -> Reading[_MessageHeader | None]:
         scanner = self._scanner

@@ -3,7 +3,7 @@
 from snugllm.text import schemas
 from snugllm.text.dialects.elements import ElementSyntax
 from snugllm.text.parsing.element_tags import Tag, TagReader
-from snugllm.text.parsing.repair import JsonReader
+from snugllm.text.parsing.repair import JsonReader, is_spare
 from snugllm.text.parsing.scanner import Reading, Scanner, Sink, ignore
 from snugllm.text.parsing.values import ValueWriter, container_begun_by
 from snugllm.text.tools import FunctionTool, to_json
@@ -55,7 +55,7 @@ class ArgumentReader:
         syntax = self._syntax
         if tag:
             return tag.closes(syntax.call, *syntax.sections) or tag.opens(syntax.call)
-        return not (yield from self._scanner.peek_past_space()) and not self._scanner.cut_off
+        return (yield from self._scanner.ends_turn())
 
     def _object(self, opening: Tag | None, sink: Sink) -> Reading[bool]:
         """Read arguments that are written as one object."""
@@ -89,7 +89,7 @@ class ArgumentReader:
             if first == '"' or container_begun_by(first) in types:
                 rest: list[str] = []
                 is_whole = (yield from self._json(sink)) and (yield from self._text(rest.append))
-                return is_whole and not "".join(rest).strip("]} \t\r\n")
+                return is_whole and is_spare(rest)
         writer = ValueWriter(types, sink)
         is_whole = yield from self._text(writer.write)
         if is_whole:
@@ -144,7 +144,7 @@ class ArgumentReader:
         tag = yield from self._tags.peek()
         if tag and self._key_of(tag) is not None:
             return True
-        return (scanner.cut_off and scanner.ran_out) or (yield from self._ends_call(tag))
+        return scanner.is_unfinished or (yield from self._ends_call(tag))
 
     def _follows_value(self, tag: Tag) -> Reading[bool]:
         """Say whether this tag shows that a value has ended without its closer."""

@@ -13,9 +13,9 @@ from snugllm.text.parsing.marked import value_reader
 from snugllm.text.parsing.naming import name_before_key, name_in_id, only_tool_for
 from snugllm.text.parsing.repair import collect_json, repaired
 from snugllm.text.parsing.scanner import Reading, Scanner, ignore
-from snugllm.text.tools import FunctionTool, to_json
+from snugllm.text.tools import NAME_CHARACTER, FunctionTool, to_json
 
-_NAME = re.compile(r'[^\s<>"\\{}`]*')
+_NAME = re.compile(f"{NAME_CHARACTER}*")
 _LONGEST_NAME = 320  # with the prefix and the number of an id
 _PLAUSIBLE_NAME = re.compile(r"\w[\w.:/-]{0,255}")  # for a tool that was not offered
 _USUAL_ARGUMENTS_KEYS = ("arguments", "parameters")
@@ -76,7 +76,7 @@ class HeadReader:
                 return None
             yield from scanner.skip(",")
         is_closed = yield from scanner.ahead(scanner.skip("}", *self._syntax.closers))
-        if not is_closed and not (yield from self._ends_turn()):
+        if not is_closed and not (yield from self._scanner.ends_turn()):
             return None
         return self._from_members(members)
 
@@ -194,10 +194,10 @@ class HeadReader:
         syntax = self._syntax
         is_closed = yield from scanner.skip(*syntax.enders)
         if is_offered:
-            return is_closed or (yield from self._ends_turn())
+            return is_closed or (yield from self._scanner.ends_turn())
         if not is_closed:
             return False
-        if (yield from self._ends_turn()):
+        if (yield from self._scanner.ends_turn()):
             return True
         return (yield from scanner.skip(*syntax.openers, *syntax.before_name))
 
@@ -213,9 +213,6 @@ class HeadReader:
         if (yield from reader.key()) and (yield from reader.may_begin_value()):
             return True
         return not (yield from scanner.peek()) and scanner.cut_off
-
-    def _ends_turn(self) -> Reading[bool]:
-        return not (yield from self._scanner.peek_past_space()) and not self._scanner.cut_off
 
     def _is_name(self, name: object, *, is_doubtful: bool = False) -> bool:
         """Say whether this may be a tool's name. Where the call `is_doubtful`, it must be one that was offered."""

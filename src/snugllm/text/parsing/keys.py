@@ -59,7 +59,7 @@ class KeyReader:
         is_exact = all(count == 1 for count in counts)
         if not is_exact and (counts.count(0) > 1 or not self.lacks(name)):
             return None
-        if not is_exact and scanner.cut_off and scanner.ran_out:
+        if not is_exact and scanner.is_unfinished:
             return None
         # The line break that the syntax puts before a value is not part of it. Any more white space is.
         if self._is_padded or (self._is_spaced and not counts[-1]):

@@ -103,14 +103,14 @@ class MarkedReader(JsonReader):
             elif has_comma:
                 yield from scanner.space()
                 is_member = yield from self._begins_member(in_object=closers[-1] == "}")
-                return is_member or (scanner.cut_off and scanner.ran_out)
+                return is_member or scanner.is_unfinished
             else:
                 break
         if not closers and (yield from scanner.peek()) in ("\n", ","):  # The call may lack its closer.
             return True
         if closers and (yield from scanner.ahead(scanner.skip(*self._syntax.openers))):
             return False
-        return (yield from self._only_closers_remain()) or (scanner.cut_off and scanner.ran_out)
+        return (yield from self._only_closers_remain()) or scanner.is_unfinished
 
     def _begins_member(self, *, in_object: bool) -> Reading[bool]:
         scanner = self._scanner

@@ -5,7 +5,7 @@ import re
 from snugllm.text.dialects.markup import ToolSyntax
 from snugllm.text.parsing.bare_values import BareReader
 from snugllm.text.parsing.keys import KeyReader
-from snugllm.text.parsing.repair import JsonReader, may_begin_json
+from snugllm.text.parsing.repair import JsonReader, is_spare, may_begin_json
 from snugllm.text.parsing.scanner import Reading, Scanner, Sink
 from snugllm.text.parsing.values import GLANCE, ValueWriter, container_begun_by
 from snugllm.text.tools import FunctionTool, to_json
@@ -65,4 +65,4 @@ class PairReader:
             return False
         rest: list[str] = []
         is_whole = yield from self._values.read(rest.append, may_be_text=False)
-        return is_whole and not "".join(rest).strip("]} \t\r\n")
+        return is_whole and is_spare(rest)

@@ -77,6 +77,15 @@ class Parser(ABC):
         if self.stops.found:
             self._scanner.end(cut_off=True)
 
+    def _answer_with(self, thoughts: Sequence[str], sink: Sink) -> None:
+        """If the model has finished without closing its reasoning, then that was its answer."""
+        if not self._scanner.cut_off:
+            sink(self.stops.push("".join(thoughts)) + self.stops.flush())
+
+    def _end_calls(self, *, are_whole: bool) -> None:
+        """Note whether some calls were whole. One more than the model may make does not count."""
+        self._are_calls_whole &= are_whole or self.is_full
+
     def _begin_call(self, name: str) -> Sink:
         index = self._call_count
         if index == self._tools.most_calls:

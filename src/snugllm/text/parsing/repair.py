@@ -1,16 +1,18 @@
 """This module reads JSON as models write it. Valid JSON passes unchanged, and a slip with one reading is put right."""
 
 import re
+from collections.abc import Iterable
 
 import msgspec
 
 from snugllm.text.parsing.scanner import Reading, Scanner, Sink, ignore
+from snugllm.text.schemas import NUMBER
 from snugllm.text.tools import to_json
 
 _CLOSERS = {"{": "}", "[": "]"}
 _QUOTES = ('"', "'")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_SCALAR = re.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_SCALAR = re.compile(f"true|false|null|{NUMBER}")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _BARE_VALUE = re.compile(r"""[^\s,:\[\]{}"'<`]*""")
 _BARE_KEY = re.compile(r"[\w$-]*")
@@ -196,6 +198,11 @@ def may_begin_json(text: str) -> bool:
     scanner = _scanner_of(text, cut_off=True)
     next(JsonReader(scanner, ignore).read(), None)
     return scanner.take(len(text)).lstrip()[:1] in ("", "<")
+
+
+def is_spare(rest: Iterable[str]) -> bool:
+    """Say whether the text after a value has only the brackets that a model may write too many of."""
+    return not "".join(rest).strip("]} \t\r\n")
 
 
 def _scanner_of(text: str, *, cut_off: bool) -> Scanner:

@@ -135,12 +135,20 @@ class Scanner:
                 return "".join(parts)
             yield
 
+    @property
+    def is_unfinished(self) -> bool:
+        """This says whether a reader has run out in a text that was cut off."""
+        return self.cut_off and self.ran_out
+
     def drop_unfinished(self) -> bool:
-        """Drop the rest of a text that was cut off, if a reader has run out in it. Say whether one has."""
-        is_unfinished = self.cut_off and self.ran_out
-        if is_unfinished:
+        """Drop the rest of the text if it `is_unfinished`, and say whether it is."""
+        if self.is_unfinished:
             self._at = len(self._text)
-        return is_unfinished
+        return self.is_unfinished
+
+    def ends_turn(self) -> Reading[bool]:
+        """Say whether the model ended its answer here, but for white space."""
+        return not (yield from self.peek_past_space()) and not self.cut_off
 
     def space(self) -> Reading[str]:
         return self.run(_SPACE)

@@ -102,9 +102,8 @@ class TagParser(Parser):
             trimmer.write(text)
 
         ending = yield from self._prose.read((*self._call_starts(), self._thoughts.closer), write)
-        if ending == "end of text" and not self._scanner.cut_off:
-            # The model has finished without closing the block, so that was its answer.
-            self._write_content(self.stops.push("".join(thoughts)) + self.stops.flush())
+        if ending == "end of text":
+            self._answer_with(thoughts, self._write_content)
         return ending
 
     def _read_answer(self) -> Reading[None]:
@@ -130,8 +129,7 @@ class TagParser(Parser):
     def _read_calls(self) -> Reading[None]:
         assert self._calls
         calls = yield from self._calls.read(self._begin_call)
-        if not calls.are_whole and not self.is_full:
-            self._are_calls_whole = False
+        self._end_calls(are_whole=calls.are_whole)
 
     def _call_id(self, name: str, index: int) -> str:
         syntax = self._form.syntax

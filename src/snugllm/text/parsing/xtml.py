@@ -58,8 +58,7 @@ class XtmlParser(Parser):
             if tag.closes(RESPONSE, MESSAGE) and (yield from self._is_markup()):
                 break
             write(scanner.take_to(tag.end))
-        if not scanner.cut_off:  # The model has finished without closing the reasoning, so that was its answer.
-            self._writer("content")(self.stops.push("".join(thoughts)) + self.stops.flush())
+        self._answer_with(thoughts, self._writer("content"))
 
     def _read_answer(self) -> Reading[None]:
         scanner = self._scanner
@@ -67,7 +66,7 @@ class XtmlParser(Parser):
         while tag := (yield from self._next_tag(write)):
             if (yield from self._begins_calls()):
                 calls = yield from self._calls.read(self._begin_call)
-                self._are_calls_whole &= calls.are_whole or self.is_full
+                self._end_calls(are_whole=calls.are_whole)
             elif tag.closes(THINK, RESPONSE, MESSAGE) and (yield from self._is_markup()):
                 scanner.take_to(tag.end)
                 yield from scanner.space()
@@ -84,7 +83,7 @@ class XtmlParser(Parser):
             tag = yield from self._tags.peek()
             if tag:
                 return tag
-            if not (scanner.cut_off and scanner.ran_out):
+            if not scanner.is_unfinished:
                 sink(scanner.take(len(marker)))
             else:  # The text of the answer has been noted as it came.
                 yield from scanner.until((), ignore if self._is_answering else self._unparsed.append)
@@ -94,7 +93,7 @@ class XtmlParser(Parser):
         """Say whether calls begin here. A head that is cut off counts, so that it is dropped."""
         if not self._form.reads_calls:
             return False
-        return (yield from self._calls.begins()) or (self._scanner.cut_off and self._scanner.ran_out)
+        return (yield from self._calls.begins()) or self._scanner.is_unfinished
 
     def _is_markup(self) -> Reading[bool]:
         """Say whether another tag or the end of the answer follows the tag here. Otherwise it is only mentioned."""
@@ -103,6 +102,6 @@ class XtmlParser(Parser):
     def _is_before_tag_or_end(self) -> Reading[bool]:
         scanner = self._scanner
         yield from self._tags.read()
-        if (yield from self._tags.peek()) or (scanner.cut_off and scanner.ran_out):
+        if (yield from self._tags.peek()) or scanner.is_unfinished:
             return True
         return not (yield from scanner.peek_past_space())

@@ -84,7 +84,7 @@ class DeepSeekV32Renderer(DeepSeekRenderer):
                 results = "".join(f"\n<result>{self._escape(result.text)}</result>" for result in step)
                 yield f"\n\n<function_results>{results}\n</function_results>"
             previous = step
-        if chat.add_generation_prompt and not chat.continue_final_message:
+        if chat.opens_turn:
             yield _cue(previous, thinks=thinking)
 
 

@@ -90,7 +90,7 @@ class DeepSeekV4Renderer(DeepSeekRenderer):
         yield self._tools(chat)
         keeps_reasoning = bool(chat.tools.offered) or given.get("drop_thinking") is False
         yield from self._dialogue(chat.items[len(system) :], thinking=thinking, keeps_reasoning=keeps_reasoning)
-        if chat.add_generation_prompt and not chat.continue_final_message:
+        if chat.opens_turn:
             yield ASSISTANT + first_tag(thinks=thinking)
 
     def _dialogue(self, items: Sequence[ConversationItem], *, thinking: bool, keeps_reasoning: bool) -> Iterator[str]:

@@ -53,7 +53,7 @@ class TemplateRenderer:
             messages=self._adapter.adapt(chat.items, tools),
             tools=self._adapter.adapt_tools(tools),
             variables=self._escape(self._variables(chat.variables, thinking=chat.thinking)),
-            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+            add_generation_prompt=chat.opens_turn,
             continue_final_message=chat.continue_final_message,
         )
         tokens = self._tokenizer.encode_escaped(text, most=most)
