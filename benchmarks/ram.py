@@ -3,17 +3,17 @@
 import statistics
 from collections.abc import Callable
 
-from snugllm.kernels.roofline import Sample
+from snugllm.kernels.roofline import ReadingTrial
 from snugllm.spec.sizes import GIB
 from snugllm.system.timing import seconds
 
 
 def memory_reader(size: int) -> Callable[[], float]:
     """Return a function that measures RAM's bandwidth: the faster of `torch.sum` and a float32 GEMV on `size` bytes."""
-    sample = Sample("cpu", size)
+    trial = ReadingTrial("cpu", size)
 
     def bandwidth() -> float:
-        return sample.size / min(statistics.median(seconds(read) for _ in range(3)) for read in sample.readers)
+        return trial.size / min(statistics.median(seconds(read) for _ in range(3)) for read in trial.readers)
 
     return bandwidth
 

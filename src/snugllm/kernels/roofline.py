@@ -44,8 +44,8 @@ class Roofline:
         return max(size / self.bandwidth, flops / self.arithmetic)
 
 
-class Sample:
-    """A sample is about `size` bytes of a device's memory, which are read to time it."""
+class ReadingTrial:
+    """This holds about `size` bytes of a device's memory, and the ways of reading them that are timed."""
 
     def __init__(self, device: str, size: int) -> None:
         matrix = Matrix.plain(torch.empty(size // (4 * _ROW_FLOATS), _ROW_FLOATS, device=device))
@@ -60,8 +60,8 @@ class Sample:
 
 def _bandwidth(device: str, size: int) -> float:
     """Return the bytes a second of the fastest way to read this many."""
-    sample = Sample(device, size)
-    return sample.size / min(least_seconds(read, device) for read in sample.readers)
+    trial = ReadingTrial(device, size)
+    return trial.size / min(least_seconds(read, device) for read in trial.readers)
 
 
 def _arithmetic(device: str, dtype: torch.dtype, side: int) -> float:

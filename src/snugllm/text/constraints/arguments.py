@@ -61,7 +61,7 @@ class ArgumentWriter:
             if self._pairs:
                 forms.append(self._as_pairs(writer, branch, properties))
             else:
-                forms.append(writer.object(branch, properties))
+                forms.append(writer.object(writer.members(branch, properties, writer.pair)))
         possible = [form for form in forms if form]
         return self._rules.rule(" | ".join(possible)) if possible else None
 

@@ -99,7 +99,9 @@ class JsonWriter:
         literals = []
         for branch in branches:
             if branch.constants is None:
-                forms += [self._of_kind(branch, kind) for kind in kinds if kind in branch.types]
+                for kind in kinds:  # A comprehension would add a frame to each level of a deep schema.
+                    if kind in branch.types:
+                        forms.append(self._of_kind(branch, kind))
                 continue
             for constant in self.constants(branch, kinds):
                 if isinstance(constant, dict | list):
@@ -155,18 +157,8 @@ class JsonWriter:
         parts = tuple(_without_key_patterns(part) for part in branch.parts)
         return finder.find(Branch(parts, self._budget), closed=closed)
 
-    def object(self, branch: Branch, properties: Properties) -> str | None:
+    def object(self, members: Members | None) -> str | None:
         shared = self._shared
-
-        def pair(key: str | Lexeme, branches: Sequence[Branch]) -> Member | None:
-            value = self.value_of(branches, _KINDS)
-            if not value:
-                return None
-            if isinstance(key, str):
-                return shared.strings.member(key, f"{shared.colon} {value}")
-            return Member(key=key.named(self._rules), value=f"{shared.colon} {value}")
-
-        members = self.members(branch, properties, pair)
         return members and write_object(self._rules, members, shared.braces, keep_order=shared.keep_order)
 
     def members(
@@ -180,10 +172,23 @@ class JsonWriter:
                 named.append(member._replace(required=key in branch.required))
             elif key in branch.required:
                 return None
-        unnamed = (*properties.matching, *properties.rest)
-        others = [pair(keys, self.brancher.of(conjunction)) for keys, conjunction in unnamed]
+        others = []
+        for keys, conjunction in (*properties.matching, *properties.rest):
+            member = pair(keys, self.brancher.of(conjunction))
+            if member:
+                others.append(member)
         least, most = branch.bounds("Properties")
-        return Members(named=named, others=[each for each in others if each], least=least, most=most)
+        return Members(named=named, others=others, least=least, most=most)
+
+    def pair(self, key: str | Lexeme, branches: Sequence[Branch]) -> Member | None:
+        """Write a key and its value as JSON has them."""
+        value = self.value_of(branches, _KINDS)
+        if not value:
+            return None
+        after_key = f"{self._shared.colon} {value}"
+        if isinstance(key, str):
+            return self._shared.strings.member(key, after_key)
+        return Member(key=key.named(self._rules), value=after_key)
 
     def _container(self, branch: Branch, kind: str) -> str | None:
         if (branch, kind) not in self._written:
@@ -191,7 +196,10 @@ class JsonWriter:
             self._written[branch, kind] = name  # Its members may lead back to it.
             self._depth += 1
             limits.CHAIN.require(self._depth)
-            expression = self._array(branch) if kind == "array" else self.object(branch, self.properties(branch))
+            if kind == "array":
+                expression = self._array(branch)
+            else:
+                expression = self.object(self.members(branch, self.properties(branch), self.pair))
             self._depth -= 1
             self._rules.define(name, expression or self._rules.terminal(NOTHING))
             if not expression:
