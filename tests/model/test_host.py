@@ -11,6 +11,7 @@ from snugllm.kernels.copy_rows import CopyRows
 from snugllm.kernels.experts import handoff
 from snugllm.model.experts import mover, streamed
 from snugllm.model.memory import arena
+from snugllm.planner.trace import trace_memory
 from snugllm.spec.placement import Offload
 from tests.support.checkpoints import REAL_WIDTH, SMALL, save_random
 from tests.support.offload import planning_with
@@ -186,9 +187,17 @@ def test_on_a_gpu_a_cache_that_cannot_reach_ram_stays_as_it_is(small_moe, monkey
         assert not have_moved(llm)
 
 
+@pytest.fixture
+def each_tensor_a_piece(monkeypatch):
+    """The planner remembers its traces, whose sizes depend on the pieces."""
+    monkeypatch.setattr(arena, "_PINNED_PIECE", 1)
+    trace_memory.cache_clear()
+    yield
+    trace_memory.cache_clear()
+
+
 @pytest.mark.gpu
-def test_on_a_gpu_experts_that_are_pinned_in_pieces_stream_and_move(small_moe, restless, monkeypatch):
-    monkeypatch.setattr(arena, "_PINNED_PIECE", 1)  # So each tensor is a piece.
+def test_on_a_gpu_experts_that_are_pinned_in_pieces_stream_and_move(small_moe, restless, each_tensor_a_piece):
     with offloaded(small_moe, Offload(2, 20, 30_000, follows_routing=True), "cuda") as llm:
         program = llm.engine.runner.program
         assert len(program.weights.arena.regions["experts"]._pinned) > 1
