@@ -1,4 +1,4 @@
-"""Expected speeds are held to those that docs/performance.md records."""
+"""Expected speeds are held to the measurements from which their constants were taken."""
 
 from dataclasses import replace
 
