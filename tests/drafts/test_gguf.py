@@ -2,12 +2,14 @@
 
 import pytest
 
-from snugllm import LLM, BadInputError
+from snugllm import LLM, BadInputError, SnugError
 from tests.checkpoint.gguf import test_architectures
+from tests.checkpoint.test_downloads import set_free_space
 from tests.support import gguf_sources, llama_cpp, newest
 from tests.support.checkpoints import SMALL
 from tests.support.drafters import LIMITS, add_mtp, drafting, first_drafts, save_pair
 from tests.support.gguf_files import put_back, save_gguf
+from tests.support.hub import MODEL, running_hub
 from tests.support.parity import random_prompts
 
 _YARN = SMALL["deepseek_v32"].rope_parameters | {"mscale": 1.0, "mscale_all_dim": 1.0}
@@ -28,6 +30,19 @@ def drafts_of(model, drafter):
 def test_the_models_file_holds_the_layer(family, tmp_path):
     drafter = save_pair("mtp", family, tmp_path, vocab=211)
     assert drafts_of(save_gguf(tmp_path, tmp_path / "gguf" / "model.gguf"), drafter) == drafts_of(tmp_path, drafter)
+
+
+def test_a_drafter_in_parts_is_fetched_only_if_the_disk_has_room_for_all(tmp_path, monkeypatch):
+    drafter = save_pair("mtp", "glm4_moe", tmp_path, vocab=211) | {"model": MODEL}
+    repository = save_gguf(tmp_path, tmp_path / "repository" / "model.gguf", part_tensors=20).parent
+    sizes = [part.stat().st_size for part in repository.iterdir()]
+    with running_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.commit(repository)
+        with monkeypatch.context() as patch:
+            set_free_space(patch, sum(sizes) - 1)
+            with pytest.raises(SnugError, match="on the disk"):
+                drafts_of(tmp_path, drafter)
+        assert drafts_of(tmp_path, drafter) == drafts_of(tmp_path, drafter | {"model": None})
 
 
 @llama_cpp.needed

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from snugllm import BadInputError
+from snugllm.cli.tune.session import tune
 from snugllm.engine.startup import probe
 from snugllm.spec.options import Options
 
@@ -98,6 +99,12 @@ def test_a_machine_without_a_gpu_runs_on_the_cpu(machine, state):
     assert probe.probe(Options()).gpu is None
     with pytest.raises(BadInputError, match="finds no GPU"):
         probe.probe(Options(device="cuda"))
+
+
+def test_tuning_names_the_cause_of_a_gpu_that_cannot_be_used(machine, small_moe):
+    machine(error="The NVIDIA driver on your system is too old")
+    with pytest.raises(BadInputError, match="too old"):
+        tune(str(small_moe), Options())
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs PyTorch's build for CUDA")

@@ -210,6 +210,7 @@ def test_older_files_of_qwen3_next_have_the_checkpoints_projections(tmp_path):
         ("gemma4", lambda writer, _: writer.add_embedding_length_per_layer_input(8), "hidden_size_per_layer_input"),
         ("gemma4", lambda _, tensors: tensors["rope_freqs.weight"].fill(2), "not proportional"),
         ("gemma4", lambda writer, _: writer.add_head_count_kv([3]), "has 1 values for"),
+        ("gemma4", lambda writer, _: writer.add_sliding_window_pattern([False] * 2), "differ in their KV heads"),
         ("qwen3_5", lambda writer, _: writer.add_ssm_inner_size(71), "cannot be 71 wide"),
         ("qwen3_5", lambda writer, _: writer.add_ssm_group_count(3), "metadata calls for"),
         ("qwen3_5", lambda _, tensors: tensors.pop("blk.0.ssm_a"), "A_log, and the checkpoint lacks it"),
