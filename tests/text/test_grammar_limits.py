@@ -165,6 +165,15 @@ def test_an_argument_has_the_type_that_any_kind_of_reference_names(reference, na
     assert FunctionTool("act", "", schema).types_of("a") == {"number"}
 
 
+@pytest.mark.parametrize(
+    ("own_id", "reference", "expected"),
+    [("", "http://[x#/$defs/count", set()), ("http://[x", "#/$defs/count", {"number"})],
+)
+def test_an_address_that_is_no_url_does_not_stop_the_reading_of_types(own_id, reference, expected):
+    schema = {"$id": own_id, "properties": {"a": {"$ref": reference}}, "$defs": {"count": {"type": "integer"}}}
+    assert FunctionTool("act", "", schema).types_of("a") == expected
+
+
 def test_depth_counts_objects_and_arrays_wherever_they_stand():
     value = [1, "a", {"b": [[], None, {"c": [2]}]}, []]
     require_depth(value, 5, "It")

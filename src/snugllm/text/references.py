@@ -75,7 +75,11 @@ def _follow(pointer: str, root: Any) -> Any:
 def _joined(base: str, address: str) -> str:
     if not address:
         return base
-    return urljoin(base, address[:_LONGEST_ADDRESS])[:_LONGEST_ADDRESS]
+    address = address[:_LONGEST_ADDRESS]
+    try:
+        return urljoin(base, address)[:_LONGEST_ADDRESS]
+    except ValueError:  # An address that is no URL is only a name.
+        return address
 
 
 def _text(value: Any) -> str:
