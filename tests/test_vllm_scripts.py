@@ -1,13 +1,13 @@
 """These are the calls that vLLM's offline scripts make."""
 
 import argparse
-from contextlib import contextmanager
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from snugllm import LLM, BadInputError, EngineArgs, RequestOutput, SamplingParams, StructuredOutputsParams, TokensPrompt
+from tests.support.bars import record_bars
 from tests.support.tokenisers import TEMPLATE, save_talker
 
 SMALL = {"device": "cpu", "max_model_len": 256}
@@ -217,14 +217,7 @@ def test_a_setting_that_would_change_the_answer_is_refused_by_name(llm, call, na
 
 
 def test_a_long_batch_has_a_bar_that_counts_its_answers(llm, monkeypatch):
-    bars = []
-
-    @contextmanager
-    def progress_bar(_, total):
-        bars.append((total, amounts := []))
-        yield amounts.append
-
-    monkeypatch.setattr("snugllm.llm.progress.progress_bar", progress_bar)
+    bars = record_bars(monkeypatch, "snugllm.llm.progress")
     monkeypatch.setattr("snugllm.llm.progress._SECONDS_BETWEEN_COUNTS", 0)
     params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in (3, 6, 9)]
     monkeypatch.setattr("snugllm.llm.progress._QUIET_SECONDS", float("inf"))

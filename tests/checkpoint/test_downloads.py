@@ -2,7 +2,7 @@
 
 import os
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +12,7 @@ from snugllm import LLM, SnugError
 from snugllm.checkpoint.downloads import Download
 from snugllm.checkpoint.shards import list_tensors
 from snugllm.checkpoint.source import find_model
+from tests.support.bars import record_bars
 from tests.support.checkpoints import SMALL, save_random
 from tests.support.hub import MODEL, running_hub
 from tests.support.tokenisers import save_tokeniser
@@ -55,14 +56,7 @@ def test_shards_are_fetched_at_once_and_no_other_weights_are(hub, sizes):
 
 @pytest.mark.parametrize("failing", ["(?!)", "/tree/", "/api/"], ids=["hub", "no trees", "no lists"])
 def test_one_bar_counts_each_byte_once(hub, folder, sizes, failing, monkeypatch, capfd):
-    bars = []
-
-    @contextmanager
-    def progress_bar(_, total):
-        bars.append((total, amounts := []))
-        yield amounts.append
-
-    monkeypatch.setattr("snugllm.checkpoint.downloads.progress_bar", progress_bar)
+    bars = record_bars(monkeypatch, "snugllm.checkpoint.downloads")
     monkeypatch.setenv("TQDM_POSITION", "-1")  # The client then draws its own bars without a terminal.
     hub.failing = failing
     assert list_tensors(find_model(MODEL)).keys() == list_tensors(find_model(str(folder))).keys()
